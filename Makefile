@@ -35,7 +35,7 @@ test-models: setup
 
 # Slower than `make test`, which gives most families one rank count.
 test-ranks: setup
-	$(BIN)/pytest tests/cluster/test_families.py -k equals_plain --every-rank-count
+	$(BIN)/pytest tests/e2e/test_families.py -k equals_plain --every-rank-count
 
 # Serves a model from a wheel and from a git URL, outside the checkout.
 test-packaging: setup

@@ -1,11 +1,11 @@
-"""Builds the CPU kernels. Everything else is declared in pyproject.toml."""
+"""Finds the packages and builds the CPU kernels. Everything else is declared in pyproject.toml."""
 
 from glob import glob
 from hashlib import sha256
 from pathlib import Path
 
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
-from setuptools import setup
+from setuptools import find_packages, setup
 
 ParallelCompile().install()
 SOURCES = sorted(glob("kernels/cpu/native/*.cpp"))
@@ -14,6 +14,11 @@ HEADERS = sorted(glob("kernels/cpu/native/**/*.h", recursive=True))
 DIGEST = sha256(b"".join(Path(name).read_bytes() for name in SOURCES + HEADERS)).hexdigest()
 
 setup(
+    packages=[
+        f"paceline.{name}"
+        for top in ("cluster", "kernels", "proto", "router", "worker")
+        for name in (top, *(f"{top}.{inner}" for inner in find_packages(top)))
+    ],
     ext_modules=[
         Pybind11Extension(
             "paceline.kernels.cpu._native",
@@ -24,5 +29,5 @@ setup(
             # Contraction would let the compiler fuse some multiply-adds and not others.
             extra_compile_args=["-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"],
         )
-    ]
+    ],
 )

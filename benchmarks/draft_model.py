@@ -11,10 +11,10 @@ from benchmarks.loads import Loads
 from benchmarks.rounds import compare, print_header, print_row, ratio, speed
 from benchmarks.servers import Paceline, paceline
 from paceline.cluster.client import Client
-from paceline.cluster.model_source import fetch_description
-from paceline.kernels.backend import Sampling
+from paceline.cluster.planning.model_source import fetch_description
 from paceline.kernels.cpu.backend import CpuBackend
-from paceline.kernels.noise import noise_key
+from paceline.kernels.interface.backend import Sampling
+from paceline.kernels.interface.noise import noise_key
 
 TARGET, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
 _TEMPERATURE = 0.8

@@ -15,7 +15,7 @@ from benchmarks.limits import Machine
 from benchmarks.loads import REPLY_TOKENS, SHAPES, Load
 from benchmarks.rounds import compare, print_header, print_row
 from benchmarks.servers import paceline
-from paceline.worker.models.families import read_config
+from paceline.worker.spec.families.registry import read_config
 
 _TIMED = "granite-3.1-1b-a400m", "qwen3-30b-a3b"
 _PROMPT_TOKENS = 32

@@ -10,7 +10,7 @@ import torch
 from benchmarks.loads import Load
 from paceline.kernels.cpu import _native
 from paceline.kernels.cpu.arena import huge_zeros
-from paceline.worker.models.config import ExpertMlp, ModelConfig
+from paceline.worker.spec.model import ExpertMlp, ModelConfig
 
 _READ_FLOATS = 1 << 28  # a gibibyte, far more than any cache
 _TRIES = 3

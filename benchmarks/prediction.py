@@ -17,11 +17,11 @@ from benchmarks.loads import REPLY_TOKENS, SHAPES, Loads
 from benchmarks.relay import measure_relay
 from benchmarks.rounds import print_header, print_row
 from benchmarks.step_model import Cluster, Link, step_seconds
-from paceline.cluster.resources import share_cores
+from paceline.cluster.planning.resources import share_cores
 from paceline.proto.control_pb2 import Launch, Limits, RankRole
-from paceline.worker.collectives import Group
-from paceline.worker.devices import open_cpu
-from paceline.worker.models.families import read_config
+from paceline.worker.parallel.transport import Group
+from paceline.worker.runtime.devices import open_cpu
+from paceline.worker.spec.families.registry import read_config
 
 # Assumed: 70% of an H100 SXM's published memory and bf16 speeds, and of NVLink within a node of
 # eight or 400 Gb/s beyond it. The latencies are guesses.

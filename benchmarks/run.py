@@ -13,8 +13,8 @@ from benchmarks.ranks import ranks
 from benchmarks.recovery import recovery
 from benchmarks.relay import router
 from benchmarks.speech import speech
-from paceline.cluster.model_source import fetch_description
-from paceline.cluster.resources import usable_cores
+from paceline.cluster.planning.model_source import fetch_description
+from paceline.cluster.planning.resources import usable_cores
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _IN_ORDER = (

@@ -16,11 +16,11 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.loads import Load
+from paceline.cluster.cli.load import Progress, Summary, paceline_sender, run_load
 from paceline.cluster.client import AsyncClient, Options
-from paceline.cluster.fitting import plan_launches
-from paceline.cluster.load import Progress, Summary, paceline_sender, run_load
-from paceline.cluster.settings import LogLevel, Settings
-from paceline.cluster.supervisor import Supervisor
+from paceline.cluster.planning.fitting import plan_launches
+from paceline.cluster.planning.settings import LogLevel, Settings
+from paceline.cluster.supervisor.leader import Supervisor
 from paceline.proto.control_pb2 import Serving
 
 _LOAD_TIMEOUT = 300

@@ -1,10 +1,10 @@
-"""A 16-bit decode step on many ranks, on paper, with the messages of worker/collectives.py."""
+"""A 16-bit decode step on many ranks, on paper, with the messages that the ranks exchange."""
 
 import math
 from dataclasses import dataclass
 
 from benchmarks.limits import Machine, chance_woken, layer_sizes
-from paceline.worker.models.config import ExpertMlp, ModelConfig
+from paceline.worker.spec.model import ExpertMlp, ModelConfig
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,7 @@ class Launch(_message.Message):
     @_builtins.property
     def limits(self) -> Global___Limits: ...
     @_builtins.property
-    def drafter(self) -> Global___Drafter: ...
+    def drafter(self) -> Global___DrafterSource: ...
     @_builtins.property
     def router(self) -> Global___RouterRole: ...
     @_builtins.property
@@ -104,7 +104,7 @@ class Launch(_message.Message):
         runtime_folder: _builtins.str = ...,
         model: Global___Model | None = ...,
         limits: Global___Limits | None = ...,
-        drafter: Global___Drafter | None = ...,
+        drafter: Global___DrafterSource | None = ...,
         router: Global___RouterRole | None = ...,
         rank: Global___RankRole | None = ...,
         incarnation: _builtins.int = ...,
@@ -356,7 +356,7 @@ class Markers(_message.Message):
 Global___Markers: _TypeAlias = Markers  # noqa: Y015
 
 @_typing.final
-class Drafter(_message.Message):
+class DrafterSource(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     KIND_FIELD_NUMBER: _builtins.int
@@ -376,7 +376,7 @@ class Drafter(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Drafter: _TypeAlias = Drafter  # noqa: Y015
+Global___DrafterSource: _TypeAlias = DrafterSource  # noqa: Y015
 
 @_typing.final
 class Limits(_message.Message):
@@ -645,7 +645,7 @@ class Report(_message.Message):
 Global___Report: _TypeAlias = Report  # noqa: Y015
 
 @_typing.final
-class Pulse(_message.Message):
+class Heartbeat(_message.Message):
     """A follower's heartbeat. Like a Directive, it holds the whole state, so any may be lost."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -703,7 +703,7 @@ class Pulse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Pulse: _TypeAlias = Pulse  # noqa: Y015
+Global___Heartbeat: _TypeAlias = Heartbeat  # noqa: Y015
 
 @_typing.final
 class Directive(_message.Message):

@@ -166,7 +166,7 @@ class Admission(_message.Message):
     HOME_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_ROWS_FIELD_NUMBER: _builtins.int
-    RULES_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
     SCORED_ROWS_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     epoch: _builtins.int
@@ -180,7 +180,7 @@ class Admission(_message.Message):
         """The prompt, then whatever was generated before a preemption."""
 
     @_builtins.property
-    def rules(self) -> Global___Rules: ...
+    def parameters(self) -> Global___PickParameters: ...
     def __init__(
         self,
         *,
@@ -189,19 +189,19 @@ class Admission(_message.Message):
         home: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         cached_rows: _builtins.int = ...,
-        rules: Global___Rules | None = ...,
+        parameters: Global___PickParameters | None = ...,
         scored_rows: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["rules", b"rules"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["parameters", b"parameters"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_rows", b"cached_rows", "epoch", b"epoch", "home", b"home", "rules", b"rules", "scored_rows", b"scored_rows", "slot", b"slot", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_rows", b"cached_rows", "epoch", b"epoch", "home", b"home", "parameters", b"parameters", "scored_rows", b"scored_rows", "slot", b"slot", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Admission: _TypeAlias = Admission  # noqa: Y015
 
 @_typing.final
-class Rules(_message.Message):
+class PickParameters(_message.Message):
     """How a sequence's tokens are picked."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -237,7 +237,7 @@ class Rules(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Rules: _TypeAlias = Rules  # noqa: Y015
+Global___PickParameters: _TypeAlias = PickParameters  # noqa: Y015
 
 @_typing.final
 class Work(_message.Message):

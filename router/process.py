@@ -11,10 +11,10 @@ import uvloop
 
 from paceline.proto import control_pb2
 from paceline.proto.control_pb2 import Cause, Fault, Launch, Order, Report, Serving
-from paceline.proto.errors import WireError
+from paceline.proto.system.errors import WireError
 from paceline.router.api.grpc_server import GrpcServer
 from paceline.router.api.http_server import HttpServer
-from paceline.router.engine import Engine
+from paceline.router.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 

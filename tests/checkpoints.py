@@ -189,7 +189,7 @@ if __name__ == "__main__":
         sys.exit(f"usage: {sys.argv[0]} {{{'|'.join(FAMILIES)}|higgs}} DIR")
     if sys.argv[1] == "higgs":
         sys.path.append(str(Path(__file__).parents[1]))
-        from tests.higgs import write_higgs
+        from tests.support.higgs import write_higgs
 
         write_higgs(sys.argv[2])
     else:

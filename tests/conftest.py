@@ -6,10 +6,10 @@ import pytest
 from hypothesis import settings
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
-pytest.register_assert_rewrite("tests.clusters")
+pytest.register_assert_rewrite("tests.support.clusters")
 
 from tests.checkpoints import write_checkpoint  # noqa: E402
-from tests.clusters import running_cluster  # noqa: E402
+from tests.support.clusters import running_cluster  # noqa: E402
 
 # The tests of the GPU path name their device; all the others are for the CPU.
 os.environ["PACELINE_DEVICE"] = "cpu"
@@ -38,7 +38,7 @@ def hybrid(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def higgs(tmp_path_factory):
-    from tests.higgs import write_higgs  # its models are slow to import
+    from tests.support.higgs import write_higgs  # its models are slow to import
 
     return write_higgs(tmp_path_factory.mktemp("higgs"))
 

@@ -7,32 +7,32 @@ from typing import NoReturn
 
 import torch
 
-from paceline.kernels.backend import Backend
-from paceline.kernels.sizes import BLOCK_ROWS
-from paceline.proto.codec import grammar_address
+from paceline.kernels.interface.backend import Backend
+from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.proto.control_pb2 import Launch, Report
-from paceline.proto.errors import StartupError
 from paceline.proto.inference_pb2 import RankInfo
+from paceline.proto.protocol.encoding import grammar_address
+from paceline.proto.system.errors import StartupError
 from paceline.proto.wire_pb2 import Draft, Ready, Verdict, Verify
-from paceline.worker.channel import Channel
-from paceline.worker.collectives import Group
-from paceline.worker.cuda import open_gpu
-from paceline.worker.devices import open_cpu
-from paceline.worker.drafters.config import read_drafter_config
-from paceline.worker.drafters.ngram import NgramDrafter
-from paceline.worker.drafters.remote import RemoteDrafter
-from paceline.worker.executor import Executor
-from paceline.worker.leader import Leader
-from paceline.worker.loading import load_model
-from paceline.worker.models.families import read_config
-from paceline.worker.picks.grammar import Grammars
-from paceline.worker.picks.picker import Picker
-from paceline.worker.picks.rule import PickRule
-from paceline.worker.rendezvous import Rendezvous
+from paceline.worker.parallel.channel import Channel
+from paceline.worker.parallel.rendezvous import Rendezvous
+from paceline.worker.parallel.transport import Group
+from paceline.worker.runtime.cuda import open_gpu
+from paceline.worker.runtime.devices import open_cpu
+from paceline.worker.runtime.executor import Executor
+from paceline.worker.sampling.grammar import Grammars
+from paceline.worker.sampling.picker import Picker
+from paceline.worker.sampling.rule import PickRule
+from paceline.worker.spec.drafters import read_drafter_config
+from paceline.worker.spec.families.registry import read_config
 from paceline.worker.speculation.counts import AdaptiveCounts, FixedCounts
+from paceline.worker.speculation.drafters.ngram import NgramDrafter
+from paceline.worker.speculation.drafters.remote import RemoteDrafter
 from paceline.worker.speculation.speculator import Speculator
 from paceline.worker.speech.picker import SpeechPicker
-from paceline.worker.warm_up import make_executor
+from paceline.worker.step.loading import load_model
+from paceline.worker.step.rank_zero import RankZero
+from paceline.worker.step.warm_up import make_executor
 
 _SHORTEST_UNJUDGED_MATCH = 3
 _SURE_MATCH = 6  # so long a match is used in place of a model's pass
@@ -94,7 +94,7 @@ def _lead(launch: Launch, rendezvous: Rendezvous, executor: Executor, ready: Rea
             )
         ready.ranks.extend(theirs.ranks)
     router.send(ready)
-    Leader(executor, picker, speculator, router, workers).run()
+    RankZero(executor, picker, speculator, router, workers).run()
 
 
 def _make_picker(launch: Launch, backend: Backend) -> PickRule:

@@ -5,22 +5,22 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from paceline.kernels.backend import (
+from paceline.kernels.cpu import _native
+from paceline.kernels.cpu.arena import Arena, huge_zeros
+from paceline.kernels.cpu.queue import KernelQueue
+from paceline.kernels.interface.backend import (
     CAUSAL,
     Adjustments,
+    AttentionMask,
+    AttentionMetadata,
     DeltaRule,
     KvCache,
     Matrix,
     Routing,
-    RowLayout,
     Sampling,
-    Sight,
 )
-from paceline.kernels.cpu import _native
-from paceline.kernels.cpu.arena import Arena, huge_zeros
-from paceline.kernels.cpu.queue import KernelQueue
-from paceline.kernels.sizes import BLOCK_ROWS, MAX_TOP_K, SCALE_GROUP
-from paceline.kernels.transfers import HostTransfers
+from paceline.kernels.interface.sizes import BLOCK_ROWS, MAX_TOP_K, SCALE_GROUP
+from paceline.kernels.interface.transfers import HostTransfers
 
 _FORMATS = torch.bfloat16, torch.float16, torch.int8, torch.float8_e4m3fn  # as in native/kernels.h
 
@@ -49,13 +49,13 @@ class CpuBackend(KernelQueue, HostTransfers):
     def pack(self, weights: Tensor, scales: Tensor | None = None, *, gated: bool = False) -> Matrix:
         count, rows, inputs = weights.shape if weights.ndim == 3 else (1, *weights.shape)
         outputs = rows // 2 if gated else rows
-        layout = count, outputs, inputs, _FORMATS.index(weights.dtype), gated
+        shape = count, outputs, inputs, _FORMATS.index(weights.dtype), gated
         groups = (*weights.shape[:-1], -(-inputs // SCALE_GROUP)) if weights.itemsize == 1 else None
         if groups != (None if scales is None else scales.shape):
             raise ValueError(f"these weights need scales of shape {groups}")
-        size = self._run.packed_size(self._native.Matrix(0, *layout))
+        size = self._run.packed_size(self._native.Matrix(0, *shape))
         data = self._arena.allocate(size, torch.uint8)
-        handle = self._native.Matrix(data.data_ptr(), *layout)
+        handle = self._native.Matrix(data.data_ptr(), *shape)
         sources = (
             self._address(weights, weights.dtype),
             0 if scales is None else self._address(scales),
@@ -93,15 +93,15 @@ class CpuBackend(KernelQueue, HostTransfers):
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> None:
         self._run.gate(self._address(x), *x.shape, self._address(gates), gates.shape[1], silu)
 
-    def recur(self, x: Tensor, rule: DeltaRule, layout: RowLayout) -> Tensor:
+    def recur(self, x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
         _, heads, keys, values = rule.states.shape
         tensors = rule.filter, rule.log_rate, rule.step_bias, rule.states, rule.inputs
         sizes = rule.key_heads, heads, keys, values, len(rule.filter), rule.inputs.shape[1]
-        where = map(self._indices, (layout.span_starts, layout.positions, layout.recurrence))
+        where = map(self._indices, (metadata.span_starts, metadata.positions, metadata.recurrence))
         out, native = self._new(len(x), heads * values), self._native.DeltaRule
         handle = native(*map(self._address, tensors), *sizes)
         self._run.recur(
-            self._address(x), handle, len(layout.table_starts), *where, self._address(out)
+            self._address(x), handle, len(metadata.table_starts), *where, self._address(out)
         )
         return out
 
@@ -130,9 +130,9 @@ class CpuBackend(KernelQueue, HostTransfers):
         qkv: Tensor,
         rotation: Tensor,
         cache: KvCache,
-        layout: RowLayout,
+        metadata: AttentionMetadata,
         scale: float,
-        sight: Sight = CAUSAL,
+        mask: AttentionMask = CAUSAL,
     ) -> Tensor:
         rows, size = qkv.shape
         heads = size // cache.head_size - 2 * cache.kv_heads
@@ -142,14 +142,14 @@ class CpuBackend(KernelQueue, HostTransfers):
             cache.values.data_ptr(),
             cache.kv_heads,
             cache.head_size,
-            len(layout.table_starts),
-            self._indices(layout.span_starts),
-            self._indices(layout.positions),
-            self._indices(layout.table_starts),
-            self._indices(layout.blocks),
+            len(metadata.table_starts),
+            self._indices(metadata.span_starts),
+            self._indices(metadata.positions),
+            self._indices(metadata.table_starts),
+            self._indices(metadata.blocks),
         )
         turning = self._address(rotation), rotation.shape[1]
-        seeing = sight.first, sight.window, sight.whole_span
+        seeing = mask.first, mask.window, mask.whole_span
         self._run.attention(
             self._address(qkv), heads, *turning, paged, scale, *seeing, self._address(out)
         )

@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline.kernels import sizes
-from paceline.kernels.backend import CAUSAL, KvCache, RowLayout, Sight
 from paceline.kernels.gpu.launching import launch, power_of_two
+from paceline.kernels.interface import sizes
+from paceline.kernels.interface.backend import CAUSAL, AttentionMask, AttentionMetadata, KvCache
 
 _BLOCK_ROWS = tl.constexpr(sizes.BLOCK_ROWS)
 _TILE = 64  # pairs of a row and a query head
@@ -212,23 +212,23 @@ def attention(
     qkv: Tensor,
     rotation: Tensor,
     cache: KvCache,
-    layout: RowLayout,
+    metadata: AttentionMetadata,
     scale: float,
-    sight: Sight,
+    attention_mask: AttentionMask,
     hopper: bool,
 ) -> Tensor:
     rows, size, kv_heads, spans = (
         len(qkv),
         cache.head_size,
         cache.kv_heads,
-        len(layout.table_starts),
+        len(metadata.table_starts),
     )
     heads, block = qkv.shape[1] // size - 2 * kv_heads, power_of_two(size)
     queries, out = (cache.keys.new_empty(rows, heads * size) for _ in range(2))
     if rows == 0:
         return out
     pool = cache.keys, cache.values
-    where = layout.span_starts, layout.positions, layout.table_starts, layout.blocks, spans
+    where = metadata.span_starts, metadata.positions, metadata.table_starts, metadata.blocks, spans
     shape = {"HEADS": heads, "KV_HEADS": kv_heads, "SIZE": size, "BLOCK": block}
     grid = rows, heads + kv_heads
     launch(
@@ -248,16 +248,16 @@ def attention(
 
     # Wider heads share their output among programs, or the sums would not fit in registers.
     # Hopper has more to spare, as it multiplies straight from shared memory.
-    columns = min(block, 128 if hopper and block <= 128 and sight == CAUSAL else 64)
+    columns = min(block, 128 if hopper and block <= 128 and attention_mask == CAUSAL else 64)
     programs = rows * (heads // kv_heads) // _TILE + spans, kv_heads * block // columns
     splits, lanes = 1, None
-    if rows <= _MOST_SPLIT_ROWS and not sight.whole_span:
+    if rows <= _MOST_SPLIT_ROWS and not attention_mask.whole_span:
         splits = min(max(_ENOUGH_PROGRAMS // math.prod(programs), 1), LANES)
         lanes = qkv.new_empty(rows, heads, LANES, size + 4, dtype=torch.float32)
-    tile = _TILE, 64 if block <= 64 else 32, columns, LANES, RUN, *astuple(sight)
+    tile = _TILE, 64 if block <= 64 else 32, columns, LANES, RUN, *astuple(attention_mask)
     arguments = queries, *pool, *where, out, lanes, scale * math.log2(math.e), *shape.values()
     launch(_attend, (*programs, splits), *arguments, *tile, num_warps=4, num_stages=3)
     if lanes is not None:
-        merging = lanes, layout.positions, out, heads, size, block, LANES, RUN
+        merging = lanes, metadata.positions, out, heads, size, block, LANES, RUN
         launch(_merge_lanes, (rows, heads), *merging, num_warps=1)
     return out

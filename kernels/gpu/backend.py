@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.kernels.backend import (
+from paceline.kernels.gpu import attention, experts, matmul, picks, recurrence, rowwise
+from paceline.kernels.gpu.launching import ceil_div, launch, power_of_two
+from paceline.kernels.gpu.transfers import CudaTransfers
+from paceline.kernels.interface.backend import (
     CAUSAL,
     Adjustments,
+    AttentionMask,
+    AttentionMetadata,
     DeltaRule,
     KvCache,
     Matrix,
     Routing,
-    RowLayout,
     Sampling,
-    Sight,
 )
-from paceline.kernels.gpu import attention, experts, matmul, picks, recurrence, rowwise
-from paceline.kernels.gpu.launching import ceil_div, launch, power_of_two
-from paceline.kernels.gpu.transfers import CudaTransfers
-from paceline.kernels.sizes import BLOCK_ROWS
+from paceline.kernels.interface.sizes import BLOCK_ROWS
 
 _LEAST_SHARED_BYTES = 96 << 10  # of any GPU since Ampere
 
@@ -87,8 +87,8 @@ class GpuBackend(CudaTransfers):
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> None:
         launch(rowwise.gate, (len(x),), x, gates, gates.shape[1], silu, **_whole_row(x.shape[1]))
 
-    def recur(self, x: Tensor, rule: DeltaRule, layout: RowLayout) -> Tensor:
-        return recurrence.recur(x, rule, layout)
+    def recur(self, x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
+        return recurrence.recur(x, rule, metadata)
 
     def linear(self, x: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor:
         dtype = self._dtype if matrix.gated else torch.float32
@@ -109,11 +109,11 @@ class GpuBackend(CudaTransfers):
         qkv: Tensor,
         rotation: Tensor,
         cache: KvCache,
-        layout: RowLayout,
+        metadata: AttentionMetadata,
         scale: float,
-        sight: Sight = CAUSAL,
+        mask: AttentionMask = CAUSAL,
     ) -> Tensor:
-        return attention.attention(qkv, rotation, cache, layout, scale, sight, self._hopper)
+        return attention.attention(qkv, rotation, cache, metadata, scale, mask, self._hopper)
 
     def route(
         self,

@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline.kernels import sizes
-from paceline.kernels.backend import Matrix, Routing
 from paceline.kernels.gpu.launching import ceil_div, launch, power_of_two
 from paceline.kernels.gpu.matmul import multiply_tile, tile_for
 from paceline.kernels.gpu.picks import id_of, rank_keys
+from paceline.kernels.interface import sizes
+from paceline.kernels.interface.backend import Matrix, Routing
 
 _FIXED_POINT_SCALE = tl.constexpr(sizes.FIXED_POINT_SCALE)
 _FIXED_POINT_UNIT = tl.constexpr(1 / sizes.FIXED_POINT_SCALE)

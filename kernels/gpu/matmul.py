@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline.kernels.backend import Matrix
 from paceline.kernels.gpu.launching import ceil_div, launch, power_of_two
-from paceline.kernels.sizes import SCALE_GROUP
+from paceline.kernels.interface.backend import Matrix
+from paceline.kernels.interface.sizes import SCALE_GROUP
 
 GROUP = tl.constexpr(SCALE_GROUP)
 

@@ -7,7 +7,7 @@ both keep the keys from some bound up.
 import triton
 import triton.language as tl
 
-from paceline.kernels import sizes
+from paceline.kernels.interface import sizes
 
 _MASS_SCALE = tl.constexpr(sizes.MASS_SCALE)
 _LAST_ID = tl.constexpr(2**30 - 1)
@@ -102,7 +102,7 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _waiting_times(key: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    """exp(-Gumbel noise), from the bits of kernels/noise.py."""
+    """exp(-Gumbel noise), from the bits of kernels/interface/noise.py."""
     spread = tl.mul(ids.to(tl.uint32), 0x9E3779B9, sanitize_overflow=False)
     counter = tl.add(spread, key.to(tl.uint32), sanitize_overflow=False)
     draws = (_mix(_mix(counter) ^ (key >> 32).to(tl.uint32)) >> 1).to(tl.int32)

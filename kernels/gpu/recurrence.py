@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline.kernels.backend import DeltaRule, RowLayout
 from paceline.kernels.gpu.launching import launch, power_of_two
+from paceline.kernels.interface.backend import AttentionMetadata, DeltaRule
 
 _COLUMNS = 16
 _COPY = 1024
@@ -129,11 +129,11 @@ def _remember(
         tl.store(rings + place * WIDTH + at, tl.load(x + row * WIDTH + at, at < WIDTH), at < WIDTH)
 
 
-def recur(x: Tensor, rule: DeltaRule, layout: RowLayout) -> Tensor:
+def recur(x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
     (_, heads, keys, values), (_, ring, width) = rule.states.shape, rule.inputs.shape
-    out, spans = x.new_empty(len(x), heads * values), len(layout.table_starts)
+    out, spans = x.new_empty(len(x), heads * values), len(metadata.table_starts)
     weights = rule.filter, rule.log_rate, rule.step_bias
-    where = layout.span_starts, layout.positions, layout.recurrence
+    where = metadata.span_starts, metadata.positions, metadata.recurrence
     shape = (
         rule.key_heads,
         heads,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from paceline.kernels.transfers import (
+from paceline.kernels.interface.transfers import (
     Array,
     Download,
     InOrder,

@@ -5,7 +5,7 @@ import ssl
 from pathlib import Path
 
 from paceline.proto.control_pb2 import RouterRole
-from paceline.proto.errors import StartupError
+from paceline.proto.system.errors import StartupError
 
 MAX_REQUEST_BYTES = 8 << 20
 RETRY_AFTER_SECONDS = 1

@@ -1,8 +1,8 @@
 import os
 import socket
 
-from paceline.proto.errors import StartupError
-from paceline.proto.network import first_address, join_address
+from paceline.proto.system.errors import StartupError
+from paceline.proto.system.network import first_address, join_address
 
 
 def resolve(host: str) -> tuple[socket.AddressFamily, str]:

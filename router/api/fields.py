@@ -2,7 +2,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from paceline.router.errors import InvalidRequest
+from paceline.router.core.errors import InvalidRequest
 
 
 def set_field(message: Message, name: str, value: Any) -> None:

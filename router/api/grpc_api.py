@@ -9,7 +9,7 @@ from paceline.proto.inference_pb2 import (
     SpeakRequest,
 )
 from paceline.router.api.grpc_status import Context, as_call
-from paceline.router.engine import Engine
+from paceline.router.engine.engine import Engine
 
 
 class Inference(inference_pb2_grpc.InferenceServicer):

@@ -10,14 +10,14 @@ from smg_grpc_proto.generated import vllm_engine_pb2_grpc
 
 from paceline.proto import inference_pb2_grpc
 from paceline.proto.control_pb2 import RouterRole
-from paceline.proto.errors import StartupError
-from paceline.proto.network import join_address
+from paceline.proto.system.errors import StartupError
+from paceline.proto.system.network import join_address
 from paceline.router.api.access import MAX_REQUEST_BYTES, WRONG_KEY, has_key, read_tls_files
 from paceline.router.api.addresses import listen, resolve
 from paceline.router.api.grpc_api import Inference
 from paceline.router.api.grpc_status import Context
 from paceline.router.api.vllm_api import VllmEngine
-from paceline.router.engine import Engine
+from paceline.router.engine.engine import Engine
 
 SERVICES = ("paceline.v1.Inference", "vllm.grpc.engine.VllmEngine")
 _OPEN_METHODS = (f"/{health.SERVICE_NAME}/", f"/{SERVICES[1]}/HealthCheck")

@@ -6,9 +6,9 @@ from typing import Any
 
 import grpc
 
-from paceline.router import errors
 from paceline.router.api.access import RETRY_AFTER_SECONDS
-from paceline.router.request_log import request_id
+from paceline.router.core import errors
+from paceline.router.engine.request_log import request_id
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

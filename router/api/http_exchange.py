@@ -12,9 +12,9 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from paceline.proto.control_pb2 import RouterRole
-from paceline.router import errors
 from paceline.router.api.access import MAX_REQUEST_BYTES, RETRY_AFTER_SECONDS, WRONG_KEY, has_key
-from paceline.router.request_log import request_id
+from paceline.router.core import errors
+from paceline.router.engine.request_log import request_id
 
 _BODY_SECONDS = 60
 _STATUSES = {

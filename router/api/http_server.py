@@ -11,12 +11,12 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from paceline.proto.control_pb2 import RouterRole
-from paceline.proto.network import join_address
+from paceline.proto.system.network import join_address
 from paceline.router.api.access import read_tls_files
 from paceline.router.api.addresses import listen
 from paceline.router.api.http_exchange import Endpoint, HttpError
 from paceline.router.api.openai.routes import OpenAiRoutes
-from paceline.router.engine import Engine
+from paceline.router.engine.engine import Engine
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs
 

@@ -16,13 +16,13 @@ import grpc
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 
-from paceline.proto.files import DESCRIPTION_FILES, read_json
 from paceline.proto.inference_pb2 import Choice
+from paceline.proto.model.files import DESCRIPTION_FILES, read_json
 from paceline.router.api.grpc_status import Context, as_call
 from paceline.router.api.vllm_messages import chunk, complete, read_request
-from paceline.router.engine import Engine
-from paceline.router.errors import Aborted
-from paceline.router.generation import Generation
+from paceline.router.core.errors import Aborted
+from paceline.router.engine.engine import Engine
+from paceline.router.output.generation import Generation
 
 _CHUNK_BYTES = 64 << 10
 

@@ -13,8 +13,8 @@ from paceline.proto.inference_pb2 import (
     Logprobs,
 )
 from paceline.router.api.fields import set_field
-from paceline.router.errors import InvalidRequest
-from paceline.router.generation import Generation
+from paceline.router.core.errors import InvalidRequest
+from paceline.router.output.generation import Generation
 
 _HANDLED = {"request_id", "tokenized", "text", "sampling_params", "stream"}
 # Replies hold no text, so most of what shapes text is inert.

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Literal
 
 from paceline.proto.control_pb2 import CodecAnswer, CodecJob, Launch
-from paceline.proto.errors import StartupError
-from paceline.proto.pipes import HEADER_BYTES, framed
-from paceline.router.errors import GenerationFailed
+from paceline.proto.system.errors import StartupError
+from paceline.proto.system.pipes import HEADER_BYTES, framed
+from paceline.router.core.errors import GenerationFailed
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 
-from paceline.proto.tokens import SpeechIds
+from paceline.proto.protocol.tokens import SpeechIds
 
 
 def delayed(frames: Sequence[Sequence[int]], ids: SpeechIds) -> list[list[int]]:

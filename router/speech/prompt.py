@@ -4,15 +4,15 @@ import re
 from collections.abc import Sequence
 
 from paceline.proto.control_pb2 import Model
-from paceline.proto.errors import StartupError
 from paceline.proto.inference_pb2 import GenerateRequest, SpeakRequest
-from paceline.proto.tokens import SpeechIds, pack
-from paceline.proto.wire_pb2 import Rules
-from paceline.router.errors import InvalidRequest, check_count
-from paceline.router.request import Request
-from paceline.router.sampling import normalise_options
+from paceline.proto.protocol.tokens import SpeechIds, pack
+from paceline.proto.system.errors import StartupError
+from paceline.proto.wire_pb2 import PickParameters
+from paceline.router.core.errors import InvalidRequest, check_count
+from paceline.router.core.request import Request
+from paceline.router.input.sampling import normalise_options
+from paceline.router.input.validation import Validator
 from paceline.router.speech.delay import delayed
-from paceline.router.validation import Validator
 
 MAX_VOICE_FRAMES = 2048
 _DEFAULT_MAX_TOKENS = 2048
@@ -63,8 +63,10 @@ class SpeechPrompts:
         room = self._validator.fit_reply(options, len(prompt))
         options.max_tokens = options.max_tokens or min(room, _DEFAULT_MAX_TOKENS)
         options.top_k = min(raw.top_k, self._ids.codes)
-        rules = Rules(options=options, prompt_length=len(prompt), codebooks=self._ids.codebooks)
-        return Request(prompt, rules)
+        parameters = PickParameters(
+            options=options, prompt_length=len(prompt), codebooks=self._ids.codebooks
+        )
+        return Request(prompt, parameters)
 
     def _section(self, marker: str, text: str = "") -> list[int]:
         tokenizer, tokens, plain = self._validator.tokenizer, [], ""

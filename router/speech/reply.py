@@ -8,8 +8,8 @@ from paceline.proto.inference_pb2 import (
     Logprobs,
 )
 from paceline.proto.wire_pb2 import Outcome
-from paceline.router.errors import GenerationFailed, RequestError
-from paceline.router.request import Request
+from paceline.router.core.errors import GenerationFailed, RequestError
+from paceline.router.core.request import Request
 
 
 class SpeechReply:

@@ -11,13 +11,13 @@ from collections.abc import AsyncIterator, Awaitable, Sequence
 
 from paceline.proto.control_pb2 import CodecJob, Launch
 from paceline.proto.inference_pb2 import SpeakResponse, Voice
-from paceline.proto.tokens import SAMPLE_RATE, SpeechIds
-from paceline.router.errors import GenerationFailed, InvalidRequest
-from paceline.router.generation import Generation
+from paceline.proto.protocol.tokens import SAMPLE_RATE, SpeechIds
+from paceline.router.core.errors import GenerationFailed, InvalidRequest
+from paceline.router.input.validation import Validator
+from paceline.router.output.generation import Generation
 from paceline.router.speech.codec import CodecProcess
 from paceline.router.speech.delay import Undelay
 from paceline.router.speech.prompt import SpeechPrompts
-from paceline.router.validation import Validator
 
 _CACHED_VOICES = 64
 _FIRST_CHUNK, _LONGEST_CHUNK = 8, 64  # in frames: soon at first, then with little repeated context

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import trustme
 import yaml
 
-from tests.clusters import wait_until
+from tests.support.clusters import wait_until
 
 NAMESPACE = "restricted"
 PATIENCE = 200  # seconds

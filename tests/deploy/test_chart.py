@@ -14,8 +14,7 @@ import trustme
 import yaml
 
 from paceline.cluster.client import Client, PacelineError
-from paceline.cluster.settings import Settings
-from tests.clusters import PACELINE
+from paceline.cluster.planning.settings import Settings
 from tests.deploy.custom_kinds import DEFINITIONS
 from tests.deploy.kubernetes import (
     NAMESPACE,
@@ -27,6 +26,7 @@ from tests.deploy.kubernetes import (
     run,
     wait_while_alive,
 )
+from tests.support.clusters import PACELINE
 
 pytestmark = pytest.mark.deploy
 

@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from tests.checkpoints import VOCAB_SIZE
-from tests.clusters import running_cluster, wait_until
+from tests.support.clusters import running_cluster, wait_until
 
 pytestmark = pytest.mark.deploy
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.clusters import wait_until
-from tests.servers import SECRET, serve
+from tests.support.clusters import wait_until
+from tests.support.servers import SECRET, serve
 
 pytestmark = pytest.mark.deploy
 

@@ -19,9 +19,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from paceline.proto.control_pb2 import Limits
-from paceline.worker.devices import Device
-from paceline.worker.models.families import read_config
-from paceline.worker.warm_up import make_executor
+from paceline.worker.runtime.devices import Device
+from paceline.worker.spec.families.registry import read_config
+from paceline.worker.step.warm_up import make_executor
 from tests.gpu.recording import intercepted, model_without_values
 
 SHARED_BYTES = 160 << 10

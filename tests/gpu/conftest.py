@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from paceline.kernels.backend import DeltaRule, KvCache, Matrix, Sight
+from paceline.kernels.interface.backend import AttentionMask, DeltaRule, KvCache, Matrix
 
 
 def moved(value, device):
@@ -12,7 +12,7 @@ def moved(value, device):
         return value.to(device)
     if isinstance(value, tuple):
         return tuple(moved(each, device) for each in value)
-    if is_dataclass(value) and not isinstance(value, KvCache | Matrix | DeltaRule | Sight):
+    if is_dataclass(value) and not isinstance(value, KvCache | Matrix | DeltaRule | AttentionMask):
         return replace(value, **{f.name: getattr(value, f.name).to(device) for f in fields(value)})
     return value
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from paceline.kernels.gpu.backend import GpuBackend
-from paceline.kernels.transfers import Arrived
+from paceline.kernels.interface.transfers import Arrived
 
 
 def _as_doubles(handle):

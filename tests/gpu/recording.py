@@ -7,10 +7,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
-from paceline.worker.collectives import Group
-from paceline.worker.dummy import DummyCheckpoint
-from paceline.worker.layers.parts import Parts
-from paceline.worker.models.decoder import Decoder
+from paceline.worker.model.decoder import Decoder
+from paceline.worker.model.load_context import LoadContext
+from paceline.worker.parallel.transport import Group
+from paceline.worker.weights.dummy import DummyCheckpoint
 
 
 class Shapes(DummyCheckpoint):
@@ -23,7 +23,9 @@ def model_without_values(config, dtype, group=None, **options):
 
     backend = GpuBackend(torch.device("meta"), dtype, **options)
     model = Decoder(
-        Parts(config, Shapes(backend, int8=config.int8, fp8=config.fp8), backend, group or Group())
+        LoadContext(
+            config, Shapes(backend, int8=config.int8, fp8=config.fp8), backend, group or Group()
+        )
     )
     model.allocate_states(4, 15)
     return model

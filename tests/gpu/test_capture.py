@@ -7,10 +7,10 @@ import torch
 
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.wire_pb2 import Span, Verify
-from paceline.worker.batch import HostBatch
-from paceline.worker.collectives import Group
-from paceline.worker.graphs import StepGraphs, buckets_for
-from paceline.worker.models.families import read_config
+from paceline.worker.model.batch import HostBatch
+from paceline.worker.parallel.transport import Group
+from paceline.worker.runtime.graphs import StepGraphs, buckets_for
+from paceline.worker.spec.families.registry import read_config
 from tests.checkpoints import FAMILIES, write_checkpoint
 
 pytestmark = [pytest.mark.gpu_path, pytest.mark.usefixtures("backend_class")]

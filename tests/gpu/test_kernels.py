@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from paceline.kernels.backend import Routing
-from paceline.kernels.noise import noise_key
-from paceline.kernels.reference import ReferenceBackend
+from paceline.kernels.interface.backend import Routing
+from paceline.kernels.interface.noise import noise_key
+from paceline.kernels.reference.backend import ReferenceBackend
 from tests.kernels import drivers
 from tests.kernels.drivers import attend, ints, mix, rough_logits, sampling, weights
 
@@ -223,7 +223,7 @@ def test_heads_and_gates(backend):
 
 
 @picks_only_once
-@pytest.mark.parametrize("sight", drivers.SIGHTS, ids=str)
-def test_other_sights_and_a_partial_rotation(backend, sight):
-    inputs = [torch.randn(35, 3 * 32)], [[1], [25], [9]], 1, 32, sight, 8
+@pytest.mark.parametrize("sight", drivers.MASKS, ids=str)
+def test_other_sights_and_a_partial_rotation(backend, mask):
+    inputs = [torch.randn(35, 3 * 32)], [[1], [25], [9]], 1, 32, mask, 8
     assert_near(backend, attend(backend, *inputs)[1:], attend(REFERENCE, *inputs)[1:])

@@ -7,16 +7,16 @@ import pytest
 import torch
 import transformers
 
-from paceline.cluster import fitting
+from paceline.cluster.planning import fitting
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.wire_pb2 import BlockChange, Span, Verify
-from paceline.worker.collectives import Group
-from paceline.worker.executor import Executor
-from paceline.worker.graphs import StepGraphs
-from tests.clusters import assert_equals_plain, essence, record, running_cluster
-from tests.drafters import DflashOracle, MtpOracle
-from tests.features import draw_request
-from tests.in_process import all_logits, load_executor
+from paceline.worker.parallel.transport import Group
+from paceline.worker.runtime.executor import Executor
+from paceline.worker.runtime.graphs import StepGraphs
+from tests.support.clusters import assert_equals_plain, essence, record, running_cluster
+from tests.support.drafters import DflashOracle, MtpOracle
+from tests.support.features import draw_request
+from tests.support.in_process import all_logits, load_executor
 
 pytestmark = [pytest.mark.gpu_path, pytest.mark.timeout(900)]
 GPUS = torch.cuda.device_count()
@@ -103,7 +103,7 @@ def test_two_cuda_ranks_equal_one(granite, expected, monkeypatch):
 
 @needs_a_gpu
 def test_graphs_with_nccl_collectives_equal_eager_steps(granite, backend, tmp_path):
-    from paceline.worker.cuda import GraphCapture
+    from paceline.worker.runtime.cuda import GraphCapture
 
     group = Group().join("nccl", backend.backend.device, torch.distributed.HashStore())
     try:

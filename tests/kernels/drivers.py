@@ -4,17 +4,17 @@ from itertools import accumulate
 
 import torch
 
-from paceline.kernels.backend import (
+from paceline.kernels.cpu.backend import CpuBackend
+from paceline.kernels.interface.backend import (
     CAUSAL,
     Adjustments,
+    AttentionMask,
+    AttentionMetadata,
     DeltaRule,
     Routing,
-    RowLayout,
     Sampling,
-    Sight,
 )
-from paceline.kernels.cpu.backend import CpuBackend
-from paceline.kernels.quantization import quantize
+from paceline.kernels.interface.quantization import quantize
 
 # What every instruction set and thread count must equal bit for bit.
 BASELINE = CpuBackend(1, "portable")
@@ -52,7 +52,7 @@ def every_code(kind):
     return table, 2.0 ** torch.randint(-3, 3, (35, 2))
 
 
-def attend(backend, sequences, steps, kv_heads, head_size, sight=CAUSAL, rotated=None):
+def attend(backend, sequences, steps, kv_heads, head_size, mask=CAUSAL, rotated=None):
     """Feeds each sequence's qkv in the chunks that `steps` gives, into a pool full of NaN.
 
     A sequence with no rows in a step is an empty span, and every step has a spare row.
@@ -68,13 +68,13 @@ def attend(backend, sequences, steps, kv_heads, head_size, sight=CAUSAL, rotated
     for widths in steps:
         spans = [range(start, start + rows) for start, rows in zip(done, widths, strict=True)]
         positions = ints([*(position for span in spans for position in span), 0])
-        layout = RowLayout(
+        metadata = AttentionMetadata(
             ints([0, *accumulate(widths)]), positions, ints([]), table_starts, tables
         )
         rows = [each[span.start : span.stop] for each, span in zip(sequences, spans, strict=True)]
         qkv = torch.cat([*rows, sequences[0][:1] * torch.nan])
         out = backend.attention(
-            qkv, backend.rotation(positions, frequencies), cache, layout, 0.2, sight
+            qkv, backend.rotation(positions, frequencies), cache, metadata, 0.2, mask
         )
         for output, rows in zip(outputs, out[:-1].split(widths), strict=True):
             output.append(rows)
@@ -140,8 +140,8 @@ def scan(backend, steps, device="cpu"):
         span = torch.cat([x[position:][:committed], x[: rows - committed + 1] * torch.nan])
         positions = ints([*range(position, position + rows), 0])
         orders = ints([0, 0, 0, 1, replayed, kept])
-        layout = RowLayout(ints([0, 0, rows]), positions, orders, ints([0, 0]), ints([]))
-        outputs.append(backend.recur(span, rule, layout)[:committed])
+        metadata = AttentionMetadata(ints([0, 0, rows]), positions, orders, ints([0, 0]), ints([]))
+        outputs.append(backend.recur(span, rule, metadata)[:committed])
         position, replayed = position + committed, committed - kept
     return torch.cat(outputs)
 
@@ -159,9 +159,9 @@ def heads_and_gates(backend, x):
     return x
 
 
-SIGHTS = [
-    Sight(first=1),
-    Sight(window=20),
-    Sight(window=20, whole_span=True),
-    Sight(whole_span=True),
+MASKS = [
+    AttentionMask(first=1),
+    AttentionMask(window=20),
+    AttentionMask(window=20, whole_span=True),
+    AttentionMask(whole_span=True),
 ]

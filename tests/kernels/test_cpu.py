@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from paceline.kernels.backend import Routing
 from paceline.kernels.cpu.backend import CpuBackend
-from paceline.kernels.reference import ReferenceBackend
-from paceline.kernels.sizes import FIXED_POINT_SCALE
+from paceline.kernels.interface.backend import Routing
+from paceline.kernels.interface.sizes import FIXED_POINT_SCALE
+from paceline.kernels.reference.backend import ReferenceBackend
 from tests.kernels import drivers
 from tests.kernels.drivers import BASELINE, attend, ints, mix, weights
 
@@ -235,7 +235,7 @@ def test_heads_and_gates(backend):
     check_rows(backend, lambda b: lambda x: drivers.heads_and_gates(b, x), torch.randn(9, 70))
 
 
-@pytest.mark.parametrize("sight", drivers.SIGHTS, ids=str)
-def test_other_sights_and_a_partial_rotation(backend, sight):
-    inputs = [torch.randn(50, 6 * 32)], [[1], [40], [9]], 2, 32, sight, 8
+@pytest.mark.parametrize("sight", drivers.MASKS, ids=str)
+def test_other_sights_and_a_partial_rotation(backend, mask):
+    inputs = [torch.randn(50, 6 * 32)], [[1], [40], [9]], 2, 32, mask, 8
     assert_close(attend(backend, *inputs)[1:], attend(REFERENCE, *inputs)[1:], atol=1e-3, rtol=0)

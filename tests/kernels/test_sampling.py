@@ -5,8 +5,8 @@ import torch
 from scipy.stats import chisquare
 from torch.testing import assert_close
 
-from paceline.kernels.noise import gumbel, noise_key
-from paceline.kernels.reference import ReferenceBackend
+from paceline.kernels.interface.noise import gumbel, noise_key
+from paceline.kernels.reference.backend import ReferenceBackend
 from tests.kernels.drivers import (
     BASELINE,
     SAMPLING_SETTINGS,

@@ -1,11 +1,11 @@
 import pytest
 from transformers import AutoTokenizer
 
-from paceline.cluster.model_source import describe_model
+from paceline.cluster.planning.model_source import describe_model
 from paceline.proto.control_pb2 import Limits, Model
 from paceline.proto.inference_pb2 import GenerateRequest
-from paceline.router.errors import InvalidRequest
-from paceline.router.validation import Validator
+from paceline.router.core.errors import InvalidRequest
+from paceline.router.input.validation import Validator
 from tests.checkpoints import EOS, VOCAB_SIZE, edit_json
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "é <b> & {{"}]

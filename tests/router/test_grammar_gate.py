@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from paceline.cluster.model_source import describe_model
+from paceline.cluster.planning.model_source import describe_model
 from paceline.proto.control_pb2 import Launch
-from paceline.router import grammar_gate
-from paceline.router.errors import InvalidRequest
+from paceline.router.core.errors import InvalidRequest
+from paceline.router.input import grammar_gate
 from tests.checkpoints import VOCAB_SIZE
 
 

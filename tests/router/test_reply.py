@@ -9,11 +9,11 @@ from tokenizers import decoders, models, pre_tokenizers
 from paceline.proto.control_pb2 import Model
 from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, GenerateResponse
 from paceline.proto.wire_pb2 import Outcome
-from paceline.router.reply import Reply
-from paceline.router.tokenizer import Tokenizer
+from paceline.router.formats.tokenizer import Tokenizer
+from paceline.router.output.reply import Reply
 from tests.checkpoints import EOS, VOCAB_SIZE
-from tests.responses import join_responses
 from tests.router.requests import make_request
+from tests.support.responses import join_responses
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ import pytest
 
 from paceline.proto.control_pb2 import Limits, Model
 from paceline.proto.wire_pb2 import Outcome, Result
-from paceline.router.reply import Reply
-from paceline.router.scheduler import Scheduler
-from paceline.router.sequence import Sequence
+from paceline.router.output.reply import Reply
+from paceline.router.scheduling.scheduler import Scheduler
+from paceline.router.scheduling.sequence import Sequence
 from tests.router.requests import make_request
 
 BLOCK = 4
@@ -70,7 +70,7 @@ class FakeRanks:
         room = work.row_limit - slot.rows
         if room <= 0:
             return None
-        most_drafts = min(room - 1, slot.admission.rules.options.max_drafts, draft_budget)
+        most_drafts = min(room - 1, slot.admission.parameters.options.max_drafts, draft_budget)
         width = work.prefill_rows or 1 + self.rng.randint(0, most_drafts)
         committed = work.prefill_rows or self.rng.randint(1, width)
         known = len(slot.tokens)

@@ -9,19 +9,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.cluster.model_source import describe_model
+from paceline.cluster.planning.model_source import describe_model
 from paceline.cluster.requests import make_request
 from paceline.proto.control_pb2 import Limits
-from paceline.proto.grammars import GrammarCompiler, GrammarError
 from paceline.proto.inference_pb2 import FINISH_REASON_TOOL_CALLS, GenerateResponse
+from paceline.proto.model.grammars import GrammarCompiler, GrammarError
 from paceline.proto.wire_pb2 import Outcome
-from paceline.router.errors import InvalidRequest
-from paceline.router.reply import Reply
-from paceline.router.tools.call_readers import JsonCalls
-from paceline.router.validation import Validator
+from paceline.router.core.errors import InvalidRequest
+from paceline.router.formats.call_readers import JsonCalls
+from paceline.router.input.validation import Validator
+from paceline.router.output.reply import Reply
 from tests.checkpoints import CHAT_TEMPLATE, EOS, VOCAB_SIZE
-from tests.features import CALL, END_CALL, TOOLS
-from tests.responses import join_responses
+from tests.support.features import CALL, END_CALL, TOOLS
+from tests.support.responses import join_responses
 
 HELLO = [{"role": "user", "content": "Hi"}]
 CALLS = [("weather", {"city": 'a"}<b>', "days": 3}), ("now", {})]
@@ -106,7 +106,7 @@ def test_granite_may_spell_its_marker_out(granite_copy):
 
 @pytest.mark.parametrize("options", [{"tool_choice": "required"}, {"tool_name": "weather"}])
 def test_whatever_the_grammar_allows_is_a_valid_call(chats, options):
-    compiled = GrammarCompiler(chats.model).compile(chats.request(**options).rules.grammar)
+    compiled = GrammarCompiler(chats.model).compile(chats.request(**options).parameters.grammar)
     natural = chats.tokenizer.encode(WRITTEN[chats.style])[1:]
     assert (compiled.validate_tokens(natural) == len(natural)) == ("tool_choice" in options)
     rng, names = random.Random(0), []
@@ -126,7 +126,9 @@ def test_whatever_the_grammar_allows_is_a_valid_call(chats, options):
 
 
 def test_a_json_answer_leaves_the_tools_callable(chats):
-    compiled = GrammarCompiler(chats.model).compile(chats.request(json_object=True).rules.grammar)
+    compiled = GrammarCompiler(chats.model).compile(
+        chats.request(json_object=True).parameters.grammar
+    )
     for text, legal in (WRITTEN[chats.style], True), ('{"a": 1}', True), ("Hello", False):
         tokens = chats.tokenizer.encode(text)
         assert (compiled.validate_tokens(tokens) == len(tokens)) == legal
@@ -137,7 +139,7 @@ def test_only_a_strict_tool_is_refused_for_what_a_grammar_cannot_enforce(chats):
         schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}, "required": ["a"]}
         tools = [{"name": "f", "parameters": schema, "strict": strict}]
         GrammarCompiler(chats.model).compile(
-            chats.request(tools=tools, tool_name="f").rules.grammar
+            chats.request(tools=tools, tool_name="f").parameters.grammar
         )
 
     compile_for(strict=False)

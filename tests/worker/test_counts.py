@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from paceline.worker.drafters.drafter import DraftOrder, Proposal
-from paceline.worker.drafters.ngram import NgramDrafter
 from paceline.worker.speculation.cost import StepCost
 from paceline.worker.speculation.counts import AdaptiveCounts, FixedCounts
+from paceline.worker.speculation.drafters.drafter import DraftOrder, Proposal
+from paceline.worker.speculation.drafters.ngram import NgramDrafter
 from paceline.worker.speculation.passes import PassCost
 
 PROMPT = 300

@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from paceline.kernels.reference import ReferenceBackend
-from paceline.proto.errors import StartupError
+from paceline.kernels.reference.backend import ReferenceBackend
+from paceline.proto.system.errors import StartupError
 from tests.checkpoints import FAMILIES, edit_json, edit_tensors, write_checkpoint
-from tests.in_process import TOKENS, all_logits, assert_matches_transformers, load_executor
+from tests.support.in_process import TOKENS, all_logits, assert_matches_transformers, load_executor
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",

@@ -6,19 +6,19 @@ from collections import Counter
 import pytest
 import torch
 
-from paceline.cluster.model_source import describe_model
+from paceline.cluster.planning.model_source import describe_model
 from paceline.cluster.requests import make_request
 from paceline.kernels.cpu.backend import CpuBackend
-from paceline.kernels.transfers import Arrived
+from paceline.kernels.interface.transfers import Arrived
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.wire_pb2 import Admission
-from paceline.router.validation import Validator
-from paceline.worker.picks.grammar import Grammars
-from paceline.worker.picks.oracle import Oracle
-from paceline.worker.picks.picker import NO_LEGAL_TOKEN, NOT_FINITE, Picker
-from paceline.worker.picks.rule import PickOrder
+from paceline.router.input.validation import Validator
+from paceline.worker.sampling.grammar import Grammars
+from paceline.worker.sampling.picker import NO_LEGAL_TOKEN, NOT_FINITE, Picker
+from paceline.worker.sampling.rule import PickOrder
 from tests.checkpoints import EOS, VOCAB_SIZE
-from tests.features import CALL, END_CALL, END_THINK, THINK, draw_request
+from tests.support.features import CALL, END_CALL, END_THINK, THINK, draw_request
+from tests.support.pick_oracle import Oracle
 
 
 class Bench:
@@ -28,9 +28,11 @@ class Bench:
         self.picker, self.oracle = Picker(self.backend, model, Grammars(model)), Oracle(model)
 
     def admit(self, prompt, reply=(), slot=0, **options):
-        rules = self.validator.validate(make_request(prompt, {"temperature": 0, **options})).rules
-        self.picker.admit(Admission(slot=slot, tokens=[*prompt, *reply], rules=rules))
-        return rules
+        parameters = self.validator.validate(
+            make_request(prompt, {"temperature": 0, **options})
+        ).parameters
+        self.picker.admit(Admission(slot=slot, tokens=[*prompt, *reply], parameters=parameters))
+        return parameters
 
     def pick(self, *favourites, drafts=()):
         """Every row prefers `favourites`, in that order, and then the lowest id from 2."""
@@ -58,9 +60,9 @@ def logits_after(tokens):
 
 def run_against_the_oracle(bench, rng):
     prompt, options = draw_request(rng)
-    rules, truth = bench.admit(prompt, **options), list(prompt)
+    parameters, truth = bench.admit(prompt, **options), list(prompt)
     while len(truth) < len(prompt) + 25 and truth[-1] not in (-1, EOS):
-        truth.append(bench.oracle.pick(logits_after(truth), rules, truth))
+        truth.append(bench.oracle.pick(logits_after(truth), parameters, truth))
     tokens, events = list(prompt), Counter()
     while len(tokens) < len(truth):
         if rng.random() < 0.1:

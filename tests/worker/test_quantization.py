@@ -8,14 +8,14 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from paceline.kernels.cpu.backend import CpuBackend
-from paceline.kernels.quantization import dequantize, quantize
+from paceline.kernels.interface.quantization import dequantize, quantize
 from paceline.proto.control_pb2 import Launch
-from paceline.proto.errors import StartupError
-from paceline.worker.collectives import Group
-from paceline.worker.loading import load_model
-from paceline.worker.models.families import read_config
+from paceline.proto.system.errors import StartupError
+from paceline.worker.parallel.transport import Group
+from paceline.worker.spec.families.registry import read_config
+from paceline.worker.step.loading import load_model
 from tests.checkpoints import FP8_CONFIG, WIDE, edit_json, edit_tensors, make_fp8, write_checkpoint
-from tests.in_process import TOKENS, all_logits, assert_matches_transformers, load_executor
+from tests.support.in_process import TOKENS, all_logits, assert_matches_transformers, load_executor
 
 QUERIES = "model.layers.0.self_attn.q_proj.weight"
 

@@ -7,8 +7,8 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from paceline.proto.codec import MAX_WIDTH
-from paceline.worker.drafters.drafter import Proposal
+from paceline.proto.protocol.encoding import MAX_WIDTH
+from paceline.worker.speculation.drafters.drafter import Proposal
 
 _UNTRIED_MODEL = 0.7
 _CONFIDENCES = (0, 1, 2, 3, 4, 6, 9, 16, 32)  # where each bucket starts

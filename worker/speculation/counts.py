@@ -11,9 +11,9 @@ from typing import Protocol
 
 import numpy as np
 
-from paceline.worker.drafters.drafter import Proposal
 from paceline.worker.speculation.acceptance import Acceptance, Record
 from paceline.worker.speculation.cost import StepCost
+from paceline.worker.speculation.drafters.drafter import Proposal
 from paceline.worker.speculation.passes import PassCost
 
 _LEAST_CHANCE = 0.05

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from paceline.proto.wire_pb2 import Plan
-from paceline.worker.drafters.drafter import Drafter, DraftOrder, Proposal
-from paceline.worker.drafters.remote import RemoteDrafter
-from paceline.worker.picks.rule import PickRule
+from paceline.worker.sampling.rule import PickRule
 from paceline.worker.speculation.counts import DraftCounts
+from paceline.worker.speculation.drafters.drafter import Drafter, DraftOrder, Proposal
+from paceline.worker.speculation.drafters.remote import RemoteDrafter
 
 logger = logging.getLogger(__name__)
 

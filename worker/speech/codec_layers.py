@@ -7,9 +7,9 @@ from safetensors import safe_open
 from torch import Tensor
 from torch.nn import functional
 
-from paceline.proto.errors import StartupError
-from paceline.worker.models.higgs import CODEC_PREFIX
-from paceline.worker.shards import locate_tensors
+from paceline.proto.system.errors import StartupError
+from paceline.worker.spec.families.higgs import CODEC_PREFIX
+from paceline.worker.spec.shards import locate_tensors
 
 DILATIONS = (1, 3, 9)
 

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from paceline.proto.control_pb2 import CodecAnswer, CodecJob
-from paceline.proto.errors import StartupError
-from paceline.proto.parent import on_parents_death
-from paceline.proto.pipes import HEADER_BYTES, framed
+from paceline.proto.system.errors import StartupError
+from paceline.proto.system.parent import on_parents_death
+from paceline.proto.system.pipes import HEADER_BYTES, framed
 from paceline.worker.speech.vocoder import Vocoder
 
 if TYPE_CHECKING:

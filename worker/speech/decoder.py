@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from paceline.kernels.backend import Matrix
-from paceline.worker.layers.parts import Parts
-from paceline.worker.models.decoder import Decoder
-from paceline.worker.weights import Weights
+from paceline.kernels.interface.backend import Matrix
+from paceline.worker.model.decoder import Decoder
+from paceline.worker.model.load_context import LoadContext
+from paceline.worker.weights.rows import Weights
 
 _TEXT = "tied.embedding.text_embedding.weight"
 _CODES = "tied.embedding.modality_embeddings.0.embedding.weight"
@@ -22,14 +22,14 @@ class SpeechDecoder(Decoder):
             total += rows[:, codebook]
         return total
 
-    def _load_embedding(self, parts: Parts) -> str:
-        config, checkpoint = parts.config, parts.checkpoint
+    def _load_embedding(self, load: LoadContext) -> str:
+        config, checkpoint = load.config, load.checkpoint
         codes = checkpoint.read(_CODES, (config.vocab_size, config.hidden_size))
         text = checkpoint.read(_TEXT, (config.text_vocab_size, config.hidden_size))
         table = torch.cat([codes, torch.zeros_like(codes[:1]), text])
         self.embedding = checkpoint.pack(Weights(_CODES, table))
         return "body."
 
-    def _load_head(self, parts: Parts, rows: range) -> Matrix:
+    def _load_head(self, load: LoadContext, rows: range) -> Matrix:
         shape = self.config.vocab_size, self.config.hidden_size
-        return parts.checkpoint.part(_CODES if self.config.tied_head else _HEAD, shape, rows)
+        return load.checkpoint.part(_CODES if self.config.tied_head else _HEAD, shape, rows)

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.kernels.backend import Backend
-from paceline.kernels.transfers import Download
+from paceline.kernels.interface.backend import Backend
+from paceline.kernels.interface.transfers import Download
 from paceline.proto.control_pb2 import Speech
-from paceline.proto.tokens import SpeechIds
+from paceline.proto.protocol.tokens import SpeechIds
 from paceline.proto.wire_pb2 import Admission, Outcome
-from paceline.worker.picks.picker import NOT_FINITE
-from paceline.worker.picks.rule import PendingPicks, PickOrder
+from paceline.worker.sampling.picker import NOT_FINITE
+from paceline.worker.sampling.rule import PendingPicks, PickOrder
 from paceline.worker.speech.sampler import CodeSampler
 
 
@@ -25,10 +25,10 @@ class SpeechPicker:
         self._wants_logprobs: dict[int, bool] = {}
 
     def admit(self, admission: Admission) -> None:
-        rules, ids = admission.rules, self._ids
-        history = ids.rows_of(admission.tokens[rules.prompt_length * ids.codebooks :])
-        self._sampler.admit(admission.slot, rules.options, history)
-        self._wants_logprobs[admission.slot] = rules.options.HasField("logprobs")
+        parameters, ids = admission.parameters, self._ids
+        history = ids.rows_of(admission.tokens[parameters.prompt_length * ids.codebooks :])
+        self._sampler.admit(admission.slot, parameters.options, history)
+        self._wants_logprobs[admission.slot] = parameters.options.HasField("logprobs")
 
     def release(self, slot: int) -> None:
         del self._wants_logprobs[slot]

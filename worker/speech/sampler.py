@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.kernels.backend import Backend, Sampling
-from paceline.kernels.noise import noise_keys, seed_key
+from paceline.kernels.interface.backend import Backend, Sampling
+from paceline.kernels.interface.noise import noise_keys, seed_key
 from paceline.proto.inference_pb2 import GenerateRequest
-from paceline.proto.tokens import SpeechIds
+from paceline.proto.protocol.tokens import SpeechIds
 
 _GREEDY_TEMPERATURE = 1e-5
 _NEVER = 2**62

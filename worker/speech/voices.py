@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import HubertConfig, HubertModel
 
-from paceline.kernels.transfers import Array
-from paceline.proto.errors import StartupError
-from paceline.proto.tokens import SAMPLE_RATE
+from paceline.kernels.interface.transfers import Array
+from paceline.proto.protocol.tokens import SAMPLE_RATE
+from paceline.proto.system.errors import StartupError
 from paceline.worker.speech.codec_layers import CodecLayers
 
 MAX_CLIP_SECONDS = 30

@@ -49,14 +49,14 @@ struct PagedRows {
 
 constexpr int kMaxTaps = 8;
 
-// See DeltaRule in kernels/backend.py.
+// See DeltaRule in kernels/interface/backend.py.
 struct DeltaRule {
   const float *filter, *log_rate, *step_bias;
   float *states, *inputs;
   int key_heads, value_heads, key_size, value_size, taps, ring;
 };
 
-// See Adjustments in kernels/backend.py.
+// See Adjustments in kernels/interface/backend.py.
 struct Adjustments {
   int count;
   const int32_t* rows;
@@ -67,7 +67,7 @@ struct Adjustments {
   const int32_t* masks;
 };
 
-// kernels/backend.py says what each one computes.
+// kernels/interface/backend.py says what each one computes.
 struct Kernels {
   int64_t (*packed_size)(Pool&, Matrix);
   void (*pack)(Pool&, const void* weights, const float* scales, Matrix);

@@ -15,11 +15,11 @@ from pydantic import (
     model_validator,
 )
 
-from paceline.router.chat_prompt import MAX_MESSAGES
-from paceline.router.errors import InvalidRequest, check_count
-from paceline.router.json_input import parse_object
-from paceline.router.sampling import MAX_BIASES, MAX_LOGPROBS
-from paceline.router.tools.offer import MAX_TOOLS
+from paceline.router.core.errors import InvalidRequest, check_count
+from paceline.router.core.json_input import parse_object
+from paceline.router.formats.offer import MAX_TOOLS
+from paceline.router.input.chat_prompt import MAX_MESSAGES
+from paceline.router.input.sampling import MAX_BIASES, MAX_LOGPROBS
 
 MAX_PROMPTS = 512
 # fmt: off

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 from paceline.proto import inference_pb2
 from paceline.proto.inference_pb2 import Choice, Logprobs, ToolCall
 from paceline.router.api.openai.bodies import CompletionBody, Sampled
-from paceline.router.generation import Generation
-from paceline.router.tokenizer import Tokenizer
+from paceline.router.formats.tokenizer import Tokenizer
+from paceline.router.output.generation import Generation
 
 Json = dict[str, Any]
 

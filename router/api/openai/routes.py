@@ -11,13 +11,13 @@ from typing import TypeVar
 
 from pydantic_core import to_json
 
-from paceline.proto.files import special_token_texts
 from paceline.proto.inference_pb2 import Choice, GenerateRequest, GenerateResponse
+from paceline.proto.model.files import special_token_texts
 from paceline.router.api.http_exchange import Exchange, HttpError, as_events
 from paceline.router.api.openai import bodies, speech, translation
 from paceline.router.api.openai.replies import ChatDialect, CompletionDialect, Dialect, Json, totals
-from paceline.router.engine import Engine
-from paceline.router.generation import Generation
+from paceline.router.engine.engine import Engine
+from paceline.router.output.generation import Generation
 
 _MOST_BYTES_ON_THE_LOOP = 4096
 

@@ -6,13 +6,13 @@ from typing import Literal
 
 from pydantic import AliasChoices, Field
 
-from paceline.proto.audio import MEDIA_TYPES, audio_file, wav_header
 from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH, SpeakRequest, SpeakResponse
+from paceline.proto.model.audio import MEDIA_TYPES, audio_file, wav_header
 from paceline.router.api.fields import set_field
 from paceline.router.api.http_exchange import Exchange, as_events
 from paceline.router.api.openai.bodies import Items, Named
-from paceline.router.engine import Engine
-from paceline.router.errors import InvalidRequest
+from paceline.router.core.errors import InvalidRequest
+from paceline.router.engine.engine import Engine
 
 # The SDK insists on a voice. These all mean the one that the model chooses.
 _STOCK_VOICES = "default alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"

@@ -14,9 +14,9 @@ from paceline.router.api.openai.bodies import (
     Message,
     Sampled,
 )
-from paceline.router.errors import InvalidRequest, check_count
-from paceline.router.sampling import MAX_CHOICES
-from paceline.router.tokenizer import Tokenizer
+from paceline.router.core.errors import InvalidRequest, check_count
+from paceline.router.formats.tokenizer import Tokenizer
+from paceline.router.input.sampling import MAX_CHOICES
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _MOST_CHARACTERS = 1 << 20

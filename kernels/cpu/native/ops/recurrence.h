@@ -1,5 +1,5 @@
 // The gated delta rule: one token-by-token fp32 scan, the same for prefill, decode and verify.
-// See `recur` in kernels/backend.py.
+// See `recur` in kernels/interface/backend.py.
 
 inline float sigmoid(float x) { return 1.0f / (1.0f + exp(splat(-x))[0]); }
 

@@ -57,7 +57,7 @@ inline std::vector<Ranked> leading(const float* logits, int size, int count) {
   return kept;
 }
 
-// 32 random bits for each token, from the row's key alone. The same as kernels/noise.py.
+// 32 random bits for each token, from the row's key alone. The same as kernels/interface/noise.py.
 PACELINE_INLINE Words noise_bits(uint64_t key, Ints ids) {
   const auto mix = [](Words x) __attribute__((always_inline)) {
     x = (x ^ (x >> 16)) * 0x85ebca6bu;

@@ -1,0 +1,49 @@
+"""The `paceline` command."""
+
+import signal
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from paceline.cluster.cli.bench import bench
+from paceline.cluster.cli.generate import generate
+from paceline.cluster.cli.serve import serve
+from paceline.cluster.cli.speak import speak
+from paceline.cluster.cli.startup import console
+from paceline.cluster.cli.workload import BadWorkload
+from paceline.cluster.client import (
+    PacelineError,
+)
+from paceline.cluster.supervisor.children import ClusterFailed
+from paceline.cluster.supervisor.logs import flush_logs
+from paceline.proto.system.errors import StartupError
+
+app = typer.Typer(
+    help="Serve mixture-of-experts language models. No speed-up ever changes a token.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (serve, generate, speak, bench):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _top(
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if show_version:
+        print(version("paceline"))
+        raise typer.Exit
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        app()
+    except (StartupError, ClusterFailed, PacelineError, BadWorkload) as error:
+        flush_logs()
+        console.print(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,77 @@
+"""What several commands share."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic import ValidationError
+
+from paceline.cluster.cli.startup import own_cluster
+from paceline.cluster.cli.workload import read_text
+from paceline.cluster.client import (
+    Client,
+    Options,
+)
+from paceline.cluster.planning.settings import DeviceKind, Quantization, Settings
+from paceline.proto.system.errors import StartupError
+
+MAX_UINT32 = 2**32 - 1
+_OWN_CLUSTER = {"grpc_port": 0, "http_port": 0, "log_level": "warning"}
+Address = Annotated[str, typer.Option(metavar="HOST:PORT", help="A running server's gRPC port.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="PACELINE_API_KEY", help="The server's key.")]
+TlsCa = Annotated[
+    Path | None,
+    typer.Option(exists=True, dir_okay=False, help="Use TLS, and trust this PEM certificate."),
+]
+Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
+TopP = Annotated[float | None, typer.Option(help="Sample from this share of the probability.")]
+JsonSchema = Annotated[Path | None, typer.Option(help="A file with a schema for the reply.")]
+Seed = Annotated[
+    int | None, typer.Option(min=-(2**63), max=2**63 - 1, help="Default: a random one.")
+]
+OwnModel = Annotated[
+    str | None, typer.Option(help="Start a cluster on this model instead of using --address.")
+]
+OwnRanks = Annotated[int | None, typer.Option(help="With --model: rank processes.")]
+OwnQuantization = Annotated[Quantization, typer.Option(help="With --model.")]
+DeviceChoice = Annotated[DeviceKind, typer.Option(help="With --model.", envvar="PACELINE_DEVICE")]
+
+
+def read_settings(**flags: Any) -> Settings:
+    try:
+        return Settings(**flags)
+    except ValidationError as error:
+        first = error.errors()[0]
+        flag = str(first["loc"][0]).replace("_", "-")
+        raise StartupError(f"--{flag} {first['input']}: {first['msg'].lower()}") from None
+
+
+def valid_text(raw: str | bytes) -> str:
+    return os.fsencode(raw).decode("utf-8-sig", "replace")
+
+
+def sampling(temperature: float, top_p: float | None, json_schema: Path | None) -> Options:
+    schema = read_text(json_schema) if json_schema else None
+    return Options(temperature=temperature, top_p=top_p, json_schema=schema)
+
+
+def read_argument(text: str) -> str:
+    return valid_text(sys.stdin.buffer.read() if text == "-" else text)
+
+
+@contextmanager
+def connected(
+    address: str, api_key: str | None, tls_ca: Path | None, model: str | None, **flags: Any
+) -> Iterator[Client]:
+    """To a cluster of its own, with these `flags`, if there is a `model`."""
+    with ExitStack() as stack:
+        if model:
+            address = stack.enter_context(
+                own_cluster(model, read_settings(**flags, **_OWN_CLUSTER))
+            )
+        tls = tls_ca.read_bytes() if tls_ca else False
+        yield stack.enter_context(Client(address, api_key=api_key, tls=tls))

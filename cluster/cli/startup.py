@@ -1,0 +1,76 @@
+"""Starting a cluster in front of a person: progress, the fitted limits and the addresses."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import Progress
+
+from paceline.cluster.planning.fitting import plan_launches
+from paceline.cluster.planning.settings import LogFormat, Settings
+from paceline.cluster.supervisor.children import ClusterFailed
+from paceline.cluster.supervisor.follower import Follower
+from paceline.cluster.supervisor.leader import Supervisor
+from paceline.cluster.supervisor.logs import start_logging
+from paceline.cluster.supervisor.node import Node
+from paceline.proto.control_pb2 import Serving
+
+logger = logging.getLogger(__name__)
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def make_node(model: str, settings: Settings) -> Node:
+    start_logging("supervisor", settings.logging)
+    return (Follower if settings.node_index else Supervisor)(
+        plan_launches(model, settings), settings
+    )
+
+
+@contextmanager
+def own_cluster(model: str, settings: Settings) -> Iterator[str]:
+    """For one command. Yields its gRPC address."""
+    with make_node(model, settings) as node:
+        if (serving := wait_until_serving(node, settings)) is None:
+            raise ClusterFailed("the cluster ended before it served")
+        yield serving.grpc_address
+
+
+def wait_until_serving(node: Node, settings: Settings) -> Serving | None:
+    """None on a follower, or if the cluster drained first."""
+    if not isinstance(node, Supervisor):
+        return None
+    with _progress_bars(node, console.is_terminal and settings.log_format is LogFormat.TEXT):
+        serving = node.wait_until_serving()
+    if serving:
+        for rank, description in enumerate(serving.ranks):
+            logger.info("warm", extra={"rank": rank, "device": description})
+        limits = serving.limits
+        kv_tokens = limits.kv_blocks * limits.block_rows
+        fitted = {
+            "max_model_len": min(limits.max_model_len, kv_tokens),
+            "kv_cache_tokens": kv_tokens,
+            "max_num_seqs": limits.max_num_seqs,
+            "max_num_batched_tokens": limits.max_num_batched_tokens,
+            "step_timeout": limits.step_seconds,
+        }
+        logger.info("limits", extra=fitted)
+    return serving
+
+
+@contextmanager
+def _progress_bars(node: Node, wanted: bool) -> Iterator[None]:
+    if not wanted:
+        yield
+        return
+    logged, bars = node.on_progress, {}
+    with Progress(console=console, transient=True) as progress:
+
+        def show(rank: int, share: float) -> None:
+            if rank not in bars:
+                bars[rank] = progress.add_task(f"loading rank {rank}", total=1)
+            progress.update(bars[rank], completed=share)
+
+        node.on_progress = show
+        yield
+    node.on_progress = logged

@@ -1,0 +1,153 @@
+"""Every setting of a cluster, once: the flags of `paceline serve` are made from this class."""
+
+from enum import StrEnum
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from paceline.proto.control_pb2 import Logging
+from paceline.proto.protocol.encoding import MAX_WIDTH
+
+
+class DeviceKind(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+class Speculation(StrEnum):
+    AUTO = "auto"
+    OFF = "off"
+    NGRAM = "ngram"
+    DRAFT = "draft"
+    MTP = "mtp"
+    DFLASH = "dflash"
+
+
+class LoadFormat(StrEnum):
+    AUTO = "auto"
+    DUMMY = "dummy"
+
+
+class Quantization(StrEnum):
+    NONE = "none"
+    INT8 = "int8"
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+# A LeaderWorkerSet sets these in each of its pods.
+OTHER_VARIABLES = {
+    "nodes": "LWS_GROUP_SIZE",
+    "node_index": "LWS_WORKER_INDEX",
+    "leader": "LWS_LEADER_ADDRESS",
+}
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    ranks: int | None = Field(
+        None, ge=1, le=256, description="Over all nodes. Default: one for each GPU, or each node."
+    )
+    threads: int | None = Field(
+        None, ge=1, le=1024, description="For each rank. Default: the usable cores, shared out."
+    )
+    device: DeviceKind = Field(DeviceKind.AUTO, description="auto is cuda if there is a GPU.")
+    gpu_memory_utilization: float = Field(
+        0.9, gt=0, le=1, description="The share of each GPU to fill; KV takes what is left of it."
+    )
+    enforce_eager: bool = Field(False, description="Do not capture CUDA graphs.")
+    load_format: LoadFormat = Field(
+        LoadFormat.AUTO, description="dummy makes random weights, and needs only config.json."
+    )
+    quantization: Quantization = Field(
+        Quantization.NONE, description="int8 rounds the weights at load. FP8 models need no flag."
+    )
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    grpc_port: int = Field(50051, ge=0, le=65535, description="0 picks a free port.")
+    http_port: int = Field(
+        8000, ge=0, le=65535, description="OpenAI's API, probes and metrics. 0 picks a free port."
+    )
+    served_model_name: str | None = Field(
+        None, description="The name in the APIs and metrics. Default: MODEL."
+    )
+    api_key: str | None = Field(
+        None, min_length=1, description="Both ports then ask for it, except for probes and metrics."
+    )
+    tls_cert: str | None = Field(None, min_length=1, description="A PEM chain, for both ports.")
+    tls_key: str | None = Field(None, min_length=1, description="Its private key.")
+    speculate: Speculation = Field(
+        Speculation.AUTO,
+        description="auto is --draft-model, else the model's MTP head, else ngram.",
+    )
+    draft_model: str | None = Field(
+        None, min_length=1, description="A smaller model or a DFlash drafter: a hub id or a folder."
+    )
+    max_drafts: int = Field(
+        15, ge=0, le=MAX_WIDTH - 1, description="The most drafts for a sequence in one step."
+    )
+    adaptive_drafts: bool = Field(
+        True, description="Verify only as many drafts as pay, by learned acceptance and cost."
+    )
+    run_ahead: bool = Field(True, description="Plan the next step while this one runs.")
+    pace_prefill: bool = Field(
+        True, description="Read prompts in smaller chunks while other replies are being written."
+    )
+    prefix_cache: bool = Field(True, description="Reuse the KV of prompts that start alike.")
+    max_model_len: int | None = Field(
+        None, ge=2, description="Prompt plus reply. Default: the model's context, if it fits."
+    )
+    max_num_seqs: int | None = Field(
+        None,
+        ge=1,
+        le=4096,
+        description="Sequences that run at once. Default: 64, or 256 on GPUs; fewer for hybrids.",
+    )
+    max_num_batched_tokens: int | None = Field(
+        None, ge=1, le=65536, description="Rows in one step. Default: 512, or 4096 on GPUs."
+    )
+    kv_cache_tokens: int | None = Field(
+        None, ge=16, le=2**31, description="For each rank. Default: fitted to the free memory."
+    )
+    max_waiting: int = Field(
+        1024, ge=1, le=2**20, description="Choices that may queue; then requests are refused."
+    )
+    max_unread_bytes: int = Field(
+        32 << 20, ge=1, le=2**31, description="A reply that is unread past this size is cancelled."
+    )
+    nodes: int = Field(1, ge=1, le=256, description="Machines that share the ranks equally.")
+    node_index: int = Field(0, ge=0, description="This one's number. Node 0 leads and serves.")
+    leader: str | None = Field(
+        None, description="HOST[:PORT] at which every node reaches node 0. Default port: 29400."
+    )
+    cluster_secret: str | None = Field(
+        None, description="What several nodes prove to each other: 16 characters or more."
+    )
+    node_timeout: float = Field(600, gt=0, description="Seconds to wait for an absent node.")
+    step_timeout: float | None = Field(
+        None,
+        ge=1,
+        description="A step of more seconds restarts the ranks. Default: 300, or 60 on GPUs.",
+    )
+    max_restarts: int = Field(
+        10, ge=0, description="Of the ranks, in any 10 minutes. One more fault ends the server."
+    )
+    drain_timeout: float = Field(
+        60, ge=0, description="Seconds that open requests have to finish after SIGTERM."
+    )
+    log_format: LogFormat = Field(LogFormat.TEXT, description="text is key=value pairs.")
+    log_level: LogLevel = Field(LogLevel.INFO, description="info has a line for each request.")
+
+    @property
+    def logging(self) -> Logging:
+        return Logging(level=self.log_level, json=self.log_format is LogFormat.JSON)

@@ -1,0 +1,71 @@
+"""Where the nodes are, and the key that they share."""
+
+import hashlib
+import re
+import socket
+from functools import cache
+
+from zmq.utils import z85
+
+from paceline.cluster.planning.settings import Settings
+from paceline.proto.control_pb2 import Limits, Network
+from paceline.proto.system.errors import StartupError
+from paceline.proto.system.network import first_address
+
+_DEFAULT_PORT = 29400
+_SHORTEST_SECRET = 16
+_ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)]|([\w.-]+))(?::(\d{1,5}))?", re.ASCII)
+
+
+def check_topology(settings: Settings) -> None:
+    if settings.node_index >= settings.nodes:
+        raise StartupError(
+            f"--node-index {settings.node_index} is not below --nodes {settings.nodes}"
+        )
+    if (settings.ranks or 0) % settings.nodes:
+        raise StartupError(
+            f"--ranks {settings.ranks} counts all the nodes' ranks, "
+            f"and is not a multiple of --nodes {settings.nodes}"
+        )
+    if settings.nodes > 1:
+        leader_address(settings)
+        if len(_secret(settings)) < _SHORTEST_SECRET:
+            raise StartupError(
+                f"several nodes need one --cluster-secret of at least {_SHORTEST_SECRET} characters"
+            )
+
+
+def leader_address(settings: Settings) -> tuple[str, int]:
+    found = _ADDRESS.fullmatch(settings.leader or "")
+    port = int(found[3] or _DEFAULT_PORT) if found else 0
+    if not found or not 0 < port < 2**16 or found[0].startswith(("0.0.0.0", "[::]")):
+        raise StartupError("several nodes need --leader HOST[:PORT], where they all reach node 0")
+    return found[1] or found[2], port
+
+
+def find_leader(settings: Settings, limits: Limits) -> Network | None:
+    """None while its name does not resolve, as happens until its pod exists."""
+    try:
+        _, host = first_address(leader_address(settings)[0])
+    except (socket.gaierror, UnicodeError):
+        return None
+    key, ranks = _derive_key(_secret(settings)), limits.ranks // settings.nodes
+    return Network(leader_host=host, ranks_per_node=ranks, key=key)
+
+
+def address_towards(host: str) -> str:
+    with socket.socket(first_address(host)[0], socket.SOCK_DGRAM) as probe:
+        probe.connect((host, _DEFAULT_PORT))  # sends nothing, and only picks a route
+        return str(probe.getsockname()[0])
+
+
+def _secret(settings: Settings) -> str:
+    """One read from a file often ends in a newline."""
+    return (settings.cluster_secret or "").strip()
+
+
+@cache
+def _derive_key(secret: str) -> bytes:
+    """Slow on purpose, as a recorded handshake lets guesses be tried offline."""
+    data = secret.encode(errors="surrogateescape")
+    return bytes(z85.encode(hashlib.scrypt(data, salt=b"paceline", n=1 << 14, r=8, p=1, dklen=32)))

@@ -1,0 +1,93 @@
+"""The entry point of the router and rank processes.
+
+Invariant: a child ends with its supervisor, whatever it is doing.
+"""
+
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import NoReturn
+
+from paceline.cluster.supervisor.logs import flush_logs, start_logging
+from paceline.proto.control_pb2 import CAUSE_CANNOT_START, Fault, Launch, Order, Report
+from paceline.proto.system.errors import StartupError
+from paceline.proto.system.parent import on_parents_death
+
+HEARTBEAT_SECONDS = 0.25
+
+
+def child_name(launch: Launch) -> str:
+    return "router" if launch.HasField("router") else f"rank {launch.rank.rank}"
+
+
+class _Link:
+    """The connection to the supervisor."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.launch = Launch.FromString(connection.recv_bytes())
+        self.orders: SimpleQueue[Order] = SimpleQueue()
+        self._connection, self._sending = connection, threading.Lock()
+        self.listener = threading.Thread(target=self._listen, daemon=True)
+        self.listener.start()
+
+    def report(self, message: Report) -> None:
+        if message.drained:
+            flush_logs()
+        with self._sending, contextlib.suppress(OSError):
+            self._connection.send_bytes(message.SerializeToString())
+
+    def _listen(self) -> NoReturn:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                if self._connection.poll(HEARTBEAT_SECONDS):
+                    self.orders.put(Order.FromString(self._connection.recv_bytes()))
+                self.report(Report())
+        if self.launch.HasField("router"):  # a killed supervisor could not
+            shutil.rmtree(self.launch.runtime_folder, ignore_errors=True)
+        os._exit(0)
+
+
+def run(launch: Launch, report: Callable[[Report], None], next_order: Callable[[], Order]) -> None:
+    # Imported here, so that the router never loads torch, nor a rank the API servers.
+    if launch.HasField("router"):
+        from paceline.router.process import run_router
+
+        run_router(launch, report, next_order)
+    else:
+        from paceline.worker.rank import run_rank
+
+        run_rank(launch, report)
+
+
+def main(supervisor: Connection) -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all, and a drain needs them
+    link = _Link(supervisor)
+    launch = link.launch
+    # The router is only woken, so that it cleans up.
+    on_parents_death(signal.SIGCONT if launch.HasField("router") else signal.SIGKILL)
+    start_logging(child_name(launch), launch.logging)
+    try:
+        run(launch, link.report, link.orders.get)
+    except StartupError as error:
+        fault = Fault(incarnation=launch.incarnation, description=str(error))
+        fault.cause = CAUSE_CANNOT_START
+        link.report(Report(fault=fault))
+        link.listener.join()
+    except Exception:
+        # If a peer died and broke a collective, the supervisor is about to name the real cause.
+        link.listener.join(1.0)
+        logging.exception("crashed")
+        flush_logs()
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(Connection(int(sys.argv[1])))

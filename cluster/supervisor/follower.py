@@ -1,0 +1,145 @@
+"""The supervisor of a node other than the leader: runs the ranks that the leader directs.
+
+Invariant: it reports an incarnation only once no rank of an earlier one is left. It never ends its
+ranks for a drain, since the leader's streams need them.
+"""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from paceline.cluster.planning.settings import Settings
+from paceline.cluster.planning.topology import address_towards, find_leader, leader_address
+from paceline.cluster.supervisor.child import HEARTBEAT_SECONDS
+from paceline.cluster.supervisor.children import ClusterFailed, Spawn, silence_seconds, spawn_child
+from paceline.cluster.supervisor.identity import identity_of
+from paceline.cluster.supervisor.node import TICK_SECONDS, Node
+from paceline.proto.control_pb2 import CAUSE_CUT_OFF, Directive, Fault, Heartbeat, Launch, Network
+from paceline.proto.system.errors import StartupError
+from paceline.proto.system.network import join_address, secure
+
+logger = logging.getLogger(__name__)
+
+_HANDSHAKE_FAILED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+_MOST_FAILED_HANDSHAKES = 5  # one may be a leader that was exiting
+
+
+class _Line:
+    """One attempt at a connection. After a partition, TCP would back off for minutes."""
+
+    def __init__(self, network: Network, port: int) -> None:
+        self.network, self.heard = network, time.monotonic()
+        self._address, self._failed_handshakes = join_address(network.leader_host, port), 0
+        self._context = zmq.Context()
+        self._socket: zmq.Socket[bytes] = self._context.socket(zmq.DEALER)
+        self._socket.setsockopt(zmq.IMMEDIATE, True)
+        secure(self._socket, network.key, listens=False)
+        self._monitor = self._socket.get_monitor_socket(_HANDSHAKE_FAILED)
+        self._socket.connect(f"tcp://{self._address}")
+
+    def send(self, heartbeat: Heartbeat) -> None:
+        with suppress(zmq.Again):
+            self._socket.send(heartbeat.SerializeToString(), zmq.NOBLOCK)
+
+    def latest(self) -> Directive | None:
+        while self._monitor.poll(0):
+            recv_monitor_message(self._monitor)
+            self._failed_handshakes += 1
+        directive = None
+        while self._socket.poll(0):
+            directive = Directive.FromString(self._socket.recv())
+            self.heard, self._failed_handshakes = time.monotonic(), 0
+        if self._failed_handshakes >= _MOST_FAILED_HANDSHAKES:
+            raise StartupError(
+                f"the handshake with {self._address} failed: "
+                "--cluster-secret differs there, or it is not a Paceline leader"
+            )
+        return directive
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._context.destroy(linger=0)
+
+
+class Follower(Node):
+    def __init__(
+        self, launches: Sequence[Launch], settings: Settings, spawn: Spawn = spawn_child
+    ) -> None:
+        super().__init__(launches, settings, spawn)
+        self._heartbeat = Heartbeat(
+            node=settings.node_index, identity=identity_of(launches[1], settings)
+        )
+        self._limits = launches[0].limits
+        self._line: _Line | None = None
+        self._joined = self._started = False
+        self._heard, self._sent_at = time.monotonic(), 0.0
+
+    def _tick(self) -> bool:
+        if self._line is None and (network := find_leader(self._settings, self._limits)):
+            self._line = _Line(network, leader_address(self._settings)[1])
+        if self._line and not self._exchange(self._line):
+            return False
+        if time.monotonic() - self._heard > (most := self._settings.node_timeout):
+            raise ClusterFailed(
+                f"no word from the leader at {self._settings.leader} for {most:g} s "
+                "(--node-timeout); is it up, and does another node have this --node-index?"
+            )
+        for child, report in self._children.reports(TICK_SECONDS):
+            if report.HasField("fault"):
+                self._fail(report.fault)
+            elif report.HasField("loaded"):
+                self.on_progress(child.launch.rank.rank, report.loaded)
+        return self._joined or not self._draining
+
+    def _close(self, error: str) -> None:
+        if self._line:
+            self._line.close()
+
+    def _exchange(self, line: _Line) -> bool:
+        now = time.monotonic()
+        if directive := line.latest():
+            if directive.end:
+                raise ClusterFailed(directive.end)
+            if directive.HasField("end") or (
+                self._draining and directive.run != self._heartbeat.run
+            ):
+                return False
+            self._heard = now
+            self._obey(directive, line.network)
+        elif now - line.heard > silence_seconds(self._limits):
+            if self._joined:
+                self._fail(Fault(cause=CAUSE_CUT_OFF, description="the leader fell silent"))
+            line.close()
+            self._line, self._joined = None, False
+            return True
+        if now > self._sent_at + HEARTBEAT_SECONDS:
+            self._heartbeat.draining, self._sent_at = self._draining, now
+            line.send(self._heartbeat)
+        return True
+
+    def _obey(self, directive: Directive, network: Network) -> None:
+        heartbeat, self._limits = self._heartbeat, directive.limits
+        if not self._joined:
+            logger.info("joined the leader")
+        self._joined = True
+        if (heartbeat.run, heartbeat.incarnation) != (directive.run, directive.incarnation):
+            self._children.kill()
+            heartbeat.run, heartbeat.incarnation = directive.run, directive.incarnation
+            heartbeat.ClearField("fault")
+            self._started, self._sent_at = False, 0
+        if directive.store_port and not self._started:
+            self._started, network.store_port = True, directive.store_port
+            network.own_host = address_towards(network.leader_host)
+            self._start_ranks(self._launches[1:], directive.incarnation, self._limits, network)
+
+    def _fail(self, fault: Fault) -> None:
+        logger.warning("ending this node's ranks", extra={"cause": fault.description})
+        self._children.kill()
+        if self._started and not self._heartbeat.HasField("fault"):
+            fault.incarnation, self._sent_at = self._heartbeat.incarnation, 0
+            fault.description = f"on node {self._heartbeat.node}, {fault.description}"
+            self._heartbeat.fault.CopyFrom(fault)

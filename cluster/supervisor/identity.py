@@ -1,0 +1,67 @@
+"""What nodes must share for their ranks to give the same bits, and how they differ if not."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.metadata import version
+from pathlib import Path
+
+from paceline.cluster.planning.settings import Settings
+from paceline.kernels.cpu import _native
+from paceline.proto.control_pb2 import DrafterKind, Launch
+from paceline.worker.spec.shards import shard_names
+
+_SAMPLE_BYTES = 1024
+
+
+def identity_of(rank: Launch, settings: Settings) -> dict[str, str]:
+    dummy, drafter = rank.model.dummy, rank.drafter
+    drafts = DrafterKind.Name(drafter.kind).rpartition("_")[2].lower() if drafter.kind else "none"
+    if drafter.folder:
+        drafts += f" {_digest(_model_parts(Path(drafter.folder), dummy))}"
+    return {
+        "build": f"{version('paceline')} {_digest(_build_parts())}, torch {version('torch')}",
+        "model": _digest(_model_parts(Path(rank.model.folder), dummy)),
+        "drafter": drafts,
+        "--device": "cuda" if rank.rank.HasField("gpu") else "cpu",
+        "--enforce-eager": str(rank.rank.gpu.enforce_eager),
+        "--nodes": str(settings.nodes),
+        "--quantization": settings.quantization,
+        "--ranks": str(rank.limits.ranks),
+    }
+
+
+def difference(leader: Mapping[str, str], follower: Mapping[str, str]) -> str:
+    return "; ".join(
+        f"its {name} is {follower.get(name)!s:.100}, but the leader's is {value}"
+        for name, value in leader.items()
+        if follower.get(name) != value
+    )
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:12]
+
+
+def _build_parts() -> Iterator[bytes]:
+    """Sources, as two compilations of one release differ in their bytes."""
+    yield _native.SOURCE_DIGEST.encode()
+    for package in ("cluster", "kernels", "proto", "router", "worker"):
+        for path in sorted((Path(__file__).parents[2] / package).rglob("*.py")):
+            yield path.read_bytes()
+
+
+def _model_parts(folder: Path, dummy: bool) -> Iterator[bytes]:
+    """The config, and a sample of every tensor: reading them whole would double the start-up."""
+    yield (folder / "config.json").read_bytes()
+    for name in () if dummy else shard_names(folder):
+        with (folder / name).open("rb", buffering=0) as file:
+            yield (header := file.read(int.from_bytes(file.read(8), "little")))
+            for tensor in json.loads(header).values():
+                if isinstance(offsets := tensor.get("data_offsets"), list):
+                    middle = max(offsets[0], sum(offsets) // 2 - _SAMPLE_BYTES // 2)
+                    file.seek(8 + len(header) + middle)
+                    yield file.read(min(_SAMPLE_BYTES, offsets[1] - middle))

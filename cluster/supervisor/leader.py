@@ -1,0 +1,171 @@
+"""The leader's supervisor: starts the router, and one incarnation of the ranks after another.
+
+Invariants: any fault ends every rank of its incarnation, on every node, before the next starts.
+The router is never restarted, as it alone holds the sequences.
+"""
+
+import logging
+import math
+import os
+import secrets
+import shutil
+import tempfile
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from paceline.cluster.planning.settings import Settings
+from paceline.cluster.supervisor.children import Child, ClusterFailed, Spawn, spawn_child
+from paceline.cluster.supervisor.membership import Membership
+from paceline.cluster.supervisor.node import TICK_SECONDS, Node
+from paceline.proto import control_pb2
+from paceline.proto.control_pb2 import Directive, Fault, Launch, Order, Report, Serving
+from paceline.proto.system.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_MAX_SOCKET_FOLDER = 64  # a Unix socket's whole path must fit in about 100 bytes
+_BUDGET_SECONDS = 600
+_DRAIN_OVERTIME_SECONDS = 10
+# A restart may take this long, plus so many times what the first start took.
+_RESTART_SECONDS, _RESTART_SLOWDOWN = 300, 3
+
+
+class Supervisor(Node):
+    def __init__(
+        self, launches: Sequence[Launch], settings: Settings, spawn: Spawn = spawn_child
+    ) -> None:
+        super().__init__(launches, settings, spawn)
+        self._directive = Directive(run=secrets.randbits(64), limits=launches[0].limits)
+        self._membership = Membership(launches, settings) if settings.nodes > 1 else None
+        self._serving: Future[Serving] = Future()
+        self._restarts: deque[float] = deque()
+        self._waiting_since: float | None = time.monotonic()  # None once the ranks have started
+        self._loading_since: float | None = None
+        self._most_loading_seconds = math.inf
+        self._drain_deadline: float | None = None
+        self._folder = ""
+
+    def wait_until_serving(self) -> Serving | None:
+        """None if it drained first."""
+        either: list[Future[Any]] = [self._serving, self._ended]
+        wait(either, return_when=FIRST_COMPLETED)
+        return self._serving.result() if self._serving.done() else self._ended.result()
+
+    def _tick(self) -> bool:
+        if not self._folder:
+            self._start_router()
+        if self._membership:
+            if fault := self._membership.exchange(self._directive, started=not self._waiting_since):
+                self._restart(fault)
+            if not self._draining and (asked := self._membership.draining(self._directive)):
+                logger.info("a node is leaving", extra={"node": asked[0]})
+                self._draining = True
+        if self._waiting_since:
+            self._start_when_all_are_present(self._waiting_since)
+        if (
+            self._loading_since
+            and time.monotonic() - self._loading_since > self._most_loading_seconds
+        ):
+            fault = Fault(incarnation=self._directive.incarnation, cause=control_pb2.CAUSE_STALLED)
+            fault.description = f"the ranks were not warm after {self._most_loading_seconds:.0f} s"
+            self._restart(fault)
+        if self._draining and not self._drain_deadline:
+            logger.info("draining")
+            seconds = self._settings.drain_timeout
+            self._drain_deadline = time.monotonic() + seconds + _DRAIN_OVERTIME_SECONDS
+            self._order(Order(drain_seconds=seconds))
+        if self._drain_deadline and time.monotonic() > self._drain_deadline:
+            raise ClusterFailed("the router did not finish draining")
+        return all(self._hear(*news) for news in self._children.reports(TICK_SECONDS))
+
+    def _close(self, error: str) -> None:
+        if self._membership:
+            self._membership.close(error and f"the leader has ended: {error}")
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _start_router(self) -> None:
+        short_enough = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER
+        self._folder = tempfile.mkdtemp(prefix="paceline-", dir=None if short_enough else "/tmp")
+        for launch in self._launches:
+            launch.runtime_folder = self._folder
+        self._children.start(self._launches[0])
+
+    def _start_when_all_are_present(self, since: float) -> None:
+        if self._membership and (absence := self._membership.absence(self._directive)):
+            if time.monotonic() - since > (most := self._settings.node_timeout):
+                raise ClusterFailed(f"{absence} for {most:g} s (--node-timeout)")
+            return
+        self._waiting_since, self._loading_since = None, time.monotonic()
+        # With several nodes, the others follow once rank 0 has opened the rendezvous store.
+        self._start(self._launches[1:2] if self._membership else self._launches[1:])
+
+    def _start(self, ranks: Sequence[Launch]) -> None:
+        directive, network = self._directive, self._membership.network if self._membership else None
+        if network:
+            network.store_port = directive.store_port
+        self._start_ranks(ranks, directive.incarnation, directive.limits, network)
+
+    def _hear(self, child: Child, report: Report) -> bool:
+        if report.HasField("fault"):
+            cause = report.fault.cause
+            if not child.is_rank and cause != control_pb2.CAUSE_STALLED:
+                kind = StartupError if cause == control_pb2.CAUSE_CANNOT_START else ClusterFailed
+                raise kind(report.fault.description)
+            self._restart(report.fault)
+        elif report.HasField("loaded"):
+            self.on_progress(child.launch.rank.rank, report.loaded)
+        elif report.store_port:
+            self._directive.store_port = report.store_port
+            self._start(self._launches[2:])
+        elif report.HasField("serving"):
+            self._note_warm(report.serving)
+        return not report.drained
+
+    def _note_warm(self, serving: Serving) -> None:
+        seconds = time.monotonic() - (self._loading_since or time.monotonic())
+        self._loading_since = None
+        if self._serving.done():
+            logger.info("the ranks are warm again", extra={"seconds": round(seconds, 1)})
+            return
+        self._most_loading_seconds = _RESTART_SECONDS + _RESTART_SLOWDOWN * seconds
+        self._directive.limits.kv_blocks = serving.limits.kv_blocks
+        self._directive.limits.kv_promised = True
+        self._serving.set_result(serving)
+
+    def _restart(self, fault: Fault) -> None:
+        if fault.incarnation != self._directive.incarnation:
+            return
+        if fault.cause == control_pb2.CAUSE_CANNOT_START:
+            if not self._serving.done():
+                raise StartupError(fault.description)
+            fault.cause = control_pb2.CAUSE_DIED  # perhaps the last one's memory is not yet free
+        self._spend_restart(fault.description)
+        self._directive.incarnation += 1
+        self._directive.store_port = 0
+        fields = {"cause": fault.description, "incarnation": self._directive.incarnation}
+        logger.warning("restarting the ranks", extra=fields)
+        self._order(Order(restart=fault))
+        self._children.kill()
+        for path in Path(self._folder).iterdir():
+            path.unlink(missing_ok=True)
+        self._waiting_since, self._loading_since = time.monotonic(), None
+
+    def _spend_restart(self, cause: str) -> None:
+        now, most = time.monotonic(), self._settings.max_restarts
+        while self._restarts and self._restarts[0] < now - _BUDGET_SECONDS:
+            self._restarts.popleft()
+        if len(self._restarts) >= most:
+            raise ClusterFailed(
+                f"{cause}, after {most} restart(s) in {_BUDGET_SECONDS // 60} minutes "
+                "(--max-restarts)"
+            )
+        self._restarts.append(now)
+
+    def _order(self, order: Order) -> None:
+        with suppress(OSError):  # the router's death is about to be reported
+            self.children[0].connection.send_bytes(order.SerializeToString())

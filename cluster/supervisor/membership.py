@@ -1,0 +1,150 @@
+"""The leader's side of the heartbeats between nodes.
+
+Invariant: a node is its connection. One that connects again is a newcomer, with no ranks.
+"""
+
+import errno
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import zmq
+from google.protobuf.message import DecodeError
+
+from paceline.cluster.planning.settings import Settings
+from paceline.cluster.planning.topology import find_leader, leader_address
+from paceline.cluster.supervisor.child import HEARTBEAT_SECONDS
+from paceline.cluster.supervisor.children import silence_seconds
+from paceline.cluster.supervisor.identity import difference, identity_of
+from paceline.proto.control_pb2 import CAUSE_CUT_OFF, Directive, Fault, Heartbeat, Launch, Network
+from paceline.proto.system.errors import StartupError
+from paceline.proto.system.network import join_address, secure
+
+logger = logging.getLogger(__name__)
+
+_MOST_HEARTBEATS_AT_A_TIME = 1000
+_GOODBYE_SECONDS = 3
+
+
+@dataclass
+class _Member:
+    peer: bytes
+    heartbeat: Heartbeat
+    heard: float
+
+
+class Membership:
+    def __init__(self, launches: Sequence[Launch], settings: Settings) -> None:
+        self.network: Network | None = None  # until the leader's own name resolves
+        self._settings, self._limits = settings, launches[0].limits
+        self._identity = identity_of(launches[1], settings)
+        self._members: dict[int, _Member] = {}
+        self._context = zmq.Context()
+        self._socket: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)
+        self._socket.setsockopt(zmq.ROUTER_MANDATORY, True)
+        self._last_sent, self._sent_at, self._absence = b"", 0.0, ""
+
+    def exchange(self, directive: Directive, *, started: bool) -> Fault | None:
+        """Hears the followers and directs them. Returns what ends the ranks, if they `started`."""
+        if not (self.network or self._listen()):
+            return None
+        self._receive()
+        lost = self._direct(directive)
+        if started and lost:
+            description = f"node {lost[0]} is cut off or gone"
+            return Fault(
+                incarnation=directive.incarnation, cause=CAUSE_CUT_OFF, description=description
+            )
+        heartbeats = self._current(directive).values()
+        return next((each.fault for each in heartbeats if started and each.HasField("fault")), None)
+
+    def draining(self, directive: Directive) -> list[int]:
+        """The followers that have been asked to drain, while this leader led them."""
+        heartbeats = (member.heartbeat for member in self._members.values())
+        return [each.node for each in heartbeats if each.draining and each.run == directive.run]
+
+    def absence(self, directive: Directive) -> str:
+        """Why the ranks cannot start yet, if they cannot."""
+        absent = sorted({*range(1, self._settings.nodes)} - self._current(directive).keys())
+        absence = f"node {', '.join(map(str, absent))} has been absent" if absent else ""
+        if not self.network:
+            absence = f"--leader {self._settings.leader} has not resolved"
+        if absence and absence != self._absence:
+            logger.info("waiting for nodes", extra={"nodes": ",".join(map(str, absent))})
+        self._absence = absence
+        return absence
+
+    def close(self, error: str) -> None:
+        """Waits for the followers to hang up, as they would lose a message that came last."""
+        data, give_up = (
+            Directive(end=error).SerializeToString(),
+            time.monotonic() + _GOODBYE_SECONDS,
+        )
+        peers = [member.peer for member in self._members.values()]
+        while (peers := [p for p in peers if self._send(p, data)]) and time.monotonic() < give_up:
+            self._receive()
+            time.sleep(HEARTBEAT_SECONDS / 5)
+        self._context.destroy(linger=0)
+
+    def _receive(self) -> None:
+        for _ in range(_MOST_HEARTBEATS_AT_A_TIME):
+            if not self._socket.poll(0):
+                break
+            peer, *_, data = self._socket.recv_multipart()
+            with suppress(DecodeError):
+                self._hear(peer, Heartbeat.FromString(data))
+
+    def _listen(self) -> bool:
+        if network := find_leader(self._settings, self._limits):
+            address = join_address(network.leader_host, leader_address(self._settings)[1])
+            secure(self._socket, network.key, listens=True)
+            try:
+                self._socket.bind(f"tcp://{address}")
+            except zmq.ZMQError as error:
+                cause = zmq.strerror(error.errno or 0).lower()
+                raise StartupError(
+                    f"node 0 cannot listen on {address} (--leader): {cause}"
+                ) from None
+            network.own_host, self.network = network.leader_host, network
+        return network is not None
+
+    def _hear(self, peer: bytes, heartbeat: Heartbeat) -> None:
+        known, now = self._members.get(heartbeat.node), time.monotonic()
+        if refusal := difference(self._identity, heartbeat.identity):
+            logger.warning("refused a node", extra={"node": heartbeat.node, "cause": refusal})
+            end = f"the leader refused this node: {refusal}"
+            self._send(peer, Directive(end=end).SerializeToString())
+        elif known is None or known.peer == peer:  # a second claimant waits for the first to go
+            if known is None:
+                logger.info("a node joined", extra={"node": heartbeat.node})
+            self._members[heartbeat.node] = _Member(peer, heartbeat, now)
+
+    def _direct(self, directive: Directive) -> list[int]:
+        """Returns the nodes that it found gone or silent."""
+        data, now = directive.SerializeToString(), time.monotonic()
+        if data == self._last_sent and now < self._sent_at + HEARTBEAT_SECONDS:
+            return []
+        self._last_sent, self._sent_at, lost = data, now, []
+        for node, member in list(self._members.items()):
+            silent = now - member.heard > silence_seconds(self._limits)
+            if silent or not self._send(member.peer, data):
+                del self._members[node]
+                lost.append(node)
+        return lost
+
+    def _send(self, peer: bytes, data: bytes) -> bool:
+        """False if the connection has closed."""
+        try:
+            self._socket.send_multipart([peer, data], zmq.NOBLOCK)
+        except zmq.ZMQError as error:
+            return error.errno != errno.EHOSTUNREACH
+        return True
+
+    def _current(self, directive: Directive) -> dict[int, Heartbeat]:
+        now = directive.run, directive.incarnation
+        heartbeats = {node: member.heartbeat for node, member in self._members.items()}
+        return {
+            node: each for node, each in heartbeats.items() if (each.run, each.incarnation) == now
+        }

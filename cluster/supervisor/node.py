@@ -1,0 +1,86 @@
+"""What the leader's supervisor and a follower's have in common: a thread that tends the node.
+
+Invariant: leaving the `with` block ends every process of the node.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Self
+
+from paceline.cluster.planning.settings import Settings
+from paceline.cluster.supervisor.children import Child, Children, ClusterFailed, Spawn, spawn_child
+from paceline.proto.control_pb2 import Launch, Limits, Network
+
+logger = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.05
+
+
+class Node:
+    def __init__(
+        self, launches: Sequence[Launch], settings: Settings, spawn: Spawn = spawn_child
+    ) -> None:
+        """`launches` are the router's, then those of this node's ranks."""
+        self.on_progress: Callable[[int, float], None] = self._log_progress
+        self._launches, self._settings, self._children = launches, settings, Children(spawn)
+        self._quarters: dict[int, int] = {}
+        self._draining = self._leaving = False
+        self._ended: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._leaving = True
+        self._thread.join()
+
+    @property
+    def children(self) -> list[Child]:
+        return self._children.all
+
+    def drain(self) -> None:
+        """Safe in a signal handler."""
+        self._draining = True
+
+    def wait(self) -> None:
+        """Returns once the cluster has drained, or raises why it ended."""
+        self._ended.result()
+
+    def _tick(self) -> bool:
+        """Whether to go on."""
+        raise NotImplementedError
+
+    def _close(self, error: str) -> None:
+        raise NotImplementedError
+
+    def _run(self) -> None:
+        failure = None
+        try:
+            while not self._leaving and self._tick():
+                pass
+        except Exception as error:
+            failure = error
+        try:
+            self._children.kill(router_too=True)
+        except ClusterFailed as error:
+            failure = failure or error
+        self._close(str(failure or "it was interrupted" * self._leaving))
+        self._ended.set_exception(failure) if failure else self._ended.set_result(None)
+
+    def _start_ranks(
+        self, ranks: Sequence[Launch], incarnation: int, limits: Limits, network: Network | None
+    ) -> None:
+        for planned in ranks:
+            launch = Launch(incarnation=incarnation, network=network)
+            launch.MergeFrom(planned)
+            launch.limits.CopyFrom(limits)
+            self._children.start(launch)
+
+    def _log_progress(self, rank: int, share: float) -> None:
+        before, self._quarters[rank] = self._quarters.get(rank, 0), int(share * 4)
+        if self._quarters[rank] > before:
+            logger.info("loading", extra={"rank": rank, "percent": 25 * self._quarters[rank]})

@@ -1,0 +1,205 @@
+"""What a device must compute for the models to run on it.
+
+Invariant of every serving backend: a row's result has the same bits whatever other rows share
+the call, and however many threads run it. The residual, products and logits are fp32, weights have
+16 or 8 bits, and the rest is the backend's choice. Tensors are contiguous; indices are int32.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from paceline.kernels.interface.transfers import Transfers
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight matrix, or a stack of `count`, in the layout of the backend that packed it."""
+
+    data: Tensor
+    count: int
+    outputs: int
+    inputs: int
+    gated: bool
+    handle: Any = None
+    scales: Tensor | None = None  # of 8-bit weights, unless they lie among the data
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + (0 if self.scales is None else self.scales.nbytes)
+
+
+@dataclass(frozen=True)
+class KvCache:
+    """One layer's pool of blocks. The order inside a block is the backend's own."""
+
+    keys: Tensor
+    values: Tensor
+    kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class AttentionMetadata:
+    """Where the rows of a ragged batch lie in their sequences and in the KV pool."""
+
+    span_starts: Tensor  # [spans + 1]; a span may be empty, and rows past the last are ignored
+    positions: Tensor  # [rows], consecutive within a span
+    # For each span, three numbers: its entry of recurrent state; how many rows before it that
+    # state lacks, which are replayed; and after how many of its own the state is saved, if any.
+    recurrence: Tensor
+    table_starts: Tensor  # [spans], into blocks
+    blocks: Tensor  # the spans' block tables, one after another
+
+
+@dataclass(frozen=True)
+class AttentionMask:
+    """Which positions a row attends to. By default, all up to its own."""
+
+    first: int = 0
+    window: int = 0  # if not 0, none this far back or further
+    whole_span: bool = False  # the later rows of its span too
+
+
+CAUSAL = AttentionMask()
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """A gated delta layer's small weights, and its pool of state. All are fp32."""
+
+    filter: Tensor  # [taps, channels]
+    log_rate: Tensor  # [value heads]
+    step_bias: Tensor  # [value heads]
+    key_heads: int
+    states: Tensor  # [entries, value heads, key size, value size]
+    inputs: Tensor  # [entries, ring, channels + 2 * value heads]: the last rows, by position
+
+
+@dataclass(frozen=True)
+class Routing:
+    experts: Tensor  # [rows, top_k], best first
+    weights: Tensor  # [rows, top_k]
+
+
+@dataclass(frozen=True)
+class Adjustments:
+    """An edit adds a bias, divides by a repetition penalty (multiplies, if the logit is not
+    positive) and subtracts a penalty. A row edits an id at most once."""
+
+    rows: Tensor  # [count]
+    edit_starts: Tensor  # [count + 1]
+    edit_ids: Tensor  # [edits]
+    edit_terms: Tensor  # [edits, 3]
+    mask_of: Tensor  # [count], -1 for none
+    masks: Tensor  # [masks, ceil(vocabulary / 32)]; a clear bit makes its logit -inf
+
+
+@dataclass(frozen=True)
+class Sampling:
+    shapes: Tensor  # [rows, 3]: temperature (0 is greedy), top-p and min-p
+    top_k: Tensor  # [rows], 0 for all
+    keys: Tensor  # [rows] int64, from noise_key
+
+
+class Backend(Transfers, Protocol):
+    def describe(self) -> str:
+        """The device and kernels in use, for the log."""
+
+    def pack(self, weights: Tensor, scales: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        """Copies `[outputs, inputs]` or `[count, outputs, inputs]` weights.
+
+        They are 16-bit, or 8-bit with `scales` as in quantization.py.
+        A gated matrix holds its gate rows, then its up rows, and yields silu(gate) * up.
+        """
+
+    def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int) -> KvCache:
+        """An uninitialised pool of `blocks` blocks of BLOCK_ROWS positions."""
+
+    def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
+        """The tokens' rows of `table`, times `scale`."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor: ...
+
+    def norm_heads(self, x: Tensor, first: int, weights: Tensor, epsilon: float) -> None:
+        """In place, from column `first`: an RMS norm for each head of `weights[heads, size]`."""
+
+    def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> None:
+        """x *= sigmoid(gates), or silu(gates). A row has one gate for each column, or just one."""
+
+    def recur(self, x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
+        """Filters each span's rows, then scans them by the gated delta rule, from zeros at 0.
+
+        A row of `x` is its queries, keys and values, then each head's write gate, then its step.
+        """
+
+    def linear(self, x: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor: ...
+
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
+        """residual += linear(x, matrix, scale)"""
+
+    def rotation(self, positions: Tensor, frequencies: Tensor) -> Tensor:
+        """Each row's cosines, then its sines."""
+
+    def attention(
+        self,
+        qkv: Tensor,
+        rotation: Tensor,
+        cache: KvCache,
+        metadata: AttentionMetadata,
+        scale: float,
+        mask: AttentionMask = CAUSAL,
+    ) -> Tensor:
+        """Rotates queries and keys, caches keys and values, and attends causally.
+
+        Each row of `qkv` is its query heads, key heads and value heads. It may be overwritten.
+        There may be no query heads, and the rotation may cover only the start of a head.
+        """
+
+    def route(
+        self,
+        x: Tensor,
+        router: Matrix,
+        top_k: int,
+        padding: Tensor | None = None,
+        renormalise: bool = True,
+    ) -> Routing:
+        """The `top_k` best experts, ties to the lowest id, and the softmax of their logits.
+
+        A row whose `padding` is not zero gets expert -1, which no rank holds. Unless it
+        is to `renormalise`, the softmax is over all the experts.
+        """
+
+    def experts(
+        self, x: Tensor, routing: Routing, first: int, gate_up: Matrix, down: Matrix
+    ) -> Tensor:
+        """Sums each row's weighted outputs of the stacked experts, whose ids start at `first`.
+
+        Returns int64 `[rows, size + 1]`: terms truncated to FIXED_POINT_SCALE, and a last column
+        that is not zero if a term was not finite or reached TERM_LIMIT.
+        """
+
+    def add_expert_sums(self, residual: Tensor, sums: Tensor, scale: float) -> None:
+        """Adds the total of `sums[parts, rows, size + 1]`; a flagged row becomes NaN."""
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        """Each row's lowest id of the largest logit; -1 for a NaN or an infinite maximum."""
+
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> Tensor:
+        """Copies of some rows, edited and masked."""
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        """Each row's argmax of logit / temperature + keyed noise, over the tokens kept.
+
+        Min-p, top-k and top-p apply in that order. Top-p keeps a token while the mass ahead of
+        it, in integers of MASS_SCALE, is under its share. Ties and -1 are as in `argmax`.
+        """
+
+    def logprobs(
+        self, logits: Tensor, rows: Tensor, tokens: Tensor, top: int
+    ) -> tuple[Tensor, Tensor]:
+        """For each of `rows`: its `top` best ids; the logprob of `tokens[row]`, then of those.
+
+        Logprobs are NaN where the token or the row's argmax is -1.
+        """

@@ -1,0 +1,225 @@
+"""Every kernel in plain torch: an oracle within a tolerance, never used for serving."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from paceline.kernels.interface.backend import (
+    CAUSAL,
+    Adjustments,
+    AttentionMask,
+    AttentionMetadata,
+    DeltaRule,
+    KvCache,
+    Matrix,
+    Routing,
+    Sampling,
+)
+from paceline.kernels.interface.noise import gumbel
+from paceline.kernels.interface.quantization import dequantize
+from paceline.kernels.interface.sizes import BLOCK_ROWS, FIXED_POINT_SCALE, MASS_SCALE, TERM_LIMIT
+from paceline.kernels.interface.transfers import HostTransfers, InOrder
+
+
+def _multiply(x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:
+    product = x @ matrix.data[index].float().T
+    if not matrix.gated:
+        return product
+    gate, up = product.chunk(2, dim=-1)
+    return torch.nn.functional.silu(gate) * up
+
+
+def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    cosine, sine = rotation[:, None].chunk(2, dim=-1)
+    low, high, rest = heads.tensor_split([cosine.shape[-1], 2 * cosine.shape[-1]], dim=-1)
+    return torch.cat([low * cosine - high * sine, high * cosine + low * sine, rest], dim=-1)
+
+
+def _delta_step(state: Tensor, window: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor]:
+    (heads, keys, _), channels = state.shape, rule.filter.shape[1]
+    filtered = torch.nn.functional.silu((window[:, :channels] * rule.filter).sum(0))
+    *both, value = filtered.tensor_split([rule.key_heads * keys, 2 * rule.key_heads * keys])
+    query, key = (
+        each.view(-1, keys).repeat_interleave(heads // rule.key_heads, 0) for each in both
+    )
+    query, key = (v * torch.rsqrt(v.square().sum(1, keepdim=True) + 1e-6) for v in (query, key))
+    write, step = window[-1, channels:].view(2, heads)
+    decay = (-rule.log_rate.exp() * torch.nn.functional.softplus(step + rule.step_bias)).exp()
+    state = state * decay[:, None, None]
+    change = (value.view(heads, -1) - (key[:, None] @ state)[:, 0]) * write.sigmoid()[:, None]
+    state = state + key[:, :, None] * change[:, None]
+    return state, (query[:, None] @ state).flatten() * keys**-0.5
+
+
+class ReferenceBackend(InOrder, HostTransfers):
+    def describe(self) -> str:
+        return "reference"
+
+    def pack(self, weights: Tensor, scales: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        weights = weights if scales is None else dequantize(weights, scales)
+        stack = weights if weights.ndim == 3 else weights[None]
+        count, rows, inputs = stack.shape
+        return Matrix(stack.clone(), count, rows // 2 if gated else rows, inputs, gated)
+
+    def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int) -> KvCache:
+        keys = torch.empty(blocks * BLOCK_ROWS, kv_heads, head_size, dtype=torch.float16)
+        return KvCache(keys, torch.empty_like(keys), kv_heads, head_size)
+
+    def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
+        return table.data[0][tokens].float() * scale
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight
+
+    def norm_heads(self, x: Tensor, first: int, weights: Tensor, epsilon: float) -> None:
+        heads = x[:, first : first + weights.numel()]
+        heads[:] = self.rms_norm(heads.reshape(len(x), *weights.shape), weights, epsilon).flatten(1)
+
+    def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> None:
+        x *= gates.sigmoid() * (gates if silu else 1)
+
+    def recur(self, x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
+        out, (taps, _) = torch.empty(len(x), rule.states[0, :, 0].numel()), rule.filter.shape
+        spans = pairwise(metadata.span_starts.tolist())
+        for (start, end), order in zip(
+            spans, metadata.recurrence.view(-1, 3).tolist(), strict=True
+        ):
+            if start == end:
+                continue
+            (entry, replayed, kept), position = order, int(metadata.positions[start])
+            ring, before = (
+                rule.inputs[entry],
+                torch.arange(position - replayed - taps + 1, position),
+            )
+            rows = torch.cat(
+                [ring[before % len(ring)].where(before[:, None] >= 0, 0), x[start:end]]
+            )
+            state = torch.zeros_like(rule.states[0]) if position == replayed else rule.states[entry]
+            for row in range(-replayed, end - start):
+                state, result = _delta_step(state, rows[row + replayed :][:taps], rule)
+                if row >= 0:
+                    out[start + row], ring[(position + row) % len(ring)] = result, x[start + row]
+                if kept and row + 1 == kept:
+                    rule.states[entry] = state
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor:
+        return _multiply(x, matrix) * scale
+
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
+        residual += self.linear(x, matrix, scale)
+
+    def rotation(self, positions: Tensor, frequencies: Tensor) -> Tensor:
+        angles = positions[:, None].float() * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+    def attention(
+        self,
+        qkv: Tensor,
+        rotation: Tensor,
+        cache: KvCache,
+        metadata: AttentionMetadata,
+        scale: float,
+        mask: AttentionMask = CAUSAL,
+    ) -> Tensor:
+        split = torch.unflatten(qkv, 1, (-1, cache.head_size))
+        heads = split.shape[1] - 2 * cache.kv_heads
+        queries, keys, values = split.tensor_split([heads, heads + cache.kv_heads], dim=1)
+        queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+        out = torch.empty_like(queries)
+        for span, (start, end) in enumerate(pairwise(metadata.span_starts.tolist())):
+            if start == end:
+                continue
+            table, known = (
+                metadata.blocks[metadata.table_starts[span] :],
+                metadata.positions[end - 1] + 1,
+            )
+            positions = torch.arange(int(known))
+            all_places = table[positions // BLOCK_ROWS] * BLOCK_ROWS + positions % BLOCK_ROWS
+            cache.keys[all_places[start - end :]] = keys[start:end].half()
+            cache.values[all_places[start - end :]] = values[start:end].half()
+            for row in range(start, end if heads else start):
+                own = int(metadata.positions[row]) + 1
+                first = max(mask.first, own - mask.window if mask.window else 0)
+                places = all_places[first : None if mask.whole_span else own]
+                past_keys, past_values = (
+                    pool[places].float().repeat_interleave(heads // cache.kv_heads, dim=1)
+                    for pool in (cache.keys, cache.values)
+                )
+                scores = torch.einsum("hd,phd->hp", queries[row], past_keys) * scale
+                out[row] = torch.einsum("hp,phd->hd", scores.softmax(-1), past_values)
+        return out.flatten(1)
+
+    def route(
+        self,
+        x: Tensor,
+        router: Matrix,
+        top_k: int,
+        padding: Tensor | None = None,
+        renormalise: bool = True,
+    ) -> Routing:
+        logits, experts = _multiply(x, router).sort(dim=-1, descending=True, stable=True)
+        if padding is not None:
+            experts[padding != 0] = -1
+        weights = logits[:, : top_k if renormalise else None].softmax(-1)[:, :top_k]
+        return Routing(experts[:, :top_k].int(), weights.contiguous())
+
+    def experts(
+        self, x: Tensor, routing: Routing, first: int, gate_up: Matrix, down: Matrix
+    ) -> Tensor:
+        sums = torch.zeros(len(x), down.outputs + 1, dtype=torch.int64)
+        for index in range(down.count):
+            rows, choices = torch.nonzero(routing.experts == first + index, as_tuple=True)
+            outputs = _multiply(_multiply(x[rows], gate_up, index), down, index)
+            terms = outputs * routing.weights[rows, choices, None]
+            fits = terms.abs() < TERM_LIMIT
+            sums[rows, :-1] += (terms.where(fits, 0) * FIXED_POINT_SCALE).long()
+            sums[rows, -1] |= ~fits.all(-1)
+        return sums
+
+    def add_expert_sums(self, residual: Tensor, sums: Tensor, scale: float) -> None:
+        total = sums.sum(0)
+        residual += total[:, :-1].float() / FIXED_POINT_SCALE * scale
+        residual[total[:, -1] != 0] = torch.nan
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        return logits.argmax(-1).where(logits.amax(-1).isfinite(), -1).int()
+
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> Tensor:
+        out, ids = logits[adjustments.rows], torch.arange(logits.shape[1])
+        edits = pairwise(adjustments.edit_starts.tolist())
+        for row, mask, (start, end) in zip(out, adjustments.mask_of, edits, strict=True):
+            edited = adjustments.edit_ids[start:end]
+            bias, repetition, penalty = adjustments.edit_terms[start:end].T
+            biased = row[edited] + bias
+            row[edited] = (biased / repetition).where(biased > 0, biased * repetition) - penalty
+            if mask >= 0:
+                row[adjustments.masks[mask][ids // 32] >> ids % 32 & 1 == 0] = -torch.inf
+        return out
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        picks = self.argmax(logits)
+        for row, (temperature, top_p, min_p) in enumerate(sampling.shapes.tolist()):
+            if picks[row] < 0 or temperature == 0:
+                continue
+            ordered, ids = logits[row].double().sort(descending=True, stable=True)
+            scaled = (ordered - ordered[0]) / temperature
+            kept = scaled.exp() >= min_p
+            kept[int(sampling.top_k[row]) or len(kept) :] = False
+            if top_p < 1:
+                mass = (scaled.exp() * MASS_SCALE).floor() * kept
+                kept &= mass.cumsum(0) - mass < top_p * mass.sum()
+            noise = torch.from_numpy(gumbel(int(sampling.keys[row]), ids.numpy()))
+            picks[row] = ids[(scaled + noise).where(kept, -torch.inf).argmax()]
+        return picks
+
+    def logprobs(
+        self, logits: Tensor, rows: Tensor, tokens: Tensor, top: int
+    ) -> tuple[Tensor, Tensor]:
+        logits, tokens = logits[rows], tokens[rows]
+        broken = ((self.argmax(logits) < 0) | (tokens < 0))[:, None]
+        ids = logits.sort(descending=True, stable=True).indices[:, :top]
+        wanted = torch.cat([tokens.clamp_min(0)[:, None], ids], dim=1)
+        values = logits.log_softmax(-1).gather(1, wanted)
+        return ids.masked_fill(broken, 0).int(), values.masked_fill(broken, torch.nan)

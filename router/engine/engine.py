@@ -1,0 +1,235 @@
+"""What an API adapter calls: requests in, streams of committed tokens out.
+
+Invariants: the engine never waits on a client, and every way out of `serve` frees its sequences.
+It outlives the ranks: while they restart, its sequences wait.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from itertools import islice
+from typing import NoReturn, TypeVar
+
+from paceline.proto.control_pb2 import Launch
+from paceline.proto.inference_pb2 import GenerateRequest, RankInfo, ServerInfoResponse, SpeakRequest
+from paceline.proto.wire_pb2 import Result
+from paceline.router.core.errors import (
+    GenerationFailed,
+    InvalidRequest,
+    NotReady,
+    Overloaded,
+    RequestError,
+)
+from paceline.router.core.request import Request
+from paceline.router.engine.lane import Lane
+from paceline.router.engine.metrics import Metrics
+from paceline.router.engine.request_log import log_request
+from paceline.router.engine.state import State
+from paceline.router.input.grammar_gate import GrammarGate
+from paceline.router.input.sampling import MAX_CHOICES
+from paceline.router.input.validation import Validator
+from paceline.router.output.generation import Generation
+from paceline.router.scheduling.scheduler import Scheduler
+from paceline.router.scheduling.sequence import Sequence
+from paceline.router.speech.speaker import Speaker
+
+T = TypeVar("T")
+
+_HELPER_THREADS = 4
+_READERS_AT_A_TIME = 2
+_MOST_CRASHES = 3  # a sequence that was running in so many may well be their cause
+
+
+class Engine:
+    def __init__(self, launch: Launch) -> None:
+        self.model, self.limits = launch.model, launch.limits
+        self.validator = Validator(launch.model, launch.limits)
+        self.scheduler = Scheduler(
+            launch.limits,
+            prefix_cache=launch.router.prefix_cache,
+            run_ahead=launch.router.run_ahead,
+            pace_prefill=launch.router.pace_prefill,
+        )
+        self.state = State()
+        self.metrics = Metrics(launch.model.name, launch.limits, self.scheduler, self.state)
+        speaks = launch.model.HasField("speech")
+        self._speaker = Speaker(launch, self.validator) if speaks else None
+        self._helpers = ThreadPoolExecutor(_HELPER_THREADS, "helper")
+        self._bulk = ThreadPoolExecutor(1, "bulk")
+        self._grammars = GrammarGate(launch)
+        self._wakeup = asyncio.Event()
+        self._generations: dict[Sequence, Generation] = {}
+        self._open = 0  # sequences from arrival until their reader leaves
+        self._to_wake: dict[Generation, None] = {}
+        self._has_news = asyncio.Event()
+        self._ranks: list[RankInfo] = []
+
+    @property
+    def ready(self) -> bool:
+        return self.state.warm and not self.state.draining
+
+    @property
+    def speaker(self) -> Speaker:
+        if self._speaker is None:
+            raise InvalidRequest("this model writes text, and cannot speak")
+        return self._speaker
+
+    def info(self) -> ServerInfoResponse:
+        return ServerInfoResponse(
+            model=self.model.name,
+            version=version("paceline"),
+            vocab_size=self.model.vocab_size,
+            max_model_len=self.validator.max_length,
+            max_drafts=self.limits.max_drafts,
+            ranks=self._ranks,
+            quantization=self.model.quantization,
+        )
+
+    async def start(self) -> None:
+        if self._speaker:
+            await self._speaker.vocoder.start()
+
+    async def run_ranks(self, launch: Launch, on_warm: Callable[[], Awaitable[None]]) -> None:
+        """Steps one incarnation of the ranks, until they fail or this is cancelled."""
+        lane = Lane(launch, self.scheduler, self._wakeup)
+        try:
+            self._ranks = list((await lane.wait_for_ranks()).ranks)
+            self.limits.kv_blocks = self._ranks[0].kv_cache_tokens // self.limits.block_rows
+            self.scheduler.leases.empty_pools(self.limits.kv_blocks)
+            self._grammars.connect(launch)
+            self.state.set_warm(True)
+            await on_warm()
+            await lane.run(self._settled)
+        finally:
+            lane.close()
+            self._lose_ranks()
+
+    async def wake_readers(self) -> NoReturn:
+        """Wakes readers a few at a time, so that the lane never queues behind all their writes.
+
+        A busy router thus sends fewer, larger messages, and rank 0 does not slow down.
+        """
+        while True:
+            await self._has_news.wait()
+            self._has_news.clear()
+            while self._to_wake:
+                for generation in list(islice(self._to_wake, _READERS_AT_A_TIME)):
+                    del self._to_wake[generation]
+                    generation.news.set()
+                await asyncio.sleep(0)
+
+    async def drain(self, seconds: float) -> int:
+        """Refuses new requests and lets the open ones finish. Returns how many it had to cut."""
+        self.state.draining, give_up = True, time.monotonic() + seconds
+        while self._open and time.monotonic() < give_up:
+            await asyncio.sleep(0.02)
+        cut = set(self._generations.values())
+        for generation in cut:
+            self.fail(generation, NotReady("the server shut down first (--drain-timeout)"))
+        return len(cut)
+
+    async def off_loop(self, work: Callable[[], T], *, bulky: bool = False) -> T:
+        """For work whose time depends on a client's input. No admission waits for bulky work."""
+        return await asyncio.wrap_future((self._bulk if bulky else self._helpers).submit(work))
+
+    @asynccontextmanager
+    async def serve(
+        self, request_id: str, *requests: GenerateRequest | SpeakRequest
+    ) -> AsyncIterator[list[Generation]]:
+        """Starts all the requests, or refuses them all."""
+        arrived, generations, refusal = time.monotonic(), [], None
+        places = sum(min(getattr(raw, "n", 0) or 1, MAX_CHOICES) for raw in requests)
+        self._open += places
+        try:
+            try:
+                self._check_room(self._open - places)
+                generations = [await self._accept(raw) for raw in requests]
+            except RequestError as error:
+                self.metrics.observe_refusal(refusal := error)
+                raise
+            for generation in generations:
+                for sequence in generation.sequences:
+                    sequence.times.arrived = arrived
+                self._start(generation, generation.sequences[:1])
+            yield generations
+        finally:
+            self._open -= places
+            for generation in generations:
+                self._stop(generation)
+                self.metrics.observe_end(generation)
+            log_request(request_id, generations, refusal, time.monotonic() - arrived)
+
+    def fail(self, generation: Generation, error: RequestError) -> None:
+        if not generation.settled:
+            generation.fail(error)
+            self._stop(generation)
+
+    def _stop(self, generation: Generation) -> None:
+        generation.held = []
+        for sequence in generation.sequences:
+            self._generations.pop(sequence, None)
+            self.scheduler.remove(sequence)
+        self._wakeup.set()
+
+    def _lose_ranks(self) -> None:
+        self.state.set_warm(False)
+        self._grammars.disconnect()
+        for sequence in self.scheduler.lose_ranks():
+            sequence.crashes += 1
+            if sequence.crashes == _MOST_CRASHES and sequence in self._generations:
+                cause = f"the ranks failed {_MOST_CRASHES} times while this request was running"
+                self.fail(self._generations[sequence], GenerationFailed(cause))
+
+    def _check_room(self, open_sequences: int) -> None:
+        if self.state.draining:
+            raise NotReady("the server is shutting down")
+        if not self._ranks:
+            raise NotReady("the model is still loading")
+        most = self.limits.max_waiting
+        # A reply that has ended waits too, if its client has yet to read it.
+        # One that a restart paused has had its turn in the queue, and does not.
+        waiting = open_sequences - len(self.scheduler.running)
+        if waiting >= most and waiting - sum(s.crashes > 0 for s in self.scheduler.waiting) >= most:
+            raise Overloaded(f"{most} requests are waiting already (--max-waiting); retry later")
+
+    async def _accept(self, raw: GenerateRequest | SpeakRequest) -> Generation:
+        def prepare(request: Request) -> Generation:
+            most = self.limits.max_unread_bytes
+            return Generation(request, self.model, self.validator.tokenizer, most)
+
+        if isinstance(raw, SpeakRequest):
+            prompts = self.speaker.prompts
+            options = await self.off_loop(lambda: prompts.check(raw))
+            frames = await self.speaker.frames_of(raw.voice, raw.cache_salt)
+            return await self.off_loop(lambda: prepare(prompts.request(raw, options, frames)))
+        generation = await self.off_loop(lambda: prepare(self.validator.validate(raw)))
+        if grammar := generation.request.parameters.grammar:
+            field = "tools" if generation.request.offer else raw.WhichOneof("structured_output")
+            grammar = await self._grammars.let_in(str(field), grammar)
+            for sequence in generation.sequences:
+                sequence.request.parameters.grammar = grammar
+        return generation
+
+    def _start(self, generation: Generation, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            self._generations[sequence] = generation
+            self.scheduler.add(sequence)
+        self._wakeup.set()
+
+    def _settled(self, result: Result, changed: dict[Sequence, int]) -> None:
+        self.metrics.observe_step(result, changed)
+        for sequence, tokens in changed.items():
+            if (generation := self._generations.get(sequence)) is None:
+                continue  # another of its choices has just failed
+            generation.note(sequence, tokens)
+            if generation.error:
+                self._stop(generation)
+            elif generation.held:
+                self._start(generation, generation.held)
+                generation.held = []
+            if generation.streams or generation.ended:
+                self._to_wake[generation] = None
+        self._has_news.set()

@@ -1,0 +1,179 @@
+"""Prometheus metrics, under vLLM's names wherever the meaning is the same.
+
+A step only adds to plain numbers. They are turned into samples when they are scraped.
+"""
+
+import time
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from paceline.proto.control_pb2 import Limits
+from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH
+from paceline.proto.wire_pb2 import Result, Timings
+from paceline.router.core import errors
+from paceline.router.engine import metric_table
+from paceline.router.engine.state import State
+from paceline.router.output.generation import Generation
+from paceline.router.scheduling.scheduler import Scheduler
+from paceline.router.scheduling.sequence import Sequence
+
+_REFUSALS = {errors.Overloaded: "overloaded", errors.NotReady: "not_ready"}
+
+
+class _Histogram:
+    def __init__(self, edges: tuple[float, ...]) -> None:
+        self.edges, self.counts, self.sum = edges, [0] * (len(edges) + 1), 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.edges, value)] += 1
+        self.sum += value
+
+
+class Metrics(Collector):
+    def __init__(self, model: str, limits: Limits, scheduler: Scheduler, state: State) -> None:
+        self._labels = {"model_name": model, "engine": "0"}
+        self._limits, self._scheduler, self._state = limits, scheduler, state
+        self._histograms = {
+            name: _Histogram(edges) for name, (_, edges) in metric_table.HISTOGRAMS.items()
+        }
+        self._endings = dict.fromkeys(["stop", "length", "abort", "error"], 0)
+        self._refusals = dict.fromkeys(["invalid", *_REFUSALS.values()], 0)
+        self._steps = {"false": 0, "true": 0}
+        self._phases = dict.fromkeys(Timings.DESCRIPTOR.fields_by_name, 0.0)
+        self._expert_choices = [0] * limits.ranks
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def observe_step(self, result: Result, changed: dict[Sequence, int]) -> None:
+        self._steps["true" if result.fed else "false"] += 1
+        for phase in self._phases:
+            self._phases[phase] += getattr(result.timings, phase)
+        for rank, choices in enumerate(result.expert_choices):
+            self._expert_choices[rank] += choices
+        self._observe(iteration_tokens_total=sum(each.committed_rows for each in result.outcomes))
+        now, gaps = time.monotonic(), self._histograms["inter_token_latency_seconds"]
+        for sequence, tokens in changed.items():
+            times = sequence.times
+            if tokens and times.first_token:
+                gaps.observe(now - times.last_token)
+            elif tokens:
+                times.first_token = now
+                self._observe(time_to_first_token_seconds=now - times.arrived)
+            times.last_token = now
+            if sequence.reply.finish_reason and not sequence.request.codebooks:
+                self._observe_finish(sequence)
+
+    def observe_refusal(self, error: errors.RequestError) -> None:
+        self._refusals[_REFUSALS.get(type(error), "invalid")] += 1
+
+    def observe_end(self, generation: Generation) -> None:
+        """Counts the sequences that did not finish, and speech, which finishes with its audio."""
+        failed = generation.error and not isinstance(generation.error, errors.Aborted)
+        for sequence in generation.sequences:
+            if generation.owes_audio or not sequence.reply.finish_reason:
+                self._endings["error" if failed else "abort"] += 1
+            elif sequence.request.codebooks:
+                self._observe_finish(sequence)
+
+    def _observe_finish(self, sequence: Sequence) -> None:
+        times, reply = sequence.times, sequence.reply
+        self._endings["length" if reply.finish_reason == FINISH_REASON_LENGTH else "stop"] += 1
+        decode = times.last_token - times.first_token
+        self._observe(
+            e2e_request_latency_seconds=times.last_token - times.arrived,
+            request_queue_time_seconds=times.admitted - times.arrived,
+            request_prefill_time_seconds=times.first_token - times.admitted,
+            request_decode_time_seconds=decode,
+            request_inference_time_seconds=times.last_token - times.admitted,
+            request_prompt_tokens=len(sequence.request.prompt),
+            request_generation_tokens=reply.length,
+        )
+        if reply.length > 1:
+            self._observe(request_time_per_output_token_seconds=decode / (reply.length - 1))
+
+    def _observe(self, **values: float) -> None:
+        for name, value in values.items():
+            self._histograms[name].observe(value)
+
+    def collect(self) -> Iterator[Metric]:
+        for name, value in self._read().items():
+            is_gauge = name in metric_table.GAUGES
+            meaning, label = (metric_table.GAUGES if is_gauge else metric_table.COUNTERS)[name]
+            labels = [*self._labels, *label.split()]
+            family = (GaugeMetricFamily if is_gauge else CounterMetricFamily)(
+                name, meaning, labels=labels
+            )
+            for key, number in value.items() if label else [("", value)]:
+                family.add_metric([*self._labels.values(), *str(key).split()], number)
+            yield family
+        for name, histogram in self._histograms.items():
+            edges = [*(str(float(edge)) for edge in histogram.edges), "+Inf"]
+            made = HistogramMetricFamily(
+                f"vllm:{name}", metric_table.HISTOGRAMS[name][0], labels=list(self._labels)
+            )
+            buckets = list(zip(edges, accumulate(histogram.counts), strict=True))
+            made.add_metric(list(self._labels.values()), buckets, histogram.sum)
+            yield made
+
+    def _read(self) -> dict[str, Any]:
+        """A number, or numbers by their labels' values."""
+        scheduler, limits, state = self._scheduler, self._limits, self._state
+        totals, pools = scheduler.totals, scheduler.leases.pools
+        drafts = Counter({width - 1: count for width, count in totals.widths.items()})
+        drafted, accepted = (_by_position(each, limits) for each in (drafts, totals.accepted))
+        return {
+            "vllm:num_requests_running": len(scheduler.running),
+            "vllm:num_requests_waiting": len(scheduler.waiting),
+            "vllm:kv_cache_usage_perc": scheduler.leases.usage,
+            "vllm:cache_config_info": {f"{limits.block_rows} {limits.ranks * limits.kv_blocks}": 1},
+            "paceline:ready": state.warm,
+            "paceline:draining": state.draining,
+            "paceline:rank_kv_cache_usage": {
+                rank: (pool.size - pool.available) / (pool.size or 1)
+                for rank, pool in enumerate(pools)
+            },
+            "vllm:prompt_tokens": totals.prompt_tokens,
+            "vllm:prompt_tokens_cached": totals.cached_tokens,
+            "vllm:prefix_cache_queries": totals.prompt_tokens,
+            "vllm:prefix_cache_hits": totals.cached_tokens,
+            "vllm:generation_tokens": totals.generated_tokens,
+            "vllm:num_preemptions": totals.preemptions,
+            "vllm:request_success": self._endings,
+            "vllm:admission_rejections": self._refusals,
+            "vllm:spec_decode_num_drafts": totals.accepted.total(),
+            "vllm:spec_decode_num_draft_tokens": sum(drafted.values()),
+            "vllm:spec_decode_num_accepted_tokens": sum(accepted.values()),
+            "vllm:spec_decode_num_accepted_tokens_per_pos": accepted,
+            "paceline:draft_tokens_per_pos": drafted,
+            "paceline:verifies": {1 + n: drafts[n] for n in range(limits.max_drafts + 1)},
+            "paceline:suspended_spans": totals.suspended,
+            "paceline:over_runs": totals.over_runs,
+            "paceline:steps": self._steps,
+            "paceline:step_seconds": self._phases,
+            "paceline:expert_choices": dict(enumerate(self._expert_choices)),
+            "paceline:restarts": {c: state.restarts[c] for c in ("died", "stalled", "cut_off")},
+            "paceline:paused_seconds": state.paused_seconds,
+        }
+
+
+def _by_position(verifies: Mapping[int, int], limits: Limits) -> dict[int, int]:
+    """From verifies by their number of drafts, how many had one at each position."""
+    return {
+        position: sum(count for drafts, count in verifies.items() if drafts > position)
+        for position in range(limits.max_drafts)
+    }

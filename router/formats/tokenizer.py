@@ -1,0 +1,113 @@
+"""The model's tokenizer."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import tokenizers
+
+from paceline.proto.system.errors import StartupError
+
+# A Unicode noncharacter, reserved for just such internal use. See `escape`.
+_BREAK = "\ufdd0"
+# Byte-level vocabularies spell a printable byte as itself, and the others as the letters from 256.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+def _load(folder: Path) -> tokenizers.Tokenizer:
+    try:
+        loaded = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
+    loaded.no_truncation()
+    loaded.no_padding()
+    return loaded
+
+
+def _bytes_only() -> tokenizers.Tokenizer:
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {letter: index for index, letter in enumerate(alphabet)}
+    made = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    made.decoder = tokenizers.decoders.ByteLevel()
+    return made
+
+
+def _encode(tokenizer: tokenizers.Tokenizer, text: str, *, add_bos: bool = False) -> list[int]:
+    # Unlike encode, the batch call releases the GIL.
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_bos)[0].ids)
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, *, optional: bool = False) -> None:
+        absent = optional and not (folder / "tokenizer.json").exists()
+        self._inner = _bytes_only() if absent else _load(folder)
+        added = self._inner.get_added_tokens_decoder()
+        self._added = frozenset(added)
+        self.is_byte_level = isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel)
+        self._special = {token.content: index for index, token in added.items() if token.special}
+        self.special_ids = frozenset(self._special.values())
+        self.longest_token = max(map(len, self._inner.get_vocab()))
+        by_length = sorted(self._special, key=len, reverse=True)
+        self._special_pattern = re.compile(f"({'|'.join(map(re.escape, by_length)) or '(?!)'})")
+
+    def encode(self, text: str, *, add_bos: bool = True) -> list[int]:
+        """A plain prompt, with whatever start token the model expects."""
+        return _encode(self._inner, text, add_bos=add_bos)
+
+    def added_id(self, text: str) -> int | None:
+        """Of the added token that is spelled so."""
+        found = self._inner.token_to_id(text)
+        return found if found in self._added else None
+
+    def escape(self, text: str) -> str:
+        """Breaks up the spelling of special tokens, so that `encode_rendered` reads it as text."""
+        text = text.replace(_BREAK, _BREAK + _BREAK)
+        return self._special_pattern.sub(lambda found: _BREAK.join(found[0]), text)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """A chat template's output, whose messages went through `escape`."""
+        if _BREAK not in text:
+            return _encode(self._inner, text)
+        ids = []
+        for piece in self._special_pattern.split(text):
+            if piece in self._special:
+                ids.append(self._special[piece])
+            else:
+                ids += _encode(self._literal, re.sub(f"{_BREAK}({_BREAK}?)", r"\1", piece))
+        return ids
+
+    def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
+        return str(self._inner.decode(list(tokens), not keep_special))
+
+    def decode_long(self, tokens: Sequence[int]) -> str:
+        """With its special tokens, and without holding the GIL."""
+        return str(self._inner.decode_batch([list(tokens)], False)[0])
+
+    def bytes_of(self, token: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        piece = self._inner.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self.is_byte_level:
+            return bytes(_BYTE_OF.get(letter, 0x3F) for letter in piece)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("▁", " ").encode()
+
+    def spelling(self, token: int) -> str:
+        data = self.bytes_of(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    @cached_property
+    def _literal(self) -> tokenizers.Tokenizer:
+        literal = tokenizers.Tokenizer.from_str(self._inner.to_str())
+        literal.encode_special_tokens = True
+        return literal

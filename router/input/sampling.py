@@ -1,0 +1,110 @@
+"""Checks how a request wants its tokens picked, and fills in the defaults."""
+
+import json
+import secrets
+from collections.abc import Sequence, Set
+
+from llguidance import LLMatcher, grammar_from
+
+from paceline.proto.control_pb2 import Model
+from paceline.proto.inference_pb2 import GenerateRequest
+from paceline.proto.wire_pb2 import THINKING_AHEAD, THINKING_CLOSED, THINKING_OPEN, Thinking
+from paceline.router.core.errors import InvalidRequest
+from paceline.router.core.json_input import parse_object
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_BIASES = 1024
+MAX_GRAMMAR_CHARACTERS = 1 << 17
+MAX_SALT_CHARACTERS = 256
+# Models expect to indent, and write nonsense if they may not; but with no bound they pad for ever.
+JSON_STYLE = {"whitespace_flexible": True, "whitespace_pattern": r"[\x20\x0A\x09]{1,32}"}
+_GREEDY_TEMPERATURE = 1e-5
+_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "repetition_penalty": 1.0, "n": 1}
+# Within these, no edit can take a finite logit to infinity. 0.0099 admits 0.01 as a float.
+_RANGES = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.0099, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "n": (1, MAX_CHOICES),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+}
+
+
+def _check_range(name: str, value: float, least: float, most: float) -> None:
+    if not least <= value <= most:
+        raise InvalidRequest(
+            f"{name} is {value:g}; it must be from {round(least, 2)} to {most}", name
+        )
+
+
+def normalise_options(raw: GenerateRequest, model: Model) -> GenerateRequest:
+    options = GenerateRequest()
+    options.CopyFrom(raw)
+    options.ClearField("prompt")
+    options.ClearField("structured_output")
+    options.DiscardUnknownFields()
+    # 53 bits, so that a reported seed survives any JSON reader.
+    for name, default in {**_DEFAULTS, "seed": secrets.randbits(53)}.items():
+        if not options.HasField(name):  # type: ignore[arg-type]
+            setattr(options, name, default)
+    for name, (least, most) in _RANGES.items():
+        _check_range(name, getattr(options, name), least, most)
+    if options.top_p == 0:
+        raise InvalidRequest("top_p is 0; it must be above 0")
+    for bias in options.logit_bias.values():
+        _check_range("a logit_bias", bias, -100, 100)
+    if options.HasField("thinking_token_budget") and not model.HasField("thinking"):
+        raise InvalidRequest("thinking_token_budget needs a model with <think> and </think> tokens")
+    if options.require_tool_call and not model.HasField("tool_call"):
+        raise InvalidRequest("require_tool_call needs a model with a tool call token")
+    if len(options.cache_salt) > MAX_SALT_CHARACTERS:
+        raise InvalidRequest(f"cache_salt has over {MAX_SALT_CHARACTERS} characters", "cache_salt")
+    options.top_k = min(options.top_k, model.vocab_size)
+    if options.temperature <= _GREEDY_TEMPERATURE or options.top_k == 1:
+        options.temperature = 0
+    return options
+
+
+def thinking_after(
+    prompt: Sequence[int], model: Model, special_ids: Set[int]
+) -> Thinking.ValueType:
+    """Only the last turn counts, and any special token starts one."""
+    if not model.HasField("thinking"):
+        return THINKING_CLOSED
+    for token in reversed(prompt):
+        if token in (model.thinking.open, model.thinking.close):
+            return THINKING_OPEN if token == model.thinking.open else THINKING_CLOSED
+        if token in special_ids:
+            break
+    return THINKING_AHEAD
+
+
+def grammar_source(raw: GenerateRequest) -> str:
+    """The request's structured output in llguidance's format, or nothing.
+
+    A `grammar` is left as it is: converting GBNF can take long, so its trial does that.
+    """
+    kind = raw.WhichOneof("structured_output")
+    if kind is None or (kind == "json_object" and not raw.json_object):
+        return ""
+    if kind == "choice":
+        text = json.dumps(list(raw.choice.values), ensure_ascii=False) if raw.choice.values else ""
+    else:
+        text = '{"type": "object"}' if kind == "json_object" else getattr(raw, kind)
+    if not 0 < len(text) <= MAX_GRAMMAR_CHARACTERS:
+        raise InvalidRequest(f"{kind} must have 1 to {MAX_GRAMMAR_CHARACTERS} characters")
+    try:
+        if kind == "json_object" or kind == "json_schema":
+            return _json_grammar(kind, text)
+        return text if kind == "grammar" else grammar_from(kind, text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{kind} is not valid: {error!s:.400}") from None
+
+
+def _json_grammar(name: str, schema: str) -> str:
+    return LLMatcher.grammar_from_json_schema(parse_object(name, schema), JSON_STYLE)  # type: ignore[arg-type]

@@ -1,0 +1,146 @@
+"""The one validator behind every API. Nothing that it has not checked reaches the scheduler."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from paceline.proto.control_pb2 import Limits, Model
+from paceline.proto.inference_pb2 import GenerateRequest
+from paceline.proto.wire_pb2 import PickParameters
+from paceline.router.core.errors import InvalidRequest, check_count
+from paceline.router.core.json_input import parse_object
+from paceline.router.core.request import Request, token_bytes
+from paceline.router.formats.call_grammar import call_grammar
+from paceline.router.formats.offer import Offer
+from paceline.router.formats.tokenizer import Tokenizer
+from paceline.router.input.chat_prompt import ChatPrompts
+from paceline.router.input.sampling import (
+    MAX_BIASES,
+    MAX_GRAMMAR_CHARACTERS,
+    grammar_source,
+    normalise_options,
+    thinking_after,
+)
+
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+MAX_STOP_IDS = 256
+
+
+class Validator:
+    def __init__(self, model: Model, limits: Limits) -> None:
+        self.tokenizer = Tokenizer(Path(model.folder), optional=model.dummy)
+        self.chats = ChatPrompts(model, self.tokenizer)
+        self._model, self._limits = model, limits
+
+    @property
+    def max_length(self) -> int:
+        return min(self._limits.max_model_len, self._limits.kv_blocks * self._limits.block_rows)
+
+    @property
+    def _length_limit(self) -> str:
+        if self.max_length < self._limits.max_model_len:
+            return f"the KV pool holds {self.max_length} (--kv-cache-tokens)"
+        return f"the context holds {self.max_length} (--max-model-len)"
+
+    def validate(self, raw: GenerateRequest) -> Request:
+        """May take long on a long prompt, so it is called off the event loop."""
+        if self._model.HasField("speech"):
+            raise InvalidRequest("this model only speaks; use Speak or /v1/audio/speech")
+        check_count("stop", raw.stop, MAX_STOPS)
+        if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in raw.stop):
+            raise InvalidRequest(f"each stop string must have 1 to {MAX_STOP_LENGTH} characters")
+        check_count("stop_token_ids", raw.stop_token_ids, MAX_STOP_IDS)
+        self.check_ids("stop_token_ids", raw.stop_token_ids)
+        check_count("logit_bias", raw.logit_bias, MAX_BIASES)
+        self.check_ids("logit_bias", raw.logit_bias)
+        options = normalise_options(raw, self._model)
+        prompt, offer = self._prompt(raw)
+        options.require_tool_call |= bool(offer and offer.required)
+        options.max_tokens = self.fit_reply(raw, len(prompt))
+        if raw.min_tokens > options.max_tokens:
+            raise InvalidRequest(
+                f"min_tokens is {raw.min_tokens}, but the reply can have {options.max_tokens}"
+            )
+        if raw.HasField("prompt_logprobs"):
+            size = len(prompt) * options.n * token_bytes(raw.prompt_logprobs)
+            if size > self._limits.max_unread_bytes > 0:
+                raise InvalidRequest(
+                    f"the prompt's logprobs make {size} bytes, over --max-unread-bytes"
+                )
+        most_drafts = self._limits.max_drafts
+        if raw.max_drafts > most_drafts or not raw.HasField("max_drafts"):
+            options.max_drafts = most_drafts
+        parameters = PickParameters(
+            options=options, prompt_length=len(prompt), grammar=self._grammar(raw, offer)
+        )
+        if not (parameters.grammar and raw.grammar_from_first_token):
+            parameters.thinking = thinking_after(prompt, self._model, self.tokenizer.special_ids)
+        stop_ids = frozenset(
+            [*raw.stop_token_ids, *(() if raw.ignore_eos else self._model.eos_ids)]
+        )
+        return Request(prompt, parameters, stop_ids, raw.HasField("chat"), offer)
+
+    def _grammar(self, raw: GenerateRequest, offer: Offer | None) -> str:
+        own = grammar_source(raw)
+        if offer is None or not (offer.required or own):
+            return own
+        answer = None
+        if not offer.required:
+            if not (raw.json_schema or raw.json_object):
+                raise InvalidRequest("with tools, the structured output must be JSON", "tools")
+            answer = parse_object("json_schema", raw.json_schema or '{"type": "object"}')
+        grammar = call_grammar(offer, self._model.tool_call, answer)
+        if len(grammar) > 2 * MAX_GRAMMAR_CHARACTERS:
+            raise InvalidRequest(
+                f"tools make a grammar of over {2 * MAX_GRAMMAR_CHARACTERS} characters"
+            )
+        return grammar
+
+    def _prompt(self, raw: GenerateRequest) -> tuple[list[int], Offer | None]:
+        offer = None
+        if raw.HasField("chat"):
+            text, offer = self.chats.render(raw.chat)
+            self.check_characters(len(text))
+            prompt = self.tokenizer.encode_rendered(text)
+        elif raw.text:
+            self.check_characters(len(raw.text))
+            prompt = self.tokenizer.encode(raw.text)
+        else:
+            prompt = list(raw.token_ids.ids)
+        if not prompt:
+            raise InvalidRequest("the prompt is empty; give text, chat or token_ids")
+        self.check_ids("the prompt", prompt)
+        return prompt, offer
+
+    def check_characters(self, characters: int) -> None:
+        """Refuses a hopeless prompt without spending time on tokenising it."""
+        if characters > self.max_length * self.tokenizer.longest_token:
+            raise InvalidRequest(
+                f"the prompt's {characters} characters are too many tokens: {self._length_limit}"
+            )
+
+    def check_ids(self, name: str, ids: Collection[int]) -> None:
+        size = self._model.vocab_size
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < size:
+                raise InvalidRequest(
+                    f"{name} has token id {token!s:.20}, outside the vocabulary of {size}"
+                )
+
+    def fit_reply(self, raw: GenerateRequest, prompt_tokens: int) -> int:
+        """The most tokens that the reply may have."""
+        if (room := self.max_length - prompt_tokens) < 1:
+            raise InvalidRequest(
+                f"the prompt has {prompt_tokens} tokens and the reply needs at least one, "
+                f"but {self._length_limit}"
+            )
+        if not raw.HasField("max_tokens"):
+            return room
+        if raw.max_tokens == 0:
+            raise InvalidRequest("max_tokens must be at least 1")
+        if raw.max_tokens > room:
+            raise InvalidRequest(
+                f"the prompt's {prompt_tokens} tokens and max_tokens {raw.max_tokens} make "
+                f"{prompt_tokens + raw.max_tokens}, but {self._length_limit}"
+            )
+        return raw.max_tokens

@@ -1,0 +1,158 @@
+"""The `paceline` command as a person runs it: how it starts, how it refuses and how it ends."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+from contextlib import suppress
+
+import httpx
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from paceline.cluster.client import Client, PacelineError
+from tests.checkpoints import edit_json
+from tests.support.clusters import PACELINE, essence, wait_until
+from tests.support.responses import join_responses
+from tests.support.servers import FREE_PORTS, serve
+
+
+def run(*arguments, **options):
+    command = [PACELINE, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+@pytest.mark.parametrize(("sent", "status"), [("SIGINT", 130), ("SIGKILL", -9)])
+def test_a_signal_to_the_supervisor_ends_everything_even_if_frozen(granite, sent, status):
+    with serve(granite, PACELINE_RANKS="2") as server:
+        server.wait_until_ready()
+        for child in server.children(3):
+            child.suspend()
+        os.killpg(server.process.pid, getattr(signal, sent))
+        assert server.status() == status
+        assert "process=supervisor message=loading rank=1 percent=100" in server.log
+        assert "Traceback" not in server.log
+
+
+def test_sigterm_drains_and_the_log_has_ids_but_no_text(granite, plain):
+    options = {"max_tokens": 400, "ignore_eos": True, "temperature": 0}
+    with serve(granite, "--log-format", "json") as server:
+        server.wait_until_ready()
+        _, rank = server.children(2)
+        http, client = httpx.Client(base_url=server.url, trust_env=False), Client(server.address)
+        refused = {"messages": [{"role": "confidential", "content": "confidential"}]}
+        http.post("/v1/chat/completions", json=refused)
+        body = {"prompt": "confidential", "max_tokens": 2, "ignore_eos": True}
+        http.post("/v1/completions", json=body, headers={"x-request-id": "mine-1"})
+        stream = client.stream("The dog", **options)
+        pieces = [next(stream)]
+        rank.suspend()
+        for process in server.seen:  # as systemd does
+            process.terminate()
+        wait_until(lambda: http.get("/health").text == "draining\n")
+        assert [http.get(path).status_code for path in ("/health", "/live")] == [503, 200]
+        assert http.post("/v1/completions", json=body).status_code == 503
+        with pytest.raises(PacelineError, match="shutting down"):
+            client.generate("x")
+        rank.resume()
+        reply = join_responses([*pieces, *stream])
+        assert essence(reply) == essence(plain.client.generate("The dog", **options))
+        assert server.status() == 0
+        assert "confidential" not in server.log
+        ended = [line for line in map(json.loads, server.log.splitlines()) if "request_id" in line]
+    assert (ended[1]["request_id"], ended[1]["completion_tokens"]) == ("mine-1", 2)
+    outcomes = " ".join(line["outcome"] for line in ended)
+    assert outcomes == "invalid_request finished not_ready not_ready finished"
+
+
+def test_health_is_red_while_loading_and_the_routers_death_ends_everything(granite):
+    with serve(granite) as server:
+        router, rank = server.children(2)
+        rank.suspend()
+        wait_until(lambda: len(router.net_connections()) == 2)
+        statuses = {}
+        for connection in router.net_connections():
+            url = f"http://127.0.0.1:{connection.laddr.port}"
+            with suppress(httpx.TransportError):  # the gRPC port
+                statuses = {
+                    path: httpx.get(url + path, trust_env=False, timeout=30).status_code
+                    for path in ("/health", "/live")
+                }
+        assert statuses == {"/health": 503, "/live": 200}
+        router.kill()
+        assert server.status() == 1
+        assert server.log.splitlines()[-1] == "error: router died (killed)"
+
+
+def assert_refused(result, message):
+    lines = [line for line in result.stderr.splitlines() if "level=info" not in line]
+    assert (result.returncode, len(lines)) == (1, 1), result.stderr
+    assert re.match(f"error: .*{message}", lines[0])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--ranks 9", "--ranks 9 is more than the model's 8 experts"),
+        ("--ranks 0", "--ranks 0: input should be greater"),
+        ("--max-drafts 32", "--max-drafts 32"),
+        ("--max-model-len 513", "more than the model's context, 512"),
+        ("--max-num-seqs 9 --max-num-batched-tokens 8", "--max-num-seqs 9"),
+        ("--kv-cache-tokens 2000000000", "does not fit"),
+        ("--device cuda --ranks 99", "GPU"),
+        ("--nodes 2 --leader 127.0.0.1", "--cluster-secret of at least 16"),
+    ],
+)
+def test_settings_that_cannot_work(granite, flags, message):
+    assert_refused(run("serve", granite, *FREE_PORTS, *flags.split()), message)
+
+
+@pytest.mark.parametrize("flag", ["--grpc-port", "--http-port"])
+def test_a_port_in_use(granite, flag):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        result = run("serve", granite, *FREE_PORTS, flag, port, "--host", "localhost")
+    assert_refused(result, rf"{port} \({flag}\): address already in use")
+
+
+def test_checkpoints_that_cannot_load(granite_copy):
+    def refused(message):
+        assert_refused(run("serve", granite_copy, "--ranks", 2, *FREE_PORTS), message)
+
+    weights = granite_copy / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    save_file({**tensors, "extra": torch.ones(1)}, weights)
+    refused("no use for tensor extra")
+    weights.unlink()
+    refused("model.safetensors is missing")
+    edit_json(granite_copy / "config.json", model_type="mamba")
+    refused("unknown architecture 'mamba'")
+    assert_refused(run("serve", granite_copy / "absent"), "absent is not a folder")
+
+
+def test_generate_with_a_server_and_with_a_model(cluster, granite):
+    expected = cluster.client.generate([{"role": "user", "content": "Hi"}], max_tokens=6)
+    remote = run("generate", "Hi", "--address", cluster.address, "--max-tokens", 6)
+    own = run("generate", "-", "--model", granite, "--max-tokens", 6, input="Hi")
+    assert remote.stdout == own.stdout == expected.choices[0].text + "\n"
+    assert "drafts accepted" in own.stderr
+    assert_refused(run("generate", "x" * 999, "--address", cluster.address), "context holds 400")
+
+
+def test_bench(cluster, tmp_path):
+    bench = ["bench", "--address", cluster.address, "--max-tokens", 5]
+    figures = json.loads(run(*bench, "--streams", 3, "--json").stdout)
+    assert [figures[name] for name in ("requests", "prompt_tokens", "output_tokens")] == [
+        12,
+        384,
+        60,
+    ]
+    workload = tmp_path / "prompts.jsonl"
+    lines = ['{"prompt": "a"}', "", '{"messages": [{"role": "user", "content": "b"}]}']
+    workload.write_text("\r\n".join(lines), "utf-8-sig")
+    assert re.search(r"output tokens +10\b", run(*bench, "--workload", workload).stdout)
+    workload.write_text('{"prompt": "a"}\n{"text": "b"}')
+    assert_refused(run(*bench, "--workload", workload), "line 2: expected")

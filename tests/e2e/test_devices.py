@@ -1,0 +1,64 @@
+"""What a GPU changes outside its kernels: choosing it, sizing the pool, and random weights."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from paceline.cluster.planning import fitting
+from paceline.cluster.planning.settings import Settings
+from paceline.cluster.supervisor.leader import Supervisor
+from paceline.proto.system.errors import StartupError
+from tests.checkpoints import write_checkpoint
+from tests.support.clusters import essence, running_cluster
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    monkeypatch.setattr(fitting, "count_gpus", lambda: 2)
+
+
+def test_each_gpu_gets_a_rank(granite, two_gpus, tmp_path):
+    router, *ranks = fitting.plan_launches(str(granite), Settings())
+    assert [(each.rank.HasField("gpu"), each.rank.gpu.index) for each in ranks] == [(1, 0), (1, 1)]
+    assert (router.limits.kv_blocks, router.model.half_weights) == (0, False)
+    with pytest.raises(StartupError, match="--ranks 3 is more than the 2 GPU"):
+        fitting.plan_launches(str(granite), Settings(ranks=3))
+    half = write_checkpoint("llama", tmp_path, dtype=torch.float16)
+    assert fitting.plan_launches(str(half), Settings())[0].model.half_weights
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use a GPU")
+def test_a_gpu_that_torch_cannot_use_is_no_reason_to_use_the_cpu(granite, two_gpus):
+    settings = Settings(ranks=1, grpc_port=0, http_port=0)
+    node = Supervisor(fitting.plan_launches(str(granite), settings), settings)
+    with node as cluster, pytest.raises(StartupError, match="CUDA build of torch"):
+        cluster.wait_until_serving()
+
+
+def test_the_pool_is_what_the_fullest_rank_has_room_for(granite):
+    def unsized(launch):
+        launch.limits.kv_blocks = 0
+
+    with running_cluster(granite, ranks=2, faults="small-gpu", edit=unsized) as cluster:
+        info = cluster.client.server_info()
+        assert [info.max_model_len, *(rank.kv_cache_tokens for rank in info.ranks)] == [160] * 3
+        assert cluster.client.generate([5], ignore_eos=True).usage.completion_tokens == 159
+    refused = pytest.raises(StartupError, match="4096 does not fit: the GPU has room for 160")
+    with refused, running_cluster(granite, faults="small-gpu"):
+        pass
+
+
+def test_random_weights_need_only_a_config(llama, tmp_path):
+    shutil.copy(llama / "config.json", tmp_path)
+    replies = []
+    for ranks in (1, 2):
+        with running_cluster(tmp_path, ranks=ranks, load_format="dummy") as cluster:
+            replies.append(essence(cluster.client.generate("Hello", max_tokens=9, logprobs=2)))
+    assert replies[0] == replies[1]
+    command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", tmp_path]
+    table = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    assert [line.split()[1] for line in table.splitlines()[-3:]] == ["decode", "batch", "prefill"]

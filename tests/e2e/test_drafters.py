@@ -1,0 +1,176 @@
+"""Equal replies cannot reveal a broken drafter, so these check the drafts themselves."""
+
+import json
+import random
+import shutil
+from array import array
+from collections import Counter
+
+import pytest
+import torch
+
+from paceline.cluster.planning.fitting import plan_launches
+from paceline.cluster.planning.settings import Settings
+from paceline.kernels.cpu.backend import CpuBackend
+from paceline.proto.system.errors import StartupError
+from paceline.proto.wire_pb2 import DraftSpan
+from paceline.worker.parallel.transport import Group
+from paceline.worker.spec.families.registry import read_config
+from paceline.worker.step.loading import load_model
+from tests.checkpoints import VOCAB_SIZE, edit_json, write_checkpoint
+from tests.support.clusters import essence, running_cluster
+from tests.support.drafters import DflashOracle, DraftModelOracle, MtpOracle
+
+rng = random.Random(0)
+SHARED = rng.choices(range(2, VOCAB_SIZE - 4), k=36)
+OPTIONS = {"max_tokens": 40, "ignore_eos": True}
+REQUESTS = [(SHARED + [token] * token, OPTIONS) for token in (2, 3, 4, 5)] + [([9], OPTIONS)]
+FLAGS = {"kv_cache_tokens": 112, "max_num_batched_tokens": 24, "adaptive_drafts": False}
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    """Every row uses every expert, or a rounding could send one elsewhere than in the oracle."""
+    return write_checkpoint("qwen3_5_moe", tmp_path_factory.mktemp("all"), num_experts_per_tok=7)
+
+
+@pytest.fixture(scope="module")
+def hybrid_replies(hybrid):
+    with running_cluster(hybrid, plain=True) as plain:
+        return plain.one_by_one(REQUESTS)
+
+
+def make_drafter(kind, target, folder):
+    """Its oracle, and the flags that serve it."""
+    if kind == "mtp":
+        return MtpOracle(target), {}
+    if kind.startswith("dflash"):
+        oracle = DflashOracle(target, folder, second=kind == "dflash2", causal=kind == "dflash")
+    else:
+        oracle = DraftModelOracle(write_checkpoint(kind, folder))
+    return oracle, {"draft_model": str(folder)}
+
+
+@pytest.fixture
+def _half_kv(monkeypatch):
+    """The oracles round keys and values as our cache does."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def rounded(queries, keys, values, **options):
+        return attend(queries, keys.half().float(), values.half().float(), **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", rounded)
+
+
+@pytest.mark.usefixtures("_half_kv")
+@pytest.mark.parametrize(
+    ("kind", "ranks", "faults"),
+    [
+        ("mtp", 2, "buckets"),
+        ("dflash", 2, "buckets"),
+        ("dflash2", 1, ""),
+        ("llama", 2, ""),
+        ("qwen3_5", 1, ""),
+    ],
+)
+def test_every_draft_is_the_oracles(hybrid, hybrid_replies, tmp_path, kind, ranks, faults):
+    target = shutil.copytree(hybrid, tmp_path / "target")
+    oracle, flags = make_drafter(kind, target, tmp_path / "drafter")
+    flags |= {"ranks": ranks, "max_drafts": 3, "faults": f"watched-drafter {faults}", **FLAGS}
+    with running_cluster(target, **flags) as cluster:
+        pairs = zip(REQUESTS, hybrid_replies, strict=True)
+        cluster.set_scripts([{"tokens": [*p, *r.choices[0].token_ids]} for (p, _), r in pairs])
+        replies = cluster.one_by_one(REQUESTS[:2]) + cluster.all_at_once(REQUESTS)
+        assert list(map(essence, replies)) == list(
+            map(essence, hybrid_replies[:2] + hybrid_replies)
+        )
+        assert replies[1].usage.cached_tokens == 32
+        assert cluster.metric("vllm:num_preemptions_total")
+        assert cluster.metric("paceline:suspended_spans_total")
+        assert all(replies[0].usage.steps_by_accepted_drafts[:4])
+        calls = [
+            json.loads(line)
+            for path in cluster.folder.glob("drafts-*")
+            for line in path.read_text().splitlines()
+        ]
+    assert len(calls) > 50
+    errors, selected = [], Counter()
+    for call in {str(call): call for call in calls}.values():
+        tokens, drafts, logits = call["tokens"], call["drafts"], torch.tensor(call["logits"])
+        errors += (oracle.logits(tokens, drafts[:-1]) - logits).abs().amax(1).tolist()
+        if kind == "dflash2":
+            selected[oracle.selected(tokens)[: len(drafts)] == drafts] += 1
+        else:
+            assert drafts == logits.argmax(1).tolist()[: len(drafts)]
+    assert max(errors) < 0.05
+    assert selected[False] <= selected[True] / 20
+
+
+def test_a_draft_model_shares_the_targets_noise_and_stops_at_its_own_context(
+    granite, plain, tmp_path
+):
+    twin = shutil.copytree(granite, tmp_path / "twin")
+    edit_json(twin / "config.json", max_position_embeddings=64)
+    sampled = {"temperature": 1.5, "top_p": 0.9, "seed": 5, "ignore_eos": True, "max_tokens": 12}
+    requests = [(list(range(2, 2 + length)), sampled) for length in (9, *range(54, 67))]
+    with running_cluster(granite, ranks=3, draft_model=str(twin), adaptive_drafts=False) as cluster:
+        replies = cluster.all_at_once(requests)
+    assert list(map(essence, replies)) == list(map(essence, plain.one_by_one(requests)))
+    assert all(each.usage.accepted_draft_tokens == each.usage.draft_tokens for each in replies)
+    assert [replies[index].usage.draft_tokens for index in (0, 6, -1)] == [10, 4, 0]
+
+
+def test_a_drafter_that_fails_costs_only_its_drafts(granite, llama, plain):
+    with running_cluster(
+        granite, ranks=2, draft_model=str(llama), faults="broken-drafter"
+    ) as cluster:
+        replies = cluster.all_at_once(REQUESTS)
+    assert list(map(essence, replies)) == list(map(essence, plain.one_by_one(REQUESTS)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"vocab_size": 400}, "vocabulary is 400, but the target's is 389"),
+        ({"hidden_size": 64}, "hidden size is 64"),
+        ({"num_target_layers": 36}, "num_target_layers is 36"),
+        (
+            {"dflash_config": {"block_size": 6, "mask_token_id": 1, "target_layer_ids": [2]}},
+            r"\[2\]",
+        ),
+        ({"dflash_config": {"block_size": 6}}, "mask_token_id"),
+        (
+            {"num_hidden_layers": 1, "layer_types": None},
+            "in the drafter, .* no use for tensor layers.1",
+        ),
+    ],
+)
+def test_a_drafter_that_does_not_fit(llama, tmp_path, changes, message):
+    DflashOracle(llama, tmp_path / "drafter")
+    edit_json(tmp_path / "drafter/config.json", **changes)
+    refused = pytest.raises(StartupError, match=message)
+    with refused, running_cluster(llama, draft_model=str(tmp_path / "drafter")):
+        pass
+
+
+def test_flags_that_name_a_drafter_that_is_not_there(granite, llama):
+    for flags, message in (
+        ({"speculate": "mtp"}, "no MTP head"),
+        ({"speculate": "draft"}, "needs --draft-model"),
+        ({"speculate": "dflash", "draft_model": str(llama)}, "of the kind draft"),
+    ):
+        with pytest.raises(StartupError, match=message):
+            plan_launches(str(granite), Settings(device="cpu", **flags))
+
+
+def test_a_dflash_block_stays_out_of_blocks_that_were_taken_back(llama, tmp_path):
+    DflashOracle(llama, tmp_path / "drafter")
+    launch = plan_launches(
+        str(llama), Settings(device="cpu", draft_model=str(tmp_path / "drafter"))
+    )[1]
+    model, drafter, _ = load_model(launch, read_config(llama), CpuBackend(1), Group())
+    model.allocate_kv(2)
+    keys = drafter._layers[0].attention._cache.keys.zero_()
+    drafter.draft([DraftSpan(position=13, tokens=[5], count=2)], {0: array("i", [0, 1])})
+    assert keys[0].any()
+    assert not keys[1].any()

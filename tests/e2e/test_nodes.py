@@ -1,0 +1,101 @@
+"""Several nodes, all on loopback. tests/deploy has them on networks of their own."""
+
+import os
+import shutil
+import signal
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from paceline.cluster.planning.fitting import plan_launches
+from paceline.cluster.planning.settings import Settings
+from paceline.cluster.planning.topology import check_topology
+from paceline.cluster.supervisor import follower
+from paceline.cluster.supervisor.children import ClusterFailed
+from paceline.proto.system.errors import StartupError
+from tests.support.clusters import essence, running_cluster
+from tests.support.faults import mixed_requests, restarts, stream_through
+from tests.support.rigged_child import RiggedChild
+from tests.support.servers import SECRET, free_port
+
+REQUESTS = mixed_requests(4, 100)
+
+
+@pytest.fixture
+def group():
+    return {"nodes": 2, "leader": f"127.0.0.1:{free_port()}", "cluster_secret": SECRET, "ranks": 2}
+
+
+@contextmanager
+def following(model, **flags):
+    settings = Settings(device="cpu", node_index=1, log_level="warning", **flags)
+    launches = plan_launches(str(model), settings)
+    with follower.Follower(launches, settings, partial(RiggedChild, model, "")) as node:
+        yield node
+
+
+def test_two_nodes_equal_plain_through_faults_and_drain_together(granite, plain, group):
+    expected = list(map(essence, plain.one_by_one(REQUESTS)))
+    group["ranks"] = 4
+    with following(granite, **group) as first, running_cluster(granite, **group) as cluster:
+        rank = first.children[-1].process.pid
+        kill = partial(os.kill, rank, signal.SIGKILL)
+        assert stream_through(cluster.client, REQUESTS, kill, 50) == expected
+        assert restarts(cluster) == 1
+        with following(granite, **group) as second:  # it waits for the first to go
+            assert stream_through(cluster.client, REQUESTS, first.__exit__, 50) == expected
+            assert restarts(cluster) == 2
+            assert stream_through(cluster.client, REQUESTS, second.drain, 50) == expected
+            second.wait()
+            cluster.supervisor.wait()
+
+
+def test_strangers_are_refused_by_name_and_cost_the_cluster_nothing(
+    granite, group, tmp_path, monkeypatch
+):
+    tuned = shutil.copytree(granite, tmp_path / "tuned")
+    tensors = {name: each.clone() for name, each in load_file(tuned / "model.safetensors").items()}
+    tensors["model.layers.1.self_attn.o_proj.weight"] *= 2
+    save_file(tensors, tuned / "model.safetensors", {"format": "pt"})
+
+    def refused(message, model=granite, **changes):
+        kinds = ClusterFailed, StartupError
+        with following(model, **group | changes) as node, pytest.raises(kinds, match=message):
+            node.wait()
+
+    copy = shutil.copytree(granite, tmp_path / "copy")
+    with following(copy, **group), running_cluster(granite, **group) as cluster:
+        refused("--cluster-secret differs", cluster_secret=SECRET.upper())
+        refused(r"this node: its model is \w+, but the leader's is \w+$", tuned)
+        refused("its --ranks is 4, but the leader's is 2", ranks=4)
+        monkeypatch.setattr("paceline.cluster.supervisor.identity._native.SOURCE_DIGEST", "another")
+        refused("its build is")
+        assert cluster.client.generate([5], max_tokens=2).choices
+        assert restarts(cluster) == 0
+
+
+def test_a_node_that_stays_away_ends_the_others(granite, group):
+    refused = pytest.raises(ClusterFailed, match="node 1 has been absent for 1 s")
+    with refused, running_cluster(granite, node_timeout=1, **group):
+        pass
+    refused = pytest.raises(ClusterFailed, match="no word from the leader")
+    with refused, following(granite, node_timeout=1, **group) as node:
+        node.wait()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"node_index": 2}, "not below --nodes 2"),
+        ({"ranks": 3}, "not a multiple"),
+        ({"leader": None}, "need --leader"),
+        ({"leader": "http://host:1"}, "need --leader"),
+        ({"leader": "0.0.0.0:1"}, "need --leader"),
+        ({"cluster_secret": "short"}, "at least 16"),
+    ],
+)
+def test_flags_that_make_no_group(group, changes, message):
+    with pytest.raises(StartupError, match=message):
+        check_topology(Settings(**group | changes))

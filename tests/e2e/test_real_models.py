@@ -1,0 +1,111 @@
+"""Published checkpoints against transformers in fp32: `make test-models`."""
+
+import json
+import math
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import jsonschema
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from paceline.cluster.cli.workload import read_workload
+from tests.support.clusters import essence, running_cluster
+
+pytestmark = [pytest.mark.real_model, pytest.mark.timeout(1800)]
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORKLOADS = Path(__file__).parents[2] / "benchmarks/workloads"
+SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
+CHATS = [
+    [SYSTEM, *chat]
+    for chat in read_workload(WORKLOADS / "chat.jsonl")[:6]
+    + read_workload(WORKLOADS / "edit.jsonl")
+]
+NEAR_TIE = 0.05
+
+
+@pytest.mark.parametrize("model", [GRANITE, SMOL])
+def test_greedy_tokens_are_those_of_transformers_and_of_plain(model):
+    requests = [(chat, {"max_tokens": 64}) for chat in CHATS]
+    with running_cluster(model, plain=True) as plain:
+        replies, plain_logits = plain.one_by_one(requests), plain.take_logits()
+    with running_cluster(model, ranks=2, max_num_batched_tokens=100) as fast:
+        fast_replies, logits = fast.all_at_once(requests), fast.take_logits()
+    assert list(map(essence, fast_replies)) == list(map(essence, replies))
+    assert {history: logits.get(history) for history in plain_logits} == plain_logits
+    assert sum(reply.usage.accepted_draft_tokens for reply in fast_replies) > 30
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    shortfalls = []
+    for chat, reply in zip(CHATS, replies, strict=True):
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        tokens = list(reply.choices[0].token_ids)
+        assert reply.usage.prompt_tokens == len(prompt)
+        assert reply.choices[0].text == tokenizer.decode(tokens, skip_special_tokens=True)
+        # Fed our tokens, so that one near-tie does not hide the rest of the reply.
+        with torch.no_grad():
+            rows = oracle(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        shortfalls += (rows.amax(1) - rows[range(len(tokens)), tokens]).tolist()
+    differing = [each for each in shortfalls if each > 0]
+    print(f"{model}: {len(differing)} of {len(shortfalls)} tokens differ, by {differing}")
+    assert max(shortfalls) < NEAR_TIE
+    assert len(differing) <= len(shortfalls) / 100
+
+
+def test_int8_keeps_the_perplexity_in_about_half_the_memory():
+    """On the Python language reference, which comes with the standard library."""
+    texts = [topics[name][:2000] for name in ("assignment", "exceptions", "naming", "types", "try")]
+    requests = [(text, {"max_tokens": 1, "prompt_logprobs": 0}) for text in texts]
+    figures = []
+    for quantization in ("none", "int8"):
+        with running_cluster(GRANITE, quantization=quantization) as cluster:
+            scores = [
+                row.logprob for r in cluster.all_at_once(requests) for row in r.prompt_logprobs
+            ]
+            held = cluster.client.server_info().ranks[0].weight_bytes
+        figures.append((math.exp(-sum(scores) / len(scores)), held))
+    print(f"{len(scores)} tokens; perplexity and bytes in 16 bits and int8: {figures}")
+    (exact, whole), (rounded, half) = figures
+    assert rounded == pytest.approx(exact, rel=0.01)
+    assert rounded != exact
+    assert half <= 0.55 * whole
+
+
+def record(**properties):
+    fixed = {"required": list(properties), "additionalProperties": False}
+    return {"type": "object", "properties": properties, **fixed}
+
+
+WORD = {"type": "string", "maxLength": 24}
+SCHEMAS = [
+    record(name=WORD, age={"type": "integer", "minimum": 1, "maximum": 120}),
+    record(mood={"enum": ["glad", "sad", "très bien"]}, sure={"type": "boolean"}),
+    {"type": "array", "items": WORD, "minItems": 2, "maxItems": 3},
+    {"$defs": {"place": record(city=WORD)}, **record(home={"$ref": "#/$defs/place"})},
+    record(
+        code={"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
+        note={"anyOf": [WORD, {"type": "null"}]},
+    ),
+]
+
+
+def test_a_hundred_replies_fit_their_schemas():
+    schemas = SCHEMAS * 20
+    requests = [
+        (CHATS[seed % 6], {"json_schema": schema, "temperature": seed % 3 / 2, "seed": seed})
+        for seed, schema in enumerate(schemas)
+    ]
+    with running_cluster(GRANITE, kv_cache_tokens=16384) as cluster:
+        replies = cluster.all_at_once(requests)
+        ask = {"role": "user", "content": "Ann is 30. Give her name and age as JSON."}
+        free = cluster.client.generate([SYSTEM, ask], json_object=True, max_tokens=40)
+    for schema, reply in zip(schemas, replies, strict=True):
+        jsonschema.validate(json.loads(reply.choices[0].text), schema)
+    # Where the schema leaves the keys open, masking the model's white space would garble them.
+    assert list(json.loads(free.choices[0].text)) == ["name", "age"]
+    assert len({reply.choices[0].text for reply in replies}) > 50
+    print(*(reply.choices[0].text for reply in replies[:10]), sep="\n")

@@ -1,0 +1,117 @@
+"""Ranks that die or freeze cost a stream a pause, and never a token."""
+
+import os
+import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+from paceline.cluster.client import PacelineError
+from paceline.cluster.supervisor.children import ClusterFailed
+from tests.support.clusters import essence, running_cluster, wait_until
+from tests.support.faults import mixed_requests, restarts, stream_through, wait_for_recovery
+
+REQUESTS = mixed_requests()
+FAULTS = [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP), (0, signal.SIGSTOP)]
+
+
+def send(cluster, rank, sent=signal.SIGKILL):
+    os.kill(cluster.supervisor.children[1 + rank].process.pid, sent)
+
+
+@pytest.fixture(scope="module")
+def expected(plain):
+    return list(map(essence, plain.one_by_one(REQUESTS)))
+
+
+@pytest.fixture(scope="module")
+def frail(granite):
+    flags = {"step_timeout": 4, "max_restarts": 100, "adaptive_drafts": False, "max_waiting": 24}
+    with running_cluster(granite, ranks=2, max_num_batched_tokens=64, **flags) as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize(
+    "rounds", [3, pytest.param(20, marks=[pytest.mark.soak, pytest.mark.timeout(1800)])]
+)
+def test_no_token_is_lost_or_changed(frail, expected, rounds):
+    rng = random.Random(rounds)
+    for index in range(rounds):
+        before, fault = restarts(frail), partial(send, frail, *FAULTS[index % len(FAULTS)])
+        assert stream_through(frail.client, REQUESTS, fault, rng.randint(1, 1200)) == expected
+        assert restarts(frail) > before
+        frail.assert_clean()
+    assert frail.metric("vllm:spec_decode_num_accepted_tokens_total")
+    assert frail.metric("paceline:paused_seconds_total")
+    assert frail.metric("paceline:restarts_total", cause="stalled")
+
+
+def test_an_idle_rank_that_freezes_is_noticed(frail):
+    before = restarts(frail)
+    send(frail, 1, signal.SIGSTOP)
+    wait_for_recovery(frail, before + 1)
+
+
+def test_requests_wait_in_the_bounded_queue_meanwhile(granite, expected):
+    flags = {"faults": "slow-start", "max_waiting": 3}
+    with running_cluster(granite, **flags) as cluster, ThreadPoolExecutor() as pool:
+        (cluster.folder / "hold").touch()
+        send(cluster, 0, signal.SIGSTOP)
+        replies = [pool.submit(cluster.client.generate, REQUESTS[4][0], **REQUESTS[4][1])]
+        wait_until(lambda: cluster.metric("vllm:num_requests_running"))
+        send(cluster, 0)
+        wait_until(lambda: cluster.get("/health").text == "restarting\n")
+        assert cluster.get("/live").is_success
+        replies += [pool.submit(cluster.client.generate, p, **o) for p, o in REQUESTS[:3]]
+        wait_until(lambda: cluster.metric("vllm:num_requests_waiting") == 4)
+        with pytest.raises(PacelineError, match="--max-waiting"):
+            cluster.client.generate([5])
+        send(cluster, 0)  # while it loads
+        wait_until(lambda: restarts(cluster) == 2)
+        (cluster.folder / "hold").unlink()
+        assert [essence(each.result()) for each in replies] == [expected[4], *expected[:3]]
+
+
+def test_ranks_that_never_get_warm_again_are_a_fault_too(granite, monkeypatch):
+    monkeypatch.setattr("paceline.cluster.supervisor.leader._RESTART_SECONDS", 0)
+    with running_cluster(granite, faults="slow-start", max_restarts=1) as cluster:
+        (cluster.folder / "hold").touch()
+        send(cluster, 0)
+        with pytest.raises(ClusterFailed, match="not warm after"):
+            cluster.supervisor.wait()
+
+
+def test_a_request_that_hangs_the_ranks_fails_alone_and_the_budget_ends_the_server(granite):
+    with running_cluster(granite, faults="poison", step_timeout=2, max_restarts=3) as cluster:
+        with pytest.raises(PacelineError, match="ranks failed 3 times"):
+            cluster.client.generate([1, 1, 1])
+        assert cluster.client.generate([5], max_tokens=2).choices
+        assert cluster.metric("paceline:restarts_total", cause="stalled") == 3
+        assert cluster.metric("vllm:request_success_total", finished_reason="error") == 1
+        send(cluster, 0)
+        with pytest.raises(ClusterFailed, match=r"rank 0 died \(killed\), after 3 restart"):
+            cluster.supervisor.wait()
+
+
+def test_a_drain_that_runs_out_of_time_says_so(granite):
+    with running_cluster(granite, drain_timeout=0) as cluster, ThreadPoolExecutor() as pool:
+        send(cluster, 0, signal.SIGSTOP)
+        reply = pool.submit(cluster.client.generate, [5])
+        wait_until(lambda: cluster.metric("vllm:num_requests_running"))
+        cluster.supervisor.drain()
+        with pytest.raises(PacelineError, match="--drain-timeout"):
+            reply.result()
+        cluster.supervisor.wait()
+
+
+def test_the_comparison_notices_a_cache_that_outlives_its_ranks(granite, expected):
+    with running_cluster(granite, faults="keep-cache") as cluster:
+        greedy, want = REQUESTS[2::4], expected[2::4]
+        try:
+            replies = stream_through(cluster.client, greedy, partial(send, cluster, 0), 100)
+        except PacelineError as error:  # what the new rank's blocks hold need not be finite
+            replies = str(error)
+        assert restarts(cluster) == 1
+        assert replies != want

@@ -1,0 +1,143 @@
+"""Real clusters for the tests: processes, sockets and all."""
+
+import asyncio
+import json
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import contextmanager
+from functools import partial, partialmethod
+from pathlib import Path
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from paceline.cluster.client import AsyncClient, Client
+from paceline.cluster.planning.fitting import plan_launches
+from paceline.cluster.planning.settings import Settings
+from paceline.cluster.supervisor.leader import Supervisor
+from tests.support.responses import join_responses
+from tests.support.rigged_child import RiggedChild
+
+PLAIN = {"ranks": 1, "threads": 1, "speculate": "off", "run_ahead": False, "prefix_cache": False}
+PACELINE = str(Path(sys.executable).with_name("paceline"))
+
+
+def wait_until(condition, seconds=60):
+    give_up = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < give_up, "the condition never held"
+        time.sleep(0.02)
+
+
+def essence(response):
+    """All of a response that the promise covers."""
+    counts = response.usage.prompt_tokens, response.usage.completion_tokens
+    return list(response.choices), list(response.prompt_logprobs), *counts
+
+
+def record(cluster, send, requests):
+    cluster.forget_logits()
+    return send(requests), cluster.take_logits()
+
+
+def assert_equals_plain(actual, expected):
+    (replies, logits), (plain_replies, plain_logits) = actual, expected
+    assert {history: logits.get(history) for history in plain_logits} == plain_logits
+    assert list(map(essence, replies)) == list(map(essence, plain_replies))
+
+
+class GreedyClient(Client):
+    generate = partialmethod(Client.generate, temperature=0)
+    stream = partialmethod(Client.stream, temperature=0)
+
+
+@contextmanager
+def bystander(cluster, plain):
+    """A stream that is open meanwhile equals plain, and the cluster ends up clean."""
+    options = {"max_tokens": 380, "ignore_eos": True, "max_drafts": 0}
+    stream = cluster.client.stream("The dog", **options)
+    first = next(stream)
+    yield
+    expected = plain.client.generate("The dog", **options)
+    assert essence(join_responses([first, *stream])) == essence(expected)
+    cluster.assert_clean()
+
+
+@contextmanager
+def frozen_worker(cluster):
+    """No step ends meanwhile, so a request cannot simply finish first."""
+    worker = psutil.Process(cluster.supervisor.children[-1].process.pid)
+    worker.suspend()
+    try:
+        yield
+    finally:
+        worker.resume()
+
+
+class Cluster:
+    def __init__(self, supervisor, folder):
+        serving = supervisor.wait_until_serving()
+        self.supervisor, self.folder = supervisor, folder
+        self.address, self.url = serving.grpc_address, f"http://{serving.http_address}"
+        self.client = GreedyClient(self.address)
+
+    def get(self, path):
+        return httpx.get(self.url + path, trust_env=False)
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = [s for family in families for s in family.samples if s.name == name]
+        values = [s.value for s in samples if labels.items() <= s.labels.items()]
+        assert values, f"no metric {name}"
+        return sum(values)
+
+    def post(self, path, **body):
+        return httpx.post(self.url + path, json=body, trust_env=False, timeout=60)
+
+    def one_by_one(self, requests):
+        return [self.client.generate(prompt, **options) for prompt, options in requests]
+
+    def all_at_once(self, requests):
+        async def send():
+            async with AsyncClient(self.address) as client:
+                calls = (client.generate(p, **{"temperature": 0, **o}) for p, o in requests)
+                return await asyncio.gather(*calls)
+
+        return asyncio.run(send())
+
+    def set_scripts(self, scripts):
+        (self.folder / "scripts.new").write_text(json.dumps(scripts))
+        (self.folder / "scripts.new").replace(self.folder / "scripts")
+
+    def forget_logits(self):
+        (self.folder / "logits").unlink(missing_ok=True)
+
+    def take_logits(self):
+        """For each history picked from since the last call, the digests of its logits."""
+        digests = defaultdict(set)
+        taken = (self.folder / "logits").replace(self.folder / "taken")
+        for history, logits in map(str.split, taken.read_text().splitlines()):
+            digests[history].add(logits)
+        return dict(digests)
+
+    def assert_clean(self):
+        gauges = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
+        wait_until(lambda: not any(self.metric(f"vllm:{name}") for name in gauges))
+
+
+@contextmanager
+def running_cluster(model, *, plain=False, faults="", edit=lambda launch: None, **flags):
+    flags = {"device": "cpu", "kv_cache_tokens": 4096, **(PLAIN if plain else {}), **flags}
+    settings = Settings(**{"grpc_port": 0, "http_port": 0, "log_level": "warning", **flags})
+    launches = plan_launches(str(model), settings)
+    for launch in launches:
+        edit(launch)
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "scripts").write_text("[]")
+        with Supervisor(launches, settings, partial(RiggedChild, folder, faults)) as supervisor:
+            cluster = Cluster(supervisor, Path(folder))
+            with cluster.client:
+                yield cluster

@@ -1,0 +1,97 @@
+"""One row's pick, worked out from the whole history with no state, batch or short cut.
+
+It is never used for serving. The tests hold picker.py to it.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.kernels.interface.backend import Sampling
+from paceline.kernels.interface.noise import noise_key
+from paceline.kernels.reference.backend import ReferenceBackend
+from paceline.proto.control_pb2 import Model
+from paceline.proto.model.grammars import GrammarCompiler
+from paceline.proto.wire_pb2 import THINKING_AHEAD, THINKING_CLOSED, THINKING_OPEN, PickParameters
+
+
+class Oracle:
+    def __init__(self, model: Model) -> None:
+        self._model, self._compiler = model, GrammarCompiler(model)
+
+    def pick(self, logits: Tensor, parameters: PickParameters, tokens: Sequence[int]) -> int:
+        """-1 if no token is legal."""
+        options = parameters.options
+        logits = self._penalise(logits.clone(), parameters, tokens)
+        logits[~self._legal(parameters, list(tokens[parameters.prompt_length :]))] = -torch.inf
+        sampling = Sampling(
+            torch.tensor([[options.temperature, options.top_p, options.min_p]]),
+            torch.tensor([options.top_k]),
+            torch.tensor([noise_key(options.seed, len(tokens))]),
+        )
+        return int(ReferenceBackend().sample(logits[None], sampling))
+
+    def _penalise(
+        self, logits: Tensor, parameters: PickParameters, tokens: Sequence[int]
+    ) -> Tensor:
+        options = parameters.options
+        start = self._end_of_last_call(tokens) if options.penalize_since_tool_call else 0
+        for token, bias in options.logit_bias.items():
+            logits[token] += bias
+        repetition = torch.tensor(options.repetition_penalty)
+        for token in set(tokens[start:]):
+            logit = logits[token]
+            logits[token] = logit / repetition if logit > 0 else logit * repetition
+        frequency = torch.tensor(options.frequency_penalty)
+        for token, count in Counter(tokens[max(start, parameters.prompt_length) :]).items():
+            logits[token] -= frequency * count + options.presence_penalty
+        return logits
+
+    def _end_of_last_call(self, tokens: Sequence[int]) -> int:
+        call = self._model.tool_call
+        enders = [call.close] if call.HasField("close") else self._model.eos_ids
+        end, opened = 0, False
+        for index, token in enumerate(tokens):
+            if self._model.HasField("tool_call") and token == call.open:
+                opened = True
+            elif opened and token in enders:
+                end, opened = index + 1, False
+        return end
+
+    def _legal(self, parameters: PickParameters, reply: list[int]) -> Tensor:
+        model, options = self._model, parameters.options
+        opener, closer = model.thinking.open, model.thinking.close
+        shaped = bool(parameters.grammar) or options.require_tool_call
+        enders = [*model.eos_ids, *options.stop_token_ids]
+        thinking, rest = parameters.thinking, reply
+        if thinking == THINKING_AHEAD and opener in (reply[:1] if shaped else reply):
+            thinking, rest = THINKING_OPEN, reply[reply.index(opener) + 1 :]
+        elif thinking == THINKING_AHEAD and shaped and reply:
+            thinking = THINKING_CLOSED
+        if thinking == THINKING_OPEN and closer in rest:
+            thinking, rest = THINKING_CLOSED, rest[rest.index(closer) + 1 :]
+
+        ids = torch.arange(model.vocab_size)
+        legal = ids >= 0
+        if thinking == THINKING_OPEN:
+            budget = options.thinking_token_budget
+            if options.HasField("thinking_token_budget") and len(rest) >= budget:
+                return ids == closer
+            if shaped:
+                legal[enders] = False
+        elif options.require_tool_call and not rest:
+            return (ids == model.tool_call.open) | (ids == opener) & (thinking == THINKING_AHEAD)
+        elif parameters.grammar:
+            matcher = self._compiler.compile(parameters.grammar)
+            matcher.consume_tokens(rest[options.require_tool_call :])
+            legal = torch.from_numpy(np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0)
+        if thinking == THINKING_AHEAD:
+            legal[opener] = True
+        if thinking == THINKING_CLOSED and model.HasField("thinking"):
+            legal[[opener, closer]] = False
+        if len(reply) < options.min_tokens:
+            legal[enders] = False
+        return legal

@@ -1,0 +1,131 @@
+"""Gives a rank a scripted drafter, a record of all logits, and faults."""
+
+import hashlib
+import json
+import os
+import sys
+import time
+from dataclasses import replace
+from functools import partial, partialmethod
+
+from paceline.kernels.gpu import transfers
+from paceline.kernels.interface.transfers import Arrived
+from paceline.worker import rank
+from paceline.worker.model.decoder import Decoder
+from paceline.worker.runtime.devices import Device
+from paceline.worker.runtime.executor import Executor
+from paceline.worker.sampling.grammar import Grammar
+from paceline.worker.sampling.penalties import Penalties
+from paceline.worker.speculation.drafters.drafter import Proposal
+from paceline.worker.speculation.drafters.ngram import NgramDrafter
+from paceline.worker.speculation.drafters.stepwise import DraftModel
+from tests.support.watched_drafter import watch
+
+
+class ScriptedDrafter(NgramDrafter):
+    """Drafts `count` tokens, of which the first `right` are right. Without a script, n-grams."""
+
+    def __init__(self, path, *arguments):
+        super().__init__(*arguments)
+        self.path, self.text = path, None
+
+    def propose(self, orders):
+        if (text := self.path.read_text()) != self.text:
+            self.text, self.scripts = text, json.loads(text)
+        pairs = zip(orders, super().propose(orders), strict=True)
+        return [self.follow(order, self.scripts) or ngram for order, ngram in pairs]
+
+    @staticmethod
+    def follow(order, scripts):
+        seen = len(order.tokens)
+        for script in scripts:
+            current = "count" in script and seen <= script.get("until", seen)
+            if current and script["tokens"][:seen] == order.tokens:
+                truth = (script["tokens"][seen:] + [1] * 32)[: min(script["count"], order.limit)]
+                wrong = [script.get("wrong", abs(token - 1)) for token in truth[script["right"] :]]
+                return Proposal(truth[: script["right"]] + wrong, confidence=32)
+        return None
+
+
+def record_logits(path, slots, logits, orders):
+    with path.open("a") as record:
+        for order, rows in zip(orders, logits.split([o.rows for o in orders]), strict=True):
+            slot = slots[order.slot]
+            for index, row in enumerate(() if slot.stuck else rows[len(order.scored) :]):
+                history = json.dumps([*slot.tokens, *order.drafts[:index]])
+                digests = (history.encode(), row.cpu().numpy().tobytes())
+                print(*(hashlib.sha256(each).hexdigest() for each in digests), file=record)
+
+
+def rig(folder, faults):
+    class RecordingRankZero(rank.RankZero):
+        def run(self):
+            def launch(logits, orders, launch=self._picker.launch):
+                record_logits(folder / "logits", self._slots, logits, orders)
+                return launch(logits, orders)
+
+            self._picker.launch = launch
+            super().run()
+
+    rank.RankZero = RecordingRankZero
+    rank.NgramDrafter = lambda *arguments: ScriptedDrafter(folder / "scripts", *arguments)
+    for fault in faults:
+        if fault == "watched-drafter":
+            watch(folder)
+        elif fault == "scripted-death":
+            Executor.commit = partialmethod(commit_or_die, folder / "die-after")
+        elif fault == "slow-start":
+            while (folder / "hold").exists():
+                time.sleep(0.02)
+        else:
+            setattr(*FAULTS[fault])
+
+
+def seems_busy(download):
+    """Like a GPU, whose results come some time after their kernels were launched."""
+    asked = vars(download).setdefault("asked", time.monotonic())
+    return time.monotonic() > asked + 0.002
+
+
+def open_with_buckets(launch, blocks=10_000, open_cpu=rank.open_cpu):
+    """Pads steps and reuses their buffers as a GPU does, and sizes its pool from "free memory"."""
+    spare = (1 + launch.rank.rank) * blocks * 4096
+    return replace(open_cpu(launch), capture=lambda step: step, spare_bytes=lambda *_: spare)
+
+
+def open_interpreter(launch):
+    from tests.gpu.interpreter import Interpreted
+
+    return Device(Interpreted(), capture=lambda step: step)
+
+
+def commit_or_die(executor, countdown, *arguments, commit=Executor.commit):
+    if countdown.exists():
+        if not (steps := int(countdown.read_text())):
+            countdown.unlink()
+            os._exit(1)
+        countdown.write_text(str(steps - 1))
+    commit(executor, *arguments)
+
+
+def hang_on_poison(executor, verify, *feed, forward=Executor.forward):
+    while any(span.tokens == [1, 1, 1] for span in verify.spans):
+        time.sleep(1)
+    return forward(executor, verify, *feed)
+
+
+FAULTS = {
+    "poison": (Executor, "forward", hang_on_poison),
+    "no-replay": (Executor, "_recurrence", lambda _, span: (0, span.width if span.prefill else 1)),
+    "no-snapshots": (Decoder, "copy_state", lambda *_: None),
+    "broken-drafter": (DraftModel, "draft", lambda _, spans, tables: 1 / (spans[0].tokens == [0])),
+    "buckets": (rank, "open_cpu", open_with_buckets),
+    "small-gpu": (rank, "open_cpu", partial(open_with_buckets, blocks=10)),
+    "interpreter": (rank, "open_cpu", open_interpreter),
+    "busy-device": (Arrived, "ready", seems_busy),
+    "busy-gpu": (transfers._Copy, "ready", seems_busy),
+    # Recording waits for the device, which would hide a race with it.
+    "no-record": (sys.modules[__name__], "record_logits", lambda *_: None),
+    "no-grammar-rollback": (Grammar, "roll_back", lambda self, length: None),
+    "one-penalty-history": (Penalties, "with_draft", lambda self, token: self),
+}

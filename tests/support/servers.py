@@ -1,0 +1,80 @@
+"""`paceline serve` as a process of its own, started as a person or a pod would."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support.clusters import PACELINE, wait_until
+
+FREE_PORTS = ["--grpc-port", "0", "--http-port", "0"]
+SECRET = "sixteen characters or more"
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Server:
+    def __init__(self, process, log):
+        self.process, self._log, self.seen = process, log, {process}
+
+    def children(self, count):
+        """The router, if the node has one, then its ranks."""
+        wait_until(lambda: len(self.process.children()) == count)
+        self.seen.update(children := self.process.children())
+        return sorted(children, key=lambda child: (child.create_time(), child.pid))
+
+    def wait_until_ready(self):
+        ready = re.fullmatch(
+            r"ready: gRPC on (\S+), HTTP on (\S+)\n", self.process.stdout.readline()
+        )
+        assert ready, self.log
+        self.address, self.url = ready[1], f"http://{ready[2]}"
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def status(self):
+        return self.process.wait(120)
+
+
+@contextmanager
+def serve(model, *flags, prefix=(), **environment):
+    """It must have ended by the end of the block, and nothing may outlive it."""
+    with tempfile.TemporaryDirectory() as runtime, (log := Path(runtime, "log")).open("w") as file:
+        process = psutil.Popen(
+            [*prefix, PACELINE, "serve", str(model), *FREE_PORTS, *map(str, flags)],
+            stdout=subprocess.PIPE,
+            stderr=file,
+            text=True,
+            env={**os.environ, "TMPDIR": runtime, **environment},
+            start_new_session=True,
+            # A shell that runs the tests in the background would have it ignored.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        server = Server(process, log)
+        try:
+            yield server
+            wait_until(lambda: all(map(is_gone, server.seen)), 30)
+            assert not [name for name in os.listdir(runtime) if name.startswith("paceline")]
+        finally:
+            print(server.log)
+            for each in server.seen:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()

@@ -1,0 +1,56 @@
+"""Records a model drafter's logits on every rank, then swaps its drafts for ones often right."""
+
+import json
+import os
+from collections import defaultdict
+
+from paceline.worker.runtime.executor import Executor
+from paceline.worker.speculation.counts import FixedCounts
+from paceline.worker.speculation.drafters import dflash, dflash2, stepwise
+from paceline.worker.speculation.drafters.drafter import Proposal
+from paceline.worker.speculation.drafters.remote import RemoteDrafter
+
+
+def watch(folder):
+    rows = defaultdict(list)
+    sample, walk, draft = stepwise.sample_drafts, dflash2.Selector.walk, Executor.draft
+    propose = RemoteDrafter.propose
+
+    def sample_drafts(backend, logits, spans):
+        for (span, _), row in zip(spans, logits.tolist(), strict=True):
+            rows[span.slot].append(row)
+        return sample(backend, logits, spans)
+
+    def walk_block(self, spans, hidden, logits):
+        for span, block in zip(spans, logits.chunk(len(spans)), strict=True):
+            rows[span.slot] = block.tolist()
+        return walk(self, spans, hidden, logits)
+
+    def draft_and_record(self, order):
+        rows.clear()
+        made, histories = draft(self, order), json.loads((folder / "histories").read_text())
+        with (folder / f"drafts-{os.getpid()}").open("a") as record:
+            for span, drafts in zip(order.spans, made.drafts, strict=True):
+                if span.count:
+                    call = {"tokens": histories[str(span.slot)], "drafts": list(drafts.ids)}
+                    print(json.dumps({**call, "logits": rows[span.slot]}), file=record)
+        return made
+
+    def propose_and_swap(self, orders):
+        (folder / "histories").write_text(json.dumps({o.slot: o.tokens for o in orders}))
+        scripts, swapped = json.loads((folder / "scripts").read_text()), []
+        for order, own in zip(orders, propose(self, orders), strict=True):
+            seen = len(order.tokens)
+            truth = next((s["tokens"] for s in scripts if s["tokens"][:seen] == order.tokens), [])
+            right = truth[seen:][: min(order.tokens[-1] % 4, len(own.tokens))]
+            swapped.append(Proposal([*right, *own.tokens[len(right) :]]))
+        return swapped
+
+    def is_suspended(self, slot):
+        """For five steps or so, now and then."""
+        self.asked = getattr(self, "asked", 0) + 1
+        return self.asked % 60 > 44
+
+    stepwise.sample_drafts = dflash.sample_drafts = sample_drafts
+    dflash2.Selector.walk, Executor.draft = walk_block, draft_and_record
+    RemoteDrafter.propose, FixedCounts.is_suspended = propose_and_swap, is_suspended

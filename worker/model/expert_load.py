@@ -1,0 +1,38 @@
+"""Counts the rows routed to each rank's experts. Every rank routes every row, so rank 0 can."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.kernels.interface.backend import Backend
+from paceline.worker.parallel.transport import Group
+
+
+class ExpertLoad:
+    def __init__(self, backend: Backend, group: Group, experts: int) -> None:
+        self._backend = backend
+        # The first counts the spare rows, whose expert is -1.
+        self._counts = torch.zeros(1 + experts, dtype=torch.int64, device=backend.device)
+        self._one = self._counts.new_ones(1)
+        self._starts = [1 + group.share(experts, rank).start for rank in range(group.size)]
+        self._reported = np.zeros(group.size, np.int64)
+
+    def add(self, choices: list[Tensor]) -> None:
+        """Once a step, for all its layers. It may be captured in a graph."""
+        places = torch.cat(choices).view(-1) + 1
+        self._counts.index_add_(0, places, self._one.expand(len(places)))
+
+    def start_reading(self) -> Callable[[], list[int]]:
+        """The function gives each rank's count since the last reading."""
+        download = self._backend.download([self._counts])
+
+        def finish() -> list[int]:
+            before, self._reported = (
+                self._reported,
+                np.add.reduceat(download.get()[0], self._starts),
+            )
+            return list((self._reported - before).tolist())
+
+        return finish

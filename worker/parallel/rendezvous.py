@@ -1,0 +1,71 @@
+"""How one incarnation's ranks find each other.
+
+Invariant: on a lone node nothing listens beyond loopback. With several, every listener is bound to
+the one address by which its node reaches the leader.
+"""
+
+import os
+import socket
+import sys
+from collections.abc import Callable
+
+import psutil
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
+
+from paceline.proto.control_pb2 import Launch, Report
+from paceline.proto.protocol.encoding import channel_address, private_path
+from paceline.proto.system.errors import StartupError
+from paceline.proto.system.network import first_address, join_address
+from paceline.worker.parallel.channel import Channel
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_INTERFACE_SETTINGS = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+
+
+class Rendezvous:
+    def __init__(self, launch: Launch, report: Callable[[Report], None]) -> None:
+        self._launch, rank, host = launch, launch.rank.rank, launch.network.own_host
+        self.store: Store
+        if launch.HasField("network"):
+            for name in _INTERFACE_SETTINGS:
+                os.environ.setdefault(name, _interface_of(host))
+            self.store = _open_tcp_store(launch, report)
+        else:
+            os.environ.update(dict.fromkeys(_INTERFACE_SETTINGS, _LOOPBACK))
+            self.store = FileStore(str(private_path(launch, "rendezvous")))
+        if self._is_remote(rank):
+            self.orders = Channel(launch, f"tcp://{join_address(host, '*')}", listens=True)
+            self.store.set(f"channel-{rank}", join_address(host, self.orders.port))
+        else:
+            self.orders = Channel(launch, channel_address(launch, rank), listens=True)
+
+    def connect_to(self, rank: int) -> Channel:
+        address = channel_address(self._launch, rank)
+        if self._is_remote(rank):
+            address = f"tcp://{self.store.get(f'channel-{rank}').decode()}"
+        return Channel(self._launch, address, listens=False)
+
+    def _is_remote(self, rank: int) -> bool:
+        return 0 < self._launch.network.ranks_per_node <= rank
+
+
+def _open_tcp_store(launch: Launch, report: Callable[[Report], None]) -> Store:
+    host = launch.network.leader_host
+    if launch.rank.rank:
+        return TCPStore(host, launch.network.store_port)
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server((host, 0), family=first_address(host)[0], backlog=1024)
+    port = listener.getsockname()[1]
+    report(Report(store_port=port))
+    return TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def _interface_of(host: str) -> str:
+    if host.startswith("127."):
+        return _LOOPBACK
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == host for each in addresses):
+            return name
+    raise StartupError(f"no network interface has this node's address, {host}")

@@ -1,0 +1,75 @@
+"""A rank's GPU: opening it, measuring its memory and capturing graphs on it."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+
+from paceline.proto.control_pb2 import Launch
+from paceline.proto.system.errors import StartupError
+from paceline.worker.runtime.devices import Device
+from paceline.worker.spec.model import ModelConfig
+
+_DATA_CENTRE = (8, 9, 10)  # A100, H100 and B200, which have more shared memory
+_GRAPH_OVERHEAD_BYTES = 512 << 20
+
+
+def open_gpu(launch: Launch, config: ModelConfig) -> Device:
+    role = launch.rank.gpu
+    if not torch.cuda.is_available() or not find_spec("triton"):
+        raise StartupError(
+            f"a GPU needs Triton and a CUDA build of torch that suits the driver, and this is "
+            f"torch {torch.__version__}; install them, or pass --device cpu"
+        )
+    from paceline.kernels.gpu.backend import GpuBackend  # Triton is absent from CPU installs
+
+    device = torch.device("cuda", role.index)
+    torch.cuda.set_device(device)
+    card = torch.cuda.get_device_properties(device)
+    if card.major < 8:
+        raise StartupError(f"{card.name} is too old: the kernels need Ampere (sm_80) or later")
+    weights = config.weight_bytes(launch.limits.ranks) // launch.limits.ranks
+    if weights > (room := _room(role.memory_utilization)):
+        raise StartupError(
+            f"the model does not fit: each rank needs {weights / 1e9:.1f} GB for weights, and GPU "
+            f"{role.index} has {room / 1e9:.1f} GB; raise --ranks or --gpu-memory-utilization"
+        )
+    dtype = torch.float16 if launch.model.half_weights else torch.bfloat16
+    shared_bytes = (160 if card.minor == 0 and card.major in _DATA_CENTRE else 96) << 10
+    return Device(
+        GpuBackend(device, dtype, shared_bytes, hopper=card.major == 9),
+        "gloo" if role.shared else "nccl",
+        None if role.enforce_eager or role.shared else GraphCapture(),
+        partial(_spare_bytes, role.memory_utilization),
+        kind=card.name,
+    )
+
+
+def _room(utilization: float) -> int:
+    """What is free, less the share of the card that must stay so."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return int(free - (1 - utilization) * total)
+
+
+def _spare_bytes(utilization: float, run_largest_step: Callable[[], None], times: float) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    run_largest_step()
+    torch.cuda.synchronize()
+    activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    return _room(utilization) - int(times * activations) - _GRAPH_OVERHEAD_BYTES
+
+
+class GraphCapture:
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, step: Callable[[], None]) -> Callable[[], None]:
+        step()  # compiles its kernels and connects its collectives, which a capture cannot
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread polls events meanwhile, which the default mode forbids.
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            step()
+        return graph.replay

@@ -1,0 +1,128 @@
+"""What every rank does with a Verify and its Verdict.
+
+Invariant: a slot's KV is valid exactly below its committed position. Rows of rejected drafts lie
+past it, where the next span overwrites them before anything reads them. Recurrent state is
+saved after a verify's anchor, and the slot's next span first replays the drafts that were accepted.
+"""
+
+import logging
+from array import array
+from itertools import takewhile
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.kernels.interface.sizes import BLOCK_ROWS
+from paceline.proto.inference_pb2 import TokenIds
+from paceline.proto.system.errors import WireError
+from paceline.proto.wire_pb2 import Draft, Drafts, DraftSpan, Span, Verdict, Verify
+from paceline.worker.model.batch import HostBatch
+from paceline.worker.model.decoder import Decoder
+from paceline.worker.runtime.graphs import StepGraphs
+from paceline.worker.runtime.model_drafter import ModelDrafter
+
+logger = logging.getLogger(__name__)
+
+
+class Executor:
+    def __init__(
+        self,
+        model: Decoder,
+        graphs: StepGraphs | None = None,
+        drafter: ModelDrafter | None = None,
+        first_snapshot: int = 0,
+    ) -> None:
+        self.model, self.graphs, self._drafter = model, graphs, drafter
+        self.tables: dict[int, array[int]] = {}
+        self._first_snapshot = first_snapshot  # the entries before it are the slots'
+        self._positions: dict[int, int] = {}
+        self._accepted: dict[int, int] = {}
+
+    def update_tables(self, message: Draft | Verify) -> None:
+        """Safe to repeat."""
+        for slot in message.releases:
+            for known in (self.tables, self._positions, self._accepted):
+                known.pop(slot, None)
+        for change in message.blocks:
+            if max(change.ids, default=0) >= self.model.kv_blocks:
+                raise WireError(f"slot {change.slot} was given a block outside the pool")
+            table = self.tables.setdefault(change.slot, array("i"))
+            table[change.first :] = array("i", change.ids)
+
+    def draft(self, draft: Draft) -> Drafts:
+        assert self._drafter
+        self.update_tables(draft)
+        for span in draft.spans:
+            width = len(span.tokens) + max(span.count - 1, 0)
+            self._check_bounds(span, width)
+        try:
+            made = self._drafter.draft(draft.spans, self.tables)
+        except Exception:
+            logger.exception("the drafter failed, so this step has none of its drafts")
+            return Drafts()
+        pairs = zip(draft.spans, made, strict=True)
+        sound = (takewhile(lambda token: token >= 0, ids[: span.count]) for span, ids in pairs)
+        return Drafts(drafts=[TokenIds(ids=ids) for ids in sound])
+
+    def forward(self, verify: Verify, feed: tuple[Tensor, list[int]] | None = None) -> Tensor:
+        """On rank 0, the logits of all the spans' output rows.
+
+        For a fed step, rank 0 gives the last step's picks, and each span's row among them.
+        """
+        self.update_tables(verify)
+        for span in verify.spans:
+            if span.position != self._positions.get(span.slot, span.position):
+                raise WireError(f"slot {span.slot} does not go on from its committed position")
+            self._check_bounds(span, span.width)
+        graphs = self.graphs if verify.bucket else None
+        if verify.bucket and (graphs is None or verify.bucket not in graphs.buckets):
+            raise WireError(f"no graph was captured for {verify.bucket} rows")
+        model = self.model
+        batch = HostBatch(
+            verify.spans,
+            verify.bucket,
+            self.tables,
+            model.group,
+            self._recurrence,
+            model.config.ids_per_token,
+        )
+        tensors = model.backend.upload(batch.arrays, graphs.inputs if graphs else None)
+        if verify.fed and verify.spans:
+            self._feed(tensors[0], batch.row_counts, feed)
+        if graphs:
+            return graphs.replay(batch)
+        own = [span for span in verify.spans if span.prefill and span.home == model.group.rank]
+        for span in own:
+            if span.HasField("restore"):
+                model.copy_state(self._first_snapshot + span.restore, span.slot)
+        logits = model(batch.on_device(tensors))
+        for span in own:
+            if span.HasField("snapshot"):
+                model.copy_state(span.slot, self._first_snapshot + span.snapshot)
+        return logits
+
+    def commit(self, verify: Verify, verdict: Verdict) -> None:
+        for span, rows in zip(verify.spans, verdict.committed_rows, strict=True):
+            self._positions[span.slot] = span.position + rows
+            self._accepted[span.slot] = 0 if span.prefill else rows - 1
+
+    def _recurrence(self, span: Span) -> tuple[int, int]:
+        return self._accepted.get(span.slot, 0), span.width if span.prefill else 1
+
+    def _feed(self, own: Tensor, counts: list[int], feed: tuple[Tensor, list[int]] | None) -> None:
+        group, own = self.model.group, own.view(-1, self.model.config.ids_per_token)
+        tokens = own.new_empty(sum(counts), own.shape[1])
+        if feed:
+            (rows,) = self.model.backend.upload([np.array(feed[1], np.int32)])
+            # A pick that failed is -1. Its span runs on token 0, and is discarded as an over-run.
+            tokens = feed[0][rows].clamp_min(0).view_as(tokens)
+        group.broadcast(tokens)
+        own[: counts[group.rank]] = torch.split(tokens, counts)[group.rank]
+
+    def _check_bounds(self, span: Span | DraftSpan, width: int) -> None:
+        """The kernels trust their indices, so a bad one must stop here."""
+        if span.position + width > len(self.tables.get(span.slot, ())) * BLOCK_ROWS:
+            raise WireError(f"slot {span.slot} has rows beyond its blocks")
+        if max(span.tokens, default=0) >= self.model.embedding.outputs:
+            raise WireError(f"slot {span.slot} has a token outside the vocabulary")

@@ -1,0 +1,39 @@
+"""What a model drafter does on each rank, for the sequences whose home that is.
+
+It has no collectives, so one that fails on a rank costs only that rank's drafts. Its KV lies in
+extra layers of the target's blocks.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from paceline.kernels.interface.backend import Backend, Sampling
+from paceline.kernels.interface.noise import noise_key
+from paceline.kernels.interface.transfers import Array
+from paceline.proto.wire_pb2 import DraftSpan
+from paceline.worker.model.batch import BlockTables
+from paceline.worker.model.decoder import HiddenStateHook
+
+
+class ModelDrafter(HiddenStateHook, Protocol):
+    def draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[list[int]]:
+        """For each span, at least its count of tokens; -1 stands for none."""
+
+
+def sample_drafts(
+    backend: Backend, logits: Tensor, rows: Sequence[tuple[DraftSpan, int]]
+) -> Tensor:
+    """Each row is a span's draft of some index. With the target's noise, the two often agree."""
+    arrays: list[Array] = [
+        np.array([(s.temperature, s.top_p, s.min_p) for s, _ in rows], np.float32),
+        np.array([span.top_k for span, _ in rows], np.int32),
+        np.array([draft_key(span, index) for span, index in rows], np.int64),
+    ]
+    return backend.sample(logits, Sampling(*backend.upload(arrays)))
+
+
+def draft_key(span: DraftSpan, index: int) -> int:
+    return noise_key(span.seed, span.position + len(span.tokens) + index)

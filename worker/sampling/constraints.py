@@ -1,0 +1,130 @@
+"""Which tokens are legal next: the held-back end, the thinking block, a required call, a grammar.
+
+Invariant: `state` is a function of the sequence's tokens, and restoring an earlier one undoes
+everything since, the grammar included. `allows` and `mask` always agree.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from paceline.kernels.interface.transfers import Array
+from paceline.proto.control_pb2 import Model
+from paceline.proto.wire_pb2 import (
+    THINKING_AHEAD,
+    THINKING_CLOSED,
+    THINKING_OPEN,
+    THINKING_UNSPECIFIED,
+    PickParameters,
+)
+from paceline.worker.sampling.grammar import Grammar
+
+Tokens = tuple[int, ...]
+
+
+class ConstraintState(NamedTuple):
+    thinking: int
+    owes_call: bool
+    made: int = 0  # tokens of the reply
+    thought: int = 0  # those inside the thinking block
+    parsed: int = 0  # those that the grammar has consumed
+    complete: bool = False
+
+
+class Legal(NamedTuple):
+    """Everything, nothing or what the grammar allows; plus some tokens; less some others."""
+
+    base: bool | Grammar
+    plus: Tokens = ()
+    less: Tokens = ()
+
+
+class Constraints:
+    def __init__(self, model: Model, parameters: PickParameters, grammar: Grammar | None) -> None:
+        options = parameters.options
+        self.grammar = grammar
+        self.state = ConstraintState(parameters.thinking, options.require_tool_call)
+        self._words = -(-model.vocab_size // 32)
+        self._eos = tuple(model.eos_ids)
+        self._enders = (*self._eos, *options.stop_token_ids)
+        self._min_tokens = options.min_tokens
+        has_budget = options.HasField("thinking_token_budget")
+        self._budget = options.thinking_token_budget if has_budget else None
+        self._open, self._close = model.thinking.open, model.thinking.close
+        thinks = model.HasField("thinking") and parameters.thinking != THINKING_UNSPECIFIED
+        self._markers = (self._open, self._close) if thinks else ()
+        self._call = model.tool_call.open
+
+    def advance(self, token: int) -> None:
+        thinking, owes_call, made, thought, parsed, complete = self.state
+        if thinking == THINKING_OPEN:
+            thinking = THINKING_CLOSED if token == self._close else THINKING_OPEN
+            thought += 1
+        elif thinking == THINKING_AHEAD and token == self._open:
+            thinking = THINKING_OPEN
+        elif owes_call:
+            thinking, owes_call = THINKING_CLOSED, False
+        elif self.grammar:
+            thinking, complete = THINKING_CLOSED, token in self._eos
+            if not complete:
+                self.grammar.advance(token)
+                parsed += 1
+                complete = made + 1 >= self._min_tokens and self.grammar.is_complete()
+        self.state = ConstraintState(thinking, owes_call, made + 1, thought, parsed, complete)
+
+    def roll_back(self, state: ConstraintState) -> None:
+        self.state = state
+        if self.grammar:
+            self.grammar.roll_back(state.parsed)
+
+    def allows(self, token: int) -> bool:
+        base, plus, less = self._legal()
+        if token in less:
+            return False
+        return token in plus or (base if isinstance(base, bool) else base.allows(token))
+
+    def mask(self) -> Array | None:
+        """None if every token is legal. Equal masks are often the same array."""
+        base, plus, less = self._legal()
+        if not isinstance(base, bool):
+            return _with_bits(base.mask()[: self._words], plus, less)
+        return None if base and not less else _fixed_mask(self._words, base, plus, less)
+
+    def forced_tokens(self) -> Sequence[int]:
+        base, plus, _ = self._legal()
+        if base is False and len(plus) == 1:
+            return plus
+        return () if isinstance(base, bool) or plus else base.forced_tokens()
+
+    def _legal(self) -> Legal:
+        state, grammar = self.state, self.grammar
+        less = self._enders if state.made < self._min_tokens else ()
+        if state.thinking == THINKING_OPEN:
+            if state.thought == self._budget:
+                return Legal(False, (self._close,))
+            return Legal(True, less=self._enders if state.owes_call or grammar else less)
+        plus = (self._open,) if state.thinking == THINKING_AHEAD else ()
+        if state.owes_call:
+            return Legal(False, (*plus, self._call))
+        less += self._markers if state.thinking == THINKING_CLOSED else ()
+        if grammar is None:
+            return Legal(True, less=less)
+        if grammar.may_end():
+            return Legal(grammar, plus + self._eos, less)
+        return Legal(grammar, plus, less + self._eos)
+
+
+def _with_bits(base: Array, plus: Tokens, less: Tokens) -> Array:
+    mask = base.copy()
+    for token in plus:
+        mask[token // 32] |= 1 << token % 32
+    for token in less:
+        mask[token // 32] &= 0xFFFFFFFF ^ 1 << token % 32
+    return mask
+
+
+@lru_cache(256)
+def _fixed_mask(words: int, base: bool, plus: Tokens, less: Tokens) -> Array:
+    return _with_bits(np.full(words, 0xFFFFFFFF * base, np.uint32), plus, less)

@@ -1,0 +1,210 @@
+"""The pick rule for text. oracle.py says the same, slowly.
+
+Invariant: each row is picked as if the drafts before it were already the sequence's tokens, and
+whatever a rejected draft changed is undone before the step ends.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from paceline.kernels.interface.backend import Backend
+from paceline.kernels.interface.noise import noise_key
+from paceline.proto.control_pb2 import Model
+from paceline.proto.model.grammars import GrammarError
+from paceline.proto.wire_pb2 import Admission, Outcome
+from paceline.worker.sampling.constraints import Constraints, ConstraintState
+from paceline.worker.sampling.grammar import Grammar, Grammars
+from paceline.worker.sampling.penalties import Penalties, has_penalties
+from paceline.worker.sampling.rows import SampledRows, ScoredRows
+from paceline.worker.sampling.rule import PendingPicks, PickOrder, committed_rows
+
+NOT_FINITE = "the model's logits are not finite"
+NO_LEGAL_TOKEN = "no token is legal here: the grammar, min_tokens and the stop ids rule out all"
+
+
+def _describe(error: GrammarError) -> str:
+    return f"the grammar failed: {error}"
+
+
+class SlotPicks:
+    def __init__(self, model: Model, grammars: Grammars, admission: Admission) -> None:
+        parameters, self.error = admission.parameters, ""
+        self.options, self.prompt_length = parameters.options, parameters.prompt_length
+        self.constraints = Constraints(model, parameters, None)
+        self.penalties = None
+        if has_penalties(parameters.options):
+            prompt = admission.tokens[: parameters.prompt_length]
+            self.penalties = Penalties(model, parameters.options, prompt)
+        try:
+            if parameters.grammar:
+                self.constraints.grammar = Grammar(grammars.compiled(parameters.grammar))
+            for token in admission.tokens[parameters.prompt_length :]:
+                self.constraints.advance(token)
+                self.count(token)
+        except GrammarError as error:
+            self.error = _describe(error)
+
+    def count(self, token: int) -> None:
+        if self.penalties:
+            self.penalties.advance(token)
+
+
+@dataclass
+class VerifyRows:
+    """An order's rows, as far as they can matter."""
+
+    parameters: SlotPicks
+    order: PickOrder
+    first: int  # the row after the slot's tokens
+    states: list[ConstraintState] = field(default_factory=list)  # before each row's pick
+    error: str = ""  # of the last of those rows
+
+
+class Picker:
+    def __init__(self, backend: Backend, model: Model, grammars: Grammars) -> None:
+        self._backend, self._model, self._grammars = backend, model, grammars
+        self._slots: dict[int, SlotPicks] = {}
+
+    def admit(self, admission: Admission) -> None:
+        self._slots[admission.slot] = SlotPicks(self._model, self._grammars, admission)
+
+    def release(self, slot: int) -> None:
+        del self._slots[slot]
+
+    def has_grammar(self, slot: int) -> bool:
+        return self._slots[slot].constraints.grammar is not None
+
+    def forced_tokens(self, slot: int) -> Sequence[int]:
+        try:
+            return self._slots[slot].constraints.forced_tokens()
+        except GrammarError:  # the pick will report it
+            return ()
+
+    def count_legal(self, slot: int, drafts: Sequence[int]) -> int:
+        constraints, count = self._slots[slot].constraints, 0
+        start = constraints.state
+        while count < len(drafts) and _passes(constraints, drafts[count]):
+            count += 1
+        constraints.roll_back(start)
+        return count
+
+    def launch(self, logits: Tensor, orders: Sequence[PickOrder]) -> PendingPicks:
+        backend, sampled, scored = self._backend, SampledRows(), ScoredRows()
+        best = backend.argmax(logits)
+        # On a device that is still busy, skipping work is not worth waiting for.
+        early = backend.download([best])
+        known_best = early.get()[0].tolist() if early.ready() else None
+        verifies, row = [], 0
+        for order in orders:
+            verify = VerifyRows(self._slots[order.slot], order, row + len(order.scored))
+            options = verify.parameters.options
+            if order.scored:
+                scored.add(range(row, verify.first), options.prompt_logprobs, order.scored)
+            if order.picks:
+                _advance_rows(verify, known_best, sampled)
+            if options.HasField("logprobs"):
+                scored.add(range(verify.first, verify.first + len(verify.states)), options.logprobs)
+            verifies.append(verify)
+            row += order.rows
+        picks = sampled.pick(backend, logits, best)
+        results = [best, picks, *scored.score(backend, logits, picks)]
+        return _Pending(backend, verifies, results, scored)
+
+
+def _passes(constraints: Constraints, draft: int) -> bool:
+    """Advances over a draft, if it is legal and another token can follow it."""
+    with suppress(GrammarError):
+        if constraints.allows(draft):
+            constraints.advance(draft)
+            return not constraints.state.complete
+    return False
+
+
+def _advance_rows(verify: VerifyRows, known_best: list[int] | None, sampled: SampledRows) -> None:
+    """Leaves the constraints somewhere among the drafts."""
+    parameters, drafts = verify.parameters, verify.order.drafts
+    constraints, penalties, options = (
+        parameters.constraints,
+        parameters.penalties,
+        parameters.options,
+    )
+    for index in range(len(drafts) + 1):
+        row, state = verify.first + index, constraints.state
+        verify.states.append(state)
+        best = known_best[row] if known_best and options.temperature == 0 else -1
+        try:
+            settled = best >= 0 and (not penalties or penalties.spare(best))
+            settled = settled and constraints.allows(best)
+            mask = None if settled else constraints.mask()
+        except GrammarError as error:
+            verify.error = _describe(error)
+            return
+        if not settled and (options.temperature or penalties or mask is not None):
+            key = noise_key(options.seed, parameters.prompt_length + state.made)
+            sampled.add(row, options, key, penalties.edits() if penalties else None, mask)
+        if index == len(drafts) or (settled and best != drafts[index]):
+            return
+        if not _passes(constraints, drafts[index]):
+            return
+        penalties = penalties.with_draft(drafts[index]) if penalties else None
+
+
+class _Pending:
+    def __init__(
+        self,
+        backend: Backend,
+        verifies: list[VerifyRows],
+        results: list[Tensor],
+        scored: ScoredRows,
+    ) -> None:
+        self.tokens = results[1]
+        self._download = backend.download(results)
+        self._verifies, self._scored = verifies, scored
+
+    def ready(self) -> bool:
+        return self._download.ready()
+
+    def commit(self) -> list[Outcome]:
+        best, picks, *self._scores = self._download.get()
+        self._best, self._picks = best.tolist(), picks.tolist()
+        return [self._commit(verify) for verify in self._verifies]
+
+    def _commit(self, verify: VerifyRows) -> Outcome:
+        outcome, options, read = Outcome(), verify.parameters.options, self._scored.read
+        for row, token in enumerate(verify.order.scored, verify.first - len(verify.order.scored)):
+            if self._best[row] < 0:
+                return Outcome(error=NOT_FINITE)
+            outcome.prompt_logprobs.append(read(self._scores, row, token, options.prompt_logprobs))
+        if verify.states:
+            self._keep_tokens(verify, outcome)
+            outcome.dead_end = outcome.error not in ("", NOT_FINITE)
+        if options.HasField("logprobs"):
+            for row, token in enumerate(outcome.tokens, verify.first):
+                outcome.logprobs.append(read(self._scores, row, token, options.logprobs))
+        return outcome
+
+    def _keep_tokens(self, verify: VerifyRows, outcome: Outcome) -> None:
+        parameters, reached = verify.parameters, len(verify.states)
+        picks = self._picks[verify.first : verify.first + reached]
+        rows = committed_rows(verify.order.drafts[: reached - 1], picks)
+        *accepted, last = picks[:rows]
+        parameters.constraints.roll_back(verify.states[rows - 1])
+        outcome.tokens.extend(accepted)
+        outcome.error = parameters.error or (verify.error if rows == reached else "")
+        if last < 0 and not outcome.error:
+            outcome.error = (
+                NOT_FINITE if self._best[verify.first + rows - 1] < 0 else NO_LEGAL_TOKEN
+            )
+        if outcome.error:
+            return
+        outcome.tokens.append(last)
+        for token in outcome.tokens:
+            parameters.count(token)
+        try:
+            parameters.constraints.advance(last)
+        except GrammarError as error:
+            outcome.error = _describe(error)
+        outcome.complete = parameters.constraints.state.complete

@@ -1,0 +1,26 @@
+from pydantic import PositiveFloat
+
+from paceline.worker.spec.families.settings import MoeSettings
+from paceline.worker.spec.model import ModelConfig
+
+_BLOCK = "block_sparse_moe"
+
+
+class GraniteMoe(MoeSettings):
+    attention_multiplier: PositiveFloat = 1.0
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_scaling: PositiveFloat = 1.0
+
+    def describe(self) -> ModelConfig:
+        experts = self.experts(
+            routers=(f"{_BLOCK}.router.layer.weight",),
+            stacked=(f"{_BLOCK}.input_linear.weight", f"{_BLOCK}.output_linear.weight"),
+        )
+        return self.decoder(
+            experts,
+            attention_scale=self.attention_multiplier,
+            embedding_scale=self.embedding_multiplier,
+            residual_scale=self.residual_multiplier,
+            logit_scale=1 / self.logits_scaling,
+        )

@@ -1,0 +1,107 @@
+"""Rank 0's side of a model drafter: asks each sequence's home, and knows how far each has read."""
+
+from collections.abc import Sequence
+
+from paceline.kernels.interface.sizes import BLOCK_ROWS
+from paceline.proto.control_pb2 import DRAFTER_KIND_DFLASH, DRAFTER_KIND_MTP, Launch
+from paceline.proto.protocol.encoding import MAX_WIDTH
+from paceline.proto.wire_pb2 import Admission, Draft, Drafts, DraftSpan, Plan
+from paceline.worker.parallel.channel import Channel
+from paceline.worker.runtime.executor import Executor
+from paceline.worker.spec.drafters import DrafterConfig
+from paceline.worker.speculation.drafters.drafter import DraftOrder, Proposal
+
+
+class RemoteDrafter:
+    def __init__(
+        self, launch: Launch, config: DrafterConfig, executor: Executor, workers: Sequence[Channel]
+    ) -> None:
+        self._config, self._executor, self._workers = config, executor, workers
+        self.most_drafts = (
+            config.dflash.block_size - 1 if config.dflash else launch.limits.max_drafts
+        )
+        self.one_pass = launch.drafter.kind == DRAFTER_KIND_DFLASH
+        self.caught_up = False  # the latest call had more than its usual work
+        self._first_row = int(launch.drafter.kind == DRAFTER_KIND_MTP)
+        self._most_rows = launch.limits.max_num_batched_tokens
+        self._admissions: dict[int, Admission] = {}
+        self._read: dict[int, int] = {}  # rows of each slot that the drafter has cached
+        self._filled: set[tuple[int, int]] = set()  # (home, block) that it has cached whole
+        self._plan = Plan()
+
+    def begin(self, plan: Plan) -> None:
+        """Sees every plan, whether or not anything is drafted."""
+        self._plan = plan
+        for slot in plan.releases:
+            del self._admissions[slot]
+            self._read.pop(slot, None)
+        self._admissions |= {each.slot: each for each in plan.admissions}
+        for change in (work.blocks for work in plan.work if work.HasField("blocks")):
+            admission = self._admissions[change.slot]
+            cached = max(admission.cached_rows // BLOCK_ROWS - change.first, 0)
+            self._filled -= {(admission.home, block) for block in change.ids[cached:]}
+
+    def room(self, order: DraftOrder) -> int:
+        """Past the drafter's context there is none."""
+        left = self._config.model.context - len(order.tokens)
+        if self.one_pass and left < self.most_drafts:
+            return 0
+        return max(min(order.limit, self.most_drafts, left), 0)
+
+    def propose(self, orders: Sequence[DraftOrder]) -> list[Proposal]:
+        changes = [work.blocks for work in self._plan.work if work.HasField("blocks")]
+        own = Draft(releases=self._plan.releases, blocks=changes)
+        self._executor.update_tables(own)
+        asked: dict[int, Draft] = {}
+        # Other sequences wait while it catches up, so beside them it reads a little at a time.
+        others = len(self._plan.work) > 1
+        rows = min(self._most_rows, MAX_WIDTH * len(orders)) if others else self._most_rows
+        rows_left = [rows] * (1 + len(self._workers))
+        for order in orders:
+            home = self._admissions[order.slot].home
+            if span := self._span(order, rows_left[home]):
+                rows_left[home] -= len(span.tokens)
+                asked.setdefault(home, Draft(releases=own.releases, blocks=changes)).spans.append(
+                    span
+                )
+        for home in filter(None, asked):
+            self._workers[home - 1].send(asked[home])
+        tokens, self.caught_up = {}, False
+        for home, draft in sorted(asked.items()):
+            made = self._workers[home - 1].receive(Drafts) if home else self._executor.draft(draft)
+            # A drafter that failed gives nothing, and is sent the same rows again.
+            for span, each in zip(draft.spans, made.drafts, strict=False):
+                tokens[span.slot] = list(each.ids)
+                self._note_read(span, home)
+        return [Proposal(tokens.get(order.slot, ())) for order in orders]
+
+    def _span(self, order: DraftOrder, most_rows: int) -> DraftSpan | None:
+        """One that has far to catch up does so over several steps, and drafts in the last."""
+        start = len(order.tokens) - 1 if self.one_pass else self._rows_read(order.slot)
+        tokens = order.tokens[start : start + most_rows]
+        if not tokens:
+            return None
+        options = self._admissions[order.slot].parameters.options
+        shape = {
+            name: getattr(options, name) for name in ("temperature", "top_p", "min_p", "top_k")
+        }
+        count = order.limit if start + len(tokens) == len(order.tokens) else 0
+        return DraftSpan(
+            slot=order.slot, position=start, tokens=tokens, count=count, seed=options.seed, **shape
+        )
+
+    def _rows_read(self, slot: int) -> int:
+        if slot not in self._read:
+            admission, table, blocks = self._admissions[slot], self._executor.tables[slot], 0
+            # A recurrent drafter has no snapshots, so it reads everything.
+            cached = 0 if self._config.model.recurrent else admission.cached_rows // BLOCK_ROWS
+            while blocks < cached and (admission.home, table[blocks]) in self._filled:
+                blocks += 1
+            self._read[slot] = max(blocks * BLOCK_ROWS, self._first_row)
+        return self._read[slot]
+
+    def _note_read(self, span: DraftSpan, home: int) -> None:
+        end = self._read[span.slot] = span.position + len(span.tokens)
+        table = self._executor.tables[span.slot]
+        self._filled |= {(home, b) for b in table[span.position // BLOCK_ROWS : end // BLOCK_ROWS]}
+        self.caught_up |= len(span.tokens) > BLOCK_ROWS
