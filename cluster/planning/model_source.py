@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
-from paceline.proto.control_pb2 import Markers, Model
+from paceline.proto.control_pb2 import Model
 from paceline.proto.model.files import DESCRIPTION_FILES, read_json, special_token_texts
 from paceline.proto.system.errors import StartupError
+from paceline.router.formats.registry import choose_format
+from paceline.router.formats.template import ChatTemplate
+from paceline.router.formats.tokenizer import read_added_tokens
 from paceline.worker.spec.shards import INDEX, shard_names
 
 
@@ -33,15 +36,16 @@ def _download(model: str, files: list[str], revision: str | None = None) -> Path
 
 
 def describe_model(name: str, folder: Path, vocab_size: int) -> Model:
-    tokens = read_json(folder / "tokenizer.json", optional=True).get("added_tokens", [])
-    added = {token["content"]: token["id"] for token in tokens if token["id"] < vocab_size}
-    eos_ids = _eos_ids(folder, added, vocab_size)
-    model = Model(name=name, folder=str(folder), vocab_size=vocab_size, eos_ids=eos_ids)
-    if "<think>" in added and "</think>" in added:
-        model.thinking.CopyFrom(Markers(open=added["<think>"], close=added["</think>"]))
-    if (opener := added.get("<tool_call>", added.get("<|tool_call|>"))) is not None:
-        model.tool_call.CopyFrom(Markers(open=opener, close=added.get("</tool_call>")))
-    return model
+    added = read_added_tokens(folder, vocab_size)
+    chat_format = choose_format(added, ChatTemplate(folder).source)
+    return Model(
+        name=name,
+        folder=str(folder),
+        vocab_size=vocab_size,
+        eos_ids=_eos_ids(folder, added, vocab_size),
+        thinking=chat_format.thinking,
+        tool_call=chat_format.tool_call,
+    )
 
 
 def _eos_ids(folder: Path, added: dict[str, int], vocab_size: int) -> list[int]:

@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Sequence
 
 from paceline.proto.control_pb2 import Speech
+from paceline.proto.wire_pb2 import PickParameters
 
 SAMPLE_RATE = 24_000
 
@@ -23,6 +24,11 @@ def unpack(tokens: Sequence[int], codebooks: int) -> Sequence[int]:
     if codebooks <= 1:
         return tokens
     return array("I", b"".join(token.to_bytes(4 * codebooks) for token in tokens)).tolist()
+
+
+def admission_ids(history: Sequence[int], parameters: PickParameters) -> Sequence[int]:
+    """A history as an Admission with these parameters holds it."""
+    return unpack(history, parameters.codebooks)
 
 
 class SpeechIds:

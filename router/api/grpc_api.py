@@ -10,6 +10,18 @@ from paceline.proto.inference_pb2 import (
 )
 from paceline.router.api.grpc_status import Context, as_call
 from paceline.router.engine.engine import Engine
+from paceline.router.output.generation import Generation
+from paceline.router.output.reply import Delta
+
+
+def _response(generation: Generation, deltas: list[Delta], *, first: bool) -> GenerateResponse:
+    response = GenerateResponse(choices=[delta.flattened() for delta in deltas])
+    if first:
+        response.seed = generation.request.options.seed
+        response.prompt_logprobs.extend(generation.replies[0].prompt_logprobs)
+    if generation.ended and not generation.error:
+        response.usage.CopyFrom(generation.usage())
+    return response
 
 
 class Inference(inference_pb2_grpc.InferenceServicer):
@@ -18,14 +30,16 @@ class Inference(inference_pb2_grpc.InferenceServicer):
 
     async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
         async with as_call(context) as name, self._engine.serve(name, request) as (generation,):
-            return await generation.whole()
+            return _response(generation, await generation.whole(), first=True)
 
     async def GenerateStream(  # type: ignore[override]
         self, request: GenerateRequest, context: Context
     ) -> None:
         async with as_call(context) as name, self._engine.serve(name, request) as (generation,):
-            async for piece in generation.pieces():
-                await context.write(piece)
+            first = True
+            async for deltas in generation.pieces():
+                await context.write(_response(generation, deltas, first=first))
+                first = False
 
     async def Speak(self, request: SpeakRequest, context: Context) -> None:  # type: ignore[override]
         async with as_call(context) as name, self._engine.serve(name, request) as (generation,):

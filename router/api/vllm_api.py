@@ -53,11 +53,11 @@ class VllmEngine:
         unfinished, heard = set(range(len(generation.sequences))), set()
         try:
             if not stream:
-                for choice in (await generation.whole()).choices:
+                for choice, _ in await generation.whole():
                     await context.write(complete(generation, choice, streamed=False))
                 return
-            async for piece in generation.pieces():
-                for choice in piece.choices:
+            async for deltas in generation.pieces():
+                for choice, _ in deltas:
                     await context.write(chunk(generation, choice, choice.index not in heard))
                     heard.add(choice.index)
                     if choice.finish_reason:
@@ -110,7 +110,10 @@ class VllmEngine:
     async def GetLoads(self, request: Any, context: Context) -> vllm.GetLoadsResponse:
         scheduler, limits = self._engine.scheduler, self._engine.limits
         running, waiting = len(scheduler.running), len(scheduler.waiting)
-        usage, tokens = scheduler.leases.usage, limits.ranks * limits.kv_blocks * limits.block_rows
+        usage, tokens = (
+            scheduler.allocator.usage,
+            limits.ranks * limits.kv_blocks * limits.block_rows,
+        )
         load = vllm.SchedulerLoad(
             num_running_reqs=running,
             num_waiting_reqs=waiting,

@@ -55,7 +55,7 @@ def _logprobs(generation: Generation, choice: Choice, with_prompt: bool) -> dict
             top_logprobs=_tops(choice.logprobs),
         )
     if with_prompt and generation.request.options.HasField("prompt_logprobs"):
-        entries = generation.sequences[0].reply.prompt_logprobs
+        entries = generation.replies[0].prompt_logprobs
         fields["input_logprobs"] = vllm.InputLogProbs(
             token_logprobs=[{}, *({"value": each.logprob} for each in entries)],
             token_ids=generation.request.prompt,
@@ -89,7 +89,7 @@ def complete(generation: Generation, choice: Choice, streamed: bool) -> vllm.Gen
     message = vllm.GenerateComplete(
         output_ids=sequence.tokens[len(generation.request.prompt) :],
         finish_reason=_FINISH_REASONS.get(choice.finish_reason, "abort"),
-        completion_tokens=sequence.reply.length,
+        completion_tokens=sequence.generated,
         spec_draft_tokens=sequence.drafted,
         spec_accepted_tokens=sum(sequence.accepted.elements()),
         **_counts(generation, choice.index),

@@ -7,27 +7,53 @@ at once, as ranks run plans in order and restore before they take.
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from paceline.proto.wire_pb2 import Work
+from paceline.router.cache.allocation import Allocation
+from paceline.router.cache.manager import CacheManager
 
-class Snapshots:
-    def __init__(self, count: int) -> None:
+# Templates end a prompt with a few tokens, such as <think>, that the next turn's will lack.
+_GENERATION_PROMPT = 6
+
+
+class SnapshotManager(CacheManager):
+    """Recurrent state cannot be cut back, so a prefix is reused only as far as a snapshot."""
+
+    def __init__(self, count: int, block_rows: int) -> None:
+        self._block_rows = block_rows
         self._free = list(range(count))
+        self._taking: dict[int, bytes] = {}
         self._cached: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
 
-    def deepest(self, keys: Sequence[bytes]) -> int:
-        """How many of these blocks a snapshot covers."""
+    def reusable(self, keys: Sequence[bytes]) -> int:
         return next((n for n in range(len(keys), 0, -1) if keys[n - 1] in self._cached), 0)
 
-    def use(self, key: bytes) -> int:
-        self._cached.move_to_end(key)
-        return self._cached[key]
+    def open(self, allocation: Allocation, shared_rows: int) -> None:
+        if allocation.rows:
+            key = self._key_at(allocation, allocation.rows)
+            self._cached.move_to_end(key)
+            allocation.restore = self._cached[key]
+        # Where it parts from an earlier prompt, and where the next turn can go on from.
+        last = (allocation.prefill_end - _GENERATION_PROMPT) // self._block_rows
+        allocation.cuts += shared_rows, last * self._block_rows
 
-    def reserve(self, key: bytes) -> int | None:
-        if key in self._cached or not (self._free or self._cached):
-            return None
-        return self._free.pop() if self._free else self._cached.popitem(last=False)[1]
+    def prepare(self, allocation: Allocation, work: Work) -> None:
+        if allocation.restore is not None:
+            work.restore, allocation.restore = allocation.restore, None
+        if work.prefill_rows and allocation.fewest in allocation.cuts:
+            key = self._key_at(allocation, allocation.fewest)
+            if key not in self._cached and (self._free or self._cached):
+                free = self._free
+                work.snapshot = free.pop() if free else self._cached.popitem(last=False)[1]
+                self._taking[work.snapshot] = key
 
-    def settle(self, snapshot: int, key: bytes, *, taken: bool) -> None:
-        if taken and key not in self._cached:
-            self._cached[key] = snapshot
+    def settle(self, work: Work, *, ran: bool) -> None:
+        if not work.HasField("snapshot"):
+            return
+        key = self._taking.pop(work.snapshot)
+        if ran and key not in self._cached:
+            self._cached[key] = work.snapshot
         else:
-            self._free.append(snapshot)
+            self._free.append(work.snapshot)
+
+    def _key_at(self, allocation: Allocation, rows: int) -> bytes:
+        return allocation.keys.first(rows // self._block_rows, self._block_rows)[-1]

@@ -1,9 +1,11 @@
+"""A request as the scheduler and the ranks know it: tokens, and how to pick more."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.proto.wire_pb2 import PickParameters
-from paceline.router.formats.offer import Offer
 
 
 def token_bytes(top_logprobs: int | None) -> int:
@@ -17,23 +19,17 @@ class Request:
 
     prompt: Sequence[int]
     parameters: PickParameters
-    stop_ids: frozenset[int] = frozenset()
-    is_chat: bool = False
-    offer: Offer | None = None
     choice: int = 0
 
     @property
     def options(self) -> GenerateRequest:
         return self.parameters.options
 
-    @property
-    def codebooks(self) -> int:
-        return self.parameters.codebooks
+    def choices(self) -> list[Self]:
+        """They differ in their seeds alone, and only the first scores the prompt."""
+        return [self, *map(self._later_choice, range(1, self.options.n))]
 
-    def for_choice(self, index: int) -> "Request":
-        """Choices differ in their seeds alone, and only the first scores the prompt."""
-        if index == 0:
-            return self
+    def _later_choice(self, index: int) -> Self:
         parameters = PickParameters()
         parameters.CopyFrom(self.parameters)
         parameters.options.seed = (self.options.seed + index + 2**63) % 2**64 - 2**63

@@ -7,11 +7,10 @@ It outlives the ranks: while they restart, its sequences wait.
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from itertools import islice
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from paceline.proto.control_pb2 import Launch
 from paceline.proto.inference_pb2 import GenerateRequest, RankInfo, ServerInfoResponse, SpeakRequest
@@ -23,22 +22,22 @@ from paceline.router.core.errors import (
     Overloaded,
     RequestError,
 )
-from paceline.router.core.request import Request
+from paceline.router.core.off_loop import OffLoop
 from paceline.router.engine.lane import Lane
 from paceline.router.engine.metrics import Metrics
 from paceline.router.engine.request_log import log_request
 from paceline.router.engine.state import State
 from paceline.router.input.grammar_gate import GrammarGate
 from paceline.router.input.sampling import MAX_CHOICES
+from paceline.router.input.text_request import TextRequest
 from paceline.router.input.validation import Validator
 from paceline.router.output.generation import Generation
+from paceline.router.output.text_reply import TextReply
+from paceline.router.scheduling.policy import ArrivalOrder
 from paceline.router.scheduling.scheduler import Scheduler
 from paceline.router.scheduling.sequence import Sequence
 from paceline.router.speech.speaker import Speaker
 
-T = TypeVar("T")
-
-_HELPER_THREADS = 4
 _READERS_AT_A_TIME = 2
 _MOST_CRASHES = 3  # a sequence that was running in so many may well be their cause
 
@@ -49,6 +48,7 @@ class Engine:
         self.validator = Validator(launch.model, launch.limits)
         self.scheduler = Scheduler(
             launch.limits,
+            ArrivalOrder(),
             prefix_cache=launch.router.prefix_cache,
             run_ahead=launch.router.run_ahead,
             pace_prefill=launch.router.pace_prefill,
@@ -57,8 +57,7 @@ class Engine:
         self.metrics = Metrics(launch.model.name, launch.limits, self.scheduler, self.state)
         speaks = launch.model.HasField("speech")
         self._speaker = Speaker(launch, self.validator) if speaks else None
-        self._helpers = ThreadPoolExecutor(_HELPER_THREADS, "helper")
-        self._bulk = ThreadPoolExecutor(1, "bulk")
+        self.off_loop = OffLoop()
         self._grammars = GrammarGate(launch)
         self._wakeup = asyncio.Event()
         self._generations: dict[Sequence, Generation] = {}
@@ -98,7 +97,7 @@ class Engine:
         try:
             self._ranks = list((await lane.wait_for_ranks()).ranks)
             self.limits.kv_blocks = self._ranks[0].kv_cache_tokens // self.limits.block_rows
-            self.scheduler.leases.empty_pools(self.limits.kv_blocks)
+            self.scheduler.allocator.empty_caches()
             self._grammars.connect(launch)
             self.state.set_warm(True)
             await on_warm()
@@ -130,10 +129,6 @@ class Engine:
         for generation in cut:
             self.fail(generation, NotReady("the server shut down first (--drain-timeout)"))
         return len(cut)
-
-    async def off_loop(self, work: Callable[[], T], *, bulky: bool = False) -> T:
-        """For work whose time depends on a client's input. No admission waits for bulky work."""
-        return await asyncio.wrap_future((self._bulk if bulky else self._helpers).submit(work))
 
     @asynccontextmanager
     async def serve(
@@ -196,18 +191,17 @@ class Engine:
             raise Overloaded(f"{most} requests are waiting already (--max-waiting); retry later")
 
     async def _accept(self, raw: GenerateRequest | SpeakRequest) -> Generation:
-        def prepare(request: Request) -> Generation:
-            most = self.limits.max_unread_bytes
-            return Generation(request, self.model, self.validator.tokenizer, most)
-
         if isinstance(raw, SpeakRequest):
-            prompts = self.speaker.prompts
-            options = await self.off_loop(lambda: prompts.check(raw))
-            frames = await self.speaker.frames_of(raw.voice, raw.cache_salt)
-            return await self.off_loop(lambda: prepare(prompts.request(raw, options, frames)))
-        generation = await self.off_loop(lambda: prepare(self.validator.validate(raw)))
-        if grammar := generation.request.parameters.grammar:
-            field = "tools" if generation.request.offer else raw.WhichOneof("structured_output")
+            return await self.speaker.accept(raw, self.off_loop)
+
+        def prepare() -> tuple[TextRequest, Generation]:
+            request = self.validator.validate(raw)
+            replies = (TextReply(each, self.validator.tokenizer) for each in request.choices())
+            return request, Generation(replies, self.limits.max_unread_bytes)
+
+        request, generation = await self.off_loop(prepare)
+        if grammar := request.parameters.grammar:
+            field = "tools" if request.tools else raw.WhichOneof("structured_output")
             grammar = await self._grammars.let_in(str(field), grammar)
             for sequence in generation.sequences:
                 sequence.request.parameters.grammar = grammar
@@ -220,11 +214,13 @@ class Engine:
         self._wakeup.set()
 
     def _settled(self, result: Result, changed: dict[Sequence, int]) -> None:
-        self.metrics.observe_step(result, changed)
+        self.metrics.observe_step(result)
+        for sequence, tokens in changed.items():
+            self.metrics.observe_tokens(self._generations[sequence], sequence, tokens)
         for sequence, tokens in changed.items():
             if (generation := self._generations.get(sequence)) is None:
                 continue  # another of its choices has just failed
-            generation.note(sequence, tokens)
+            generation.note(sequence.request.choice, tokens)
             if generation.error:
                 self._stop(generation)
             elif generation.held:

@@ -26,8 +26,9 @@ from paceline.router.core import errors
 from paceline.router.engine import metric_table
 from paceline.router.engine.state import State
 from paceline.router.output.generation import Generation
+from paceline.router.output.reply import Reply
 from paceline.router.scheduling.scheduler import Scheduler
-from paceline.router.scheduling.sequence import Sequence
+from paceline.router.scheduling.sequence import Sequence, Times
 
 _REFUSALS = {errors.Overloaded: "overloaded", errors.NotReady: "not_ready"}
 
@@ -59,24 +60,25 @@ class Metrics(Collector):
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def observe_step(self, result: Result, changed: dict[Sequence, int]) -> None:
+    def observe_step(self, result: Result) -> None:
         self._steps["true" if result.fed else "false"] += 1
         for phase in self._phases:
             self._phases[phase] += getattr(result.timings, phase)
         for rank, choices in enumerate(result.expert_choices):
             self._expert_choices[rank] += choices
         self._observe(iteration_tokens_total=sum(each.committed_rows for each in result.outcomes))
-        now, gaps = time.monotonic(), self._histograms["inter_token_latency_seconds"]
-        for sequence, tokens in changed.items():
-            times = sequence.times
-            if tokens and times.first_token:
-                gaps.observe(now - times.last_token)
-            elif tokens:
-                times.first_token = now
-                self._observe(time_to_first_token_seconds=now - times.arrived)
-            times.last_token = now
-            if sequence.reply.finish_reason and not sequence.request.codebooks:
-                self._observe_finish(sequence)
+
+    def observe_tokens(self, generation: Generation, sequence: Sequence, tokens: int) -> None:
+        now, times = time.monotonic(), sequence.times
+        if tokens and times.first_token:
+            self._histograms["inter_token_latency_seconds"].observe(now - times.last_token)
+        elif tokens:
+            times.first_token = now
+            self._observe(time_to_first_token_seconds=now - times.arrived)
+        times.last_token = now
+        reply = generation.replies[sequence.request.choice]
+        if reply.finish_reason and not reply.needs_audio:
+            self._observe_finish(reply, sequence.times)
 
     def observe_refusal(self, error: errors.RequestError) -> None:
         self._refusals[_REFUSALS.get(type(error), "invalid")] += 1
@@ -84,14 +86,13 @@ class Metrics(Collector):
     def observe_end(self, generation: Generation) -> None:
         """Counts the sequences that did not finish, and speech, which finishes with its audio."""
         failed = generation.error and not isinstance(generation.error, errors.Aborted)
-        for sequence in generation.sequences:
-            if generation.owes_audio or not sequence.reply.finish_reason:
+        for sequence, reply in zip(generation.sequences, generation.replies, strict=True):
+            if generation.owes_audio or not reply.finish_reason:
                 self._endings["error" if failed else "abort"] += 1
-            elif sequence.request.codebooks:
-                self._observe_finish(sequence)
+            elif reply.needs_audio:
+                self._observe_finish(reply, sequence.times)
 
-    def _observe_finish(self, sequence: Sequence) -> None:
-        times, reply = sequence.times, sequence.reply
+    def _observe_finish(self, reply: Reply, times: Times) -> None:
         self._endings["length" if reply.finish_reason == FINISH_REASON_LENGTH else "stop"] += 1
         decode = times.last_token - times.first_token
         self._observe(
@@ -100,7 +101,7 @@ class Metrics(Collector):
             request_prefill_time_seconds=times.first_token - times.admitted,
             request_decode_time_seconds=decode,
             request_inference_time_seconds=times.last_token - times.admitted,
-            request_prompt_tokens=len(sequence.request.prompt),
+            request_prompt_tokens=len(reply.request.prompt),
             request_generation_tokens=reply.length,
         )
         if reply.length > 1:
@@ -133,13 +134,13 @@ class Metrics(Collector):
     def _read(self) -> dict[str, Any]:
         """A number, or numbers by their labels' values."""
         scheduler, limits, state = self._scheduler, self._limits, self._state
-        totals, pools = scheduler.totals, scheduler.leases.pools
+        totals, pools = scheduler.totals, scheduler.allocator.pools
         drafts = Counter({width - 1: count for width, count in totals.widths.items()})
         drafted, accepted = (_by_position(each, limits) for each in (drafts, totals.accepted))
         return {
             "vllm:num_requests_running": len(scheduler.running),
             "vllm:num_requests_waiting": len(scheduler.waiting),
-            "vllm:kv_cache_usage_perc": scheduler.leases.usage,
+            "vllm:kv_cache_usage_perc": scheduler.allocator.usage,
             "vllm:cache_config_info": {f"{limits.block_rows} {limits.ranks * limits.kv_blocks}": 1},
             "paceline:ready": state.warm,
             "paceline:draining": state.draining,

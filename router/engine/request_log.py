@@ -29,7 +29,7 @@ def log_request(
         "request_id": identifier,
         "outcome": outcome,
         "prompt_tokens": sum(len(each.request.prompt) for each in generations),
-        "completion_tokens": sum(s.reply.length for each in generations for s in each.sequences),
+        "completion_tokens": sum(reply.length for each in generations for reply in each.replies),
         "seconds": round(seconds, 3),
     }
     logger.info("request ended", extra=fields)

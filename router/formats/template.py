@@ -44,6 +44,8 @@ def _read_source(folder: Path) -> str | None:
 
 
 class ChatTemplate:
+    """The model's own program from messages to a prompt's text."""
+
     def __init__(self, folder: Path) -> None:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]

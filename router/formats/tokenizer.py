@@ -7,6 +7,7 @@ from pathlib import Path
 
 import tokenizers
 
+from paceline.proto.model.files import read_json
 from paceline.proto.system.errors import StartupError
 
 # A Unicode noncharacter, reserved for just such internal use. See `escape`.
@@ -16,6 +17,12 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
+
+
+def read_added_tokens(folder: Path, vocab_size: int) -> dict[str, int]:
+    """Ids by spelling, of those that the model can write."""
+    tokens = read_json(folder / "tokenizer.json", optional=True).get("added_tokens", [])
+    return {token["content"]: token["id"] for token in tokens if token["id"] < vocab_size}
 
 
 def _load(folder: Path) -> tokenizers.Tokenizer:
@@ -43,6 +50,8 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str, *, add_bos: bool = False
 
 
 class Tokenizer:
+    """Text to ids and back. An `optional` one that is absent has a token for each byte."""
+
     def __init__(self, folder: Path, *, optional: bool = False) -> None:
         absent = optional and not (folder / "tokenizer.json").exists()
         self._inner = _bytes_only() if absent else _load(folder)

@@ -1,6 +1,5 @@
 """From a chat's messages, tools and template arguments to its prompt's tokens."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,10 @@ from paceline.proto.control_pb2 import Model
 from paceline.proto.inference_pb2 import Chat, ChatMessage, ToolCall
 from paceline.router.core.errors import InvalidRequest, check_count
 from paceline.router.core.json_input import parse_json, parse_object
-from paceline.router.formats.offer import CallFormat, Offer, call_format, read_offer
+from paceline.router.formats.registry import choose_format
 from paceline.router.formats.template import ChatTemplate
-from paceline.router.formats.tokenizer import Tokenizer
+from paceline.router.formats.tokenizer import Tokenizer, read_added_tokens
+from paceline.router.formats.tool_set import ToolSet, read_tools
 
 MAX_MESSAGES = 4096
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -20,22 +20,23 @@ _RESERVED = ("messages", "tools", "chat_template", "raise_exception", "strftime_
 
 class ChatPrompts:
     def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
-        self.template = ChatTemplate(Path(model.folder))
-        self._model, self._tokenizer = model, tokenizer
-        self._format = call_format(model, self.template.source)
+        folder, self._tokenizer = Path(model.folder), tokenizer
+        self.template = ChatTemplate(folder)
+        added = read_added_tokens(folder, model.vocab_size)
+        self.format = choose_format(added, self.template.source)
 
-    def render(self, chat: Chat) -> tuple[str, Offer | None]:
+    def render(self, chat: Chat) -> tuple[str, ToolSet | None]:
         """The text is for `Tokenizer.encode_rendered`."""
         if not chat.messages:
             raise InvalidRequest("the prompt is empty: chat has no messages", "messages")
         check_count("messages", chat.messages, MAX_MESSAGES)
-        offer = read_offer(chat, self._format)
+        tools = read_tools(chat, self.format.takes_tools)
         arguments = parse_object("chat_template_kwargs", chat.template_kwargs or "{}")
         for name in arguments:
             if name in _RESERVED or name.endswith("_token"):
                 raise InvalidRequest(f"chat_template_kwargs cannot set {name:.40}")
-        arguments = self._escape({**arguments, "tools": offer.described if offer else None})
-        return self.template.render(list(map(self._message, chat.messages)), arguments), offer
+        arguments = self._escape({**arguments, "tools": tools.described if tools else None})
+        return self.template.render(list(map(self._message, chat.messages)), arguments), tools
 
     def _message(self, raw: ChatMessage) -> dict[str, Any]:
         if raw.role not in ROLES:
@@ -52,14 +53,7 @@ class ChatPrompts:
             "content": raw.content,
         }
         escaped: dict[str, Any] = self._escape(message | {k: v for k, v in optional.items() if v})
-        if raw.tool_calls and "tool_calls" not in self.template.source:
-            if self._format is not CallFormat.LIST:
-                raise InvalidRequest("this model's template cannot show tool_calls", "tool_calls")
-            # Granite's template expects earlier calls in the content, as the model wrote them.
-            calls = [each["function"] for each in escaped.pop("tool_calls")]
-            marker = self._tokenizer.spelling(self._model.tool_call.open)
-            escaped["content"] += marker + json.dumps(calls, ensure_ascii=False)
-        return escaped
+        return self.format.show_calls(escaped) if raw.tool_calls else escaped
 
     def _escape(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -2,23 +2,20 @@
 
 import json
 import secrets
-from collections.abc import Sequence, Set
 
 from llguidance import LLMatcher, grammar_from
 
 from paceline.proto.control_pb2 import Model
 from paceline.proto.inference_pb2 import GenerateRequest
-from paceline.proto.wire_pb2 import THINKING_AHEAD, THINKING_CLOSED, THINKING_OPEN, Thinking
 from paceline.router.core.errors import InvalidRequest
 from paceline.router.core.json_input import parse_object
+from paceline.router.formats.call_syntax import JSON_STYLE
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_BIASES = 1024
 MAX_GRAMMAR_CHARACTERS = 1 << 17
 MAX_SALT_CHARACTERS = 256
-# Models expect to indent, and write nonsense if they may not; but with no bound they pad for ever.
-JSON_STYLE = {"whitespace_flexible": True, "whitespace_pattern": r"[\x20\x0A\x09]{1,32}"}
 _GREEDY_TEMPERATURE = 1e-5
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "repetition_penalty": 1.0, "n": 1}
 # Within these, no edit can take a finite logit to infinity. 0.0099 admits 0.01 as a float.
@@ -68,20 +65,6 @@ def normalise_options(raw: GenerateRequest, model: Model) -> GenerateRequest:
     if options.temperature <= _GREEDY_TEMPERATURE or options.top_k == 1:
         options.temperature = 0
     return options
-
-
-def thinking_after(
-    prompt: Sequence[int], model: Model, special_ids: Set[int]
-) -> Thinking.ValueType:
-    """Only the last turn counts, and any special token starts one."""
-    if not model.HasField("thinking"):
-        return THINKING_CLOSED
-    for token in reversed(prompt):
-        if token in (model.thinking.open, model.thinking.close):
-            return THINKING_OPEN if token == model.thinking.open else THINKING_CLOSED
-        if token in special_ids:
-            break
-    return THINKING_AHEAD
 
 
 def grammar_source(raw: GenerateRequest) -> str:

@@ -8,18 +8,17 @@ from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.proto.wire_pb2 import PickParameters
 from paceline.router.core.errors import InvalidRequest, check_count
 from paceline.router.core.json_input import parse_object
-from paceline.router.core.request import Request, token_bytes
-from paceline.router.formats.call_grammar import call_grammar
-from paceline.router.formats.offer import Offer
+from paceline.router.core.request import token_bytes
 from paceline.router.formats.tokenizer import Tokenizer
+from paceline.router.formats.tool_set import ToolSet
 from paceline.router.input.chat_prompt import ChatPrompts
 from paceline.router.input.sampling import (
     MAX_BIASES,
     MAX_GRAMMAR_CHARACTERS,
     grammar_source,
     normalise_options,
-    thinking_after,
 )
+from paceline.router.input.text_request import TextRequest
 
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
@@ -27,6 +26,8 @@ MAX_STOP_IDS = 256
 
 
 class Validator:
+    """Turns what a client asked for into a request that can run, or refuses it by name."""
+
     def __init__(self, model: Model, limits: Limits) -> None:
         self.tokenizer = Tokenizer(Path(model.folder), optional=model.dummy)
         self.chats = ChatPrompts(model, self.tokenizer)
@@ -42,7 +43,7 @@ class Validator:
             return f"the KV pool holds {self.max_length} (--kv-cache-tokens)"
         return f"the context holds {self.max_length} (--max-model-len)"
 
-    def validate(self, raw: GenerateRequest) -> Request:
+    def validate(self, raw: GenerateRequest) -> TextRequest:
         """May take long on a long prompt, so it is called off the event loop."""
         if self._model.HasField("speech"):
             raise InvalidRequest("this model only speaks; use Speak or /v1/audio/speech")
@@ -54,8 +55,8 @@ class Validator:
         check_count("logit_bias", raw.logit_bias, MAX_BIASES)
         self.check_ids("logit_bias", raw.logit_bias)
         options = normalise_options(raw, self._model)
-        prompt, offer = self._prompt(raw)
-        options.require_tool_call |= bool(offer and offer.required)
+        prompt, tools = self._prompt(raw)
+        options.require_tool_call |= bool(tools and tools.required)
         options.max_tokens = self.fit_reply(raw, len(prompt))
         if raw.min_tokens > options.max_tokens:
             raise InvalidRequest(
@@ -71,35 +72,42 @@ class Validator:
         if raw.max_drafts > most_drafts or not raw.HasField("max_drafts"):
             options.max_drafts = most_drafts
         parameters = PickParameters(
-            options=options, prompt_length=len(prompt), grammar=self._grammar(raw, offer)
+            options=options, prompt_length=len(prompt), grammar=self._grammar(raw, tools)
         )
+        chat_format = self.chats.format
         if not (parameters.grammar and raw.grammar_from_first_token):
-            parameters.thinking = thinking_after(prompt, self._model, self.tokenizer.special_ids)
+            parameters.thinking = chat_format.thinking_after(prompt, self.tokenizer.special_ids)
         stop_ids = frozenset(
             [*raw.stop_token_ids, *(() if raw.ignore_eos else self._model.eos_ids)]
         )
-        return Request(prompt, parameters, stop_ids, raw.HasField("chat"), offer)
+        return TextRequest(
+            prompt,
+            parameters,
+            stop_ids=stop_ids,
+            chat_format=chat_format if raw.HasField("chat") else None,
+            tools=tools,
+        )
 
-    def _grammar(self, raw: GenerateRequest, offer: Offer | None) -> str:
+    def _grammar(self, raw: GenerateRequest, tools: ToolSet | None) -> str:
         own = grammar_source(raw)
-        if offer is None or not (offer.required or own):
+        if tools is None or not (tools.required or own):
             return own
         answer = None
-        if not offer.required:
+        if not tools.required:
             if not (raw.json_schema or raw.json_object):
                 raise InvalidRequest("with tools, the structured output must be JSON", "tools")
             answer = parse_object("json_schema", raw.json_schema or '{"type": "object"}')
-        grammar = call_grammar(offer, self._model.tool_call, answer)
+        grammar = self.chats.format.call_grammar(tools, answer)
         if len(grammar) > 2 * MAX_GRAMMAR_CHARACTERS:
             raise InvalidRequest(
                 f"tools make a grammar of over {2 * MAX_GRAMMAR_CHARACTERS} characters"
             )
         return grammar
 
-    def _prompt(self, raw: GenerateRequest) -> tuple[list[int], Offer | None]:
-        offer = None
+    def _prompt(self, raw: GenerateRequest) -> tuple[list[int], ToolSet | None]:
+        tools = None
         if raw.HasField("chat"):
-            text, offer = self.chats.render(raw.chat)
+            text, tools = self.chats.render(raw.chat)
             self.check_characters(len(text))
             prompt = self.tokenizer.encode_rendered(text)
         elif raw.text:
@@ -110,7 +118,7 @@ class Validator:
         if not prompt:
             raise InvalidRequest("the prompt is empty; give text, chat or token_ids")
         self.check_ids("the prompt", prompt)
-        return prompt, offer
+        return prompt, tools
 
     def check_characters(self, characters: int) -> None:
         """Refuses a hopeless prompt without spending time on tokenising it."""

@@ -1,43 +1,35 @@
-"""One request's sequences, one for each choice, and the responses that their news makes.
+"""One request's sequences, one for each choice, and the news that its client has yet to read.
 
 Invariant: what the client has not read is bounded. Past the limit the request alone fails.
 """
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
-from paceline.proto.control_pb2 import Model
-from paceline.proto.inference_pb2 import GenerateResponse, Usage
+from paceline.proto.inference_pb2 import Usage
 from paceline.router.core.errors import RequestError, TooMuchUnread
-from paceline.router.core.request import Request, token_bytes
-from paceline.router.formats.tokenizer import Tokenizer
-from paceline.router.output.reply import Reply
+from paceline.router.output.reply import Delta, Reply
 from paceline.router.scheduling.sequence import Sequence
-from paceline.router.speech.reply import SpeechReply
 
 
 class Generation:
-    def __init__(
-        self, request: Request, model: Model, tokenizer: Tokenizer, most_unread: int
-    ) -> None:
-        self.request = request
-        requests = map(request.for_choice, range(request.options.n))
-        self.sequences = [
-            Sequence(each, SpeechReply(each) if each.codebooks else Reply(each, model, tokenizer))
-            for each in requests
-        ]
+    """What an API holds while a request runs: it reads `pieces`, or waits for the `whole`."""
+
+    def __init__(self, replies: Iterable[Reply], most_unread: int) -> None:
+        self.replies = list(replies)  # like `sequences`, in order of choice
+        self.sequences = [Sequence(reply.request, reply) for reply in self.replies]
+        self.request = self.replies[0].request
         # The others start once the first has put the prompt in the prefix cache.
         self.held = self.sequences[1:]
         self.news = asyncio.Event()
         self.error: RequestError | None = None
         self.streams = True  # if not, its reader wants to hear of the end alone
-        self.owes_audio = bool(request.codebooks)  # which may still fail, after the last row
+        self.owes_audio = self.replies[0].needs_audio  # which may still fail
         self.cut_short = asyncio.Event()
         self._running = len(self.sequences)
-        self._unread: dict[Sequence, None] = {}
+        self._unread: set[int] = set()
         self._most_unread, self._unread_bytes = most_unread, 0
-        self._started = False
 
     @property
     def ended(self) -> bool:
@@ -53,34 +45,33 @@ class Generation:
         self.news.set()
         self.cut_short.set()
 
-    def note(self, sequence: Sequence, tokens: int) -> None:
-        """The sequence has new tokens, or an error."""
-        options = self.request.options
-        self._unread[sequence] = None
-        top = options.logprobs if options.HasField("logprobs") else None
-        self._unread_bytes += tokens * token_bytes(top) * (self.request.codebooks or 1)
-        self._running -= sequence.reply.ended
-        self.error = self.error or sequence.reply.error
+    def note(self, choice: int, tokens: int) -> None:
+        """The choice has new tokens, or an error."""
+        reply = self.replies[choice]
+        self._unread.add(choice)
+        self._unread_bytes += tokens * reply.token_bytes
+        self._running -= reply.ended
+        self.error = self.error or reply.error
         if self._unread_bytes > self._most_unread:
             self.error = TooMuchUnread(
                 f"over {self._most_unread} bytes of the reply were unread (--max-unread-bytes); "
                 "stream it, and read as it comes"
             )
 
-    async def pieces(self) -> AsyncIterator[GenerateResponse]:
+    async def pieces(self) -> AsyncIterator[list[Delta]]:
         """A slow reader gets fewer, larger pieces. The tokens before an error come first."""
         while True:
             await self.news.wait()
             self.news.clear()
             ended, error = self.ended, self.error
-            if (response := self._take()).choices:
-                yield response
+            if deltas := self._take():
+                yield deltas
             if error:
                 raise error
             if ended:
                 return
 
-    async def whole(self) -> GenerateResponse:
+    async def whole(self) -> list[Delta]:
         self.streams = False
         while not self.ended:
             self.news.clear()
@@ -93,25 +84,16 @@ class Generation:
         accepted = sum((sequence.accepted for sequence in self.sequences), Counter[int]())
         return Usage(
             prompt_tokens=len(self.request.prompt),
-            completion_tokens=sum(sequence.reply.length for sequence in self.sequences),
-            reasoning_tokens=sum(sequence.reply.reasoning_tokens for sequence in self.sequences),
+            completion_tokens=sum(reply.length for reply in self.replies),
+            reasoning_tokens=sum(reply.reasoning_tokens for reply in self.replies),
             cached_tokens=self.sequences[0].cached_tokens or 0,
             draft_tokens=sum(sequence.drafted for sequence in self.sequences),
             accepted_draft_tokens=sum(count * steps for count, steps in accepted.items()),
             steps_by_accepted_drafts=[accepted[i] for i in range(max(accepted, default=-1) + 1)],
         )
 
-    def _take(self) -> GenerateResponse:
-        response = GenerateResponse()
-        for sequence in sorted(self._unread, key=lambda each: each.request.choice):
-            if (choice := sequence.reply.take()).token_ids:
-                response.choices.append(choice)
+    def _take(self) -> list[Delta]:
+        deltas = [self.replies[choice].take() for choice in sorted(self._unread)]
         self._unread.clear()
         self._unread_bytes = 0
-        if not self._started:
-            self._started = True
-            response.seed = self.request.options.seed
-            response.prompt_logprobs.extend(self.sequences[0].reply.prompt_logprobs)
-        if self.ended and not self.error:
-            response.usage.CopyFrom(self.usage())
-        return response
+        return [delta for delta in deltas if delta.tokens.token_ids]

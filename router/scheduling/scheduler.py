@@ -1,9 +1,9 @@
-"""Decides what each step runs: a pure state machine, with no socket, clock or tensor in it.
+"""Decides what each step runs: a pure state machine, with no socket, clock, text or tensor in it.
 
 Invariants:
-- Earlier arrivals come first. A sequence is only ever preempted for an earlier one, and any
-  sequence fits a pool alone, so the earliest always advances and none starves.
-- A result counts only under the lease that it was launched with. Any other is an over-run.
+- A sequence is only ever preempted for one that the policy puts before it, and any sequence fits a
+  pool alone, so the first always advances and none starves.
+- A result counts only under the allocation that it was planned with. Any other is an over-run.
 - A restart of the ranks is a preemption of everything, with an empty cache.
 - When blocks run short, drafts go first, then run-ahead, and only then is a sequence preempted.
 """
@@ -15,24 +15,26 @@ from itertools import count
 from operator import attrgetter
 
 from paceline.proto.control_pb2 import Limits
-from paceline.proto.protocol.tokens import pack, unpack
-from paceline.proto.wire_pb2 import Admission, BlockChange, Outcome, Plan, Result, Work
-from paceline.router.scheduling.leases import Leases
+from paceline.proto.protocol.tokens import admission_ids
+from paceline.proto.wire_pb2 import Admission, Outcome, Plan, Result, Work
+from paceline.router.cache.allocation import Allocation
+from paceline.router.scheduling.allocator import Allocator
 from paceline.router.scheduling.pacer import Pacer
-from paceline.router.scheduling.sequence import Lease, Sequence
+from paceline.router.scheduling.policy import Policy
+from paceline.router.scheduling.sequence import Sequence
 
-_BY_ARRIVAL = attrgetter("arrival")
+_BY_PRECEDENCE = attrgetter("precedence", "arrival")
 _TOKENS_TO_FLOW = 4
 
 
 @dataclass
-class Launch:
+class _PlannedSpan:
     """One sequence's part in a plan."""
 
     sequence: Sequence
-    lease: Lease
+    allocation: Allocation
     prefill_rows: int
-    snapshot: tuple[int, bytes] | None = None
+    work: Work = field(default_factory=Work)
 
     @property
     def fewest(self) -> int:
@@ -41,6 +43,8 @@ class Launch:
 
 @dataclass
 class Totals:
+    """Since the router started, for the metrics."""
+
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
@@ -52,31 +56,40 @@ class Totals:
 
 
 class Scheduler:
+    """`plan` makes the next step, and `settle` takes each step's result, in the same order."""
+
     def __init__(
-        self, limits: Limits, *, prefix_cache: bool, run_ahead: bool, pace_prefill: bool = False
+        self,
+        limits: Limits,
+        policy: Policy,
+        *,
+        prefix_cache: bool,
+        run_ahead: bool,
+        pace_prefill: bool = False,
     ) -> None:
-        self._pacer = Pacer() if pace_prefill else None
-        self.leases = Leases(limits, prefix_cache)
-        self.waiting: list[Sequence] = []
+        self.allocator = Allocator(limits, prefix_cache)
+        self.waiting: list[Sequence] = []  # both in order of precedence
         self.running: list[Sequence] = []
         self.totals = Totals()
-        self._limits = limits
+        self._limits, self._policy = limits, policy
+        self._pacer = Pacer() if pace_prefill else None
         self._depth = 2 if run_ahead else 1
-        self._in_flight: deque[list[Launch]] = deque()
+        self._in_flight: deque[list[_PlannedSpan]] = deque()
         self._releases: list[int] = []
         self._arrivals, self._steps = count(), count()
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
-        self.waiting.append(sequence)
+        sequence.precedence = self._policy.precedence(sequence)
+        insort(self.waiting, sequence, key=_BY_PRECEDENCE)
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence wherever it is. Safe to call twice."""
-        if sequence.lease:
-            self.leases.close(sequence.lease)
-            self._releases.append(sequence.lease.slot)
+        if sequence.allocation:
+            self.allocator.close(sequence.allocation)
+            self._releases.append(sequence.allocation.slot)
             self.running.remove(sequence)
-            sequence.lease = None
+            sequence.allocation = None
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -87,29 +100,27 @@ class Scheduler:
             self._preempt(sequence)
         self._in_flight.clear()
         self._releases, self._steps = [], count()
-        self.leases.empty_pools(self._limits.kv_blocks)
+        self.allocator.empty_caches()
         return stopped
 
     def plan(self) -> Plan | None:
         """The next step, or None until a result or an arrival changes something."""
         if len(self._in_flight) == self._depth:
             return None
-        launches, short_homes = self._continue_running()
-        budget = self._prefill(self.running, launches, self._prefill_budget(launches))
-        admissions = []
-        while budget and self.waiting and (admission := self._admit(short_homes)):
-            admissions.append(admission)
-            budget = self._prefill([self.waiting.pop(0)], launches, budget)
-        if not launches:
+        decoding, short_homes = self._continue_running()
+        chunks, admissions = self._prefill(self._prefill_budget(decoding), short_homes)
+        if not (spans := decoding + chunks):
             return None
-        self._in_flight.append(launches)
-        budget = self._limits.max_num_batched_tokens - sum(launch.fewest for launch in launches)
+        self._in_flight.append(spans)
+        budget = self._limits.max_num_batched_tokens - sum(span.fewest for span in spans)
+        for span in spans:
+            self._write_work(span, 0 if span.allocation.home in short_homes else budget)
         releases, self._releases = self._releases, []
         return Plan(
             step=next(self._steps),
             releases=releases,
             admissions=admissions,
-            work=[self._launch(launch, budget, short_homes) for launch in launches],
+            work=[span.work for span in spans],
             draft_budget=budget,
         )
 
@@ -117,53 +128,53 @@ class Scheduler:
         """Commits the oldest result. Returns how many tokens each sequence with news gained."""
         outcomes = {outcome.epoch: outcome for outcome in result.outcomes}
         changed = {}
-        launches, timings = self._in_flight.popleft(), result.timings
+        spans, timings = self._in_flight.popleft(), result.timings
         if self._pacer and result.outcomes:
-            rows = [launch.prefill_rows for launch in launches]
+            rows = [span.prefill_rows for span in spans]
             drafts = sum(outcome.drafted for outcome in result.outcomes)
             self._pacer.observe(rows.count(0), sum(rows), drafts, timings.forward + timings.pick)
-        for launch in launches:
-            launch.lease.fewest_ahead -= launch.fewest
-            if launch.snapshot:
-                taken = launch.lease.epoch in outcomes
-                self.leases.snapshots[launch.lease.home].settle(*launch.snapshot, taken=taken)
-            if self._is_over_run(launch):
+        for span in spans:
+            outcome = outcomes.get(span.allocation.epoch)
+            span.allocation.fewest_ahead -= span.fewest
+            self.allocator.settle(span.allocation, span.work, ran=outcome is not None)
+            if self._is_over_run(span):
                 self.totals.over_runs += 1
-            elif outcome := outcomes.get(launch.lease.epoch):
-                kept = self._commit(launch.sequence, launch.lease, outcome)
+            elif outcome:
+                kept = self._commit(span.sequence, span.allocation, outcome)
                 if outcome.tokens or outcome.error:
-                    changed[launch.sequence] = kept
+                    changed[span.sequence] = kept
         return changed
 
     @staticmethod
-    def _is_over_run(launch: Launch) -> bool:
-        return launch.sequence.lease is not launch.lease
+    def _is_over_run(span: _PlannedSpan) -> bool:
+        return span.sequence.allocation is not span.allocation
 
-    def _continue_running(self) -> tuple[list[Launch], set[int]]:
+    def _continue_running(self) -> tuple[list[_PlannedSpan], set[int]]:
         """A row for each decoding sequence. Also returns the homes that ran short of blocks."""
-        launches, short_homes = [], set()
+        spans, short_homes = [], set()
         for sequence in list(self.running):
-            lease = sequence.lease
-            if lease is None or lease.prefill_left:
+            allocation = sequence.allocation
+            if allocation is None or allocation.prefill_left:
                 continue
-            rows = lease.rows + lease.fewest_ahead + 1
+            rows = allocation.fewest + 1
             if rows > sequence.max_rows:
                 continue  # sure to end by length in a plan in flight
-            if not self.leases.grow(lease, rows):
-                short_homes.add(lease.home)
-                if not self._make_room(sequence, lease, rows):
+            if self.allocator.grow(allocation, rows) < rows:
+                short_homes.add(allocation.home)
+                if not self._make_room(sequence, allocation, rows):
                     continue
-            launches.append(Launch(sequence, lease, prefill_rows=0))
-        return launches, short_homes
+            spans.append(_PlannedSpan(sequence, allocation, prefill_rows=0))
+        return spans, short_homes
 
-    def _make_room(self, sequence: Sequence, lease: Lease, rows: int) -> bool:
-        neighbours = [s for s in self.running if s.lease and s.lease.home == lease.home]
+    def _make_room(self, sequence: Sequence, allocation: Allocation, rows: int) -> bool:
+        home = allocation.home
+        neighbours = [s for s in self.running if s.allocation and s.allocation.home == home]
         for other in neighbours:
-            if held := other.lease:
-                self.leases.roll_back(held, max(held.furthest + 1, held.prefill_end))
-        while not self.leases.grow(lease, rows):
+            if held := other.allocation:
+                self.allocator.roll_back(held, max(held.furthest + 1, held.prefill_end))
+        while self.allocator.grow(allocation, rows) < rows:
             victim = neighbours.pop()
-            if victim is sequence or lease.fewest_ahead:
+            if victim is sequence or allocation.fewest_ahead:
                 return False
             self._preempt(victim)
             self.totals.preemptions += 1
@@ -171,95 +182,95 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
-        insort(self.waiting, sequence, key=_BY_ARRIVAL)
+        insort(self.waiting, sequence, key=_BY_PRECEDENCE)
 
-    def _prefill_budget(self, decoding: list[Launch]) -> int:
+    def _prefilling(self) -> list[Sequence]:
+        return [each for each in self.running if each.allocation and each.allocation.prefill_left]
+
+    def _prefill_budget(self, decoding: list[_PlannedSpan]) -> int:
         budget = self._limits.max_num_batched_tokens - len(decoding)
         if self._pacer and decoding and self._should_pace(decoding):
             return min(budget, self._pacer.prefill_rows(len(decoding)))
         return budget
 
-    def _should_pace(self, decoding: list[Launch]) -> bool:
+    def _should_pace(self, decoding: list[_PlannedSpan]) -> bool:
         """Not while streams that a restart paused catch up, nor for a burst of short prompts."""
-        ahead = [s for s in self.running if s.lease and s.lease.prefill_left] + self.waiting[:1]
-        if any(sequence.crashes and sequence.reply.length for sequence in ahead):
+        ahead = self._prefilling() + self.waiting[:1]
+        if any(sequence.crashes and sequence.generated for sequence in ahead):
             return False
         if any(len(sequence.tokens) > self._limits.max_num_batched_tokens for sequence in ahead):
             return True
-        return any(each.sequence.reply.length >= _TOKENS_TO_FLOW for each in decoding)
+        return any(span.sequence.generated >= _TOKENS_TO_FLOW for span in decoding)
 
-    @staticmethod
-    def _prefill(sequences: list[Sequence], launches: list[Launch], budget: int) -> int:
-        for sequence in sequences:
-            if sequence.lease and (rows := sequence.lease.next_chunk(budget)):
-                launches.append(Launch(sequence, sequence.lease, rows))
+    def _prefill(
+        self, budget: int, short_homes: set[int]
+    ) -> tuple[list[_PlannedSpan], list[Admission]]:
+        chunks, admissions, admitting = [], [], True
+        for sequence in self._policy.prefill_queue(self._prefilling(), list(self.waiting)):
+            if not budget:
+                break
+            if admitting and not sequence.allocation:
+                if admission := self._admit(sequence, short_homes):
+                    admissions.append(admission)
+                else:
+                    admitting = False  # or smaller sequences could keep it out for ever
+            if sequence.allocation:
+                rows = sequence.allocation.next_chunk(budget)
+                chunks.append(_PlannedSpan(sequence, sequence.allocation, rows))
                 budget -= rows
-        return budget
+        return chunks, admissions
 
-    def _admit(self, short_homes: set[int]) -> Admission | None:
-        """Gives the first waiting sequence a lease, if there is room. Nothing overtakes it."""
-        sequence = self.waiting[0]
+    def _admit(self, sequence: Sequence, short_homes: set[int]) -> Admission | None:
         loads = {home: 0 for home in range(self._limits.ranks) if home not in short_homes}
         for other in self.running:
-            if other.lease and other.lease.home in loads:
-                loads[other.lease.home] += len(other.tokens)
-        lease = sequence.lease = self.leases.open(sequence, loads)
-        if lease is None:
+            if other.allocation and other.allocation.home in loads:
+                loads[other.allocation.home] += len(other.tokens)
+        allocation = sequence.allocation = self.allocator.open(sequence, loads)
+        if allocation is None:
             return None
-        insort(self.running, sequence, key=_BY_ARRIVAL)
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_BY_PRECEDENCE)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = lease.rows
+            sequence.cached_tokens = allocation.rows
             self.totals.prompt_tokens += len(sequence.tokens)
-            self.totals.cached_tokens += lease.rows
+            self.totals.cached_tokens += allocation.rows
         return Admission(
-            slot=lease.slot,
-            epoch=lease.epoch,
-            home=lease.home,
-            tokens=unpack(sequence.tokens, sequence.request.codebooks),
-            cached_rows=lease.rows,
+            slot=allocation.slot,
+            epoch=allocation.epoch,
+            home=allocation.home,
+            tokens=admission_ids(sequence.tokens, sequence.request.parameters),
+            cached_rows=allocation.rows,
             parameters=sequence.request.parameters,
             scored_rows=sequence.scored_rows,
         )
 
-    def _launch(self, launch: Launch, draft_budget: int, short_homes: set[int]) -> Work:
-        sequence, lease = launch.sequence, launch.lease
-        row_limit = lease.prefill_end
-        if not launch.prefill_rows:
-            drafts = 0 if lease.home in short_homes else sequence.request.options.max_drafts
-            row_limit = min(lease.furthest + 1 + min(drafts, draft_budget), sequence.max_rows)
-            self.leases.grow(lease, row_limit)
-            row_limit = min(row_limit, self.leases.reserved_rows(lease))
-        lease.fewest_ahead += launch.fewest
-        lease.row_limit = row_limit
-        work = Work(slot=lease.slot, prefill_rows=launch.prefill_rows, row_limit=row_limit)
-        if lease.restore is not None:
-            work.restore, lease.restore = lease.restore, None
-        if launch.prefill_rows:
-            end = lease.rows + lease.fewest_ahead
-            launch.snapshot = self.leases.reserve_snapshot(sequence, lease, end)
-        if launch.snapshot:
-            work.snapshot = launch.snapshot[0]
-        if new_blocks := lease.blocks[lease.blocks_sent :]:
-            work.blocks.CopyFrom(
-                BlockChange(slot=lease.slot, first=lease.blocks_sent, ids=new_blocks)
-            )
-            lease.blocks_sent = len(lease.blocks)
-        return work
+    def _write_work(self, span: _PlannedSpan, draft_budget: int) -> None:
+        sequence, allocation, work = span.sequence, span.allocation, span.work
+        row_limit = allocation.prefill_end
+        if not span.prefill_rows:
+            drafts = min(sequence.request.options.max_drafts, draft_budget)
+            wanted = min(allocation.furthest + 1 + drafts, sequence.max_rows)
+            row_limit = self.allocator.grow(allocation, wanted)
+        allocation.fewest_ahead += span.fewest
+        allocation.row_limit = row_limit
+        work.slot, work.prefill_rows, work.row_limit = allocation.slot, span.prefill_rows, row_limit
+        self.allocator.prepare(allocation, work)
 
-    def _commit(self, sequence: Sequence, lease: Lease, outcome: Outcome) -> int:
-        if lease.rows >= lease.prefill_end:
+    def _commit(self, sequence: Sequence, allocation: Allocation, outcome: Outcome) -> int:
+        if allocation.rows >= allocation.prefill_end:
             self.totals.widths[1 + outcome.drafted] += 1
-        lease.rows += outcome.committed_rows
-        kept = sequence.reply.commit(outcome)
-        sequence.tokens += pack(outcome.tokens, sequence.request.codebooks)[:kept]
+        allocation.rows += outcome.committed_rows
+        kept, ended = sequence.output.commit(outcome)
+        sequence.tokens += kept
+        sequence.scored_rows += len(outcome.prompt_logprobs)
         if outcome.drafted:
-            accepted = max(kept - 1, 0)
+            accepted = max(len(kept) - 1, 0)
             sequence.drafted += outcome.drafted
             sequence.accepted[accepted] += 1
             self.totals.accepted[accepted] += 1
         self.totals.suspended += outcome.suspended
-        self.totals.generated_tokens += kept
-        self.leases.publish(sequence, lease)
-        if sequence.reply.ended:
+        self.totals.generated_tokens += len(kept)
+        self.allocator.publish(sequence, allocation)
+        if ended:
             self.remove(sequence)
-        return kept
+        return len(kept)

@@ -1,45 +1,32 @@
-"""The record of a speech sequence's output: Reply's counterpart, with rows of ids for tokens."""
+"""The output of a speech sequence, whose token is a row of ids."""
 
-from paceline.proto.inference_pb2 import (
-    FINISH_REASON_LENGTH,
-    FINISH_REASON_STOP,
-    Choice,
-    FinishReason,
-    Logprobs,
-)
+from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from paceline.proto.protocol.tokens import pack
 from paceline.proto.wire_pb2 import Outcome
-from paceline.router.core.errors import GenerationFailed, RequestError
+from paceline.router.core.errors import GenerationFailed
 from paceline.router.core.request import Request
+from paceline.router.output.reply import Reply
+from paceline.router.scheduling.sequence import Kept
 
 
-class SpeechReply:
-    reasoning_tokens = 0
+class SpeechReply(Reply):
+    needs_audio = True
 
     def __init__(self, request: Request) -> None:
-        self.length = 0
-        self.finish_reason = FinishReason.ValueType(0)
-        self.error: RequestError | None = None
-        self.prompt_logprobs: list[Logprobs] = []
-        self._max_tokens, self._unread = request.options.max_tokens, Choice()
+        super().__init__(request)
+        self._codebooks = request.parameters.codebooks
+        self.token_bytes *= self._codebooks
 
-    @property
-    def ended(self) -> bool:
-        return bool(self.finish_reason or self.error)
-
-    def commit(self, outcome: Outcome) -> int:
+    def commit(self, outcome: Outcome) -> Kept:
         """A step makes at most one row."""
         if outcome.error:
             self.error = GenerationFailed(outcome.error)
         if not outcome.tokens:
-            return 0
+            return Kept((), self.ended)
         self.length += 1
         self._unread.token_ids.extend(outcome.tokens)
         self._unread.logprobs.extend(outcome.logprobs)
-        if outcome.complete or self.length == self._max_tokens:
+        if outcome.complete or self.length == self.request.options.max_tokens:
             self.finish_reason = FINISH_REASON_STOP if outcome.complete else FINISH_REASON_LENGTH
             self._unread.finish_reason = self.finish_reason
-        return 1
-
-    def take(self) -> Choice:
-        choice, self._unread = self._unread, Choice()
-        return choice
+        return Kept(pack(outcome.tokens, self._codebooks), self.ended)

@@ -10,29 +10,44 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Sequence
 
 from paceline.proto.control_pb2 import CodecJob, Launch
-from paceline.proto.inference_pb2 import SpeakResponse, Voice
+from paceline.proto.inference_pb2 import SpeakRequest, SpeakResponse, Voice
 from paceline.proto.protocol.tokens import SAMPLE_RATE, SpeechIds
 from paceline.router.core.errors import GenerationFailed, InvalidRequest
+from paceline.router.core.off_loop import OffLoop
 from paceline.router.input.validation import Validator
 from paceline.router.output.generation import Generation
-from paceline.router.speech.codec import CodecProcess
+from paceline.router.speech.codec_client import CodecClient
 from paceline.router.speech.delay import Undelay
 from paceline.router.speech.prompt import SpeechPrompts
+from paceline.router.speech.reply import SpeechReply
 
 _CACHED_VOICES = 64
 _FIRST_CHUNK, _LONGEST_CHUNK = 8, 64  # in frames: soon at first, then with little repeated context
 
 
 class Speaker:
+    """Turns a request for speech into a generation, and that generation's rows into audio."""
+
     def __init__(self, launch: Launch, validator: Validator) -> None:
-        self.prompts = SpeechPrompts(launch.model, validator)
+        self._most_unread = launch.limits.max_unread_bytes
+        self._prompts = SpeechPrompts(launch.model, validator)
         # Apart, so that a new voice holds up nobody's audio. The encoder starts when first needed.
-        self.vocoder, self._encoder = CodecProcess(launch, "decode"), CodecProcess(launch, "encode")
+        self.vocoder, self._encoder = CodecClient(launch, "decode"), CodecClient(launch, "encode")
         self._encoding = asyncio.Lock()
         self._ids = SpeechIds(launch.model.speech)
         self._voices: OrderedDict[tuple[str, bytes], list[list[int]]] = OrderedDict()
 
-    async def frames_of(self, voice: Voice, cache_salt: str) -> Sequence[Sequence[int]]:
+    async def accept(self, raw: SpeakRequest, off_loop: OffLoop) -> Generation:
+        options = await off_loop(lambda: self._prompts.check(raw))
+        frames = await self._frames_of(raw.voice, raw.cache_salt)
+
+        def prepare() -> Generation:
+            reply = SpeechReply(self._prompts.request(raw, options, frames))
+            return Generation([reply], self._most_unread)
+
+        return await off_loop(prepare)
+
+    async def _frames_of(self, voice: Voice, cache_salt: str) -> Sequence[Sequence[int]]:
         if not voice.clip:
             return [frame.codes for frame in voice.frames]
         if (key := (cache_salt, hashlib.sha256(voice.clip).digest())) not in self._voices:
@@ -54,10 +69,9 @@ class Speaker:
         self, generation: Generation, codes_only: bool
     ) -> AsyncIterator[SpeakResponse]:
         undelay, frames, heard = Undelay(self._ids), list[list[int]](), 0
-        async for piece in generation.pieces():
-            (choice,), response = piece.choices, SpeakResponse()
-            if piece.HasField("seed"):
-                response.seed, response.sample_rate = piece.seed, SAMPLE_RATE
+        response = SpeakResponse(seed=generation.request.options.seed, sample_rate=SAMPLE_RATE)
+        async for (delta,) in generation.pieces():
+            choice = delta.tokens
             for index, row in enumerate(self._ids.rows_of(choice.token_ids)):
                 scores = choice.logprobs[index * len(row) : (index + 1) * len(row)]
                 response.rows.add(codes=row, logprobs=[each.logprob for each in scores])
@@ -65,6 +79,7 @@ class Speaker:
                     frames.append(frame)
                     response.frames.add(codes=frame)
             yield response
+            response = SpeakResponse()
             while not codes_only and heard < len(frames):
                 end = heard + min(_FIRST_CHUNK + heard, _LONGEST_CHUNK)
                 if end + self.vocoder.context > len(frames) and not choice.finish_reason:
@@ -73,7 +88,7 @@ class Speaker:
                 heard = end
             if choice.finish_reason:
                 generation.owes_audio = False
-                yield SpeakResponse(finish_reason=choice.finish_reason, usage=piece.usage)
+                yield SpeakResponse(finish_reason=choice.finish_reason, usage=generation.usage())
 
     async def _decode(self, frames: list[list[int]], start: int, end: int) -> bytes:
         context = self.vocoder.context

@@ -1,8 +1,7 @@
 from paceline.proto.wire_pb2 import PickParameters
-from paceline.router.core.request import Request
+from paceline.router.input.text_request import TextRequest
 
 
 def make_request(prompt, stop_ids=(), **options):
-    return Request(
-        prompt, PickParameters(options=options, prompt_length=len(prompt)), frozenset(stop_ids)
-    )
+    parameters = PickParameters(options=options, prompt_length=len(prompt))
+    return TextRequest(prompt, parameters, stop_ids=frozenset(stop_ids))

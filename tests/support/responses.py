@@ -1,8 +1,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
+from copy import copy
 
 from paceline.proto.inference_pb2 import Choice, GenerateResponse, ToolCall
-from paceline.router.output.chat_reply import add_call_piece
 
 
 def join_responses(pieces: Iterable[GenerateResponse]) -> GenerateResponse:
@@ -24,7 +24,10 @@ def _join_choice(parts: list[Choice]) -> Choice:
     for part in parts:
         joined.MergeFrom(part)
         for piece in part.tool_calls:
-            add_call_piece(calls, piece)
+            if calls and calls[-1].index == piece.index:
+                calls[-1].arguments += piece.arguments
+            else:
+                calls.append(copy(piece))
     joined.text = "".join(part.text for part in parts)
     joined.reasoning = "".join(part.reasoning for part in parts)
     del joined.tool_calls[:]

@@ -13,8 +13,13 @@ from unittest.mock import patch
 
 from paceline.cluster.supervisor import child
 from paceline.cluster.supervisor.children import ENVIRONMENT
-from paceline.router.scheduling.leases import Leases
+from paceline.router.scheduling.allocator import Allocator
 from paceline.router.scheduling.scheduler import Scheduler
+
+ROUTER_FAULTS = {
+    "keep-over-runs": (Scheduler, "_is_over_run", staticmethod(lambda span: False)),
+    "keep-cache": (Allocator, "empty_caches", lambda self: None),
+}
 
 
 @cache
@@ -42,13 +47,9 @@ class RiggedChild:
 
 def main(folder, faults, environment, connection):
     os.environ.update(environment)
-    if "keep-over-runs" in faults:
-        faults.remove("keep-over-runs")
-        Scheduler._is_over_run = staticmethod(lambda launch: False)
-
-    if "keep-cache" in faults:
-        faults.remove("keep-cache")
-        Leases.empty_pools = lambda self, blocks: None
+    for fault in ROUTER_FAULTS.keys() & faults:
+        faults.remove(fault)
+        patch.object(*ROUTER_FAULTS[fault]).start()  # which fails if its target has gone
 
     def run_rigged(launch, *link, run=child.run):
         if launch.HasField("rank"):

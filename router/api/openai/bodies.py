@@ -17,7 +17,7 @@ from pydantic import (
 
 from paceline.router.core.errors import InvalidRequest, check_count
 from paceline.router.core.json_input import parse_object
-from paceline.router.formats.offer import MAX_TOOLS
+from paceline.router.formats.tool_set import MAX_TOOLS
 from paceline.router.input.chat_prompt import MAX_MESSAGES
 from paceline.router.input.sampling import MAX_BIASES, MAX_LOGPROBS
 

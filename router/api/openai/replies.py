@@ -1,4 +1,4 @@
-"""From paceline.v1's responses to OpenAI's, whole or as a stream's chunks."""
+"""A generation's choices as OpenAI frames them, whole or as a stream's chunks."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -94,7 +94,7 @@ class CompletionDialect:
             text = self._tokenizer.decode(prompt, keep_special=True) + text
             entries[:0] = (
                 Logprobs(token_id=prompt[0]),
-                *generation.sequences[0].reply.prompt_logprobs,
+                *generation.replies[0].prompt_logprobs,
             )
         made = {**_common(body, choice, index), "text": text, "logprobs": None}
         if body.logprobs is not None:

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from pydantic_core import to_json
 
-from paceline.proto.inference_pb2 import Choice, GenerateRequest, GenerateResponse
+from paceline.proto.inference_pb2 import Choice, GenerateRequest
 from paceline.proto.model.files import special_token_texts
 from paceline.router.api.http_exchange import Exchange, HttpError, as_events
 from paceline.router.api.openai import bodies, speech, translation
@@ -77,17 +77,18 @@ class OpenAiRoutes:
             if body.stream:
                 await _stream(self._engine, exchange, body, generations, dialect, [first, head])
                 return
-            responses = await _all([generation.whole() for generation in generations])
+            wholes = await _all([generation.whole() for generation in generations])
 
             def render() -> bytes:
                 choices = [
                     dialect.choice(
-                        generation, choice, at * len(response.choices) + choice.index, True
+                        generations[at],
+                        delta.flattened(),
+                        at * len(deltas) + delta.tokens.index,
+                        True,
                     )
-                    for at, (generation, response) in enumerate(
-                        zip(generations, responses, strict=True)
-                    )
-                    for choice in response.choices
+                    for at, deltas in enumerate(wholes)
+                    for delta in deltas
                 ]
                 return to_json({**first, "choices": choices, **totals(body, generations)})
 
@@ -182,9 +183,9 @@ async def _stream(
     sent = [0] * sum(len(generation.sequences) for generation in generations)
     prompt = sum(len(generation.request.prompt) for generation in generations)
 
-    def render(offset: int, generation: Generation, piece: GenerateResponse) -> bytes:
+    def render(offset: int, generation: Generation, choices: list[Choice]) -> bytes:
         events = []
-        for choice in piece.choices:
+        for choice in choices:
             index = offset + choice.index
             sent[index] += len(choice.token_ids)
             # The SDK counts the logprobs of a chat's first chunk twice, so that one is empty.
@@ -199,12 +200,13 @@ async def _stream(
         return as_events(events)
 
     async def relay(offset: int, generation: Generation) -> None:
-        async for piece in generation.pieces():
-            work = partial(render, offset, generation, piece)
+        async for deltas in generation.pieces():
+            choices = [delta.flattened() for delta in deltas]
+            work = partial(render, offset, generation, choices)
             echoes = getattr(body, "echo", False) and any(
-                offset + c.index not in heard for c in piece.choices
+                offset + c.index not in heard for c in choices
             )
-            heavy = echoes or piece.ByteSize() > _MOST_BYTES_ON_THE_LOOP
+            heavy = echoes or sum(c.ByteSize() for c in choices) > _MOST_BYTES_ON_THE_LOOP
             await exchange.stream(await engine.off_loop(work, bulky=True) if heavy else work())
 
     await exchange.stream(b"")

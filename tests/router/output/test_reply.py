@@ -6,11 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers
 
-from paceline.proto.control_pb2 import Model
 from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, GenerateResponse
 from paceline.proto.wire_pb2 import Outcome
 from paceline.router.formats.tokenizer import Tokenizer
-from paceline.router.output.reply import Reply
+from paceline.router.output.text_reply import TextReply
 from tests.checkpoints import EOS, VOCAB_SIZE
 from tests.router.requests import make_request
 from tests.support.responses import join_responses
@@ -36,14 +35,14 @@ def sentence_piece(tmp_path_factory):
 
 
 def stream(tokenizer, tokens, *, group=1, prompt=(5,), max_tokens=None, **fields):
-    reply = Reply(
-        make_request(prompt, max_tokens=max_tokens or len(tokens), **fields), Model(), tokenizer
+    reply = TextReply(
+        make_request(prompt, max_tokens=max_tokens or len(tokens), **fields), tokenizer
     )
     pieces = []
     for start in range(0, len(tokens), group):
         if not reply.ended:
             reply.commit(Outcome(tokens=tokens[start : start + group]))
-            pieces.append(reply.take())
+            pieces.append(reply.take().flattened())
     return pieces
 
 
@@ -100,8 +99,8 @@ def test_a_long_run_of_invalid_bytes_is_let_through(byte_level):
 
 def test_an_error_after_the_stop_is_not_the_replys(byte_level):
     for stop_ids, error in ([7], ""), ([], "broken"):
-        reply = Reply(make_request([5], stop_ids, max_tokens=9), Model(), byte_level)
-        assert reply.commit(Outcome(tokens=[7], error="broken")) == 1
+        reply = TextReply(make_request([5], stop_ids, max_tokens=9), byte_level)
+        assert reply.commit(Outcome(tokens=[7], error="broken")) == ([7], True)
         assert (reply.ended, str(reply.error or "")) == (True, error)
 
 
@@ -113,8 +112,8 @@ def test_stop_strings_wait_for_min_tokens(byte_level):
 
 @pytest.mark.parametrize("max_tokens", [2, 3])
 def test_the_end_of_a_grammar_is_a_stop_even_at_the_limit(byte_level, max_tokens):
-    reply = Reply(make_request([5], max_tokens=max_tokens), Model(), byte_level)
+    reply = TextReply(make_request([5], max_tokens=max_tokens), byte_level)
     reply.commit(Outcome(tokens=[7, 8, 9], logprobs=[{}] * 3, complete=True))
-    choice = reply.take()
+    choice = reply.take().flattened()
     assert len(choice.logprobs) == max_tokens
     assert choice.finish_reason == (FINISH_REASON_STOP if max_tokens == 3 else FINISH_REASON_LENGTH)

@@ -16,11 +16,12 @@ from paceline.proto.inference_pb2 import FINISH_REASON_TOOL_CALLS, GenerateRespo
 from paceline.proto.model.grammars import GrammarCompiler, GrammarError
 from paceline.proto.wire_pb2 import Outcome
 from paceline.router.core.errors import InvalidRequest
-from paceline.router.formats.call_readers import JsonCalls
+from paceline.router.formats.events import Call, Reasoning, Text
+from paceline.router.formats.json_calls import JsonCalls
 from paceline.router.input.validation import Validator
-from paceline.router.output.reply import Reply
+from paceline.router.output.text_reply import TextReply
 from tests.checkpoints import CHAT_TEMPLATE, EOS, VOCAB_SIZE
-from tests.support.features import CALL, END_CALL, TOOLS
+from tests.support.features import CALL, END_CALL, END_THINK, THINK, TOOLS
 from tests.support.responses import join_responses
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -40,9 +41,10 @@ class Chats:
         templates = {"list": CHAT_TEMPLATE.replace("tool_calls", "none"), "json": CHAT_TEMPLATE}
         template = templates.get(style, CHAT_TEMPLATE + "{# <function=name> #}")
         (folder / "chat_template.jinja").write_text(template)
-        self.style, self.model = style, describe_model("", folder, VOCAB_SIZE)
         if style == "list":
-            self.model.tool_call.ClearField("close")
+            vocabulary = folder / "tokenizer.json"
+            vocabulary.write_bytes(vocabulary.read_bytes().replace(b"</tool_call>", b"<unused>"))
+        self.style, self.model = style, describe_model("", folder, VOCAB_SIZE)
         self.validator = Validator(
             self.model, Limits(block_rows=16, kv_blocks=99, max_model_len=999)
         )
@@ -55,13 +57,14 @@ class Chats:
         """The reply's joined stream, which must equal the reply taken at once."""
         tokens = [*(self.tokenizer.encode(written) if isinstance(written, str) else written), EOS]
         request = self.request(**options)
-        whole, streamed = (Reply(request, self.model, self.tokenizer) for _ in range(2))
+        whole, streamed = (TextReply(request, self.tokenizer) for _ in range(2))
         whole.commit(Outcome(tokens=tokens))
         self.pieces = []
         for token in tokens:
             streamed.commit(Outcome(tokens=[token]))
-            self.pieces.append(GenerateResponse(choices=[streamed.take()]))
-        choice, self.reasoning_tokens = whole.take(), whole.reasoning_tokens
+            self.pieces.append(GenerateResponse(choices=[streamed.take().flattened()]))
+        delta, self.reasoning_tokens = whole.take(), whole.reasoning_tokens
+        choice, self.events = delta.flattened(), delta.events
         assert join_responses(self.pieces).choices[0] == choice
         return choice
 
@@ -85,6 +88,21 @@ def test_reasoning_content_and_calls_are_split(chats):
     assert len(deltas) > 4
     assert [call.name for call in deltas if call.id] == ["weather", "now"]
     assert calls_of(chats.read(WRITTEN[chats.style], parallel_tool_calls=False)) == CALLS[:1]
+
+
+def test_events_keep_the_order_in_which_the_model_wrote(chats):
+    chats.read(f"Hm.<think>ab</think>Sure.{WRITTEN[chats.style]}<tool_call>Done.")
+    assert chats.events[:3] == [Text("Hm."), Reasoning("ab"), Text("Sure.")]
+    calls, last = chats.events[3:-1], chats.events[-1]
+    assert [(type(call), call.index) for call in calls] == [(Call, 0), (Call, 1)]
+    assert [(call.name, json.loads(call.text)) for call in calls] == CALLS
+    assert last == Text("Done.")
+
+
+def test_the_ranks_get_the_markers_of_the_format(chats):
+    thinking, call = chats.model.thinking, chats.model.tool_call
+    assert (thinking.open, thinking.close, call.open) == (THINK, END_THINK, CALL)
+    assert call.close == (0 if chats.style == "list" else END_CALL)
 
 
 def test_what_is_no_call_stays_content(chats):
@@ -178,7 +196,7 @@ def test_earlier_calls_reach_the_prompt_and_their_text_stays_text(chats):
         ({"template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
     ],
 )
-def test_bad_offers(granite_copy, options, message):
+def test_bad_tools(granite_copy, options, message):
     with pytest.raises(InvalidRequest, match=message):
         Chats(granite_copy, "json").request(**options)
 

@@ -18,7 +18,7 @@ _TRIES = 2
 _LOST = (TimeoutError, ConnectionError, asyncio.IncompleteReadError)
 
 
-class CodecProcess:
+class CodecClient:
     def __init__(self, launch: Launch, role: Literal["decode", "encode"]) -> None:
         self.context = 0
         self._command = [*launch.router.codec_command, role]

@@ -1,0 +1,45 @@
+"""What a running sequence holds on its home."""
+
+from dataclasses import dataclass, field
+
+from paceline.router.cache.keys import BlockKeys
+
+
+@dataclass(eq=False)
+class Allocation:
+    """A slot and its share of each cache. Finishing, cancelling or preempting ends its epoch."""
+
+    slot: int
+    epoch: int
+    home: int
+    keys: BlockKeys
+    prefill_end: int  # how many tokens the sequence had at admission
+    rows: int  # settled in the cache
+    row_limit: int  # of the latest plan
+    widest: int  # the most rows that one verify can add
+    fewest_ahead: int = 0  # rows that the plans in flight add if no draft is accepted
+    cuts: tuple[int, ...] = ()  # where a cache needs a prefill chunk to end
+
+    blocks: list[int] = field(default_factory=list)
+    blocks_sent: int = 0
+    published: int = 0  # leading blocks that were offered to the prefix cache
+
+    restore: int | None = None  # the snapshot that its first chunk starts from
+
+    @property
+    def fewest(self) -> int:
+        """The fewest rows that the cache can hold once the plans in flight have run."""
+        return self.rows + self.fewest_ahead
+
+    @property
+    def furthest(self) -> int:
+        """The most."""
+        return min(self.row_limit, self.rows + self.fewest_ahead * self.widest)
+
+    @property
+    def prefill_left(self) -> int:
+        return max(self.prefill_end - self.fewest, 0)
+
+    def next_chunk(self, budget: int) -> int:
+        start = self.fewest
+        return min(self.prefill_left, budget, *(cut - start for cut in self.cuts if cut > start))

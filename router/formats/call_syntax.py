@@ -1,0 +1,37 @@
+"""What the ways of writing one call have in common, for reading them and for their grammars."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+from paceline.router.core.errors import InvalidRequest
+from paceline.router.core.json_input import parse_json
+
+# Models expect to indent, and write nonsense if they may not; but with no bound they pad for ever.
+JSON_STYLE = {"whitespace_flexible": True, "whitespace_pattern": r"[\x20\x0A\x09]{1,32}"}
+
+
+class CallPiece(NamedTuple):
+    name: str = ""  # a new call starts
+    arguments: str = ""  # more of its JSON
+
+
+class CallReader(Protocol):
+    """Reads tool calls as their text arrives, and gives each one's name and then its arguments."""
+
+    def push(self, text: str) -> Iterator[CallPiece]: ...
+
+
+def json_or(text: str, fallback: Any) -> Any:
+    try:
+        return parse_json("", text)
+    except InvalidRequest:
+        return fallback
+
+
+def lark_literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def lark_json(schema: dict[str, Any]) -> str:
+    return f"%json {json.dumps(schema)}"

@@ -1,0 +1,80 @@
+"""What a family of models must say about its chats. `registry.py` lists the families."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+from paceline.proto.control_pb2 import Markers
+from paceline.proto.wire_pb2 import Thinking
+from paceline.router.core.request import Request
+from paceline.router.formats.events import Event, Text, merged
+from paceline.router.formats.tool_set import ToolSet
+
+AddedTokens = Mapping[str, int]  # ids by spelling
+
+
+class ReplyReader:
+    """Sorts one reply into events as its tokens arrive. This one takes it all for text.
+
+    Invariant: once merged, the events do not depend on how the text was cut or when it was taken.
+    """
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.reasoning_tokens = 0
+        self._events: list[Event] = []
+
+    def is_marker(self, token: int) -> bool:
+        """Whether the token, if it comes next, divides the reply and has no text."""
+        return False
+
+    def mark(self, token: int) -> None:
+        """A marker has come, and all the text before it has been written."""
+
+    def count(self) -> None:
+        """Another token has come. Its text may be held back."""
+
+    def write(self, text: str) -> None:
+        if text:
+            self._events.append(Text(text))
+
+    def flush(self) -> None:
+        """No more text will come to decide on what it holds back."""
+
+    def take(self) -> list[Event]:
+        events, self._events = self._events, []
+        return list(merged(events))
+
+
+class ChatFormat(ABC):
+    """How one family writes reasoning and tool calls. Nothing else knows its markers' spellings."""
+
+    # The ranks get these ids, to enforce a thinking budget or a required call.
+    thinking: Markers | None = None
+    tool_call: Markers | None = None
+    takes_tools = False
+
+    @abstractmethod
+    def __init__(self, added: AddedTokens, template: str) -> None: ...
+
+    @classmethod
+    @abstractmethod
+    def matches(cls, added: AddedTokens, template: str) -> bool: ...
+
+    @abstractmethod
+    def show_calls(self, message: dict[str, Any]) -> dict[str, Any]:
+        """An earlier message that has `tool_calls`, as the template expects it."""
+
+    @abstractmethod
+    def thinking_after(self, prompt: Sequence[int], special_ids: Set[int]) -> Thinking.ValueType:
+        """Where the prompt leaves off."""
+
+    @abstractmethod
+    def call_grammar(self, tools: ToolSet, answer: dict[str, Any] | None) -> str:
+        """Lark for the calls that the tools allow, from just after the first opening marker.
+
+        With the schema of an `answer`, the reply is either that, or the marker and calls.
+        """
+
+    @abstractmethod
+    def reader(self, request: Request, tools: ToolSet | None) -> ReplyReader: ...

@@ -1,0 +1,16 @@
+"""Every chat format. A checkpoint gets the first that matches its tokens and template."""
+
+from paceline.router.formats.chat_format import AddedTokens, ChatFormat
+from paceline.router.formats.families.granite import GraniteFormat
+from paceline.router.formats.families.qwen_coder import QwenCoderFormat
+from paceline.router.formats.marked import MarkedFormat
+
+FORMATS: tuple[type[ChatFormat], ...] = (
+    GraniteFormat,
+    QwenCoderFormat,
+    MarkedFormat,  # Qwen 2.5 and 3, and any model without tools
+)
+
+
+def choose_format(added: AddedTokens, template: str) -> ChatFormat:
+    return next(kind for kind in FORMATS if kind.matches(added, template))(added, template)

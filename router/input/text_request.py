@@ -1,0 +1,14 @@
+from dataclasses import dataclass
+
+from paceline.router.core.request import Request
+from paceline.router.formats.chat_format import ChatFormat
+from paceline.router.formats.tool_set import ToolSet
+
+
+@dataclass(frozen=True)
+class TextRequest(Request):
+    """A request, with what it takes to read its tokens as text."""
+
+    stop_ids: frozenset[int] = frozenset()
+    chat_format: ChatFormat | None = None  # None: a completion, which is all text
+    tools: ToolSet | None = None

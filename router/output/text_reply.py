@@ -1,0 +1,89 @@
+"""The output of a text sequence, and where it stops.
+
+Invariant: tokens are committed one at a time, so a reply cannot depend on how steps grouped them.
+For each token: stop ids, stop strings, the grammar's end, then length. The first hit discards the
+rest.
+"""
+
+from paceline.proto.inference_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    FINISH_REASON_TOOL_CALLS,
+)
+from paceline.proto.wire_pb2 import Outcome
+from paceline.router.core.errors import DeadEnd, GenerationFailed
+from paceline.router.formats.chat_format import ReplyReader
+from paceline.router.formats.events import Event
+from paceline.router.formats.tokenizer import Tokenizer
+from paceline.router.input.text_request import TextRequest
+from paceline.router.output.reply import Reply
+from paceline.router.output.text import Detokenizer, StopFinder
+from paceline.router.scheduling.sequence import Kept
+
+
+class TextReply(Reply):
+    """Decodes tokens, looks for stop strings, and has the chat's format sort the text."""
+
+    def __init__(self, request: TextRequest, tokenizer: Tokenizer) -> None:
+        super().__init__(request)
+        options, chat_format = request.options, request.chat_format
+        self._stop_ids, self._tokenizer = request.stop_ids, tokenizer
+        self._min_tokens, self._max_tokens = options.min_tokens, options.max_tokens
+        self._detokenizer = Detokenizer(tokenizer, request.prompt, options.keep_special_tokens)
+        self._stops = StopFinder(tuple(options.stop), options.include_stop_str_in_output)
+        self._reader = chat_format.reader(request, request.tools) if chat_format else ReplyReader()
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reader.reasoning_tokens
+
+    def commit(self, outcome: Outcome) -> Kept:
+        kept, last = [], len(outcome.tokens) - 1
+        self.prompt_logprobs += outcome.prompt_logprobs
+        for index, token in enumerate(outcome.tokens):
+            if not self.ended:
+                self._commit_token(token, completes_grammar=outcome.complete and index == last)
+                kept.append(token)
+        if outcome.logprobs:
+            self._unread.logprobs.extend(outcome.logprobs[: len(kept)])
+        if outcome.error and not self.ended:
+            self.error = (DeadEnd if outcome.dead_end else GenerationFailed)(outcome.error)
+        return Kept(kept, self.ended)
+
+    def _take_events(self) -> list[Event]:
+        return self._reader.take()
+
+    def _commit_token(self, token: int, completes_grammar: bool) -> None:
+        self.length += 1
+        self._unread.token_ids.append(token)
+        if is_stop_id := token in self._stop_ids:
+            self._unread.stop_token_id = token
+        else:
+            self._add_text(token)
+        stopped = is_stop_id or completes_grammar
+        if stopped or self._stops.found or self.length == self._max_tokens:
+            self._finish(stopped)
+
+    def _add_text(self, token: int) -> None:
+        text = self._stops.push(self._detokenizer.push(token), self.length > self._min_tokens)
+        if self._reader.is_marker(token):
+            # A stop string can be a marker's spelling, but cannot reach past one.
+            text += self._stops.flush()
+            self._reader.write(text.removesuffix(self._tokenizer.spelling(token)))
+            self._reader.mark(token)
+        else:
+            self._reader.count()
+            self._reader.write(text)
+
+    def _finish(self, stopped: bool) -> None:
+        if not self._stops.found:
+            rest = self._stops.push(self._detokenizer.flush(), self.length > self._min_tokens)
+            self._reader.write(rest + self._stops.flush())
+        self._reader.flush()
+        if self._stops.found:
+            self._unread.stop_string = self._stops.found
+        self.finish_reason = FINISH_REASON_LENGTH
+        if stopped or self._stops.found:
+            called = self._reader.calls and not self._stops.found
+            self.finish_reason = FINISH_REASON_TOOL_CALLS if called else FINISH_REASON_STOP
+        self._unread.finish_reason = self.finish_reason

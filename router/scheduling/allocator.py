@@ -1,0 +1,120 @@
+"""Who holds which slots, and what in each home's caches.
+
+Invariant: an allocation is taken whole or not at all, and has one way back. What it held can be
+handed out again at once, even with its steps in flight: ranks run plans in order, so the old user's
+writes always come before the new user's.
+"""
+
+from itertools import count
+
+from paceline.proto.control_pb2 import Limits
+from paceline.proto.wire_pb2 import Work
+from paceline.router.cache.allocation import Allocation
+from paceline.router.cache.blocks import BlockManager
+from paceline.router.cache.manager import CacheManager
+from paceline.router.cache.pool import BlockPool
+from paceline.router.cache.snapshots import SnapshotManager
+from paceline.router.scheduling.sequence import Sequence
+
+
+class _Home:
+    def __init__(self, limits: Limits, prefix_cache: bool) -> None:
+        self.blocks = BlockManager(limits.kv_blocks, limits.block_rows)
+        self.caches: list[CacheManager] = [self.blocks]
+        if limits.snapshots and prefix_cache:
+            self.caches.append(SnapshotManager(limits.snapshots, limits.block_rows))
+
+    def reusable(self, keys: list[bytes]) -> list[bytes]:
+        """The leading keys that every kind of cache can supply."""
+        for cache in self.caches:
+            keys = keys[: cache.reusable(keys)]
+        return keys
+
+
+class Allocator:
+    """Gives a sequence a slot and a home, and speaks for all the kinds of cache there."""
+
+    def __init__(self, limits: Limits, prefix_cache: bool) -> None:
+        self.free_slots = list(reversed(range(limits.max_num_seqs)))
+        self._limits, self._prefix_cache = limits, prefix_cache
+        self._homes = self._empty_homes()
+        self._epochs = count(1)
+
+    @property
+    def pools(self) -> list[BlockPool]:
+        return [home.blocks.pool for home in self._homes]
+
+    @property
+    def usage(self) -> float:
+        """The share of all blocks that running sequences hold."""
+        size = sum(pool.size for pool in self.pools)
+        return (size - sum(pool.available for pool in self.pools)) / (size or 1)
+
+    def empty_caches(self) -> None:
+        """For ranks that have just started, at the limits' sizes. No allocation may be open."""
+        self._homes = self._empty_homes()
+
+    def open(self, sequence: Sequence, loads: dict[int, int]) -> Allocation | None:
+        """Room for all the sequence's tokens on one of the homes in `loads`, if one has it.
+
+        `loads` counts the tokens running on each. A cached prefix draws a sequence to its home
+        until the load there outweighs the work saved, so a popular prefix spreads.
+        """
+        if not self.free_slots:
+            return None
+        tokens, block_rows = len(sequence.tokens), self._limits.block_rows
+        wanted = sequence.reusable_rows // block_rows if self._prefix_cache else 0
+        keys = sequence.keys.first(wanted, block_rows)
+        candidates = []
+        for home, load in loads.items():
+            reused = self._homes[home].reusable(keys)
+            if self._homes[home].blocks.has_room(reused, tokens):
+                rows = len(reused) * block_rows
+                candidates.append((tokens - rows + load / 2, home, rows))
+        if not candidates:
+            return None
+        _, home, rows = min(candidates)
+        allocation = Allocation(
+            slot=self.free_slots.pop(),
+            epoch=next(self._epochs),
+            home=home,
+            keys=sequence.keys,
+            prefill_end=tokens,
+            rows=rows,
+            row_limit=tokens,
+            widest=1 + sequence.request.options.max_drafts,
+        )
+        shared_rows = self._homes[home].blocks.reusable(keys) * block_rows
+        for cache in self._homes[home].caches:
+            cache.open(allocation, shared_rows)
+        return allocation
+
+    def grow(self, allocation: Allocation, rows: int) -> int:
+        """Reserves room for `rows` rows, or for as many as it can. Returns how many."""
+        return self._homes[allocation.home].blocks.grow(allocation, rows)
+
+    def roll_back(self, allocation: Allocation, rows: int) -> None:
+        """Returns the room past `rows`, which was reserved for drafts."""
+        self._homes[allocation.home].blocks.roll_back(allocation, rows)
+
+    def prepare(self, allocation: Allocation, work: Work) -> None:
+        for cache in self._homes[allocation.home].caches:
+            cache.prepare(allocation, work)
+
+    def settle(self, allocation: Allocation, work: Work, *, ran: bool) -> None:
+        for cache in self._homes[allocation.home].caches:
+            cache.settle(work, ran=ran)
+
+    def publish(self, sequence: Sequence, allocation: Allocation) -> None:
+        """Offers later sequences the settled rows of the tokens that the output kept."""
+        rows = min(allocation.rows, len(sequence.tokens) - 1)
+        for cache in self._homes[allocation.home].caches if self._prefix_cache else ():
+            cache.publish(allocation, rows)
+
+    def close(self, allocation: Allocation) -> None:
+        for cache in self._homes[allocation.home].caches:
+            cache.close(allocation)
+        self.free_slots.append(allocation.slot)
+
+    def _empty_homes(self) -> list[_Home]:
+        return [_Home(self._limits, self._prefix_cache) for _ in range(self._limits.ranks)]

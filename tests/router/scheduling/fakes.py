@@ -1,0 +1,123 @@
+"""All that the scheduler talks to: ranks, an output stage, and a policy unlike the server's."""
+
+from types import SimpleNamespace
+
+from paceline.proto.control_pb2 import Limits
+from paceline.proto.wire_pb2 import Outcome, Result
+from paceline.router.scheduling.sequence import Kept, Sequence
+from tests.router.requests import make_request
+
+BLOCK = 4
+STOP = 0
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 29
+
+
+def plain_tokens(request):
+    tokens = list(request.prompt)
+    for _ in range(request.options.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in request.stop_ids:
+            break
+    return tokens
+
+
+class TokenOutput:
+    def __init__(self, request):
+        self.stop_ids, self.left, self.ended = request.stop_ids, request.options.max_tokens, False
+
+    def commit(self, outcome):
+        kept = []
+        for token in outcome.tokens:
+            if not self.ended:
+                kept.append(token)
+                self.left -= 1
+                self.ended = token in self.stop_ids or not self.left
+        return Kept(kept, self.ended)
+
+
+class ShortestFirst:
+    """Each two tokens of a prompt let one later arrival by, even while that prompt is read."""
+
+    def precedence(self, sequence):
+        return sequence.arrival + len(sequence.request.prompt) // 2
+
+    def prefill_queue(self, admitted, waiting):
+        return sorted(admitted + waiting, key=self.precedence)
+
+
+def make_sequence(prompt, max_tokens, max_drafts=0, stop_ids=()):
+    request = make_request(prompt, stop_ids, max_tokens=max_tokens, max_drafts=max_drafts)
+    return Sequence(request, TokenOutput(request))
+
+
+def make_limits(**changes):
+    limits = {"ranks": 1, "kv_blocks": 16, "max_num_seqs": 6, "max_num_batched_tokens": 64}
+    return Limits(block_rows=BLOCK, **{**limits, **changes})
+
+
+class FakeRanks:
+    """KV cells and recurrent states hold the tokens that led to them, so a stale one shows."""
+
+    def __init__(self, limits, rng):
+        self.limits, self.rng, self.slots, self.cells = limits, rng, {}, {}
+        self.snapshots = {}
+
+    def step(self, plan):
+        for slot in plan.releases:
+            del self.slots[slot]
+        for new in plan.admissions:
+            assert new.slot not in self.slots
+            state = {"tokens": list(new.tokens), "rows": new.cached_rows, "table": [], "state": []}
+            self.slots[new.slot] = SimpleNamespace(admission=new, **state)
+        rows = sum(work.prefill_rows or 1 for work in plan.work) + plan.draft_budget
+        assert rows <= self.limits.max_num_batched_tokens
+        # Like the real ranks: every restore, then the pass, then every snapshot.
+        for slot, place in self.snapshot_orders(plan, "restore"):
+            slot.state = self.snapshots.get(place)
+        outcomes = [self.run(work, plan.draft_budget) for work in plan.work]
+        for slot, place in self.snapshot_orders(plan, "snapshot"):
+            self.snapshots[place] = slot.state
+        return Result(step=plan.step, outcomes=[each for each in outcomes if each])
+
+    def snapshot_orders(self, plan, kind):
+        for work in (each for each in plan.work if each.HasField(kind)):
+            assert work.prefill_rows
+            assert getattr(work, kind) < self.limits.snapshots
+            slot = self.slots[work.slot]
+            yield slot, (slot.admission.home, getattr(work, kind))
+
+    def cell(self, slot, row):
+        return slot.admission.home, slot.table[row // BLOCK], row % BLOCK
+
+    def run(self, work, draft_budget):
+        slot = self.slots[work.slot]
+        if work.HasField("blocks"):
+            assert work.blocks.first <= len(slot.table)
+            slot.table[work.blocks.first :] = work.blocks.ids
+        room = work.row_limit - slot.rows
+        if room <= 0:
+            return None
+        most_drafts = min(room - 1, slot.admission.parameters.options.max_drafts, draft_budget)
+        width = work.prefill_rows or 1 + self.rng.randint(0, most_drafts)
+        committed = work.prefill_rows or self.rng.randint(1, width)
+        known = len(slot.tokens)
+        assert width <= room
+        assert slot.rows + (work.prefill_rows or 1) <= known
+        assert work.prefill_rows or slot.rows == known - 1
+        while len(slot.tokens) <= slot.rows + committed:
+            slot.tokens.append(next_token(slot.tokens))
+        for row in range(slot.rows):
+            assert self.cells[self.cell(slot, row)] == slot.tokens[: row + 1]
+        for row in range(slot.rows, slot.rows + width):
+            kept = row < slot.rows + committed
+            self.cells[self.cell(slot, row)] = slot.tokens[: row + 1] if kept else "rejected"
+        if self.limits.snapshots:
+            assert slot.state == slot.tokens[: slot.rows], "the recurrent state is wrong"
+        slot.rows += committed
+        slot.state = slot.tokens[: slot.rows]
+        epoch = slot.admission.epoch
+        tokens, drafted = slot.tokens[known:], 0 if work.prefill_rows else width - 1
+        return Outcome(epoch=epoch, committed_rows=committed, tokens=tokens, drafted=drafted)
