@@ -9,13 +9,18 @@ from paceline.proto.system.errors import StartupError
 
 MAX_REQUEST_BYTES = 8 << 20
 RETRY_AFTER_SECONDS = 1
-WRONG_KEY = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+WRONG_BEARER_KEY = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
 
 
-def has_key(role: RouterRole, authorization: str) -> bool:
+def bearer_key(authorization: str) -> str:
+    """Empty if the header holds none."""
     scheme, _, key = authorization.partition(" ")
-    right = hmac.compare_digest(key.strip().encode(errors="replace"), role.api_key.encode())
-    return not role.api_key or (scheme.lower() == "bearer" and right)
+    return key.strip() if scheme.lower() == "bearer" else ""
+
+
+def accepts_key(role: RouterRole, key: str) -> bool:
+    right = hmac.compare_digest(key.encode(errors="replace"), role.api_key.encode())
+    return right or not role.api_key
 
 
 def read_tls_files(role: RouterRole) -> tuple[bytes, bytes]:

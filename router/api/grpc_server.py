@@ -9,10 +9,16 @@ from grpc_reflection.v1alpha import reflection
 from smg_grpc_proto.generated import vllm_engine_pb2_grpc
 
 from paceline.proto import inference_pb2_grpc
-from paceline.proto.control_pb2 import RouterRole
+from paceline.proto.control_pb2 import RouterRole, Serving
 from paceline.proto.system.errors import StartupError
 from paceline.proto.system.network import join_address
-from paceline.router.api.access import MAX_REQUEST_BYTES, WRONG_KEY, has_key, read_tls_files
+from paceline.router.api.access import (
+    MAX_REQUEST_BYTES,
+    WRONG_BEARER_KEY,
+    accepts_key,
+    bearer_key,
+    read_tls_files,
+)
 from paceline.router.api.addresses import listen, resolve
 from paceline.router.api.grpc_api import Inference
 from paceline.router.api.grpc_status import Context
@@ -43,16 +49,18 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
     ) -> Any:
         metadata: dict[str, Any] = dict(handler_call_details.invocation_metadata)
         is_open = handler_call_details.method.startswith(_OPEN_METHODS)
-        if is_open or has_key(self._role, metadata.get("authorization", "")):
+        if is_open or accepts_key(self._role, bearer_key(metadata.get("authorization", ""))):
             return await continuation(handler_call_details)
 
         async def refuse(_: object, context: Context) -> None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_KEY)
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_BEARER_KEY)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 class GrpcServer:
+    """It binds its port when it is made, so that a taken one stops the start at once."""
+
     def __init__(self, engine: Engine, role: RouterRole) -> None:
         checks = [_KeyCheck(role)] if role.api_key else []
         server = self._server = grpc.aio.server(interceptors=checks, options=_OPTIONS)
@@ -73,11 +81,15 @@ class GrpcServer:
         except RuntimeError as error:
             listen(role.host, role.grpc_port, "--grpc-port").close()  # says why, unlike gRPC
             raise StartupError(str(error)) from None
-        self.address = join_address(role.host, port)
+        self._address = join_address(role.host, port)
 
-    async def start(self) -> None:
+    def add_address(self, serving: Serving) -> None:
+        serving.grpc_address = self._address
+
+    async def serve(self) -> None:
         await self.set_ready(False)
         await self._server.start()
+        await self._server.wait_for_termination()
 
     async def stop(self, grace_seconds: float) -> None:
         await self._server.stop(grace_seconds)

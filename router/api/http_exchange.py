@@ -1,18 +1,19 @@
-"""One HTTP request, from its key and body to its last byte, with errors in OpenAI's shape.
+"""One HTTP request, from its key and body to its last byte, for any API.
 
 Invariant: a handler runs in one scope that the client's disconnect cancels, streaming or not.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from pydantic_core import to_json
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from paceline.proto.control_pb2 import RouterRole
-from paceline.router.api.access import MAX_REQUEST_BYTES, RETRY_AFTER_SECONDS, WRONG_KEY, has_key
+from paceline.router.api.access import MAX_REQUEST_BYTES, RETRY_AFTER_SECONDS, accepts_key
 from paceline.router.core import errors
 from paceline.router.engine.request_log import request_id
 
@@ -27,18 +28,33 @@ _STATUSES = {
 }
 
 
-def as_events(events: list[Any]) -> bytes:
-    return b"".join(b"data: %b\n\n" % to_json(event) for event in events)
-
-
+@dataclass(eq=False)
 class HttpError(Exception):
-    def __init__(self, status: int, code: str, message: str, field: str | None = None) -> None:
-        kind = "invalid_request_error" if status < 500 and status != 429 else "server_error"
-        self.status = status
-        self.body = {"error": {"message": message, "type": kind, "param": field, "code": code}}
+    """A refusal or failure, before any API has framed it."""
+
+    status: int
+    code: str
+    message: str
+    field: str | None = None
+
+
+class Framing(Protocol):
+    """What HTTP APIs disagree on, apart from their bodies."""
+
+    wrong_key: str  # the message, which says where the key belongs
+
+    def key_in(self, headers: Headers) -> str: ...
+
+    def error_body(self, error: HttpError) -> Any:
+        """To be sent as JSON."""
+
+    def error_events(self, error: HttpError) -> bytes:
+        """The last bytes of a stream of events that fails."""
 
 
 class Exchange:
+    """A handler reads the request here, and calls `answer`, or `stream` and then `end`."""
+
     def __init__(self, scope: Scope, send: Send) -> None:
         self.headers, self.body = Headers(scope=scope), b""
         self.path: dict[str, str] = scope.get("path_params", {})
@@ -62,17 +78,16 @@ class Exchange:
             await self._start(200, {**kind, "cache-control": "no-cache", "x-accel-buffering": "no"})
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
-    async def end(self, data: bytes = b"data: [DONE]\n\n") -> None:
+    async def end(self, data: bytes = b"") -> None:
         await self._send({"type": "http.response.body", "body": data})
 
-    async def fail(self, error: HttpError) -> None:
+    async def fail(self, error: HttpError, framing: Framing) -> None:
         """A stream that is not of events is left unfinished, which breaks its connection."""
         if not self._streaming:
             self.reply_headers.clear()
-            await self.answer(error.body, error.status)
+            await self.answer(framing.error_body(error), error.status)
         elif "content-type" not in self.reply_headers:
-            await self.stream(as_events([error.body]))
-            await self.end()
+            await self.end(framing.error_events(error))
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:
         headers = {**headers, **self.reply_headers, "x-request-id": self.id}
@@ -80,23 +95,28 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
 
 
+Handler = Callable[[Exchange], Awaitable[None]]
+
+
 class Endpoint:
     """An ASGI application around one handler."""
 
-    def __init__(self, role: RouterRole, handler: Callable[[Exchange], Awaitable[None]]) -> None:
-        self._role, self._handler = role, handler
+    def __init__(self, role: RouterRole, framing: Framing, handler: Handler) -> None:
+        self._role, self._framing, self._handler = role, framing, handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, send)
+        exchange, framing = Exchange(scope, send), self._framing
         try:
-            if not has_key(self._role, exchange.headers.get("authorization", "")):
-                raise HttpError(401, "invalid_api_key", WRONG_KEY)
+            if not accepts_key(self._role, framing.key_in(exchange.headers)):
+                raise HttpError(401, "invalid_api_key", framing.wrong_key)
             if await _read_body(exchange, receive):
                 await self._until_disconnect(exchange, receive)
         except errors.RequestError as error:
-            await exchange.fail(HttpError(*_STATUSES[type(error)], str(error), error.field))
+            await exchange.fail(
+                HttpError(*_STATUSES[type(error)], str(error), error.field), framing
+            )
         except HttpError as error:
-            await exchange.fail(error)
+            await exchange.fail(error, framing)
 
     async def _until_disconnect(self, exchange: Exchange, receive: Receive) -> None:
         handling = asyncio.ensure_future(self._handler(exchange))

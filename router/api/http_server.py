@@ -1,6 +1,8 @@
-"""The HTTP port: probes and metrics, which are open and never wait on a step, and OpenAI's API."""
+"""The HTTP port: probes and metrics, which are open and never wait on a step, and the APIs."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Protocol
 
 import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -10,18 +12,27 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from paceline.proto.control_pb2 import RouterRole
+from paceline.proto.control_pb2 import RouterRole, Serving
 from paceline.proto.system.network import join_address
 from paceline.router.api.access import read_tls_files
 from paceline.router.api.addresses import listen
-from paceline.router.api.http_exchange import Endpoint, HttpError
-from paceline.router.api.openai.routes import OpenAiRoutes
+from paceline.router.api.http_exchange import Endpoint, Framing, Handler, HttpError
 from paceline.router.engine.engine import Engine
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs
 
 
-def _make_app(engine: Engine, role: RouterRole) -> Starlette:
+class HttpApi(Protocol):
+    """Routes that share one framing."""
+
+    @property
+    def framing(self) -> Framing: ...
+
+    def routes(self) -> list[tuple[str, str, Handler]]:
+        """Each one's method, path and handler."""
+
+
+def _make_app(engine: Engine, role: RouterRole, apis: Sequence[HttpApi]) -> Starlette:
     async def health(_: Request) -> Response:
         return PlainTextResponse(f"{engine.state.describe()}\n", 200 if engine.ready else 503)
 
@@ -34,12 +45,13 @@ def _make_app(engine: Engine, role: RouterRole) -> Starlette:
     async def no_route(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
         message = f"{request.method} {request.scope['path']!a:.80}: {error.detail}"
-        body = HttpError(error.status_code, "no_such_route", message).body
+        body = apis[0].framing.error_body(HttpError(error.status_code, "no_such_route", message))
         return JSONResponse(body, error.status_code, error.headers)
 
     routes = [Route("/health", health), Route("/live", live), Route("/metrics", metrics)]
-    for method, path, handler in OpenAiRoutes(engine).table():
-        routes.append(Route(path, Endpoint(role, handler), methods=[method]))
+    for api in apis:
+        for method, path, handler in api.routes():
+            routes.append(Route(path, Endpoint(role, api.framing, handler), methods=[method]))
     return Starlette(routes=routes, exception_handlers={HTTPException: no_route})
 
 
@@ -50,13 +62,15 @@ class _Uvicorn(uvicorn.Server):
 
 
 class HttpServer:
-    def __init__(self, engine: Engine, role: RouterRole) -> None:
+    """The first of its APIs also answers for paths that none of them has."""
+
+    def __init__(self, engine: Engine, role: RouterRole, apis: Sequence[HttpApi]) -> None:
         if role.tls_cert:
             read_tls_files(role)
         self._socket = listen(role.host, role.http_port, "--http-port")
-        self.address = join_address(role.host, self._socket.getsockname()[1])
+        self._address = join_address(role.host, self._socket.getsockname()[1])
         config = uvicorn.Config(
-            _make_app(engine, role),
+            _make_app(engine, role, apis),
             log_config=None,
             log_level="error",
             lifespan="off",
@@ -67,9 +81,14 @@ class HttpServer:
         )
         self._server = _Uvicorn(config)
 
+    def add_address(self, serving: Serving) -> None:
+        serving.http_address = self._address
+
     async def serve(self) -> None:
         await self._server.serve([self._socket])
 
-    def stop(self) -> None:
-        """`serve` returns once the open responses have been sent."""
+    async def stop(self, grace_seconds: float) -> None:
         self._server.should_exit = True
+
+    async def set_ready(self, ready: bool) -> None:
+        """/health asks the engine each time."""

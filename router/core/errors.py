@@ -4,6 +4,8 @@ from collections.abc import Sized
 
 
 class RequestError(Exception):
+    """It ends one request, and no other. `field` names the part of the request at fault."""
+
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field

@@ -12,7 +12,7 @@ from importlib.metadata import version
 from itertools import islice
 from typing import NoReturn
 
-from paceline.proto.control_pb2 import Launch
+from paceline.proto.control_pb2 import Limits, Model
 from paceline.proto.inference_pb2 import GenerateRequest, RankInfo, ServerInfoResponse, SpeakRequest
 from paceline.proto.wire_pb2 import Result
 from paceline.router.core.errors import (
@@ -33,7 +33,6 @@ from paceline.router.input.text_request import TextRequest
 from paceline.router.input.validation import Validator
 from paceline.router.output.generation import Generation
 from paceline.router.output.text_reply import TextReply
-from paceline.router.scheduling.policy import ArrivalOrder
 from paceline.router.scheduling.scheduler import Scheduler
 from paceline.router.scheduling.sequence import Sequence
 from paceline.router.speech.speaker import Speaker
@@ -43,22 +42,22 @@ _MOST_CRASHES = 3  # a sequence that was running in so many may well be their ca
 
 
 class Engine:
-    def __init__(self, launch: Launch) -> None:
-        self.model, self.limits = launch.model, launch.limits
-        self.validator = Validator(launch.model, launch.limits)
-        self.scheduler = Scheduler(
-            launch.limits,
-            ArrivalOrder(),
-            prefix_cache=launch.router.prefix_cache,
-            run_ahead=launch.router.run_ahead,
-            pace_prefill=launch.router.pace_prefill,
-        )
+    """Owns each request from its arrival until its reader leaves. It opens no port."""
+
+    def __init__(
+        self,
+        model: Model,
+        limits: Limits,
+        validator: Validator,
+        scheduler: Scheduler,
+        speaker: Speaker | None,
+    ) -> None:
+        self.model, self.limits = model, limits
+        self.validator, self.scheduler, self._speaker = validator, scheduler, speaker
         self.state = State()
-        self.metrics = Metrics(launch.model.name, launch.limits, self.scheduler, self.state)
-        speaks = launch.model.HasField("speech")
-        self._speaker = Speaker(launch, self.validator) if speaks else None
+        self.metrics = Metrics(model.name, limits, scheduler, self.state)
         self.off_loop = OffLoop()
-        self._grammars = GrammarGate(launch)
+        self._grammars = GrammarGate(model)
         self._wakeup = asyncio.Event()
         self._generations: dict[Sequence, Generation] = {}
         self._open = 0  # sequences from arrival until their reader leaves
@@ -89,19 +88,18 @@ class Engine:
 
     async def start(self) -> None:
         if self._speaker:
-            await self._speaker.vocoder.start()
+            await self._speaker.start()
 
-    async def run_ranks(self, launch: Launch, on_warm: Callable[[], Awaitable[None]]) -> None:
-        """Steps one incarnation of the ranks, until they fail or this is cancelled."""
-        lane = Lane(launch, self.scheduler, self._wakeup)
+    async def run_ranks(self, lane: Lane, on_warm: Callable[[], Awaitable[None]]) -> None:
+        """Steps one incarnation's ranks, until they fail or this is cancelled. Closes `lane`."""
         try:
             self._ranks = list((await lane.wait_for_ranks()).ranks)
             self.limits.kv_blocks = self._ranks[0].kv_cache_tokens // self.limits.block_rows
             self.scheduler.allocator.empty_caches()
-            self._grammars.connect(launch)
+            self._grammars.connect(lane.grammar_address)
             self.state.set_warm(True)
             await on_warm()
-            await lane.run(self._settled)
+            await lane.run(self.scheduler, self._wakeup, self._settled)
         finally:
             lane.close()
             self._lose_ranks()

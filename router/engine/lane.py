@@ -9,7 +9,7 @@ import zmq
 import zmq.asyncio
 
 from paceline.proto.control_pb2 import Launch
-from paceline.proto.protocol.encoding import WireEnd, channel_address
+from paceline.proto.protocol.encoding import WireEnd, channel_address, grammar_address
 from paceline.proto.system.errors import WireError
 from paceline.proto.wire_pb2 import Ready, Result
 from paceline.router.scheduling.scheduler import Scheduler
@@ -19,9 +19,10 @@ Settled = Callable[[Result, dict[Sequence, int]], None]
 
 
 class Lane:
-    def __init__(self, launch: Launch, scheduler: Scheduler, wakeup: asyncio.Event) -> None:
-        """`wakeup` says that the scheduler may have a new plan."""
-        self._scheduler, self._wakeup = scheduler, wakeup
+    """The channel to one incarnation's rank 0."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.grammar_address = grammar_address(launch)
         self._step_seconds = launch.limits.step_seconds
         self._wire = WireEnd(launch.incarnation)
         self._socket = zmq.asyncio.Context.instance().socket(zmq.PAIR)
@@ -34,35 +35,41 @@ class Lane:
     async def wait_for_ranks(self) -> Ready:
         return self._wire.decode(await self._socket.recv(), Ready)
 
-    async def run(self, settled: Settled) -> None:
-        """Until the ranks miss a deadline or break the protocol, which raises WireError."""
-        self._wakeup.set()
+    async def run(self, scheduler: Scheduler, wakeup: asyncio.Event, settled: Settled) -> None:
+        """Until the ranks miss a deadline or break the protocol, which raises WireError.
+
+        `wakeup` says that the scheduler may have a new plan.
+        """
+        wakeup.set()
         try:
             async with asyncio.TaskGroup() as tasks:
-                for job in (self._launch_plans(), self._settle_results(settled), self._watch()):
-                    tasks.create_task(job)
+                tasks.create_task(self._send_plans(scheduler, wakeup))
+                tasks.create_task(self._settle_results(scheduler, wakeup, settled))
+                tasks.create_task(self._watch())
         except* WireError as errors:
             raise errors.exceptions[0] from None
 
-    async def _launch_plans(self) -> NoReturn:
+    async def _send_plans(self, scheduler: Scheduler, wakeup: asyncio.Event) -> NoReturn:
         while True:
-            await self._wakeup.wait()
-            self._wakeup.clear()
-            while plan := self._scheduler.plan():
+            await wakeup.wait()
+            wakeup.clear()
+            while plan := scheduler.plan():
                 now = time.monotonic()
                 if not self._in_flight:
                     self._step_started = now
                 self._in_flight += 1
-                for sequence in self._scheduler.running if plan.admissions else ():
+                for sequence in scheduler.running if plan.admissions else ():
                     sequence.times.admitted = sequence.times.admitted or now
                 await self._socket.send(self._wire.encode(plan))
 
-    async def _settle_results(self, settled: Settled) -> NoReturn:
+    async def _settle_results(
+        self, scheduler: Scheduler, wakeup: asyncio.Event, settled: Settled
+    ) -> NoReturn:
         while True:
             result = self._wire.decode(await self._socket.recv(), Result)
             self._in_flight, self._step_started = self._in_flight - 1, time.monotonic()
-            changed = self._scheduler.settle(result)
-            self._wakeup.set()  # before the clients are woken, so that the next plan leaves first
+            changed = scheduler.settle(result)
+            wakeup.set()  # before the clients are woken, so that the next plan leaves first
             settled(result, changed)
 
     async def _watch(self) -> NoReturn:

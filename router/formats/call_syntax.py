@@ -12,6 +12,8 @@ JSON_STYLE = {"whitespace_flexible": True, "whitespace_pattern": r"[\x20\x0A\x09
 
 
 class CallPiece(NamedTuple):
+    """What a `CallReader` has made out so far."""
+
     name: str = ""  # a new call starts
     arguments: str = ""  # more of its JSON
 

@@ -10,9 +10,8 @@ from contextlib import suppress
 import zmq
 import zmq.asyncio
 
-from paceline.proto.control_pb2 import Launch
+from paceline.proto.control_pb2 import Model
 from paceline.proto.model.grammars import CACHED_GRAMMARS
-from paceline.proto.protocol.encoding import grammar_address
 from paceline.router.core.errors import InvalidRequest
 
 COMPILE_SECONDS = 2
@@ -24,16 +23,18 @@ Asked = tuple[str, str]  # the request's field, and its grammar
 
 
 class GrammarGate:
-    def __init__(self, launch: Launch) -> None:
-        self._model = launch.model
+    """Tries one grammar at a time in a process of its own, and remembers those that passed."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
         self._rank: zmq.asyncio.Socket | None = None
         self._trials: Process | None = None
         self._one_at_a_time = asyncio.Lock()
         self._passed: OrderedDict[Asked, str] = OrderedDict()
 
-    def connect(self, launch: Launch) -> None:
+    def connect(self, address: str) -> None:
         self._rank = zmq.asyncio.Context.instance().socket(zmq.REQ)
-        self._rank.connect(grammar_address(launch))
+        self._rank.connect(address)
         self._passed.clear()
 
     def disconnect(self) -> None:

@@ -32,10 +32,13 @@ class Speaker:
         self._most_unread = launch.limits.max_unread_bytes
         self._prompts = SpeechPrompts(launch.model, validator)
         # Apart, so that a new voice holds up nobody's audio. The encoder starts when first needed.
-        self.vocoder, self._encoder = CodecClient(launch, "decode"), CodecClient(launch, "encode")
+        self._vocoder, self._encoder = CodecClient(launch, "decode"), CodecClient(launch, "encode")
         self._encoding = asyncio.Lock()
         self._ids = SpeechIds(launch.model.speech)
         self._voices: OrderedDict[tuple[str, bytes], list[list[int]]] = OrderedDict()
+
+    async def start(self) -> None:
+        await self._vocoder.start()
 
     async def accept(self, raw: SpeakRequest, off_loop: OffLoop) -> Generation:
         options = await off_loop(lambda: self._prompts.check(raw))
@@ -82,7 +85,7 @@ class Speaker:
             response = SpeakResponse()
             while not codes_only and heard < len(frames):
                 end = heard + min(_FIRST_CHUNK + heard, _LONGEST_CHUNK)
-                if end + self.vocoder.context > len(frames) and not choice.finish_reason:
+                if end + self._vocoder.context > len(frames) and not choice.finish_reason:
                     break
                 yield SpeakResponse(audio=await _for(generation, self._decode(frames, heard, end)))
                 heard = end
@@ -91,10 +94,10 @@ class Speaker:
                 yield SpeakResponse(finish_reason=choice.finish_reason, usage=generation.usage())
 
     async def _decode(self, frames: list[list[int]], start: int, end: int) -> bytes:
-        context = self.vocoder.context
+        context = self._vocoder.context
         before, after = min(start, context), len(frames[end : end + context])
         codes = [code for frame in frames[start - before : end + after] for code in frame]
-        return (await self.vocoder.ask(CodecJob(codes=codes, before=before, after=after))).audio
+        return (await self._vocoder.ask(CodecJob(codes=codes, before=before, after=after))).audio
 
 
 async def _for(generation: Generation, decoding: Awaitable[bytes]) -> bytes:

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -13,8 +13,9 @@ from pydantic_core import to_json
 
 from paceline.proto.inference_pb2 import Choice, GenerateRequest
 from paceline.proto.model.files import special_token_texts
-from paceline.router.api.http_exchange import Exchange, HttpError, as_events
+from paceline.router.api.http_exchange import Exchange, Handler, HttpError
 from paceline.router.api.openai import bodies, speech, translation
+from paceline.router.api.openai.framing import DONE, OpenAiFraming, as_events
 from paceline.router.api.openai.replies import ChatDialect, CompletionDialect, Dialect, Json, totals
 from paceline.router.engine.engine import Engine
 from paceline.router.output.generation import Generation
@@ -24,13 +25,17 @@ _MOST_BYTES_ON_THE_LOOP = 4096
 B = TypeVar("B", bound=bodies.Named)
 
 
-class OpenAiRoutes:
+class OpenAiApi:
+    """Completions, chats and speech, and the routes that describe the model."""
+
+    framing = OpenAiFraming()
+
     def __init__(self, engine: Engine) -> None:
         self._engine, self._tokenizer = engine, engine.validator.tokenizer
         self._started, self._version = int(time.time()), version("paceline")
         self._special_tokens = special_token_texts(Path(engine.model.folder))
 
-    def table(self) -> list[tuple[str, str, Callable[[Exchange], Awaitable[None]]]]:
+    def routes(self) -> list[tuple[str, str, Handler]]:
         return [
             ("POST", "/v1/chat/completions", self._chat),
             ("POST", "/v1/completions", self._complete),
@@ -213,4 +218,4 @@ async def _stream(
     await _all([relay(at * len(each.sequences), each) for at, each in enumerate(generations)])
     if options.include_usage:
         await exchange.stream(as_events([{**heads[1], "choices": [], **totals(body, generations)}]))
-    await exchange.end()
+    await exchange.end(DONE)

@@ -9,8 +9,9 @@ from pydantic import AliasChoices, Field
 from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH, SpeakRequest, SpeakResponse
 from paceline.proto.model.audio import MEDIA_TYPES, audio_file, wav_header
 from paceline.router.api.fields import set_field
-from paceline.router.api.http_exchange import Exchange, as_events
+from paceline.router.api.http_exchange import Exchange
 from paceline.router.api.openai.bodies import Items, Named
+from paceline.router.api.openai.framing import DONE, as_events
 from paceline.router.core.errors import InvalidRequest
 from paceline.router.engine.engine import Engine
 
@@ -89,7 +90,7 @@ async def answer(engine: Engine, exchange: Exchange, body: SpeechBody) -> None:
             async for piece in pieces:
                 if piece.audio:
                     await exchange.stream(piece.audio)
-            await exchange.end(b"")
+            await exchange.end()
             return
         *sound, last = [piece async for piece in pieces if not piece.rows]
         exchange.reply_headers["x-finish-reason"] = _reason(last)
@@ -114,4 +115,4 @@ async def _send_events(
     usage = {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
     done = {"type": "speech.audio.done", "usage": usage, "finish_reason": _reason(piece)}
     await exchange.stream(as_events([done]))
-    await exchange.end()
+    await exchange.end(DONE)
