@@ -49,8 +49,10 @@ def _agreement(server: Paceline, prompts: list[list[int]], tokens: int) -> tuple
         ids = torch.tensor([*prompt, *reply.choices[0].token_ids])
         target, drafter = (model(ids[None]).logits[0, len(prompt) - 1 : -1] for model in models)
         keys = torch.tensor([noise_key(seed, at) for at in range(len(prompt), len(ids))])
-        shapes = torch.tensor([[_TEMPERATURE, 1, 0]] * len(keys))
-        drafts = CpuBackend(1).sample(drafter, Sampling(shapes, torch.zeros_like(keys).int(), keys))
+        parameters = torch.tensor([[_TEMPERATURE, 1, 0]] * len(keys))
+        drafts = CpuBackend(1).sample(
+            drafter, Sampling(parameters, torch.zeros_like(keys).int(), keys)
+        )
         hits.append(drafts == ids[len(prompt) :])
         p, q = ((logits / _TEMPERATURE).softmax(1) for logits in (target, drafter))
         overlaps.append(p.minimum(q).sum(1))

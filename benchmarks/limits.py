@@ -10,16 +10,18 @@ import torch
 from benchmarks.loads import Load
 from paceline.kernels.cpu import _native
 from paceline.kernels.cpu.arena import huge_zeros
-from paceline.worker.spec.model import ExpertMlp, ModelConfig
+from paceline.worker.spec.layers import ExpertsSpec, LayerSpec
+from paceline.worker.spec.model import ModelSpec
 
 _READ_FLOATS = 1 << 28  # a gibibyte, far more than any cache
 _TRIES = 3
 
 
-def layer_sizes(config: ModelConfig) -> tuple[int, int]:
-    """The weights of a layer's attention, and of one expert."""
-    attention = 2 * (config.heads + config.kv_heads) * config.head_size
-    return attention * config.hidden_size, 3 * config.mlp.inner_size * config.hidden_size
+def layer_sizes(layer: LayerSpec, hidden: int) -> tuple[int, int, int, int]:
+    """The weights of its mixer and of one expert; how many experts it has, and a row uses."""
+    mlp = layer.mlp
+    counts = (mlp.experts, mlp.routing.top_k) if isinstance(mlp, ExpertsSpec) else (1, 1)
+    return layer.mixer.weight_count(hidden), 3 * mlp.inner_size * hidden, *counts
 
 
 def chance_woken(share: float, rows: int) -> float:
@@ -32,7 +34,7 @@ class Machine:
     bytes_per_second: float
     operations_per_second: float
 
-    def tokens_per_second(self, config: ModelConfig, load: Load) -> float:
+    def tokens_per_second(self, config: ModelSpec, load: Load) -> float:
         """The most that the load's figure could be."""
         step = partial(self.step_seconds, config)
         prompt_tokens, streams = sum(map(len, load.prompts)), load.streams
@@ -43,15 +45,15 @@ class Machine:
         seconds = step(prompt_tokens, streams) + (load.max_tokens - 1) * step(streams, streams)
         return streams * load.max_tokens / seconds
 
-    def step_seconds(self, config: ModelConfig, rows: int, output_rows: int) -> float:
+    def step_seconds(self, config: ModelSpec, rows: int, output_rows: int) -> float:
         """The longer of reading a step's weights and multiplying them. Attention is left out."""
-        mlp, head = config.mlp, config.vocab_size * config.hidden_size
-        attention, one_mlp = layer_sizes(config)
-        experts, top_k = (mlp.experts, mlp.top_k) if isinstance(mlp, ExpertMlp) else (1, 1)
-        woken = experts * chance_woken(top_k / experts, rows)
-        weights = config.layer_weight_bytes * config.layers * (attention + woken * one_mlp)
-        weights += config.head_weight_bytes * head
-        products = rows * config.layers * (attention + top_k * one_mlp) + output_rows * head
+        head = config.vocab_size * config.hidden_size
+        weights, products = config.weights.of_tables.bytes_per_weight * head, output_rows * head
+        for layer in config.layers:
+            mixer, expert, experts, top_k = layer_sizes(layer, config.hidden_size)
+            woken = experts * chance_woken(top_k / experts, rows)
+            weights += config.weights.of_layers.bytes_per_weight * (mixer + woken * expert)
+            products += rows * (mixer + top_k * expert)
         return max(weights / self.bytes_per_second, 2 * products / self.operations_per_second)
 
 

@@ -12,6 +12,7 @@ from benchmarks.loads import PREFILL_TOKENS, REPLY_TOKENS, Load, Loads
 from benchmarks.rounds import print_header, print_row
 from benchmarks.servers import Paceline, llama_cpp, paceline
 from paceline.cluster.client import AsyncClient
+from paceline.worker.spec.caches import CachePlan
 
 _LONG, _PREFIX = 10 * PREFILL_TOKENS, 2000
 _USUAL_TOKENS = 400
@@ -33,7 +34,7 @@ def _speed_and_memory(options: Namespace, loads: Loads) -> None:
         print_row(
             name, f"{run.prefill_tokens_per_second:.1f}", f"{run.decode_tokens_per_second:.1f}"
         )
-    kv = (_LONG + REPLY_TOKENS - PREFILL_TOKENS) * loads.config.kv_bytes_per_token
+    kv = (_LONG + REPLY_TOKENS - PREFILL_TOKENS) * CachePlan(loads.config.caches).token_bytes
     print(f"\nThe rank grew by {grown / 1e6:.0f} MB, for {kv / 1e6:.0f} MB of new KV.")
 
 

@@ -3,11 +3,12 @@
 import subprocess
 import sys
 from argparse import Namespace
-from dataclasses import replace
 
 from benchmarks.loads import Loads
 from benchmarks.rounds import print_header, print_row
 from benchmarks.servers import memory_field, paceline
+from paceline.worker.spec.caches import CachePlan
+from paceline.worker.spec.quantization import ROUNDINGS
 
 
 def memory(options: Namespace, loads: Loads) -> None:
@@ -18,7 +19,7 @@ def memory(options: Namespace, loads: Loads) -> None:
         with paceline(options.model, kv_cache_tokens=1024, quantization=quantization) as server:
             server.run(loads.prefill)
             peak = server.memory("VmHWM")
-        weights = replace(loads.config, int8=quantization == "int8").weight_bytes(1)
-        pool = 1024 * loads.config.kv_bytes_per_token
+        weights = loads.config.rounded(ROUNDINGS[quantization]).weight_bytes(1)
+        pool = 1024 * CachePlan(loads.config.caches).token_bytes
         sizes = [f"{each / 1e9:.2f}" for each in (peak, bare, pool, weights)]
         print_row(quantization, *sizes, f"{(peak - bare - pool) / weights:.2f}x")

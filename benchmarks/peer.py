@@ -12,6 +12,7 @@ from benchmarks.limits import Probe, summarise
 from benchmarks.loads import Loads
 from benchmarks.rounds import compare, print_header, print_row, ratio, speed
 from benchmarks.servers import Server, llama_cpp, paceline
+from paceline.kernels.interface.formats import INT8
 
 _STREAMS = 1, 2, 4, 8, 16
 
@@ -35,7 +36,7 @@ def _servers(options: Namespace, int8: bool, gguf: Path | None) -> Iterator[dict
 
 def peer(options: Namespace, loads: Loads) -> None:
     for name, int8, gguf in _weights(options):
-        config, probe = replace(loads.config, int8=int8), Probe(options.threads, int8)
+        config, probe = loads.config.rounded(INT8 if int8 else None), Probe(options.threads, int8)
         print_header(name, "Paceline", "llama.cpp", "Ratio", "Limit", "Share", "Of the best")
         with _servers(options, int8, gguf) as servers:
             for load in (loads.decode, loads.batch, loads.prefill):
@@ -62,7 +63,7 @@ def streams(options: Namespace, loads: Loads) -> None:
     groups = []
     print_header("Streams", *map(str, _STREAMS))
     for name, int8, gguf in _weights(options):
-        config, probe = replace(loads.config, int8=int8), Probe(options.threads, int8)
+        config, probe = loads.config.rounded(INT8 if int8 else None), Probe(options.threads, int8)
         curves: dict[str, list[float]] = {}
         with _servers(options, int8, gguf) as servers:
             for count in _STREAMS:

@@ -19,7 +19,8 @@ from benchmarks.rounds import print_header, print_row
 from benchmarks.step_model import Cluster, Link, step_seconds
 from paceline.cluster.planning.resources import share_cores
 from paceline.proto.control_pb2 import Launch, Limits, RankRole
-from paceline.worker.parallel.transport import Group
+from paceline.worker.parallel.placement import Placement
+from paceline.worker.parallel.transport import TorchTransport
 from paceline.worker.runtime.devices import open_cpu
 from paceline.worker.spec.families.registry import read_config
 
@@ -35,13 +36,13 @@ def _time_exchanges(rank: int, path: str) -> list[float]:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     role = RankRole(threads=1, cores=share_cores(2, 1)[rank])
     device = open_cpu(Launch(limits=Limits(ranks=2), rank=role)).backend.device
-    group = Group(rank, 2).join("gloo", device, FileStore(path, 2))
+    transport = TorchTransport.join("gloo", Placement(rank, 2), device, FileStore(path, 2))
     medians = []
     for size in _EXCHANGED_BYTES:
         rows, times = torch.zeros(2, size // 8, dtype=torch.int64), []
         for _ in range(300):
             started = time.perf_counter()
-            group.return_rows(rows, [1, 1])
+            transport.exchange(rows, [1, 1], [1, 1])
             times.append(time.perf_counter() - started)
         medians.append(median(times))
     return medians
@@ -62,7 +63,7 @@ def predict(
     """`machines` are the limits of one core, and of two at once, which share a memory bus."""
     core, both = machines
     relay, link, streams = measure_relay("gRPC"), _measure_link(), loads.batch.streams
-    cpu = Cluster(1, core, link, 4, relay.leader_seconds, relay.router_seconds)
+    cpu = Cluster(1, core, link, 4, relay.rank_zero_seconds, relay.router_seconds)
     context = sum(map(len, loads.chat)) // streams + REPLY_TOKENS // 2
     # The one-rank run says how much of a core's limits the kernels reach.
     share = step_seconds(cpu.phases(loads.config, streams, context)) * 1000 / one_ms
@@ -71,9 +72,9 @@ def predict(
     predicted_ms = 1000 * step_seconds(pair.phases(loads.config, streams, context))
     print(
         f"\nAn exchange takes {link.latency * 1e6:.0f} µs, then {link.bytes_per_second / 1e9:.1f} "
-        f"GB/s. For each sequence, rank 0's host takes {relay.leader_seconds * 1e6:.0f} µs and the "
-        f"router {relay.router_seconds * 1e6:.0f}. From one rank's step of {one_ms:.0f} ms, the "
-        f"model predicts {predicted_ms:.0f} ms for two; it took {two_ms:.0f}."
+        f"GB/s. For each sequence, rank 0's host takes {relay.rank_zero_seconds * 1e6:.0f} µs "
+        f"and the router {relay.router_seconds * 1e6:.0f}. From one rank's step of {one_ms:.0f} "
+        f"ms, the model predicts {predicted_ms:.0f} ms for two; it took {two_ms:.0f}."
     )
     config, columns = read_config(SHAPES / "qwen3-30b-a3b"), []
     for count in _GPUS:

@@ -30,7 +30,7 @@ class Relay:
     relayed: float  # tokens a second
     most: float  # that rank 0 could make
     router_seconds: float  # for each token
-    leader_seconds: float  # for each token, outside the forward pass
+    rank_zero_seconds: float  # for each token, outside the forward pass
 
 
 @contextmanager

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from benchmarks.limits import Machine, chance_woken, layer_sizes
-from paceline.worker.spec.model import ExpertMlp, ModelConfig
+from paceline.worker.spec.caches import CachePlan
+from paceline.worker.spec.model import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -19,31 +20,31 @@ class Cluster:
     device: Machine  # what one rank achieves
     link: Link
     activation_bytes: int
-    leader_seconds: float  # for each sequence
+    rank_zero_seconds: float  # for each sequence
     router_seconds: float
 
-    def phases(self, config: ModelConfig, sequences: int, context: int) -> dict[str, float]:
+    def phases(self, config: ModelSpec, sequences: int, context: int) -> dict[str, float]:
         """Seconds. They follow each other, but for the router, which works meanwhile."""
-        mlp, hidden, ranks = config.mlp, config.hidden_size, self.ranks
-        assert isinstance(mlp, ExpertMlp)
+        layers, hidden, ranks = len(config.layers), config.hidden_size, self.ranks
+        (described,) = set(config.layers)
         own, others = sequences / ranks, sequences - sequences / ranks
-        attention, expert = layer_sizes(config)
+        attention, expert, count, top_k = layer_sizes(described, hidden)
         # A layer waits for its busiest rank: the mean, plus the expected largest deviation.
-        local, woken = mlp.experts / ranks, chance_woken(mlp.top_k / mlp.experts, sequences)
+        local, woken = count / ranks, chance_woken(top_k / count, sequences)
         spread = math.sqrt(2 * math.log(ranks) * local * woken * (1 - woken))
         experts = min(local * woken + spread, local)
         layer = self._multiply(attention, own * attention)
-        layer += self._multiply(experts * expert, own * mlp.top_k * expert)
-        kv = own * context * config.kv_bytes_per_token / self.device.bytes_per_second
+        layer += self._multiply(experts * expert, own * top_k * expert)
+        kv = own * context * CachePlan(config.caches).token_bytes / self.device.bytes_per_second
         head = config.vocab_size * hidden / ranks
         rows = self._send(others * hidden * self.activation_bytes)
         logits = 4 * sequences * config.vocab_size
         gather = self._send(logits * (1 - 1 / ranks)) + logits / self.device.bytes_per_second
         return {
-            "weights and KV": config.layers * layer + kv,
-            "exchange": config.layers * (rows + self._send(others * (hidden + 1) * 8)),
+            "weights and KV": layers * layer + kv,
+            "exchange": layers * (rows + self._send(others * (hidden + 1) * 8)),
             "head": rows + self._multiply(head, sequences * head) + gather,
-            "rank 0's host": sequences * self.leader_seconds,
+            "rank 0's host": sequences * self.rank_zero_seconds,
             "router": sequences * self.router_seconds,
         }
 

@@ -19,27 +19,6 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class _DrafterKind:
-    ValueType = _typing.NewType("ValueType", _builtins.int)
-    V: _TypeAlias = ValueType  # noqa: Y015
-
-class _DrafterKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DrafterKind.ValueType], _builtins.type):
-    DESCRIPTOR: _descriptor.EnumDescriptor
-    DRAFTER_KIND_UNSPECIFIED: _DrafterKind.ValueType  # 0
-    """N-grams alone."""
-    DRAFTER_KIND_MODEL: _DrafterKind.ValueType  # 1
-    DRAFTER_KIND_MTP: _DrafterKind.ValueType  # 2
-    DRAFTER_KIND_DFLASH: _DrafterKind.ValueType  # 3
-
-class DrafterKind(_DrafterKind, metaclass=_DrafterKindEnumTypeWrapper): ...
-
-DRAFTER_KIND_UNSPECIFIED: DrafterKind.ValueType  # 0
-"""N-grams alone."""
-DRAFTER_KIND_MODEL: DrafterKind.ValueType  # 1
-DRAFTER_KIND_MTP: DrafterKind.ValueType  # 2
-DRAFTER_KIND_DFLASH: DrafterKind.ValueType  # 3
-Global___DrafterKind: _TypeAlias = DrafterKind  # noqa: Y015
-
 class _Cause:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -191,7 +170,7 @@ class Model(_message.Message):
     DUMMY_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
     SPEECH_FIELD_NUMBER: _builtins.int
-    INT8_FIELD_NUMBER: _builtins.int
+    ROUNDING_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
@@ -202,8 +181,8 @@ class Model(_message.Message):
     """Random weights. The folder needs only config.json."""
     source: _builtins.str
     """The hub id or folder as the user gave it."""
-    int8: _builtins.bool
-    """Round 16-bit matrices, a drafter's too, to int8."""
+    rounding: _builtins.str
+    """The value of --quantization, which rounds a drafter's matrices too."""
     quantization: _builtins.str
     """As in ServerInfoResponse."""
     @_builtins.property
@@ -229,12 +208,12 @@ class Model(_message.Message):
         dummy: _builtins.bool = ...,
         source: _builtins.str = ...,
         speech: Global___Speech | None = ...,
-        int8: _builtins.bool = ...,
+        rounding: _builtins.str = ...,
         quantization: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dummy", b"dummy", "eos_ids", b"eos_ids", "folder", b"folder", "half_weights", b"half_weights", "int8", b"int8", "name", b"name", "quantization", b"quantization", "source", b"source", "speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dummy", b"dummy", "eos_ids", b"eos_ids", "folder", b"folder", "half_weights", b"half_weights", "name", b"name", "quantization", b"quantization", "rounding", b"rounding", "source", b"source", "speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -361,13 +340,14 @@ class DrafterSource(_message.Message):
 
     KIND_FIELD_NUMBER: _builtins.int
     FOLDER_FIELD_NUMBER: _builtins.int
-    kind: Global___DrafterKind.ValueType
+    kind: _builtins.str
+    """Its value of --speculate. Empty: n-grams alone."""
     folder: _builtins.str
     """Empty for an MTP head, which is in the model's."""
     def __init__(
         self,
         *,
-        kind: Global___DrafterKind.ValueType = ...,
+        kind: _builtins.str = ...,
         folder: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015

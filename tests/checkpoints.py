@@ -13,6 +13,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from paceline.worker.spec.families import registry
+
 VOCAB_SIZE = 389
 EOS = 0
 SPECIAL_TOKENS = ["<|end|>", "<|role|>"]
@@ -52,7 +54,9 @@ HYBRID = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
 }
-FAMILIES = {
+# Every family of text models, with sizes that suit most. Some need their own.
+USUAL = {"intermediate_size": 72, "shared_expert_intermediate_size": 24, **EXPERTS}
+FAMILIES = {name: USUAL for name in registry.FAMILIES if not name.startswith("higgs")} | {
     "qwen2": {"intermediate_size": 72, "tie_word_embeddings": True},
     "qwen3": DENSE,
     "qwen3_moe": {**EXPERTS, "head_dim": 32, "norm_topk_prob": True},

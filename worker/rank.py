@@ -15,16 +15,19 @@ from paceline.proto.protocol.encoding import grammar_address
 from paceline.proto.system.errors import StartupError
 from paceline.proto.wire_pb2 import Draft, Ready, Verdict, Verify
 from paceline.worker.parallel.channel import Channel
+from paceline.worker.parallel.dispatch import Alone, Dispatcher, EveryRowToEveryRank
+from paceline.worker.parallel.placement import Placement
 from paceline.worker.parallel.rendezvous import Rendezvous
-from paceline.worker.parallel.transport import Group
+from paceline.worker.parallel.transport import TorchTransport
 from paceline.worker.runtime.cuda import open_gpu
-from paceline.worker.runtime.devices import open_cpu
+from paceline.worker.runtime.devices import Device, open_cpu
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.sampling.grammar import Grammars
 from paceline.worker.sampling.picker import Picker
 from paceline.worker.sampling.rule import PickRule
-from paceline.worker.spec.drafters import read_drafter_config
+from paceline.worker.spec.drafters.registry import read_drafter
 from paceline.worker.spec.families.registry import read_config
+from paceline.worker.spec.quantization import ROUNDINGS
 from paceline.worker.speculation.counts import AdaptiveCounts, FixedCounts
 from paceline.worker.speculation.drafters.ngram import NgramDrafter
 from paceline.worker.speculation.drafters.remote import RemoteDrafter
@@ -52,37 +55,44 @@ def run_rank(launch: Launch, report: Callable[[Report], None]) -> NoReturn:
     gc.freeze()  # or full collections would walk all of torch's objects in mid-step
     report(Report(warm=True))
     if launch.rank.rank == 0:
-        _lead(launch, rendezvous, executor, ready)
-    _follow(rendezvous.orders, executor, ready)
+        _run_rank_zero(launch, rendezvous, executor, ready)
+    _run_worker(rendezvous.orders, executor, ready)
 
 
 def _load(
     launch: Launch, rendezvous: Rendezvous, progress: Callable[[float], None]
 ) -> tuple[Executor, Ready]:
-    config = read_config(Path(launch.model.folder), launch.model.int8)
-    device = open_gpu(launch, config) if launch.rank.HasField("gpu") else open_cpu(launch)
-    backend, group = device.backend, Group(launch.rank.rank, launch.limits.ranks)
-    if group.size > 1:
-        group = group.join(device.collectives, backend.device, rendezvous.store)
-    model, drafter, weight_bytes = load_model(launch, config, backend, group, progress)
-    drafter_kv = read_drafter_config(launch.drafter, config).kv_bytes_per_token if drafter else 0
-    executor = make_executor(model, device, launch.limits, drafter, drafter_kv)
+    spec = read_config(Path(launch.model.folder), ROUNDINGS.get(launch.model.rounding))
+    device = open_gpu(launch, spec) if launch.rank.HasField("gpu") else open_cpu(launch)
+    backend, dispatcher = device.backend, _join_ranks(launch, device, rendezvous)
+    model, drafter, weight_bytes = load_model(launch, spec, backend, dispatcher, progress)
+    executor = make_executor(model, device, launch.limits, drafter)
     info = RankInfo(
         backend=backend.describe(),
         weight_bytes=weight_bytes,
-        kv_cache_tokens=model.kv_blocks * BLOCK_ROWS,
+        kv_cache_tokens=model.caches.blocks * BLOCK_ROWS,
     )
     return executor, Ready(ranks=[info], device_kind=device.kind)
 
 
-def _lead(launch: Launch, rendezvous: Rendezvous, executor: Executor, ready: Ready) -> NoReturn:
+def _join_ranks(launch: Launch, device: Device, rendezvous: Rendezvous) -> Dispatcher:
+    placement = Placement(launch.rank.rank, launch.limits.ranks)
+    if placement.ranks == 1:
+        return Alone()
+    library, store = device.collectives, rendezvous.store
+    transport = TorchTransport.join(library, placement, device.backend.device, store)
+    return EveryRowToEveryRank(placement, transport)
+
+
+def _run_rank_zero(
+    launch: Launch, rendezvous: Rendezvous, executor: Executor, ready: Ready
+) -> NoReturn:
     router = rendezvous.orders
     workers = [rendezvous.connect_to(rank) for rank in range(1, launch.limits.ranks)]
     picker = _make_picker(launch, executor.model.backend)
     adaptive, remote = launch.rank.adaptive_drafts, None
     shortest_match = 1 if adaptive else _SHORTEST_UNJUDGED_MATCH
-    if launch.drafter.kind:
-        described = read_drafter_config(launch.drafter, executor.model.config)
+    if described := read_drafter(launch.drafter, executor.model.spec):
         remote, shortest_match = RemoteDrafter(launch, described, executor, workers), _SURE_MATCH
     counts = AdaptiveCounts() if adaptive else FixedCounts()
     speculator = Speculator(NgramDrafter(shortest_match), remote, counts, picker)
@@ -105,12 +115,12 @@ def _make_picker(launch: Launch, backend: Backend) -> PickRule:
     return Picker(backend, launch.model, grammars)
 
 
-def _follow(leader: Channel, executor: Executor, ready: Ready) -> NoReturn:
-    leader.send(ready)
+def _run_worker(rank_zero: Channel, executor: Executor, ready: Ready) -> NoReturn:
+    rank_zero.send(ready)
     while True:
-        order: Draft | Verify = leader.receive(Draft, Verify)  # type: ignore[assignment]
+        order: Draft | Verify = rank_zero.receive(Draft, Verify)  # type: ignore[assignment]
         if isinstance(order, Draft):
-            leader.send(executor.draft(order))
+            rank_zero.send(executor.draft(order))
         else:
             executor.forward(order)
-            executor.commit(order, leader.receive(Verdict))
+            executor.commit(order, rank_zero.receive(Verdict))

@@ -1,45 +1,58 @@
 """Chooses a model drafter from the settings and the checkpoints."""
 
+from collections.abc import Container
 from pathlib import Path
 
 from paceline.cluster.planning.model_source import fetch_description, fetch_weights
 from paceline.cluster.planning.settings import LoadFormat, Settings, Speculation
-from paceline.proto import control_pb2
 from paceline.proto.control_pb2 import DrafterSource
 from paceline.proto.model.files import read_json
 from paceline.proto.system.errors import StartupError
-from paceline.worker.spec.drafters import is_dflash, read_drafter_config
-from paceline.worker.spec.model import ModelConfig
+from paceline.worker.spec.drafters.registry import KINDS
+from paceline.worker.spec.model import ModelSpec
 from paceline.worker.spec.shards import locate_tensors
 
 
 def choose_drafter(
-    settings: Settings, folder: Path, target: ModelConfig, has_mtp: bool
+    settings: Settings, folder: Path, target: ModelSpec, tensors: Container[str] | None
 ) -> DrafterSource:
-    """One of no kind stands for n-grams alone."""
-    asked = settings.speculate
-    if asked is Speculation.OFF or not settings.max_drafts:
+    """One of no kind stands for n-grams alone. Dummy weights have no `tensors`."""
+    if settings.speculate is Speculation.OFF or not settings.max_drafts:
         return DrafterSource()
-    if not settings.draft_model:
-        if asked in (Speculation.DRAFT, Speculation.DFLASH):
-            raise StartupError(f"--speculate {asked} needs --draft-model")
-        if asked is Speculation.MTP and not has_mtp:
-            raise StartupError("--speculate mtp: the checkpoint has no MTP head")
-        use_mtp = has_mtp and asked is not Speculation.NGRAM
-        return DrafterSource(kind=control_pb2.DRAFTER_KIND_MTP) if use_mtp else DrafterSource()
-    own = fetch_description(settings.draft_model)
-    found = Speculation.DFLASH if is_dflash(own) else Speculation.DRAFT
-    if asked not in (Speculation.AUTO, found):
-        raise StartupError(f"--speculate is {asked}, but --draft-model is of the kind {found}")
-    kinds = control_pb2.DRAFTER_KIND_MODEL, control_pb2.DRAFTER_KIND_DFLASH
-    drafter = DrafterSource(kind=kinds[found is Speculation.DFLASH], folder=str(own))
-    read_drafter_config(drafter, target)
+    if settings.draft_model:
+        return _from_its_own_folder(settings.draft_model, settings, folder, target)
+    return DrafterSource(kind=_kind_in_target(settings.speculate, target, tensors))
+
+
+def _kind_in_target(asked: Speculation, target: ModelSpec, tensors: Container[str] | None) -> str:
+    held = [name for name, kind in KINDS.items() if kind.is_in_target(target, tensors)]
+    if asked is Speculation.AUTO:
+        return held[0] if held and tensors is not None else ""
+    if asked is Speculation.NGRAM:
+        return ""
+    if KINDS[asked].has_own_folder:
+        raise StartupError(f"--speculate {asked} needs --draft-model")
+    if asked not in held:
+        raise StartupError(f"--speculate {asked}: the checkpoint has no {asked.upper()} head")
+    return asked
+
+
+def _from_its_own_folder(
+    name: str, settings: Settings, targets_folder: Path, target: ModelSpec
+) -> DrafterSource:
+    folder, asked = fetch_description(name), settings.speculate
+    config = read_json(folder / "config.json")
+    found = next(each for each in KINDS.values() if each.is_in_folder(config))
+    if asked not in (Speculation.AUTO, found.kind):
+        raise StartupError(f"--speculate is {asked}, but --draft-model is of the kind {found.kind}")
+    found.read(folder, target)  # before its weights are downloaded
     ours, theirs = (
-        read_json(f / "tokenizer.json", optional=True).get("model") for f in (own, folder)
+        read_json(each / "tokenizer.json", optional=True).get("model")
+        for each in (folder, targets_folder)
     )
     if ours and theirs and ours.get("vocab") != theirs.get("vocab"):
         raise StartupError("the drafter's vocabulary has other tokens than the target's")
     if settings.load_format is not LoadFormat.DUMMY:
-        fetch_weights(settings.draft_model, own)
-        locate_tensors(own)
-    return drafter
+        fetch_weights(name, folder)
+        locate_tensors(folder)
+    return DrafterSource(kind=found.kind, folder=str(folder))

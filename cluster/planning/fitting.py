@@ -9,7 +9,6 @@ from paceline.cluster.planning.resources import share_cores, usable_cores, usabl
 from paceline.cluster.planning.settings import (
     DeviceKind,
     LoadFormat,
-    Quantization,
     Settings,
     Speculation,
 )
@@ -17,9 +16,12 @@ from paceline.cluster.planning.topology import check_topology
 from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.proto.control_pb2 import Launch, Limits, RankRole, RouterRole
 from paceline.proto.system.errors import StartupError
-from paceline.worker.spec.drafters import DrafterConfig, read_drafter_config
+from paceline.worker.spec.caches import CachePlan
+from paceline.worker.spec.drafters.drafter import DrafterSpec
+from paceline.worker.spec.drafters.registry import read_drafter
 from paceline.worker.spec.families.registry import read_config
-from paceline.worker.spec.model import ExpertMlp, ModelConfig
+from paceline.worker.spec.model import ModelSpec
+from paceline.worker.spec.quantization import ROUNDINGS
 from paceline.worker.spec.shards import has_half_weights, locate_tensors
 
 _DEFAULT_SEQUENCES = {DeviceKind.CPU: 64, DeviceKind.CUDA: 256}
@@ -40,23 +42,21 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
     device, own_ranks = _choose_device(settings)
     ranks = own_ranks * settings.nodes
     folder = fetch_description(model)
-    config = read_config(folder, settings.quantization is Quantization.INT8)
-    limits = _fit_limits(settings, config, device, ranks)
-    text_vocabulary = config.text_vocab_size or config.vocab_size
+    spec = read_config(folder, ROUNDINGS[settings.quantization])
+    limits = _fit_limits(settings, spec, device, ranks)
+    text_vocabulary = spec.text_vocab_size or spec.vocab_size
     described = describe_model(settings.served_model_name or model, folder, text_vocabulary)
     described.source, described.dummy = model, settings.load_format is LoadFormat.DUMMY
-    described.int8 = config.int8
-    described.quantization = "+".join(["fp8"] * config.fp8 + ["int8"] * config.int8) or "none"
-    has_mtp = "mtp." in config.unused and settings.speculate is Speculation.MTP
+    described.rounding, described.quantization = settings.quantization, spec.weights.name
+    tensors = None
     if not described.dummy:
         fetch_weights(model, folder)
         tensors = locate_tensors(folder)
         described.half_weights = has_half_weights(tensors)
-        has_mtp = "mtp." in config.unused and "mtp.fc.weight" in tensors
-    drafter = choose_drafter(settings, folder, config, has_mtp)
+    drafter = choose_drafter(settings, folder, spec, tensors)
     if device is DeviceKind.CPU:  # a GPU's rank measures its own room
-        extra = read_drafter_config(drafter, config) if drafter.kind else None
-        tokens = _fit_host_pool(settings.kv_cache_tokens, config, extra, limits, own_ranks)
+        extra = read_drafter(drafter, spec)
+        tokens = _fit_host_pool(settings.kv_cache_tokens, spec, extra, limits, own_ranks)
         limits.kv_blocks = tokens // BLOCK_ROWS
     router = RouterRole(
         host=settings.host,
@@ -69,8 +69,8 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
         tls_cert=settings.tls_cert or "",
         tls_key=settings.tls_key or "",
     )
-    if books := config.codebooks:
-        described.speech.codebooks, described.speech.codes = books, config.vocab_size // books
+    if books := spec.codebooks:
+        described.speech.codebooks, described.speech.codes = books, spec.vocab_size // books
         arguments = folder, books, device, max(usable_cores() // _CORES_PER_CODEC_THREAD, 1)
         router.codec_command.extend([*_CODEC_COMMAND, *map(str, arguments)])
     shared = Launch(model=described, limits=limits, logging=settings.logging)
@@ -103,13 +103,13 @@ def _choose_device(settings: Settings) -> tuple[DeviceKind, int]:
     return DeviceKind.CUDA, asked or gpus
 
 
-def _fit_limits(settings: Settings, config: ModelConfig, device: DeviceKind, ranks: int) -> Limits:
+def _fit_limits(settings: Settings, spec: ModelSpec, device: DeviceKind, ranks: int) -> Limits:
     step_rows = settings.max_num_batched_tokens or _DEFAULT_STEP_ROWS[device]
     limits = Limits(
         ranks=ranks,
         block_rows=BLOCK_ROWS,
         kv_blocks=(settings.kv_cache_tokens or 0) // BLOCK_ROWS,
-        max_model_len=settings.max_model_len or config.context,
+        max_model_len=settings.max_model_len or spec.context,
         max_num_seqs=settings.max_num_seqs or min(_DEFAULT_SEQUENCES[device], step_rows),
         max_num_batched_tokens=step_rows,
         max_drafts=0 if settings.speculate is Speculation.OFF else settings.max_drafts,
@@ -117,28 +117,26 @@ def _fit_limits(settings: Settings, config: ModelConfig, device: DeviceKind, ran
         max_unread_bytes=settings.max_unread_bytes,
         step_seconds=settings.step_timeout or _DEFAULT_STEP_SECONDS[device],
     )
-    if isinstance(config.mlp, ExpertMlp) and ranks > config.mlp.experts:
-        raise StartupError(f"--ranks {ranks} is more than the model's {config.mlp.experts} experts")
-    if limits.max_model_len > config.context:
+    if 0 < spec.experts < ranks:
+        raise StartupError(f"--ranks {ranks} is more than the model's {spec.experts} experts")
+    if limits.max_model_len > spec.context:
         raise StartupError(
             f"--max-model-len {limits.max_model_len} is more than the model's context, "
-            f"{config.context}"
+            f"{spec.context}"
         )
     if limits.max_num_seqs > step_rows:
         raise StartupError(
             f"--max-num-seqs {limits.max_num_seqs} is more than --max-num-batched-tokens "
             f"{step_rows}, and each sequence needs a row in every step"
         )
-    if config.codebooks:
+    if spec.codebooks:
         if settings.draft_model or settings.speculate not in (Speculation.AUTO, Speculation.OFF):
             raise StartupError(
                 "a speech model has no drafts; leave out --speculate and --draft-model"
             )
         limits.max_drafts = 0
-    if config.recurrent:
-        fitting = max(
-            _STATE_BYTES // ((1 + settings.prefix_cache) * config.state_bytes(limits.max_drafts)), 1
-        )
+    if state_bytes := CachePlan(spec.caches).snapshot_bytes(limits.max_drafts):
+        fitting = max(_STATE_BYTES // ((1 + settings.prefix_cache) * state_bytes), 1)
         limits.max_num_seqs = settings.max_num_seqs or min(limits.max_num_seqs, fitting)
         limits.snapshots = limits.max_num_seqs * settings.prefix_cache
     return limits
@@ -146,21 +144,17 @@ def _fit_limits(settings: Settings, config: ModelConfig, device: DeviceKind, ran
 
 def _fit_host_pool(
     asked: int | None,
-    config: ModelConfig,
-    drafter: DrafterConfig | None,
+    spec: ModelSpec,
+    drafter: DrafterSpec | None,
     limits: Limits,
     ranks: int,
 ) -> int:
     """For this node's `ranks`."""
-    weights, memory = config.weight_bytes(limits.ranks) * ranks // limits.ranks, usable_memory()
-    states = (limits.max_num_seqs + limits.snapshots) * config.state_bytes(limits.max_drafts)
-    token_bytes = config.kv_bytes_per_token
-    if drafter:
-        weights += ranks * drafter.weight_bytes
-        states += limits.max_num_seqs * drafter.model.state_bytes(limits.max_drafts)
-        token_bytes += drafter.kv_bytes_per_token
-    to_run = _RANK_RUNTIME_BYTES + states
-    room = ((memory - weights) // ranks - to_run) // token_bytes
+    weights, memory = spec.weight_bytes(limits.ranks) * ranks // limits.ranks, usable_memory()
+    weights += ranks * drafter.weight_bytes if drafter else 0
+    caches = CachePlan(spec.caches, drafter.caches if drafter else ())
+    to_run = _RANK_RUNTIME_BYTES + caches.fixed_bytes(limits)
+    room = ((memory - weights) // ranks - to_run) // caches.token_bytes
     if room < BLOCK_ROWS / _KV_SHARE_OF_SPARE_MEMORY:
         raise StartupError(
             f"the model does not fit: {ranks} rank(s) need {weights / 1e9:.1f} GB for "

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from paceline.cluster.planning.settings import Settings
 from paceline.kernels.cpu import _native
-from paceline.proto.control_pb2 import DrafterKind, Launch
+from paceline.proto.control_pb2 import Launch
 from paceline.worker.spec.shards import shard_names
 
 _SAMPLE_BYTES = 1024
@@ -16,7 +16,7 @@ _SAMPLE_BYTES = 1024
 
 def identity_of(rank: Launch, settings: Settings) -> dict[str, str]:
     dummy, drafter = rank.model.dummy, rank.drafter
-    drafts = DrafterKind.Name(drafter.kind).rpartition("_")[2].lower() if drafter.kind else "none"
+    drafts = drafter.kind or "none"
     if drafter.folder:
         drafts += f" {_digest(_model_parts(Path(drafter.folder), dummy))}"
     return {

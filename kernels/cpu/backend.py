@@ -7,11 +7,9 @@ from torch import Tensor
 
 from paceline.kernels.cpu import _native
 from paceline.kernels.cpu.arena import Arena, huge_zeros
-from paceline.kernels.cpu.queue import KernelQueue
+from paceline.kernels.cpu.queue import KernelQueue, queued
 from paceline.kernels.interface.backend import (
-    CAUSAL,
     Adjustments,
-    AttentionMask,
     AttentionMetadata,
     DeltaRule,
     KvCache,
@@ -19,10 +17,13 @@ from paceline.kernels.interface.backend import (
     Routing,
     Sampling,
 )
-from paceline.kernels.interface.sizes import BLOCK_ROWS, MAX_TOP_K, SCALE_GROUP
+from paceline.kernels.interface.formats import BF16, FP8, FP16, INT8
+from paceline.kernels.interface.masks import CAUSAL, AttentionMask
+from paceline.kernels.interface.sizes import BLOCK_ROWS, MAX_TOP_K
 from paceline.kernels.interface.transfers import HostTransfers
+from paceline.kernels.interface.weights import Weights
 
-_FORMATS = torch.bfloat16, torch.float16, torch.int8, torch.float8_e4m3fn  # as in native/kernels.h
+_FORMATS = BF16, FP16, INT8, FP8  # as in native/kernels.h
 
 
 def _rows_for(x: Tensor, matrix: Matrix) -> int:
@@ -33,6 +34,8 @@ def _rows_for(x: Tensor, matrix: Matrix) -> int:
 
 
 class CpuBackend(KernelQueue, HostTransfers):
+    """By default it uses the widest instruction set that the processor has."""
+
     def __init__(
         self, threads: int, instruction_set: str | None = None, native: ModuleType = _native
     ) -> None:
@@ -40,28 +43,25 @@ class CpuBackend(KernelQueue, HostTransfers):
         instruction_set = instruction_set or native.instruction_sets()[0]
         self._description = f"cpu, {instruction_set}, {threads} thread{'s' * (threads > 1)}"
         self._native = native
-        super().__init__(native.Runner(instruction_set, threads))
+        super().__init__(native.Runner(instruction_set, threads), has_helpers=threads > 1)
         self._arena = Arena()
 
     def describe(self) -> str:
         return self._description
 
-    def pack(self, weights: Tensor, scales: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        count, rows, inputs = weights.shape if weights.ndim == 3 else (1, *weights.shape)
+    def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
+        (count, rows, inputs), values, scales = weights.shape, weights.values, weights.scales
         outputs = rows // 2 if gated else rows
-        shape = count, outputs, inputs, _FORMATS.index(weights.dtype), gated
-        groups = (*weights.shape[:-1], -(-inputs // SCALE_GROUP)) if weights.itemsize == 1 else None
-        if groups != (None if scales is None else scales.shape):
-            raise ValueError(f"these weights need scales of shape {groups}")
+        shape = count, outputs, inputs, _FORMATS.index(weights.format), gated
         size = self._run.packed_size(self._native.Matrix(0, *shape))
         data = self._arena.allocate(size, torch.uint8)
         handle = self._native.Matrix(data.data_ptr(), *shape)
         sources = (
-            self._address(weights, weights.dtype),
+            self._address(values, values.dtype),
             0 if scales is None else self._address(scales),
         )
         self._run.pack(*sources, handle)
-        return Matrix(data, count, outputs, inputs, gated, handle)
+        return Matrix(weights.format, data, count, outputs, inputs, gated, handle)
 
     def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int) -> KvCache:
         if head_size % 16:
@@ -72,11 +72,13 @@ class CpuBackend(KernelQueue, HostTransfers):
         values = values.view(blocks, kv_heads, BLOCK_ROWS, head_size)
         return KvCache(keys, values, kv_heads, head_size)
 
+    @queued
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         out = self._new(len(tokens), table.inputs)
         self._run.embed(table.handle, self._indices(tokens), len(tokens), scale, self._address(out))
         return out
 
+    @queued
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         rows, size = x.shape
         out = self._new(rows, size)
@@ -85,14 +87,17 @@ class CpuBackend(KernelQueue, HostTransfers):
         )
         return out
 
+    @queued
     def norm_heads(self, x: Tensor, first: int, weights: Tensor, epsilon: float) -> None:
         self._run.norm_heads(
             self._address(x), *x.shape, first, self._address(weights), *weights.shape, epsilon
         )
 
+    @queued
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> None:
         self._run.gate(self._address(x), *x.shape, self._address(gates), gates.shape[1], silu)
 
+    @queued
     def recur(self, x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
         _, heads, keys, values = rule.states.shape
         tensors = rule.filter, rule.log_rate, rule.step_bias, rule.states, rule.inputs
@@ -105,18 +110,21 @@ class CpuBackend(KernelQueue, HostTransfers):
         )
         return out
 
+    @queued
     def linear(self, x: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor:
         rows = _rows_for(x, matrix)
         out = self._new(rows, matrix.outputs)
         self._run.linear(self._address(x), rows, matrix.handle, scale, False, self._address(out))
         return out
 
+    @queued
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
         rows = _rows_for(x, matrix)
         self._run.linear(
             self._address(x), rows, matrix.handle, scale, True, self._address(residual)
         )
 
+    @queued
     def rotation(self, positions: Tensor, frequencies: Tensor) -> Tensor:
         rows, count = len(positions), len(frequencies)
         out = self._new(rows, 2 * count)
@@ -125,6 +133,7 @@ class CpuBackend(KernelQueue, HostTransfers):
         )
         return out
 
+    @queued
     def attention(
         self,
         qkv: Tensor,
@@ -155,32 +164,34 @@ class CpuBackend(KernelQueue, HostTransfers):
         )
         return out
 
+    @queued
     def route(
         self,
         x: Tensor,
-        router: Matrix,
+        scorer: Matrix,
         top_k: int,
         padding: Tensor | None = None,
         renormalise: bool = True,
     ) -> Routing:
-        if not 0 < top_k <= min(MAX_TOP_K, router.outputs):
-            raise ValueError(f"cannot route to {top_k} of {router.outputs} experts")
-        rows = _rows_for(x, router)
+        if not 0 < top_k <= min(MAX_TOP_K, scorer.outputs):
+            raise ValueError(f"cannot route to {top_k} of {scorer.outputs} experts")
+        rows = _rows_for(x, scorer)
         experts, weights = self._new(rows, top_k, dtype=torch.int32), self._new(rows, top_k)
         self._run.route(
             self._address(x),
             rows,
-            router.handle,
+            scorer.handle,
             top_k,
             renormalise,
             self._indices(experts),
             self._address(weights),
         )
         if padding is not None:
-            self.flush()
+            self._flush()
             experts[padding != 0] = -1
         return Routing(experts, weights)
 
+    @queued
     def experts(
         self, x: Tensor, routing: Routing, first: int, gate_up: Matrix, down: Matrix
     ) -> Tensor:
@@ -200,23 +211,26 @@ class CpuBackend(KernelQueue, HostTransfers):
         )
         return sums
 
+    @queued
     def add_expert_sums(self, residual: Tensor, sums: Tensor, scale: float) -> None:
-        parts, rows, columns = sums.shape
+        rows, size = residual.shape
         self._run.add_expert_sums(
             self._address(sums, torch.int64),
-            parts,
+            len(sums) // max(rows, 1),
             rows,
-            columns - 1,
+            size,
             scale,
             self._address(residual),
         )
 
+    @queued
     def argmax(self, logits: Tensor) -> Tensor:
         rows, size = logits.shape
         out = self._new(rows, dtype=torch.int32)
         self._run.argmax(self._address(logits), rows, size, self._indices(out))
         return out
 
+    @queued
     def adjust(self, logits: Tensor, adjustments: Adjustments) -> Tensor:
         count, size = len(adjustments.rows), logits.shape[1]
         out = self._new(count, size)
@@ -232,21 +246,23 @@ class CpuBackend(KernelQueue, HostTransfers):
         self._run.adjust(self._address(logits), size, changes, self._address(out))
         return out
 
+    @queued
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         rows, size = logits.shape
         out = self._new(rows, dtype=torch.int32)
-        shapes, keys = self._address(sampling.shapes), self._address(sampling.keys, torch.int64)
+        keys = self._address(sampling.keys, torch.int64)
         self._run.sample(
             self._address(logits),
             rows,
             size,
-            shapes,
+            self._address(sampling.parameters),
             self._indices(sampling.top_k),
             keys,
             self._indices(out),
         )
         return out
 
+    @queued
     def logprobs(
         self, logits: Tensor, rows: Tensor, tokens: Tensor, top: int
     ) -> tuple[Tensor, Tensor]:

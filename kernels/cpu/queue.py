@@ -1,44 +1,85 @@
 """Lets Python run ahead of the kernels, as it does on a GPU.
 
 A helper thread starts on the first call while Python prepares the rest, and Python's thread joins
-in at `flush`. Otherwise every thread would idle between kernels, for a tenth of a decode step.
+in when a result is needed. Otherwise every thread would idle between kernels, for a tenth of a
+decode step.
+
+Invariant: torch never overtakes a waiting kernel. While kernels may wait, each call into torch,
+whoever makes it, finishes them first. So no caller has anything to remember.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch.overrides import TorchFunctionMode
 
 from paceline.kernels.cpu import _native
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _MOST_BYTES = 2 << 20  # of waiting outputs; past it, reusing their memory gains more
 
 
+def queued(method: Callable[P, T]) -> Callable[P, T]:
+    """For a method that asks torch only for shapes, addresses and new memory, so need not wait."""
+
+    @wraps(method)
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        with DisableTorchFunction():
+            return method(*arguments, **options)
+
+    return call
+
+
+class _KernelsFirst(TorchFunctionMode):
+    def __init__(self, finish_kernels: Callable[[], None]) -> None:
+        self._finish_kernels = finish_kernels
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        arguments: Sequence[Any] = (),
+        options: dict[str, Any] | None = None,
+    ) -> Any:
+        self._finish_kernels()
+        return function(*arguments, **options or {})
+
+
 class KernelQueue:
-    def __init__(self, runner: _native.Runner) -> None:
-        self._run = runner
+    def __init__(self, runner: _native.Runner, has_helpers: bool) -> None:
+        self._run, self._has_helpers = runner, has_helpers
         self._held: list[Tensor] | None = None  # all that the waiting calls read or write
         self._bytes = 0
 
     @contextmanager
     def queueing(self) -> Iterator[None]:
+        if not self._has_helpers or self._held is not None:
+            yield
+            return
         self._run.queueing, self._held = True, []
         try:
-            yield
+            with _KernelsFirst(self._flush):
+                yield
         finally:
-            self.flush()
+            self._flush()
             self._run.queueing, self._held = False, None
 
-    def flush(self) -> None:
-        if self._held is not None:
+    def _flush(self) -> None:
+        if self._held:
             self._run.flush()
             self._held, self._bytes = [], 0
 
     def _new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """A call must make its outputs before it takes any address, as this may flush."""
         if self._bytes > _MOST_BYTES:
-            self.flush()
+            self._flush()
         tensor = torch.empty(shape, dtype=dtype)
         if self._held is not None:
             self._bytes += tensor.nbytes

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from paceline.kernels.gpu.launching import launch, power_of_two
 from paceline.kernels.interface import sizes
-from paceline.kernels.interface.backend import CAUSAL, AttentionMask, AttentionMetadata, KvCache
+from paceline.kernels.interface.backend import AttentionMetadata, KvCache
+from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 
 _BLOCK_ROWS = tl.constexpr(sizes.BLOCK_ROWS)
 _TILE = 64  # pairs of a row and a query head

@@ -13,9 +13,7 @@ from paceline.kernels.gpu import attention, experts, matmul, picks, recurrence, 
 from paceline.kernels.gpu.launching import ceil_div, launch, power_of_two
 from paceline.kernels.gpu.transfers import CudaTransfers
 from paceline.kernels.interface.backend import (
-    CAUSAL,
     Adjustments,
-    AttentionMask,
     AttentionMetadata,
     DeltaRule,
     KvCache,
@@ -23,7 +21,9 @@ from paceline.kernels.interface.backend import (
     Routing,
     Sampling,
 )
+from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 from paceline.kernels.interface.sizes import BLOCK_ROWS
+from paceline.kernels.interface.weights import Weights
 
 _LEAST_SHARED_BYTES = 96 << 10  # of any GPU since Ampere
 
@@ -54,15 +54,15 @@ class GpuBackend(CudaTransfers):
     def _new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def pack(self, weights: Tensor, scales: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        count, rows, inputs = weights.shape if weights.ndim == 3 else (1, *weights.shape)
-        dtype = self._dtype
-        if scales is not None:
-            # Cards before sm_89 have no FP8 type, so the kernels take its bits as uint8.
-            dtype = torch.int8 if weights.dtype is torch.int8 else torch.uint8
-            weights, scales = weights.view(dtype), scales.to(self.device, copy=True)
-        data = weights.to(self.device, dtype, copy=True).contiguous()
-        return Matrix(data, count, rows // 2 if gated else rows, inputs, gated, scales=scales)
+    def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
+        (count, rows, inputs), values, scales = weights.shape, weights.values, weights.scales
+        if scales is None:
+            held = Weights.of_floats(values.to(self.device, self._dtype, copy=True))
+            kind, data = held.format, held.values.contiguous()
+        else:  # as bytes, since cards before sm_89 have no FP8 type
+            kind, data = weights.format, values.view(torch.int8).to(self.device, copy=True)
+            data, scales = data.contiguous(), scales.to(self.device, copy=True)
+        return Matrix(kind, data, count, rows // 2 if gated else rows, inputs, gated, scales=scales)
 
     def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int) -> KvCache:
         keys = self._new(blocks, kv_heads, BLOCK_ROWS, head_size, dtype=self._dtype)
@@ -70,9 +70,8 @@ class GpuBackend(CudaTransfers):
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         out, row = self._new(len(tokens), table.inputs), _whole_row(table.inputs)
-        launch(
-            rowwise.embed, (len(out),), table.data, table.scales, tokens, out, float(scale), **row
-        )
+        arguments = table.data, table.scales, tokens, out, float(scale)
+        launch(rowwise.embed, (len(out),), *arguments, **matmul.format_of(table), **row)
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -118,14 +117,14 @@ class GpuBackend(CudaTransfers):
     def route(
         self,
         x: Tensor,
-        router: Matrix,
+        scorer: Matrix,
         top_k: int,
         padding: Tensor | None = None,
         renormalise: bool = True,
     ) -> Routing:
         chosen, weights = self._new(len(x), top_k, dtype=torch.int32), self._new(len(x), top_k)
-        arguments = self.linear(x, router), padding, chosen, weights, top_k, renormalise
-        launch(experts.route, (len(x),), *arguments, **_whole_row(router.outputs))
+        arguments = self.linear(x, scorer), padding, chosen, weights, top_k, renormalise
+        launch(experts.route, (len(x),), *arguments, **_whole_row(scorer.outputs))
         return Routing(chosen, weights)
 
     def experts(
@@ -136,9 +135,8 @@ class GpuBackend(CudaTransfers):
 
     def add_expert_sums(self, residual: Tensor, sums: Tensor, scale: float) -> None:
         rows, size = residual.shape
-        launch(
-            experts.add_sums, (rows,), sums, residual, float(scale), len(sums), **_whole_row(size)
-        )
+        parts = len(sums) // max(rows, 1)
+        launch(experts.add_sums, (rows,), sums, residual, float(scale), parts, **_whole_row(size))
 
     def argmax(self, logits: Tensor) -> Tensor:
         out = self._new(len(logits), dtype=torch.int32)
@@ -155,7 +153,7 @@ class GpuBackend(CudaTransfers):
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         out = self._new(len(logits), dtype=torch.int32)
-        arguments = logits, sampling.shapes, sampling.top_k, sampling.keys, out
+        arguments = logits, sampling.parameters, sampling.top_k, sampling.keys, out
         launch(picks.sample, (len(out),), *arguments, **_long_row(logits), maxnreg=128)
         return out
 

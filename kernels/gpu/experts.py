@@ -84,6 +84,8 @@ def _grouped(
     rows: tl.tensor,
     by_choice: tl.tensor,
     CHOICES_PER_X: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GATED: tl.constexpr,
@@ -107,7 +109,18 @@ def _grouped(
         choices = tl.load(members + expert * rows + tl.minimum(places, count - 1))
         read = choices // CHOICES_PER_X
         tile = multiply_tile(
-            x, read, stack, scales, line, outputs, OUTPUTS, INPUTS, GATED, TILE_INPUTS
+            x,
+            read,
+            stack,
+            scales,
+            line,
+            outputs,
+            FORMAT,
+            GROUP,
+            OUTPUTS,
+            INPUTS,
+            GATED,
+            TILE_INPUTS,
         )
         inside = (places < count)[None, :] & (outputs < OUTPUTS)[:, None]
         tl.store(out + choices.to(tl.int64)[None, :] * OUTPUTS + outputs[:, None], tile, inside)

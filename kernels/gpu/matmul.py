@@ -13,9 +13,10 @@ from torch import Tensor
 
 from paceline.kernels.gpu.launching import ceil_div, launch, power_of_two
 from paceline.kernels.interface.backend import Matrix
-from paceline.kernels.interface.sizes import SCALE_GROUP
 
-GROUP = tl.constexpr(SCALE_GROUP)
+
+def format_of(matrix: Matrix) -> dict[str, Any]:
+    return {"FORMAT": matrix.format.name, "GROUP": matrix.format.group}
 
 
 def tile_for(matrix: Matrix, rows: int, shared_bytes: int) -> dict[str, Any]:
@@ -24,6 +25,7 @@ def tile_for(matrix: Matrix, rows: int, shared_bytes: int) -> dict[str, Any]:
     outputs, inputs = 128 if tile_rows == 128 else 64, 128 if tile_rows <= 32 else 64
     stage_bytes = 2 * inputs * (tile_rows + outputs)
     return {
+        **format_of(matrix),
         "OUTPUTS": matrix.outputs,
         "INPUTS": matrix.inputs,
         "GATED": matrix.gated,
@@ -36,11 +38,11 @@ def tile_for(matrix: Matrix, rows: int, shared_bytes: int) -> dict[str, Any]:
 
 
 @triton.jit
-def widen(codes: tl.tensor) -> tl.tensor:
-    """The fp32 values of int8, or of FP8 given as uint8."""
-    if codes.dtype == tl.uint8:
+def widen(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """The fp32 values of a format's bytes, before their scales."""
+    if FORMAT == "fp8":
         # E4M3 is fp16 with a shorter exponent, so moving its bits gives a 256th of its value.
-        bits = codes.to(tl.uint16)
+        bits = codes.to(tl.uint8, bitcast=True).to(tl.uint16)
         halves = ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)
         return halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
     else:  # noqa: RET505, as Triton would compile what follows a return
@@ -55,6 +57,8 @@ def multiply_tile(
     scales: tl.tensor,
     first_line: tl.tensor,
     outputs: tl.tensor,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GATED: tl.constexpr,
@@ -72,9 +76,9 @@ def multiply_tile(
         inside = k < (TILE_INPUTS if INPUTS % TILE_INPUTS == 0 else INPUTS - start)
         values = tl.load(x_at + start, inside[:, None], 0.0)
         tile = tl.load(weights_at + start, inside[None, :], 0)
-        if scales is not None:  # a tile's inputs lie in one group
+        if GROUP:  # a tile's inputs lie in one group
             by = tl.load(scales + lines * tl.cdiv(INPUTS, GROUP) + start // GROUP)
-            tile = (widen(tile) * by[:, None]).to(values.dtype)
+            tile = (widen(tile, FORMAT) * by[:, None]).to(values.dtype)
         sums = tl.dot(tile, values, sums)
     if GATED:
         gates, ups = tl.split(sums.reshape(outputs.shape[0], 2, rows.shape[0]).permute(0, 2, 1))
@@ -91,6 +95,8 @@ def _linear(
     row_count: tl.tensor,
     scale: tl.tensor,
     ADD: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GATED: tl.constexpr,
@@ -101,7 +107,9 @@ def _linear(
     rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     read = tl.minimum(rows, row_count - 1)
-    tile = multiply_tile(x, read, weights, scales, 0, outputs, OUTPUTS, INPUTS, GATED, TILE_INPUTS)
+    tile = multiply_tile(
+        x, read, weights, scales, 0, outputs, FORMAT, GROUP, OUTPUTS, INPUTS, GATED, TILE_INPUTS
+    )
     tile *= scale
     at = out + rows.to(tl.int64)[None, :] * OUTPUTS + outputs[:, None]
     inside = (rows < row_count)[None, :] & (outputs < OUTPUTS)[:, None]

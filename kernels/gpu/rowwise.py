@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from paceline.kernels.gpu.matmul import GROUP, widen
+from paceline.kernels.gpu.matmul import widen
 
 
 @triton.jit
@@ -13,15 +13,17 @@ def embed(
     tokens: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row, at = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     line = tl.load(tokens + row).to(tl.int64)
     values = tl.load(table + line * SIZE + at, at < SIZE)
-    if scales is not None:
+    if GROUP:
         by = tl.load(scales + line * tl.cdiv(SIZE, GROUP) + at // GROUP, at < SIZE)
-        values = widen(values) * by
+        values = widen(values, FORMAT) * by
     tl.store(out + row * SIZE + at, values.to(tl.float32) * scale, at < SIZE)
 
 

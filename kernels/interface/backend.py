@@ -10,20 +10,24 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from paceline.kernels.interface.formats import WeightFormat
+from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 from paceline.kernels.interface.transfers import Transfers
+from paceline.kernels.interface.weights import Weights
 
 
 @dataclass(frozen=True)
 class Matrix:
     """A weight matrix, or a stack of `count`, in the layout of the backend that packed it."""
 
+    format: WeightFormat
     data: Tensor
     count: int
     outputs: int
     inputs: int
     gated: bool
     handle: Any = None
-    scales: Tensor | None = None  # of 8-bit weights, unless they lie among the data
+    scales: Tensor | None = None  # if the format has any, unless they lie among the data
 
     @property
     def nbytes(self) -> int:
@@ -54,22 +58,10 @@ class AttentionMetadata:
 
 
 @dataclass(frozen=True)
-class AttentionMask:
-    """Which positions a row attends to. By default, all up to its own."""
-
-    first: int = 0
-    window: int = 0  # if not 0, none this far back or further
-    whole_span: bool = False  # the later rows of its span too
-
-
-CAUSAL = AttentionMask()
-
-
-@dataclass(frozen=True)
 class DeltaRule:
     """A gated delta layer's small weights, and its pool of state. All are fp32."""
 
-    filter: Tensor  # [taps, channels]
+    filter: Tensor  # [kernel size, channels]
     log_rate: Tensor  # [value heads]
     step_bias: Tensor  # [value heads]
     key_heads: int
@@ -79,6 +71,8 @@ class DeltaRule:
 
 @dataclass(frozen=True)
 class Routing:
+    """The experts that each row chose, and what each counts for."""
+
     experts: Tensor  # [rows, top_k], best first
     weights: Tensor  # [rows, top_k]
 
@@ -98,21 +92,21 @@ class Adjustments:
 
 @dataclass(frozen=True)
 class Sampling:
-    shapes: Tensor  # [rows, 3]: temperature (0 is greedy), top-p and min-p
+    """Each row's sampling parameters."""
+
+    parameters: Tensor  # [rows, 3]: temperature (0 is greedy), top-p and min-p
     top_k: Tensor  # [rows], 0 for all
     keys: Tensor  # [rows] int64, from noise_key
 
 
 class Backend(Transfers, Protocol):
+    """One device's kernels."""
+
     def describe(self) -> str:
         """The device and kernels in use, for the log."""
 
-    def pack(self, weights: Tensor, scales: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        """Copies `[outputs, inputs]` or `[count, outputs, inputs]` weights.
-
-        They are 16-bit, or 8-bit with `scales` as in quantization.py.
-        A gated matrix holds its gate rows, then its up rows, and yields silu(gate) * up.
-        """
+    def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
+        """Copies them. A gated matrix holds gate rows, then up rows, and yields silu(gate) * up."""
 
     def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int) -> KvCache:
         """An uninitialised pool of `blocks` blocks of BLOCK_ROWS positions."""
@@ -160,7 +154,7 @@ class Backend(Transfers, Protocol):
     def route(
         self,
         x: Tensor,
-        router: Matrix,
+        scorer: Matrix,
         top_k: int,
         padding: Tensor | None = None,
         renormalise: bool = True,
@@ -181,7 +175,7 @@ class Backend(Transfers, Protocol):
         """
 
     def add_expert_sums(self, residual: Tensor, sums: Tensor, scale: float) -> None:
-        """Adds the total of `sums[parts, rows, size + 1]`; a flagged row becomes NaN."""
+        """Adds the total of `sums[parts * rows, size + 1]`; a flagged row becomes NaN."""
 
     def argmax(self, logits: Tensor) -> Tensor:
         """Each row's lowest id of the largest logit; -1 for a NaN or an infinite maximum."""

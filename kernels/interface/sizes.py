@@ -5,5 +5,4 @@ MAX_TOP_K = 32
 FIXED_POINT_SCALE = 2.0**32
 TERM_LIMIT = 2.0**26
 MASS_SCALE = 2.0**30
-MAX_TAPS = 8
-SCALE_GROUP = 128  # inputs that share a scale, in an 8-bit matrix
+MAX_CONV_KERNEL = 8

@@ -32,10 +32,7 @@ class Transfers(Protocol):
         """Starts a copy, behind the kernels launched so far, and does not wait for it."""
 
     def queueing(self) -> AbstractContextManager[None]:
-        """Inside it kernels may run late, so torch may touch their tensors only after `flush`."""
-
-    def flush(self) -> None:
-        """Puts the kernels called so far ahead of torch's next operation."""
+        """Inside it kernels may run late, though never later than torch's next operation."""
 
 
 class InOrder:
@@ -43,9 +40,6 @@ class InOrder:
 
     def queueing(self) -> AbstractContextManager[None]:
         return nullcontext()
-
-    def flush(self) -> None:
-        pass
 
 
 def _offsets(arrays: Sequence[Array]) -> list[int]:

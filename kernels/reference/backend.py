@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from paceline.kernels.interface.backend import (
-    CAUSAL,
     Adjustments,
-    AttentionMask,
     AttentionMetadata,
     DeltaRule,
     KvCache,
@@ -16,14 +14,17 @@ from paceline.kernels.interface.backend import (
     Routing,
     Sampling,
 )
+from paceline.kernels.interface.formats import FP32
+from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 from paceline.kernels.interface.noise import gumbel
 from paceline.kernels.interface.quantization import dequantize
 from paceline.kernels.interface.sizes import BLOCK_ROWS, FIXED_POINT_SCALE, MASS_SCALE, TERM_LIMIT
 from paceline.kernels.interface.transfers import HostTransfers, InOrder
+from paceline.kernels.interface.weights import Weights
 
 
 def _multiply(x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:
-    product = x @ matrix.data[index].float().T
+    product = x @ matrix.data[index].T
     if not matrix.gated:
         return product
     gate, up = product.chunk(2, dim=-1)
@@ -56,18 +57,17 @@ class ReferenceBackend(InOrder, HostTransfers):
     def describe(self) -> str:
         return "reference"
 
-    def pack(self, weights: Tensor, scales: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        weights = weights if scales is None else dequantize(weights, scales)
-        stack = weights if weights.ndim == 3 else weights[None]
-        count, rows, inputs = stack.shape
-        return Matrix(stack.clone(), count, rows // 2 if gated else rows, inputs, gated)
+    def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
+        count, rows, inputs = weights.shape
+        stack = dequantize(weights).reshape(weights.shape).clone()
+        return Matrix(FP32, stack, count, rows // 2 if gated else rows, inputs, gated)
 
     def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int) -> KvCache:
         keys = torch.empty(blocks * BLOCK_ROWS, kv_heads, head_size, dtype=torch.float16)
         return KvCache(keys, torch.empty_like(keys), kv_heads, head_size)
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
-        return table.data[0][tokens].float() * scale
+        return table.data[0][tokens] * scale
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight
@@ -80,7 +80,7 @@ class ReferenceBackend(InOrder, HostTransfers):
         x *= gates.sigmoid() * (gates if silu else 1)
 
     def recur(self, x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
-        out, (taps, _) = torch.empty(len(x), rule.states[0, :, 0].numel()), rule.filter.shape
+        out, (width, _) = torch.empty(len(x), rule.states[0, :, 0].numel()), rule.filter.shape
         spans = pairwise(metadata.span_starts.tolist())
         for (start, end), order in zip(
             spans, metadata.recurrence.view(-1, 3).tolist(), strict=True
@@ -90,14 +90,14 @@ class ReferenceBackend(InOrder, HostTransfers):
             (entry, replayed, kept), position = order, int(metadata.positions[start])
             ring, before = (
                 rule.inputs[entry],
-                torch.arange(position - replayed - taps + 1, position),
+                torch.arange(position - replayed - width + 1, position),
             )
             rows = torch.cat(
                 [ring[before % len(ring)].where(before[:, None] >= 0, 0), x[start:end]]
             )
             state = torch.zeros_like(rule.states[0]) if position == replayed else rule.states[entry]
             for row in range(-replayed, end - start):
-                state, result = _delta_step(state, rows[row + replayed :][:taps], rule)
+                state, result = _delta_step(state, rows[row + replayed :][:width], rule)
                 if row >= 0:
                     out[start + row], ring[(position + row) % len(ring)] = result, x[start + row]
                 if kept and row + 1 == kept:
@@ -136,15 +136,15 @@ class ReferenceBackend(InOrder, HostTransfers):
                 metadata.positions[end - 1] + 1,
             )
             positions = torch.arange(int(known))
-            all_places = table[positions // BLOCK_ROWS] * BLOCK_ROWS + positions % BLOCK_ROWS
-            cache.keys[all_places[start - end :]] = keys[start:end].half()
-            cache.values[all_places[start - end :]] = values[start:end].half()
+            kv_rows = table[positions // BLOCK_ROWS] * BLOCK_ROWS + positions % BLOCK_ROWS
+            cache.keys[kv_rows[start - end :]] = keys[start:end].half()
+            cache.values[kv_rows[start - end :]] = values[start:end].half()
             for row in range(start, end if heads else start):
                 own = int(metadata.positions[row]) + 1
                 first = max(mask.first, own - mask.window if mask.window else 0)
-                places = all_places[first : None if mask.whole_span else own]
+                seen = kv_rows[first : None if mask.whole_span else own]
                 past_keys, past_values = (
-                    pool[places].float().repeat_interleave(heads // cache.kv_heads, dim=1)
+                    pool[seen].float().repeat_interleave(heads // cache.kv_heads, dim=1)
                     for pool in (cache.keys, cache.values)
                 )
                 scores = torch.einsum("hd,phd->hp", queries[row], past_keys) * scale
@@ -154,12 +154,12 @@ class ReferenceBackend(InOrder, HostTransfers):
     def route(
         self,
         x: Tensor,
-        router: Matrix,
+        scorer: Matrix,
         top_k: int,
         padding: Tensor | None = None,
         renormalise: bool = True,
     ) -> Routing:
-        logits, experts = _multiply(x, router).sort(dim=-1, descending=True, stable=True)
+        logits, experts = _multiply(x, scorer).sort(dim=-1, descending=True, stable=True)
         if padding is not None:
             experts[padding != 0] = -1
         weights = logits[:, : top_k if renormalise else None].softmax(-1)[:, :top_k]
@@ -179,7 +179,7 @@ class ReferenceBackend(InOrder, HostTransfers):
         return sums
 
     def add_expert_sums(self, residual: Tensor, sums: Tensor, scale: float) -> None:
-        total = sums.sum(0)
+        total = sums.view(len(sums) // max(len(residual), 1), len(residual), sums.shape[1]).sum(0)
         residual += total[:, :-1].float() / FIXED_POINT_SCALE * scale
         residual[total[:, -1] != 0] = torch.nan
 
@@ -200,7 +200,7 @@ class ReferenceBackend(InOrder, HostTransfers):
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         picks = self.argmax(logits)
-        for row, (temperature, top_p, min_p) in enumerate(sampling.shapes.tolist()):
+        for row, (temperature, top_p, min_p) in enumerate(sampling.parameters.tolist()):
             if picks[row] < 0 or temperature == 0:
                 continue
             ordered, ids = logits[row].double().sort(descending=True, stable=True)

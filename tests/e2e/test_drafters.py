@@ -14,7 +14,7 @@ from paceline.cluster.planning.settings import Settings
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.proto.system.errors import StartupError
 from paceline.proto.wire_pb2 import DraftSpan
-from paceline.worker.parallel.transport import Group
+from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.spec.families.registry import read_config
 from paceline.worker.step.loading import load_model
 from tests.checkpoints import VOCAB_SIZE, edit_json, write_checkpoint
@@ -66,10 +66,10 @@ def _half_kv(monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "ranks", "faults"),
     [
-        ("mtp", 2, "buckets"),
-        ("dflash", 2, "buckets"),
+        ("mtp", 2, "buckets deferred"),
+        ("dflash", 2, "buckets deferred"),
         ("dflash2", 1, ""),
-        ("llama", 2, ""),
+        ("llama", 2, "deferred"),
         ("qwen3_5", 1, ""),
     ],
 )
@@ -125,6 +125,8 @@ def test_a_drafter_that_fails_costs_only_its_drafts(granite, llama, plain):
         granite, ranks=2, draft_model=str(llama), faults="broken-drafter"
     ) as cluster:
         replies = cluster.all_at_once(REQUESTS)
+        assert len(set((cluster.folder / "failures").read_text().split())) == 2, "on each rank"
+        assert cluster.metric("paceline:restarts_total") == 0
     assert list(map(essence, replies)) == list(map(essence, plain.one_by_one(REQUESTS)))
 
 
@@ -168,9 +170,9 @@ def test_a_dflash_block_stays_out_of_blocks_that_were_taken_back(llama, tmp_path
     launch = plan_launches(
         str(llama), Settings(device="cpu", draft_model=str(tmp_path / "drafter"))
     )[1]
-    model, drafter, _ = load_model(launch, read_config(llama), CpuBackend(1), Group())
-    model.allocate_kv(2)
-    keys = drafter._layers[0].attention._cache.keys.zero_()
+    model, drafter, _ = load_model(launch, read_config(llama), CpuBackend(1), Alone())
+    model.caches.allocate(2)
+    keys = drafter._attentions[0]._pool.cache.keys.zero_()
     drafter.draft([DraftSpan(position=13, tokens=[5], count=2)], {0: array("i", [0, 1])})
     assert keys[0].any()
     assert not keys[1].any()

@@ -53,7 +53,7 @@ def test_a_family_equals_plain(family, weights, tmp_path, request):
     every_count = request.config.getoption("--every-rank-count")
     for ranks in [1, 2, 3] if every_count else RANKS.get(family, [3]):
         faults = "buckets busy-device" if ranks == 2 else ""
-        with start(ranks=ranks, max_drafts=7, faults=faults, **FLAGS) as fast:
+        with start(ranks=ranks, max_drafts=7, faults=f"deferred {faults}", **FLAGS) as fast:
             fast.set_scripts(scripts_for(expected[0]))
             warm = record(fast, fast.one_by_one, REQUESTS)
             assert_equals_plain(warm, expected)

@@ -18,12 +18,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from paceline.kernels.interface.formats import INT8
 from paceline.proto.control_pb2 import Limits
 from paceline.worker.runtime.devices import Device
 from paceline.worker.spec.families.registry import read_config
-from paceline.worker.step.warm_up import make_executor
+from paceline.worker.spec.quantization import BlockFp8, WeightPlan
+from paceline.worker.step import warm_up
 from tests.gpu.recording import intercepted, model_without_values
 
+EIGHT_BITS = {
+    "int8": WeightPlan(rounding=INT8),
+    "fp8": WeightPlan(BlockFp8(quant_method="fp8", weight_block_size=(128, 128))),
+}
 SHARED_BYTES = 160 << 10
 LIMITS = Limits(max_num_seqs=256, max_drafts=15, max_num_batched_tokens=4096, max_model_len=4096)
 
@@ -56,13 +62,13 @@ def main(shape, capability, dtype):
     )
     triton.runtime.driver.set_active(driver)
     config = read_config(Path(shape))
-    config = replace(config, layers=min(config.layers, 4))
-    if dtype in ("int8", "fp8"):
-        config, dtype = replace(config, **{dtype: True}), "bfloat16"
+    config = replace(config, layers=config.layers[:4])
+    if dtype in EIGHT_BITS:
+        config, dtype = replace(config, weights=EIGHT_BITS[dtype]), "bfloat16"
     model = model_without_values(
         config, getattr(torch, dtype), shared_bytes=SHARED_BYTES, hopper=target.arch == 90
     )
-    model.group.__class__.least = lambda _, value, device: value
+    warm_up._least_of_all_ranks = lambda model, value: value
     kernels = {}
 
     def compile_only(function, grid, arguments, options):
@@ -71,7 +77,7 @@ def main(shape, capability, dtype):
 
     with intercepted(compile_only):
         device = Device(model.backend, "", lambda step: step(), lambda run, _: run() or 1 << 30)
-        make_executor(model, device, LIMITS)
+        warm_up.make_executor(model, device, LIMITS)
     for kernel in kernels.values():
         print(json.dumps(describe(kernel)))
 

@@ -4,7 +4,11 @@ from functools import partial
 import pytest
 import torch
 
-from paceline.kernels.interface.backend import AttentionMask, DeltaRule, KvCache, Matrix
+from paceline.kernels.interface.backend import DeltaRule, KvCache, Matrix
+from paceline.kernels.interface.masks import AttentionMask
+from paceline.kernels.interface.weights import Weights
+
+STAYING = KvCache | Matrix | DeltaRule | AttentionMask | Weights
 
 
 def moved(value, device):
@@ -12,7 +16,7 @@ def moved(value, device):
         return value.to(device)
     if isinstance(value, tuple):
         return tuple(moved(each, device) for each in value)
-    if is_dataclass(value) and not isinstance(value, KvCache | Matrix | DeltaRule | AttentionMask):
+    if is_dataclass(value) and not isinstance(value, STAYING):
         return replace(value, **{f.name: getattr(value, f.name).to(device) for f in fields(value)})
     return value
 

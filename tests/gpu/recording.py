@@ -7,28 +7,32 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
+from paceline.proto.control_pb2 import Limits
+from paceline.worker.model.caches import Caches
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.model.load_context import LoadContext
-from paceline.worker.parallel.transport import Group
-from paceline.worker.weights.dummy import DummyCheckpoint
+from paceline.worker.parallel.dispatch import Alone, EveryRowToEveryRank
+from paceline.worker.parallel.placement import Placement
+from paceline.worker.parallel.transport import TorchTransport
+from paceline.worker.weights.checkpoint import Checkpoint
+from paceline.worker.weights.dummy import DummyTensors, dummy_reader
 
 
-class Shapes(DummyCheckpoint):
+class Shapes(DummyTensors):
     def read(self, name, shape, types=None):
         return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
 
-def model_without_values(config, dtype, group=None, **options):
+def model_without_values(spec, dtype, placement=None, **options):
     from paceline.kernels.gpu.backend import GpuBackend
 
-    backend = GpuBackend(torch.device("meta"), dtype, **options)
-    model = Decoder(
-        LoadContext(
-            config, Shapes(backend, int8=config.int8, fp8=config.fp8), backend, group or Group()
-        )
-    )
-    model.allocate_states(4, 15)
-    return model
+    backend, weights = GpuBackend(torch.device("meta"), dtype, **options), spec.weights
+    reader = dummy_reader(weights.stored)
+    checkpoint = Checkpoint(Shapes(backend.device), reader, weights.rounding, backend)
+    alone = placement in (None, Placement())
+    dispatcher = Alone() if alone else EveryRowToEveryRank(placement, TorchTransport())
+    caches = Caches(backend, Limits(max_num_seqs=4, max_drafts=15))
+    return Decoder(LoadContext(spec, checkpoint, backend, dispatcher, caches))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.wire_pb2 import Span, Verify
 from paceline.worker.model.batch import HostBatch
-from paceline.worker.parallel.transport import Group
+from paceline.worker.parallel.placement import Placement
 from paceline.worker.runtime.graphs import StepGraphs, buckets_for
 from paceline.worker.spec.families.registry import read_config
 from tests.checkpoints import FAMILIES, write_checkpoint
@@ -27,29 +27,30 @@ def verify_of(*homes_and_widths):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("group", [Group(), Group(0, 3, True), Group(2, 3, True)], ids=str)
-def test_a_step_depends_on_its_bucket_alone(family, group, tmp_path):
+@pytest.mark.parametrize("placement", [Placement(), Placement(0, 3), Placement(2, 3)], ids=str)
+def test_a_step_depends_on_its_bucket_alone(family, placement, tmp_path):
     from tests.gpu.recording import Trace, model_without_values, outline
 
     model = model_without_values(
-        read_config(write_checkpoint(family, tmp_path)), torch.bfloat16, group
+        read_config(write_checkpoint(family, tmp_path)), torch.bfloat16, placement
     )
-    model.allocate_kv(30)
+    model.caches.allocate(30)
     traces = []
     graphs = StepGraphs(model, LIMITS, lambda step: traces.append(Trace(step).calls))
     captured = traces[graphs.buckets[::-1].index(8)]
-    assert sum(call[0] == "all to all" for call in captured) >= 2 * group.joined
+    assert sum(call[0] == "all to all" for call in captured) >= 2 * (placement.ranks > 1)
     assert "'cpu'" not in repr(captured), "the step copies from the host"
 
-    last = group.size - 1
+    last = placement.ranks - 1
     for verify in (verify_of((0, 8)), verify_of((0, 1), (0, 1), (last, 2), (last, 4))):
-        batch = HostBatch(verify.spans, verify.bucket, TABLES, group)
+        batch = HostBatch(verify.spans, verify.bucket, TABLES, placement)
         *fixed, blocks = model.backend.upload(batch.arrays, graphs.inputs)
         *idle, all_blocks = model.backend.upload(graphs._idle_batch(8).arrays, graphs.inputs)
         assert outline(fixed) == outline(idle)
         assert blocks.storage_offset() == all_blocks.storage_offset()
         assert len(blocks) <= len(all_blocks)
-        on_device = batch.on_device([*fixed, all_blocks])
+        batch.arrays = batch.arrays._replace(blocks=graphs._all_tables)
+        on_device = batch.upload(model.backend, graphs.inputs)
         calls = Trace(lambda: model(on_device)).calls  # noqa: B023
         assert calls == captured[: len(calls)]
 
@@ -58,7 +59,7 @@ def test_reading_a_value_on_the_host_would_be_noticed(granite, monkeypatch):
     from tests.gpu.recording import Trace, model_without_values
 
     model = model_without_values(read_config(granite), torch.bfloat16)
-    model.allocate_kv(30)
+    model.caches.allocate(30)
     monkeypatch.setattr(model.backend, "rotation", lambda positions, _: int(positions.max()))
     with pytest.raises(RuntimeError, match="meta"):
         StepGraphs(model, LIMITS, Trace)

@@ -8,7 +8,7 @@ from paceline.kernels.interface.backend import Routing
 from paceline.kernels.interface.noise import noise_key
 from paceline.kernels.reference.backend import ReferenceBackend
 from tests.kernels import drivers
-from tests.kernels.drivers import attend, ints, mix, rough_logits, sampling, weights
+from tests.kernels.drivers import attend, ints, mix, pack, rough_logits, sampling, weights
 
 pytestmark = pytest.mark.gpu_path
 REFERENCE = ReferenceBackend()
@@ -44,7 +44,7 @@ def test_linear(backend, gated, outputs, inputs):
     matrix = weights(2 * outputs, inputs, dtype=backend.dtype)
 
     def compute(each):
-        return lambda x: each.linear(x, each.pack(matrix, gated=gated), 0.5)
+        return lambda x: each.linear(x, pack(each, matrix, gated=gated), 0.5)
 
     check_rows(backend, compute, rounded(backend, 150, inputs))
 
@@ -55,15 +55,15 @@ def test_linear_in_eight_bits(backend, kind, outputs, inputs):
     matrix, gated = weights(2 * outputs, inputs), backend.dtype is torch.float16
 
     def compute(each):
-        return lambda x: each.linear(x, drivers.pack(each, matrix, kind, gated), 0.5)
+        return lambda x: each.linear(x, pack(each, matrix, kind, gated), 0.5)
 
     check_rows(backend, compute, rounded(backend, 150, inputs))
 
 
 @pytest.mark.parametrize("kind", drivers.EIGHT_BITS)
 def test_every_code_has_its_value(backend, kind):
-    table, scales = drivers.every_code(kind)
-    packed, expected = backend.pack(table, scales), REFERENCE.pack(table, scales).data[0]
+    table = drivers.every_code(kind)
+    packed, expected = backend.pack(table), REFERENCE.pack(table).data[0]
     assert torch.equal(backend.embed(packed, ints([0, 34]), 1), expected[::34])
     assert torch.equal(backend.linear(torch.eye(256)[::17], packed), expected.T[::17])
 
@@ -71,7 +71,7 @@ def test_every_code_has_its_value(backend, kind):
 @pytest.mark.parametrize("kind", drivers.EIGHT_BITS)
 def test_experts_in_eight_bits(backend, kind):
     gate_up, down, x = weights(3, 2 * 21, 150), weights(3, 150, 21), rounded(backend, 5, 150)
-    routing = REFERENCE.route(x, REFERENCE.pack(weights(3, 150)), 2)
+    routing = REFERENCE.route(x, pack(REFERENCE, weights(3, 150)), 2)
 
     def compute(each):
         return mix(each, gate_up, down, [slice(0, 1), slice(1, 3)], kind)
@@ -84,7 +84,7 @@ def test_add_linear(backend):
 
     def compute(each):
         def added(residual, x):
-            each.add_linear(residual := residual.clone(), x, each.pack(matrix), 0.22)
+            each.add_linear(residual := residual.clone(), x, pack(each, matrix), 0.22)
             return residual
 
         return added
@@ -97,7 +97,7 @@ def test_embed_norm_and_rotation(backend, size):
     table, weight = weights(9, size, dtype=backend.dtype), torch.rand(size)
     frequencies, parts = 1e4 ** -torch.linspace(0, 1, size % 100), (1, 0, 2)
     for compute, rows in (
-        (lambda b: lambda tokens: b.embed(b.pack(table), tokens, 12), ints([8, 0, 3, 3])),
+        (lambda b: lambda tokens: b.embed(pack(b, table), tokens, 12), ints([8, 0, 3, 3])),
         (lambda b: lambda x: b.rms_norm(x, weight, 1e-5), torch.randn(4, size)),
         (lambda b: lambda at: b.rotation(at, frequencies), ints([0, 17, 4095, 131071])),
     ):
@@ -133,19 +133,19 @@ def test_a_broken_row_does_not_reach_the_rows_before_it(backend, part):
 @pytest.mark.parametrize(("experts", "top_k"), [(8, 3), (5, 5), (130, 32)])
 @pytest.mark.parametrize("renormalise", [True, False])
 def test_route(backend, experts, top_k, renormalise):
-    router = weights(experts, 48, dtype=backend.dtype)
-    router[3] = router[1]
+    scorer = weights(experts, 48, dtype=backend.dtype)
+    scorer[3] = scorer[1]
 
     def compute(each):
         def routed(x, padding):
-            routing = each.route(x, each.pack(router), top_k, padding, renormalise)
+            routing = each.route(x, pack(each, scorer), top_k, padding, renormalise)
             return torch.cat([100 * routing.experts, routing.weights], dim=1)
 
         return routed
 
     x = torch.cat([rounded(backend, 4, 48), torch.zeros(1, 48)])
     check_rows(backend, compute, x, ints([0, 0, 1, 0, 0]), parts=(1, 0, 3))
-    chosen = backend.route(x[:1] * torch.nan, backend.pack(router), top_k).experts
+    chosen = backend.route(x[:1] * torch.nan, pack(backend, scorer), top_k).experts
     assert len(set(chosen[0].tolist()) & set(range(experts))) == top_k
 
 
@@ -154,7 +154,7 @@ def test_experts_give_the_same_bits_however_they_are_split(backend, size, inner,
     gate_up = weights(8, 2 * inner, size, dtype=backend.dtype)
     down, x = weights(8, size, inner, dtype=backend.dtype), rounded(backend, rows, size)
     padding = (torch.arange(rows) == 2).int()
-    routing = REFERENCE.route(x, REFERENCE.pack(weights(8, size)), 3, padding)
+    routing = REFERENCE.route(x, pack(REFERENCE, weights(8, size)), 3, padding)
     inputs = x, routing.experts, routing.weights
     parts = (1, 0, 2, *[140, 300, 600] * ON_GPU)
     check_rows(backend, lambda b: mix(b, gate_up, down, [slice(0, 8)]), *inputs, parts=parts)
@@ -167,10 +167,10 @@ def test_experts_give_the_same_bits_however_they_are_split(backend, size, inner,
 def test_a_term_is_truncated_to_fixed_point_or_flagged(backend, weight):
     # silu(32) * (1 / 32) is 1, so the term is the routing weight itself.
     def compute(each):
-        gate_up = each.pack(torch.tensor([[[32.0], [1 / 32]]]), gated=True)
+        gate_up = pack(each, torch.tensor([[[32.0], [1 / 32]]]), gated=True)
         routing = Routing(ints([[0]]), torch.tensor([[weight]]))
-        sums = each.experts(torch.ones(1, 1), routing, 0, gate_up, each.pack(torch.ones(1, 1, 1)))
-        each.add_expert_sums(residual := torch.zeros(1, 1), sums[None], 1)
+        sums = each.experts(torch.ones(1, 1), routing, 0, gate_up, pack(each, torch.ones(1, 1, 1)))
+        each.add_expert_sums(residual := torch.zeros(1, 1), sums, 1)
         return sums, residual
 
     assert_close(compute(backend), compute(REFERENCE), atol=0, rtol=0, equal_nan=True)
@@ -223,7 +223,7 @@ def test_heads_and_gates(backend):
 
 
 @picks_only_once
-@pytest.mark.parametrize("sight", drivers.MASKS, ids=str)
-def test_other_sights_and_a_partial_rotation(backend, mask):
+@pytest.mark.parametrize("mask", drivers.MASKS, ids=str)
+def test_other_masks_and_a_partial_rotation(backend, mask):
     inputs = [torch.randn(35, 3 * 32)], [[1], [25], [9]], 1, 32, mask, 8
     assert_near(backend, attend(backend, *inputs)[1:], attend(REFERENCE, *inputs)[1:])

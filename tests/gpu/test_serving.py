@@ -10,7 +10,9 @@ import transformers
 from paceline.cluster.planning import fitting
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.wire_pb2 import BlockChange, Span, Verify
-from paceline.worker.parallel.transport import Group
+from paceline.worker.parallel.dispatch import EveryRowToEveryRank
+from paceline.worker.parallel.placement import Placement
+from paceline.worker.parallel.transport import TorchTransport
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.runtime.graphs import StepGraphs
 from tests.support.clusters import assert_equals_plain, essence, record, running_cluster
@@ -105,7 +107,10 @@ def test_two_cuda_ranks_equal_one(granite, expected, monkeypatch):
 def test_graphs_with_nccl_collectives_equal_eager_steps(granite, backend, tmp_path):
     from paceline.worker.runtime.cuda import GraphCapture
 
-    group = Group().join("nccl", backend.backend.device, torch.distributed.HashStore())
+    device, store = backend.backend.device, torch.distributed.HashStore()
+    group = EveryRowToEveryRank(
+        Placement(), TorchTransport.join("nccl", Placement(), device, store)
+    )
     try:
         eager = load_executor(granite, backend.backend)
         model = load_executor(granite, backend.backend, group).model

@@ -2,23 +2,25 @@
 
 from itertools import accumulate
 
+import pytest
 import torch
 
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.backend import (
-    CAUSAL,
     Adjustments,
-    AttentionMask,
     AttentionMetadata,
     DeltaRule,
     Routing,
     Sampling,
 )
+from paceline.kernels.interface.formats import FP8, INT8
+from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 from paceline.kernels.interface.quantization import quantize
+from paceline.kernels.interface.weights import Weights
 
 # What every instruction set and thread count must equal bit for bit.
 BASELINE = CpuBackend(1, "portable")
-EIGHT_BITS = [torch.int8, torch.float8_e4m3fn]
+EIGHT_BITS = [pytest.param(kind, id=kind.name) for kind in (INT8, FP8)]
 SAMPLING_SETTINGS = [
     (temperature, top_p, min_p, top_k)
     for temperature in (0, 0.3, 1, 100)
@@ -38,24 +40,25 @@ def weights(*shape, dtype=torch.bfloat16):
 
 def pack(backend, matrix, kind=None, gated=False):
     """With a `kind` of 8 bits, the matrix is rounded to it first."""
-    if kind is None:
-        return backend.pack(matrix, gated=gated)
-    values, scales = quantize(matrix, matrix.device)
-    return backend.pack(values.half().to(kind), scales, gated=gated)
+    held = quantize(matrix, kind, matrix.device) if kind else Weights.of_floats(matrix)
+    return backend.pack(held, gated=gated)
 
 
 def every_code(kind):
     """A table with each finite code of `kind`, and scales that lose no bit of it."""
-    codes = torch.arange(256).to(torch.uint8)
-    codes = codes.where(codes.view(kind).float().isfinite(), 0)
-    table = torch.stack([codes.roll(row) for row in range(35)]).view(kind)
-    return table, 2.0 ** torch.randint(-3, 3, (35, 2))
+    codes, dtype = (
+        torch.arange(256).to(torch.uint8),
+        torch.int8 if kind == INT8 else torch.float8_e4m3fn,
+    )
+    codes = codes.where(codes.view(dtype).float().isfinite(), 0)
+    table = torch.stack([codes.roll(row) for row in range(35)]).view(dtype)
+    return Weights(kind, table, 2.0 ** torch.randint(-3, 3, (35, 2)))
 
 
 def attend(backend, sequences, steps, kv_heads, head_size, mask=CAUSAL, rotated=None):
     """Feeds each sequence's qkv in the chunks that `steps` gives, into a pool full of NaN.
 
-    A sequence with no rows in a step is an empty span, and every step has a spare row.
+    A sequence with no rows in a step is an empty span, and every step has a padding row.
     """
     blocks = max(map(len, sequences)) // 16 + 1
     cache = backend.new_kv_cache(blocks * len(sequences), kv_heads, head_size)
@@ -91,15 +94,15 @@ def mix(backend, gate_up, down, shares, kind=None):
 
     def mixed(x, experts, weights):
         sums = [backend.experts(x, Routing(experts, weights), *stack) for stack in stacks]
-        backend.add_expert_sums(residual := torch.ones_like(x), torch.stack(sums), 0.5)
+        backend.add_expert_sums(residual := torch.ones_like(x), torch.cat(sums), 0.5)
         return residual
 
     return mixed
 
 
 def sampling(settings, keys):
-    shapes = torch.tensor([each[:3] for each in settings]).float().view(-1, 3)
-    return Sampling(shapes, ints([each[3] for each in settings]), torch.tensor(keys).long())
+    parameters = torch.tensor([each[:3] for each in settings]).float().view(-1, 3)
+    return Sampling(parameters, ints([each[3] for each in settings]), torch.tensor(keys).long())
 
 
 def rough_logits(rows, size):

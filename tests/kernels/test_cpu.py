@@ -2,14 +2,17 @@
 
 import pytest
 import torch
+from torch._C import DisableTorchFunction
 from torch.testing import assert_close
 
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.backend import Routing
+from paceline.kernels.interface.formats import INT8
 from paceline.kernels.interface.sizes import FIXED_POINT_SCALE
+from paceline.kernels.interface.weights import Weights
 from paceline.kernels.reference.backend import ReferenceBackend
 from tests.kernels import drivers
-from tests.kernels.drivers import BASELINE, attend, ints, mix, weights
+from tests.kernels.drivers import BASELINE, attend, ints, mix, pack, weights
 
 REFERENCE = ReferenceBackend()
 
@@ -30,7 +33,7 @@ def test_linear(backend, dtype, gated, rows):
     matrix = weights(2 * 75, 37, dtype=dtype)
 
     def compute(backend):
-        packed = backend.pack(matrix, gated=gated)
+        packed = pack(backend, matrix, gated=gated)
         return lambda x: backend.linear(x, packed, 0.5)
 
     check_rows(backend, compute, torch.randn(rows, 37))
@@ -43,23 +46,23 @@ def test_linear_in_eight_bits(backend, kind, rows):
     matrix = weights(2 * 75, inputs)
 
     def compute(backend):
-        packed = drivers.pack(backend, matrix, kind, gated)
+        packed = pack(backend, matrix, kind, gated)
         return lambda x: backend.linear(x, packed, 0.5)
 
-    atol = 3e-4 if kind is torch.int8 else 1e-5  # rows are rounded to 16-bit integers for int8
+    atol = 3e-4 if kind == INT8 else 1e-5  # rows are rounded to 16-bit integers for int8
     check_rows(backend, compute, torch.randn(rows, inputs), atol=atol)
 
 
 @pytest.mark.parametrize("kind", drivers.EIGHT_BITS)
 def test_every_code_has_its_value(backend, kind):
-    table, scales = drivers.every_code(kind)
-    packed, expected = backend.pack(table, scales), REFERENCE.pack(table, scales).data[0]
+    table = drivers.every_code(kind)
+    packed, expected = backend.pack(table), REFERENCE.pack(table).data[0]
     assert torch.equal(backend.embed(packed, ints(range(35)), 1), expected)
     assert_close(backend.linear(torch.eye(256), packed), expected.T, atol=0, rtol=1e-6)
 
 
 def test_int8_sums_survive_extreme_rows(backend):
-    matrix = backend.pack(torch.full((3, 256), -127, dtype=torch.int8), torch.ones(3, 2))
+    matrix = backend.pack(Weights(INT8, torch.full((3, 256), -127).char(), torch.ones(3, 2)))
     x = torch.tensor([[1], [-3e30], [0], [1e-44], [1], [1]]).repeat(1, 256)
     x[4, 200], x[5, 3] = torch.nan, -torch.inf
     result = backend.linear(x, matrix)[:, 0]
@@ -72,7 +75,7 @@ def test_add_linear(backend):
 
     def compute(backend):
         def added(residual, x):
-            backend.add_linear(residual := residual.clone(), x, backend.pack(matrix), 0.22)
+            backend.add_linear(residual := residual.clone(), x, pack(backend, matrix), 0.22)
             return residual
 
         return added
@@ -83,14 +86,14 @@ def test_add_linear(backend):
 def test_silu_saturates(backend):
     x = torch.tensor([[-1e4], [-88.5], [-20.0], [0.0], [20.0], [88.5], [1e4]])
     ones = torch.ones(2, 1, dtype=torch.bfloat16)
-    check_rows(backend, lambda b: lambda x: b.linear(x, b.pack(ones, gated=True)), x)
+    check_rows(backend, lambda b: lambda x: b.linear(x, pack(b, ones, gated=True)), x)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_embed(backend, dtype):
     table = weights(131, 20, dtype=dtype)
     tokens = ints(range(131))
-    check_rows(backend, lambda b: lambda t: b.embed(b.pack(table), t, 12.0), tokens, atol=0)
+    check_rows(backend, lambda b: lambda t: b.embed(pack(b, table), t, 12.0), tokens, atol=0)
 
 
 @pytest.mark.parametrize("size", [1, 15, 96, 1001])
@@ -128,12 +131,12 @@ def test_a_broken_row_does_not_reach_the_rows_before_it(backend):
 @pytest.mark.parametrize(("experts", "top_k"), [(8, 3), (5, 5), (130, 32)])
 @pytest.mark.parametrize("renormalise", [True, False])
 def test_route(backend, experts, top_k, renormalise):
-    router = weights(experts, 48)
-    router[3] = router[1]
+    scorer = weights(experts, 48)
+    scorer[3] = scorer[1]
 
     def compute(backend):
         def routed(x):
-            routing = backend.route(x, backend.pack(router), top_k, None, renormalise)
+            routing = backend.route(x, pack(backend, scorer), top_k, None, renormalise)
             return torch.cat([routing.experts, routing.weights], dim=1)
 
         return routed
@@ -142,7 +145,7 @@ def test_route(backend, experts, top_k, renormalise):
 
 
 def test_a_row_of_nan_is_routed_to_real_experts(backend):
-    routing = backend.route(torch.full((1, 8), torch.nan), backend.pack(weights(6, 8)), 3)
+    routing = backend.route(torch.full((1, 8), torch.nan), pack(backend, weights(6, 8)), 3)
     assert routing.experts.tolist() == [[0, 1, 2]]
 
 
@@ -150,21 +153,21 @@ def test_a_row_of_nan_is_routed_to_real_experts(backend):
 @pytest.mark.parametrize("kind", [None, *drivers.EIGHT_BITS])
 def test_experts_give_the_same_bits_however_they_are_split(backend, rows, kind):
     gate_up, down, x = weights(8, 2 * 21, 50), weights(8, 50, 21), torch.randn(rows, 50)
-    routing = BASELINE.route(x, BASELINE.pack(weights(8, 50)), 3)
+    routing = BASELINE.route(x, pack(BASELINE, weights(8, 50)), 3)
 
     def compute(each):
         shares = [slice(5, 8), slice(0, 1), slice(1, 5)] if each is backend else [slice(0, 8)]
         return mix(each, gate_up, down, shares, kind)
 
-    atol = 1e-4 if kind is torch.int8 else 1e-5
+    atol = 1e-4 if kind == INT8 else 1e-5
     check_rows(backend, compute, x, routing.experts, routing.weights, atol=atol)
 
 
 @pytest.mark.parametrize("weight", [1e-12, -3e-7, 0.3, -777.7, 2.0**26 - 4])
 def test_a_term_is_truncated_to_fixed_point_exactly(backend, weight):
     # silu(32) * (1 / 32) is 1 in fp32, so the term is the routing weight itself.
-    gate_up = backend.pack(torch.tensor([[[32.0], [1 / 32]]]).bfloat16(), gated=True)
-    down, routing = backend.pack(torch.ones(1, 1, 1).bfloat16()), torch.tensor([[weight]])
+    gate_up = pack(backend, torch.tensor([[[32.0], [1 / 32]]]).bfloat16(), gated=True)
+    down, routing = pack(backend, torch.ones(1, 1, 1).bfloat16()), torch.tensor([[weight]])
     sums = backend.experts(torch.ones(1, 1), Routing(ints([[0]]), routing), 0, gate_up, down)
     assert sums.tolist() == [[int(routing.item() * FIXED_POINT_SCALE), 0]]
 
@@ -191,7 +194,7 @@ def test_the_invariance_check_fails_on_a_kernel_that_is_only_close(backend):
 
     def compute(each):
         used = REFERENCE if each is backend else each
-        return lambda x: used.linear(x, used.pack(matrix))
+        return lambda x: used.linear(x, pack(used, matrix))
 
     with pytest.raises(AssertionError, match="equal"):
         check_rows(backend, compute, torch.randn(9, 512))
@@ -202,24 +205,27 @@ def test_queued_kernels_give_the_same_bits(backend, rows):
     matrix, x, ones = weights(200, 200), torch.randn(rows, 200), torch.ones(200)
 
     def chain(each, y):
-        packed = each.pack(matrix)
+        packed = pack(each, matrix)
         with each.queueing():
             for _ in range(3 if rows > 99 else 300):
                 y = each.rms_norm(each.linear(y, packed), ones, 1e-5)
-                torch.full((rows, 200), torch.nan)  # would land in any tensor freed too soon
+                with DisableTorchFunction():  # so as not to wait
+                    torch.full((rows, 200), torch.nan)  # would land in any tensor freed too soon
         return y
 
     assert torch.equal(chain(backend, x)[:2], chain(BASELINE, x[:2]))
 
 
 def test_wrong_tensors_never_reach_a_kernel():
-    matrix = BASELINE.pack(weights(8, 8))
+    matrix = pack(BASELINE, weights(8, 8))
     with pytest.raises(TypeError, match="contiguous"):
         BASELINE.linear(torch.randn(8, 8).T, matrix)
     with pytest.raises(ValueError, match="8 inputs"):
         BASELINE.linear(torch.randn(2, 9), matrix)
     with pytest.raises(ValueError, match="scales of shape"):
-        BASELINE.pack(torch.ones(8, 200, dtype=torch.int8), torch.ones(8, 1))
+        Weights(INT8, torch.ones(8, 200).char(), torch.ones(8, 1))
+    with pytest.raises(TypeError, match="int8 weights cannot be"):
+        Weights(INT8, torch.ones(8, 200).byte(), torch.ones(8, 2))
     with pytest.raises(ValueError, match="cannot run"):
         CpuBackend(1, "mmx")
 
@@ -235,7 +241,7 @@ def test_heads_and_gates(backend):
     check_rows(backend, lambda b: lambda x: drivers.heads_and_gates(b, x), torch.randn(9, 70))
 
 
-@pytest.mark.parametrize("sight", drivers.MASKS, ids=str)
-def test_other_sights_and_a_partial_rotation(backend, mask):
+@pytest.mark.parametrize("mask", drivers.MASKS, ids=str)
+def test_other_masks_and_a_partial_rotation(backend, mask):
     inputs = [torch.randn(50, 6 * 32)], [[1], [40], [9]], 2, 32, mask, 8
     assert_close(attend(backend, *inputs)[1:], attend(REFERENCE, *inputs)[1:], atol=1e-3, rtol=0)

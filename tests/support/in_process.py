@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.proto.control_pb2 import Launch
 from paceline.proto.wire_pb2 import BlockChange, Span, Verify
-from paceline.worker.parallel.transport import Group
+from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.spec.families.registry import read_config
 from paceline.worker.step.loading import load_model
@@ -18,12 +18,11 @@ KV_BLOCKS = 64
 TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=200)
 
 
-def load_executor(folder, backend=None, group=None, int8=False):
+def load_executor(folder, backend=None, dispatcher=None, rounding=None):
     launch = Launch(model={"folder": str(folder)}, limits={"max_num_seqs": 1, "max_drafts": 15})
-    model, *_ = load_model(
-        launch, read_config(folder, int8), backend or CpuBackend(1), group or Group()
-    )
-    model.allocate_kv(KV_BLOCKS)
+    spec = read_config(folder, rounding)
+    model = load_model(launch, spec, backend or CpuBackend(1), dispatcher or Alone()).model
+    model.caches.allocate(KV_BLOCKS)
     return Executor(model)
 
 

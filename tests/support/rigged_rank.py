@@ -11,7 +11,8 @@ from functools import partial, partialmethod
 from paceline.kernels.gpu import transfers
 from paceline.kernels.interface.transfers import Arrived
 from paceline.worker import rank
-from paceline.worker.model.decoder import Decoder
+from paceline.worker.model.caches import Caches
+from paceline.worker.runtime import devices
 from paceline.worker.runtime.devices import Device
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.sampling.grammar import Grammar
@@ -19,6 +20,8 @@ from paceline.worker.sampling.penalties import Penalties
 from paceline.worker.speculation.drafters.drafter import Proposal
 from paceline.worker.speculation.drafters.ngram import NgramDrafter
 from paceline.worker.speculation.drafters.stepwise import DraftModel
+from tests.support.deferred import DeferredBackend
+from tests.support.substitution import substitute
 from tests.support.watched_drafter import watch
 
 
@@ -67,18 +70,20 @@ def rig(folder, faults):
             self._picker.launch = launch
             super().run()
 
-    rank.RankZero = RecordingRankZero
-    rank.NgramDrafter = lambda *arguments: ScriptedDrafter(folder / "scripts", *arguments)
+    substitute(rank, "RankZero", RecordingRankZero)
+    substitute(rank, "NgramDrafter", partial(ScriptedDrafter, folder / "scripts"))
     for fault in faults:
         if fault == "watched-drafter":
             watch(folder)
         elif fault == "scripted-death":
-            Executor.commit = partialmethod(commit_or_die, folder / "die-after")
+            substitute(Executor, "commit", partialmethod(commit_or_die, folder / "die-after"))
         elif fault == "slow-start":
             while (folder / "hold").exists():
                 time.sleep(0.02)
+        elif fault == "broken-drafter":
+            substitute(DraftModel, "draft", partialmethod(fail_after_warm_up, folder / "failures"))
         else:
-            setattr(*FAULTS[fault])
+            substitute(*FAULTS[fault])
 
 
 def seems_busy(download):
@@ -108,6 +113,13 @@ def commit_or_die(executor, countdown, *arguments, commit=Executor.commit):
     commit(executor, *arguments)
 
 
+def fail_after_warm_up(drafter, record, spans, tables):
+    if spans[0].tokens != [0]:
+        with record.open("a") as lines:
+            print(os.getpid(), file=lines)
+        raise RuntimeError("a rigged fault")
+
+
 def hang_on_poison(executor, verify, *feed, forward=Executor.forward):
     while any(span.tokens == [1, 1, 1] for span in verify.spans):
         time.sleep(1)
@@ -117,8 +129,8 @@ def hang_on_poison(executor, verify, *feed, forward=Executor.forward):
 FAULTS = {
     "poison": (Executor, "forward", hang_on_poison),
     "no-replay": (Executor, "_recurrence", lambda _, span: (0, span.width if span.prefill else 1)),
-    "no-snapshots": (Decoder, "copy_state", lambda *_: None),
-    "broken-drafter": (DraftModel, "draft", lambda _, spans, tables: 1 / (spans[0].tokens == [0])),
+    "no-snapshots": (Caches, "restore", lambda *_: None),
+    "deferred": (devices, "CpuBackend", lambda threads: DeferredBackend()),
     "buckets": (rank, "open_cpu", open_with_buckets),
     "small-gpu": (rank, "open_cpu", partial(open_with_buckets, blocks=10)),
     "interpreter": (rank, "open_cpu", open_interpreter),

@@ -9,6 +9,7 @@ from paceline.worker.speculation.counts import FixedCounts
 from paceline.worker.speculation.drafters import dflash, dflash2, stepwise
 from paceline.worker.speculation.drafters.drafter import Proposal
 from paceline.worker.speculation.drafters.remote import RemoteDrafter
+from tests.support.substitution import substitute
 
 
 def watch(folder):
@@ -51,6 +52,9 @@ def watch(folder):
         self.asked = getattr(self, "asked", 0) + 1
         return self.asked % 60 > 44
 
-    stepwise.sample_drafts = dflash.sample_drafts = sample_drafts
-    dflash2.Selector.walk, Executor.draft = walk_block, draft_and_record
-    RemoteDrafter.propose, FixedCounts.is_suspended = propose_and_swap, is_suspended
+    substitute(stepwise, "sample_drafts", sample_drafts)
+    substitute(dflash, "sample_drafts", sample_drafts)
+    substitute(dflash2.Selector, "walk", walk_block)
+    substitute(Executor, "draft", draft_and_record)
+    substitute(RemoteDrafter, "propose", propose_and_swap)
+    substitute(FixedCounts, "is_suspended", is_suspended)

@@ -1,12 +1,13 @@
 """One rank's part of a step, as tensors.
 
-With a bucket, every rank has exactly that many rows, and every array but the last has a size that
-depends on the bucket alone. The spare rows are in no span, so they touch no KV, and use no expert.
+With a bucket, every rank has exactly that many rows, and every array but `blocks` has a size that
+depends on the bucket alone. Padding rows are in no span, so they touch no KV, and use no expert.
 """
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -15,14 +16,29 @@ from paceline.kernels.interface.backend import AttentionMetadata, Backend
 from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.kernels.interface.transfers import Array
 from paceline.proto.wire_pb2 import Span
-from paceline.worker.parallel.transport import Group
+from paceline.worker.parallel.placement import Placement
 
 BlockTables = Mapping[int, "array[int]"]
+T = TypeVar("T")
 
 
-def place_of(table: Sequence[int], position: int) -> int:
+def kv_row(table: Sequence[int], position: int) -> int:
     """A position's row in the whole pool."""
     return table[position // BLOCK_ROWS] * BLOCK_ROWS + position % BLOCK_ROWS
+
+
+class BatchArrays(NamedTuple, Generic[T]):
+    """All that a step uploads. From `span_starts` on they are as in AttentionMetadata."""
+
+    tokens: T
+    output_rows: T  # empty with a bucket
+    padding: T  # empty without one
+    kv_rows: T
+    span_starts: T
+    positions: T
+    recurrence: T
+    table_starts: T
+    blocks: T  # last, so that in a graph's buffer its size moves no other
 
 
 @dataclass(frozen=True)
@@ -30,74 +46,89 @@ class SharedRows:
     """The rows of all the ranks, in order of rank."""
 
     counts: list[int]
-    padding: Tensor | None = None  # not zero for a spare row
+    padding: Tensor | None = None  # not zero for a padding row
 
 
 @dataclass(frozen=True)
 class Batch:
+    """On the device."""
+
     tokens: Tensor
-    places: Tensor  # -1 for a spare row
+    kv_rows: Tensor  # -1 for padding
     metadata: AttentionMetadata
     rows: SharedRows
-    output_rows: Tensor | None  # those of this rank's rows that need logits; None for all
-    outputs: SharedRows
+    outputs: SharedRows  # the rows that need logits; with a bucket, `rows` itself
+    output_rows: Tensor  # which of this rank's those are, unless they are `rows`
 
 
 class HostBatch:
+    """A batch before it is uploaded."""
+
     def __init__(
         self,
         spans: Sequence[Span],
         bucket: int,
         tables: BlockTables,
-        group: Group,
+        placement: Placement,
         recurrence: Callable[[Span], tuple[int, int]] = lambda _: (0, 0),
         ids_per_token: int = 1,
     ) -> None:
         """`recurrence` gives a span's rows to replay and to keep, as in AttentionMetadata."""
         self.bucket = bucket
-        self.row_counts, self._output_counts = [0] * group.size, [0] * group.size
-        lists: list[list[int]] = [[] for _ in range(6)]
-        tokens, places, positions, outputs, table_starts, orders = lists
-        starts, blocks = [0], array("i")
+        self.row_counts, self._output_counts = [0] * placement.ranks, [0] * placement.ranks
+        own = BatchArrays[list[int]](*([] for _ in BatchArrays._fields))
+        own.span_starts.append(0)
+        blocks = array("i")  # tables are long, and an array joins them without touching each id
         for span in spans:
-            own = span.tokens or [0] * ids_per_token  # a fed token is written in on the device
-            width = len(own) // ids_per_token
+            tokens = span.tokens or [0] * ids_per_token  # a fed token is written in on the device
+            width = len(tokens) // ids_per_token
             self.row_counts[span.home] += width
             self._output_counts[span.home] += span.output_rows
-            if span.home == group.rank:
+            if span.home == placement.rank:
                 table, rows = tables[span.slot], range(span.position, span.position + width)
-                tokens += own
-                positions += rows
-                places += [place_of(table, position) for position in rows]
-                outputs += range(len(positions) - span.output_rows, len(positions))
-                starts.append(len(positions))
-                table_starts.append(len(blocks))
-                orders += (span.slot, *recurrence(span))
+                end = own.span_starts[-1] + width
+                own.tokens.extend(tokens)
+                own.positions.extend(rows)
+                own.kv_rows.extend([kv_row(table, position) for position in rows])
+                own.output_rows.extend(range(end - span.output_rows, end))
+                own.span_starts.append(end)
+                own.table_starts.append(len(blocks))
+                own.recurrence.extend((span.slot, *recurrence(span)))
                 blocks += table
-        selection: list[int] | Array = outputs
         if bucket:
-            starts += [len(positions)] * (bucket + 1 - len(starts))
-            places += [-1] * (bucket - len(places))
-            orders += [0] * (3 * bucket - len(orders))
-            tokens += [0] * (ids_per_token * bucket - len(tokens))
-            for values in (positions, table_starts):
-                values += [0] * (bucket - len(values))
-            selection = (np.arange(bucket) >= np.array(self.row_counts)[:, None]).ravel()
-        parts = tokens, selection, places, starts, positions, orders, table_starts, blocks
-        self.arrays = [np.asarray(part, np.int32) for part in parts]
+            self._pad(own, ids_per_token)
+        arrays = BatchArrays[Array](*(np.array(each, np.int32) for each in own))
+        self.arrays = arrays._replace(blocks=np.asarray(blocks, np.int32))
 
     def live_rows(self) -> Array:
         """Where the real rows lie among all the ranks' buckets."""
-        return np.flatnonzero(self.arrays[1] == 0)
+        return np.flatnonzero(self.arrays.padding == 0)
 
-    def on_device(self, tensors: list[Tensor]) -> Batch:
-        """`tensors` are the uploaded `arrays`."""
-        tokens, selection, places, *metadata = tensors
+    def upload(self, backend: Backend, into: Tensor | None = None) -> Batch:
+        own = BatchArrays[Tensor](*backend.upload(self.arrays, into))
+        metadata = AttentionMetadata(
+            own.span_starts, own.positions, own.recurrence, own.table_starts, own.blocks
+        )
         if self.bucket:
-            rows = SharedRows([self.bucket] * len(self.row_counts), selection)
-            return Batch(tokens, places, AttentionMetadata(*metadata), rows, None, rows)
-        rows, outputs = SharedRows(self.row_counts), SharedRows(self._output_counts)
-        return Batch(tokens, places, AttentionMetadata(*metadata), rows, selection, outputs)
+            rows = outputs = SharedRows([self.bucket] * len(self.row_counts), own.padding)
+        else:
+            rows, outputs = SharedRows(self.row_counts), SharedRows(self._output_counts)
+        return Batch(own.tokens, own.kv_rows, metadata, rows, outputs, own.output_rows)
+
+    def _pad(self, own: BatchArrays[list[int]], ids_per_token: int) -> None:
+        bucket = self.bucket
+        for values, size, filler in (
+            (own.tokens, bucket * ids_per_token, 0),
+            (own.kv_rows, bucket, -1),
+            (own.span_starts, bucket + 1, own.span_starts[-1]),
+            (own.positions, bucket, 0),
+            (own.recurrence, 3 * bucket, 0),
+            (own.table_starts, bucket, 0),
+        ):
+            values += [filler] * (size - len(values))
+        own.output_rows.clear()
+        for count in self.row_counts:
+            own.padding.extend([0] * count + [1] * (bucket - count))
 
 
 def local_batch(
@@ -108,5 +139,4 @@ def local_batch(
     def recurrence(span: Span) -> tuple[int, int]:
         return (0, len(span.tokens)) if earlier_drafts is None else (earlier_drafts, 0)
 
-    batch = HostBatch(spans, 0, tables, Group(), recurrence)
-    return batch.on_device(backend.upload(batch.arrays))
+    return HostBatch(spans, 0, tables, Placement(), recurrence).upload(backend)

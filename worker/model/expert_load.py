@@ -7,22 +7,24 @@ import torch
 from torch import Tensor
 
 from paceline.kernels.interface.backend import Backend
-from paceline.worker.parallel.transport import Group
+from paceline.worker.parallel.placement import Placement
 
 
 class ExpertLoad:
-    def __init__(self, backend: Backend, group: Group, experts: int) -> None:
+    """The counts stay on the device, and are read without waiting for it."""
+
+    def __init__(self, backend: Backend, placement: Placement, experts: int) -> None:
         self._backend = backend
-        # The first counts the spare rows, whose expert is -1.
+        # The first counts padding, whose expert is -1.
         self._counts = torch.zeros(1 + experts, dtype=torch.int64, device=backend.device)
         self._one = self._counts.new_ones(1)
-        self._starts = [1 + group.share(experts, rank).start for rank in range(group.size)]
-        self._reported = np.zeros(group.size, np.int64)
+        self._starts = [1 + share.start for share in placement.shares(experts)]
+        self._reported = np.zeros(placement.ranks, np.int64)
 
     def add(self, choices: list[Tensor]) -> None:
         """Once a step, for all its layers. It may be captured in a graph."""
-        places = torch.cat(choices).view(-1) + 1
-        self._counts.index_add_(0, places, self._one.expand(len(places)))
+        counters = torch.cat(choices).view(-1) + 1
+        self._counts.index_add_(0, counters, self._one.expand(len(counters)))
 
     def start_reading(self) -> Callable[[], list[int]]:
         """The function gives each rank's count since the last reading."""

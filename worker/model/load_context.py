@@ -1,8 +1,11 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from paceline.kernels.interface.backend import Backend
-from paceline.worker.parallel.transport import Group
-from paceline.worker.spec.model import ModelConfig
+from paceline.worker.model.caches import Caches
+from paceline.worker.model.rotary import Rotary
+from paceline.worker.parallel.dispatch import Dispatcher
+from paceline.worker.spec.model import ModelSpec
+from paceline.worker.spec.rope import RopeSpec
 from paceline.worker.weights.checkpoint import Checkpoint
 
 
@@ -10,7 +13,15 @@ from paceline.worker.weights.checkpoint import Checkpoint
 class LoadContext:
     """What every layer is built from."""
 
-    config: ModelConfig
+    model: ModelSpec
     checkpoint: Checkpoint
     backend: Backend
-    group: Group
+    dispatcher: Dispatcher
+    caches: Caches
+    _rotaries: dict[RopeSpec, Rotary] = field(default_factory=dict)
+
+    def rotary(self, spec: RopeSpec) -> Rotary:
+        """Layers that rotate alike share one, so that a pass works out its angles once."""
+        if spec not in self._rotaries:
+            self._rotaries[spec] = Rotary(spec, self.backend)
+        return self._rotaries[spec]

@@ -9,13 +9,13 @@ import torch
 from paceline.proto.control_pb2 import Launch
 from paceline.proto.system.errors import StartupError
 from paceline.worker.runtime.devices import Device
-from paceline.worker.spec.model import ModelConfig
+from paceline.worker.spec.model import ModelSpec
 
 _DATA_CENTRE = (8, 9, 10)  # A100, H100 and B200, which have more shared memory
 _GRAPH_OVERHEAD_BYTES = 512 << 20
 
 
-def open_gpu(launch: Launch, config: ModelConfig) -> Device:
+def open_gpu(launch: Launch, spec: ModelSpec) -> Device:
     role = launch.rank.gpu
     if not torch.cuda.is_available() or not find_spec("triton"):
         raise StartupError(
@@ -29,7 +29,7 @@ def open_gpu(launch: Launch, config: ModelConfig) -> Device:
     card = torch.cuda.get_device_properties(device)
     if card.major < 8:
         raise StartupError(f"{card.name} is too old: the kernels need Ampere (sm_80) or later")
-    weights = config.weight_bytes(launch.limits.ranks) // launch.limits.ranks
+    weights = spec.weight_bytes(launch.limits.ranks) // launch.limits.ranks
     if weights > (room := _room(role.memory_utilization)):
         raise StartupError(
             f"the model does not fit: each rank needs {weights / 1e9:.1f} GB for weights, and GPU "

@@ -16,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Device:
+    """A rank's processor or GPU, opened."""
+
     backend: Backend
     collectives: str = "gloo"
     capture: Capture | None = None

@@ -26,16 +26,16 @@ logger = logging.getLogger(__name__)
 
 
 class Executor:
+    """Runs the model over spans, and keeps each slot's block table and committed position."""
+
     def __init__(
         self,
         model: Decoder,
         graphs: StepGraphs | None = None,
         drafter: ModelDrafter | None = None,
-        first_snapshot: int = 0,
     ) -> None:
         self.model, self.graphs, self._drafter = model, graphs, drafter
         self.tables: dict[int, array[int]] = {}
-        self._first_snapshot = first_snapshot  # the entries before it are the slots'
         self._positions: dict[int, int] = {}
         self._accepted: dict[int, int] = {}
 
@@ -45,7 +45,7 @@ class Executor:
             for known in (self.tables, self._positions, self._accepted):
                 known.pop(slot, None)
         for change in message.blocks:
-            if max(change.ids, default=0) >= self.model.kv_blocks:
+            if max(change.ids, default=0) >= self.model.caches.blocks:
                 raise WireError(f"slot {change.slot} was given a block outside the pool")
             table = self.tables.setdefault(change.slot, array("i"))
             table[change.first :] = array("i", change.ids)
@@ -79,27 +79,27 @@ class Executor:
         if verify.bucket and (graphs is None or verify.bucket not in graphs.buckets):
             raise WireError(f"no graph was captured for {verify.bucket} rows")
         model = self.model
-        batch = HostBatch(
+        host = HostBatch(
             verify.spans,
             verify.bucket,
             self.tables,
-            model.group,
+            model.placement,
             self._recurrence,
-            model.config.ids_per_token,
+            model.spec.ids_per_token,
         )
-        tensors = model.backend.upload(batch.arrays, graphs.inputs if graphs else None)
+        batch = host.upload(model.backend, graphs.inputs if graphs else None)
         if verify.fed and verify.spans:
-            self._feed(tensors[0], batch.row_counts, feed)
+            self._feed(batch.tokens, host.row_counts, feed)
         if graphs:
-            return graphs.replay(batch)
-        own = [span for span in verify.spans if span.prefill and span.home == model.group.rank]
+            return graphs.replay(host)
+        own = [span for span in verify.spans if span.prefill and span.home == model.placement.rank]
         for span in own:
             if span.HasField("restore"):
-                model.copy_state(self._first_snapshot + span.restore, span.slot)
-        logits = model(batch.on_device(tensors))
+                model.caches.restore(span.slot, span.restore)
+        logits = model(batch)
         for span in own:
             if span.HasField("snapshot"):
-                model.copy_state(span.slot, self._first_snapshot + span.snapshot)
+                model.caches.take_snapshot(span.slot, span.snapshot)
         return logits
 
     def commit(self, verify: Verify, verdict: Verdict) -> None:
@@ -111,14 +111,14 @@ class Executor:
         return self._accepted.get(span.slot, 0), span.width if span.prefill else 1
 
     def _feed(self, own: Tensor, counts: list[int], feed: tuple[Tensor, list[int]] | None) -> None:
-        group, own = self.model.group, own.view(-1, self.model.config.ids_per_token)
+        rank, own = self.model.placement.rank, own.view(-1, self.model.spec.ids_per_token)
         tokens = own.new_empty(sum(counts), own.shape[1])
         if feed:
             (rows,) = self.model.backend.upload([np.array(feed[1], np.int32)])
             # A pick that failed is -1. Its span runs on token 0, and is discarded as an over-run.
             tokens = feed[0][rows].clamp_min(0).view_as(tokens)
-        group.broadcast(tokens)
-        own[: counts[group.rank]] = torch.split(tokens, counts)[group.rank]
+        self.model.dispatcher.broadcast(tokens)
+        own[: counts[rank]] = torch.split(tokens, counts)[rank]
 
     def _check_bounds(self, span: Span | DraftSpan, width: int) -> None:
         """The kernels trust their indices, so a bad one must stop here."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.kernels.interface.transfers import packed_bytes
 from paceline.proto.control_pb2 import Limits
-from paceline.worker.model.batch import Batch, HostBatch
+from paceline.worker.model.batch import HostBatch
 from paceline.worker.model.decoder import Decoder
 
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
@@ -33,16 +33,20 @@ def buckets_for(limits: Limits) -> list[int]:
 
 
 class StepGraphs:
+    """A captured step for each bucket."""
+
     def __init__(self, model: Decoder, limits: Limits, capture: Capture) -> None:
         self.buckets = buckets_for(limits)
         self._model = model
-        group, device = model.group, model.backend.device
-        longest_table = -(-min(limits.max_model_len, model.kv_blocks * BLOCK_ROWS) // BLOCK_ROWS)
+        placement, device = model.placement, model.backend.device
+        longest_table = -(
+            -min(limits.max_model_len, model.caches.blocks * BLOCK_ROWS) // BLOCK_ROWS
+        )
         self._all_tables = np.zeros(limits.max_num_seqs * longest_table, np.int32)
         size = packed_bytes(self._idle_batch(self.buckets[-1]).arrays)
         self.inputs = torch.empty(size, dtype=torch.uint8, device=device)
-        rows = self.buckets[-1] * group.size if group.rank == 0 else 0
-        self._logits = torch.empty(rows, model.config.vocab_size, device=device)
+        rows = self.buckets[-1] * placement.ranks if placement.rank == 0 else 0
+        self._logits = torch.empty(rows, model.spec.vocab_size, device=device)
         # The largest first, so that the others fit in the memory that it leaves.
         self._replays = {bucket: capture(self._step(bucket)) for bucket in self.buckets[::-1]}
 
@@ -52,25 +56,24 @@ class StepGraphs:
     def replay(self, batch: HostBatch) -> Tensor:
         """The batch must be in `inputs`. On rank 0, its logits, valid until the next replay."""
         self._replays[batch.bucket]()
-        group = self._model.group
-        if group.rank or group.size == 1:
+        placement = self._model.placement
+        if placement.rank or placement.ranks == 1:
             return self._logits[: batch.row_counts[0]]
         (rows,) = self._model.backend.upload([batch.live_rows()])
         return self._logits[rows]
 
     def _idle_batch(self, bucket: int) -> HostBatch:
         model = self._model
-        idle = HostBatch([], bucket, {}, model.group, ids_per_token=model.config.ids_per_token)
-        idle.arrays[-1] = self._all_tables
+        idle = HostBatch([], bucket, {}, model.placement, ids_per_token=model.spec.ids_per_token)
+        idle.arrays = idle.arrays._replace(blocks=self._all_tables)
         return idle
 
     def _step(self, bucket: int) -> Callable[[], None]:
-        idle = self._idle_batch(bucket)
-        batch: Batch = idle.on_device(self._model.backend.upload(idle.arrays, self.inputs))
+        batch = self._idle_batch(bucket).upload(self._model.backend, self.inputs)
 
         def step() -> None:
             logits = self._model(batch)
-            if self._model.group.rank == 0:
+            if self._model.placement.rank == 0:
                 self._logits[: len(logits)].copy_(logits)
 
         return step

@@ -19,6 +19,8 @@ from paceline.worker.model.decoder import HiddenStateHook
 
 
 class ModelDrafter(HiddenStateHook, Protocol):
+    """Built from a LoadContext, its DrafterSpec and the target."""
+
     def draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[list[int]]:
         """For each span, at least its count of tokens; -1 stands for none."""
 

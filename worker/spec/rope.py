@@ -1,12 +1,23 @@
 """Rotary frequencies, and the ways of stretching them over a longer context."""
 
 import math
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 
+@dataclass(frozen=True)
+class RopeSpec:
+    """There may be fewer frequencies than a head has pairs; the rest of it is not rotated."""
+
+    frequencies: tuple[float, ...]
+    amplitude: float
+
+
 class Rope(BaseModel):
+    """As in config.json."""
+
     model_config = ConfigDict(extra="forbid")
 
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
@@ -24,13 +35,15 @@ class Rope(BaseModel):
     mrope_section: list[int] = []
     mrope_interleaved: bool = False
 
-    @property
-    def amplitude(self) -> float:
+    def describe(self, head_size: int) -> RopeSpec:
+        return RopeSpec(self._frequencies(head_size), self._amplitude())
+
+    def _amplitude(self) -> float:
         if self.rope_type != "yarn":
             return 1.0
         return self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
 
-    def frequencies(self, head_size: int) -> tuple[float, ...]:
+    def _frequencies(self, head_size: int) -> tuple[float, ...]:
         size = int(head_size * self.partial_rotary_factor)
         frequencies = []
         for pair in range(size // 2):

@@ -1,6 +1,6 @@
 """Rank 0's loop: Plans in, Results out.
 
-Invariants: the leader alone decides drafts, picks and committed rows. All that it knows of a slot
+Invariants: rank 0 alone decides drafts, picks and committed rows. All that it knows of a slot
 can be rebuilt from the slot's tokens. A Verdict leaves before its Result and the next Verify.
 
 While the device still works on one step, the next may be *fed*: launched on picks that the host
@@ -16,7 +16,6 @@ from typing import NoReturn
 from torch import Tensor
 
 from paceline.proto.protocol.encoding import most_rows_at_home
-from paceline.proto.protocol.tokens import pack
 from paceline.proto.wire_pb2 import Plan, Result, Span, Verdict, Verify
 from paceline.worker.parallel.channel import Channel
 from paceline.worker.runtime.executor import Executor
@@ -45,6 +44,8 @@ class Step:
 
 
 class RankZero:
+    """Drafts, announces, runs, picks and judges each step."""
+
     def __init__(
         self,
         executor: Executor,
@@ -168,7 +169,7 @@ class RankZero:
             blocks=[work.blocks for work in step.plan.work if work.HasField("blocks")],
             spans=[span for span, _ in spans],
             fed=fed,
-            codebooks=self._executor.model.config.codebooks,
+            codebooks=self._executor.model.spec.codebooks,
         )
         if self._executor.graphs and spans and not any(span.prefill for span, _ in spans):
             step.verify.bucket = self._executor.graphs.bucket_for(most_rows_at_home(step.verify))
@@ -190,10 +191,10 @@ class RankZero:
             outcomes = step.picks.commit()
             for span, order, outcome in zip(spans, step.orders, outcomes, strict=True):
                 slot = self._slots[span.slot]
-                slot.tokens += (new := pack(outcome.tokens, slot.codebooks))
+                added = slot.extend(outcome.tokens)
                 slot.stuck |= bool(outcome.error) or outcome.complete
                 outcome.slot, outcome.epoch = span.slot, slot.epoch
-                outcome.committed_rows = span.width if span.prefill else len(new) or 1
+                outcome.committed_rows = span.width if span.prefill else added or 1
                 outcome.drafted = len(order.drafts)
                 if slot.max_drafts:
                     counts.settle(span.slot, outcome.tokens, outcome.drafted)

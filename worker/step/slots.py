@@ -26,6 +26,11 @@ class Slot:
         tokens = list(pack(new.tokens, codebooks))
         return cls(new.epoch, new.home, tokens, new.cached_rows, drafts, unscored, codebooks)
 
+    def extend(self, ids: Sequence[int]) -> int:
+        """Returns how many positions that adds."""
+        self.tokens += (new := pack(ids, self.codebooks))
+        return len(new)
+
     def room(self, work: Work) -> int:
         return 0 if self.stuck else work.row_limit - self.position
 

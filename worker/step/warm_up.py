@@ -23,7 +23,6 @@ def make_executor(
     device: Device,
     limits: Limits,
     drafter: ModelDrafter | None = None,
-    drafter_kv_bytes: int = 0,
 ) -> Executor:
     kv_blocks, most_rows = limits.kv_blocks, limits.max_num_batched_tokens
     if device.spare_bytes is None:
@@ -33,20 +32,23 @@ def make_executor(
         for power in range(most_rows.bit_length()):
             _run_step(model, 1 << power, 1 << power)
         # Graphs have a pool and a buffer of logits to themselves, for a bucket from every rank.
-        graph_rows = buckets_for(limits)[-1] * model.group.size * bool(device.capture)
+        graph_rows = buckets_for(limits)[-1] * model.placement.ranks * bool(device.capture)
         times = 1 + 2 * graph_rows / most_rows
         spare = device.spare_bytes(lambda: _run_step(model, most_rows, most_rows), times)
-        block_bytes = BLOCK_ROWS * (model.config.kv_bytes_per_token + drafter_kv_bytes)
-        kv_blocks = _fit_blocks(
-            model.group.least(spare, model.backend.device) // block_bytes, limits
-        )
+        block_bytes = BLOCK_ROWS * model.caches.plan.token_bytes
+        kv_blocks = _fit_blocks(_least_of_all_ranks(model, spare) // block_bytes, limits)
     if drafter:
         _run_drafter(
             model, drafter, limits.max_num_seqs if device.spare_bytes else 1, limits.max_drafts
         )
-    model.allocate_kv(kv_blocks)
+    model.caches.allocate(kv_blocks)
     graphs = StepGraphs(model, limits, device.capture) if device.capture else None
-    return Executor(model, graphs, drafter, limits.max_num_seqs)
+    return Executor(model, graphs, drafter)
+
+
+def _least_of_all_ranks(model: Decoder, value: int) -> int:
+    own = torch.tensor([[value]], device=model.backend.device)
+    return int(model.dispatcher.dispatch(own, [1] * model.placement.ranks).min())
 
 
 def _fit_blocks(room: int, limits: Limits) -> int:
@@ -68,18 +70,18 @@ def _fit_blocks(room: int, limits: Limits) -> int:
 def _run_step(model: Decoder, rows: int, output_rows: int) -> None:
     """Through every kernel and collective, with all the rows on one rank, and then on the next."""
     blocks = range(-(-rows // BLOCK_ROWS))
-    model.allocate_kv(len(blocks))
-    tokens = [0] * rows * model.config.ids_per_token
+    model.caches.allocate(len(blocks))
+    tokens = [0] * rows * model.spec.ids_per_token
     span = Span(width=rows, tokens=tokens, prefill=True, output_rows=output_rows)
-    for span.home in range(model.group.size):
+    for span.home in range(model.placement.ranks):
         logits = Executor(model).forward(Verify(spans=[span], blocks=[BlockChange(ids=blocks)]))
-        if model.group.rank == 0:
-            _pick(model.backend, logits.view(len(logits) * model.config.ids_per_token, -1))
+        if model.placement.rank == 0:
+            _pick(model.backend, logits.view(len(logits) * model.spec.ids_per_token, -1))
 
 
 def _run_drafter(model: Decoder, drafter: ModelDrafter, spans: int, count: int) -> None:
     """Its caches hold nothing yet, so its drafts mean nothing."""
-    model.allocate_kv(4)
+    model.caches.allocate(4)
     span = DraftSpan(position=1, tokens=[0], count=min(count, 2), top_p=1)
     for power in range(spans.bit_length()):
         drafter.draft([span] * (1 << power), {0: array("i", range(4))})

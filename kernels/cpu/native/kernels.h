@@ -47,13 +47,13 @@ struct PagedRows {
   const int32_t* blocks;
 };
 
-constexpr int kMaxTaps = 8;
+constexpr int kMaxConvKernel = 8;
 
 // See DeltaRule in kernels/interface/backend.py.
 struct DeltaRule {
   const float *filter, *log_rate, *step_bias;
   float *states, *inputs;
-  int key_heads, value_heads, key_size, value_size, taps, ring;
+  int key_heads, value_heads, key_size, value_size, kernel_size, ring;
 };
 
 // See Adjustments in kernels/interface/backend.py.

@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 from pydantic import PositiveFloat
 
 from paceline.worker.spec.families.settings import MoeSettings
-from paceline.worker.spec.model import ModelConfig
+from paceline.worker.spec.layers import LayerSpec
+from paceline.worker.spec.model import ModelSpec
 
 _BLOCK = "block_sparse_moe"
 
@@ -12,14 +15,16 @@ class GraniteMoe(MoeSettings):
     residual_multiplier: float = 1.0
     logits_scaling: PositiveFloat = 1.0
 
-    def describe(self) -> ModelConfig:
+    def layer(self, index: int) -> LayerSpec:
         experts = self.experts(
-            routers=(f"{_BLOCK}.router.layer.weight",),
+            self.routing(names=(f"{_BLOCK}.router.layer.weight",)),
             stacked=(f"{_BLOCK}.input_linear.weight", f"{_BLOCK}.output_linear.weight"),
         )
-        return self.decoder(
-            experts,
-            attention_scale=self.attention_multiplier,
+        return LayerSpec(self.attention(scale=self.attention_multiplier), experts)
+
+    def describe(self) -> ModelSpec:
+        return replace(
+            super().describe(),
             embedding_scale=self.embedding_multiplier,
             residual_scale=self.residual_multiplier,
             logit_scale=1 / self.logits_scaling,

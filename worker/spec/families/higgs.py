@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from paceline.proto.protocol.encoding import MAX_WIDTH
 from paceline.worker.spec.families.qwen import Qwen3
-from paceline.worker.spec.model import ModelConfig
+from paceline.worker.spec.model import ModelSpec
 
 CODEC_PREFIX = "tied.embedding.modality_embeddings.0.model."
 
@@ -29,7 +29,7 @@ class Higgs(Qwen3):
     def _prefer_the_backbones(cls, raw: dict[str, Any]) -> dict[str, Any]:
         return {**raw, **text} if isinstance(text := raw.get("text_config"), dict) else raw
 
-    def describe(self) -> ModelConfig:
+    def describe(self) -> ModelSpec:
         audio = self.audio_encoder_config
         return replace(
             super().describe(),

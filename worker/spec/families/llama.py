@@ -1,7 +1,7 @@
 from paceline.worker.spec.families.settings import DecoderSettings
-from paceline.worker.spec.model import DenseMlp, ModelConfig
+from paceline.worker.spec.layers import DenseSpec, LayerSpec
 
 
 class Llama(DecoderSettings):
-    def describe(self) -> ModelConfig:
-        return self.decoder(DenseMlp(self.intermediate_size))
+    def layer(self, index: int) -> LayerSpec:
+        return LayerSpec(self.attention(), DenseSpec(self.intermediate_size))

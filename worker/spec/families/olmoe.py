@@ -1,7 +1,7 @@
 from pydantic import PositiveFloat
 
 from paceline.worker.spec.families.settings import MoeSettings
-from paceline.worker.spec.model import ModelConfig
+from paceline.worker.spec.layers import LayerSpec
 
 
 class Olmoe(MoeSettings):
@@ -9,5 +9,6 @@ class Olmoe(MoeSettings):
     norm_topk_prob: bool = False
     clip_qkv: None = None
 
-    def describe(self) -> ModelConfig:
-        return self.decoder(self.experts(renormalise=self.norm_topk_prob), qk_norm="all heads")
+    def layer(self, index: int) -> LayerSpec:
+        experts = self.experts(self.routing(renormalise=self.norm_topk_prob))
+        return LayerSpec(self.attention(qk_norm="all heads"), experts)

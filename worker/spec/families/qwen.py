@@ -5,19 +5,19 @@ from typing import Literal
 from pydantic import Field, PositiveInt
 
 from paceline.worker.spec.families.settings import DecoderSettings, MoeSettings
-from paceline.worker.spec.model import DenseMlp, ModelConfig
+from paceline.worker.spec.layers import DenseSpec, LayerSpec
 
 
 class Qwen2(DecoderSettings):
-    def describe(self) -> ModelConfig:
-        return self.decoder(DenseMlp(self.intermediate_size), qkv_bias=True)
+    def layer(self, index: int) -> LayerSpec:
+        return LayerSpec(self.attention(qkv_bias=True), DenseSpec(self.intermediate_size))
 
 
 class Qwen3(DecoderSettings):
     head_dim: PositiveInt = 128
 
-    def describe(self) -> ModelConfig:
-        return self.decoder(DenseMlp(self.intermediate_size), qk_norm="each head")
+    def layer(self, index: int) -> LayerSpec:
+        return LayerSpec(self.attention(qk_norm="each head"), DenseSpec(self.intermediate_size))
 
 
 class Qwen3Moe(MoeSettings):
@@ -26,5 +26,6 @@ class Qwen3Moe(MoeSettings):
     decoder_sparse_step: Literal[1] = 1
     mlp_only_layers: list[int] | None = Field(default=None, max_length=0)
 
-    def describe(self) -> ModelConfig:
-        return self.decoder(self.experts(renormalise=self.norm_topk_prob), qk_norm="each head")
+    def layer(self, index: int) -> LayerSpec:
+        experts = self.experts(self.routing(renormalise=self.norm_topk_prob))
+        return LayerSpec(self.attention(qk_norm="each head"), experts)

@@ -3,7 +3,8 @@
 A setting that would change the arithmetic, and that the layers lack, admits one value only.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -18,34 +19,30 @@ from pydantic import (
 )
 
 from paceline.kernels.interface.sizes import MAX_TOP_K
-from paceline.worker.spec.model import DenseMlp, ExpertMlp, ModelConfig
+from paceline.proto.system.errors import StartupError
+from paceline.worker.spec.layers import AttentionSpec, ExpertsSpec, LayerSpec, RoutingSpec
+from paceline.worker.spec.model import ModelSpec
+from paceline.worker.spec.quantization import CheckpointFormat, WeightPlan
 from paceline.worker.spec.rope import Rope
 
 
-class BlockFp8(BaseModel):
-    """The one kind of quantised checkpoint that loads. Each tensor's type says if it is FP8."""
-
-    quant_method: Literal["fp8"]
-    weight_block_size: tuple[Literal[128], Literal[128]]
-    fmt: Literal["e4m3"] = "e4m3"
-    activation_scheme: Literal["dynamic"] = "dynamic"
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _name_the_kind(cls, raw: Any, validate: Callable[[Any], Self]) -> Self:
-        try:
-            return validate(raw)
-        except ValidationError:
-            known = raw if isinstance(raw, dict) else {}
-            kind = ", ".join(
-                f"{key} {known[key]!r:.40}" for key in cls.model_fields if key in known
-            )
-            raise ValueError(
-                f"only FP8 in E4M3 blocks of 128 by 128 loads, not {kind or 'this'}"
-            ) from None
+@contextmanager
+def naming_the_setting() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        setting = ".".join(map(str, first["loc"]))
+        if setting and first["type"] != "missing":
+            setting += f" = {first['input']!r:.80}"
+        raise StartupError(f"unsupported config.json: {setting} ({first['msg']})") from None
+    except ValueError as error:
+        raise StartupError(f"unsupported config.json: {error}") from None
 
 
 class DecoderSettings(BaseModel):
+    """A family is a subclass, which says what each of its layers is."""
+
     rope_defaults: ClassVar[Mapping[str, float]] = {}
 
     vocab_size: PositiveInt
@@ -65,7 +62,7 @@ class DecoderSettings(BaseModel):
     rope_interleaved: Literal[False] = False
     use_sliding_window: Literal[False] = False
     sliding_window: None = None
-    quantization_config: BlockFp8 | None = None
+    quantization_config: CheckpointFormat = None
 
     @model_validator(mode="before")
     @classmethod
@@ -99,33 +96,33 @@ class DecoderSettings(BaseModel):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
-    def decoder(self, mlp: DenseMlp | ExpertMlp, **differences: Any) -> ModelConfig:
+    def layer(self, index: int) -> LayerSpec:
+        raise NotImplementedError
+
+    def attention(self, **differences: Any) -> AttentionSpec:
+        heads, size = self.num_attention_heads, self.head_size
+        rope = self.rope_parameters.describe(size)
+        usual = AttentionSpec(heads, self.num_key_value_heads or heads, size, size**-0.5, rope)
+        return replace(usual, **differences)
+
+    def describe(self) -> ModelSpec:
         rope, context = self.rope_parameters, self.max_position_embeddings
         if rope.rope_type == "yarn":  # users add it to a config, and leave the rest alone
             context = max(context, int(rope.original_max_position_embeddings * rope.factor))
-        config = ModelConfig(
+        return ModelSpec(
             vocab_size=self.vocab_size,
             context=context,
-            layers=self.num_hidden_layers,
             hidden_size=self.hidden_size,
-            heads=self.num_attention_heads,
-            kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_size=self.head_size,
-            norm_epsilon=self.rms_norm_eps,
-            rope_frequencies=rope.frequencies(self.head_size),
-            rope_amplitude=rope.amplitude,
+            layers=tuple(map(self.layer, range(self.num_hidden_layers))),
+            weights=WeightPlan(self.quantization_config),
             tied_head=self.tie_word_embeddings,
-            mlp=mlp,
-            attention_scale=self.head_size**-0.5,
-            fp8=self.quantization_config is not None,
+            norm_epsilon=self.rms_norm_eps,
         )
-        return replace(config, **differences)
-
-    def describe(self) -> ModelConfig:
-        raise NotImplementedError
 
 
 class MoeSettings(DecoderSettings):
+    """For a family that has experts."""
+
     num_experts: PositiveInt = Field(
         validation_alias=AliasChoices("num_experts", "num_local_experts")
     )
@@ -137,6 +134,9 @@ class MoeSettings(DecoderSettings):
             raise ValueError("num_experts_per_tok is more than the number of experts")
         return self
 
-    def experts(self, **differences: Any) -> ExpertMlp:
-        usual = ExpertMlp(self.intermediate_size, self.num_experts, self.num_experts_per_tok)
+    def routing(self, **differences: Any) -> RoutingSpec:
+        return RoutingSpec(self.num_experts_per_tok, **differences)
+
+    def experts(self, routing: RoutingSpec, **differences: Any) -> ExpertsSpec:
+        usual = ExpertsSpec(self.intermediate_size, self.num_experts, routing)
         return replace(usual, **differences)

@@ -1,7 +1,6 @@
 """What DFlash2 adds. Drafts need no fixed order of operations, so these are plain torch."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,41 +8,39 @@ from torch import Tensor
 
 from paceline.kernels.interface.noise import gumbel
 from paceline.proto.wire_pb2 import DraftSpan
+from paceline.worker.model.forward_pass import ForwardPass, Half
 from paceline.worker.model.load_context import LoadContext
 from paceline.worker.runtime.model_drafter import draft_key
-from paceline.worker.spec.drafters import DflashSettings
+from paceline.worker.spec.drafters.dflash import DflashSettings
 
 
 class BlockFilter:
-    """Short causal filters over a block's rows, before and after half a layer, if it has them."""
+    """Half a layer, between two short causal filters over a block's rows."""
 
-    def __init__(self, load: LoadContext, settings: DflashSettings, prefix: str) -> None:
-        size, taps = settings.hidden_size, settings.conv_kernel_size
-        self._backend, self._taps, self._rows = load.backend, taps, settings.block_size
+    def __init__(
+        self, load: LoadContext, settings: DflashSettings, prefix: str, half: Half
+    ) -> None:
+        size, width = settings.hidden_size, settings.conv_kernel_size
+        self._backend, self._half = load.backend, half
+        self._width, self._rows = width, settings.block_size
         self._groups = size // settings.conv_group_size
-        if taps:
-            base = load.checkpoint.vector(f"{prefix}base_kernel", 2, taps, size)
-            self._base = base.view(2, taps, self._groups, -1)
-            name = f"{prefix}kernel_projection.weight"
-            self._projection = load.checkpoint.matrix({name: 2 * taps * self._groups}, size)
+        base = load.checkpoint.vector(f"{prefix}base_kernel", 2, width, size)
+        self._base = base.view(2, width, self._groups, -1)
+        name = f"{prefix}kernel_projection.weight"
+        self._projection = load.checkpoint.matrix({name: 2 * width * self._groups}, size)
 
-    @contextmanager
-    def around(self, residual: Tensor, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yields where the half should add its result, and its input."""
-        if not self._taps:
-            yield residual, x
-            return
+    def add_to(self, residual: Tensor, x: Tensor, forward: ForwardPass) -> None:
         changes = self._backend.linear(x, self._projection)
-        weights = self._base + changes.view(-1, self._rows, 2, self._taps, self._groups, 1)
+        weights = self._base + changes.view(-1, self._rows, 2, self._width, self._groups, 1)
         out = torch.zeros_like(residual)
-        yield out, self._apply(x, weights[:, :, 0])
+        self._half.add_to(out, self._apply(x, weights[:, :, 0]), forward)
         residual += self._apply(out, weights[:, :, 1])
 
     def _apply(self, x: Tensor, weights: Tensor) -> Tensor:
         blocks = x.view(weights[:, :, 0].shape)
         filtered = weights[:, :, 0] * blocks
-        for tap in range(1, self._taps):
-            filtered[:, tap:] += weights[:, tap:, tap] * blocks[:, :-tap]
+        for back in range(1, self._width):
+            filtered[:, back:] += weights[:, back:, back] * blocks[:, :-back]
         return filtered.view(x.shape)
 
 
@@ -54,7 +51,7 @@ class Selector:
         self._backend, self._top = load.backend, settings.selector_top_k
         rank, prefix = settings.selector_rank, "candidate_selector."
         self._before, self._after = (
-            load.checkpoint.read(f"{prefix}{name}_codebook", (settings.vocab_size, rank))
+            load.checkpoint.tensors.read(f"{prefix}{name}_codebook", (settings.vocab_size, rank))
             .cpu()
             .clone()
             for name in ("predecessor", "successor")

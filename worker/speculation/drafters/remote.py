@@ -3,26 +3,27 @@
 from collections.abc import Sequence
 
 from paceline.kernels.interface.sizes import BLOCK_ROWS
-from paceline.proto.control_pb2 import DRAFTER_KIND_DFLASH, DRAFTER_KIND_MTP, Launch
+from paceline.proto.control_pb2 import Launch
 from paceline.proto.protocol.encoding import MAX_WIDTH
 from paceline.proto.wire_pb2 import Admission, Draft, Drafts, DraftSpan, Plan
 from paceline.worker.parallel.channel import Channel
 from paceline.worker.runtime.executor import Executor
-from paceline.worker.spec.drafters import DrafterConfig
+from paceline.worker.spec.caches import StateSpec
+from paceline.worker.spec.drafters.drafter import DrafterSpec
 from paceline.worker.speculation.drafters.drafter import DraftOrder, Proposal
 
 
 class RemoteDrafter:
+    """The same for every kind; a DrafterSpec gives its limits."""
+
     def __init__(
-        self, launch: Launch, config: DrafterConfig, executor: Executor, workers: Sequence[Channel]
+        self, launch: Launch, spec: DrafterSpec, executor: Executor, workers: Sequence[Channel]
     ) -> None:
-        self._config, self._executor, self._workers = config, executor, workers
-        self.most_drafts = (
-            config.dflash.block_size - 1 if config.dflash else launch.limits.max_drafts
-        )
-        self.one_pass = launch.drafter.kind == DRAFTER_KIND_DFLASH
+        self._spec, self._executor, self._workers = spec, executor, workers
+        self.most_drafts, self.one_pass = spec.most_drafts(launch.limits.max_drafts), spec.one_pass
+        # A drafter with recurrent state has no snapshots, so it reads every prompt whole.
+        self._shares_blocks = not any(isinstance(cache, StateSpec) for cache in spec.caches)
         self.caught_up = False  # the latest call had more than its usual work
-        self._first_row = int(launch.drafter.kind == DRAFTER_KIND_MTP)
         self._most_rows = launch.limits.max_num_batched_tokens
         self._admissions: dict[int, Admission] = {}
         self._read: dict[int, int] = {}  # rows of each slot that the drafter has cached
@@ -43,7 +44,7 @@ class RemoteDrafter:
 
     def room(self, order: DraftOrder) -> int:
         """Past the drafter's context there is none."""
-        left = self._config.model.context - len(order.tokens)
+        left = self._spec.model.context - len(order.tokens)
         if self.one_pass and left < self.most_drafts:
             return 0
         return max(min(order.limit, self.most_drafts, left), 0)
@@ -82,22 +83,26 @@ class RemoteDrafter:
         if not tokens:
             return None
         options = self._admissions[order.slot].parameters.options
-        shape = {
+        sampling = {
             name: getattr(options, name) for name in ("temperature", "top_p", "min_p", "top_k")
         }
         count = order.limit if start + len(tokens) == len(order.tokens) else 0
         return DraftSpan(
-            slot=order.slot, position=start, tokens=tokens, count=count, seed=options.seed, **shape
+            slot=order.slot,
+            position=start,
+            tokens=tokens,
+            count=count,
+            seed=options.seed,
+            **sampling,
         )
 
     def _rows_read(self, slot: int) -> int:
         if slot not in self._read:
             admission, table, blocks = self._admissions[slot], self._executor.tables[slot], 0
-            # A recurrent drafter has no snapshots, so it reads everything.
-            cached = 0 if self._config.model.recurrent else admission.cached_rows // BLOCK_ROWS
+            cached = admission.cached_rows // BLOCK_ROWS if self._shares_blocks else 0
             while blocks < cached and (admission.home, table[blocks]) in self._filled:
                 blocks += 1
-            self._read[slot] = max(blocks * BLOCK_ROWS, self._first_row)
+            self._read[slot] = max(blocks * BLOCK_ROWS, self._spec.first_row)
         return self._read[slot]
 
     def _note_read(self, span: DraftSpan, home: int) -> None:

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.kernels.interface.backend import AttentionMask, Backend, Matrix
-from paceline.kernels.interface.sizes import BLOCK_ROWS
-from paceline.proto.control_pb2 import Limits
+from paceline.kernels.interface.backend import Backend, Matrix
 from paceline.proto.wire_pb2 import DraftSpan, Span
-from paceline.worker.model.attention import Attention, Rotary
-from paceline.worker.model.batch import Batch, BlockTables, local_batch, place_of
+from paceline.worker.model.batch import Batch, BlockTables, kv_row, local_batch
 from paceline.worker.model.decoder import Decoder
+from paceline.worker.model.forward_pass import ForwardPass
+from paceline.worker.model.layer import Layer
 from paceline.worker.model.load_context import LoadContext
-from paceline.worker.model.mlp import make_mlp
 from paceline.worker.model.norm import RmsNorm
 from paceline.worker.runtime.model_drafter import sample_drafts
+from paceline.worker.spec.drafters.draft_model import DraftModelSpec
+from paceline.worker.spec.drafters.mtp import MtpSpec
 
 
 class Stepwise:
@@ -66,15 +66,13 @@ class Stepwise:
 
 
 class DraftModel(Stepwise):
+    """A whole model of its own."""
+
     tapped_layers: tuple[int, ...] = ()
 
-    def __init__(self, load: LoadContext, limits: Limits) -> None:
+    def __init__(self, load: LoadContext, spec: DraftModelSpec, target: Decoder) -> None:
         self._model, self._backend = Decoder(load), load.backend
-        self._head, self._logit_scale = self._model.whole_head(load), load.config.logit_scale
-        self._model.allocate_states(limits.max_num_seqs, limits.max_drafts)
-
-    def allocate_kv(self, blocks: int) -> None:
-        self._model.allocate_kv(blocks)
+        self._head, self._logit_scale = self._model.whole_head(), spec.model.logit_scale
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
         pass
@@ -90,43 +88,30 @@ class Mtp(Stepwise):
     target's hidden states are kept in the blocks too, for rows that it has yet to catch up on.
     """
 
-    def __init__(self, load: LoadContext, target: Decoder, head: Matrix) -> None:
-        self.tapped_layers = (target.config.layers,)
-        self._backend, self._head, self._embedding = load.backend, head, target.embedding
-        self._size, self._rotary = load.config.hidden_size, Rotary(load)
+    def __init__(self, load: LoadContext, spec: MtpSpec, target: Decoder) -> None:
+        self.tapped_layers, size = (len(target.spec.layers),), spec.model.hidden_size
+        self._backend, self._embedding = load.backend, target.embedding
+        self._head, self._pool = target.whole_head(), load.caches.hidden(spec.hidden_states)
         self._token_norm = RmsNorm(load, "mtp.pre_fc_norm_embedding.weight")
         self._hidden_norm = RmsNorm(load, "mtp.pre_fc_norm_hidden.weight")
-        self._join = load.checkpoint.matrix({"mtp.fc.weight": self._size}, 2 * self._size)
-        self._attention_norm = RmsNorm(load, "mtp.layers.0.input_layernorm.weight")
-        self._attention = Attention(load, "mtp.layers.0.self_attn.", AttentionMask(first=1))
-        self._mlp_norm = RmsNorm(load, "mtp.layers.0.post_attention_layernorm.weight")
-        self._mlp = make_mlp(load, "mtp.layers.0.")
+        self._join = load.checkpoint.matrix({"mtp.fc.weight": size}, 2 * size)
+        self._layer = Layer(load, spec.model.layers[0], "mtp.layers.0.")
         self._norm = RmsNorm(load, "mtp.norm.weight")
 
-    def allocate_kv(self, blocks: int) -> None:
-        self._attention.allocate_kv(blocks)
-        shape = blocks * BLOCK_ROWS + 1, self._size  # the last row takes the padding
-        self._states = torch.empty(shape, dtype=torch.float16, device=self._backend.device)
-
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
-        self._states[batch.places] = features[0].half()
+        self._pool.states[batch.kv_rows] = features[0].half()
 
     def _before(self, spans: Sequence[DraftSpan], tables: BlockTables) -> Tensor:
-        places = [
-            place_of(tables[span.slot], position - 1)
+        rows = [
+            kv_row(tables[span.slot], position - 1)
             for span in spans
             for position in range(span.position, span.position + len(span.tokens))
         ]
-        return self._states[self._backend.upload([np.array(places, np.int32)])[0]].float()
+        return self._pool.states[self._backend.upload([np.array(rows, np.int32)])[0]].float()
 
     def _forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
         assert previous is not None
-        backend, metadata = self._backend, batch.metadata
+        backend = self._backend
         tokens = self._token_norm(backend.embed(self._embedding, batch.tokens, 1.0))
         hidden = backend.linear(torch.cat([tokens, self._hidden_norm(previous)], 1), self._join)
-        self._attention.add_to(
-            hidden, self._attention_norm(hidden), self._rotary(metadata), metadata
-        )
-        hidden = hidden[batch.output_rows]
-        self._mlp.add_to(hidden, self._mlp_norm(hidden), batch.outputs)
-        return self._norm(hidden)
+        return self._norm(self._layer.forward(hidden, ForwardPass(batch), last=True))

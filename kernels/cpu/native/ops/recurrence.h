@@ -9,7 +9,7 @@ inline void convolve(const DeltaRule& rule, const float* const* window, int firs
   const int channels = 2 * rule.key_heads * rule.key_size + rule.value_heads * rule.value_size;
   for (int i = 0; i < count; i += kLanes) {
     Vec sum = {};
-    for (int tap = 0; tap < rule.taps; ++tap)
+    for (int tap = 0; tap < rule.kernel_size; ++tap)
       if (window[tap])
         sum =
             fma(load(rule.filter + tap * channels + first + i), load(window[tap] + first + i), sum);
@@ -62,8 +62,8 @@ inline void recur(Pool& pool, const float* x, DeltaRule rule, int spans, const i
     if (from == 0) std::fill_n(state, cells, 0.0f);
     for (int position = from; position < start + rows; ++position) {
       if (position == (kept ? start + kept : from)) state = std::copy_n(saved, cells, own) - cells;
-      const float* window[kMaxTaps];
-      for (int tap = 0, at = position + 1 - rule.taps; tap < rule.taps; ++tap, ++at)
+      const float* window[kMaxConvKernel];
+      for (int tap = 0, at = position + 1 - rule.kernel_size; tap < rule.kernel_size; ++tap, ++at)
         window[tap] = at < 0       ? nullptr
                       : at < start ? remembered(span, at)
                                    : x + (starts[span] + at - start) * width;
@@ -72,7 +72,7 @@ inline void recur(Pool& pool, const float* x, DeltaRule rule, int spans, const i
       convolve(rule, window, 2 * all_keys + head * values, values, value);
       scale_to(query, keys, 1.0f / std::sqrt(float(keys)));
       scale_to(key, keys, 1.0f);
-      const float* gates = window[rule.taps - 1] + channels + head;
+      const float* gates = window[rule.kernel_size - 1] + channels + head;
       const float step = gates[heads] + rule.step_bias[head];
       const float softplus = step <= 20 ? log(1.0 + exp(splat(step))[0]) : step;
       const float decay = exp(-exp(splat(rule.log_rate[head])) * softplus)[0];

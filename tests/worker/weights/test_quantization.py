@@ -1,6 +1,7 @@
 """8-bit weights: int8 made at load, and FP8 checkpoints against transformers' reading of them."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,10 +9,11 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from paceline.kernels.cpu.backend import CpuBackend
+from paceline.kernels.interface.formats import INT8
 from paceline.kernels.interface.quantization import dequantize, quantize
 from paceline.proto.control_pb2 import Launch
 from paceline.proto.system.errors import StartupError
-from paceline.worker.parallel.transport import Group
+from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.spec.families.registry import read_config
 from paceline.worker.step.loading import load_model
 from tests.checkpoints import FP8_CONFIG, WIDE, edit_json, edit_tensors, make_fp8, write_checkpoint
@@ -20,9 +22,9 @@ from tests.support.in_process import TOKENS, all_logits, assert_matches_transfor
 QUERIES = "model.layers.0.self_attn.q_proj.weight"
 
 
-def held_bytes(folder, int8=False, dummy=False):
+def held_bytes(folder, rounding=None, dummy=False):
     launch = Launch(model={"folder": str(folder), "dummy": dummy})
-    return load_model(launch, read_config(folder, int8), CpuBackend(1), Group())[2]
+    return load_model(launch, read_config(folder, rounding), CpuBackend(1), Alone()).weight_bytes
 
 
 @pytest.fixture(scope="module")
@@ -38,17 +40,18 @@ def fp8(wide, tmp_path):
 def test_a_weight_is_rounded_to_its_nearest_step():
     weights = torch.randn(3, 700, 300).bfloat16() * torch.logspace(-3, 3, 300).bfloat16()
     weights[0, 0] = 0
-    values, scales = quantize(weights, weights.device)
-    steps = dequantize(torch.ones_like(values), scales)
-    assert ((dequantize(values, scales) - weights).abs() <= 0.5001 * steps).all()
+    rounded = quantize(weights, INT8, weights.device)
+    values = rounded.values
+    steps = dequantize(replace(rounded, values=torch.ones_like(values)))
+    assert ((dequantize(rounded) - weights).abs() <= 0.5001 * steps).all()
     assert (values[1:, :, 128:256].abs().amax(-1) == 127).all()
-    assert torch.equal(quantize(weights[2, 5:9], weights.device)[0], values[2, 5:9])
+    assert torch.equal(quantize(weights[2, 5:9], INT8, weights.device).values, values[2, 5:9])
 
 
 def test_int8_is_close_to_16_bits_in_about_half_the_memory(wide):
-    exact, rounded = (all_logits(load_executor(wide, int8=int8), TOKENS) for int8 in (False, True))
+    exact, rounded = (all_logits(load_executor(wide, rounding=r), TOKENS) for r in (None, INT8))
     assert 0 < (exact - rounded).abs().median() < 0.03 * exact.std()
-    assert held_bytes(wide, int8=True) < 0.55 * held_bytes(wide)
+    assert held_bytes(wide, INT8) < 0.55 * held_bytes(wide)
 
 
 @pytest.mark.parametrize(

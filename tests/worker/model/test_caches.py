@@ -1,0 +1,52 @@
+"""What the supervisor plans for caches, from specs alone, is what a rank allocates."""
+
+import shutil
+
+import pytest
+
+from paceline.cluster.planning.fitting import plan_launches
+from paceline.cluster.planning.settings import Settings
+from paceline.kernels.cpu.backend import CpuBackend
+from paceline.kernels.interface.sizes import BLOCK_ROWS
+from paceline.worker.model.caches import KvPool
+from paceline.worker.parallel.dispatch import Alone
+from paceline.worker.spec.caches import CachePlan
+from paceline.worker.spec.drafters.registry import read_drafter
+from paceline.worker.spec.families.registry import read_config
+from paceline.worker.step.loading import load_model
+from tests.support.drafters import DflashOracle, MtpOracle
+
+BLOCKS = 7
+
+
+def held_bytes(caches):
+    """But for the row that takes padding."""
+    tensors = list(caches._states)
+    for pool in caches._pools:
+        is_kv = isinstance(pool, KvPool)
+        tensors += [pool.cache.keys, pool.cache.values] if is_kv else [pool.states[1:]]
+    own = sum(tensor.nbytes for tensor in tensors)
+    return own + (held_bytes(caches._drafters) if caches._drafters else 0)
+
+
+@pytest.mark.parametrize("kind", ["", "mtp", "dflash", "draft"])
+def test_the_plan_is_what_is_allocated(hybrid, tmp_path, kind):
+    target, flags = shutil.copytree(hybrid, tmp_path / "target"), {}
+    if kind == "mtp":
+        MtpOracle(target)
+    elif kind == "dflash":
+        DflashOracle(target, tmp_path / "drafter")
+        flags["draft_model"] = str(tmp_path / "drafter")
+    elif kind == "draft":
+        flags["draft_model"] = str(hybrid)
+    launch = plan_launches(str(target), Settings(device="cpu", max_num_seqs=3, **flags))[1]
+    assert (launch.drafter.kind, launch.limits.snapshots) == (kind, 3)
+    spec = read_config(target)
+    drafter = read_drafter(launch.drafter, spec)
+    plan = CachePlan(spec.caches, drafter.caches if drafter else ())
+
+    caches = load_model(launch, spec, CpuBackend(1), Alone()).model.caches
+    caches.allocate(BLOCKS)
+    planned = plan.fixed_bytes(launch.limits) + BLOCKS * BLOCK_ROWS * plan.token_bytes
+    assert held_bytes(caches) == planned
+    assert caches.plan.token_bytes == plan.token_bytes

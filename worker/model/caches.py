@@ -1,0 +1,95 @@
+"""The memory behind the caches that a rank's layers and drafter declare."""
+
+import torch
+from torch import Tensor
+
+from paceline.kernels.interface.backend import Backend, KvCache
+from paceline.kernels.interface.sizes import BLOCK_ROWS
+from paceline.proto.control_pb2 import Limits
+from paceline.worker.spec.caches import CachePlan, CacheSpec, HiddenSpec, KvSpec, StateSpec
+
+
+class KvPool:
+    """Its slots' spare blocks come after the router's."""
+
+    cache: KvCache
+
+    def __init__(self, spec: KvSpec) -> None:
+        self.spec = spec
+
+    def allocate(self, backend: Backend, blocks: int, slots: int) -> None:
+        spec = self.spec
+        blocks += slots * spec.spare_blocks
+        self.cache = backend.new_kv_cache(blocks, spec.kv_heads, spec.head_size)
+
+
+class HiddenPool:
+    """Its last row takes the padding."""
+
+    states: Tensor
+
+    def __init__(self, spec: HiddenSpec) -> None:
+        self.spec = spec
+
+    def allocate(self, backend: Backend, blocks: int, slots: int) -> None:
+        shape = blocks * BLOCK_ROWS + 1, self.spec.size
+        self.states = torch.empty(shape, dtype=torch.float16, device=backend.device)
+
+
+class Caches:
+    """One model's. Pools of blocks have no memory until `allocate`; state has it at once."""
+
+    def __init__(self, backend: Backend, limits: Limits) -> None:
+        self._backend, self._limits = backend, limits
+        self._specs: list[CacheSpec] = []
+        self._pools: list[KvPool | HiddenPool] = []
+        self._states: list[Tensor] = []
+        self._drafters: Caches | None = None
+        self.blocks = 0
+
+    def for_drafter(self) -> "Caches":
+        """They lie in the same blocks as ours, and have no snapshots."""
+        limits = Limits(max_num_seqs=self._limits.max_num_seqs, max_drafts=self._limits.max_drafts)
+        self._drafters = Caches(self._backend, limits)
+        return self._drafters
+
+    def kv(self, spec: KvSpec) -> KvPool:
+        self._specs.append(spec)
+        self._pools.append(pool := KvPool(spec))
+        return pool
+
+    def hidden(self, spec: HiddenSpec) -> HiddenPool:
+        self._specs.append(spec)
+        self._pools.append(pool := HiddenPool(spec))
+        return pool
+
+    def state(self, spec: StateSpec) -> list[Tensor]:
+        """A tensor of each of its shapes, with an entry for each slot and then each snapshot."""
+        limits = self._limits
+        entries, device = limits.max_num_seqs + limits.snapshots, self._backend.device
+        pools = [torch.empty(entries, *s, device=device) for s in spec.shapes(limits.max_drafts)]
+        self._specs.append(spec)
+        self._states += pools
+        return pools
+
+    @property
+    def plan(self) -> CachePlan:
+        return CachePlan(tuple(self._specs), self._drafters.plan.target if self._drafters else ())
+
+    def allocate(self, blocks: int) -> None:
+        """What the blocks held before is lost."""
+        self.blocks = blocks
+        for pool in self._pools:
+            pool.allocate(self._backend, blocks, self._limits.max_num_seqs)
+        if self._drafters:
+            self._drafters.allocate(blocks)
+
+    def take_snapshot(self, slot: int, snapshot: int) -> None:
+        self._copy_state(slot, self._limits.max_num_seqs + snapshot)
+
+    def restore(self, slot: int, snapshot: int) -> None:
+        self._copy_state(self._limits.max_num_seqs + snapshot, slot)
+
+    def _copy_state(self, source: int, target: int) -> None:
+        for pool in self._states:
+            pool[target].copy_(pool[source])

@@ -1,0 +1,35 @@
+from typing import Protocol
+
+from torch import Tensor
+
+from paceline.worker.model.batch import Batch
+from paceline.worker.model.rotary import Rotary
+
+
+class ForwardPass:
+    """What the layers share while they run over one batch."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch, self._rotations = batch, dict[Rotary, Tensor]()
+        self.metadata, self.rows = batch.metadata, batch.rows
+        self.expert_choices: list[Tensor] = []  # of each MoE layer, for all the ranks' rows
+
+    def rotation(self, rotary: Rotary) -> Tensor:
+        if rotary not in self._rotations:
+            self._rotations[rotary] = rotary(self.metadata.positions)
+        return self._rotations[rotary]
+
+    def narrow(self, hidden: Tensor) -> Tensor:
+        """Keeps only the rows that need logits. No mixer may follow. Safe to repeat."""
+        batch = self._batch
+        if self.rows is batch.outputs:
+            return hidden
+        self.rows = batch.outputs
+        return hidden[batch.output_rows]
+
+
+class Half(Protocol):
+    """A layer's mixer, or its MLP."""
+
+    def add_to(self, residual: Tensor, x: Tensor, forward: ForwardPass) -> None:
+        """Adds its result for this rank's rows `x`."""

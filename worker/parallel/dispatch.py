@@ -1,0 +1,79 @@
+"""Which rows go to which rank in a step, and how their results come home.
+
+Invariant: every size comes from `counts`, the rows of each rank, which all ranks work out from
+the same Verify. A rank with no rows still takes part.
+"""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from paceline.worker.parallel.placement import Placement
+from paceline.worker.parallel.transport import Transport
+
+
+class Dispatcher(Protocol):
+    """All that a model knows of the other ranks."""
+
+    placement: Placement
+
+    def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:
+        """Every rank's rows, in order of rank."""
+
+    def combine(self, results: Tensor, counts: list[int]) -> Tensor:
+        """Takes a result for each dispatched row. Returns those for our rows, rank after rank."""
+
+    def gather_columns(self, part: Tensor, columns: int) -> Tensor:
+        """Joins each rank's share of the columns on rank 0. Other ranks get their part back."""
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrites it with rank 0's."""
+
+
+class Alone:
+    """For a lone rank, and for a drafter. It touches no tensor, so it waits for no kernel."""
+
+    placement = Placement()
+
+    def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:
+        return rows
+
+    def combine(self, results: Tensor, counts: list[int]) -> Tensor:
+        return results
+
+    def gather_columns(self, part: Tensor, columns: int) -> Tensor:
+        return part
+
+    def broadcast(self, tensor: Tensor) -> None:
+        pass
+
+
+class EveryRowToEveryRank:
+    """Sizes then follow from the counts alone, and not from the routing."""
+
+    def __init__(self, placement: Placement, transport: Transport) -> None:
+        self.placement, self._transport = placement, transport
+
+    def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:
+        rank, ranks = self.placement.rank, self.placement.ranks
+        return self._transport.exchange(torch.cat([rows] * ranks), [counts[rank]] * ranks, counts)
+
+    def combine(self, results: Tensor, counts: list[int]) -> Tensor:
+        rank, ranks = self.placement.rank, self.placement.ranks
+        return self._transport.exchange(results, counts, [counts[rank]] * ranks)
+
+    def gather_columns(self, part: Tensor, columns: int) -> Tensor:
+        rows, nothing = len(part), [0] * self.placement.ranks
+        if rows == 0:
+            return part
+        sent = [part.numel(), *nothing[1:]]
+        if self.placement.rank:
+            self._transport.exchange(part.view(-1, 1), sent, nothing)
+            return part
+        sizes = [rows * len(share) for share in self.placement.shares(columns)]
+        parts = self._transport.exchange(part.view(-1, 1), sent, sizes)
+        return torch.cat([each.view(rows, -1) for each in torch.split(parts, sizes)], dim=1)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        self._transport.broadcast(tensor)

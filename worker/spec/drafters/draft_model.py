@@ -1,0 +1,26 @@
+from pathlib import Path
+from typing import Any, Self
+
+from paceline.worker.spec.drafters.drafter import DrafterSpec, require_same
+from paceline.worker.spec.families.registry import read_config
+from paceline.worker.spec.model import ModelSpec
+
+
+class DraftModelSpec(DrafterSpec):
+    """Any supported model that has the target's vocabulary."""
+
+    kind = "draft"
+
+    @classmethod
+    def is_in_folder(cls, config: dict[str, Any]) -> bool:
+        return True
+
+    @classmethod
+    def read(cls, folder: Path, target: ModelSpec) -> Self:
+        model = read_config(folder, target.weights.rounding)
+        require_same("vocabulary", model.vocab_size, target.vocab_size)
+        return cls(model)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.model.weight_bytes(1)
