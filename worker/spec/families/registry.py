@@ -17,6 +17,7 @@ FAMILIES = {
     "mixtral": "mixtral:Mixtral",
     "olmoe": "olmoe:Olmoe",
     "qwen2": "qwen:Qwen2",
+    "qwen2_moe": "qwen2_moe:Qwen2Moe",
     "qwen3": "qwen:Qwen3",
     "qwen3_moe": "qwen:Qwen3Moe",
     "qwen3_5": "qwen3_5:Qwen35",
