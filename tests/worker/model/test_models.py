@@ -46,6 +46,8 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         *((family, {}) for family in FAMILIES),
         *((family, {"stacked": True}) for family in ("mixtral", "qwen3_moe", "qwen3_5_moe")),
         *((family, {"sees": True}) for family in ("qwen3_5", "qwen3_5_moe")),
+        ("qwen2_moe", {"mlp_only_layers": [0], "norm_topk_prob": True}),
+        ("qwen2_moe", {"decoder_sparse_step": 2, "qkv_bias": False}),
         ("qwen3_moe", {"norm_topk_prob": False, "max_shard_size": "100kB"}),
         ("qwen3", {"rope_parameters": {**YARN, "rope_theta": 1e4}}),
         ("qwen3_5", {"rope_parameters": {**YARN, "rope_theta": 1e3, "partial_rotary_factor": 0.5}}),
