@@ -26,7 +26,7 @@ COUNTERS = {
     "paceline:draft_tokens_per_pos": ("Drafts verified, by position.", "position"),
     "paceline:verifies": ("Verifies, by the width chosen.", "width"),
     "paceline:suspended_spans": ("Spans of sequences whose drafts did not pay.", ""),
-    "paceline:over_runs": ("Spans launched for a lease that ended.", ""),
+    "paceline:over_runs": ("Spans launched for an allocation that ended.", ""),
     "paceline:steps": ("Steps run.", "fed"),
     "paceline:step_seconds": ("Time that rank 0 spent in each phase of its steps.", "phase"),
     "paceline:expert_choices": ("Rows routed to a rank's experts, over all layers.", "rank"),
