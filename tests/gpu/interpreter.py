@@ -1,6 +1,7 @@
 """The GPU backend on the host, in Triton's interpreter. Import this before any kernel."""
 
 import os
+from dataclasses import replace
 
 os.environ["TRITON_INTERPRET"] = "1"
 
@@ -11,6 +12,8 @@ from triton.runtime import interpreter
 
 from paceline.kernels.gpu.backend import GpuBackend
 from paceline.kernels.interface.transfers import Arrived
+
+_patched_modules = set()
 
 
 def _as_doubles(handle):
@@ -30,7 +33,19 @@ def _dot(_, left, right, sums, *options):
     return interpreter.TensorHandle(total, tl.float32)
 
 
+def _patch_language_once(function, patch=interpreter._patch_lang):
+    """Triton patches its language anew at every call, in case the process also compiles."""
+    if function.__module__ not in _patched_modules:
+        _patched_modules.add(function.__module__)
+        patch(function)
+    return interpreter._LangPatchScope()
+
+
 interpreter.InterpreterBuilder.create_dot = _dot
+interpreter._patch_lang = _patch_language_once
+# It works out whether each integer operation overflows, and drops the answer unless it debugs.
+_builder = interpreter.interpreter_builder
+_builder.options = replace(_builder.options, sanitize_overflow=_builder.options.debug)
 np.seterr(all="ignore")  # masked lanes overflow freely
 
 
