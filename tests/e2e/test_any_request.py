@@ -1,7 +1,6 @@
 """Requests drawn over every field of every API: each is served or refused, and harms nobody."""
 
 import json
-import threading
 from contextlib import contextmanager
 
 import grpc
@@ -15,7 +14,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.proto.inference_pb2_grpc import InferenceStub
 from paceline.router.api.openai import bodies
-from tests.support.clusters import essence
+from tests.support.clusters import bystander
 from tests.support.features import SCHEMA, TOOLS
 
 MANY = settings(max_examples=250, suppress_health_check=list(HealthCheck))
@@ -59,20 +58,8 @@ def fields_of(descriptor):
 
 @pytest.fixture(autouse=True)
 def _bystanders(cluster, plain):
-    """Streams run one after another throughout, and each must equal plain."""
-    options, done, replies = {"max_tokens": 99, "temperature": 1, "seed": 4}, threading.Event(), []
-
-    def keep_streaming():
-        while not done.is_set():
-            replies.append(None)
-            replies[-1] = essence(cluster.client.generate("The dog", **options))
-
-    (thread := threading.Thread(target=keep_streaming)).start()
-    yield
-    done.set()
-    thread.join()
-    assert replies == [essence(plain.client.generate("The dog", **options))] * len(replies)
-    cluster.assert_clean()
+    with bystander(cluster, plain):
+        yield
 
 
 @contextmanager

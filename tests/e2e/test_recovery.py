@@ -83,15 +83,28 @@ def test_ranks_that_never_get_warm_again_are_a_fault_too(granite, monkeypatch):
             cluster.supervisor.wait()
 
 
-def test_a_request_that_hangs_the_ranks_fails_alone_and_the_budget_ends_the_server(granite):
-    with running_cluster(granite, faults="poison", step_timeout=2, max_restarts=3) as cluster:
-        with pytest.raises(PacelineError, match="ranks failed 3 times"):
-            cluster.client.generate([1, 1, 1])
+def test_a_request_that_hangs_the_ranks_fails_with_those_beside_it_and_no_others(granite, expected):
+    flags = {"faults": "poison slow-start", "step_timeout": 2, "max_num_seqs": 2, "max_restarts": 4}
+    with running_cluster(granite, **flags) as cluster, ThreadPoolExecutor() as pool:
+        # They queue during a restart, so the first two start together and the third has no slot.
+        (cluster.folder / "hold").touch()
+        send(cluster, 0)
+        wait_until(lambda: cluster.get("/health").text == "restarting\n")
+        replies = []
+        for prompt, options in ([1, 1, 1], {}), REQUESTS[0], REQUESTS[2]:
+            replies.append(pool.submit(cluster.client.generate, prompt, **options))
+            wait_until(lambda: cluster.metric("vllm:num_requests_waiting") == len(replies))
+        (cluster.folder / "hold").unlink()
+        poison, beside, behind = replies
+        for reply in poison, beside:
+            with pytest.raises(PacelineError, match="ranks failed 3 times"):
+                reply.result()
+        assert essence(behind.result()) == expected[2]
         assert cluster.client.generate([5], max_tokens=2).choices
         assert cluster.metric("paceline:restarts_total", cause="stalled") == 3
-        assert cluster.metric("vllm:request_success_total", finished_reason="error") == 1
-        send(cluster, 0)
-        with pytest.raises(ClusterFailed, match=r"rank 0 died \(killed\), after 3 restart"):
+        assert cluster.metric("vllm:request_success_total", finished_reason="error") == 2
+        send(cluster, 0)  # one more than --max-restarts
+        with pytest.raises(ClusterFailed, match=r"rank 0 died \(killed\), after 4 restart"):
             cluster.supervisor.wait()
 
 

@@ -71,13 +71,14 @@ def test_limits_on_unread_output_and_on_waiting(granite, plain):
     flags = {"max_unread_bytes": 300_000, "max_waiting": 130, "kv_cache_tokens": 60_000}
     with running_cluster(granite, **flags) as small:
         heavy = {**LONG, "n": 128, "logprobs": 20}
-        with bystander(small, plain), socket.socket() as deaf:
+        with bystander(small, plain) as beside, socket.socket() as deaf:
             deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
             deaf.connect(http_address(small))
             deaf.sendall(raw_request(**heavy, stream=True))
             wait_until(lambda: small.metric("vllm:num_requests_running") > 9)
-            small.assert_clean()
-            assert small.metric("vllm:generation_tokens_total") < 128 * 390 / 2
+            wait_until(lambda: small.metric("vllm:num_requests_running") <= 1)
+            others = sum(reply.usage.completion_tokens for reply in beside)
+            assert small.metric("vllm:generation_tokens_total") - others < 128 * 390 / 2
             received = b""
             while b"[DONE]" not in received[-99:]:
                 received += deaf.recv(1 << 20)

@@ -4,10 +4,13 @@ import asyncio
 import json
 import sys
 import tempfile
+import threading
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial, partialmethod
+from itertools import cycle, islice
 from pathlib import Path
 
 import httpx
@@ -23,6 +26,10 @@ from tests.support.rigged_child import RiggedChild
 
 PLAIN = {"ranks": 1, "threads": 1, "speculate": "off", "run_ahead": False, "prefix_cache": False}
 PACELINE = str(Path(sys.executable).with_name("paceline"))
+_BYSTANDERS = [
+    {"max_tokens": 380, "ignore_eos": True, "max_drafts": 0},
+    {"max_tokens": 99, "temperature": 1, "seed": 4},
+]
 
 
 def wait_until(condition, seconds=60):
@@ -56,13 +63,31 @@ class GreedyClient(Client):
 
 @contextmanager
 def bystander(cluster, plain):
-    """A stream that is open meanwhile equals plain, and the cluster ends up clean."""
-    options = {"max_tokens": 380, "ignore_eos": True, "max_drafts": 0}
-    stream = cluster.client.stream("The dog", **options)
-    first = next(stream)
-    yield
-    expected = plain.client.generate("The dog", **options)
-    assert essence(join_responses([first, *stream])) == essence(expected)
+    """Streams run one after another throughout. Each equals plain, and the cluster ends up clean.
+
+    Yields the replies that have ended so far.
+    """
+    replies, running, done = [], threading.Event(), threading.Event()
+
+    def keep_streaming():
+        for options in cycle(_BYSTANDERS):
+            stream = cluster.client.stream("The dog", **options)
+            first = next(stream)
+            running.set()
+            replies.append(join_responses([first, *stream]))
+            if done.is_set():
+                return
+
+    with ThreadPoolExecutor(1) as pool:
+        streaming = pool.submit(keep_streaming)
+        try:
+            wait_until(lambda: running.is_set() or streaming.done())
+            yield replies
+        finally:
+            done.set()
+        streaming.result()
+    expected = [essence(plain.client.generate("The dog", **each)) for each in _BYSTANDERS]
+    assert list(map(essence, replies)) == list(islice(cycle(expected), len(replies)))
     cluster.assert_clean()
 
 
