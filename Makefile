@@ -11,15 +11,24 @@ OWN_PYTHON := $(shell command -v $(PYTHON))
 INSTALL_OFFLINE := $(OWN_PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation \
 	--target build/gpu
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin:/usr/sbin
+# The packaging tests build the same C++ twice more.
+CCACHE := $(shell PATH="$(PATH)" command -v ccache)
+ifneq ($(CCACHE),)
+export CXX := $(CCACHE) $(filter-out %ccache,$(CXX))
+endif
+# A file's tests share their clusters, so they stay together. In order, the short files come last.
+IN_PARALLEL := --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup demo test lint test-models test-ranks test-packaging test-deploy soak gpu-check format proto bench
 
 setup: $(INSTALLED)
 
+# pip knows where this machine's build of torch is. uv is several times quicker with the rest.
 $(INSTALLED): pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps $(TORCH) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+		--reinstall-package paceline --editable '.[dev]'
 	touch $@
 
 demo: setup
@@ -27,11 +36,11 @@ demo: setup
 		- < docs/demo-prompt.txt
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest $(IN_PARALLEL)
 
 # Granite and SmolLM2 against transformers. Downloads 3 GB.
 test-models: setup
-	$(BIN)/pytest -m real_model
+	$(BIN)/pytest -m real_model tests/e2e/test_real_models.py
 
 # Slower than `make test`, which gives most families one rank count.
 test-ranks: setup
@@ -39,12 +48,12 @@ test-ranks: setup
 
 # Serves a model from a wheel and from a git URL, outside the checkout.
 test-packaging: setup
-	$(BIN)/pytest -m packaging
+	$(BIN)/pytest -m packaging tests/e2e/test_packaging.py
 
 # The chart, dashboard and alerts against the real programs; two nodes on networks of their own.
 test-deploy: setup
 	.ci/tools
-	$(BIN)/pytest -m deploy
+	$(BIN)/pytest $(IN_PARALLEL) -m deploy tests/deploy
 
 # Twenty faults in a row, then 15 minutes of load.
 soak: setup
@@ -57,7 +66,7 @@ gpu-check:
 		rm -rf build/gpu && export PYTHONPATH=$(CURDIR)/build/gpu && \
 		$(if $(WHEELS),$(INSTALL_OFFLINE) $(WHEELS)/*.whl &&) $(INSTALL_OFFLINE) . && \
 		$(OWN_PYTHON) -m tests.gpu.check; \
-	else $(MAKE) --no-print-directory setup && $(BIN)/python -m tests.gpu.check; fi
+	else $(MAKE) --no-print-directory setup && $(BIN)/python -m tests.gpu.check $(IN_PARALLEL); fi
 
 # Writes the stubs of the .proto files under the folder $(1).
 protoc = mkdir -p $(1) && $(BIN)/python -m grpc_tools.protoc -Ipaceline/proto=proto \

@@ -3,6 +3,7 @@ import shutil
 
 import grpc
 import pytest
+import torch
 from hypothesis import settings
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
@@ -13,6 +14,8 @@ from tests.support.clusters import running_cluster  # noqa: E402
 
 # The tests of the GPU path name their device; all the others are for the CPU.
 os.environ["PACELINE_DEVICE"] = "cpu"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # its idle threads would spin on the other workers' cores
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -1,4 +1,7 @@
-"""`make gpu-check`: as much of the GPU path as this machine allows, and a list of the rest."""
+"""`make gpu-check`: as much of the GPU path as this machine allows, and a list of the rest.
+
+Any arguments go to pytest.
+"""
 
 import os
 import subprocess
@@ -21,7 +24,7 @@ def run(*arguments):
 
 def main():
     gpus = torch.cuda.device_count()
-    tests = ["pytest", "-q", "-m", "gpu_path", "tests/gpu"]
+    tests = ["pytest", "-q", "-m", "gpu_path", "tests/gpu", *sys.argv[1:]]
     if gpus:
         # Compiling for other cards needs no GPU, and would take much of the time.
         status = run(*tests, "--ignore", "tests/gpu/test_compile.py") or run("benchmarks.gpu")
