@@ -1,6 +1,6 @@
-"""Compiles, with no GPU, every kernel that a model's warm-up launches: a JSON line for each.
+"""Compiles, with no GPU, every kernel that warm-up launches: a JSON line for each model.
 
-python -m tests.gpu.compiling SHAPE CAPABILITY TYPE
+python -m tests.gpu.compiling CAPABILITY SHAPE:TYPE...
 
 TYPE is float16, bfloat16, int8 or fp8.
 """
@@ -25,6 +25,7 @@ from paceline.worker.spec.families.registry import read_config
 from paceline.worker.spec.quantization import BlockFp8, WeightPlan
 from paceline.worker.step import warm_up
 from tests.gpu.recording import intercepted, model_without_values
+from tests.support.substitution import substitute
 
 EIGHT_BITS = {
     "int8": WeightPlan(rounding=INT8),
@@ -53,14 +54,7 @@ def describe(kernel):
     }
 
 
-def main(shape, capability, dtype):
-    target = GPUTarget("cuda", int(capability), 32)
-    driver = SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda _: 0,
-        get_current_target=lambda: target,
-    )
-    triton.runtime.driver.set_active(driver)
+def compile_model(target, shape, dtype):
     config = read_config(Path(shape))
     config = replace(config, layers=config.layers[:4])
     if dtype in EIGHT_BITS:
@@ -68,7 +62,6 @@ def main(shape, capability, dtype):
     model = model_without_values(
         config, getattr(torch, dtype), shared_bytes=SHARED_BYTES, hopper=target.arch == 90
     )
-    warm_up._least_of_all_ranks = lambda model, value: value
     kernels = {}
 
     def compile_only(function, grid, arguments, options):
@@ -78,8 +71,21 @@ def main(shape, capability, dtype):
     with intercepted(compile_only):
         device = Device(model.backend, "", lambda step: step(), lambda run, _: run() or 1 << 30)
         warm_up.make_executor(model, device, LIMITS)
-    for kernel in kernels.values():
-        print(json.dumps(describe(kernel)))
+    return kernels.values()
+
+
+def main(capability, *models):
+    target = GPUTarget("cuda", int(capability), 32)
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
+    )
+    triton.runtime.driver.set_active(driver)
+    substitute(warm_up, "_least_of_all_ranks", lambda model, value: value)
+    for model in models:
+        kernels = compile_model(target, *model.rsplit(":", 1))
+        print(json.dumps(list(map(describe, kernels))))
 
 
 if __name__ == "__main__":

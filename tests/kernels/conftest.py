@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pybind11
 import pytest
 import torch
+from filelock import FileLock
 
 from paceline.kernels.cpu import _native
 from paceline.kernels.cpu.backend import CpuBackend
@@ -22,12 +24,16 @@ def _seed():
 @pytest.fixture(scope="session")
 def sixteen_lanes(tmp_path_factory):
     """The kernels with AVX-512's vector width and tile shapes, built for any processor."""
-    library = tmp_path_factory.mktemp("native") / "_native.so"
+    folder = tmp_path_factory.getbasetemp()
+    # Parallel workers have a folder each, and share one build in the folder above.
+    library = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "_native.so"
     flags = "-std=c++17 -O1 -ffp-contract=off -Wno-psabi -shared -fPIC -fvisibility=hidden"
     includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
     sources = [SOURCES / name for name in ("module.cpp", "pool.cpp", "portable.cpp")]
     command = ["c++", *flags.split(), "-DPACELINE_LANES=16", *includes, *sources, "-o", library]
-    subprocess.run(command, check=True)
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            subprocess.run(command, check=True)
     spec = importlib.util.spec_from_file_location("sixteen_lanes._native", library)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
