@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import socket
-import subprocess
 from contextlib import suppress
 
 import httpx
@@ -15,14 +14,10 @@ from safetensors.torch import load_file, save_file
 
 from paceline.cluster.client import Client, PacelineError
 from tests.checkpoints import edit_json
-from tests.support.clusters import PACELINE, essence, wait_until
+from tests.support.clusters import essence, wait_until
+from tests.support.commands import assert_refused, run
 from tests.support.responses import join_responses
 from tests.support.servers import FREE_PORTS, serve
-
-
-def run(*arguments, **options):
-    command = [PACELINE, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
 
 @pytest.mark.parametrize(("sent", "status"), [("SIGINT", 130), ("SIGKILL", -9)])
@@ -85,29 +80,6 @@ def test_health_is_red_while_loading_and_the_routers_death_ends_everything(grani
         router.kill()
         assert server.status() == 1
         assert server.log.splitlines()[-1] == "error: router died (killed)"
-
-
-def assert_refused(result, message):
-    lines = [line for line in result.stderr.splitlines() if "level=info" not in line]
-    assert (result.returncode, len(lines)) == (1, 1), result.stderr
-    assert re.match(f"error: .*{message}", lines[0])
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--ranks 9", "--ranks 9 is more than the model's 8 experts"),
-        ("--ranks 0", "--ranks 0: input should be greater"),
-        ("--max-drafts 32", "--max-drafts 32"),
-        ("--max-model-len 513", "more than the model's context, 512"),
-        ("--max-num-seqs 9 --max-num-batched-tokens 8", "--max-num-seqs 9"),
-        ("--kv-cache-tokens 2000000000", "does not fit"),
-        ("--device cuda --ranks 99", "GPU"),
-        ("--nodes 2 --leader 127.0.0.1", "--cluster-secret of at least 16"),
-    ],
-)
-def test_settings_that_cannot_work(granite, flags, message):
-    assert_refused(run("serve", granite, *FREE_PORTS, *flags.split()), message)
 
 
 @pytest.mark.parametrize("flag", ["--grpc-port", "--http-port"])

@@ -12,27 +12,12 @@ from paceline.cluster.planning import fitting
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.leader import Supervisor
 from paceline.proto.system.errors import StartupError
-from tests.checkpoints import write_checkpoint
 from tests.support.clusters import essence, running_cluster
 
 
-@pytest.fixture
-def two_gpus(monkeypatch):
-    monkeypatch.setattr(fitting, "count_gpus", lambda: 2)
-
-
-def test_each_gpu_gets_a_rank(granite, two_gpus, tmp_path):
-    router, *ranks = fitting.plan_launches(str(granite), Settings())
-    assert [(each.rank.HasField("gpu"), each.rank.gpu.index) for each in ranks] == [(1, 0), (1, 1)]
-    assert (router.limits.kv_blocks, router.model.half_weights) == (0, False)
-    with pytest.raises(StartupError, match="--ranks 3 is more than the 2 GPU"):
-        fitting.plan_launches(str(granite), Settings(ranks=3))
-    half = write_checkpoint("llama", tmp_path, dtype=torch.float16)
-    assert fitting.plan_launches(str(half), Settings())[0].model.half_weights
-
-
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use a GPU")
-def test_a_gpu_that_torch_cannot_use_is_no_reason_to_use_the_cpu(granite, two_gpus):
+def test_a_gpu_that_torch_cannot_use_is_no_reason_to_use_the_cpu(granite, monkeypatch):
+    monkeypatch.setattr(fitting, "count_gpus", lambda: 2)
     settings = Settings(ranks=1, grpc_port=0, http_port=0)
     node = Supervisor(fitting.plan_launches(str(granite), settings), settings)
     with node as cluster, pytest.raises(StartupError, match="CUDA build of torch"):

@@ -3,20 +3,12 @@
 import json
 import random
 import shutil
-from array import array
 from collections import Counter
 
 import pytest
 import torch
 
-from paceline.cluster.planning.fitting import plan_launches
-from paceline.cluster.planning.settings import Settings
-from paceline.kernels.cpu.backend import CpuBackend
 from paceline.proto.system.errors import StartupError
-from paceline.proto.wire_pb2 import DraftSpan
-from paceline.worker.parallel.dispatch import Alone
-from paceline.worker.spec.families.registry import read_config
-from paceline.worker.step.loading import load_model
 from tests.checkpoints import VOCAB_SIZE, edit_json, write_checkpoint
 from tests.support.clusters import essence, running_cluster
 from tests.support.drafters import DflashOracle, DraftModelOracle, MtpOracle
@@ -153,26 +145,3 @@ def test_a_drafter_that_does_not_fit(llama, tmp_path, changes, message):
     refused = pytest.raises(StartupError, match=message)
     with refused, running_cluster(llama, draft_model=str(tmp_path / "drafter")):
         pass
-
-
-def test_flags_that_name_a_drafter_that_is_not_there(granite, llama):
-    for flags, message in (
-        ({"speculate": "mtp"}, "no MTP head"),
-        ({"speculate": "draft"}, "needs --draft-model"),
-        ({"speculate": "dflash", "draft_model": str(llama)}, "of the kind draft"),
-    ):
-        with pytest.raises(StartupError, match=message):
-            plan_launches(str(granite), Settings(device="cpu", **flags))
-
-
-def test_a_dflash_block_stays_out_of_blocks_that_were_taken_back(llama, tmp_path):
-    DflashOracle(llama, tmp_path / "drafter")
-    launch = plan_launches(
-        str(llama), Settings(device="cpu", draft_model=str(tmp_path / "drafter"))
-    )[1]
-    model, drafter, _ = load_model(launch, read_config(llama), CpuBackend(1), Alone())
-    model.caches.allocate(2)
-    keys = drafter._attentions[0]._pool.cache.keys.zero_()
-    drafter.draft([DraftSpan(position=13, tokens=[5], count=2)], {0: array("i", [0, 1])})
-    assert keys[0].any()
-    assert not keys[1].any()

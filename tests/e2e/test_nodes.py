@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
-from paceline.cluster.planning.topology import check_topology
 from paceline.cluster.supervisor import follower
 from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.proto.system.errors import StartupError
@@ -83,19 +82,3 @@ def test_a_node_that_stays_away_ends_the_others(granite, group):
     refused = pytest.raises(ClusterFailed, match="no word from the leader")
     with refused, following(granite, node_timeout=1, **group) as node:
         node.wait()
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"node_index": 2}, "not below --nodes 2"),
-        ({"ranks": 3}, "not a multiple"),
-        ({"leader": None}, "need --leader"),
-        ({"leader": "http://host:1"}, "need --leader"),
-        ({"leader": "0.0.0.0:1"}, "need --leader"),
-        ({"cluster_secret": "short"}, "at least 16"),
-    ],
-)
-def test_flags_that_make_no_group(group, changes, message):
-    with pytest.raises(StartupError, match=message):
-        check_topology(Settings(**group | changes))

@@ -21,8 +21,8 @@ import torch
 
 from paceline.cluster.client import PacelineError
 from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
-from paceline.worker.speech.vocoder import Vocoder
 from paceline.worker.speech.voices import VoiceEncoder, read_clip
+from tests.support.clips import clip
 from tests.support.clusters import PACELINE, running_cluster, wait_until
 from tests.support.faults import restarts
 from tests.support.higgs import BOC, BOOKS, HiggsOracle
@@ -50,13 +50,6 @@ def join(pieces):
 
 def say(cluster, text="The sky is blue", **options):
     return join(cluster.client.speak(text, logprobs=True, **options))
-
-
-def clip(seconds, rate=24000, channels=1, kind="wav"):
-    time, file = np.arange(int(seconds * rate)) / rate, io.BytesIO()
-    wave = 0.5 * np.sin(2 * np.pi * (200 + 300 * time) * time)
-    soundfile.write(file, np.stack([wave] * channels, 1), rate, format=kind)
-    return file.getvalue()
 
 
 @pytest.fixture(scope="module")
@@ -98,19 +91,6 @@ def test_streamed_audio_is_transformers_whole_waveform(oracle, longest):
     assert 0.01 < theirs.std() < 0.5
     ours = torch.tensor(np.frombuffer(reply.audio, "<i2"))
     assert (ours - theirs.clamp(-1, 1) * 32767).abs().max() < 1  # the last of 16 bits
-
-
-def test_a_chunk_needs_its_context(higgs, oracle):
-    vocoder, whole = (
-        Vocoder(higgs, torch.device("cpu")),
-        oracle.waveform(VOICE)[13 * 960 : 15 * 960],
-    )
-
-    def error(context):
-        frames = torch.tensor(VOICE[13 - context : 15 + context])
-        return (vocoder.decode(frames, context, context) - whole).abs().max()
-
-    assert error(vocoder.context) < 1e-5 < 1e-3 < error(2)
 
 
 @pytest.mark.parametrize(("ranks", "faults"), [(1, ""), (2, "buckets busy-device")])
@@ -162,15 +142,8 @@ def test_a_request_is_not_finished_until_its_audio_is(higgs, tmp_path):
             waiting.result()
 
 
-def test_a_voice_from_a_clip(higgs, speaker, oracle):
-    encoder = VoiceEncoder(higgs, torch.device("cpu"))
-    for seconds in (2.03, 1.21, 0.2):
-        samples = read_clip(clip(seconds))
-        theirs = oracle.codec.encode(torch.from_numpy(samples)[None, None]).audio_codes[0].T
-        assert len(theirs.unique()) > 10
-        assert (encoder.encode(samples, BOOKS) == theirs).float().mean() > 0.99
-    other = clip(2, 44100, 2, "flac")
-    assert np.abs(read_clip(other) - read_clip(clip(2)))[100:-100].max() < 0.01
+def test_a_voice_from_a_clip(higgs, speaker):
+    encoder, other = VoiceEncoder(higgs, torch.device("cpu")), clip(2, 44100, 2, "flac")
     frames = encoder.encode(read_clip(other), BOOKS).tolist()
     short = {"seed": 1, "max_tokens": 12}
     assert say(speaker, clip=other, **short) == say(speaker, frames=frames, **short)

@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from paceline.cluster.planning import fitting
+from paceline.cluster.planning.settings import Settings
+from paceline.proto.system.errors import StartupError
+from tests.checkpoints import write_checkpoint
+
+
+def test_each_gpu_gets_a_rank(granite, tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting, "count_gpus", lambda: 2)
+    router, *ranks = fitting.plan_launches(str(granite), Settings())
+    assert [(each.rank.HasField("gpu"), each.rank.gpu.index) for each in ranks] == [(1, 0), (1, 1)]
+    assert (router.limits.kv_blocks, router.model.half_weights) == (0, False)
+    with pytest.raises(StartupError, match="--ranks 3 is more than the 2 GPU"):
+        fitting.plan_launches(str(granite), Settings(ranks=3))
+    half = write_checkpoint("llama", tmp_path, dtype=torch.float16)
+    assert fitting.plan_launches(str(half), Settings())[0].model.half_weights
+
+
+def test_flags_that_name_a_drafter_that_is_not_there(granite, llama):
+    for flags, message in (
+        ({"speculate": "mtp"}, "no MTP head"),
+        ({"speculate": "draft"}, "needs --draft-model"),
+        ({"speculate": "dflash", "draft_model": str(llama)}, "of the kind draft"),
+    ):
+        with pytest.raises(StartupError, match=message):
+            fitting.plan_launches(str(granite), Settings(device="cpu", **flags))
