@@ -1,4 +1,4 @@
-"""The pick rule for text. oracle.py says the same, slowly.
+"""The pick rule for text. tests/support/pick_oracle.py says the same, slowly.
 
 Invariant: each row is picked as if the drafts before it were already the sequence's tokens, and
 whatever a rejected draft changed is undone before the step ends.

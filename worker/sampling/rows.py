@@ -23,7 +23,7 @@ class SampledRows:
         self._masks: list[Array] = []
         self._mask_index: dict[int, int] = {}  # by identity, so that a shared mask is sent once
         self._mask_of: list[int] = []
-        self._shapes: list[tuple[float, float, float]] = []
+        self._parameters: list[tuple[float, float, float]] = []
         self._top_k: list[int] = []
         self._keys: list[int] = []
 
@@ -41,7 +41,7 @@ class SampledRows:
         self._rows.append(row)
         self._edits.append(edits or _NO_EDITS)
         self._mask_of.append(-1 if mask is None else self._mask_index[id(mask)])
-        self._shapes.append((options.temperature, options.top_p, options.min_p))
+        self._parameters.append((options.temperature, options.top_p, options.min_p))
         self._top_k.append(options.top_k)
         self._keys.append(key)
 
@@ -50,7 +50,7 @@ class SampledRows:
         if not self._rows:
             return best
         ids, terms = zip(*self._edits, strict=True)
-        *changes, shapes, top_k, keys = backend.upload(
+        *changes, parameters, top_k, keys = backend.upload(
             [
                 _ints(self._rows),
                 np.cumsum([0, *map(len, ids)], dtype=np.int32),
@@ -58,13 +58,13 @@ class SampledRows:
                 np.concatenate(terms),
                 _ints(self._mask_of),
                 np.array(self._masks, np.uint32, ndmin=2).view(np.int32),
-                np.array(self._shapes, np.float32),
+                np.array(self._parameters, np.float32),
                 _ints(self._top_k),
                 np.array(self._keys, np.int64),
             ]
         )
         adjustments = Adjustments(*changes)
-        picks = backend.sample(backend.adjust(logits, adjustments), Sampling(shapes, top_k, keys))
+        picks = backend.sample(backend.adjust(logits, adjustments), Sampling(parameters, top_k, keys))
         # A mask must not hide that a row is broken.
         broken = best[adjustments.rows] < 0
         return best.index_put((adjustments.rows,), picks.masked_fill(broken, -1))
@@ -74,7 +74,7 @@ class ScoredRows:
     """The rows whose logprobs were asked for."""
 
     def __init__(self) -> None:
-        self._places: dict[int, int] = {}
+        self._indices: dict[int, int] = {}
         self._top = 0
         self._known_rows: list[int] = []
         self._known_tokens: list[int] = []
@@ -82,21 +82,21 @@ class ScoredRows:
     def add(self, rows: range, top: int, known: Sequence[int] = ()) -> None:
         """`known` holds the tokens to score, if they are not the rows' picks."""
         for row in rows:
-            self._places[row] = len(self._places)
+            self._indices[row] = len(self._indices)
         self._top = max(self._top, top)
         self._known_rows += rows[: len(known)]
         self._known_tokens += known
 
     def score(self, backend: Backend, logits: Tensor, picks: Tensor) -> tuple[Tensor, ...]:
-        if not self._places:
+        if not self._indices:
             return ()
-        arrays = [_ints(list(self._places)), _ints(self._known_rows), _ints(self._known_tokens)]
+        arrays = [_ints(list(self._indices)), _ints(self._known_rows), _ints(self._known_tokens)]
         rows, known_rows, known_tokens = backend.upload(arrays)
         tokens = picks.index_put((known_rows,), known_tokens)
         return backend.logprobs(logits, rows, tokens, self._top)
 
     def read(self, scores: Sequence[Array], row: int, token: int, top: int) -> Logprobs:
-        ids, values = (each[self._places[row]].tolist() for each in scores)
+        ids, values = (each[self._indices[row]].tolist() for each in scores)
         return Logprobs(
             token_id=token, logprob=values[0], top_ids=ids[:top], top_logprobs=values[1 : top + 1]
         )
