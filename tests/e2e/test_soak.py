@@ -32,62 +32,50 @@ def read(cluster, prompt, options, patience=None):
         return str(error)
 
 
-def check_whole(cluster, plain, prompt, options):
-    reply, expected = (read(each, prompt, options) for each in (cluster, plain))
-    if isinstance(expected, str):
-        assert reply == expected
-    else:
-        assert essence(reply) == essence(expected)
+def read_over_http(cluster, prompt, seed, stream=False):
+    reply = cluster.post("/v1/completions", prompt=prompt, max_tokens=30, seed=seed, stream=stream)
+    assert reply.is_success
+    bodies = re.findall(r"^data: (\{.*)", reply.text, re.M) if stream else [reply.text]
+    return "".join(json.loads(body)["choices"][0]["text"] for body in bodies)
 
 
-def check_cancelled(cluster, plain, prompt, options, patience):
-    start, expected = read(cluster, prompt, options, patience), read(plain, prompt, options)
-    if isinstance(start, str):
-        assert start == expected
-    elif not isinstance(expected, str):
-        for choice in start.choices:
-            tokens = list(choice.token_ids)
-            assert tokens == expected.choices[choice.index].token_ids[: len(tokens)]
+def draw_cases(plain, count):
+    """Requests with plain's replies over gRPC and HTTP. Asking it as we go would slow the load."""
+    requests = (draw_request(random.Random(seed)) for seed in range(count))
+    return [(p, o, read(plain, p, o), read_over_http(plain, p, o["seed"])) for p, o in requests]
 
 
-def check_http(cluster, plain, prompt, seed, stream):
-    def text_from(server):
-        reply = server.post(
-            "/v1/completions", prompt=prompt, max_tokens=30, seed=seed, stream=stream
-        )
-        assert reply.is_success
-        bodies = re.findall(r"^data: (\{.*)", reply.text, re.M) if stream else [reply.text]
-        return "".join(json.loads(body)["choices"][0]["text"] for body in bodies)
-
-    assert text_from(cluster) == text_from(plain)
-
-
-def load(cluster, plain, rng, until):
+def load(cluster, cases, rng, until):
     while time.monotonic() < until:
-        prompt, options = draw_request(rng)
+        prompt, options, expected, text = rng.choice(cases)
         if rng.random() < 0.2:
-            check_http(cluster, plain, prompt, options["seed"], stream=rng.random() < 0.5)
-        elif patience := rng.choice([1, 3, None]):
-            check_cancelled(cluster, plain, prompt, options, patience)
-        else:
-            check_whole(cluster, plain, prompt, options)
+            assert read_over_http(cluster, prompt, options["seed"], rng.random() < 0.5) == text
+            continue
+        # Under a new salt the prompt is new to the prefix cache.
+        options = {**options, "cache_salt": str(rng.random())}
+        reply = read(cluster, prompt, options, patience := rng.choice([1, 3, None]))
+        if isinstance(reply, str) or (isinstance(expected, str) and not patience):
+            assert reply == expected
+        elif not patience:
+            assert essence(reply) == essence(expected)
+        elif not isinstance(expected, str):
+            for choice in reply.choices:
+                tokens = list(choice.token_ids)
+                assert tokens == expected.choices[choice.index].token_ids[: len(tokens)]
 
 
 @pytest.mark.soak
 @pytest.mark.timeout(2 * 60 * MINUTES)
-def test_memory_descriptors_and_blocks_stay_flat(granite):
+def test_memory_descriptors_and_blocks_stay_flat(granite, plain):
     flags = {"ranks": 2, "kv_cache_tokens": 160, "faults": "no-record"}
-    with (
-        running_cluster(granite, **flags) as cluster,
-        running_cluster(granite, plain=True, max_num_seqs=1, faults="no-record") as plain,
-        ThreadPoolExecutor(12) as pool,
-    ):
+    cases = draw_cases(plain, 1000)
+    with running_cluster(granite, **flags) as cluster, ThreadPoolExecutor(12) as pool:
         processes = [psutil.Process(child.process.pid) for child in cluster.supervisor.children]
         readings = []
         for minute in range(MINUTES):
             until = time.monotonic() + 60
             rngs = (random.Random(12 * minute + client) for client in range(12))
-            for job in [pool.submit(load, cluster, plain, rng, until) for rng in rngs]:
+            for job in [pool.submit(load, cluster, cases, rng, until) for rng in rngs]:
                 job.result()
             cluster.assert_clean()
             readings.append([(each.memory_info().rss >> 20, each.num_fds()) for each in processes])
