@@ -9,6 +9,8 @@ from paceline.proto.protocol.encoding import MAX_WIDTH
 
 
 class DeviceKind(StrEnum):
+    """The values of --device."""
+
     AUTO = "auto"
     CPU = "cpu"
     CUDA = "cuda"
@@ -29,11 +31,15 @@ class LoadFormat(StrEnum):
 
 
 class Quantization(StrEnum):
+    """The values of --quantization. Each is in worker/spec/quantization.py too."""
+
     NONE = "none"
     INT8 = "int8"
 
 
 class LogFormat(StrEnum):
+    """The values of --log-format."""
+
     TEXT = "text"
     JSON = "json"
 
@@ -54,6 +60,8 @@ OTHER_VARIABLES = {
 
 
 class Settings(BaseModel):
+    """None stands for a value that is fitted to the model and the machine."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     ranks: int | None = Field(

@@ -66,6 +66,8 @@ class _Line:
 
 
 class Follower(Node):
+    """The supervisor of a node other than 0: it runs the ranks that the leader directs."""
+
     def __init__(
         self, launches: Sequence[Launch], settings: Settings, spawn: Spawn = spawn_child
     ) -> None:

@@ -36,6 +36,8 @@ _RESTART_SECONDS, _RESTART_SLOWDOWN = 300, 3
 
 
 class Supervisor(Node):
+    """Node 0's."""
+
     def __init__(
         self, launches: Sequence[Launch], settings: Settings, spawn: Spawn = spawn_child
     ) -> None:

@@ -19,6 +19,8 @@ TICK_SECONDS = 0.05
 
 
 class Node:
+    """One machine's processes."""
+
     def __init__(
         self, launches: Sequence[Launch], settings: Settings, spawn: Spawn = spawn_child
     ) -> None:

@@ -38,6 +38,8 @@ def _long_row(logits: Tensor) -> dict[str, Any]:
 
 
 class GpuBackend(CudaTransfers):
+    """`dtype` is the 16-bit type of its weights, KV and matmul inputs."""
+
     def __init__(
         self,
         device: torch.device,

@@ -16,6 +16,8 @@ _ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that has less
 
 
 class Download(Protocol):
+    """A copy to the host that may not have arrived."""
+
     def ready(self) -> bool:
         """Whether `get` would return at once."""
 

@@ -11,7 +11,7 @@ CACHED_GRAMMARS = 64
 
 
 class GrammarError(Exception):
-    pass
+    """A grammar cannot be compiled, or cannot go on."""
 
 
 def matcher_error(matcher: LLMatcher) -> GrammarError:
@@ -20,6 +20,8 @@ def matcher_error(matcher: LLMatcher) -> GrammarError:
 
 
 class GrammarCompiler:
+    """For one model's vocabulary."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
 

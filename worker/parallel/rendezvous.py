@@ -23,6 +23,8 @@ _INTERFACE_SETTINGS = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 
 
 class Rendezvous:
+    """A rank's store for joining the others, and the channel of its orders."""
+
     def __init__(self, launch: Launch, report: Callable[[Report], None]) -> None:
         self._launch, rank, host = launch, launch.rank.rank, launch.network.own_host
         self.store: Store

@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 
 class Grammars:
+    """Rank 0's bounded cache of compiled grammars."""
+
     def __init__(self, model: Model) -> None:
         self._compiler = GrammarCompiler(model)
         self.compiled = lru_cache(CACHED_GRAMMARS)(self._compiler.compile)

@@ -64,6 +64,8 @@ class VerifyRows:
 
 
 class Picker:
+    """Keeps each slot's penalties and constraints, and picks all of a step's rows at once."""
+
     def __init__(self, backend: Backend, model: Model, grammars: Grammars) -> None:
         self._backend, self._model, self._grammars = backend, model, grammars
         self._slots: dict[int, SlotPicks] = {}

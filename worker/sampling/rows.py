@@ -17,6 +17,8 @@ def _ints(values: Sequence[int]) -> Array:
 
 
 class SampledRows:
+    """The rows that have a temperature, penalties or a mask."""
+
     def __init__(self) -> None:
         self._rows: list[int] = []
         self._edits: list[tuple[Array, Array]] = []
@@ -64,7 +66,9 @@ class SampledRows:
             ]
         )
         adjustments = Adjustments(*changes)
-        picks = backend.sample(backend.adjust(logits, adjustments), Sampling(parameters, top_k, keys))
+        picks = backend.sample(
+            backend.adjust(logits, adjustments), Sampling(parameters, top_k, keys)
+        )
         # A mask must not hide that a row is broken.
         broken = best[adjustments.rows] < 0
         return best.index_put((adjustments.rows,), picks.masked_fill(broken, -1))

@@ -24,6 +24,8 @@ class PickOrder:
 
 
 class PendingPicks(Protocol):
+    """A step's picks, which the device may still be working out."""
+
     @property
     def tokens(self) -> Tensor:
         """Each row's pick, on the device; -1 where there is none."""
@@ -36,6 +38,8 @@ class PendingPicks(Protocol):
 
 
 class PickRule(Protocol):
+    """How rows of logits become a slot's tokens."""
+
     def admit(self, admission: Admission) -> None: ...
 
     def release(self, slot: int) -> None: ...

@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 
 class Speculator:
+    """Rank 0's one source of drafts."""
+
     def __init__(
         self, copier: Drafter, model: RemoteDrafter | None, counts: DraftCounts, picker: PickRule
     ) -> None:

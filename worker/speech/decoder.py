@@ -14,6 +14,8 @@ _HEAD = "tied.head.modality_heads.0.weight"
 
 
 class SpeechDecoder(Decoder):
+    """A position's embedding is the sum of its ids'."""
+
     def _embed(self, tokens: Tensor) -> Tensor:
         spec = self.spec
         rows = super()._embed(tokens).view(-1, spec.codebooks, spec.hidden_size)

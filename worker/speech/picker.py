@@ -17,6 +17,8 @@ from paceline.worker.speech.sampler import CodeSampler
 
 
 class SpeechPicker:
+    """Picks a row of codes for each slot."""
+
     def __init__(self, backend: Backend, speech: Speech, slots: int) -> None:
         self._backend, ids = backend, SpeechIds(speech)
         self._ids, self._sampler = ids, CodeSampler(backend, ids, slots)

@@ -14,6 +14,8 @@ class Qwen2(DecoderSettings):
 
 
 class Qwen3(DecoderSettings):
+    """Also the backbone of Higgs and of DFlash."""
+
     head_dim: PositiveInt = 128
 
     def layer(self, index: int) -> LayerSpec:
