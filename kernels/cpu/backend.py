@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paceline.kernels.cpu import _native
 from paceline.kernels.cpu.arena import Arena, huge_zeros
-from paceline.kernels.cpu.queue import KernelQueue, queued
+from paceline.kernels.cpu.queue import KernelQueue
 from paceline.kernels.interface.backend import (
     Adjustments,
     AttentionMetadata,
@@ -72,13 +72,11 @@ class CpuBackend(KernelQueue, HostTransfers):
         values = values.view(blocks, kv_heads, BLOCK_ROWS, head_size)
         return KvCache(keys, values, kv_heads, head_size)
 
-    @queued
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         out = self._new(len(tokens), table.inputs)
         self._run.embed(table.handle, self._indices(tokens), len(tokens), scale, self._address(out))
         return out
 
-    @queued
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         rows, size = x.shape
         out = self._new(rows, size)
@@ -87,17 +85,14 @@ class CpuBackend(KernelQueue, HostTransfers):
         )
         return out
 
-    @queued
     def norm_heads(self, x: Tensor, first: int, weights: Tensor, epsilon: float) -> None:
         self._run.norm_heads(
             self._address(x), *x.shape, first, self._address(weights), *weights.shape, epsilon
         )
 
-    @queued
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> None:
         self._run.gate(self._address(x), *x.shape, self._address(gates), gates.shape[1], silu)
 
-    @queued
     def recur(self, x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
         _, heads, keys, values = rule.states.shape
         tensors = rule.filter, rule.log_rate, rule.step_bias, rule.states, rule.inputs
@@ -110,21 +105,18 @@ class CpuBackend(KernelQueue, HostTransfers):
         )
         return out
 
-    @queued
     def linear(self, x: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor:
         rows = _rows_for(x, matrix)
         out = self._new(rows, matrix.outputs)
         self._run.linear(self._address(x), rows, matrix.handle, scale, False, self._address(out))
         return out
 
-    @queued
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
         rows = _rows_for(x, matrix)
         self._run.linear(
             self._address(x), rows, matrix.handle, scale, True, self._address(residual)
         )
 
-    @queued
     def rotation(self, positions: Tensor, frequencies: Tensor) -> Tensor:
         rows, count = len(positions), len(frequencies)
         out = self._new(rows, 2 * count)
@@ -133,7 +125,6 @@ class CpuBackend(KernelQueue, HostTransfers):
         )
         return out
 
-    @queued
     def attention(
         self,
         qkv: Tensor,
@@ -164,7 +155,6 @@ class CpuBackend(KernelQueue, HostTransfers):
         )
         return out
 
-    @queued
     def route(
         self,
         x: Tensor,
@@ -191,7 +181,6 @@ class CpuBackend(KernelQueue, HostTransfers):
             experts[padding != 0] = -1
         return Routing(experts, weights)
 
-    @queued
     def experts(
         self, x: Tensor, routing: Routing, first: int, gate_up: Matrix, down: Matrix
     ) -> Tensor:
@@ -211,7 +200,6 @@ class CpuBackend(KernelQueue, HostTransfers):
         )
         return sums
 
-    @queued
     def add_expert_sums(self, residual: Tensor, sums: Tensor, scale: float) -> None:
         rows, size = residual.shape
         self._run.add_expert_sums(
@@ -223,14 +211,12 @@ class CpuBackend(KernelQueue, HostTransfers):
             self._address(residual),
         )
 
-    @queued
     def argmax(self, logits: Tensor) -> Tensor:
         rows, size = logits.shape
         out = self._new(rows, dtype=torch.int32)
         self._run.argmax(self._address(logits), rows, size, self._indices(out))
         return out
 
-    @queued
     def adjust(self, logits: Tensor, adjustments: Adjustments) -> Tensor:
         count, size = len(adjustments.rows), logits.shape[1]
         out = self._new(count, size)
@@ -246,7 +232,6 @@ class CpuBackend(KernelQueue, HostTransfers):
         self._run.adjust(self._address(logits), size, changes, self._address(out))
         return out
 
-    @queued
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         rows, size = logits.shape
         out = self._new(rows, dtype=torch.int32)
@@ -262,7 +247,6 @@ class CpuBackend(KernelQueue, HostTransfers):
         )
         return out
 
-    @queued
     def logprobs(
         self, logits: Tensor, rows: Tensor, tokens: Tensor, top: int
     ) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ whoever makes it, finishes them first. So no caller has anything to remember.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
+from inspect import isfunction
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -26,9 +27,7 @@ T = TypeVar("T")
 _MOST_BYTES = 2 << 20  # of waiting outputs; past it, reusing their memory gains more
 
 
-def queued(method: Callable[P, T]) -> Callable[P, T]:
-    """For a method that asks torch only for shapes, addresses and new memory, so need not wait."""
-
+def _without_waiting(method: Callable[P, T]) -> Callable[P, T]:
     @wraps(method)
     def call(*arguments: P.args, **options: P.kwargs) -> T:
         with DisableTorchFunction():
@@ -53,6 +52,17 @@ class _KernelsFirst(TorchFunctionMode):
 
 
 class KernelQueue:
+    """A subclass's public methods launch kernels.
+
+    They ask torch only for shapes, addresses and new memory, so it does not wait there. One that
+    must read or write a value with torch calls `_flush` first.
+    """
+
+    def __init_subclass__(cls) -> None:
+        for name, method in list(vars(cls).items()):
+            if isfunction(method) and not name.startswith("_"):
+                setattr(cls, name, _without_waiting(method))
+
     def __init__(self, runner: _native.Runner, has_helpers: bool) -> None:
         self._run, self._has_helpers = runner, has_helpers
         self._held: list[Tensor] | None = None  # all that the waiting calls read or write

@@ -58,10 +58,11 @@ class GpuBackend(CudaTransfers):
 
     def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
         (count, rows, inputs), values, scales = weights.shape, weights.values, weights.scales
-        if scales is None:
+        if not weights.format.group:
             held = Weights.of_floats(values.to(self.device, self._dtype, copy=True))
             kind, data = held.format, held.values.contiguous()
         else:  # as bytes, since cards before sm_89 have no FP8 type
+            assert scales is not None
             kind, data = weights.format, values.view(torch.int8).to(self.device, copy=True)
             data, scales = data.contiguous(), scales.to(self.device, copy=True)
         return Matrix(kind, data, count, rows // 2 if gated else rows, inputs, gated, scales=scales)

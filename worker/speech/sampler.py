@@ -1,4 +1,6 @@
-"""Samples a row of codes for every sequence at once. oracle.py says the same, slowly.
+"""Samples a row of codes for every sequence at once.
+
+tests/support/speech_oracle.py says the same, slowly.
 
 Invariant: `sample` reads no value on the host and its shapes follow from the batch's size alone,
 so a CUDA graph can hold it. All that it remembers is in a pool indexed by slot.

@@ -24,7 +24,7 @@ def join(
     parts: Mapping[str, Weights], how: Callable[[list[Tensor]], Tensor] = torch.cat
 ) -> Weights:
     """The keys name the parts in an error."""
-    scaled = {name: part for name, part in parts.items() if part.scales is not None}
+    scaled = {name: part for name, part in parts.items() if part.format.group}
     if len(parts) == 1 and how is torch.cat:
         return next(iter(parts.values()))
     if not scaled:

@@ -31,6 +31,19 @@ def test_every_family_has_the_same_bits_with_every_kernel_deferred(family, tmp_p
     assert backend.longest_queue > 5
 
 
+def test_a_new_kernel_is_queued_and_waited_for_with_nothing_to_remember():
+    class Extended(DeferredBackend):
+        def halve(self, x, gates):
+            self._run.gate(self._address(x), *x.shape, self._address(gates), 1, False)
+
+    backend, x, gates = Extended(), torch.ones(2, 4), torch.zeros(2, 1)
+    with backend.queueing():
+        backend.halve(x, gates)
+        backend.halve(x, gates)
+        assert x.sum() == 2
+    assert backend.longest_queue == 2
+
+
 @pytest.mark.parametrize("case", WITH_TORCH)
 def test_torch_inside_a_layer_waits_and_would_be_wrong_if_it_did_not(case, tmp_path, monkeypatch):
     folder = WITH_TORCH[case](tmp_path)
