@@ -14,6 +14,7 @@ from paceline.kernels.interface.backend import (
     DeltaRule,
     KvCache,
     Matrix,
+    Norm,
     Routing,
     Sampling,
 )
@@ -21,6 +22,7 @@ from paceline.kernels.interface.formats import BF16, FP8, FP16, INT8
 from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 from paceline.kernels.interface.sizes import BLOCK_ROWS, MAX_TOP_K
 from paceline.kernels.interface.transfers import HostTransfers
+from paceline.kernels.interface.unfused import Unfused
 from paceline.kernels.interface.weights import Weights
 
 _FORMATS = BF16, FP16, INT8, FP8  # as in native/kernels.h
@@ -33,7 +35,7 @@ def _rows_for(x: Tensor, matrix: Matrix) -> int:
     return rows
 
 
-class CpuBackend(KernelQueue, HostTransfers):
+class CpuBackend(KernelQueue, HostTransfers, Unfused):
     """By default it uses the widest instruction set that the processor has."""
 
     def __init__(
@@ -77,17 +79,27 @@ class CpuBackend(KernelQueue, HostTransfers):
         self._run.embed(table.handle, self._indices(tokens), len(tokens), scale, self._address(out))
         return out
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         rows, size = x.shape
         out = self._new(rows, size)
         self._run.rms_norm(
-            self._address(x), rows, size, self._address(weight), epsilon, self._address(out)
+            self._address(x),
+            rows,
+            size,
+            self._address(norm.weight),
+            norm.epsilon,
+            self._address(out),
         )
         return out
 
-    def norm_heads(self, x: Tensor, first: int, weights: Tensor, epsilon: float) -> None:
+    def norm_heads(self, x: Tensor, first: int, norm: Norm) -> None:
         self._run.norm_heads(
-            self._address(x), *x.shape, first, self._address(weights), *weights.shape, epsilon
+            self._address(x),
+            *x.shape,
+            first,
+            self._address(norm.weight),
+            *norm.weight.shape,
+            norm.epsilon,
         )
 
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> None:
@@ -111,11 +123,14 @@ class CpuBackend(KernelQueue, HostTransfers):
         self._run.linear(self._address(x), rows, matrix.handle, scale, False, self._address(out))
         return out
 
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
+    def add_linear(
+        self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float, then: Norm | None = None
+    ) -> Tensor:
         rows = _rows_for(x, matrix)
         self._run.linear(
             self._address(x), rows, matrix.handle, scale, True, self._address(residual)
         )
+        return self._then(residual, then)
 
     def rotation(self, positions: Tensor, frequencies: Tensor) -> Tensor:
         rows, count = len(positions), len(frequencies)
@@ -133,7 +148,10 @@ class CpuBackend(KernelQueue, HostTransfers):
         metadata: AttentionMetadata,
         scale: float,
         mask: AttentionMask = CAUSAL,
+        norm: Norm | None = None,
     ) -> Tensor:
+        if norm:
+            self.norm_heads(qkv, 0, norm)
         rows, size = qkv.shape
         heads = size // cache.head_size - 2 * cache.kv_heads
         out = self._new(rows, heads * cache.head_size)
@@ -200,7 +218,9 @@ class CpuBackend(KernelQueue, HostTransfers):
         )
         return sums
 
-    def add_expert_sums(self, residual: Tensor, sums: Tensor, scale: float) -> None:
+    def add_expert_sums(
+        self, residual: Tensor, sums: Tensor, scale: float, then: Norm | None = None
+    ) -> Tensor:
         rows, size = residual.shape
         self._run.add_expert_sums(
             self._address(sums, torch.int64),
@@ -210,6 +230,7 @@ class CpuBackend(KernelQueue, HostTransfers):
             scale,
             self._address(residual),
         )
+        return self._then(residual, then)
 
     def argmax(self, logits: Tensor) -> Tensor:
         rows, size = logits.shape

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.kernels.gpu import attention, experts, matmul, picks, recurrence, rowwise
-from paceline.kernels.gpu.launching import ceil_div, launch, power_of_two
+from paceline.kernels.gpu import attention, experts, matmul, picks, recurrence, rowwise, sampler
+from paceline.kernels.gpu import residual as adding
+from paceline.kernels.gpu.card import Card
+from paceline.kernels.gpu.launching import ceil_div, launch, long_row, whole_row
 from paceline.kernels.gpu.transfers import CudaTransfers
 from paceline.kernels.interface.backend import (
     Adjustments,
@@ -18,6 +20,7 @@ from paceline.kernels.interface.backend import (
     DeltaRule,
     KvCache,
     Matrix,
+    Norm,
     Routing,
     Sampling,
 )
@@ -25,30 +28,12 @@ from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.kernels.interface.weights import Weights
 
-_LEAST_SHARED_BYTES = 96 << 10  # of any GPU since Ampere
-
-
-def _whole_row(size: int) -> dict[str, Any]:
-    block = power_of_two(size)
-    return {"SIZE": size, "BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
-
-
-def _long_row(logits: Tensor) -> dict[str, Any]:
-    return {**_whole_row(min(logits.shape[1], 4096)), "SIZE": logits.shape[1]}
-
 
 class GpuBackend(CudaTransfers):
     """`dtype` is the 16-bit type of its weights, KV and matmul inputs."""
 
-    def __init__(
-        self,
-        device: torch.device,
-        dtype: torch.dtype,
-        shared_bytes: int = _LEAST_SHARED_BYTES,
-        hopper: bool = False,
-    ) -> None:
-        self.device, self._dtype, self._shared_bytes = device, dtype, shared_bytes
-        self._hopper = hopper
+    def __init__(self, device: torch.device, dtype: torch.dtype, card: Card) -> None:
+        self.device, self._dtype, self._card = device, dtype, card
 
     def describe(self) -> str:
         return f"{self.device}, {torch.cuda.get_device_name(self.device)}, {self._dtype}"
@@ -72,22 +57,24 @@ class GpuBackend(CudaTransfers):
         return KvCache(keys, torch.empty_like(keys), kv_heads, head_size)
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
-        out, row = self._new(len(tokens), table.inputs), _whole_row(table.inputs)
+        out, row = self._new(len(tokens), table.inputs), whole_row(table.inputs)
         arguments = table.data, table.scales, tokens, out, float(scale)
         launch(rowwise.embed, (len(out),), *arguments, **matmul.format_of(table), **row)
         return out
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         out = self._new(*x.shape, dtype=self._dtype)
-        launch(rowwise.rms_norm, (len(x),), x, weight, out, epsilon, **_whole_row(x.shape[1]))
+        launch(
+            adding.rms_norm, (len(x),), x, norm.weight, out, norm.epsilon, **whole_row(x.shape[1])
+        )
         return out
 
-    def norm_heads(self, x: Tensor, first: int, weights: Tensor, epsilon: float) -> None:
-        grid, head = (len(x), len(weights)), _whole_row(weights.shape[1])
-        launch(rowwise.norm_heads, grid, x, weights, epsilon, x.shape[1], first, **head)
+    def norm_heads(self, x: Tensor, first: int, norm: Norm) -> None:
+        grid, head = (len(x), len(norm.weight)), whole_row(norm.weight.shape[1])
+        launch(rowwise.norm_heads, grid, x, norm.weight, norm.epsilon, x.shape[1], first, **head)
 
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> None:
-        launch(rowwise.gate, (len(x),), x, gates, gates.shape[1], silu, **_whole_row(x.shape[1]))
+        launch(rowwise.gate, (len(x),), x, gates, gates.shape[1], silu, **whole_row(x.shape[1]))
 
     def recur(self, x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
         return recurrence.recur(x, rule, metadata)
@@ -95,14 +82,37 @@ class GpuBackend(CudaTransfers):
     def linear(self, x: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor:
         dtype = self._dtype if matrix.gated else torch.float32
         out = self._new(len(x), matrix.outputs, dtype=dtype)
-        matmul.linear(x.to(self._dtype), matrix, scale, out, False, self._shared_bytes)
+        matmul.Product(x.to(self._dtype), matrix, self._card).into(out, scale)
         return out
 
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
-        matmul.linear(x.to(self._dtype), matrix, scale, residual, True, self._shared_bytes)
+    def add_linear(
+        self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float, then: Norm | None = None
+    ) -> Tensor:
+        product = matmul.Product(x.to(self._dtype), matrix, self._card, cut=True)
+        if product.is_narrow:
+            parts = product.in_parts()
+            return self._add(adding.add_parts, (parts, len(parts)), scale, residual, then)
+        product.into(residual, scale, add=True)
+        return self.rms_norm(residual, then) if then else residual
+
+    def _add(
+        self,
+        kernel: Any,
+        source: tuple[Any, ...],
+        scale: float,
+        residual: Tensor,
+        then: Norm | None,
+    ) -> Tensor:
+        (rows, size), out = residual.shape, residual
+        norming: tuple[Any, ...] = None, None, 0.0
+        if then:
+            out = self._new(rows, size, dtype=self._dtype)
+            norming = then.weight, out, then.epsilon
+        launch(kernel, (rows,), *source, float(scale), residual, *norming, **whole_row(size))
+        return out
 
     def rotation(self, positions: Tensor, frequencies: Tensor) -> Tensor:
-        out, row = self._new(len(positions), 2 * len(frequencies)), _whole_row(len(frequencies))
+        out, row = self._new(len(positions), 2 * len(frequencies)), whole_row(len(frequencies))
         launch(rowwise.rotation, (len(out),), positions, frequencies, out, **row)
         return out
 
@@ -114,8 +124,9 @@ class GpuBackend(CudaTransfers):
         metadata: AttentionMetadata,
         scale: float,
         mask: AttentionMask = CAUSAL,
+        norm: Norm | None = None,
     ) -> Tensor:
-        return attention.attention(qkv, rotation, cache, metadata, scale, mask, self._hopper)
+        return attention.attention(qkv, rotation, cache, metadata, scale, mask, norm, self._card)
 
     def route(
         self,
@@ -126,28 +137,48 @@ class GpuBackend(CudaTransfers):
         renormalise: bool = True,
     ) -> Routing:
         chosen, weights = self._new(len(x), top_k, dtype=torch.int32), self._new(len(x), top_k)
-        arguments = self.linear(x, scorer), padding, chosen, weights, top_k, renormalise
-        launch(experts.route, (len(x),), *arguments, **_whole_row(scorer.outputs))
+        parts = matmul.Product(x.to(self._dtype), scorer, self._card, cut=True).in_parts()
+        arguments = parts, len(parts), padding, chosen, weights, top_k, renormalise
+        launch(experts.route, (len(x),), *arguments, **whole_row(scorer.outputs))
         return Routing(chosen, weights)
 
     def experts(
         self, x: Tensor, routing: Routing, first: int, gate_up: Matrix, down: Matrix
     ) -> Tensor:
-        x = x.to(self._dtype)
-        return experts.apply_experts(x, routing, first, gate_up, down, self._shared_bytes)
+        outputs = experts.expert_outputs(
+            x.to(self._dtype), routing, first, gate_up, down, self._card
+        )
+        sums = self._new(len(x), down.outputs + 1, dtype=torch.int64)
+        terms = outputs, routing.experts, routing.weights, first, down.count
+        top_k, row = routing.experts.shape[1], whole_row(down.outputs)
+        launch(adding.sum_terms, (len(x),), *terms, top_k, sums, **row)
+        return sums
 
-    def add_expert_sums(self, residual: Tensor, sums: Tensor, scale: float) -> None:
-        rows, size = residual.shape
-        parts = len(sums) // max(rows, 1)
-        launch(experts.add_sums, (rows,), sums, residual, float(scale), parts, **_whole_row(size))
+    def add_expert_sums(
+        self, residual: Tensor, sums: Tensor, scale: float, then: Norm | None = None
+    ) -> Tensor:
+        parts = len(sums) // max(len(residual), 1)
+        return self._add(adding.add_sums, (sums, parts), scale, residual, then)
+
+    def add_experts(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        routing: Routing,
+        gate_up: Matrix,
+        down: Matrix,
+        scale: float,
+        then: Norm | None = None,
+    ) -> Tensor:
+        outputs = experts.expert_outputs(x.to(self._dtype), routing, 0, gate_up, down, self._card)
+        terms = outputs, routing.experts, routing.weights, routing.experts.shape[1]
+        return self._add(adding.add_terms, terms, scale, residual, then)
 
     def argmax(self, logits: Tensor) -> Tensor:
-        out = self._new(len(logits), dtype=torch.int32)
-        launch(picks.argmax, (len(out),), logits, out, **_long_row(logits))
-        return out
+        return sampler.argmax(logits)
 
     def adjust(self, logits: Tensor, adjustments: Adjustments) -> Tensor:
-        out, row = self._new(len(adjustments.rows), logits.shape[1]), _long_row(logits)
+        out, row = self._new(len(adjustments.rows), logits.shape[1]), long_row(logits.shape[1])
         masking = logits, adjustments.rows, adjustments.mask_of, adjustments.masks, out
         launch(picks.copy_masked, (len(out), ceil_div(row["SIZE"], row["BLOCK"])), *masking, **row)
         edits = adjustments.edit_starts, adjustments.edit_ids, adjustments.edit_terms
@@ -155,15 +186,12 @@ class GpuBackend(CudaTransfers):
         return out
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
-        out = self._new(len(logits), dtype=torch.int32)
-        arguments = logits, sampling.parameters, sampling.top_k, sampling.keys, out
-        launch(picks.sample, (len(out),), *arguments, **_long_row(logits), maxnreg=128)
-        return out
+        return sampler.sample(logits, sampling)
 
     def logprobs(
         self, logits: Tensor, rows: Tensor, tokens: Tensor, top: int
     ) -> tuple[Tensor, Tensor]:
         ids, values = self._new(len(rows), top, dtype=torch.int32), self._new(len(rows), top + 1)
         arguments = logits, rows, tokens, ids, values, top
-        launch(picks.logprobs, (len(rows),), *arguments, **_long_row(logits))
+        launch(picks.logprobs, (len(rows),), *arguments, **long_row(logits.shape[1]))
         return ids, values

@@ -13,6 +13,17 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
         kernel[grid](*arguments, **constants, enable_fp_fusion=False)
 
 
+def whole_row(size: int) -> dict[str, Any]:
+    """The constants of a kernel whose programs each hold `size` values at once."""
+    block = power_of_two(size)
+    return {"SIZE": size, "BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
+
+
+def long_row(size: int) -> dict[str, Any]:
+    """For a row that may be too long to hold, such as one of logits."""
+    return {**whole_row(min(size, 4096)), "SIZE": size}
+
+
 def ceil_div(value: int, step: int) -> int:
     return -(-value // step)
 

@@ -1,29 +1,37 @@
 """Rows of activations times weights, on tensor cores, summed in fp32.
 
 Weights take the tensor core's long side and rows its short one, so every tile shape uses the same
-kind of instruction, and each output is one chain over the inputs, 16 at a time. The inputs are
-never split among programs. 8-bit weights are scaled to 16 bits as each tile is loaded.
+kind of instruction, 16 inputs at a time. 8-bit weights are scaled to 16 bits as each tile is loaded.
+
+A matrix with too few outputs to fill a GPU may have its inputs cut into *parts*, by its shape alone.
+Each part is one chain, and the parts are added in order: by one program in a large batch, and in
+a small one by the kernel that reads the result, so that each part can have programs of its own.
 """
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from paceline.kernels.gpu.card import Card
 from paceline.kernels.gpu.launching import ceil_div, launch, power_of_two
 from paceline.kernels.interface.backend import Matrix
+
+_FULL_GRID = 128  # about one program for each multiprocessor
+_MOST_PARTS, _LEAST_PART = 8, 256
 
 
 def format_of(matrix: Matrix) -> dict[str, Any]:
     return {"FORMAT": matrix.format.name, "GROUP": matrix.format.group}
 
 
-def tile_for(matrix: Matrix, rows: int, shared_bytes: int) -> dict[str, Any]:
+def tile_for(matrix: Matrix, rows: int, card: Card) -> dict[str, Any]:
     """Few rows get small, deeply pipelined tiles, as they only wait for memory."""
     tile_rows = min(max(power_of_two(rows), 16), 128)
     outputs, inputs = 128 if tile_rows == 128 else 64, 128 if tile_rows <= 32 else 64
-    stage_bytes = 2 * inputs * (tile_rows + outputs)
+    stages = min(card.shared_bytes // (2 * inputs * (tile_rows + outputs)), 4)
     return {
         **format_of(matrix),
         "OUTPUTS": matrix.outputs,
@@ -33,8 +41,19 @@ def tile_for(matrix: Matrix, rows: int, shared_bytes: int) -> dict[str, Any]:
         "TILE_OUTPUTS": outputs // (1 + matrix.gated),
         "TILE_INPUTS": inputs,
         "num_warps": outputs // 16,
-        "num_stages": min(shared_bytes // stage_bytes, 4),
+        "num_stages": stages if card.pipelines_widening or not matrix.format.group else 1,
     }
+
+
+def parts_of(matrix: Matrix) -> int:
+    parts, programs = 1, ceil_div(matrix.outputs, 64)
+    while (
+        parts < _MOST_PARTS
+        and 2 * parts * programs <= _FULL_GRID
+        and matrix.inputs % (2 * parts * _LEAST_PART) == 0
+    ):
+        parts *= 2
+    return parts
 
 
 @triton.jit
@@ -57,6 +76,8 @@ def multiply_tile(
     scales: tl.tensor,
     first_line: tl.tensor,
     outputs: tl.tensor,
+    part: tl.tensor,
+    PARTS: tl.constexpr,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -64,7 +85,7 @@ def multiply_tile(
     GATED: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """[outputs, rows]. Every one of `rows` must exist."""
+    """[outputs, rows], over one part of the inputs. Every one of `rows` must exist."""
     lines = tl.minimum(outputs, OUTPUTS - 1)
     if GATED:
         lines = tl.interleave(lines, lines + OUTPUTS)
@@ -72,7 +93,8 @@ def multiply_tile(
     x_at = x + rows.to(tl.int64)[None, :] * INPUTS + k[:, None]
     weights_at = weights + lines[:, None] * INPUTS + k
     sums = tl.zeros((lines.shape[0], rows.shape[0]), tl.float32)
-    for start in range(0, INPUTS, TILE_INPUTS):
+    for done in range(0, INPUTS // PARTS, TILE_INPUTS):
+        start = part * (INPUTS // PARTS) + done
         inside = k < (TILE_INPUTS if INPUTS % TILE_INPUTS == 0 else INPUTS - start)
         values = tl.load(x_at + start, inside[:, None], 0.0)
         tile = tl.load(weights_at + start, inside[None, :], 0)
@@ -95,6 +117,8 @@ def _linear(
     row_count: tl.tensor,
     scale: tl.tensor,
     ADD: tl.constexpr,
+    PARTS: tl.constexpr,
+    APART: tl.constexpr,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -106,19 +130,56 @@ def _linear(
 ) -> None:
     rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    read = tl.minimum(rows, row_count - 1)
-    tile = multiply_tile(
-        x, read, weights, scales, 0, outputs, FORMAT, GROUP, OUTPUTS, INPUTS, GATED, TILE_INPUTS
-    )
+    read, own = tl.minimum(rows, row_count - 1), tl.program_id(2)
+    tile = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
+    for part in range(1 if APART else PARTS):
+        tile += multiply_tile(
+            x, read, weights, scales, 0, outputs, own + part,
+            PARTS, FORMAT, GROUP, OUTPUTS, INPUTS, GATED, TILE_INPUTS,
+        )  # fmt: skip
     tile *= scale
-    at = out + rows.to(tl.int64)[None, :] * OUTPUTS + outputs[:, None]
+    at = out + (own * row_count + rows).to(tl.int64)[None, :] * OUTPUTS + outputs[:, None]
     inside = (rows < row_count)[None, :] & (outputs < OUTPUTS)[:, None]
     if ADD:
         tile += tl.load(at, inside)
     tl.store(at, tile, inside)
 
 
-def linear(x: Tensor, matrix: Matrix, scale: float, out: Tensor, add: bool, shared: int) -> None:
-    tile = tile_for(matrix, len(x), shared)
-    grid = ceil_div(len(x), tile["TILE_ROWS"]), ceil_div(matrix.outputs, tile["TILE_OUTPUTS"])
-    launch(_linear, grid, x, matrix.data, matrix.scales, out, len(x), float(scale), add, **tile)
+@triton.jit
+def sum_of_parts(
+    products: tl.tensor, parts: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Of what `Product.in_parts` gave, in a kernel that has a program for each row."""
+    at, total = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float32)
+    for part in tl.static_range(8):
+        row = (part * tl.num_programs(0) + tl.program_id(0)).to(tl.int64)
+        total += tl.load(products + row * SIZE + at, (at < SIZE) & (part < parts), 0.0)
+    return total
+
+
+class Product:
+    """Some rows times a matrix, yet to be launched. A matrix must always be cut alike."""
+
+    def __init__(self, x: Tensor, matrix: Matrix, card: Card, *, cut: bool = False) -> None:
+        self._x, self._matrix, self._parts = x, matrix, parts_of(matrix) if cut else 1
+        self._tile = tile = tile_for(matrix, len(x), card)
+        self._grid = (
+            ceil_div(len(x), tile["TILE_ROWS"]),
+            ceil_div(matrix.outputs, tile["TILE_OUTPUTS"]),
+        )
+        self.is_narrow = self._parts > 1 and 2 * self._grid[0] * self._grid[1] <= _FULL_GRID
+
+    def into(self, out: Tensor, scale: float, *, add: bool = False) -> None:
+        self._launch(out, scale, add, 1)
+
+    def in_parts(self) -> Tensor:
+        """[parts, rows, outputs]. Unless its grid is narrow, they are added up already."""
+        parts, x = self._parts if self.is_narrow else 1, self._x
+        out = x.new_empty(parts, len(x), self._matrix.outputs, dtype=torch.float32)
+        self._launch(out, 1, False, parts)
+        return out
+
+    def _launch(self, out: Tensor, scale: float, add: bool, apart: int) -> None:
+        x, matrix = self._x, self._matrix
+        arguments = x, matrix.data, matrix.scales, out, len(x), float(scale), add
+        launch(_linear, (*self._grid, apart), *arguments, self._parts, apart > 1, **self._tile)

@@ -1,29 +1,29 @@
 """The gated delta rule: one token-by-token fp32 scan, the same for prefill, decode and verify.
 
-A program holds some columns of one head's state in registers for a whole span.
+All that does not depend on the state is *prepared* first, for every row at once: the convolution,
+the norms and the gates. A program of the scan then holds some columns of one head's state in
+registers for a whole span.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline.kernels.gpu.launching import launch, power_of_two
+from paceline.kernels.gpu.launching import ceil_div, launch, power_of_two
+from paceline.kernels.gpu.spans import span_of
 from paceline.kernels.interface.backend import AttentionMetadata, DeltaRule
 
 _COLUMNS = 16
-_COPY = 1024
 
 
 @triton.jit
-def _input_at(
-    span_x: tl.tensor,
-    ring: tl.tensor,
-    start: tl.tensor,
-    position: tl.tensor,
-    WIDTH: tl.constexpr,
-    RING: tl.constexpr,
+def _row_at(
+    source: tl.tuple, position: tl.tensor, WIDTH: tl.constexpr, RING: tl.constexpr
 ) -> tl.tensor:
-    at = span_x + (position - start).to(tl.int64) * WIDTH
+    """`source` is a span's rows, a ring of those before them, and the span's first position."""
+    rows, ring, start = source
+    at = rows + (position - start).to(tl.int64) * WIDTH
     if position < start:
         at = ring + (tl.maximum(position, 0) % RING).to(tl.int64) * WIDTH
     return at
@@ -31,120 +31,166 @@ def _input_at(
 
 @triton.jit
 def _convolved(
-    span_x: tl.tensor,
-    ring: tl.tensor,
-    start: tl.tensor,
+    source: tl.tuple,
     position: tl.tensor,
-    taps: tl.tensor,
+    conv: tl.tensor,
     channels: tl.tensor,
     inside: tl.tensor,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
     RING: tl.constexpr,
-    TAPS: tl.constexpr,
+    KERNEL: tl.constexpr,
 ) -> tl.tensor:
     total = tl.zeros(channels.shape, tl.float32)
-    for tap in tl.static_range(TAPS):
-        at = position + (tap + 1 - TAPS)
-        inputs = tl.load(_input_at(span_x, ring, start, at, WIDTH, RING) + channels, inside, 0.0)
-        weights = tl.load(taps + tap * CHANNELS + channels, inside, 0.0)
+    for index in tl.static_range(KERNEL):
+        at = position + (index + 1 - KERNEL)
+        inputs = tl.load(_row_at(source, at, WIDTH, RING) + channels, inside, 0.0)
+        weights = tl.load(conv + index * CHANNELS + channels, inside, 0.0)
         total += tl.where(at < 0, 0.0, inputs) * weights
     return total / (1 + tl.exp(-total))
+
+
+@triton.jit(do_not_specialize=["rows", "spans"])
+def _prepare(
+    x: tl.tensor,
+    rings: tl.tensor,
+    prepared: tl.tensor,
+    replayed: tl.tensor,
+    starts: tl.tensor,
+    positions: tl.tensor,
+    orders: tl.tensor,
+    conv: tl.tensor,
+    log_rates: tl.tensor,
+    step_biases: tl.tensor,
+    rows: tl.tensor,
+    spans: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    RING: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
+    KERNEL: tl.constexpr,
+) -> None:
+    """For one key head: a program for each row, then one for each span's rows to replay."""
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEYS + HEADS * VALUES
+    WIDTH: tl.constexpr = CHANNELS + 2 * HEADS
+    index, key_head = tl.program_id(0), tl.program_id(1)
+    span = tl.where(index < rows, span_of(starts, spans, index), index - rows)
+    if span == spans:
+        return
+    first_row = tl.load(starts + span)
+    if first_row == tl.load(starts + span + 1):
+        return
+    start, entry = tl.load(positions + first_row), tl.load(orders + 3 * span).to(tl.int64)
+    count = tl.where(index < rows, 1, tl.load(orders + 3 * span + 1))
+    first = start + tl.where(index < rows, index - first_row, -count)
+    source = x + first_row.to(tl.int64) * WIDTH, rings + entry * RING * WIDTH, start
+    target = prepared + first_row.to(tl.int64) * WIDTH, replayed + entry * RING * WIDTH, start
+    k, v = tl.arange(0, KEY_BLOCK), tl.arange(0, VALUE_BLOCK)
+    for done in range(count):
+        at = first + done
+        raw, out = _row_at(source, at, WIDTH, RING), _row_at(target, at, WIDTH, RING)
+        for is_key in tl.static_range(2):
+            own = (is_key * KEY_HEADS + key_head) * KEYS + k
+            vector = _convolved(source, at, conv, own, k < KEYS, CHANNELS, WIDTH, RING, KERNEL)
+            squares = (tl.sum(vector * vector) + 1e-6) * (1 if is_key else KEYS)
+            tl.store(out + own, vector * (1 / tl.sqrt(squares)), k < KEYS)
+        for member in range(HEADS // KEY_HEADS):
+            head = key_head * (HEADS // KEY_HEADS) + member
+            columns = 2 * KEY_HEADS * KEYS + head * VALUES + v
+            value = _convolved(source, at, conv, columns, v < VALUES, CHANNELS, WIDTH, RING, KERNEL)
+            tl.store(out + columns, value, v < VALUES)
+            write, step = CHANNELS + head, CHANNELS + HEADS + head
+            tl.store(out + write, 1 / (1 + tl.exp(-tl.load(raw + write))))
+            size = tl.load(raw + step) + tl.load(step_biases + head)
+            size = tl.where(size <= 20, tl.log(1 + tl.exp(size)), size)
+            tl.store(out + step, tl.exp(-tl.exp(tl.load(log_rates + head)) * size))
+
+
+@triton.jit
+def _inputs(row: tl.tensor, offsets: tl.tuple, inside: tl.tensor) -> tl.tuple:
+    query, key, value, write, decay = offsets
+    return (
+        tl.load(row + query, inside, 0.0),
+        tl.load(row + key, inside, 0.0),
+        tl.load(row + value),
+        tl.load(row + write),
+        tl.load(row + decay),
+    )
 
 
 @triton.jit
 def _scan(
     x: tl.tensor,
-    taps: tl.tensor,
-    log_rates: tl.tensor,
-    step_biases: tl.tensor,
-    states: tl.tensor,
     rings: tl.tensor,
+    prepared: tl.tensor,
+    replayed: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
     orders: tl.tensor,
+    states: tl.tensor,
     out: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     RING: tl.constexpr,
-    TAPS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
+    COPIED: tl.constexpr,
 ) -> None:
+    """Each program also copies a share of its span's last raw rows to the ring."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEYS + HEADS * VALUES
     WIDTH: tl.constexpr = CHANNELS + 2 * HEADS
     span, head = tl.program_id(0), tl.program_id(1)
-    first_row = tl.load(starts + span)
-    rows = tl.load(starts + span + 1) - first_row
+    first_row = tl.load(starts + span).to(tl.int64)
+    rows = tl.load(starts + span + 1) - tl.load(starts + span)
     if rows == 0:
         return
     start, entry = tl.load(positions + first_row), tl.load(orders + 3 * span).to(tl.int64)
     first, kept = start - tl.load(orders + 3 * span + 1), tl.load(orders + 3 * span + 2)
-    k, columns = tl.arange(0, BLOCK), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    share = (head * tl.num_programs(2) + tl.program_id(2)) * COPIED + tl.arange(0, COPIED)
+    for row in range(tl.maximum(rows - RING, 0), rows):
+        raw = tl.load(x + (first_row + row) * WIDTH + share, share < WIDTH)
+        tl.store(rings + (entry * RING + (start + row) % RING) * WIDTH + share, raw, share < WIDTH)
+
+    k, columns = tl.arange(0, KEY_BLOCK), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     saved = states + ((entry * HEADS + head) * KEYS + k[:, None]) * VALUES + columns
     state = tl.where(first == 0, 0.0, tl.load(saved, k[:, None] < KEYS, 0.0))
-    source = x + first_row.to(tl.int64) * WIDTH, rings + entry * RING * WIDTH, start
-    query_at = head // (HEADS // KEY_HEADS) * KEYS + k
-    key_at, value_at = query_at + KEY_HEADS * KEYS, columns + head * VALUES + 2 * KEY_HEADS * KEYS
-    rate, step_bias = tl.exp(tl.load(log_rates + head)), tl.load(step_biases + head)
+    source = prepared + first_row * WIDTH, replayed + entry * RING * WIDTH, start
+    query_at, gate_at = head // (HEADS // KEY_HEADS) * KEYS + k, CHANNELS + head
+    value_at = 2 * KEY_HEADS * KEYS + head * VALUES + columns
+    offsets = query_at, query_at + KEY_HEADS * KEYS, value_at, gate_at, gate_at + HEADS
+    coming = _inputs(_row_at(source, first, WIDTH, RING), offsets, k < KEYS)
     for done in range(start + rows - first):
         at = first + done
-        query = _convolved(*source, at, taps, query_at, k < KEYS, CHANNELS, WIDTH, RING, TAPS)
-        key = _convolved(*source, at, taps, key_at, k < KEYS, CHANNELS, WIDTH, RING, TAPS)
-        value = _convolved(*source, at, taps, value_at, columns >= 0, CHANNELS, WIDTH, RING, TAPS)
-        query *= 1 / tl.sqrt((tl.sum(query * query) + 1e-6) * KEYS)
-        key *= 1 / tl.sqrt(tl.sum(key * key) + 1e-6)
-        gates = _input_at(*source, at, WIDTH, RING) + CHANNELS + head
-        step = tl.load(gates + HEADS) + step_bias
-        state *= tl.exp(-rate * tl.where(step <= 20, tl.log(1 + tl.exp(step)), step))
-        change = (value - tl.sum(state * key[:, None], 0)) / (1 + tl.exp(-tl.load(gates)))
-        state += key[:, None] * change
+        query, key, value, write, decay = coming
+        # The next row's loads are under way while this one's sums wait for each other.
+        following = _row_at(source, tl.minimum(at + 1, start + rows - 1), WIDTH, RING)
+        coming = _inputs(following, offsets, k < KEYS)
+        state *= decay
+        state += key[:, None] * ((value - tl.sum(state * key[:, None], 0)) * write)
         if at >= start:
-            row = (first_row + at - start).to(tl.int64)
-            tl.store(
-                out + (row * HEADS + head) * VALUES + columns, tl.sum(state * query[:, None], 0)
-            )
+            result = tl.sum(state * query[:, None], 0)
+            tl.store(out + ((first_row + at - start) * HEADS + head) * VALUES + columns, result)
             if at + 1 == start + kept:
                 tl.store(saved, state, k[:, None] < KEYS)
 
 
-@triton.jit
-def _remember(
-    x: tl.tensor,
-    rings: tl.tensor,
-    starts: tl.tensor,
-    positions: tl.tensor,
-    orders: tl.tensor,
-    WIDTH: tl.constexpr,
-    RING: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    span, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    end, entry = tl.load(starts + span + 1), tl.load(orders + 3 * span).to(tl.int64)
-    for back in range(tl.minimum(end - tl.load(starts + span), RING)):
-        row = (end - 1 - back).to(tl.int64)
-        place = entry * RING + tl.load(positions + row) % RING
-        tl.store(rings + place * WIDTH + at, tl.load(x + row * WIDTH + at, at < WIDTH), at < WIDTH)
-
-
 def recur(x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
     (_, heads, keys, values), (_, ring, width) = rule.states.shape, rule.inputs.shape
-    out, spans = x.new_empty(len(x), heads * values), len(metadata.table_starts)
-    weights = rule.filter, rule.log_rate, rule.step_bias
+    rows, spans = len(x), len(metadata.table_starts)
+    out, grid = x.new_empty(rows, heads * values), (spans, heads, values // _COLUMNS)
+    if rows == 0:
+        return out
     where = metadata.span_starts, metadata.positions, metadata.recurrence
-    shape = (
-        rule.key_heads,
-        heads,
-        keys,
-        values,
-        ring,
-        len(rule.filter),
-        power_of_two(keys),
-        _COLUMNS,
-    )
-    grid = spans, heads, values // _COLUMNS
-    launch(_scan, grid, x, *weights, rule.states, rule.inputs, *where, out, *shape, maxnreg=255)
-    launch(_remember, (spans, -(-width // _COPY)), x, rule.inputs, *where, width, ring, _COPY)
+    shared = x, rule.inputs, torch.empty_like(x), torch.empty_like(rule.inputs), *where
+    shape = rule.key_heads, heads, keys, values, ring, power_of_two(keys)
+    own = rule.filter, rule.log_rate, rule.step_bias, rows, spans
+    sizes = *shape, power_of_two(values), len(rule.filter)
+    launch(_prepare, (rows + spans, rule.key_heads), *shared, *own, *sizes, num_warps=1)
+    copied = power_of_two(ceil_div(width, grid[1] * grid[2]))
+    launch(_scan, grid, *shared, rule.states, out, *shape, _COLUMNS, copied, maxnreg=255)
     return out

@@ -28,21 +28,6 @@ def embed(
 
 
 @triton.jit
-def rms_norm(
-    x: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    epsilon: tl.tensor,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row, at = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    values = tl.load(x + row * SIZE + at, at < SIZE, 0.0).to(tl.float32)
-    scale = 1 / tl.sqrt(tl.sum(values * values) / SIZE + epsilon)
-    tl.store(out + row * SIZE + at, values * scale * tl.load(weight + at, at < SIZE), at < SIZE)
-
-
-@triton.jit
 def rotation(
     positions: tl.tensor,
     frequencies: tl.tensor,

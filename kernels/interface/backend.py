@@ -58,6 +58,14 @@ class AttentionMetadata:
 
 
 @dataclass(frozen=True)
+class Norm:
+    """An RMS norm: of whole rows, or of each of some heads if `weight` is [heads, size]."""
+
+    weight: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True)
 class DeltaRule:
     """A gated delta layer's small weights, and its pool of state. All are fp32."""
 
@@ -114,10 +122,10 @@ class Backend(Transfers, Protocol):
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         """The tokens' rows of `table`, times `scale`."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor: ...
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
-    def norm_heads(self, x: Tensor, first: int, weights: Tensor, epsilon: float) -> None:
-        """In place, from column `first`: an RMS norm for each head of `weights[heads, size]`."""
+    def norm_heads(self, x: Tensor, first: int, norm: Norm) -> None:
+        """In place, from column `first`."""
 
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> None:
         """x *= sigmoid(gates), or silu(gates). A row has one gate for each column, or just one."""
@@ -130,8 +138,13 @@ class Backend(Transfers, Protocol):
 
     def linear(self, x: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor: ...
 
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
-        """residual += linear(x, matrix, scale)"""
+    def add_linear(
+        self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float, then: Norm | None = None
+    ) -> Tensor:
+        """residual += linear(x, matrix, scale)
+
+        Like every `add_` method it returns the residual, or `rms_norm(residual, then)`.
+        """
 
     def rotation(self, positions: Tensor, frequencies: Tensor) -> Tensor:
         """Each row's cosines, then its sines."""
@@ -144,11 +157,13 @@ class Backend(Transfers, Protocol):
         metadata: AttentionMetadata,
         scale: float,
         mask: AttentionMask = CAUSAL,
+        norm: Norm | None = None,
     ) -> Tensor:
         """Rotates queries and keys, caches keys and values, and attends causally.
 
         Each row of `qkv` is its query heads, key heads and value heads. It may be overwritten.
         There may be no query heads, and the rotation may cover only the start of a head.
+        A `norm` has a weight for each query and key head, and comes before the rotation.
         """
 
     def route(
@@ -174,8 +189,22 @@ class Backend(Transfers, Protocol):
         that is not zero if a term was not finite or reached TERM_LIMIT.
         """
 
-    def add_expert_sums(self, residual: Tensor, sums: Tensor, scale: float) -> None:
+    def add_expert_sums(
+        self, residual: Tensor, sums: Tensor, scale: float, then: Norm | None = None
+    ) -> Tensor:
         """Adds the total of `sums[parts * rows, size + 1]`; a flagged row becomes NaN."""
+
+    def add_experts(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        routing: Routing,
+        gate_up: Matrix,
+        down: Matrix,
+        scale: float,
+        then: Norm | None = None,
+    ) -> Tensor:
+        """For a rank that holds them all: the very bits of `experts` and `add_expert_sums`."""
 
     def argmax(self, logits: Tensor) -> Tensor:
         """Each row's lowest id of the largest logit; -1 for a NaN or an infinite maximum."""

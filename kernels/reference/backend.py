@@ -11,6 +11,7 @@ from paceline.kernels.interface.backend import (
     DeltaRule,
     KvCache,
     Matrix,
+    Norm,
     Routing,
     Sampling,
 )
@@ -20,6 +21,7 @@ from paceline.kernels.interface.noise import gumbel
 from paceline.kernels.interface.quantization import dequantize
 from paceline.kernels.interface.sizes import BLOCK_ROWS, FIXED_POINT_SCALE, MASS_SCALE, TERM_LIMIT
 from paceline.kernels.interface.transfers import HostTransfers, InOrder
+from paceline.kernels.interface.unfused import Unfused
 from paceline.kernels.interface.weights import Weights
 
 
@@ -53,7 +55,7 @@ def _delta_step(state: Tensor, window: Tensor, rule: DeltaRule) -> tuple[Tensor,
     return state, (query[:, None] @ state).flatten() * keys**-0.5
 
 
-class ReferenceBackend(InOrder, HostTransfers):
+class ReferenceBackend(InOrder, HostTransfers, Unfused):
     def describe(self) -> str:
         return "reference"
 
@@ -69,12 +71,12 @@ class ReferenceBackend(InOrder, HostTransfers):
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         return table.data[0][tokens] * scale
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
 
-    def norm_heads(self, x: Tensor, first: int, weights: Tensor, epsilon: float) -> None:
-        heads = x[:, first : first + weights.numel()]
-        heads[:] = self.rms_norm(heads.reshape(len(x), *weights.shape), weights, epsilon).flatten(1)
+    def norm_heads(self, x: Tensor, first: int, norm: Norm) -> None:
+        heads = x[:, first : first + norm.weight.numel()]
+        heads[:] = self.rms_norm(heads.reshape(len(x), *norm.weight.shape), norm).flatten(1)
 
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> None:
         x *= gates.sigmoid() * (gates if silu else 1)
@@ -107,8 +109,11 @@ class ReferenceBackend(InOrder, HostTransfers):
     def linear(self, x: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor:
         return _multiply(x, matrix) * scale
 
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
+    def add_linear(
+        self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float, then: Norm | None = None
+    ) -> Tensor:
         residual += self.linear(x, matrix, scale)
+        return self._then(residual, then)
 
     def rotation(self, positions: Tensor, frequencies: Tensor) -> Tensor:
         angles = positions[:, None].float() * frequencies
@@ -122,7 +127,10 @@ class ReferenceBackend(InOrder, HostTransfers):
         metadata: AttentionMetadata,
         scale: float,
         mask: AttentionMask = CAUSAL,
+        norm: Norm | None = None,
     ) -> Tensor:
+        if norm:
+            self.norm_heads(qkv, 0, norm)
         split = torch.unflatten(qkv, 1, (-1, cache.head_size))
         heads = split.shape[1] - 2 * cache.kv_heads
         queries, keys, values = split.tensor_split([heads, heads + cache.kv_heads], dim=1)
@@ -178,10 +186,13 @@ class ReferenceBackend(InOrder, HostTransfers):
             sums[rows, -1] |= ~fits.all(-1)
         return sums
 
-    def add_expert_sums(self, residual: Tensor, sums: Tensor, scale: float) -> None:
+    def add_expert_sums(
+        self, residual: Tensor, sums: Tensor, scale: float, then: Norm | None = None
+    ) -> Tensor:
         total = sums.view(len(sums) // max(len(residual), 1), len(residual), sums.shape[1]).sum(0)
         residual += total[:, :-1].float() / FIXED_POINT_SCALE * scale
         residual[total[:, -1] != 0] = torch.nan
+        return self._then(residual, then)
 
     def argmax(self, logits: Tensor) -> Tensor:
         return logits.argmax(-1).where(logits.amax(-1).isfinite(), -1).int()

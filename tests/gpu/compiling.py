@@ -31,7 +31,6 @@ EIGHT_BITS = {
     "int8": WeightPlan(rounding=INT8),
     "fp8": WeightPlan(BlockFp8(quant_method="fp8", weight_block_size=(128, 128))),
 }
-SHARED_BYTES = 160 << 10
 LIMITS = Limits(max_num_seqs=256, max_drafts=15, max_num_batched_tokens=4096, max_model_len=4096)
 
 
@@ -50,6 +49,7 @@ def describe(kernel):
         "spilled": max(int(re.search(r"STACK:(\d+)", usage)[1]) - (declared + 7) // 8 * 8, 0),
         "shared": kernel.metadata.shared,
         "tensor_core": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async)", ptx))),
+        "waits": sorted(set(re.findall(r"wgmma\.wait_group\S* (\d+)", ptx))),
         "pipelined": "cp.async" in ptx,
     }
 
@@ -59,9 +59,7 @@ def compile_model(target, shape, dtype):
     config = replace(config, layers=config.layers[:4])
     if dtype in EIGHT_BITS:
         config, dtype = replace(config, weights=EIGHT_BITS[dtype]), "bfloat16"
-    model = model_without_values(
-        config, getattr(torch, dtype), shared_bytes=SHARED_BYTES, hopper=target.arch == 90
-    )
+    model = model_without_values(config, getattr(torch, dtype), capability=target.arch)
     kernels = {}
 
     def compile_only(function, grid, arguments, options):

@@ -17,7 +17,9 @@ def moved(value, device):
     if isinstance(value, tuple):
         return tuple(moved(each, device) for each in value)
     if is_dataclass(value) and not isinstance(value, STAYING):
-        return replace(value, **{f.name: getattr(value, f.name).to(device) for f in fields(value)})
+        return replace(
+            value, **{f.name: moved(getattr(value, f.name), device) for f in fields(value)}
+        )
     return value
 
 
@@ -43,9 +45,10 @@ def backend_class():
     """Imported late, as Triton must know beforehand whether it interprets."""
     if torch.cuda.is_available():
         from paceline.kernels.gpu.backend import GpuBackend
+        from paceline.kernels.gpu.card import Card
 
-        hopper = torch.cuda.get_device_capability()[0] == 9
-        return partial(GpuBackend, torch.device("cuda", 0), hopper=hopper)
+        major, minor = torch.cuda.get_device_capability()
+        return partial(GpuBackend, torch.device("cuda", 0), card=Card.of(10 * major + minor))
     from tests.gpu.interpreter import Interpreted
 
     return Interpreted

@@ -11,6 +11,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from paceline.kernels.gpu.backend import GpuBackend
+from paceline.kernels.gpu.card import Card
 from paceline.kernels.interface.transfers import Arrived
 
 _patched_modules = set()
@@ -51,7 +52,7 @@ np.seterr(all="ignore")  # masked lanes overflow freely
 
 class Interpreted(GpuBackend):
     def __init__(self, dtype=torch.float16):
-        super().__init__(torch.device("cpu"), dtype)
+        super().__init__(torch.device("cpu"), dtype, Card.of(80))
 
     def describe(self):
         return "Triton's interpreter"

@@ -23,10 +23,11 @@ class Shapes(DummyTensors):
         return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
 
-def model_without_values(spec, dtype, placement=None, **options):
+def model_without_values(spec, dtype, placement=None, capability=90):
     from paceline.kernels.gpu.backend import GpuBackend
+    from paceline.kernels.gpu.card import Card
 
-    backend, weights = GpuBackend(torch.device("meta"), dtype, **options), spec.weights
+    backend, weights = GpuBackend(torch.device("meta"), dtype, Card.of(capability)), spec.weights
     reader = dummy_reader(weights.stored)
     checkpoint = Checkpoint(Shapes(backend.device), reader, weights.rounding, backend)
     alone = placement in (None, Placement())

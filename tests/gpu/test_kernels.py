@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from paceline.kernels.interface.backend import Routing
+from paceline.kernels.interface.backend import Norm, Routing
 from paceline.kernels.interface.noise import noise_key
 from paceline.kernels.reference.backend import ReferenceBackend
 from tests.kernels import drivers
@@ -98,7 +98,7 @@ def test_embed_norm_and_rotation(backend, size):
     frequencies, parts = 1e4 ** -torch.linspace(0, 1, size % 100), (1, 0, 2)
     for compute, rows in (
         (lambda b: lambda tokens: b.embed(pack(b, table), tokens, 12), ints([8, 0, 3, 3])),
-        (lambda b: lambda x: b.rms_norm(x, weight, 1e-5), torch.randn(4, size)),
+        (lambda b: lambda x: b.rms_norm(x, Norm(weight, 1e-5)), torch.randn(4, size)),
         (lambda b: lambda at: b.rotation(at, frequencies), ints([0, 17, 4095, 131071])),
     ):
         check_rows(backend, compute, rows, parts=parts)
@@ -109,7 +109,12 @@ def test_embed_norm_and_rotation(backend, size):
 )
 def test_attention(backend, heads, kv_heads, size, monkeypatch):
     if not ON_GPU:  # so that a short sequence goes round the lanes
-        for name, value in {"LANES": 2, "RUN": 64, "_MOST_SPLIT_ROWS": 48}.items():
+        for name, value in {
+            "LANES": 2,
+            "RUN": 64,
+            "_MOST_SPLIT_ROWS": 48,
+            "_WIDEST_VERIFY": 8,
+        }.items():
             monkeypatch.setattr(f"paceline.kernels.gpu.attention.{name}", value)
     longest = 8300 if ON_GPU and size == 16 else 700 if ON_GPU else 140
     lengths = [longest, 1, 9]

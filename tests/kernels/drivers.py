@@ -10,6 +10,7 @@ from paceline.kernels.interface.backend import (
     Adjustments,
     AttentionMetadata,
     DeltaRule,
+    Norm,
     Routing,
     Sampling,
 )
@@ -156,7 +157,7 @@ def heads_and_gates(backend, x):
     """Every operation that works in place."""
     generator = torch.Generator().manual_seed(0)
     gates, x = x.flip(1).contiguous(), x.clone()
-    backend.norm_heads(x, 5, torch.rand(3, 20, generator=generator), 1e-5)
+    backend.norm_heads(x, 5, Norm(torch.rand(3, 20, generator=generator), 1e-5))
     backend.gate(x, gates)
     backend.gate(x, gates[:, :1].contiguous(), silu=True)
     return x

@@ -6,7 +6,7 @@ from torch._C import DisableTorchFunction
 from torch.testing import assert_close
 
 from paceline.kernels.cpu.backend import CpuBackend
-from paceline.kernels.interface.backend import Routing
+from paceline.kernels.interface.backend import Norm, Routing
 from paceline.kernels.interface.formats import INT8
 from paceline.kernels.interface.sizes import FIXED_POINT_SCALE
 from paceline.kernels.interface.weights import Weights
@@ -99,7 +99,9 @@ def test_embed(backend, dtype):
 @pytest.mark.parametrize("size", [1, 15, 96, 1001])
 def test_rms_norm(backend, size):
     weight = torch.rand(size)
-    check_rows(backend, lambda b: lambda x: b.rms_norm(x, weight, 1e-5), torch.randn(11, size))
+    check_rows(
+        backend, lambda b: lambda x: b.rms_norm(x, Norm(weight, 1e-5)), torch.randn(11, size)
+    )
 
 
 def test_rotation(backend):
@@ -208,7 +210,7 @@ def test_queued_kernels_give_the_same_bits(backend, rows):
         packed = pack(each, matrix)
         with each.queueing():
             for _ in range(3 if rows > 99 else 300):
-                y = each.rms_norm(each.linear(y, packed), ones, 1e-5)
+                y = each.rms_norm(each.linear(y, packed), Norm(ones, 1e-5))
                 with DisableTorchFunction():  # so as not to wait
                     torch.full((rows, 200), torch.nan)  # would land in any tensor freed too soon
         return y

@@ -1,8 +1,10 @@
 import torch
 from torch import Tensor
 
+from paceline.kernels.interface.backend import Norm
 from paceline.worker.model.forward_pass import ForwardPass
 from paceline.worker.model.load_context import LoadContext
+from paceline.worker.model.residual import Residual
 from paceline.worker.spec.layers import AttentionSpec
 from paceline.worker.weights.checkpoint import join
 
@@ -21,33 +23,34 @@ class Attention:
         prefix, size = f"{layer}self_attn.", spec.head_size
         sizes = {"q": spec.heads * size, "k": spec.kv_heads * size, "v": spec.kv_heads * size}
         self._load_projections(load, prefix, sizes)
-        self._norms = self._load_norms(load, prefix, sizes)
+        self._load_norms(load, prefix, sizes)
         self._bias = None
         if spec.qkv_bias:
             vector = load.checkpoint.vector
             self._bias = torch.cat([vector(f"{prefix}{x}_proj.bias", n) for x, n in sizes.items()])
 
-    def add_to(self, residual: Tensor, x: Tensor, forward: ForwardPass) -> None:
+    def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:
         backend, spec, rotation = self._backend, self._spec, forward.rotation(self._rotary)
         qkv = backend.linear(x, self._qkv)
         if self._bias is not None:
             qkv += self._bias
-        for first, weights in self._norms:
-            backend.norm_heads(qkv, first, weights, self._model.norm_epsilon)
+        for first, norm in self._wide_norms:
+            backend.norm_heads(qkv, first, norm)
         attended = backend.attention(
-            qkv, rotation, self._pool.cache, forward.metadata, spec.scale, spec.mask
+            qkv, rotation, self._pool.cache, forward.metadata, spec.scale, spec.mask, self._norm
         )
         if self._gate:
             backend.gate(attended, backend.linear(x, self._gate))
-        backend.add_linear(residual, attended, self._out, self._model.residual_scale)
+        residual.add(backend.add_linear, attended, self._out, self._model.residual_scale)
 
     def add_context(self, x: Tensor, forward: ForwardPass) -> None:
         """Caches the keys and values of rows that have no queries."""
         assert self._kv
         backend, rotation = self._backend, forward.rotation(self._rotary)
         kv = backend.linear(x, self._kv)
-        backend.norm_heads(kv, 0, self._key_norm, self._model.norm_epsilon)
-        backend.attention(kv, rotation, self._pool.cache, forward.metadata, 1.0)
+        backend.attention(
+            kv, rotation, self._pool.cache, forward.metadata, 1.0, norm=self._key_norm
+        )
 
     def _load_projections(self, load: LoadContext, prefix: str, sizes: dict[str, int]) -> None:
         spec, checkpoint, hidden = self._spec, load.checkpoint, load.model.hidden_size
@@ -63,16 +66,20 @@ class Attention:
         self._kv = checkpoint.pack(join({k: parts[k], v: parts[v]})) if spec.takes_context else None
         self._out = checkpoint.matrix({f"{prefix}o_proj.weight": hidden}, sizes["q"])
 
-    def _load_norms(
-        self, load: LoadContext, prefix: str, sizes: dict[str, int]
-    ) -> list[tuple[int, Tensor]]:
-        """For each call of `norm_heads`: its first column, and each head's weights."""
-        if self._spec.qk_norm == "none":
-            return []
-        each_head, norms = self._spec.qk_norm == "each head", []
-        for name in "qk":
-            width = self._spec.head_size if each_head else sizes[name]
-            weight = load.checkpoint.vector(f"{prefix}{name}_norm.weight", width)
-            norms.append((weight + load.model.norm_offset).repeat(sizes[name] // width, 1))
-        self._key_norm = norms[1]
-        return [(0, torch.cat(norms))] if each_head else [(0, norms[0]), (sizes["q"], norms[1])]
+    def _load_norms(self, load: LoadContext, prefix: str, sizes: dict[str, int]) -> None:
+        kind, model = self._spec.qk_norm, load.model
+
+        def norm(names: str, width: int) -> Norm:
+            rows = []
+            for name in names:
+                weight = load.checkpoint.vector(f"{prefix}{name}_norm.weight", width)
+                rows.append((weight + model.norm_offset).repeat(sizes[name] // width, 1))
+            return Norm(torch.cat(rows), model.norm_epsilon)
+
+        self._norm = self._key_norm = None
+        self._wide_norms = []  # each with its first column
+        if kind == "each head":
+            self._norm = norm("qk", self._spec.head_size)
+            self._key_norm = Norm(self._norm.weight[self._spec.heads :].clone(), model.norm_epsilon)
+        elif kind == "all heads":
+            self._wide_norms = [(0, norm("q", sizes["q"])), (sizes["q"], norm("k", sizes["k"]))]

@@ -10,7 +10,8 @@ from paceline.worker.model.expert_load import ExpertLoad
 from paceline.worker.model.forward_pass import ForwardPass
 from paceline.worker.model.layer import Layer
 from paceline.worker.model.load_context import LoadContext
-from paceline.worker.model.norm import RmsNorm
+from paceline.worker.model.norm import load_norm
+from paceline.worker.model.residual import Residual
 
 _HEAD = "lm_head.weight"
 _PREFIXES = ("model.", "model.language_model.")
@@ -41,7 +42,7 @@ class Decoder:
             Layer(load, layer, f"{prefix}layers.{index}.")
             for index, layer in enumerate(self.spec.layers)
         ]
-        self._norm = RmsNorm(load, f"{prefix}norm.weight")
+        self._norm = load_norm(load, f"{prefix}norm.weight")
         self._load = load
 
     def whole_head(self) -> Matrix:
@@ -58,15 +59,15 @@ class Decoder:
 
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden states of this rank's output rows."""
-        hidden, forward = self._embed(batch.tokens), ForwardPass(batch)
+        residual, forward = Residual(self.backend, self._embed(batch.tokens)), ForwardPass(batch)
         taps, last = self.hook.tapped_layers if self.hook else (), len(self._layers) - 1
         may_narrow, features = max(taps, default=-1) < last, {}
         with self.backend.queueing():
             for index, layer in enumerate(self._layers):
-                hidden = layer.forward(hidden, forward, last=may_narrow and index == last)
+                layer.forward(residual, forward, last=may_narrow and index == last)
                 if index in taps:
-                    features[index] = hidden.clone()
-            hidden = features[last + 1] = self._norm(hidden)
+                    features[index] = residual.values().clone()
+            hidden = features[last + 1] = residual.normed(self._norm)
         if self.expert_load:
             self.expert_load.add(forward.expert_choices)
         if self.hook:

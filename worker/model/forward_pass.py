@@ -3,6 +3,7 @@ from typing import Protocol
 from torch import Tensor
 
 from paceline.worker.model.batch import Batch
+from paceline.worker.model.residual import Residual
 from paceline.worker.model.rotary import Rotary
 
 
@@ -19,17 +20,20 @@ class ForwardPass:
             self._rotations[rotary] = rotary(self.metadata.positions)
         return self._rotations[rotary]
 
+    @property
+    def can_narrow(self) -> bool:
+        return self.rows is not self._batch.outputs
+
     def narrow(self, hidden: Tensor) -> Tensor:
         """Keeps only the rows that need logits. No mixer may follow. Safe to repeat."""
-        batch = self._batch
-        if self.rows is batch.outputs:
+        if not self.can_narrow:
             return hidden
-        self.rows = batch.outputs
-        return hidden[batch.output_rows]
+        self.rows = self._batch.outputs
+        return hidden[self._batch.output_rows]
 
 
 class Half(Protocol):
     """A layer's mixer, or its MLP."""
 
-    def add_to(self, residual: Tensor, x: Tensor, forward: ForwardPass) -> None:
+    def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:
         """Adds its result for this rank's rows `x`."""

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from paceline.worker.model.forward_pass import ForwardPass
 from paceline.worker.model.load_context import LoadContext
+from paceline.worker.model.residual import Residual
 from paceline.worker.spec.layers import DenseSpec, ExpertsSpec
 
 
@@ -18,11 +19,11 @@ class Dense:
         if spec.output_gate:
             self._gate = checkpoint.unrounded(layer + spec.output_gate, 1, hidden)
 
-    def add_to(self, residual: Tensor, x: Tensor, forward: ForwardPass) -> None:
+    def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:
         inner = self._backend.linear(x, self._gate_up)
         if self._gate:
             self._backend.gate(inner, self._backend.linear(x, self._gate))
-        self._backend.add_linear(residual, inner, self._down, self._scale)
+        residual.add(self._backend.add_linear, inner, self._down, self._scale)
 
 
 class Experts:
@@ -44,14 +45,18 @@ class Experts:
             self._down = checkpoint.stack(separate[2:], (count, hidden, inner), own)
         self._shared = Dense(load, spec.shared, layer) if spec.shared else None
 
-    def add_to(self, residual: Tensor, x: Tensor, forward: ForwardPass) -> None:
+    def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:
         backend, spec, shared = self._backend, self._routing, forward.rows
         rows = self._dispatcher.dispatch(x, shared.counts)
         # Routing is row-invariant, so every rank repeats it and it need not be sent.
         routing = backend.route(rows, self._scorer, spec.top_k, shared.padding, spec.renormalise)
-        sums = backend.experts(rows, routing, self._own.start, self._gate_up, self._down)
-        sums = self._dispatcher.combine(sums, shared.counts)
-        backend.add_expert_sums(residual, sums, self._scale)
+        matrices = self._gate_up, self._down
+        if self._dispatcher.exchanges:
+            sums = backend.experts(rows, routing, self._own.start, *matrices)
+            sums = self._dispatcher.combine(sums, shared.counts)
+            residual.add(backend.add_expert_sums, sums, self._scale)
+        else:
+            residual.add(backend.add_experts, rows, routing, *matrices, self._scale)
         if self._shared:
             self._shared.add_to(residual, x, forward)
         forward.expert_choices.append(routing.experts)

@@ -1,9 +1,10 @@
 import torch
 from torch import Tensor
 
-from paceline.kernels.interface.backend import DeltaRule
+from paceline.kernels.interface.backend import DeltaRule, Norm
 from paceline.worker.model.forward_pass import ForwardPass
 from paceline.worker.model.load_context import LoadContext
+from paceline.worker.model.residual import Residual
 from paceline.worker.spec.layers import GatedDeltaSpec
 
 
@@ -11,7 +12,7 @@ class GatedDelta:
     """A recurrent mixer, with the state of the sequences whose home is this rank."""
 
     def __init__(self, load: LoadContext, spec: GatedDeltaSpec, layer: str) -> None:
-        self._backend, self._epsilon = load.backend, load.model.norm_epsilon
+        self._backend = load.backend
         checkpoint, prefix = load.checkpoint, f"{layer}linear_attn."
         hidden, heads = load.model.hidden_size, spec.value_heads
         inputs, values = {"qkv": spec.channels, "b": heads, "a": heads}, heads * spec.value_size
@@ -20,7 +21,8 @@ class GatedDelta:
         )
         self._gate = checkpoint.matrix({f"{prefix}in_proj_z.weight": values}, hidden)
         self._out = checkpoint.matrix({f"{prefix}out_proj.weight": hidden}, values)
-        self._norm = checkpoint.vector(f"{prefix}norm.weight", spec.value_size).repeat(heads, 1)
+        weight = checkpoint.vector(f"{prefix}norm.weight", spec.value_size)
+        self._norm = Norm(weight.repeat(heads, 1), load.model.norm_epsilon)
         conv = checkpoint.vector(f"{prefix}conv1d.weight", spec.channels, 1, spec.conv_kernel_size)
         self._rule = DeltaRule(
             conv[:, 0].T.contiguous(),
@@ -30,12 +32,12 @@ class GatedDelta:
             *load.caches.state(spec.cache),
         )
 
-    def add_to(self, residual: Tensor, x: Tensor, forward: ForwardPass) -> None:
+    def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:
         backend = self._backend
         inputs, *rest = (backend.linear(x, matrix) for matrix in self._in)
         if rest:
             inputs = torch.cat([inputs, *rest], 1)
         mixed = backend.recur(inputs, self._rule, forward.metadata)
-        backend.norm_heads(mixed, 0, self._norm, self._epsilon)
+        backend.norm_heads(mixed, 0, self._norm)
         backend.gate(mixed, backend.linear(x, self._gate), silu=True)
-        backend.add_linear(residual, mixed, self._out, 1.0)
+        residual.add(backend.add_linear, mixed, self._out, 1.0)

@@ -17,6 +17,7 @@ class Dispatcher(Protocol):
     """All that a model knows of the other ranks."""
 
     placement: Placement
+    exchanges: bool  # if not, rows and results stay where they are
 
     def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:
         """Every rank's rows, in order of rank."""
@@ -34,7 +35,7 @@ class Dispatcher(Protocol):
 class Alone:
     """For a lone rank, and for a drafter. It touches no tensor, so it waits for no kernel."""
 
-    placement = Placement()
+    placement, exchanges = Placement(), False
 
     def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:
         return rows
@@ -51,6 +52,8 @@ class Alone:
 
 class EveryRowToEveryRank:
     """Sizes then follow from the counts alone, and not from the routing."""
+
+    exchanges = True
 
     def __init__(self, placement: Placement, transport: Transport) -> None:
         self.placement, self._transport = placement, transport

@@ -11,7 +11,6 @@ from paceline.proto.system.errors import StartupError
 from paceline.worker.runtime.devices import Device
 from paceline.worker.spec.model import ModelSpec
 
-_DATA_CENTRE = (8, 9, 10)  # A100, H100 and B200, which have more shared memory
 _GRAPH_OVERHEAD_BYTES = 512 << 20
 
 
@@ -23,6 +22,7 @@ def open_gpu(launch: Launch, spec: ModelSpec) -> Device:
             f"torch {torch.__version__}; install them, or pass --device cpu"
         )
     from paceline.kernels.gpu.backend import GpuBackend  # Triton is absent from CPU installs
+    from paceline.kernels.gpu.card import Card
 
     device = torch.device("cuda", role.index)
     torch.cuda.set_device(device)
@@ -36,9 +36,8 @@ def open_gpu(launch: Launch, spec: ModelSpec) -> Device:
             f"{role.index} has {room / 1e9:.1f} GB; raise --ranks or --gpu-memory-utilization"
         )
     dtype = torch.float16 if launch.model.half_weights else torch.bfloat16
-    shared_bytes = (160 if card.minor == 0 and card.major in _DATA_CENTRE else 96) << 10
     return Device(
-        GpuBackend(device, dtype, shared_bytes, hopper=card.major == 9),
+        GpuBackend(device, dtype, Card.of(10 * card.major + card.minor)),
         "gloo" if role.shared else "nccl",
         None if role.enforce_eager or role.shared else GraphCapture(),
         partial(_spare_bytes, role.memory_utilization),

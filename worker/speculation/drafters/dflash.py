@@ -18,7 +18,8 @@ from paceline.worker.model.decoder import Decoder
 from paceline.worker.model.forward_pass import ForwardPass
 from paceline.worker.model.layer import Layer
 from paceline.worker.model.load_context import LoadContext
-from paceline.worker.model.norm import RmsNorm
+from paceline.worker.model.norm import load_norm
+from paceline.worker.model.residual import Residual
 from paceline.worker.runtime.model_drafter import sample_drafts
 from paceline.worker.spec.drafters.dflash import DflashSpec
 from paceline.worker.speculation.drafters.dflash2 import BlockFilter, Selector
@@ -33,7 +34,7 @@ class Dflash:
         self._backend, self._caches = load.backend, load.caches
         self._embedding, self._head = target.embedding, target.whole_head()
         self._join = load.checkpoint.matrix({"fc.weight": size}, len(self.tapped_layers) * size)
-        self._context_norm = RmsNorm(load, "hidden_norm.weight")
+        self._context_norm = load_norm(load, "hidden_norm.weight")
         self._layers: list[Layer] = []
         self._attentions: list[Attention] = []
         for index, described in enumerate(spec.model.layers):
@@ -44,12 +45,12 @@ class Dflash:
             if settings.conv_kernel_size:
                 layer.mixer = BlockFilter(load, settings, f"{prefix}attention_conv.", layer.mixer)
                 layer.mlp = BlockFilter(load, settings, f"{prefix}mlp_conv.", layer.mlp)
-        self._norm = RmsNorm(load, "norm.weight")
+        self._norm = load_norm(load, "norm.weight")
         self._selector = Selector(load, settings) if settings.selector_rank else None
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
-        context = self._context_norm(self._backend.linear(torch.cat(features, 1), self._join))
-        forward = ForwardPass(batch)
+        joined = self._backend.linear(torch.cat(features, 1), self._join)
+        context, forward = self._backend.rms_norm(joined, self._context_norm), ForwardPass(batch)
         for attention in self._attentions:
             attention.add_context(context, forward)
 
@@ -69,10 +70,10 @@ class Dflash:
             )
         batch = local_batch(backend, blocks, longer)
         hidden = backend.embed(self._embedding, batch.tokens, settings.input_embedding_scale)
-        forward = ForwardPass(batch)
+        residual, forward = Residual(backend, hidden), ForwardPass(batch)
         for layer in self._layers:
-            hidden = layer.forward(hidden, forward)
-        hidden = self._norm(forward.narrow(hidden))
+            layer.forward(residual, forward)
+        hidden = forward.narrow(residual.normed(self._norm))
         logits = backend.linear(hidden, self._head, settings.output_multiplier)
         if cap := settings.final_logit_softcapping:
             logits = (logits / cap).tanh() * cap

@@ -10,6 +10,7 @@ from paceline.kernels.interface.noise import gumbel
 from paceline.proto.wire_pb2 import DraftSpan
 from paceline.worker.model.forward_pass import ForwardPass, Half
 from paceline.worker.model.load_context import LoadContext
+from paceline.worker.model.residual import Residual
 from paceline.worker.runtime.model_drafter import draft_key
 from paceline.worker.spec.drafters.dflash import DflashSettings
 
@@ -29,12 +30,12 @@ class BlockFilter:
         name = f"{prefix}kernel_projection.weight"
         self._projection = load.checkpoint.matrix({name: 2 * width * self._groups}, size)
 
-    def add_to(self, residual: Tensor, x: Tensor, forward: ForwardPass) -> None:
+    def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:
         changes = self._backend.linear(x, self._projection)
         weights = self._base + changes.view(-1, self._rows, 2, self._width, self._groups, 1)
-        out = torch.zeros_like(residual)
+        out = Residual(self._backend, torch.zeros_like(residual.values()))
         self._half.add_to(out, self._apply(x, weights[:, :, 0]), forward)
-        residual += self._apply(out, weights[:, :, 1])
+        residual.values().add_(self._apply(out.values(), weights[:, :, 1]))
 
     def _apply(self, x: Tensor, weights: Tensor) -> Tensor:
         blocks = x.view(weights[:, :, 0].shape)

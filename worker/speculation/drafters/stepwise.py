@@ -18,7 +18,8 @@ from paceline.worker.model.decoder import Decoder
 from paceline.worker.model.forward_pass import ForwardPass
 from paceline.worker.model.layer import Layer
 from paceline.worker.model.load_context import LoadContext
-from paceline.worker.model.norm import RmsNorm
+from paceline.worker.model.norm import load_norm
+from paceline.worker.model.residual import Residual
 from paceline.worker.runtime.model_drafter import sample_drafts
 from paceline.worker.spec.drafters.draft_model import DraftModelSpec
 from paceline.worker.spec.drafters.mtp import MtpSpec
@@ -92,11 +93,11 @@ class Mtp(Stepwise):
         self.tapped_layers, size = (len(target.spec.layers),), spec.model.hidden_size
         self._backend, self._embedding = load.backend, target.embedding
         self._head, self._pool = target.whole_head(), load.caches.hidden(spec.hidden_states)
-        self._token_norm = RmsNorm(load, "mtp.pre_fc_norm_embedding.weight")
-        self._hidden_norm = RmsNorm(load, "mtp.pre_fc_norm_hidden.weight")
+        self._token_norm = load_norm(load, "mtp.pre_fc_norm_embedding.weight")
+        self._hidden_norm = load_norm(load, "mtp.pre_fc_norm_hidden.weight")
         self._join = load.checkpoint.matrix({"mtp.fc.weight": size}, 2 * size)
         self._layer = Layer(load, spec.model.layers[0], "mtp.layers.0.")
-        self._norm = RmsNorm(load, "mtp.norm.weight")
+        self._norm = load_norm(load, "mtp.norm.weight")
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
         self._pool.states[batch.kv_rows] = features[0].half()
@@ -112,6 +113,11 @@ class Mtp(Stepwise):
     def _forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
         assert previous is not None
         backend = self._backend
-        tokens = self._token_norm(backend.embed(self._embedding, batch.tokens, 1.0))
-        hidden = backend.linear(torch.cat([tokens, self._hidden_norm(previous)], 1), self._join)
-        return self._norm(self._layer.forward(hidden, ForwardPass(batch), last=True))
+        tokens = backend.embed(self._embedding, batch.tokens, 1.0)
+        halves = [
+            backend.rms_norm(tokens, self._token_norm),
+            backend.rms_norm(previous, self._hidden_norm),
+        ]
+        residual = Residual(backend, backend.linear(torch.cat(halves, 1), self._join))
+        self._layer.forward(residual, ForwardPass(batch), last=True)
+        return residual.normed(self._norm)

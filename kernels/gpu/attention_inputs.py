@@ -1,0 +1,113 @@
+"""The launch before attention: norms and rotates heads, fills the cache, and plans the work.
+
+The *plan* numbers attention's items of work. An item is a tile of one span, with all its lanes or,
+if the span is *split*, just one. A span is split if it is short and its context is long, for as
+long as there is room for its lanes' results.
+"""
+
+import triton
+import triton.language as tl
+
+from paceline.kernels.gpu.spans import SEARCH, span_of
+from paceline.kernels.interface import sizes
+
+_BLOCK_ROWS = tl.constexpr(sizes.BLOCK_ROWS)
+
+
+@triton.jit
+def plan_columns(plan: tl.tensor, spans: tl.tensor) -> tl.tuple:
+    """For each span: its first item, its first row among the split ones, and its items a tile."""
+    return plan, plan + spans + 1, plan + 2 * (spans + 1)
+
+
+@triton.jit
+def _plan(
+    plan: tl.tensor,
+    starts: tl.tensor,
+    positions: tl.tensor,
+    spans: tl.tensor,
+    widest: tl.tensor,
+    room: tl.tensor,
+    GROUP: tl.constexpr,
+    TILE: tl.constexpr,
+    LANES: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    first_items, first_splits, shares = plan_columns(plan, spans)
+    items, splits = 0, 0
+    tl.store(first_items, 0)
+    tl.store(first_splits, 0)
+    for first in range(0, spans, SEARCH):
+        span = first + tl.arange(0, SEARCH)
+        real = span < spans
+        end = tl.load(starts + span + 1, real, 0)
+        width = end - tl.load(starts + span, real, 0)
+        lanes = tl.minimum(tl.load(positions + end - 1, width > 0, 0) // RUN + 1, LANES)
+        wanted = tl.where((lanes > 1) & (width <= widest), width, 0)
+        split_end = splits + tl.cumsum(wanted, 0)
+        share = tl.where((wanted > 0) & (split_end <= room), lanes, 1)
+        own = tl.cdiv(width * GROUP, TILE) * share
+        tl.store(first_items + span + 1, items + tl.cumsum(own, 0), real)
+        tl.store(first_splits + span + 1, split_end, real)
+        tl.store(shares + span, share, real)
+        items, splits = items + tl.sum(own), splits + tl.sum(wanted)
+
+
+@triton.jit(do_not_specialize=["spans", "widest", "room"])
+def rotate_and_store(
+    qkv: tl.tensor,
+    rotation: tl.tensor,
+    norm_weights: tl.tensor,
+    epsilon: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    starts: tl.tensor,
+    positions: tl.tensor,
+    table_starts: tl.tensor,
+    blocks: tl.tensor,
+    spans: tl.tensor,
+    plan: tl.tensor,
+    widest: tl.tensor,
+    room: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+    LANES: tl.constexpr,
+    RUN: tl.constexpr,
+    ROTATED: tl.constexpr,
+) -> None:
+    row, head, at = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
+    inside, low = at < SIZE, at < ROTATED // 2
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE
+    own = tl.load(source + at, inside, 0.0)
+    partner_at = (at + ROTATED // 2) % ROTATED
+    partner = tl.load(source + partner_at)
+    if norm_weights is not None:
+        scale, weights = 1 / tl.sqrt(tl.sum(own * own) / SIZE + epsilon), norm_weights + head * SIZE
+        own = own * scale * tl.load(weights + at, inside, 0.0)
+        partner = partner * scale * tl.load(weights + partner_at)
+    angle_at = rotation + row * ROTATED + at % (ROTATED // 2)
+    turned = own * tl.load(angle_at) + tl.where(low, -partner, partner) * tl.load(
+        angle_at + ROTATED // 2
+    )
+    turned = tl.where(at < ROTATED, turned, own)
+    if head < HEADS:
+        tl.store(queries + (row * HEADS + head) * SIZE + at, turned, inside)
+        if (row == 0) & (head == 0):
+            _plan(plan, starts, positions, spans, widest, room, HEADS // KV_HEADS, TILE, LANES, RUN)
+        return
+    span = span_of(starts, spans, row)
+    if span == spans:
+        return
+    position = tl.load(positions + row)
+    block = tl.load(blocks + tl.load(table_starts + span) + position // _BLOCK_ROWS).to(tl.int64)
+    place = ((block * KV_HEADS + head - HEADS) * _BLOCK_ROWS + position % _BLOCK_ROWS) * SIZE + at
+    value = tl.load(source + KV_HEADS * SIZE + at, inside, 0.0).to(values.dtype.element_ty)
+    # A tensor core cannot skip a masked value, and 0 times NaN would reach the rows before this
+    # one. So a broken value is stored as 0, and its key as NaN.
+    sound = tl.min((tl.abs(value.to(tl.float32)) < float("inf")).to(tl.int32)) != 0
+    tl.store(keys + place, tl.where(sound, turned, float("nan")), inside)
+    tl.store(values + place, tl.where(sound, value, 0.0), inside)
