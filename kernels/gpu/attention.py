@@ -1,9 +1,9 @@
 """Ragged paged attention with grouped queries.
 
 Keys are dealt to *lanes* by absolute position, in runs. Each lane has its own running softmax, and
-the lanes are merged in order. A short span with a long context gives its lanes to separate programs,
-whatever else is in the batch; any other takes them in turn. One kernel does both, so the arithmetic
-is the same.
+the lanes are merged in order. A short span with a long context gives its lanes to separate
+programs, whatever else is in the batch; any other takes them in turn. One kernel does both, so the
+arithmetic is the same.
 """
 
 import math

@@ -1,11 +1,11 @@
 """Rows of activations times weights, on tensor cores, summed in fp32.
 
 Weights take the tensor core's long side and rows its short one, so every tile shape uses the same
-kind of instruction, 16 inputs at a time. 8-bit weights are scaled to 16 bits as each tile is loaded.
+kind of instruction, 16 inputs at a time. 8-bit weights are scaled to 16 bits as a tile is loaded.
 
-A matrix with too few outputs to fill a GPU may have its inputs cut into *parts*, by its shape alone.
-Each part is one chain, and the parts are added in order: by one program in a large batch, and in
-a small one by the kernel that reads the result, so that each part can have programs of its own.
+A matrix with too few outputs to fill a GPU may have its inputs cut into *parts*, by its shape
+alone. Each part is one chain, and the parts are added in order: by one program in a large batch,
+and in a small one by the kernel that reads the result, so that each part has programs of its own.
 """
 
 from typing import Any
@@ -153,7 +153,7 @@ def sum_of_parts(
     at, total = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(8):
         row = (part * tl.num_programs(0) + tl.program_id(0)).to(tl.int64)
-        total += tl.load(products + row * SIZE + at, (at < SIZE) & (part < parts), 0.0)
+        total += tl.load(products + row * SIZE + at, at < tl.where(part < parts, SIZE, 0), 0.0)
     return total
 
 

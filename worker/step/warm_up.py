@@ -1,6 +1,7 @@
 """From loaded weights to an executor that will not compile, capture or allocate KV again."""
 
 from array import array
+from collections.abc import Callable
 
 import torch
 
@@ -23,6 +24,7 @@ def make_executor(
     device: Device,
     limits: Limits,
     drafter: ModelDrafter | None = None,
+    progress: Callable[[], None] = lambda: None,
 ) -> Executor:
     kv_blocks, most_rows = limits.kv_blocks, limits.max_num_batched_tokens
     if device.spare_bytes is None:

@@ -1,0 +1,16 @@
+"""How many of a step's rows may need logits, which are its largest tensor by far."""
+
+from paceline.proto.control_pb2 import Limits
+
+MOST_SCORED_ROWS = 256  # of prompts whose logprobs were asked for
+_ROWS_WORTH_DRAFTING = 512
+
+
+def most_picked_rows(limits: Limits) -> int:
+    """One for each span, and the drafts."""
+    wanted = min(limits.max_num_seqs * (1 + limits.max_drafts), _ROWS_WORTH_DRAFTING)
+    return min(max(wanted, limits.max_num_seqs), limits.max_num_batched_tokens)
+
+
+def most_logit_rows(limits: Limits) -> int:
+    return min(most_picked_rows(limits) + MOST_SCORED_ROWS, limits.max_num_batched_tokens)
