@@ -374,6 +374,7 @@ class Limits(_message.Message):
     SNAPSHOTS_FIELD_NUMBER: _builtins.int
     STEP_SECONDS_FIELD_NUMBER: _builtins.int
     KV_PROMISED_FIELD_NUMBER: _builtins.int
+    LEAST_CHUNK_ROWS_FIELD_NUMBER: _builtins.int
     ranks: _builtins.int
     block_rows: _builtins.int
     kv_blocks: _builtins.int
@@ -389,6 +390,8 @@ class Limits(_message.Message):
     step_seconds: _builtins.float
     kv_promised: _builtins.bool
     """kv_blocks is what an earlier incarnation had, and running requests count on it."""
+    least_chunk_rows: _builtins.int
+    """Pacing makes no chunk of a prompt smaller."""
     def __init__(
         self,
         *,
@@ -404,10 +407,11 @@ class Limits(_message.Message):
         snapshots: _builtins.int = ...,
         step_seconds: _builtins.float = ...,
         kv_promised: _builtins.bool = ...,
+        least_chunk_rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "ranks", b"ranks", "snapshots", b"snapshots", "step_seconds", b"step_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "least_chunk_rows", b"least_chunk_rows", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "ranks", b"ranks", "snapshots", b"snapshots", "step_seconds", b"step_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

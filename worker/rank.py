@@ -15,7 +15,12 @@ from paceline.proto.protocol.encoding import grammar_address
 from paceline.proto.system.errors import StartupError
 from paceline.proto.wire_pb2 import Draft, Ready, Verdict, Verify
 from paceline.worker.parallel.channel import Channel
-from paceline.worker.parallel.dispatch import Alone, Dispatcher, EveryRowToEveryRank
+from paceline.worker.parallel.dispatch import (
+    Alone,
+    Dispatcher,
+    EveryRowToEveryRank,
+    SummedInTransit,
+)
 from paceline.worker.parallel.placement import Placement
 from paceline.worker.parallel.rendezvous import Rendezvous
 from paceline.worker.parallel.transport import TorchTransport
@@ -81,6 +86,8 @@ def _join_ranks(launch: Launch, device: Device, rendezvous: Rendezvous) -> Dispa
         return Alone()
     library, store = device.collectives, rendezvous.store
     transport = TorchTransport.join(library, placement, device.backend.device, store)
+    if device.reduces_in_transit:
+        return SummedInTransit(placement, transport)
     return EveryRowToEveryRank(placement, transport)
 
 

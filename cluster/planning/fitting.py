@@ -26,6 +26,8 @@ from paceline.worker.spec.shards import has_half_weights, locate_tensors
 
 _DEFAULT_SEQUENCES = {DeviceKind.CPU: 64, DeviceKind.CUDA: 256}
 _DEFAULT_STEP_ROWS = {DeviceKind.CPU: 512, DeviceKind.CUDA: 4096}
+# On a GPU, a few rows wake nearly as many experts as hundreds do, and take as long.
+_LEAST_CHUNK_ROWS = {DeviceKind.CPU: 4, DeviceKind.CUDA: 512}
 _DEFAULT_STEP_SECONDS = {DeviceKind.CPU: 300, DeviceKind.CUDA: 60}
 _STATE_BYTES = 4 << 30  # by default, a rank's recurrent state and its snapshots fit in this
 _RANK_RUNTIME_BYTES = 400 << 20
@@ -113,6 +115,7 @@ def _fit_limits(settings: Settings, spec: ModelSpec, device: DeviceKind, ranks: 
         max_num_seqs=settings.max_num_seqs or min(_DEFAULT_SEQUENCES[device], step_rows),
         max_num_batched_tokens=step_rows,
         max_drafts=0 if settings.speculate is Speculation.OFF else settings.max_drafts,
+        least_chunk_rows=_LEAST_CHUNK_ROWS[device],
         max_waiting=settings.max_waiting,
         max_unread_bytes=settings.max_unread_bytes,
         step_seconds=settings.step_timeout or _DEFAULT_STEP_SECONDS[device],

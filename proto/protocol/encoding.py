@@ -53,8 +53,6 @@ def _check_verify(verify: Verify) -> None:
     _require(len({span.slot for span in verify.spans}) == len(homes), "a slot has two spans")
     if verify.bucket:
         _require(most_rows_at_home(verify) <= verify.bucket, "a rank's rows overflow the bucket")
-        whole = all(span.output_rows == span.width for span in verify.spans)
-        _require(whole, "a span in a bucket has rows without logits")
     for span in verify.spans:
         if verify.fed:
             _require(span.width == 1 and not span.tokens, "a fed span is not one pending token")

@@ -10,12 +10,12 @@ from math import ceil
 _STRETCH = 2.5  # leaves room under five times the usual gap for a noisy machine
 _UNNOTICED_SECONDS = 0.02
 _MOST_GROWTH = 2
-_LEAST_ROWS = 4  # so that a prompt always advances
 _STEPS_UNTIL_STALE = 64
 
 
 class Pacer:
-    def __init__(self) -> None:
+    def __init__(self, least_rows: int) -> None:
+        self._least_rows = least_rows
         self._usual: deque[float] = deque(maxlen=8)  # seconds of recent steps without prefill
         self._decoders, self._age = 0, 0  # in the last of those, and the steps since
         self._rows, self._seconds = 0, 1.0  # of the last chunk that said something
@@ -45,7 +45,7 @@ class Pacer:
         # Waking more experts makes a chunk's first rows the dearest, so shrinking takes more.
         # Growth is slower, as one quick step may be luck.
         spare = self._aim / self._seconds
-        return max(ceil(self._rows * min(spare**0.5, spare**2, _MOST_GROWTH)), _LEAST_ROWS)
+        return max(ceil(self._rows * min(spare**0.5, spare**2, _MOST_GROWTH)), self._least_rows)
 
     @property
     def _aim(self) -> float:

@@ -15,6 +15,7 @@ from itertools import count
 from operator import attrgetter
 
 from paceline.proto.control_pb2 import Limits
+from paceline.proto.protocol.step_rows import MOST_SCORED_ROWS, most_picked_rows
 from paceline.proto.protocol.tokens import admission_ids
 from paceline.proto.wire_pb2 import Admission, Outcome, Plan, Result, Work
 from paceline.router.cache.allocation import Allocation
@@ -72,7 +73,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.totals = Totals()
         self._limits, self._policy = limits, policy
-        self._pacer = Pacer() if pace_prefill else None
+        self._pacer = Pacer(limits.least_chunk_rows) if pace_prefill else None
         self._depth = 2 if run_ahead else 1
         self._in_flight: deque[list[_PlannedSpan]] = deque()
         self._releases: list[int] = []
@@ -113,6 +114,7 @@ class Scheduler:
             return None
         self._in_flight.append(spans)
         budget = self._limits.max_num_batched_tokens - sum(span.fewest for span in spans)
+        budget = min(budget, most_picked_rows(self._limits) - len(spans))
         for span in spans:
             self._write_work(span, 0 if span.allocation.home in short_homes else budget)
         releases, self._releases = self._releases, []
@@ -205,17 +207,20 @@ class Scheduler:
     def _prefill(
         self, budget: int, short_homes: set[int]
     ) -> tuple[list[_PlannedSpan], list[Admission]]:
-        chunks, admissions, admitting = [], [], True
+        chunks, admissions, admitting, scored_left = [], [], True, MOST_SCORED_ROWS
         for sequence in self._policy.prefill_queue(self._prefilling(), list(self.waiting)):
             if not budget:
                 break
+            room = min(budget, scored_left) if sequence.needs_scores else budget
+            admitting &= bool(room or sequence.allocation)
             if admitting and not sequence.allocation:
                 if admission := self._admit(sequence, short_homes):
                     admissions.append(admission)
                 else:
                     admitting = False  # or smaller sequences could keep it out for ever
-            if sequence.allocation:
-                rows = sequence.allocation.next_chunk(budget)
+            if sequence.allocation and room:
+                rows = sequence.allocation.next_chunk(room)
+                scored_left -= rows * sequence.needs_scores
                 chunks.append(_PlannedSpan(sequence, sequence.allocation, rows))
                 budget -= rows
         return chunks, admissions

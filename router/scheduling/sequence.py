@@ -62,6 +62,10 @@ class Sequence:
         return len(self.request.prompt) + self.request.options.max_tokens - 1
 
     @property
+    def needs_scores(self) -> bool:
+        return self.scored_rows < len(self.request.prompt) - 1
+
+    @property
     def reusable_rows(self) -> int:
         """Rows that the prefix cache may supply: all but those whose logits are needed."""
         return self.scored_rows + self.generated

@@ -1,40 +1,30 @@
-"""Compiles, with no GPU, every kernel that warm-up launches: a JSON line for each model.
+"""Asks Triton, with no GPU, about a rank's kernels. It prints a JSON line for each model.
 
-python -m tests.gpu.compiling CAPABILITY SHAPE:TYPE...
+python -m tests.gpu.compiling describe|late CAPABILITY SHAPE:WEIGHTS:DRAFTER:RANKS...
 
-TYPE is float16, bfloat16, int8 or fp8.
+`describe` compiles all that warm-up launches. `late` lists what serving would still compile.
 """
 
 import json
+import random
 import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
-import torch
+import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 
-from paceline.kernels.interface.formats import INT8
-from paceline.proto.control_pb2 import Limits
-from paceline.worker.runtime.devices import Device
-from paceline.worker.spec.families.registry import read_config
-from paceline.worker.spec.quantization import BlockFp8, WeightPlan
-from paceline.worker.step import warm_up
-from tests.gpu.recording import intercepted, model_without_values
-from tests.support.substitution import substitute
-
-EIGHT_BITS = {
-    "int8": WeightPlan(rounding=INT8),
-    "fp8": WeightPlan(BlockFp8(quant_method="fp8", weight_block_size=(128, 128))),
-}
-LIMITS = Limits(max_num_seqs=256, max_drafts=15, max_num_batched_tokens=4096, max_model_len=4096)
+from paceline.proto.inference_pb2 import GenerateRequest
+from paceline.proto.wire_pb2 import DraftSpan
+from paceline.worker.sampling.rows import SampledRows, ScoredRows
+from tests.gpu.dry_rank import DryRank
+from tests.gpu.recording import intercepted
 
 
-def describe(kernel):
+def _code_of(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         binary.write(kernel.asm["cubin"])
         binary.flush()
@@ -49,30 +39,76 @@ def describe(kernel):
         "spilled": max(int(re.search(r"STACK:(\d+)", usage)[1]) - (declared + 7) // 8 * 8, 0),
         "shared": kernel.metadata.shared,
         "tensor_core": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async)", ptx))),
-        "waits": sorted(set(re.findall(r"wgmma\.wait_group\S* (\d+)", ptx))),
+        "waits": sorted(set(map(int, re.findall(r"wgmma\.wait_group\S* (\d+)", ptx)))),
         "pipelined": "cp.async" in ptx,
+        "special_functions": len(re.findall(r"\b(ex2|lg2|sqrt|rsqrt|div)\.\S*f32", ptx)),
     }
 
 
-def compile_model(target, shape, dtype):
-    config = read_config(Path(shape))
-    config = replace(config, layers=config.layers[:4])
-    if dtype in EIGHT_BITS:
-        config, dtype = replace(config, weights=EIGHT_BITS[dtype]), "bfloat16"
-    model = model_without_values(config, getattr(torch, dtype), capability=target.arch)
+def describe(rank):
     kernels = {}
 
     def compile_only(function, grid, arguments, options):
-        kernel = function.warmup(*arguments, grid=grid, **options)
-        kernels[kernel.hash] = kernel
+        if not isinstance(function, str):
+            kernel = function.warmup(*arguments, grid=grid, **options)
+            kernels[kernel.hash] = kernel, bool(options.get("GROUP"))
 
     with intercepted(compile_only):
-        device = Device(model.backend, "", lambda step: step(), lambda run, _: run() or 1 << 30)
-        warm_up.make_executor(model, device, LIMITS)
-    return kernels.values()
+        rank.warm_up()
+    return [{**_code_of(kernel), "widens": widens} for kernel, widens in kernels.values()]
 
 
-def main(capability, *models):
+def _serve_at_random(rank, rng):
+    def up_to(most):
+        return round(most ** rng.random())
+
+    limits, backend, spans = rank.limits, rank.backend, up_to(rank.limits.max_num_seqs - 1)
+    widths = [up_to(min(16, 511 // spans)) for _ in range(spans)]
+    rows = [(rng.randrange(limits.ranks), width, width) for width in widths]
+    if rng.random() < 0.5:
+        chunk = up_to(limits.max_num_batched_tokens - sum(widths))
+        rows.append((rng.randrange(limits.ranks), chunk, rng.choice([0, 1, min(chunk, 256)])))
+    logits = rank.step(*sorted(rows))
+
+    sampled, scored, edited = SampledRows(), ScoredRows(), up_to(99)
+    edits = np.arange(edited, dtype=np.int32), np.ones((edited, 3), np.float32)
+    mask = np.zeros(-(-logits.shape[1] // 32), np.uint32)
+    for row in range(up_to(spans)):
+        sampled.add(row, GenerateRequest(), 0, rng.choice([None, edits]), rng.choice([None, mask]))
+    scored.add(range(up_to(spans)), rng.choice([0, 1, 16, 20]), rng.choice([(), [1]]))
+    scored.score(backend, logits, sampled.pick(backend, logits, backend.argmax(logits)))
+
+    if rank.drafter:
+        most = limits.max_num_batched_tokens // spans if rank.drafter.catches_up else 1
+        behind = [up_to(most) for _ in range(spans)]
+        orders = [
+            DraftSpan(slot=slot, position=1, tokens=[0] * tokens, count=up_to(3))
+            for slot, tokens in enumerate(behind)
+        ]
+        rank.drafter.draft(orders, rank.tables(behind))
+
+
+def late(rank):
+    keys = {}
+
+    def note(*, key, fn, repr, **_):
+        keys[fn.name, str(key)] = repr
+        return True  # skips compiling
+
+    def look_up(function, grid, arguments, options):
+        if not isinstance(function, str):
+            function.warmup(*arguments, grid=grid, **options)
+
+    triton.knobs.runtime.jit_cache_hook = note
+    with intercepted(look_up):
+        rank.warm_up()
+        warm, rng = len(keys), random.Random(0)
+        for _ in range(40):
+            _serve_at_random(rank, rng)
+    return {"warm": warm, "late": list(keys.values())[warm:]}
+
+
+def main(question, capability, *models):
     target = GPUTarget("cuda", int(capability), 32)
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -80,10 +116,10 @@ def main(capability, *models):
         get_current_target=lambda: target,
     )
     triton.runtime.driver.set_active(driver)
-    substitute(warm_up, "_least_of_all_ranks", lambda model, value: value)
     for model in models:
-        kernels = compile_model(target, *model.rsplit(":", 1))
-        print(json.dumps(list(map(describe, kernels))))
+        shape, weights, drafter, ranks = model.split(":")
+        rank = DryRank(shape, weights, drafter, int(ranks), card=int(capability))
+        print(json.dumps({"describe": describe, "late": late}[question](rank)), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,39 +1,14 @@
-"""Runs the GPU path on tensors that have shapes and no values, and records what it asks for."""
+"""Stands in for the kernels and collectives of the GPU path, and records what it asks for."""
 
-from contextlib import contextmanager
+import weakref
+from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
-from paceline.proto.control_pb2 import Limits
-from paceline.worker.model.caches import Caches
-from paceline.worker.model.decoder import Decoder
-from paceline.worker.model.load_context import LoadContext
-from paceline.worker.parallel.dispatch import Alone, EveryRowToEveryRank
-from paceline.worker.parallel.placement import Placement
-from paceline.worker.parallel.transport import TorchTransport
-from paceline.worker.weights.checkpoint import Checkpoint
-from paceline.worker.weights.dummy import DummyTensors, dummy_reader
-
-
-class Shapes(DummyTensors):
-    def read(self, name, shape, types=None):
-        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
-
-
-def model_without_values(spec, dtype, placement=None, capability=90):
-    from paceline.kernels.gpu.backend import GpuBackend
-    from paceline.kernels.gpu.card import Card
-
-    backend, weights = GpuBackend(torch.device("meta"), dtype, Card.of(capability)), spec.weights
-    reader = dummy_reader(weights.stored)
-    checkpoint = Checkpoint(Shapes(backend.device), reader, weights.rounding, backend)
-    alone = placement in (None, Placement())
-    dispatcher = Alone() if alone else EveryRowToEveryRank(placement, TorchTransport())
-    caches = Caches(backend, Limits(max_num_seqs=4, max_drafts=15))
-    return Decoder(LoadContext(spec, checkpoint, backend, dispatcher, caches))
+COLLECTIVES = "all_to_all_single", "all_gather_into_tensor", "reduce_scatter_tensor", "broadcast"
 
 
 @contextmanager
@@ -43,10 +18,10 @@ def intercepted(on_launch):
     def launcher(kernel, grid):
         return lambda *arguments, **options: on_launch(kernel, grid, arguments, options)
 
-    with (
-        patch.object(KernelInterface, "__getitem__", launcher),
-        patch("torch.distributed.all_to_all_single", launcher("all to all", ())),
-    ):
+    with ExitStack() as patches:
+        patches.enter_context(patch.object(KernelInterface, "__getitem__", launcher))
+        for name in COLLECTIVES:
+            patches.enter_context(patch(f"torch.distributed.{name}", launcher(name, ())))
         yield
 
 
@@ -61,10 +36,36 @@ class Trace(TorchDispatchMode):
 
     def __init__(self, function):
         super().__init__()
-        self.calls = []
-        with self, intercepted(lambda *call: self.calls.append(outline(call))):
-            function()
+        self.calls, self.launches = [], []
+        with self, intercepted(self._launch):
+            self.result = function()
+
+    def _launch(self, kernel, grid, arguments, options):
+        self.calls.append(outline([kernel, grid, arguments, options]))
+        self.launches.append((kernel if isinstance(kernel, str) else kernel.fn.__name__, grid))
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         self.calls.append(outline([operation, arguments]))
+        if not operation.is_view and "empty" not in operation.__name__:
+            self.launches.append((operation.__name__, ()))
         return operation(*arguments, **options or {})
+
+
+class Memory(TorchDispatchMode):
+    """The most bytes that a function holds on the device at once."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.peak, self._held = 0, weakref.WeakKeyDictionary()
+        with self:
+            function()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **options or {})
+        if isinstance(result, torch.Tensor) and result.is_meta:
+            storage = result.untyped_storage()
+            given = (each for each in arguments if isinstance(each, torch.Tensor))
+            if not any(each.untyped_storage() is storage for each in given):
+                self._held[storage] = storage.nbytes()
+                self.peak = max(self.peak, sum(self._held.values()))
+        return result

@@ -1,72 +1,142 @@
-"""What a CUDA graph needs of a step, shown on tensors that have no values to read."""
+"""What a CUDA graph needs of a pass, shown on tensors that have no values to read."""
 
 from array import array
+from collections import Counter
 
 import pytest
-import torch
 
 from paceline.proto.control_pb2 import Limits
-from paceline.proto.wire_pb2 import Span, Verify
+from paceline.proto.wire_pb2 import DraftSpan, Span
 from paceline.worker.model.batch import HostBatch
-from paceline.worker.parallel.placement import Placement
-from paceline.worker.runtime.graphs import StepGraphs, buckets_for
-from paceline.worker.spec.families.registry import read_config
+from paceline.worker.runtime.graphs import buckets_for
 from tests.checkpoints import FAMILIES, write_checkpoint
 
 pytestmark = [pytest.mark.gpu_path, pytest.mark.usefixtures("backend_class")]
-LIMITS = Limits(max_num_seqs=4, max_drafts=3, max_num_batched_tokens=64, max_model_len=400)
+SMALL = {"max_num_seqs": 4, "max_drafts": 3, "max_num_batched_tokens": 8, "max_model_len": 400}
 TABLES = {slot: array("i", range(1 + 6 * slot)) for slot in range(4)}
+DRAFTERS = [("qwen3.5-35b-a3b", "mtp"), ("qwen3-30b-a3b", "dflash"), ("qwen3-30b-a3b", "draft")]
 
 
-def verify_of(*homes_and_widths):
-    spans = [
-        Span(slot=slot, home=home, position=5 * slot, width=n, tokens=[slot] * n, output_rows=n)
+def spans_of(*homes_and_widths):
+    return [
+        Span(slot=slot, home=home, position=5 * slot, tokens=[slot] * n, output_rows=n // 2)
         for slot, (home, n) in enumerate(homes_and_widths)
     ]
-    return Verify(spans=spans, bucket=8)
+
+
+def captures_of(rank):
+    """Warms it up. Returns what each graph holds, the target's largest first."""
+    from tests.gpu.recording import Trace, intercepted
+
+    traces = []
+
+    def capture(forward):
+        traces.append(trace := Trace(forward))
+        assert "'cpu'" not in repr(trace.calls), "the pass copies from the host"
+        return lambda: trace.result
+
+    with intercepted(lambda *_: None):
+        rank.warm_up(capture=capture, spare_bytes=None)
+    return traces
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("placement", [Placement(), Placement(0, 3), Placement(2, 3)], ids=str)
-def test_a_step_depends_on_its_bucket_alone(family, placement, tmp_path):
-    from tests.gpu.recording import Trace, model_without_values, outline
+@pytest.mark.parametrize(("own", "ranks"), [(0, 1), (0, 3), (2, 3)])
+def test_a_step_depends_on_its_bucket_alone(family, own, ranks, tmp_path):
+    from tests.gpu.dry_rank import DryRank
+    from tests.gpu.recording import Trace, outline
 
-    model = model_without_values(
-        read_config(write_checkpoint(family, tmp_path)), torch.bfloat16, placement
-    )
-    model.caches.allocate(30)
-    traces = []
-    graphs = StepGraphs(model, LIMITS, lambda step: traces.append(Trace(step).calls))
-    captured = traces[graphs.buckets[::-1].index(8)]
-    assert sum(call[0] == "all to all" for call in captured) >= 2 * (placement.ranks > 1)
-    assert "'cpu'" not in repr(captured), "the step copies from the host"
-
-    last = placement.ranks - 1
-    for verify in (verify_of((0, 8)), verify_of((0, 1), (0, 1), (last, 2), (last, 4))):
-        batch = HostBatch(verify.spans, verify.bucket, TABLES, placement)
+    rank = DryRank(write_checkpoint(family, tmp_path), ranks=ranks, rank=own, **SMALL)
+    captured, model, graphs = captures_of(rank)[0].calls, rank.model, rank.graphs
+    idle = graphs.sizes.idle_batch(8).arrays
+    for spans in spans_of((0, 8)), spans_of((0, 1), (0, 1), (ranks - 1, 2), (ranks - 1, 4)):
+        batch = HostBatch(spans, graphs.sizes.bucket(8), TABLES, model.placement)
         *fixed, blocks = model.backend.upload(batch.arrays, graphs.inputs)
-        *idle, all_blocks = model.backend.upload(graphs._idle_batch(8).arrays, graphs.inputs)
-        assert outline(fixed) == outline(idle)
+        *padding, all_blocks = model.backend.upload(idle, graphs.inputs)
+        assert outline(fixed) == outline(padding)
         assert blocks.storage_offset() == all_blocks.storage_offset()
         assert len(blocks) <= len(all_blocks)
-        batch.arrays = batch.arrays._replace(blocks=graphs._all_tables)
+        batch.arrays = batch.arrays._replace(blocks=idle.blocks)
         on_device = batch.upload(model.backend, graphs.inputs)
-        calls = Trace(lambda: model(on_device)).calls  # noqa: B023
-        assert calls == captured[: len(calls)]
+        with rank.in_group():
+            assert Trace(lambda: model.forward(on_device)).calls == captured  # noqa: B023
 
 
 def test_reading_a_value_on_the_host_would_be_noticed(granite, monkeypatch):
-    from tests.gpu.recording import Trace, model_without_values
+    from tests.gpu.dry_rank import DryRank
 
-    model = model_without_values(read_config(granite), torch.bfloat16)
-    model.caches.allocate(30)
-    monkeypatch.setattr(model.backend, "rotation", lambda positions, _: int(positions.max()))
+    rank = DryRank(granite, **SMALL)
+    monkeypatch.setattr(rank.backend, "rotation", lambda positions, _: int(positions.max()))
     with pytest.raises(RuntimeError, match="meta"):
-        StepGraphs(model, LIMITS, Trace)
+        captures_of(rank)
+
+
+@pytest.mark.parametrize(("shape", "drafter"), DRAFTERS)
+def test_a_drafters_layers_are_all_in_its_graphs(shape, drafter):
+    from tests.gpu.dry_rank import DryRank
+    from tests.gpu.recording import Trace
+
+    rank = DryRank(shape, drafter=drafter, **SMALL)
+    captures_of(rank)
+    spans = [DraftSpan(slot=slot, position=1, tokens=[0], count=3) for slot in range(3)]
+    eager = Counter(name for name, _ in Trace(lambda: rank.drafter.draft(spans, TABLES)).launches)
+    passes = 1 if drafter == "dflash" else 3
+    assert eager["_linear"] == eager["_decide"] == passes
+    assert "_attend" not in eager
+
+
+def test_a_short_prefill_launches_only_its_head():
+    from tests.gpu.dry_rank import DryRank
+    from tests.gpu.recording import Trace
+
+    rank = DryRank("qwen3-30b-a3b", layers=1)
+    captures_of(rank)
+
+    def kernels(chunk):
+        launches = Trace(lambda: rank.step((0, 1, 1), (0, chunk, 1))).launches
+        return [name for name, grid in launches if grid]
+
+    assert kernels(767) == ["_linear"]
+    assert "_attend" in kernels(768)
+
+
+def test_all_ranks_match_their_collectives_and_replay_every_graph_in_warm_up():
+    from tests.gpu.dry_rank import DryRank
+    from tests.gpu.recording import intercepted
+
+    def warm_up(own):
+        events, captured = [], []
+
+        def note(kernel, grid, arguments, options):
+            if isinstance(kernel, str):
+                events.append((kernel, *arguments))
+
+        def capture(forward):
+            captured.append(index := len(captured))
+            return lambda: events.append(("replay", index)) or forward()
+
+        rank = DryRank("qwen3.5-35b-a3b", drafter="mtp", ranks=3, rank=own, **SMALL)
+        with intercepted(note):
+            rank.warm_up(capture=capture, synchronize=lambda: events.append(("wait",)))
+        assert [event[1] for event in events if event[0] == "replay"] == captured
+        assert len(captured) > len(rank.graphs.sizes.buckets)
+        assert events[-1] == ("wait",)
+        return events
+
+    kinds = set()
+    for calls in zip(*map(warm_up, range(3)), strict=True):
+        (kind,) = {call[0] for call in calls}
+        kinds.add(kind)
+        if kind == "all_to_all_single":
+            received, sent = ([call[index] for call in calls] for index in (3, 4))
+            assert received == [list(column) for column in zip(*sent, strict=True)]
+            assert len({(call[2].dtype, call[2].shape[1]) for call in calls}) == 1
+        elif kind not in ("replay", "wait"):
+            assert len({(call[2].dtype, call[2].shape) for call in calls}) == 1
+    assert kinds > {"all_to_all_single", "all_gather_into_tensor", "reduce_scatter_tensor"}
 
 
 def test_buckets_cover_every_step_without_prefill():
-    assert buckets_for(LIMITS) == [1, 2, 4, 8, 12, 16]
-    assert buckets_for(Limits(max_num_seqs=1, max_num_batched_tokens=9)) == [1]
-    many = Limits(max_num_seqs=600, max_drafts=15, max_num_batched_tokens=4096)
-    assert buckets_for(many)[-3:] == [384, 512, 600]
+    assert buckets_for(Limits(max_num_seqs=4, max_num_batched_tokens=15)) == [1, 2, 4, 8, 12, 15]
+    many = Limits(max_num_seqs=900, max_drafts=15, max_num_batched_tokens=4096)
+    assert buckets_for(many)[-3:] == [512, 768, 900]

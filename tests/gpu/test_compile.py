@@ -1,4 +1,7 @@
-"""Every kernel compiles for real GPUs at published shapes, to code that should be fast."""
+"""Every kernel compiles for real GPUs at published shapes, to code that should be right and fast.
+
+Cards run the Triton that their torch brings, so older releases are installed into build/triton.
+"""
 
 import json
 import os
@@ -9,42 +12,83 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.gpu_path, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.gpu_path, pytest.mark.timeout(3600)]
 ROOT = Path(__file__).parents[2]
-SHAPES = sorted((ROOT / "benchmarks/shapes").glob("*-a[0-9]*"))  # the MoEs
-CAPABILITIES = 80, 90
+GRANITE, QWEN, HYBRID = "granite-3.1-1b-a400m", "qwen3-30b-a3b", "qwen3.5-35b-a3b"
+# Each is a shape, its weights, a drafter and a number of ranks.
 MODELS = [
-    *(f"{shape.name}:bfloat16" for shape in SHAPES),
-    *(f"{SHAPES[0].name}:{kind}" for kind in ("float16", "int8", "fp8")),
+    f"{QWEN}:bfloat16:dflash:8",
+    f"{QWEN}:int8::1",
+    f"{QWEN}:fp8:draft:1",
+    f"{HYBRID}:bfloat16:mtp:1",
+    f"{GRANITE}:float16::1",
+    f"{GRANITE}:int8::1",
+    f"{GRANITE}:fp8::1",
 ]
+# Triton 3.6 comes with torch 2.11, and 3.7.1 with 2.13.
+TARGETS = [(release, card) for release in ("3.6.0", "3.7.1", "3.9.0") for card in (80, 90)]
+# Between them, these have every kernel, format, drafter, release and card.
+USUAL = {
+    ("3.6.0", 90): [MODELS[0], MODELS[1]],
+    ("3.7.1", 90): [MODELS[3], MODELS[6]],
+    ("3.9.0", 90): [MODELS[5]],
+    ("3.9.0", 80): [MODELS[4]],
+}
+CHOSEN = dict.fromkeys(TARGETS, MODELS) if os.environ.get("EVERY_TARGET") else USUAL
 MULTIPLIERS = {"_linear", "_grouped", "_attend"}
-PICKS = {"argmax", "copy_masked", "edit", "sample", "logprobs"}
+PICKS = {"_peaks", "_argmax", "copy_masked", "edit", "_survey", "_decide", "logprobs"}
+
+
+def ask_triton(question, card, models, release=None):
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    if release:
+        environment["PYTHONPATH"] = str(ROOT / "build/triton" / release)
+    command = [sys.executable, "-m", "tests.gpu.compiling", question, str(card), *models]
+    lines = subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()
+    return dict(zip(models, map(json.loads, lines), strict=True))
 
 
 @pytest.fixture(scope="module")
 def compiled():
-    """One process for each kind of card, in which the models share the kernels that they can."""
+    """One process for each target, in which the models share the kernels that they can."""
+    for release in {release for release, _ in CHOSEN}:
+        install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps"]
+        folder = ROOT / "build/triton" / release
+        subprocess.check_call([*install, "--target", folder, f"triton=={release}"])
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        yield {
+            (release, card): pool.submit(ask_triton, "describe", card, models, release)
+            for (release, card), models in CHOSEN.items()
+        }
 
-    def compile_for(capability):
-        models = (SHAPES[0].with_name(model) for model in MODELS)
-        command = [sys.executable, "-m", "tests.gpu.compiling", str(capability), *models]
-        environment = {**os.environ, "TRITON_INTERPRET": "0"}
-        lines = subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()
-        return dict(zip(MODELS, map(json.loads, lines), strict=True))
 
-    with ThreadPoolExecutor() as pool:
-        yield {capability: pool.submit(compile_for, capability) for capability in CAPABILITIES}
-
-
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("capability", CAPABILITIES)
-def test_tensor_cores_and_no_spills(compiled, capability, model):
-    kernels = compiled[capability].result()[model]
+@pytest.mark.parametrize(
+    ("release", "card", "model"), [(*target, m) for target in CHOSEN for m in CHOSEN[target]]
+)
+def test_tensor_cores_and_no_spills(compiled, release, card, model):
+    kernels = compiled[release, card].result()[model]
     assert {kernel["name"] for kernel in kernels} > MULTIPLIERS | PICKS
+    assert any(kernel["widens"] for kernel in kernels) == ("8:" in model)
     for kernel in kernels:
         assert kernel["spilled"] == 0, kernel
         assert kernel["shared"] <= 163 << 10, kernel
+        if kernel["name"] == "_scan":  # all else is done before it, for every row at once
+            assert kernel["special_functions"] == 0, kernel
         if kernel["name"] in MULTIPLIERS:
             # One kind of instruction for every tile, or a batch could change a row's bits.
-            assert kernel["tensor_core"] == ["wgmma.mma_async" if capability == 90 else "mma.sync"]
-            assert kernel["pipelined"], kernel
+            assert kernel["tensor_core"] == ["wgmma.mma_async" if card == 90 else "mma.sync"]
+            if kernel["widens"] and card == 90 and release != "3.9.0":
+                # Their ptxas may overwrite the registers of a multiply that is still running.
+                assert kernel["waits"] == [0], kernel
+            else:
+                assert kernel["pipelined"], kernel
+
+
+def test_serving_compiles_nothing_that_warm_up_did_not():
+    models = [
+        *(f"{QWEN}:bfloat16:{drafter}" for drafter in ("dflash:8", "draft:1")),
+        *(f"{HYBRID}:bfloat16:mtp:{ranks}" for ranks in (1, 8)),
+    ]
+    for model, variants in ask_triton("late", 90, models).items():
+        assert variants["warm"] > 30, model
+        assert variants["late"] == [], model

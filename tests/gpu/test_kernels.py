@@ -79,17 +79,23 @@ def test_experts_in_eight_bits(backend, kind):
     check_rows(backend, compute, x, routing.experts, routing.weights, parts=(1, 2))
 
 
-def test_add_linear(backend):
-    matrix = weights(70, 128, dtype=backend.dtype)
+@pytest.mark.parametrize(("outputs", "inputs"), [(70, 128), (70, 512), *[(2048, 4096)] * ON_GPU])
+def test_add_linear_and_its_norm_in_parts_or_not(backend, outputs, inputs, monkeypatch):
+    if outputs == 70:  # so that 300 rows fill the grid
+        monkeypatch.setattr("paceline.kernels.gpu.matmul._FULL_GRID", 4)
+    matrix, rows = weights(outputs, inputs, dtype=backend.dtype), 300 if outputs == 70 else 900
+    norm = Norm(torch.rand(outputs), 1e-5)
 
     def compute(each):
         def added(residual, x):
-            each.add_linear(residual := residual.clone(), x, pack(each, matrix), 0.22)
-            return residual
+            normed = each.add_linear(
+                residual := residual.clone(), x, pack(each, matrix), 0.22, norm
+            )
+            return torch.cat([residual, normed.float()], 1)
 
         return added
 
-    check_rows(backend, compute, torch.randn(70, 70), rounded(backend, 70, 128))
+    check_rows(backend, compute, torch.randn(rows, outputs), rounded(backend, rows, inputs))
 
 
 @pytest.mark.parametrize("size", [1, 96, 2048, 2561])
@@ -168,6 +174,19 @@ def test_experts_give_the_same_bits_however_they_are_split(backend, size, inner,
     assert torch.equal(split(*few), mix(backend, gate_up, down, [slice(0, 8)])(*few))
 
 
+@pytest.mark.parametrize("rows", [1, 3, 20])
+def test_a_lone_ranks_joined_launch_has_the_bits_of_several_ranks(backend, rows):
+    x, norm = rounded(backend, rows, 50), Norm(torch.rand(50), 1e-5)
+    stacks = pack(backend, weights(8, 42, 50), gated=True), pack(backend, weights(8, 50, 21))
+    routing = REFERENCE.route(x, pack(REFERENCE, weights(8, 50)), 3)
+    joined, apart = x.clone(), x.clone()
+    normed = backend.add_experts(joined, x, routing, *stacks, 0.5, norm)
+    backend.add_expert_sums(apart, backend.experts(x, routing, 0, *stacks), 0.5)
+    assert not torch.equal(joined, x)
+    assert torch.equal(joined, apart)
+    assert torch.equal(normed, backend.rms_norm(apart, norm))
+
+
 @pytest.mark.parametrize("weight", [-3e-7, 0.3, 2.0**26 - 4, 2.0**26, torch.nan])
 def test_a_term_is_truncated_to_fixed_point_or_flagged(backend, weight):
     # silu(32) * (1 / 32) is 1, so the term is the routing weight itself.
@@ -194,6 +213,15 @@ def test_argmax_and_sample(backend, size):
     assert torch.equal(backend.argmax(logits), REFERENCE.argmax(logits))
     assert torch.equal(backend.sample(logits, how), REFERENCE.sample(logits, how))
     assert len(backend.argmax(logits[:0])) == len(backend.sample(logits[:0], how)) == 0
+
+
+@picks_only_once
+def test_filters_inside_and_beyond_the_shortlists(backend):
+    filters = [(0.9, 0), (0.9, 20), (1, 20), (0.5, 3000), (1, 3000)]
+    settings = [(temperature, p, 0, k) for temperature in (0.3, 50) for p, k in filters]
+    logits = torch.randn(len(settings), 9000) * 3
+    how = sampling(settings, [noise_key(3, row) for row in range(len(settings))])
+    assert torch.equal(backend.sample(logits, how), REFERENCE.sample(logits, how))
 
 
 @picks_only_once
@@ -229,6 +257,7 @@ def test_heads_and_gates(backend):
 
 @picks_only_once
 @pytest.mark.parametrize("mask", drivers.MASKS, ids=str)
-def test_other_masks_and_a_partial_rotation(backend, mask):
-    inputs = [torch.randn(35, 3 * 32)], [[1], [25], [9]], 1, 32, mask, 8
+def test_other_masks_with_a_norm_and_a_partial_rotation(backend, mask):
+    norm = Norm(torch.rand(2, 32), 1e-5)
+    inputs = [torch.randn(35, 3 * 32)], [[1], [25], [9]], 1, 32, mask, 8, norm
     assert_near(backend, attend(backend, *inputs)[1:], attend(REFERENCE, *inputs)[1:])

@@ -56,7 +56,7 @@ def every_code(kind):
     return Weights(kind, table, 2.0 ** torch.randint(-3, 3, (35, 2)))
 
 
-def attend(backend, sequences, steps, kv_heads, head_size, mask=CAUSAL, rotated=None):
+def attend(backend, sequences, steps, kv_heads, head_size, mask=CAUSAL, rotated=None, norm=None):
     """Feeds each sequence's qkv in the chunks that `steps` gives, into a pool full of NaN.
 
     A sequence with no rows in a step is an empty span, and every step has a padding row.
@@ -78,7 +78,7 @@ def attend(backend, sequences, steps, kv_heads, head_size, mask=CAUSAL, rotated=
         rows = [each[span.start : span.stop] for each, span in zip(sequences, spans, strict=True)]
         qkv = torch.cat([*rows, sequences[0][:1] * torch.nan])
         out = backend.attention(
-            qkv, backend.rotation(positions, frequencies), cache, metadata, 0.2, mask
+            qkv, backend.rotation(positions, frequencies), cache, metadata, 0.2, mask, norm
         )
         for output, rows in zip(outputs, out[:-1].split(widths), strict=True):
             output.append(rows)

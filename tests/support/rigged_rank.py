@@ -92,10 +92,23 @@ def seems_busy(download):
     return time.monotonic() > asked + 0.002
 
 
+def capture_in_place(forward, results=[]):  # noqa: B006
+    """As with graphs that share their memory, a replay spoils every earlier one's result."""
+
+    def replay():
+        while results:
+            results.pop().fill_(float("nan"))
+        results.append(forward())
+        return results[0]
+
+    return replay
+
+
 def open_with_buckets(launch, blocks=10_000, open_cpu=rank.open_cpu):
     """Pads steps and reuses their buffers as a GPU does, and sizes its pool from "free memory"."""
     spare = (1 + launch.rank.rank) * blocks * 4096
-    return replace(open_cpu(launch), capture=lambda step: step, spare_bytes=lambda *_: spare)
+    like_a_gpu = {"capture": capture_in_place, "reduces_in_transit": True}
+    return replace(open_cpu(launch), spare_bytes=lambda _: spare, **like_a_gpu)
 
 
 def open_interpreter(launch):

@@ -27,12 +27,19 @@ def kv_row(table: Sequence[int], position: int) -> int:
     return table[position // BLOCK_ROWS] * BLOCK_ROWS + position % BLOCK_ROWS
 
 
+class Bucket(NamedTuple):
+    """What each rank's part of a batch is padded to."""
+
+    rows: int
+    spans: int
+
+
 class BatchArrays(NamedTuple, Generic[T]):
     """All that a step uploads. From `span_starts` on they are as in AttentionMetadata."""
 
     tokens: T
-    output_rows: T  # empty with a bucket
-    padding: T  # empty without one
+    output_rows: T
+    padding: T  # empty without a bucket
     kv_rows: T
     span_starts: T
     positions: T
@@ -57,8 +64,8 @@ class Batch:
     kv_rows: Tensor  # -1 for padding
     metadata: AttentionMetadata
     rows: SharedRows
-    outputs: SharedRows  # the rows that need logits; with a bucket, `rows` itself
-    output_rows: Tensor  # which of this rank's those are, unless they are `rows`
+    outputs: SharedRows  # the rows that need logits; a graph gives all, so there `rows` itself
+    output_rows: Tensor  # which of this rank's need logits
 
 
 class HostBatch:
@@ -67,15 +74,15 @@ class HostBatch:
     def __init__(
         self,
         spans: Sequence[Span],
-        bucket: int,
+        bucket: Bucket | None,
         tables: BlockTables,
         placement: Placement,
         recurrence: Callable[[Span], tuple[int, int]] = lambda _: (0, 0),
         ids_per_token: int = 1,
     ) -> None:
         """`recurrence` gives a span's rows to replay and to keep, as in AttentionMetadata."""
-        self.bucket = bucket
-        self.row_counts, self._output_counts = [0] * placement.ranks, [0] * placement.ranks
+        self._bucket = bucket
+        self.row_counts, self.output_counts = [0] * placement.ranks, [0] * placement.ranks
         own = BatchArrays[list[int]](*([] for _ in BatchArrays._fields))
         own.span_starts.append(0)
         blocks = array("i")  # tables are long, and an array joins them without touching each id
@@ -83,7 +90,7 @@ class HostBatch:
             tokens = span.tokens or [0] * ids_per_token  # a fed token is written in on the device
             width = len(tokens) // ids_per_token
             self.row_counts[span.home] += width
-            self._output_counts[span.home] += span.output_rows
+            self.output_counts[span.home] += span.output_rows
             if span.home == placement.rank:
                 table, rows = tables[span.slot], range(span.position, span.position + width)
                 end = own.span_starts[-1] + width
@@ -96,47 +103,32 @@ class HostBatch:
                 own.recurrence.extend((span.slot, *recurrence(span)))
                 blocks += table
         if bucket:
-            self._pad(own, ids_per_token)
+            self._pad(own, bucket, ids_per_token)
         arrays = BatchArrays[Array](*(np.array(each, np.int32) for each in own))
         self.arrays = arrays._replace(blocks=np.asarray(blocks, np.int32))
-
-    def live_rows(self) -> Array:
-        """Where the real rows lie among all the ranks' buckets."""
-        return np.flatnonzero(self.arrays.padding == 0)
 
     def upload(self, backend: Backend, into: Tensor | None = None) -> Batch:
         own = BatchArrays[Tensor](*backend.upload(self.arrays, into))
         metadata = AttentionMetadata(
             own.span_starts, own.positions, own.recurrence, own.table_starts, own.blocks
         )
-        if self.bucket:
-            rows = outputs = SharedRows([self.bucket] * len(self.row_counts), own.padding)
+        if self._bucket:
+            rows = outputs = SharedRows([self._bucket.rows] * len(self.row_counts), own.padding)
         else:
-            rows, outputs = SharedRows(self.row_counts), SharedRows(self._output_counts)
+            rows, outputs = SharedRows(self.row_counts), SharedRows(self.output_counts)
         return Batch(own.tokens, own.kv_rows, metadata, rows, outputs, own.output_rows)
 
-    def _pad(self, own: BatchArrays[list[int]], ids_per_token: int) -> None:
-        bucket = self.bucket
+    def _pad(self, own: BatchArrays[list[int]], bucket: Bucket, ids_per_token: int) -> None:
+        rows, spans = bucket
         for values, size, filler in (
-            (own.tokens, bucket * ids_per_token, 0),
-            (own.kv_rows, bucket, -1),
-            (own.span_starts, bucket + 1, own.span_starts[-1]),
-            (own.positions, bucket, 0),
-            (own.recurrence, 3 * bucket, 0),
-            (own.table_starts, bucket, 0),
+            (own.tokens, rows * ids_per_token, 0),
+            (own.output_rows, rows, 0),
+            (own.kv_rows, rows, -1),
+            (own.span_starts, spans + 1, own.span_starts[-1]),
+            (own.positions, rows, 0),
+            (own.recurrence, 3 * spans, 0),
+            (own.table_starts, spans, 0),
         ):
             values += [filler] * (size - len(values))
-        own.output_rows.clear()
         for count in self.row_counts:
-            own.padding.extend([0] * count + [1] * (bucket - count))
-
-
-def local_batch(
-    backend: Backend, spans: Sequence[Span], tables: BlockTables, earlier_drafts: int | None = None
-) -> Batch:
-    """A drafter's pass on this rank alone: over known tokens, or over drafts that follow others."""
-
-    def recurrence(span: Span) -> tuple[int, int]:
-        return (0, len(span.tokens)) if earlier_drafts is None else (earlier_drafts, 0)
-
-    return HostBatch(spans, 0, tables, Placement(), recurrence).upload(backend)
+            own.padding.extend([0] * count + [1] * (rows - count))

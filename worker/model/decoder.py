@@ -51,9 +51,9 @@ class Decoder:
             return self._head
         return self._load_head(self._load, range(self.spec.vocab_size))
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def logits(self, hidden: Tensor, counts: list[int]) -> Tensor:
         """Every rank computes its share of the vocabulary. Only rank 0 gets the whole."""
-        rows = self.dispatcher.dispatch(self.forward(batch), batch.outputs.counts)
+        rows = self.dispatcher.dispatch(hidden, counts)
         part = self.backend.linear(rows, self._head, self.spec.logit_scale)
         return self.dispatcher.gather_columns(part, self.spec.vocab_size)
 

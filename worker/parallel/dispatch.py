@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.worker.parallel.placement import Placement
-from paceline.worker.parallel.transport import Transport
+from paceline.worker.parallel.transport import ReducingTransport, Transport
 
 
 class Dispatcher(Protocol):
@@ -23,7 +23,7 @@ class Dispatcher(Protocol):
         """Every rank's rows, in order of rank."""
 
     def combine(self, results: Tensor, counts: list[int]) -> Tensor:
-        """Takes a result for each dispatched row. Returns those for our rows, rank after rank."""
+        """Takes integer sums for each dispatched row. Returns ours: each rank's, or the total."""
 
     def gather_columns(self, part: Tensor, columns: int) -> Tensor:
         """Joins each rank's share of the columns on rank 0. Other ranks get their part back."""
@@ -80,3 +80,24 @@ class EveryRowToEveryRank:
 
     def broadcast(self, tensor: Tensor) -> None:
         self._transport.broadcast(tensor)
+
+
+class SummedInTransit(EveryRowToEveryRank):
+    """With equal counts, as in a bucket, no rank copies its rows or holds the others' results.
+
+    The results are integers, so the order in which a collective adds them changes no bit.
+    """
+
+    def __init__(self, placement: Placement, transport: ReducingTransport) -> None:
+        super().__init__(placement, transport)
+        self._reducing = transport
+
+    def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:
+        if min(counts) == max(counts) > 0:
+            return self._reducing.gather(rows)
+        return super().dispatch(rows, counts)
+
+    def combine(self, results: Tensor, counts: list[int]) -> Tensor:
+        if min(counts) == max(counts) > 0:
+            return self._reducing.sum_share(results)
+        return super().combine(results, counts)

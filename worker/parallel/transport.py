@@ -20,6 +20,16 @@ class Transport(Protocol):
         """Overwrites it with rank 0's."""
 
 
+class ReducingTransport(Transport, Protocol):
+    """Also has collectives for when every rank has as many rows as the others."""
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """Every rank's rows, in order of rank."""
+
+    def sum_share(self, rows: Tensor) -> Tensor:
+        """This rank's share of the rows, summed over the ranks."""
+
+
 class TorchTransport:
     """Gloo or NCCL, by way of the process's one torch.distributed group."""
 
@@ -44,3 +54,13 @@ class TorchTransport:
 
     def broadcast(self, tensor: Tensor) -> None:
         dist.broadcast(tensor, 0)
+
+    def gather(self, rows: Tensor) -> Tensor:
+        out = rows.new_empty(dist.get_world_size() * len(rows), rows.shape[1])
+        dist.all_gather_into_tensor(out, rows)
+        return out
+
+    def sum_share(self, rows: Tensor) -> Tensor:
+        out = rows.new_empty(len(rows) // dist.get_world_size(), rows.shape[1])
+        dist.reduce_scatter_tensor(out, rows)
+        return out

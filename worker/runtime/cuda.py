@@ -1,17 +1,17 @@
 """A rank's GPU: opening it, measuring its memory and capturing graphs on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 
 import torch
+from torch import Tensor
 
 from paceline.proto.control_pb2 import Launch
 from paceline.proto.system.errors import StartupError
 from paceline.worker.runtime.devices import Device
 from paceline.worker.spec.model import ModelSpec
-
-_GRAPH_OVERHEAD_BYTES = 512 << 20
+from paceline.worker.spec.step_memory import GRAPH_OVERHEAD_BYTES
 
 
 def open_gpu(launch: Launch, spec: ModelSpec) -> Device:
@@ -42,6 +42,8 @@ def open_gpu(launch: Launch, spec: ModelSpec) -> Device:
         None if role.enforce_eager or role.shared else GraphCapture(),
         partial(_spare_bytes, role.memory_utilization),
         kind=card.name,
+        synchronize=torch.cuda.synchronize,
+        reduces_in_transit=not role.shared,
     )
 
 
@@ -52,23 +54,32 @@ def _room(utilization: float) -> int:
     return int(free - (1 - utilization) * total)
 
 
-def _spare_bytes(utilization: float, run_largest_step: Callable[[], None], times: float) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    run_largest_step()
-    torch.cuda.synchronize()
-    activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    return _room(utilization) - int(times * activations) - _GRAPH_OVERHEAD_BYTES
+def _spare_bytes(utilization: float, runs: Sequence[Callable[[], None]]) -> int:
+    reserve = GRAPH_OVERHEAD_BYTES
+    for run in runs:
+        torch.cuda.reset_peak_memory_stats()
+        run()
+        torch.cuda.synchronize()
+        reserve += torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    return _room(utilization) - reserve
 
 
 class GraphCapture:
+    """All its graphs share one pool of memory."""
+
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
 
-    def __call__(self, step: Callable[[], None]) -> Callable[[], None]:
-        step()  # compiles its kernels and connects its collectives, which a capture cannot
+    def __call__(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        forward()  # compiles its kernels and connects its collectives, which a capture cannot
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread polls events meanwhile, which the default mode forbids.
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            step()
-        return graph.replay
+            result = forward()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay

@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from paceline.kernels.cpu.backend import CpuBackend
@@ -21,10 +21,11 @@ class Device:
     backend: Backend
     collectives: str = "gloo"
     capture: Capture | None = None
-    # The bytes left for KV, given a function that runs the largest eager step, and how many times
-    # that step's memory must be kept back.
-    spare_bytes: Callable[[Callable[[], None], float], int] | None = None
+    # The bytes left for KV, once the most that each of these functions holds is kept back.
+    spare_bytes: Callable[[Sequence[Callable[[], None]]], int] | None = None
     kind: str = "cpu"  # every instruction set gives the same bits
+    synchronize: Callable[[], None] = lambda: None
+    reduces_in_transit: bool = False  # its collectives gather and sum as quickly as they send
 
 
 def open_cpu(launch: Launch) -> Device:

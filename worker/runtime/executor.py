@@ -19,7 +19,7 @@ from paceline.proto.system.errors import WireError
 from paceline.proto.wire_pb2 import Draft, Drafts, DraftSpan, Span, Verdict, Verify
 from paceline.worker.model.batch import HostBatch
 from paceline.worker.model.decoder import Decoder
-from paceline.worker.runtime.graphs import StepGraphs
+from paceline.worker.runtime.graphs import Graphs
 from paceline.worker.runtime.model_drafter import ModelDrafter
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Executor:
     def __init__(
         self,
         model: Decoder,
-        graphs: StepGraphs | None = None,
+        graphs: Graphs | None = None,
         drafter: ModelDrafter | None = None,
     ) -> None:
         self.model, self.graphs, self._drafter = model, graphs, drafter
@@ -76,12 +76,12 @@ class Executor:
                 raise WireError(f"slot {span.slot} does not go on from its committed position")
             self._check_bounds(span, span.width)
         graphs = self.graphs if verify.bucket else None
-        if verify.bucket and (graphs is None or verify.bucket not in graphs.buckets):
+        if verify.bucket and (graphs is None or verify.bucket not in graphs.sizes.buckets):
             raise WireError(f"no graph was captured for {verify.bucket} rows")
         model = self.model
         host = HostBatch(
             verify.spans,
-            verify.bucket,
+            graphs.sizes.bucket(verify.bucket) if graphs else None,
             self.tables,
             model.placement,
             self._recurrence,
@@ -90,17 +90,15 @@ class Executor:
         batch = host.upload(model.backend, graphs.inputs if graphs else None)
         if verify.fed and verify.spans:
             self._feed(batch.tokens, host.row_counts, feed)
-        if graphs:
-            return graphs.replay(host)
         own = [span for span in verify.spans if span.prefill and span.home == model.placement.rank]
         for span in own:
             if span.HasField("restore"):
                 model.caches.restore(span.slot, span.restore)
-        logits = model(batch)
+        hidden = graphs.replay(host, batch) if graphs else model.forward(batch)
         for span in own:
             if span.HasField("snapshot"):
                 model.caches.take_snapshot(span.slot, span.snapshot)
-        return logits
+        return model.logits(hidden, host.output_counts)
 
     def commit(self, verify: Verify, verdict: Verdict) -> None:
         for span, rows in zip(verify.spans, verdict.committed_rows, strict=True):

@@ -1,79 +1,110 @@
-"""Steps without prefill, captured once for each bucket of rows and then replayed.
+"""A forward pass, captured once for each bucket of rows and then replayed.
 
-Invariant: a captured step reads only `inputs`, the weights and the KV, and writes only the caches
-and one buffer of logits. Every rank captures and replays the same buckets in the same order, since
-a graph holds collectives.
+Invariant: a captured pass reads only `inputs`, the weights and the caches, and writes only the
+caches and its result. Every rank captures and replays the same buckets in the same order, since
+a graph may hold collectives.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.kernels.interface.backend import Backend
 from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.kernels.interface.transfers import packed_bytes
 from paceline.proto.control_pb2 import Limits
-from paceline.worker.model.batch import HostBatch
+from paceline.proto.protocol.step_rows import most_picked_rows
+from paceline.worker.model.batch import Batch, Bucket, HostBatch
 from paceline.worker.model.decoder import Decoder
+from paceline.worker.parallel.placement import Placement
 
-Capture = Callable[[Callable[[], None]], Callable[[], None]]
-"""Records a function's work on the device, and returns what replays it."""
+Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
+"""Records a function's work on the device. A replay's result lasts until any other replay."""
 
-_ROWS_WORTH_DRAFTING = 512
+# A paced chunk and the streams beside it. A larger step outlasts the launching of its kernels.
+_MOST_CAPTURED_ROWS = 768
 
 
 def buckets_for(limits: Limits) -> list[int]:
-    """1, 2, 4, 8, then two to an octave, up to the most rows that a step without prefill has."""
-    wanted = min(limits.max_num_seqs * (1 + limits.max_drafts), _ROWS_WORTH_DRAFTING)
-    most = min(max(wanted, limits.max_num_seqs), limits.max_num_batched_tokens)
+    """1, 2, 4, 8, then two to an octave. The last holds any step without prefill."""
+    most = min(max(most_picked_rows(limits), _MOST_CAPTURED_ROWS), limits.max_num_batched_tokens)
     sizes = {1, 2, 4, *(size << octave for octave in range(14) for size in (8, 12))}
     return [*sorted(size for size in sizes if size < most), most]
 
 
-class StepGraphs:
-    """A captured step for each bucket."""
+def longest_table(limits: Limits, pool_blocks: int) -> int:
+    return min(-(-limits.max_model_len // BLOCK_ROWS), pool_blocks)
 
-    def __init__(self, model: Decoder, limits: Limits, capture: Capture) -> None:
-        self.buckets = buckets_for(limits)
-        self._model = model
-        placement, device = model.placement, model.backend.device
-        longest_table = -(
-            -min(limits.max_model_len, model.caches.blocks * BLOCK_ROWS) // BLOCK_ROWS
+
+@dataclass(frozen=True)
+class PassSizes:
+    """The batches that a set of graphs must be able to take."""
+
+    buckets: list[int]
+    slots: int
+    table_blocks: int
+    placement: Placement = field(default_factory=Placement)
+    ids_per_token: int = 1
+
+    @classmethod
+    def of_steps(cls, model: Decoder, limits: Limits) -> "PassSizes":
+        table, ids = longest_table(limits, model.caches.blocks), model.spec.ids_per_token
+        return cls(buckets_for(limits), limits.max_num_seqs, table, model.placement, ids)
+
+    def bucket(self, rows: int) -> Bucket:
+        return Bucket(rows, min(rows, self.slots))
+
+    def idle_batch(self, rows: int) -> HostBatch:
+        """All padding, with room for every table."""
+        idle = HostBatch(
+            [], self.bucket(rows), {}, self.placement, ids_per_token=self.ids_per_token
         )
-        self._all_tables = np.zeros(limits.max_num_seqs * longest_table, np.int32)
-        size = packed_bytes(self._idle_batch(self.buckets[-1]).arrays)
-        self.inputs = torch.empty(size, dtype=torch.uint8, device=device)
-        rows = self.buckets[-1] * placement.ranks if placement.rank == 0 else 0
-        self._logits = torch.empty(rows, model.spec.vocab_size, device=device)
-        # The largest first, so that the others fit in the memory that it leaves.
-        self._replays = {bucket: capture(self._step(bucket)) for bucket in self.buckets[::-1]}
-
-    def bucket_for(self, rows: int) -> int:
-        return self.buckets[bisect_left(self.buckets, rows)]
-
-    def replay(self, batch: HostBatch) -> Tensor:
-        """The batch must be in `inputs`. On rank 0, its logits, valid until the next replay."""
-        self._replays[batch.bucket]()
-        placement = self._model.placement
-        if placement.rank or placement.ranks == 1:
-            return self._logits[: batch.row_counts[0]]
-        (rows,) = self._model.backend.upload([batch.live_rows()])
-        return self._logits[rows]
-
-    def _idle_batch(self, bucket: int) -> HostBatch:
-        model = self._model
-        idle = HostBatch([], bucket, {}, model.placement, ids_per_token=model.spec.ids_per_token)
-        idle.arrays = idle.arrays._replace(blocks=self._all_tables)
+        blocks = np.zeros(min(rows, self.slots) * self.table_blocks, np.int32)
+        idle.arrays = idle.arrays._replace(blocks=blocks)
         return idle
 
-    def _step(self, bucket: int) -> Callable[[], None]:
-        batch = self._idle_batch(bucket).upload(self._model.backend, self.inputs)
 
-        def step() -> None:
-            logits = self._model(batch)
-            if self._model.placement.rank == 0:
-                self._logits[: len(logits)].copy_(logits)
+class Graphs:
+    """`forward` must give a row for each of its batch's."""
 
-        return step
+    def __init__(
+        self,
+        backend: Backend,
+        forward: Callable[[Batch], Tensor],
+        sizes: PassSizes,
+        capture: Capture,
+    ) -> None:
+        self.sizes, self._backend = sizes, backend
+        size = packed_bytes(sizes.idle_batch(sizes.buckets[-1]).arrays)
+        self.inputs = torch.empty(size, dtype=torch.uint8, device=backend.device)
+
+        def captured(rows: int) -> Callable[[], Tensor]:
+            batch = self._upload_idle(rows)
+            return capture(lambda: forward(batch))
+
+        # The largest first, so that the others fit in the memory that it leaves.
+        self._replays = {rows: captured(rows) for rows in sizes.buckets[::-1]}
+        # A graph's first replay sets it up, and no request should meet that, or a fault in it.
+        for rows, replay in self._replays.items():
+            self._upload_idle(rows)
+            replay()
+
+    def bucket_for(self, rows: int) -> int:
+        """0 if none holds so many."""
+        buckets = self.sizes.buckets
+        return buckets[bisect_left(buckets, rows)] if rows <= buckets[-1] else 0
+
+    def replay(self, host: HostBatch, batch: Batch) -> Tensor:
+        """The results for this rank's output rows. The batch must be in `inputs`."""
+        rank, results = self.sizes.placement.rank, self._replays[batch.rows.counts[0]]()
+        count = host.output_counts[rank]
+        if count == host.row_counts[rank]:
+            return results[:count]
+        return results[batch.output_rows[:count]]
+
+    def _upload_idle(self, rows: int) -> Batch:
+        return self.sizes.idle_batch(rows).upload(self._backend, self.inputs)

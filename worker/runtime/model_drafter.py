@@ -16,10 +16,14 @@ from paceline.kernels.interface.transfers import Array
 from paceline.proto.wire_pb2 import DraftSpan
 from paceline.worker.model.batch import BlockTables
 from paceline.worker.model.decoder import HiddenStateHook
+from paceline.worker.runtime.drafter_passes import DrafterPasses
 
 
 class ModelDrafter(HiddenStateHook, Protocol):
     """Built from a LoadContext, its DrafterSpec and the target."""
+
+    passes: DrafterPasses
+    catches_up: bool  # a span may have tokens before its anchor
 
     def draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[list[int]]:
         """For each span, at least its count of tokens; -1 stands for none."""

@@ -77,6 +77,7 @@ class RankZero:
                 step.expert_choices = load.start_reading()
             with step.timing("pick"):
                 step.picks = self._picker.launch(logits, step.orders)
+            del logits  # or the next step would need memory for both
             unread = step
 
     def _plan_comes_first(self, step: Step) -> bool:
@@ -154,10 +155,7 @@ class RankZero:
             limit = min(slot.max_drafts, slot.room(work) - 1, plan.draft_budget)
             if limit > 0 and not work.prefill_rows:
                 orders.append(DraftOrder(work.slot, slot.tokens, limit))
-        budget, graphs = plan.draft_budget, self._executor.graphs
-        if graphs and not any(work.prefill_rows for work in plan.work):
-            budget = min(budget, max(graphs.buckets[-1] - rows, 0))
-        return orders, rows, budget
+        return orders, rows, plan.draft_budget
 
     def _announce(self, step: Step, spans: list[tuple[Span, PickOrder]], *, fed: bool) -> None:
         spans.sort(key=lambda pair: pair[0].home)
@@ -171,7 +169,7 @@ class RankZero:
             fed=fed,
             codebooks=self._executor.model.spec.codebooks,
         )
-        if self._executor.graphs and spans and not any(span.prefill for span, _ in spans):
+        if self._executor.graphs and spans:
             step.verify.bucket = self._executor.graphs.bucket_for(most_rows_at_home(step.verify))
         for worker in self._workers:
             worker.send(step.verify)

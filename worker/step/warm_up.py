@@ -4,17 +4,18 @@ from array import array
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from paceline.kernels.interface.backend import Backend
 from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.inference_pb2 import GenerateRequest
+from paceline.proto.protocol.step_rows import most_logit_rows, most_picked_rows
 from paceline.proto.system.errors import StartupError
 from paceline.proto.wire_pb2 import BlockChange, DraftSpan, Span, Verify
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.runtime.devices import Device
 from paceline.worker.runtime.executor import Executor
-from paceline.worker.runtime.graphs import StepGraphs, buckets_for
+from paceline.worker.runtime.graphs import Graphs, PassSizes
 from paceline.worker.runtime.model_drafter import ModelDrafter
 from paceline.worker.sampling.rows import SampledRows, ScoredRows
 
@@ -26,31 +27,35 @@ def make_executor(
     drafter: ModelDrafter | None = None,
     progress: Callable[[], None] = lambda: None,
 ) -> Executor:
-    kv_blocks, most_rows = limits.kv_blocks, limits.max_num_batched_tokens
+    """`progress` is called after each piece of work."""
+    rehearsal, kv_blocks = _Rehearsal(model, drafter, limits, progress), limits.kv_blocks
     if device.spare_bytes is None:
-        _run_step(model, 1, 1)
+        rehearsal.run_smallest()
     else:
-        # Each power of two may pick other tiles, and only prefill is not captured.
-        for power in range(most_rows.bit_length()):
-            _run_step(model, 1 << power, 1 << power)
-        # Graphs have a pool and a buffer of logits to themselves, for a bucket from every rank.
-        graph_rows = buckets_for(limits)[-1] * model.placement.ranks * bool(device.capture)
-        times = 1 + 2 * graph_rows / most_rows
-        spare = device.spare_bytes(lambda: _run_step(model, most_rows, most_rows), times)
-        block_bytes = BLOCK_ROWS * model.caches.plan.token_bytes
-        kv_blocks = _fit_blocks(_least_of_all_ranks(model, spare) // block_bytes, limits)
-    if drafter:
-        _run_drafter(
-            model, drafter, limits.max_num_seqs if device.spare_bytes else 1, limits.max_drafts
-        )
+        rehearsal.run_every_size()
+        # Graphs have a pool of memory to themselves.
+        pools = [rehearsal.run_largest, *[rehearsal.run_largest_bucket] * bool(device.capture)]
+        spare = _least_of_all_ranks(model, device.spare_bytes(pools))
+        kv_blocks = _fit_blocks(spare // (BLOCK_ROWS * model.caches.plan.token_bytes), limits)
     model.caches.allocate(kv_blocks)
-    graphs = StepGraphs(model, limits, device.capture) if device.capture else None
+    graphs = None
+    if record := device.capture:
+
+        def capture(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+            progress()
+            return record(forward)
+
+        graphs = Graphs(model.backend, model.forward, PassSizes.of_steps(model, limits), capture)
+        if drafter:
+            drafter.passes.capture(limits, kv_blocks, capture)
+    device.synchronize()
     return Executor(model, graphs, drafter)
 
 
 def _least_of_all_ranks(model: Decoder, value: int) -> int:
     own = torch.tensor([[value]], device=model.backend.device)
-    return int(model.dispatcher.dispatch(own, [1] * model.placement.ranks).min())
+    values = model.dispatcher.dispatch(own, [1] * model.placement.ranks)
+    return int(model.backend.download([values]).get()[0].min())
 
 
 def _fit_blocks(room: int, limits: Limits) -> int:
@@ -69,28 +74,69 @@ def _fit_blocks(room: int, limits: Limits) -> int:
     return limits.kv_blocks or room
 
 
-def _run_step(model: Decoder, rows: int, output_rows: int) -> None:
-    """Through every kernel and collective, with all the rows on one rank, and then on the next."""
-    blocks = range(-(-rows // BLOCK_ROWS))
-    model.caches.allocate(len(blocks))
-    tokens = [0] * rows * model.spec.ids_per_token
-    span = Span(width=rows, tokens=tokens, prefill=True, output_rows=output_rows)
-    for span.home in range(model.placement.ranks):
-        logits = Executor(model).forward(Verify(spans=[span], blocks=[BlockChange(ids=blocks)]))
-        if model.placement.rank == 0:
-            _pick(model.backend, logits.view(len(logits) * model.spec.ids_per_token, -1))
+def _sizes_up_to(most: int) -> list[int]:
+    """Kernels choose their tiles by powers of two."""
+    return sorted({most, *(1 << power for power in range(most.bit_length()))})
 
 
-def _run_drafter(model: Decoder, drafter: ModelDrafter, spans: int, count: int) -> None:
-    """Its caches hold nothing yet, so its drafts mean nothing."""
-    model.caches.allocate(4)
-    span = DraftSpan(position=1, tokens=[0], count=min(count, 2), top_p=1)
-    for power in range(spans.bit_length()):
-        drafter.draft([span] * (1 << power), {0: array("i", range(4))})
+class _Rehearsal:
+    """Passes whose results mean nothing. All their rows share one block, which takes no memory."""
 
+    def __init__(
+        self,
+        model: Decoder,
+        drafter: ModelDrafter | None,
+        limits: Limits,
+        progress: Callable[[], None],
+    ) -> None:
+        self._model, self._drafter, self._limits, self._progress = model, drafter, limits, progress
+        self._table = array("i", [0] * (limits.max_num_batched_tokens // BLOCK_ROWS + 2))
+        model.caches.allocate(1)
 
-def _pick(backend: Backend, logits: torch.Tensor) -> None:
-    sampled, scored = SampledRows(), ScoredRows()
-    sampled.add(0, GenerateRequest(), 0, None, None)
-    scored.add(range(1), 1)
-    scored.score(backend, logits, sampled.pick(backend, logits, backend.argmax(logits)))
+    def run_smallest(self) -> None:
+        self._step(1)
+        self._draft(1, 1)
+
+    def run_every_size(self) -> None:
+        for rows in _sizes_up_to(self._limits.max_num_batched_tokens):
+            self._step(rows)
+            self._draft(1, rows)
+        for spans in _sizes_up_to(self._limits.max_num_seqs):
+            self._draft(spans, 1)
+
+    def run_largest(self) -> None:
+        rows, spans = self._limits.max_num_batched_tokens, self._limits.max_num_seqs
+        self._step(rows)
+        self._draft(spans, -(-rows // spans))
+
+    def run_largest_bucket(self) -> None:
+        sizes = PassSizes.of_steps(self._model, self._limits)
+        self._model.forward(sizes.idle_batch(sizes.buckets[-1]).upload(self._model.backend))
+
+    def _step(self, rows: int) -> None:
+        """Through every kernel and collective, with all the rows on each rank in turn."""
+        model, outputs = self._model, min(rows, most_logit_rows(self._limits))
+        tokens = [0] * rows * model.spec.ids_per_token
+        span = Span(width=rows, tokens=tokens, prefill=True, output_rows=outputs)
+        for span.home in range(model.placement.ranks):
+            verify = Verify(spans=[span], blocks=[BlockChange(ids=self._table)])
+            self._pick(Executor(model).forward(verify))
+            self._progress()
+
+    def _pick(self, logits: Tensor) -> None:
+        backend, ids = self._model.backend, self._model.spec.ids_per_token
+        if self._model.placement.rank:
+            return
+        sampled, scored = SampledRows(), ScoredRows()
+        for row in range(min(len(logits), most_picked_rows(self._limits)) * ids):
+            sampled.add(row, GenerateRequest(), 0, None, None)
+        scored.add(range(1), 1)
+        logits = logits.view(len(logits) * ids, -1)
+        scored.score(backend, logits, sampled.pick(backend, logits, backend.argmax(logits)))
+
+    def _draft(self, spans: int, rows: int) -> None:
+        if drafter := self._drafter:
+            tokens, count = [0] * (rows if drafter.catches_up else 1), self._limits.max_drafts
+            span = DraftSpan(position=1, tokens=tokens, count=min(count, 2), top_p=1)
+            drafter.draft([span] * spans, {0: self._table})
+            self._progress()

@@ -55,6 +55,7 @@ def make_sequence(prompt, max_tokens, max_drafts=0, stop_ids=()):
 
 def make_limits(**changes):
     limits = {"ranks": 1, "kv_blocks": 16, "max_num_seqs": 6, "max_num_batched_tokens": 64}
+    limits |= {"max_drafts": 31, "least_chunk_rows": 4}
     return Limits(block_rows=BLOCK, **{**limits, **changes})
 
 

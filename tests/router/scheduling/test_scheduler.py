@@ -6,9 +6,18 @@ from types import SimpleNamespace
 
 import pytest
 
+from paceline.proto.wire_pb2 import Result
 from paceline.router.scheduling.policy import ArrivalOrder
 from paceline.router.scheduling.scheduler import Scheduler
-from tests.router.scheduling.fakes import FakeRanks, ShortestFirst, make_limits, make_sequence
+from paceline.router.scheduling.sequence import Sequence
+from tests.router.requests import make_request
+from tests.router.scheduling.fakes import (
+    FakeRanks,
+    ShortestFirst,
+    TokenOutput,
+    make_limits,
+    make_sequence,
+)
 
 
 def run_to_the_end(scheduler, ranks):
@@ -68,6 +77,48 @@ def test_pacing_keeps_gaps_short_and_the_prompt_moving(streams, arrives_at):
     paced, unpaced = (gaps_beside_a_long_prompt(streams, on, arrives_at) for on in (True, False))
     assert max(paced) < 5 < max(unpaced)
     assert max(paced) > 2
+
+
+@pytest.mark.parametrize(("least_rows", "is_quick"), [(512, True), (4, False)])
+def test_on_a_gpu_a_stream_does_not_starve_a_prompt(least_rows, is_quick):
+    limits = make_limits(kv_blocks=2000, max_num_batched_tokens=4096, least_chunk_rows=least_rows)
+    scheduler = Scheduler(
+        limits, ArrivalOrder(), prefix_cache=False, run_ahead=False, pace_prefill=True
+    )
+    scheduler.add(stream := make_sequence([1], max_tokens=999))
+    long, waited = make_sequence([2] * 4096, max_tokens=1), 0
+    while not long.generated and waited < 0.5:
+        plan = scheduler.plan()
+        result = outcomes_of(plan, scheduler)
+        rows = sum(work.prefill_rows for work in plan.work)
+        result.timings.forward = 0.022 + 25e-6 * rows if rows else 0.004
+        waited += result.timings.forward * (stream.generated >= 8)
+        scheduler.settle(result)
+        if stream.generated == 8:
+            scheduler.add(long)
+    assert (waited < 0.5) == is_quick
+
+
+def outcomes_of(plan, scheduler):
+    """Without FakeRanks' checks, which are slow on long prompts."""
+    result, held = Result(), {each.allocation.slot: each.allocation for each in scheduler.running}
+    for work in plan.work:
+        tokens = [] if held[work.slot].prefill_left else [1]
+        rows = work.prefill_rows or 1
+        result.outcomes.add(epoch=held[work.slot].epoch, committed_rows=rows, tokens=tokens)
+    return result
+
+
+def test_a_step_has_few_rows_that_need_logits():
+    limits = make_limits(kv_blocks=2000, max_num_batched_tokens=4096, max_num_seqs=40)
+    scheduler = Scheduler(limits, ArrivalOrder(), prefix_cache=False, run_ahead=False)
+    for length in 200, 200:
+        request = make_request([1] * length, max_tokens=1, prompt_logprobs=1)
+        scheduler.add(Sequence(request, TokenOutput(request)))
+    scheduler.add(make_sequence([2] * 900, max_tokens=1))
+    plan = scheduler.plan()
+    assert [work.prefill_rows for work in plan.work] == [200, 56, 900]
+    assert plan.draft_budget == 512 - 3
 
 
 def test_streams_that_a_restart_paused_are_not_paced():

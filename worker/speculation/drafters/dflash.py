@@ -13,13 +13,14 @@ from torch import Tensor
 from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.proto.wire_pb2 import DraftSpan, Span
 from paceline.worker.model.attention import Attention
-from paceline.worker.model.batch import Batch, BlockTables, local_batch
+from paceline.worker.model.batch import Batch, BlockTables
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.model.forward_pass import ForwardPass
 from paceline.worker.model.layer import Layer
 from paceline.worker.model.load_context import LoadContext
 from paceline.worker.model.norm import load_norm
 from paceline.worker.model.residual import Residual
+from paceline.worker.runtime.drafter_passes import MOST_CAPTURED_ROWS, DrafterPasses
 from paceline.worker.runtime.model_drafter import sample_drafts
 from paceline.worker.spec.drafters.dflash import DflashSpec
 from paceline.worker.speculation.drafters.dflash2 import BlockFilter, Selector
@@ -27,6 +28,8 @@ from paceline.worker.speculation.drafters.dflash2 import BlockFilter, Selector
 
 class Dflash:
     """It borrows the target's embedding and head."""
+
+    catches_up = False
 
     def __init__(self, load: LoadContext, spec: DflashSpec, target: Decoder) -> None:
         settings, size = spec.settings, spec.model.hidden_size
@@ -47,6 +50,7 @@ class Dflash:
                 layer.mlp = BlockFilter(load, settings, f"{prefix}mlp_conv.", layer.mlp)
         self._norm = load_norm(load, "norm.weight")
         self._selector = Selector(load, settings) if settings.selector_rank else None
+        self.passes = DrafterPasses(load.backend, self._forward, block_rows=settings.block_size)
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
         joined = self._backend.linear(torch.cat(features, 1), self._join)
@@ -55,6 +59,20 @@ class Dflash:
             attention.add_context(context, forward)
 
     def draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[list[int]]:
+        # A few at a time, as every row of a block gets logits however few drafts are wanted.
+        step = MOST_CAPTURED_ROWS // self._settings.block_size
+        groups = (spans[first : first + step] for first in range(0, len(spans), step))
+        return [drafts for group in groups for drafts in self._draft(group, tables)]
+
+    def _forward(self, batch: Batch, carried: Tensor | None) -> Tensor:
+        backend, scale = self._backend, self._settings.input_embedding_scale
+        residual = Residual(backend, backend.embed(self._embedding, batch.tokens, scale))
+        forward = ForwardPass(batch)
+        for layer in self._layers:
+            layer.forward(residual, forward)
+        return forward.narrow(residual.normed(self._norm))
+
+    def _draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[list[int]]:
         backend, settings = self._backend, self._settings
         masks, blocks, longer = [settings.mask_token_id] * (settings.block_size - 1), [], {}
         for span in spans:
@@ -68,12 +86,7 @@ class Dflash:
             blocks.append(
                 Span(slot=span.slot, position=span.position, tokens=tokens, output_rows=len(masks))
             )
-        batch = local_batch(backend, blocks, longer)
-        hidden = backend.embed(self._embedding, batch.tokens, settings.input_embedding_scale)
-        residual, forward = Residual(backend, hidden), ForwardPass(batch)
-        for layer in self._layers:
-            layer.forward(residual, forward)
-        hidden = forward.narrow(residual.normed(self._norm))
+        hidden = self.passes.run(blocks, longer)
         logits = backend.linear(hidden, self._head, settings.output_multiplier)
         if cap := settings.final_logit_softcapping:
             logits = (logits / cap).tanh() * cap

@@ -5,7 +5,6 @@ of their own drafts are overwritten by the next one.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,26 +12,27 @@ from torch import Tensor
 
 from paceline.kernels.interface.backend import Backend, Matrix
 from paceline.proto.wire_pb2 import DraftSpan, Span
-from paceline.worker.model.batch import Batch, BlockTables, kv_row, local_batch
+from paceline.worker.model.batch import Batch, BlockTables, kv_row
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.model.forward_pass import ForwardPass
 from paceline.worker.model.layer import Layer
 from paceline.worker.model.load_context import LoadContext
 from paceline.worker.model.norm import load_norm
 from paceline.worker.model.residual import Residual
+from paceline.worker.runtime.drafter_passes import DrafterPasses
 from paceline.worker.runtime.model_drafter import sample_drafts
 from paceline.worker.spec.drafters.draft_model import DraftModelSpec
 from paceline.worker.spec.drafters.mtp import MtpSpec
 
 
 class Stepwise:
+    """Each pass carries the hidden states that led to its rows."""
+
+    passes: DrafterPasses
+    catches_up = True
     _backend: Backend
     _head: Matrix
     _logit_scale = 1.0
-
-    def _forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
-        """The output rows' final hidden states. `previous` holds those that led to the rows."""
-        raise NotImplementedError
 
     def _before(self, spans: Sequence[DraftSpan], tables: BlockTables) -> Tensor | None:
         return None
@@ -45,7 +45,7 @@ class Stepwise:
             Span(slot=s.slot, position=s.position, tokens=s.tokens, output_rows=min(s.count, 1))
             for s in ordered
         ]
-        hidden = self._forward(local_batch(backend, rows, tables), self._before(ordered, tables))
+        hidden = self.passes.run(rows, tables, self._before(ordered, tables))
         for index in range(ordered[0].count):
             live = [(span, index) for span in ordered[: len(hidden)]]
             logits = backend.linear(hidden, self._head, self._logit_scale)
@@ -56,9 +56,8 @@ class Stepwise:
                 if s.count > index + 1
             ]
             if rows:
-                batch = local_batch(backend, rows, tables, earlier_drafts=index)
-                batch = replace(batch, tokens=picks[-1][: len(rows)].clamp_min(0))
-                hidden = self._forward(batch, hidden[: len(rows)].float())
+                latest = index, picks[-1][: len(rows)]
+                hidden = self.passes.run(rows, tables, hidden[: len(rows)], latest)
         passes = backend.download(picks).get()
         drafts = {
             s.slot: [int(each[i]) for each in passes[: s.count]] for i, s in enumerate(ordered)
@@ -72,14 +71,12 @@ class DraftModel(Stepwise):
     tapped_layers: tuple[int, ...] = ()
 
     def __init__(self, load: LoadContext, spec: DraftModelSpec, target: Decoder) -> None:
-        self._model, self._backend = Decoder(load), load.backend
-        self._head, self._logit_scale = self._model.whole_head(), spec.model.logit_scale
+        model, self._backend = Decoder(load), load.backend
+        self._head, self._logit_scale = model.whole_head(), spec.model.logit_scale
+        self.passes = DrafterPasses(load.backend, lambda batch, _: model.forward(batch))
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
         pass
-
-    def _forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
-        return self._model.forward(batch)
 
 
 class Mtp(Stepwise):
@@ -98,6 +95,7 @@ class Mtp(Stepwise):
         self._join = load.checkpoint.matrix({"mtp.fc.weight": size}, 2 * size)
         self._layer = Layer(load, spec.model.layers[0], "mtp.layers.0.")
         self._norm = load_norm(load, "mtp.norm.weight")
+        self.passes = DrafterPasses(load.backend, self._forward, carried_size=size)
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
         self._pool.states[batch.kv_rows] = features[0].half()
@@ -108,7 +106,7 @@ class Mtp(Stepwise):
             for span in spans
             for position in range(span.position, span.position + len(span.tokens))
         ]
-        return self._pool.states[self._backend.upload([np.array(rows, np.int32)])[0]].float()
+        return self._pool.states[self._backend.upload([np.array(rows, np.int32)])[0]]
 
     def _forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
         assert previous is not None

@@ -1,0 +1,129 @@
+"""A GPU's rank at a published shape, on tensors that have no values."""
+
+import json
+import tempfile
+from array import array
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from paceline.kernels.gpu.backend import GpuBackend
+from paceline.kernels.gpu.card import Card
+from paceline.kernels.interface.formats import INT8
+from paceline.kernels.interface.transfers import Arrived
+from paceline.proto.control_pb2 import Launch, Limits
+from paceline.proto.protocol.encoding import most_rows_at_home
+from paceline.proto.wire_pb2 import Span, Verify
+from paceline.worker.parallel.dispatch import Alone, SummedInTransit
+from paceline.worker.parallel.placement import Placement
+from paceline.worker.parallel.transport import TorchTransport
+from paceline.worker.runtime.devices import Device
+from paceline.worker.runtime.executor import Executor
+from paceline.worker.spec.drafters.registry import read_drafter
+from paceline.worker.spec.families.registry import read_config
+from paceline.worker.spec.quantization import BlockFp8, WeightPlan
+from paceline.worker.step import loading
+from paceline.worker.step.warm_up import make_executor
+from paceline.worker.weights.dummy import DummyTensors
+
+SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
+EIGHT_BITS = {
+    "int8": WeightPlan(rounding=INT8),
+    "fp8": WeightPlan(BlockFp8(quant_method="fp8", weight_block_size=(128, 128))),
+}
+LIMITS = {
+    "max_num_seqs": 256,
+    "max_drafts": 15,
+    "max_num_batched_tokens": 4096,
+    "max_model_len": 32768,
+    "kv_blocks": 4096,
+    "kv_promised": True,
+}
+_QWEN3 = {"model_type": "qwen3", "head_dim": 128, "max_position_embeddings": 40960}
+# The widths of z-lab's DFlash for Qwen3-Coder-30B-A3B, and of Qwen3-0.6B.
+DRAFTERS = {
+    "dflash": {
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "block_size": 16,
+        "dflash_config": {"mask_token_id": 9, "target_layer_ids": [0, 1]},
+    },
+    "draft": {
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+    },
+}
+
+
+class Shapes(DummyTensors):
+    def read(self, name, shape, types=None):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+class DryBackend(GpuBackend):
+    def download(self, tensors):
+        return Arrived([torch.zeros(each.shape, dtype=each.dtype) for each in tensors])
+
+
+class DryRank:
+    """`shape` names a published one, or is a folder. Use it inside `recording.intercepted`."""
+
+    def __init__(
+        self, shape, weights="bfloat16", drafter="", ranks=1, *, rank=0, layers=4, card=90, **limits
+    ):
+        spec = read_config(SHAPES / shape)
+        spec = replace(spec, layers=spec.layers[:layers])
+        if weights in EIGHT_BITS:
+            spec, weights = replace(spec, weights=EIGHT_BITS[weights]), "bfloat16"
+        self.backend = DryBackend(torch.device("meta"), getattr(torch, weights), Card.of(card))
+        self.spec, self.limits = spec, Limits(**LIMITS | limits, ranks=ranks)
+        group = SummedInTransit(Placement(rank, ranks), TorchTransport()) if ranks > 1 else Alone()
+        with tempfile.TemporaryDirectory() as folder, patch.object(loading, "DummyTensors", Shapes):
+            config = {**_QWEN3, "vocab_size": spec.vocab_size, "num_hidden_layers": 2}
+            (Path(folder) / "config.json").write_text(
+                json.dumps(config | DRAFTERS.get(drafter, {}))
+            )
+            source = {"kind": drafter, "folder": folder}
+            launch = Launch(model={"dummy": True}, limits=self.limits, drafter=source)
+            self.drafter_spec = read_drafter(launch.drafter, spec)
+            self.model, self.drafter, _ = loading.load_model(launch, spec, self.backend, group)
+
+    @contextmanager
+    def in_group(self):
+        with patch("torch.distributed.get_world_size", lambda: self.limits.ranks):
+            yield
+
+    def warm_up(self, **device):
+        def run_each(runs):
+            for run in runs:
+                run()
+            return 0
+
+        device = Device(self.backend, **{"capture": lambda f: f, "spare_bytes": run_each} | device)
+        with self.in_group():
+            self.graphs = make_executor(self.model, device, self.limits, self.drafter).graphs
+
+    def step(self, *spans):
+        """The logits. Each span is its home, its width and its output rows."""
+        verify = Verify(
+            spans=[
+                Span(slot=slot, home=home, width=width, tokens=[0] * width, output_rows=outputs)
+                for slot, (home, width, outputs) in enumerate(spans)
+            ]
+        )
+        verify.bucket = self.graphs.bucket_for(most_rows_at_home(verify)) if self.graphs else 0
+        executor = Executor(self.model, self.graphs)
+        executor.tables = self.tables(span.width for span in verify.spans)
+        with self.in_group():
+            return executor.forward(verify)
+
+    @staticmethod
+    def tables(rows):
+        return {slot: array("i", range(each // 16 + 3)) for slot, each in enumerate(rows)}
