@@ -25,8 +25,8 @@ from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 _BLOCK_ROWS = tl.constexpr(sizes.BLOCK_ROWS)
 _TILE = 64  # pairs of a row and a query head
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a lane with no keys changes nothing
-LANES, RUN = 32, 256
-_MOST_SPLIT_ROWS = 512
+LANES, RUN = sizes.LANES, 256
+_MOST_SPLIT_ROWS = sizes.MOST_SPLIT_ROWS
 # The widest span to split: if that leaves room for all, and otherwise, so that verifies have it.
 _WIDEST_SPLIT, _WIDEST_VERIFY = 128, 32
 _ENOUGH_PROGRAMS = 1024

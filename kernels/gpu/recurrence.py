@@ -87,7 +87,11 @@ def _prepare(
     count = tl.where(index < rows, 1, tl.load(orders + 3 * span + 1))
     first = start + tl.where(index < rows, index - first_row, -count)
     source = x + first_row.to(tl.int64) * WIDTH, rings + entry * RING * WIDTH, start
-    target = prepared + first_row.to(tl.int64) * WIDTH, replayed + entry * RING * WIDTH, start
+    target = (
+        prepared + first_row.to(tl.int64) * WIDTH,
+        replayed + span.to(tl.int64) * RING * WIDTH,
+        start,
+    )
     k, v = tl.arange(0, KEY_BLOCK), tl.arange(0, VALUE_BLOCK)
     for done in range(count):
         at = first + done
@@ -159,7 +163,7 @@ def _scan(
     k, columns = tl.arange(0, KEY_BLOCK), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     saved = states + ((entry * HEADS + head) * KEYS + k[:, None]) * VALUES + columns
     state = tl.where(first == 0, 0.0, tl.load(saved, k[:, None] < KEYS, 0.0))
-    source = prepared + first_row * WIDTH, replayed + entry * RING * WIDTH, start
+    source = prepared + first_row * WIDTH, replayed + span.to(tl.int64) * RING * WIDTH, start
     query_at, gate_at = head // (HEADS // KEY_HEADS) * KEYS + k, CHANNELS + head
     value_at = 2 * KEY_HEADS * KEYS + head * VALUES + columns
     offsets = query_at, query_at + KEY_HEADS * KEYS, value_at, gate_at, gate_at + HEADS
@@ -186,7 +190,7 @@ def recur(x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
     if rows == 0:
         return out
     where = metadata.span_starts, metadata.positions, metadata.recurrence
-    shared = x, rule.inputs, torch.empty_like(x), torch.empty_like(rule.inputs), *where
+    shared = x, rule.inputs, torch.empty_like(x), x.new_empty(spans, ring, width), *where
     shape = rule.key_heads, heads, keys, values, ring, power_of_two(keys)
     own = rule.filter, rule.log_rate, rule.step_bias, rows, spans
     sizes = *shape, power_of_two(values), len(rule.filter)

@@ -1,9 +1,11 @@
-"""How many of a step's rows may need logits, which are its largest tensor by far."""
+"""Limits on a step's rows: those that need logits, its largest tensor, and those of a graph."""
 
 from paceline.proto.control_pb2 import Limits
 
 MOST_SCORED_ROWS = 256  # of prompts whose logprobs were asked for
 _ROWS_WORTH_DRAFTING = 512
+# A paced chunk and the streams beside it. A larger step outlasts the launching of its kernels.
+_ROWS_WORTH_CAPTURING = 768
 
 
 def most_picked_rows(limits: Limits) -> int:
@@ -14,3 +16,8 @@ def most_picked_rows(limits: Limits) -> int:
 
 def most_logit_rows(limits: Limits) -> int:
     return min(most_picked_rows(limits) + MOST_SCORED_ROWS, limits.max_num_batched_tokens)
+
+
+def most_captured_rows(limits: Limits) -> int:
+    """On one rank. Any step without prefill has no more."""
+    return min(max(most_picked_rows(limits), _ROWS_WORTH_CAPTURING), limits.max_num_batched_tokens)

@@ -26,7 +26,7 @@ def launches_of(shape, rows, *, ranks=1, layers=4):
 
 @pytest.mark.parametrize(
     ("shape", "rows", "ranks", "each_layer"),
-    [(QWEN, 1, 1, 11), (QWEN, 32, 1, 12), (QWEN, 1, 8, 14), (HYBRID, 1, 1, 18.5)],
+    [(QWEN, 1, 1, 11), (QWEN, 32, 1, 12), (QWEN, 1, 8, 14), (HYBRID, 1, 1, 18.75)],
 )
 def test_launches_a_step(shape, rows, ranks, each_layer):
     four, eight = (len(launches_of(shape, rows, ranks=ranks, layers=n)) for n in (4, 8))

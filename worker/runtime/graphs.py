@@ -17,7 +17,7 @@ from paceline.kernels.interface.backend import Backend
 from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.kernels.interface.transfers import packed_bytes
 from paceline.proto.control_pb2 import Limits
-from paceline.proto.protocol.step_rows import most_picked_rows
+from paceline.proto.protocol.step_rows import most_captured_rows
 from paceline.worker.model.batch import Batch, Bucket, HostBatch
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.parallel.placement import Placement
@@ -25,13 +25,10 @@ from paceline.worker.parallel.placement import Placement
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 """Records a function's work on the device. A replay's result lasts until any other replay."""
 
-# A paced chunk and the streams beside it. A larger step outlasts the launching of its kernels.
-_MOST_CAPTURED_ROWS = 768
-
 
 def buckets_for(limits: Limits) -> list[int]:
-    """1, 2, 4, 8, then two to an octave. The last holds any step without prefill."""
-    most = min(max(most_picked_rows(limits), _MOST_CAPTURED_ROWS), limits.max_num_batched_tokens)
+    """1, 2, 4, 8, then two to an octave."""
+    most = most_captured_rows(limits)
     sizes = {1, 2, 4, *(size << octave for octave in range(14) for size in (8, 12))}
     return [*sorted(size for size in sizes if size < most), most]
 

@@ -1,12 +1,14 @@
 """What a layer is made of: a mixer, then an MLP. Tensor names are relative to the layer.
 
-`weight_count` leaves out norms, biases and routing matrices, which are small.
+`weight_count` leaves out norms, biases and routing matrices, which are small. `work_bytes` is
+roughly the most that a GPU holds while it runs some rows through one.
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
 from paceline.kernels.interface.masks import CAUSAL, AttentionMask
+from paceline.kernels.interface.sizes import LANES, MOST_SPLIT_ROWS
 from paceline.worker.spec.caches import KvSpec, StateSpec
 from paceline.worker.spec.rope import RopeSpec
 
@@ -34,6 +36,10 @@ class AttentionSpec:
     def weight_count(self, hidden: int) -> int:
         return ((2 + self.gated) * self.heads + 2 * self.kv_heads) * self.head_size * hidden
 
+    def work_bytes(self, rows: int) -> int:
+        lanes = min(rows, MOST_SPLIT_ROWS) * LANES * self.heads * (self.head_size + 4)
+        return 4 * (rows * self.weight_count(1) + lanes)
+
 
 @dataclass(frozen=True)
 class GatedDeltaSpec:
@@ -57,6 +63,9 @@ class GatedDeltaSpec:
     def weight_count(self, hidden: int) -> int:
         return (self.channels + 2 * self.value_heads * self.value_size) * hidden
 
+    def work_bytes(self, rows: int) -> int:
+        return 4 * rows * (self.channels + self.weight_count(1))
+
 
 @dataclass(frozen=True)
 class DenseSpec:
@@ -69,6 +78,9 @@ class DenseSpec:
     def weight_count(self, hidden: int, ranks: int) -> int:
         """Over all the ranks."""
         return ranks * 3 * self.inner_size * hidden
+
+    def work_bytes(self, hidden: int, own_rows: int, all_rows: int) -> int:
+        return 2 * own_rows * self.inner_size
 
 
 @dataclass(frozen=True)
@@ -97,6 +109,10 @@ class ExpertsSpec:
         """Over all the ranks."""
         shared = self.shared.weight_count(hidden, ranks) if self.shared else 0
         return self.experts * 3 * self.inner_size * hidden + shared
+
+    def work_bytes(self, hidden: int, own_rows: int, all_rows: int) -> int:
+        """Each choice's output in fp32, and each row's sums in int64."""
+        return all_rows * (self.routing.top_k * (4 * hidden + 2 * self.inner_size) + 10 * hidden)
 
 
 @dataclass(frozen=True)
