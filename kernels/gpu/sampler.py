@@ -302,6 +302,6 @@ def sample(logits: Tensor, sampling: Sampling) -> Tensor:
     )
     inputs = logits, sampling.parameters, sampling.top_k, sampling.keys, peaks, *surveys
     shape = _SHORTLIST, chunks, power_of_two(chunks)
-    launch(_survey, (rows, chunks), *inputs, *shape, **row, maxnreg=128)
+    launch(_survey, (rows, chunks), *inputs, *shape, **row | {"num_warps": 8}, maxnreg=255)
     launch(_decide, (rows,), *inputs, out, *shape, **row, maxnreg=128)
     return out
