@@ -62,7 +62,7 @@ def _half_kv(monkeypatch):
         ("dflash", 2, "buckets deferred"),
         ("dflash2", 1, ""),
         ("llama", 2, "deferred"),
-        ("qwen3_5", 1, ""),
+        ("qwen3_5", 1, "buckets"),
     ],
 )
 def test_every_draft_is_the_oracles(hybrid, hybrid_replies, tmp_path, kind, ranks, faults):

@@ -1,8 +1,9 @@
 """Asks Triton, with no GPU, about a rank's kernels. It prints a JSON line for each model.
 
-python -m tests.gpu.compiling describe|late CAPABILITY SHAPE:WEIGHTS:DRAFTER:RANKS...
+python -m tests.gpu.compiling describe|late|cold CAPABILITY SHAPE:WEIGHTS:DRAFTER:RANKS...
 
-`describe` compiles all that warm-up launches. `late` lists what serving would still compile.
+`describe` compiles all that warm-up launches. `late` lists what serving would still compile,
+and `cold` what it would after a warm-up of one row.
 """
 
 import json
@@ -11,6 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -88,7 +90,7 @@ def _serve_at_random(rank, rng):
         rank.drafter.draft(orders, rank.tables(behind))
 
 
-def late(rank):
+def late(rank, **device):
     keys = {}
 
     def note(*, key, fn, repr, **_):
@@ -101,11 +103,18 @@ def late(rank):
 
     triton.knobs.runtime.jit_cache_hook = note
     with intercepted(look_up):
-        rank.warm_up()
+        rank.warm_up(**device)
         warm, rng = len(keys), random.Random(0)
         for _ in range(40):
             _serve_at_random(rank, rng)
     return {"warm": warm, "late": list(keys.values())[warm:]}
+
+
+QUESTIONS = {
+    "describe": describe,
+    "late": late,
+    "cold": partial(late, capture=None, spare_bytes=None),
+}
 
 
 def main(question, capability, *models):
@@ -119,7 +128,7 @@ def main(question, capability, *models):
     for model in models:
         shape, weights, drafter, ranks = model.split(":")
         rank = DryRank(shape, weights, drafter, int(ranks), card=int(capability))
-        print(json.dumps({"describe": describe, "late": late}[question](rank)), flush=True)
+        print(json.dumps(QUESTIONS[question](rank)), flush=True)
 
 
 if __name__ == "__main__":

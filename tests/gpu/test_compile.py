@@ -92,3 +92,8 @@ def test_serving_compiles_nothing_that_warm_up_did_not():
     for model, variants in ask_triton("late", 90, models).items():
         assert variants["warm"] > 30, model
         assert variants["late"] == [], model
+
+
+def test_a_warm_up_that_missed_a_kernel_would_be_noticed():
+    (variants,) = ask_triton("cold", 90, [f"{GRANITE}:bfloat16::1"]).values()
+    assert any(name.startswith("_grouped") for name in variants["late"])

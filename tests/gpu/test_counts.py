@@ -110,6 +110,5 @@ def test_the_reserve_is_small_and_planning_foresees_it(shape, drafter, ranks, li
         rank.warm_up(spare_bytes=measure)
     measured = sum(peaks) + GRAPH_OVERHEAD_BYTES
     foreseen = reserve_bytes(rank.spec, rank.drafter_spec, rank.limits)
-    print(shape, peaks, measured / 1e9, foreseen / 1e9)
     assert measured <= foreseen <= 1.5 * measured
     assert measured < most_gb * 1e9
