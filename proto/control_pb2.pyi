@@ -31,6 +31,8 @@ class _CauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Cause.ValueType
     CAUSE_CUT_OFF: _Cause.ValueType  # 3
     CAUSE_CANNOT_START: _Cause.ValueType  # 4
     """For a reason that the user can mend. It is fatal, unless the cluster has served before."""
+    CAUSE_BROKEN_PROMISE: _Cause.ValueType  # 5
+    """A rank's kernels failed their check. It is always fatal."""
 
 class Cause(_Cause, metaclass=_CauseEnumTypeWrapper): ...
 
@@ -40,6 +42,8 @@ CAUSE_STALLED: Cause.ValueType  # 2
 CAUSE_CUT_OFF: Cause.ValueType  # 3
 CAUSE_CANNOT_START: Cause.ValueType  # 4
 """For a reason that the user can mend. It is fatal, unless the cluster has served before."""
+CAUSE_BROKEN_PROMISE: Cause.ValueType  # 5
+"""A rank's kernels failed their check. It is always fatal."""
 Global___Cause: _TypeAlias = Cause  # noqa: Y015
 
 @_typing.final
@@ -475,9 +479,12 @@ class RankRole(_message.Message):
     CORES_FIELD_NUMBER: _builtins.int
     ADAPTIVE_DRAFTS_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
+    PROVEN_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     threads: _builtins.int
     adaptive_drafts: _builtins.bool
+    proven: _builtins.bool
+    """It has been warm on this node before, so it need not check its kernels again."""
     @_builtins.property
     def cores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The cores that it keeps to. Empty: any."""
@@ -494,10 +501,11 @@ class RankRole(_message.Message):
         cores: _abc.Iterable[_builtins.int] | None = ...,
         adaptive_drafts: _builtins.bool = ...,
         gpu: Global___Gpu | None = ...,
+        proven: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adaptive_drafts", b"adaptive_drafts", "cores", b"cores", "gpu", b"gpu", "rank", b"rank", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adaptive_drafts", b"adaptive_drafts", "cores", b"cores", "gpu", b"gpu", "proven", b"proven", "rank", b"rank", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -511,11 +519,16 @@ class Gpu(_message.Message):
     MEMORY_UTILIZATION_FIELD_NUMBER: _builtins.int
     ENFORCE_EAGER_FIELD_NUMBER: _builtins.int
     SHARED_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    DRIVER_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     memory_utilization: _builtins.float
     enforce_eager: _builtins.bool
     shared: _builtins.bool
     """With other ranks, which NCCL refuses; so over Gloo, which graphs cannot hold. For tests."""
+    name: _builtins.str
+    driver: _builtins.str
+    """In words, for an error."""
     def __init__(
         self,
         *,
@@ -523,10 +536,12 @@ class Gpu(_message.Message):
         memory_utilization: _builtins.float = ...,
         enforce_eager: _builtins.bool = ...,
         shared: _builtins.bool = ...,
+        name: _builtins.str = ...,
+        driver: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["enforce_eager", b"enforce_eager", "index", b"index", "memory_utilization", b"memory_utilization", "shared", b"shared"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["driver", b"driver", "enforce_eager", b"enforce_eager", "index", b"index", "memory_utilization", b"memory_utilization", "name", b"name", "shared", b"shared"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -598,12 +613,15 @@ class Report(_message.Message):
     STORE_PORT_FIELD_NUMBER: _builtins.int
     WARM_FIELD_NUMBER: _builtins.int
     DRAINED_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
     loaded: _builtins.float
     """The share of its weights that a rank has loaded, from 0 to 1."""
     store_port: _builtins.int
     warm: _builtins.bool
     """A rank has loaded and warmed up."""
     drained: _builtins.bool
+    stage: _builtins.str
+    """A starting rank has got further, and is now doing this."""
     @_builtins.property
     def serving(self) -> Global___Serving: ...
     @_builtins.property
@@ -617,16 +635,42 @@ class Report(_message.Message):
         store_port: _builtins.int = ...,
         warm: _builtins.bool = ...,
         drained: _builtins.bool = ...,
+        stage: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "fault", b"fault", "loaded", b"loaded", "serving", b"serving", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "fault", b"fault", "loaded", b"loaded", "serving", b"serving", "stage", b"stage", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "fault", b"fault", "loaded", b"loaded", "serving", b"serving", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "fault", b"fault", "loaded", b"loaded", "serving", b"serving", "stage", b"stage", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["loaded", "serving", "fault", "store_port", "warm", "drained"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["loaded", "serving", "fault", "store_port", "warm", "drained", "stage"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Progress(_message.Message):
+    """How far a rank has got with starting."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
+    steps: _builtins.int
+    """Its reports so far."""
+    stage: _builtins.str
+    def __init__(
+        self,
+        *,
+        steps: _builtins.int = ...,
+        stage: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stage", b"stage", "steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Progress: _TypeAlias = Progress  # noqa: Y015
 
 @_typing.final
 class Heartbeat(_message.Message):
@@ -654,12 +698,34 @@ class Heartbeat(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ProgressEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___Progress: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___Progress | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NODE_FIELD_NUMBER: _builtins.int
     IDENTITY_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
     node: _builtins.int
     run: _builtins.int
     """Of the latest Directive. No rank of an earlier one is left on the node."""
@@ -671,6 +737,10 @@ class Heartbeat(_message.Message):
 
     @_builtins.property
     def fault(self) -> Global___Fault: ...
+    @_builtins.property
+    def progress(self) -> _containers.MessageMap[_builtins.int, Global___Progress]:
+        """By rank."""
+
     def __init__(
         self,
         *,
@@ -680,10 +750,11 @@ class Heartbeat(_message.Message):
         incarnation: _builtins.int = ...,
         fault: Global___Fault | None = ...,
         draining: _builtins.bool = ...,
+        progress: _abc.Mapping[_builtins.int, Global___Progress] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "fault", b"fault", "identity", b"identity", "incarnation", b"incarnation", "node", b"node", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "fault", b"fault", "identity", b"identity", "incarnation", b"incarnation", "node", b"node", "progress", b"progress", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,7 +4,7 @@ from collections.abc import Container
 from pathlib import Path
 
 from paceline.cluster.planning.model_source import fetch_description, fetch_weights
-from paceline.cluster.planning.settings import LoadFormat, Settings, Speculation
+from paceline.cluster.planning.settings import Settings, Speculation
 from paceline.proto.control_pb2 import DrafterSource
 from paceline.proto.model.files import read_json
 from paceline.proto.system.errors import StartupError
@@ -22,6 +22,13 @@ def choose_drafter(
     if settings.draft_model:
         return _from_its_own_folder(settings.draft_model, settings, folder, target)
     return DrafterSource(kind=_kind_in_target(settings.speculate, target, tensors))
+
+
+def fetch_drafter(settings: Settings, drafter: DrafterSource) -> None:
+    """Its weights, if it has a folder of its own."""
+    if settings.draft_model and drafter.folder:
+        fetch_weights(settings.draft_model, Path(drafter.folder))
+        locate_tensors(Path(drafter.folder))
 
 
 def _kind_in_target(asked: Speculation, target: ModelSpec, tensors: Container[str] | None) -> str:
@@ -52,7 +59,4 @@ def _from_its_own_folder(
     )
     if ours and theirs and ours.get("vocab") != theirs.get("vocab"):
         raise StartupError("the drafter's vocabulary has other tokens than the target's")
-    if settings.load_format is not LoadFormat.DUMMY:
-        fetch_weights(name, folder)
-        locate_tensors(folder)
     return DrafterSource(kind=found.kind, folder=str(folder))

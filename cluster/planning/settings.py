@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from paceline.proto.control_pb2 import Logging
 from paceline.proto.protocol.encoding import MAX_WIDTH
 
+MOST_RANKS = 256
+
 
 class DeviceKind(StrEnum):
     """The values of --device."""
@@ -65,7 +67,10 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     ranks: int | None = Field(
-        None, ge=1, le=256, description="Over all nodes. Default: one for each GPU, or each node."
+        None,
+        ge=1,
+        le=MOST_RANKS,
+        description="Over all nodes. Default: one for each GPU, or each node.",
     )
     threads: int | None = Field(
         None, ge=1, le=1024, description="For each rank. Default: the usable cores, shared out."
@@ -142,6 +147,9 @@ class Settings(BaseModel):
         None, description="What several nodes prove to each other: 16 characters or more."
     )
     node_timeout: float = Field(600, gt=0, description="Seconds to wait for an absent node.")
+    start_timeout: float = Field(
+        600, gt=0, description="A first start ends if no rank gets further for so many seconds."
+    )
     step_timeout: float | None = Field(
         None,
         ge=1,

@@ -22,11 +22,6 @@ def check_topology(settings: Settings) -> None:
         raise StartupError(
             f"--node-index {settings.node_index} is not below --nodes {settings.nodes}"
         )
-    if (settings.ranks or 0) % settings.nodes:
-        raise StartupError(
-            f"--ranks {settings.ranks} counts all the nodes' ranks, "
-            f"and is not a multiple of --nodes {settings.nodes}"
-        )
     if settings.nodes > 1:
         leader_address(settings)
         if len(_secret(settings)) < _SHORTEST_SECRET:

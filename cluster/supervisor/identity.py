@@ -24,6 +24,7 @@ def identity_of(rank: Launch, settings: Settings) -> dict[str, str]:
         "model": _digest(_model_parts(Path(rank.model.folder), dummy)),
         "drafter": drafts,
         "--device": "cuda" if rank.rank.HasField("gpu") else "cpu",
+        "GPU": rank.rank.gpu.name or "none",
         "--enforce-eager": str(rank.rank.gpu.enforce_eager),
         "--nodes": str(settings.nodes),
         "--quantization": settings.quantization,

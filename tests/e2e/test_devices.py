@@ -13,11 +13,12 @@ from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.leader import Supervisor
 from paceline.proto.system.errors import StartupError
 from tests.support.clusters import essence, running_cluster
+from tests.support.nvidia import pretend_gpus
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use a GPU")
 def test_a_gpu_that_torch_cannot_use_is_no_reason_to_use_the_cpu(granite, monkeypatch):
-    monkeypatch.setattr(fitting, "count_gpus", lambda: 2)
+    pretend_gpus(monkeypatch, 2)
     settings = Settings(ranks=1, grpc_port=0, http_port=0)
     node = Supervisor(fitting.plan_launches(str(granite), settings), settings)
     with node as cluster, pytest.raises(StartupError, match="CUDA build of torch"):

@@ -13,14 +13,12 @@ from paceline.worker.runtime.devices import Device
 from paceline.worker.spec.model import ModelSpec
 from paceline.worker.spec.step_memory import GRAPH_OVERHEAD_BYTES
 
+_OLDEST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
+
 
 def open_gpu(launch: Launch, spec: ModelSpec) -> Device:
     role = launch.rank.gpu
-    if not torch.cuda.is_available() or not find_spec("triton"):
-        raise StartupError(
-            f"a GPU needs Triton and a CUDA build of torch that suits the driver, and this is "
-            f"torch {torch.__version__}; install them, or pass --device cpu"
-        )
+    _require_cuda(role.driver)
     from paceline.kernels.gpu.backend import GpuBackend  # Triton is absent from CPU installs
     from paceline.kernels.gpu.card import Card
 
@@ -45,6 +43,24 @@ def open_gpu(launch: Launch, spec: ModelSpec) -> Device:
         synchronize=torch.cuda.synchronize,
         reduces_in_transit=not role.shared,
     )
+
+
+def _require_cuda(driver: str) -> None:
+    cuda = torch.version.cuda
+    if cuda and not torch.cuda.is_available():
+        oldest = _OLDEST_DRIVERS.get(cuda.partition(".")[0])
+        needed = f"driver {oldest} or later" if oldest else "a driver for that"
+        raise StartupError(
+            f"torch {torch.__version__} cannot use the GPU: it was built for CUDA {cuda}, which "
+            f"needs {needed}, and this driver is {driver or 'unknown'}; update the driver, "
+            "install a CUDA build of torch that suits it, or pass --device cpu"
+        )
+    if not cuda or not find_spec("triton"):
+        lacking = "Triton is missing" if cuda else f"torch {torch.__version__} has no CUDA"
+        raise StartupError(
+            f"a GPU needs Triton and a CUDA build of torch, and {lacking}; install them "
+            f"(this driver is {driver or 'unknown'}), or pass --device cpu"
+        )
 
 
 def _room(utilization: float) -> int:

@@ -5,10 +5,11 @@ from paceline.cluster.planning import fitting
 from paceline.cluster.planning.settings import Settings
 from paceline.proto.system.errors import StartupError
 from tests.checkpoints import write_checkpoint
+from tests.support.nvidia import pretend_gpus
 
 
 def test_each_gpu_gets_a_rank(granite, tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "count_gpus", lambda: 2)
+    pretend_gpus(monkeypatch, 2)
     router, *ranks = fitting.plan_launches(str(granite), Settings())
     assert [(each.rank.HasField("gpu"), each.rank.gpu.index) for each in ranks] == [(1, 0), (1, 1)]
     assert (router.limits.kv_blocks, router.model.half_weights) == (0, False)

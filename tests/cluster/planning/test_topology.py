@@ -1,7 +1,7 @@
 import pytest
 
+from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
-from paceline.cluster.planning.topology import check_topology
 from paceline.proto.system.errors import StartupError
 from tests.support.servers import SECRET
 
@@ -19,6 +19,6 @@ GROUP = {"nodes": 2, "leader": "127.0.0.1:29500", "cluster_secret": SECRET, "ran
         ({"cluster_secret": "short"}, "at least 16"),
     ],
 )
-def test_flags_that_make_no_group(changes, message):
+def test_flags_that_make_no_group(changes, message, tmp_path):
     with pytest.raises(StartupError, match=message):
-        check_topology(Settings(**GROUP | changes))
+        plan_launches(str(tmp_path), Settings(**GROUP | changes))

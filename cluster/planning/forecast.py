@@ -1,0 +1,82 @@
+"""What `serve` would make of a model, from its description alone. No weights are fetched."""
+
+from collections.abc import Container
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from paceline.cluster.planning.drafter_source import choose_drafter
+from paceline.cluster.planning.gpus import Gpu
+from paceline.cluster.planning.hardware import Hardware
+from paceline.cluster.planning.limits import fit_limits, require_room
+from paceline.cluster.planning.memory import Budget
+from paceline.cluster.planning.model_source import fetch_description
+from paceline.cluster.planning.settings import MOST_RANKS, LoadFormat, Settings
+from paceline.kernels.interface.sizes import BLOCK_ROWS
+from paceline.proto.control_pb2 import Limits
+from paceline.proto.model.files import read_json
+from paceline.proto.system.errors import StartupError
+from paceline.worker.spec.drafters.registry import read_drafter
+from paceline.worker.spec.families.registry import read_config
+from paceline.worker.spec.quantization import ROUNDINGS
+from paceline.worker.spec.shards import INDEX, SINGLE_FILE, locate_tensors
+
+H100 = Gpu("NVIDIA H100 80GB HBM3", 85_000_000_000, 90)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """On a GPU, `kv_tokens` is an estimate of what the ranks will measure."""
+
+    limits: Limits
+    budget: Budget
+    kv_tokens: int
+
+    @property
+    def context(self) -> int:
+        return min(self.limits.max_model_len, self.kv_tokens)
+
+
+class Forecast:
+    """Of one model with one set of flags, on any hardware."""
+
+    def __init__(self, model: str, settings: Settings) -> None:
+        self._settings, folder = settings, fetch_description(model)
+        self.spec = read_config(folder, ROUNDINGS[settings.quantization])
+        tensors = None if settings.load_format is LoadFormat.DUMMY else _tensor_names(folder)
+        source = choose_drafter(settings, folder, self.spec, tensors)
+        self.drafter = read_drafter(source, self.spec)
+
+    def fit(self, hardware: Hardware) -> Fit:
+        """Raises the reason, if the model does not fit as the flags ask."""
+        settings = self._settings
+        limits, budget = fit_limits(settings, hardware, self.spec, self.drafter)
+        if not budget.kv_room:
+            raise budget.refusal(hardware)
+        require_room(settings.kv_cache_tokens, budget)
+        fit = Fit(limits, budget, limits.kv_blocks * BLOCK_ROWS or budget.kv_room)
+        if fit.context < (settings.max_model_len or 0):
+            raise StartupError(
+                f"--max-model-len {settings.max_model_len} does not fit: "
+                f"each rank's KV holds {fit.kv_tokens} tokens"
+            )
+        return fit
+
+    def on_fewest(self, gpu: Gpu) -> Fit | None:
+        """None if no number of such cards holds it."""
+        for cards in range(1, MOST_RANKS + 1):
+            with suppress(StartupError):
+                return self.fit(Hardware(cards, gpu=gpu))
+        return None
+
+
+class _AnyName:
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+def _tensor_names(folder: Path) -> Container[str]:
+    """With no list of them, a checkpoint is taken to have all that it may, an MTP head too."""
+    if isinstance(index := read_json(folder / INDEX, optional=True).get("weight_map"), dict):
+        return index
+    return locate_tensors(folder) if (folder / SINGLE_FILE).is_file() else _AnyName()

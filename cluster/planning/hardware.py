@@ -1,0 +1,55 @@
+"""Chooses the device, and how many ranks run on it."""
+
+from dataclasses import dataclass
+
+from paceline.cluster.planning.gpus import Gpu, find_gpus
+from paceline.cluster.planning.settings import DeviceKind, Settings
+from paceline.proto.system.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a cluster's ranks run on. Every node has the same."""
+
+    own_ranks: int  # on each node
+    nodes: int = 1
+    gpu: Gpu | None = None  # each rank's; None is the CPU
+
+    @property
+    def ranks(self) -> int:
+        return self.own_ranks * self.nodes
+
+    @property
+    def device(self) -> DeviceKind:
+        return DeviceKind.CUDA if self.gpu else DeviceKind.CPU
+
+
+def usable_gpus(settings: Settings) -> list[Gpu]:
+    """Empty if the ranks are to run on the CPU."""
+    gpus = [] if settings.device is DeviceKind.CPU else find_gpus()
+    if settings.device is DeviceKind.CUDA and not gpus:
+        raise StartupError("--device cuda: the NVIDIA driver is missing, or shows no GPU")
+    return gpus
+
+
+def choose_hardware(settings: Settings) -> Hardware:
+    asked, odd = divmod(settings.ranks or 0, settings.nodes)
+    if odd:
+        raise StartupError(
+            f"--ranks {settings.ranks} counts all the nodes' ranks, "
+            f"and is not a multiple of --nodes {settings.nodes}"
+        )
+    if not (gpus := usable_gpus(settings)):
+        return Hardware(asked or 1, settings.nodes)
+    if asked > len(gpus):
+        raise StartupError(
+            f"--ranks {settings.ranks} is more than the {len(gpus)} GPU(s) here, "
+            "and each needs its own"
+        )
+    used = gpus[: asked or None]
+    if len(names := sorted({gpu.name for gpu in used})) > 1:
+        raise StartupError(
+            f"the GPUs differ ({', '.join(names)}), so replies would depend on their home; "
+            "choose one kind with CUDA_VISIBLE_DEVICES"
+        )
+    return Hardware(len(used), settings.nodes, min(used, key=lambda gpu: gpu.memory_bytes))

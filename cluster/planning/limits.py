@@ -1,0 +1,119 @@
+"""Fits a cluster's limits to the model and the hardware, and refuses what cannot work."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+
+from paceline.cluster.planning.hardware import Hardware
+from paceline.cluster.planning.memory import Budget, budget_for
+from paceline.cluster.planning.settings import DeviceKind, Settings, Speculation
+from paceline.kernels.interface.sizes import BLOCK_ROWS
+from paceline.proto.control_pb2 import Limits
+from paceline.proto.system.errors import StartupError
+from paceline.worker.spec.caches import CachePlan
+from paceline.worker.spec.drafters.drafter import DrafterSpec
+from paceline.worker.spec.model import ModelSpec
+
+_DEFAULT_STEP_ROWS = {DeviceKind.CPU: 512, DeviceKind.CUDA: 4096}
+_DEFAULT_SEQUENCES = {DeviceKind.CPU: 64, DeviceKind.CUDA: 256}
+# On a GPU, a few rows wake nearly as many experts as hundreds do, and take as long.
+_LEAST_CHUNK_ROWS = {DeviceKind.CPU: 4, DeviceKind.CUDA: 512}
+_DEFAULT_STEP_SECONDS = {DeviceKind.CPU: 300, DeviceKind.CUDA: 60}
+_HOST_STATE_BYTES = 4 << 30  # by default, a rank's recurrent state and its snapshots fit in this
+_KV_SHARE_OF_SPARE_MEMORY = 0.4
+
+
+def fit_limits(
+    settings: Settings, hardware: Hardware, spec: ModelSpec, drafter: DrafterSpec | None
+) -> tuple[Limits, Budget]:
+    """On a GPU it refuses only weights that cannot fit, as the ranks will measure the rest."""
+    limits = asked_limits(settings, hardware, spec)
+    budget_with = partial(budget_for, settings, hardware, spec, drafter)
+    if state_bytes := CachePlan(spec.caches).snapshot_bytes(limits.max_drafts):
+        if settings.max_num_seqs:
+            sequences = settings.max_num_seqs
+        elif hardware.gpu:
+            sequences = _sequences_on_gpu(limits, settings, budget_with)
+        else:
+            sequences = _HOST_STATE_BYTES // ((1 + settings.prefix_cache) * state_bytes)
+        limits = _with_state_for(min(max(sequences, 1), limits.max_num_seqs), limits, settings)
+    budget = budget_with(limits)
+    if not hardware.gpu:
+        limits.kv_blocks = _host_pool(settings, hardware, limits, budget) // BLOCK_ROWS
+    elif budget.weights > budget.usable:
+        raise budget.refusal(hardware)
+    return limits, budget
+
+
+def asked_limits(settings: Settings, hardware: Hardware, spec: ModelSpec) -> Limits:
+    """The flags and their defaults, before memory is counted."""
+    device, ranks = hardware.device, hardware.ranks
+    step_rows = settings.max_num_batched_tokens or _DEFAULT_STEP_ROWS[device]
+    limits = Limits(
+        ranks=ranks,
+        block_rows=BLOCK_ROWS,
+        kv_blocks=(settings.kv_cache_tokens or 0) // BLOCK_ROWS,
+        max_model_len=settings.max_model_len or spec.context,
+        max_num_seqs=settings.max_num_seqs or min(_DEFAULT_SEQUENCES[device], step_rows),
+        max_num_batched_tokens=step_rows,
+        max_drafts=0 if settings.speculate is Speculation.OFF else settings.max_drafts,
+        least_chunk_rows=_LEAST_CHUNK_ROWS[device],
+        max_waiting=settings.max_waiting,
+        max_unread_bytes=settings.max_unread_bytes,
+        step_seconds=settings.step_timeout or _DEFAULT_STEP_SECONDS[device],
+    )
+    if 0 < spec.experts < ranks:
+        raise StartupError(f"--ranks {ranks} is more than the model's {spec.experts} experts")
+    if limits.max_model_len > spec.context:
+        raise StartupError(
+            f"--max-model-len {limits.max_model_len} is more than the model's context, "
+            f"{spec.context}"
+        )
+    if limits.max_num_seqs > step_rows:
+        raise StartupError(
+            f"--max-num-seqs {limits.max_num_seqs} is more than --max-num-batched-tokens "
+            f"{step_rows}, and each sequence needs a row in every step"
+        )
+    if spec.codebooks:
+        if settings.draft_model or settings.speculate not in (Speculation.AUTO, Speculation.OFF):
+            raise StartupError(
+                "a speech model has no drafts; leave out --speculate and --draft-model"
+            )
+        limits.max_drafts = 0
+    return limits
+
+
+def require_room(asked: int | None, budget: Budget) -> None:
+    if asked and asked > budget.kv_room:
+        raise StartupError(
+            f"--kv-cache-tokens {asked} does not fit: memory has room for {budget.kv_room}"
+        )
+
+
+def _with_state_for(sequences: int, limits: Limits, settings: Settings) -> Limits:
+    changed = Limits()
+    changed.CopyFrom(limits)
+    changed.max_num_seqs, changed.snapshots = sequences, sequences * settings.prefix_cache
+    return changed
+
+
+def _sequences_on_gpu(
+    limits: Limits, settings: Settings, budget_with: Callable[[Limits], Budget]
+) -> int:
+    """The most whose state takes no more than it leaves for KV, nor any KV that was asked for."""
+    asked = settings.kv_cache_tokens or settings.max_model_len or 0
+
+    def is_too_many(sequences: int) -> bool:
+        budget = budget_with(_with_state_for(sequences, limits, settings))
+        return budget.state > budget.spare or budget.kv_room < asked
+
+    return bisect_left(range(1, limits.max_num_seqs + 1), True, key=is_too_many)
+
+
+def _host_pool(settings: Settings, hardware: Hardware, limits: Limits, budget: Budget) -> int:
+    share = int(budget.kv_room * _KV_SHARE_OF_SPARE_MEMORY)
+    if share < BLOCK_ROWS:
+        raise budget.refusal(hardware)
+    require_room(settings.kv_cache_tokens, budget)
+    most_useful = limits.max_num_seqs * (limits.max_model_len + BLOCK_ROWS)
+    return settings.kv_cache_tokens or min(share, most_useful)

@@ -1,0 +1,78 @@
+"""Where a rank's memory goes, worked out from the model's description alone."""
+
+from dataclasses import dataclass, replace
+
+from paceline.cluster.planning.hardware import Hardware
+from paceline.cluster.planning.resources import usable_memory
+from paceline.cluster.planning.settings import Settings
+from paceline.kernels.interface.sizes import BLOCK_ROWS
+from paceline.proto.control_pb2 import Limits
+from paceline.proto.system.errors import StartupError
+from paceline.worker.spec.caches import CachePlan
+from paceline.worker.spec.drafters.draft_model import DraftModelSpec
+from paceline.worker.spec.drafters.drafter import DrafterSpec
+from paceline.worker.spec.model import ModelSpec
+from paceline.worker.spec.step_memory import reserve_bytes
+
+_HOST_RUNTIME_BYTES = 400 << 20
+# What CUDA and NCCL keep on a card for themselves. Neither figure has been measured.
+_CUDA_BYTES, _NCCL_BYTES = 600 << 20, 1 << 30
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One rank's bytes."""
+
+    usable: int
+    weights: int  # a drafter's too
+    state: int  # all the caches but the pool of blocks
+    running: int  # steps, graphs and libraries
+    token_bytes: int
+
+    @property
+    def spare(self) -> int:
+        """For KV. Negative if the rest does not fit."""
+        return self.usable - self.weights - self.state - self.running
+
+    @property
+    def kv_room(self) -> int:
+        """In tokens."""
+        return max(self.spare, 0) // self.token_bytes // BLOCK_ROWS * BLOCK_ROWS
+
+    def refusal(self, hardware: Hardware) -> StartupError:
+        ranks, to_run = 1 if hardware.gpu else hardware.own_ranks, self.state + self.running
+        need, have = f"{ranks} rank(s) need", f"{ranks * self.usable / 1e9:.1f} GB is free"
+        if hardware.gpu:
+            need = f"each of {hardware.ranks} rank(s) needs"
+            have = f"--gpu-memory-utilization leaves it {self.usable / 1e9:.1f} GB"
+        return StartupError(
+            f"the model does not fit: {need} {ranks * self.weights / 1e9:.1f} GB for weights and "
+            f"{ranks * to_run / 1e9:.1f} GB to run, and {have}"
+        )
+
+
+def budget_for(
+    settings: Settings,
+    hardware: Hardware,
+    spec: ModelSpec,
+    drafter: DrafterSpec | None,
+    limits: Limits,
+) -> Budget:
+    """A GPU counts as empty, so that every start on it comes to the same limits."""
+    if hardware.gpu:
+        usable = int(hardware.gpu.memory_bytes * settings.gpu_memory_utilization)
+        running = reserve_bytes(spec, drafter, limits) + _CUDA_BYTES
+        running += _NCCL_BYTES * (hardware.ranks > 1)
+    else:
+        usable, running = usable_memory() // hardware.own_ranks, _HOST_RUNTIME_BYTES
+    weights = spec.weight_bytes(hardware.ranks) // hardware.ranks
+    weights += _drafter_bytes(drafter, hardware.ranks) if drafter else 0
+    caches = CachePlan(spec.caches, drafter.caches if drafter else ())
+    return Budget(usable, weights, caches.fixed_bytes(limits), running, caches.token_bytes)
+
+
+def _drafter_bytes(drafter: DrafterSpec, ranks: int) -> int:
+    if ranks > 1 or isinstance(drafter, DraftModelSpec):
+        return drafter.weight_bytes
+    # A lone rank has the target's whole head already, and the drafter borrows it.
+    return drafter.weight_bytes - replace(drafter.model, layers=(), tied_head=True).weight_bytes(1)

@@ -1,0 +1,71 @@
+"""Published shapes on cards that are only described."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from paceline.cluster.planning.fitting import plan_launches
+from paceline.cluster.planning.forecast import H100, Forecast
+from paceline.cluster.planning.hardware import Hardware
+from paceline.cluster.planning.settings import Settings
+from paceline.cluster.supervisor.identity import difference, identity_of
+from paceline.proto.system.errors import StartupError
+from tests.checkpoints import edit_json
+from tests.support.nvidia import pretend_gpus
+
+SHAPES = Path(__file__).parents[3] / "benchmarks/shapes"
+HYBRID, MOE = str(SHAPES / "qwen3.5-35b-a3b"), str(SHAPES / "qwen3-30b-a3b")
+ONE_CARD, SMALL_CARD = Hardware(1, gpu=H100), replace(H100, name="L4", memory_bytes=24 * 10**9)
+
+
+def test_the_hybrid_with_its_mtp_head_fits_one_card_with_a_whole_context():
+    forecast = Forecast(HYBRID, Settings())
+    one, two = forecast.fit(ONE_CARD), forecast.fit(Hardware(2, gpu=H100))
+    assert (forecast.drafter.kind, one.context) == ("mtp", 32768)
+    assert one.limits.snapshots == one.limits.max_num_seqs >= 4
+    assert one.budget.state <= one.budget.spare
+    assert two.limits.max_num_seqs > 64
+
+
+def test_state_gives_way_to_the_kv_that_was_asked_for():
+    usual = Forecast(HYBRID, Settings()).fit(ONE_CARD)
+    asked = Forecast(HYBRID, Settings(kv_cache_tokens=usual.kv_tokens + 16000)).fit(ONE_CARD)
+    assert asked.limits.max_num_seqs < usual.limits.max_num_seqs
+    with pytest.raises(StartupError, match="does not fit: each of 1 rank"):
+        Forecast(HYBRID, Settings(max_num_seqs=64)).fit(ONE_CARD)
+
+
+@pytest.mark.parametrize("cards", [1, 8])
+def test_serve_comes_to_the_same_limits(cards, monkeypatch):
+    pretend_gpus(monkeypatch, cards)
+    settings = Settings(load_format="dummy", speculate="mtp")
+    expected = Forecast(HYBRID, settings).fit(Hardware(cards, gpu=H100)).limits
+    assert [each.limits for each in plan_launches(HYBRID, settings)] == [expected] * (1 + cards)
+
+
+def test_the_fewest_cards(tmp_path):
+    folder = shutil.copytree(MOE, tmp_path / "deeper")
+    edit_json(folder / "config.json", num_hidden_layers=144)
+
+    def fewest(**flags):
+        fit = Forecast(str(folder), Settings(**flags)).on_fewest(H100)
+        return fit and fit.limits.ranks
+
+    assert [fewest(), fewest(quantization="int8"), fewest(kv_cache_tokens=2**30)] == [3, 2, None]
+    assert fewest(max_model_len=40960) == 4
+
+
+def test_weights_that_cannot_fit_are_refused_before_they_are_looked_for(monkeypatch):
+    pretend_gpus(monkeypatch, 1, SMALL_CARD)
+    with pytest.raises(StartupError, match=r"needs 61\.0 GB for weights .* leaves it 21\.6 GB"):
+        plan_launches(MOE, Settings())
+
+
+def test_a_node_with_other_cards_is_told_so(granite, monkeypatch):
+    identities = []
+    for gpu in H100, SMALL_CARD:
+        pretend_gpus(monkeypatch, 1, gpu)
+        identities.append(identity_of(plan_launches(str(granite), Settings())[1], Settings()))
+    assert difference(*identities) == f"its GPU is L4, but the leader's is {H100.name}"
