@@ -2,6 +2,8 @@
 
 import gc
 from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -24,6 +26,7 @@ from paceline.worker.parallel.dispatch import (
 from paceline.worker.parallel.placement import Placement
 from paceline.worker.parallel.rendezvous import Rendezvous
 from paceline.worker.parallel.transport import TorchTransport
+from paceline.worker.proof.first_start import check_first_start
 from paceline.worker.runtime.cuda import open_gpu
 from paceline.worker.runtime.devices import Device, open_cpu
 from paceline.worker.runtime.executor import Executor
@@ -51,7 +54,7 @@ def run_rank(launch: Launch, report: Callable[[Report], None]) -> NoReturn:
     torch.set_num_threads(1)
     rendezvous = Rendezvous(launch, report)
     try:
-        executor, ready = _load(launch, rendezvous, lambda share: report(Report(loaded=share)))
+        executor, ready = _load(launch, rendezvous, report)
     except torch.OutOfMemoryError:
         raise StartupError(
             "the model does not fit: the GPU ran out of memory while loading or warming up; "
@@ -65,13 +68,26 @@ def run_rank(launch: Launch, report: Callable[[Report], None]) -> NoReturn:
 
 
 def _load(
-    launch: Launch, rendezvous: Rendezvous, progress: Callable[[float], None]
+    launch: Launch, rendezvous: Rendezvous, report: Callable[[Report], None]
 ) -> tuple[Executor, Ready]:
+    def advance(stage: str) -> None:
+        report(Report(stage=stage))
+
+    advance("opening its device")
     spec = read_config(Path(launch.model.folder), ROUNDINGS.get(launch.model.rounding))
     device = open_gpu(launch, spec) if launch.rank.HasField("gpu") else open_cpu(launch)
+    advance("joining the others")
     backend, dispatcher = device.backend, _join_ranks(launch, device, rendezvous)
-    model, drafter, weight_bytes = load_model(launch, spec, backend, dispatcher, progress)
-    executor = make_executor(model, device, launch.limits, drafter)
+    if not launch.rank.proven:
+        check_first_start(launch, spec, backend, partial(advance, "checking its kernels"))
+    advance("loading")
+    model, drafter, weight_bytes = load_model(
+        launch, spec, backend, dispatcher, lambda share: report(Report(loaded=share))
+    )
+    advance("waiting for the others")
+    _wait_until_all_have_loaded(launch, rendezvous)
+    advance("warming up")
+    executor = make_executor(model, device, launch.limits, drafter, partial(advance, "warming up"))
     info = RankInfo(
         backend=backend.describe(),
         weight_bytes=weight_bytes,
@@ -89,6 +105,13 @@ def _join_ranks(launch: Launch, device: Device, rendezvous: Rendezvous) -> Dispa
     if device.reduces_in_transit:
         return SummedInTransit(placement, transport)
     return EveryRowToEveryRank(placement, transport)
+
+
+def _wait_until_all_have_loaded(launch: Launch, rendezvous: Rendezvous) -> None:
+    """Waiting in a collective would time out behind a slow disk. The supervisor watches instead."""
+    keys = [f"loaded-{rank}" for rank in range(launch.limits.ranks)]
+    rendezvous.store.set(keys[launch.rank.rank], "yes")
+    rendezvous.store.wait(keys, timedelta(days=1))
 
 
 def _run_rank_zero(

@@ -16,8 +16,16 @@ from queue import SimpleQueue
 from typing import NoReturn
 
 from paceline.cluster.supervisor.logs import flush_logs, start_logging
-from paceline.proto.control_pb2 import CAUSE_CANNOT_START, Fault, Launch, Order, Report
-from paceline.proto.system.errors import StartupError
+from paceline.proto.control_pb2 import (
+    CAUSE_BROKEN_PROMISE,
+    CAUSE_CANNOT_START,
+    CAUSE_DIED,
+    Fault,
+    Launch,
+    Order,
+    Report,
+)
+from paceline.proto.system.errors import BrokenPromise, StartupError, in_one_line
 from paceline.proto.system.parent import on_parents_death
 
 HEARTBEAT_SECONDS = 0.25
@@ -78,14 +86,19 @@ def main(supervisor: Connection) -> NoReturn:
         run(launch, link.report, link.orders.get)
     except StartupError as error:
         fault = Fault(incarnation=launch.incarnation, description=str(error))
-        fault.cause = CAUSE_CANNOT_START
+        fault.cause = (
+            CAUSE_BROKEN_PROMISE if isinstance(error, BrokenPromise) else CAUSE_CANNOT_START
+        )
         link.report(Report(fault=fault))
         link.listener.join()
-    except Exception:
+    except Exception as error:
         # If a peer died and broke a collective, the supervisor is about to name the real cause.
         link.listener.join(1.0)
         logging.exception("crashed")
         flush_logs()
+        fault = Fault(incarnation=launch.incarnation, cause=CAUSE_DIED)
+        fault.description = f"{child_name(launch)} crashed ({in_one_line(error)})"
+        link.report(Report(fault=fault))
     os._exit(1)
 
 

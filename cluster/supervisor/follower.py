@@ -93,8 +93,8 @@ class Follower(Node):
         for child, report in self._children.reports(TICK_SECONDS):
             if report.HasField("fault"):
                 self._fail(report.fault)
-            elif report.HasField("loaded"):
-                self.on_progress(child.launch.rank.rank, report.loaded)
+            else:
+                self._note_progress(child, report)
         return self._joined or not self._draining
 
     def _close(self, error: str) -> None:
@@ -120,6 +120,8 @@ class Follower(Node):
             return True
         if now > self._sent_at + HEARTBEAT_SECONDS:
             self._heartbeat.draining, self._sent_at = self._draining, now
+            for rank, progress in self._progress.items():
+                self._heartbeat.progress[rank].CopyFrom(progress)
             line.send(self._heartbeat)
         return True
 

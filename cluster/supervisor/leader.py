@@ -20,11 +20,12 @@ from typing import Any
 
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.children import Child, ClusterFailed, Spawn, spawn_child
+from paceline.cluster.supervisor.first_start import FirstStart
 from paceline.cluster.supervisor.membership import Membership
 from paceline.cluster.supervisor.node import TICK_SECONDS, Node
 from paceline.proto import control_pb2
 from paceline.proto.control_pb2 import Directive, Fault, Launch, Order, Report, Serving
-from paceline.proto.system.errors import StartupError
+from paceline.proto.system.errors import BrokenPromise, StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class Supervisor(Node):
         self._directive = Directive(run=secrets.randbits(64), limits=launches[0].limits)
         self._membership = Membership(launches, settings) if settings.nodes > 1 else None
         self._serving: Future[Serving] = Future()
+        self._first_start = FirstStart(settings.start_timeout)
         self._restarts: deque[float] = deque()
         self._waiting_since: float | None = time.monotonic()  # None once the ranks have started
         self._loading_since: float | None = None
@@ -69,13 +71,8 @@ class Supervisor(Node):
                 self._draining = True
         if self._waiting_since:
             self._start_when_all_are_present(self._waiting_since)
-        if (
-            self._loading_since
-            and time.monotonic() - self._loading_since > self._most_loading_seconds
-        ):
-            fault = Fault(incarnation=self._directive.incarnation, cause=control_pb2.CAUSE_STALLED)
-            fault.description = f"the ranks were not warm after {self._most_loading_seconds:.0f} s"
-            self._restart(fault)
+        if self._loading_since:
+            self._watch_loading(self._loading_since)
         if self._draining and not self._drain_deadline:
             logger.info("draining")
             seconds = self._settings.drain_timeout
@@ -106,6 +103,15 @@ class Supervisor(Node):
         # With several nodes, the others follow once rank 0 has opened the rendezvous store.
         self._start(self._launches[1:2] if self._membership else self._launches[1:])
 
+    def _watch_loading(self, since: float) -> None:
+        if not self._serving.done():
+            followers = self._membership.progress(self._directive) if self._membership else {}
+            self._first_start.require_progress(self._progress | followers, since)
+        elif time.monotonic() - since > self._most_loading_seconds:
+            fault = Fault(incarnation=self._directive.incarnation, cause=control_pb2.CAUSE_STALLED)
+            fault.description = f"the ranks were not warm after {self._most_loading_seconds:.0f} s"
+            self._restart(fault)
+
     def _start(self, ranks: Sequence[Launch]) -> None:
         directive, network = self._directive, self._membership.network if self._membership else None
         if network:
@@ -119,13 +125,13 @@ class Supervisor(Node):
                 kind = StartupError if cause == control_pb2.CAUSE_CANNOT_START else ClusterFailed
                 raise kind(report.fault.description)
             self._restart(report.fault)
-        elif report.HasField("loaded"):
-            self.on_progress(child.launch.rank.rank, report.loaded)
         elif report.store_port:
             self._directive.store_port = report.store_port
             self._start(self._launches[2:])
         elif report.HasField("serving"):
             self._note_warm(report.serving)
+        else:
+            self._note_progress(child, report)
         return not report.drained
 
     def _note_warm(self, serving: Serving) -> None:
@@ -142,9 +148,11 @@ class Supervisor(Node):
     def _restart(self, fault: Fault) -> None:
         if fault.incarnation != self._directive.incarnation:
             return
-        if fault.cause == control_pb2.CAUSE_CANNOT_START:
-            if not self._serving.done():
-                raise StartupError(fault.description)
+        if fault.cause == control_pb2.CAUSE_BROKEN_PROMISE:
+            raise BrokenPromise(fault.description)
+        if not self._serving.done():
+            self._first_start.allow_retry(fault)
+        elif fault.cause == control_pb2.CAUSE_CANNOT_START:
             fault.cause = control_pb2.CAUSE_DIED  # perhaps the last one's memory is not yet free
         self._spend_restart(fault.description)
         self._directive.incarnation += 1

@@ -18,7 +18,15 @@ from paceline.cluster.planning.topology import find_leader, leader_address
 from paceline.cluster.supervisor.child import HEARTBEAT_SECONDS
 from paceline.cluster.supervisor.children import silence_seconds
 from paceline.cluster.supervisor.identity import difference, identity_of
-from paceline.proto.control_pb2 import CAUSE_CUT_OFF, Directive, Fault, Heartbeat, Launch, Network
+from paceline.proto.control_pb2 import (
+    CAUSE_CUT_OFF,
+    Directive,
+    Fault,
+    Heartbeat,
+    Launch,
+    Network,
+    Progress,
+)
 from paceline.proto.system.errors import StartupError
 from paceline.proto.system.network import join_address, secure
 
@@ -64,6 +72,11 @@ class Membership:
         """The followers that have been asked to drain, while this leader led them."""
         heartbeats = (member.heartbeat for member in self._members.values())
         return [each.node for each in heartbeats if each.draining and each.run == directive.run]
+
+    def progress(self, directive: Directive) -> dict[int, Progress]:
+        """Of the followers' ranks."""
+        heartbeats = self._current(directive).values()
+        return {rank: each.progress[rank] for each in heartbeats for rank in each.progress}
 
     def absence(self, directive: Directive) -> str:
         """Why the ranks cannot start yet, if they cannot."""

@@ -11,7 +11,7 @@ from typing import Self
 
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.children import Child, Children, ClusterFailed, Spawn, spawn_child
-from paceline.proto.control_pb2 import Launch, Limits, Network
+from paceline.proto.control_pb2 import Launch, Limits, Network, Progress, Report
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +28,8 @@ class Node:
         self.on_progress: Callable[[int, float], None] = self._log_progress
         self._launches, self._settings, self._children = launches, settings, Children(spawn)
         self._quarters: dict[int, int] = {}
+        self._progress: dict[int, Progress] = {}  # of this node's latest ranks
+        self._proven: set[int] = set()
         self._draining = self._leaving = False
         self._ended: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -80,7 +82,22 @@ class Node:
             launch = Launch(incarnation=incarnation, network=network)
             launch.MergeFrom(planned)
             launch.limits.CopyFrom(limits)
+            launch.rank.proven = launch.rank.rank in self._proven
+            self._progress[launch.rank.rank] = Progress(stage="starting")
             self._children.start(launch)
+
+    def _note_progress(self, child: Child, report: Report) -> None:
+        """Any other report, a heartbeat above all, says nothing of progress."""
+        rank = child.launch.rank.rank
+        if report.HasField("loaded"):
+            self.on_progress(rank, report.loaded)
+        elif report.warm:
+            self._proven.add(rank)
+        elif not report.stage:
+            return
+        progress = self._progress[rank]
+        progress.steps += 1
+        progress.stage = "warm" if report.warm else report.stage or progress.stage
 
     def _log_progress(self, rank: int, share: float) -> None:
         before, self._quarters[rank] = self._quarters.get(rank, 0), int(share * 4)

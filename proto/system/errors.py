@@ -2,5 +2,15 @@ class StartupError(Exception):
     """The cluster cannot start. The message is one line that names the cause."""
 
 
+class BrokenPromise(StartupError):
+    """On this machine a kernel is wrong, or gives a row bits that depend on its batch."""
+
+
 class WireError(Exception):
     """A message broke the step protocol. The ranks can no longer be trusted to agree."""
+
+
+def in_one_line(error: Exception) -> str:
+    """For an error that nobody foresaw, whose message may be of any length."""
+    message = " ".join(str(error).split())[:300]
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -21,6 +21,7 @@ from paceline.worker.speculation.drafters.drafter import Proposal
 from paceline.worker.speculation.drafters.ngram import NgramDrafter
 from paceline.worker.speculation.drafters.stepwise import DraftModel
 from tests.support.deferred import DeferredBackend
+from tests.support.rigged_start import START_FAULTS, rig_start
 from tests.support.substitution import substitute
 from tests.support.watched_drafter import watch
 
@@ -80,6 +81,8 @@ def rig(folder, faults):
         elif fault == "slow-start":
             while (folder / "hold").exists():
                 time.sleep(0.02)
+        elif fault in START_FAULTS:
+            rig_start(folder, fault)
         elif fault == "broken-drafter":
             substitute(DraftModel, "draft", partialmethod(fail_after_warm_up, folder / "failures"))
         else:
@@ -114,6 +117,7 @@ def open_with_buckets(launch, blocks=10_000, open_cpu=rank.open_cpu):
 def open_interpreter(launch):
     from tests.gpu.interpreter import Interpreted
 
+    launch.rank.proven = True  # the proof is slow there, and has a test of its own
     return Device(Interpreted(), capture=lambda step: step)
 
 

@@ -1,0 +1,57 @@
+"""Faults of a rank's start. Most strike rank 1 alone, so that rank 0 is left waiting."""
+
+import time
+from functools import partial
+
+from paceline.worker import rank
+from paceline.worker.runtime.devices import Device
+from tests.support.broken_backends import BatchDependentLinear
+from tests.support.substitution import substitute
+
+
+def note(path, value):
+    with path.open("a") as lines:
+        print(value, file=lines)
+
+
+def crash(folder, make_executor, model, *arguments):
+    if model.placement.rank == 1:
+        note(folder / "crashes", 1)
+        raise RuntimeError("a rigged fault")
+    return make_executor(model, *arguments)
+
+
+def hang(folder, load_model, launch, *arguments):
+    while launch.rank.rank == 1:
+        time.sleep(1)
+    return load_model(launch, *arguments)
+
+
+def load_slowly(folder, load_model, *arguments):
+    for _ in range(40):
+        arguments[-1](0.0)
+        time.sleep(0.1)
+    return load_model(*arguments)
+
+
+def count_checks(folder, check, launch, *arguments):
+    note(folder / "checks", launch.incarnation)
+    check(launch, *arguments)
+
+
+def open_batch_dependent(folder, open_cpu, launch):
+    return Device(BatchDependentLinear(1)) if launch.rank.rank == 1 else open_cpu(launch)
+
+
+START_FAULTS = {
+    "crash-in-warm-up": ("make_executor", crash),
+    "hang-in-loading": ("load_model", hang),
+    "slow-loading": ("load_model", load_slowly),
+    "counted-checks": ("check_first_start", count_checks),
+    "batch-dependent": ("open_cpu", open_batch_dependent),
+}
+
+
+def rig_start(folder, fault):
+    name, wrapper = START_FAULTS[fault]
+    substitute(rank, name, partial(wrapper, folder, getattr(rank, name)))

@@ -1,0 +1,44 @@
+"""The same proof on the Triton kernels, at sizes that the interpreter can afford."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from paceline.kernels.interface.formats import INT8
+from paceline.proto.control_pb2 import Launch
+from paceline.worker.proof.case import Effort
+from paceline.worker.proof.catalogue import Catalogue
+from paceline.worker.proof.trial import Trial
+from paceline.worker.runtime.cuda import open_gpu
+from paceline.worker.spec.families.registry import read_config
+
+pytestmark = pytest.mark.gpu_path
+EFFORT = Effort(rows=10, logit_rows=2, context=32, max_drafts=3, most_outputs=32, most_experts=2)
+
+
+def open_backend(spec, half):
+    if torch.cuda.is_available():
+        role = {"gpu": {"memory_utilization": 1, "enforce_eager": True}}
+        launch = Launch(model={"half_weights": half}, limits={"ranks": 1}, rank=role)
+        return open_gpu(launch, spec).backend
+    from tests.gpu.interpreter import Interpreted
+
+    return Interpreted(torch.float16 if half else torch.bfloat16)
+
+
+def prove(backend, cases):
+    for case in cases:
+        trial = Trial(backend, case)
+        assert trial.require_accuracy() < 0.05
+        trial.require_invariance()
+
+
+def test_every_kernel_passes_in_bf16(hybrid):
+    spec = read_config(hybrid)
+    prove(open_backend(spec, half=False), Catalogue(spec, EFFORT).all())
+
+
+def test_eight_bit_experts_pass_in_fp16(granite):
+    spec = read_config(granite, INT8)
+    prove(open_backend(spec, half=True), Catalogue(spec, replace(EFFORT, rows=3), half=True).mlps())

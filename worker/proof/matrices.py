@@ -1,0 +1,134 @@
+"""Cases for the kernels that read a weight matrix."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from paceline.kernels.interface.backend import Backend, Routing
+from paceline.kernels.interface.formats import WeightFormat
+from paceline.kernels.interface.weights import Weights
+from paceline.worker.parallel.placement import Placement
+from paceline.worker.proof.case import Case, Run
+from paceline.worker.proof.inputs import ints, noise, norm, take, weights
+from paceline.worker.spec.layers import RoutingSpec
+
+_HOST = torch.device("cpu")
+_TWO_RANKS = Placement(ranks=2)
+
+
+def embed(rows: int, tokens: int, size: int, kind: WeightFormat) -> Case:
+    def prepare(backend: Backend) -> Run:
+        table = backend.pack(weights("table", (tokens, size), kind, backend.device))
+        ids = ints((-1 - 37 * row for row in range(rows)), backend.device) % tokens
+        return lambda part: [backend.embed(table, take(ids, part), 12.0)]
+
+    return Case("embed", f"{tokens} x {size}, {kind.name}", rows, prepare, may_round=True)
+
+
+def linear(rows: int, outputs: int, inputs: int, kind: WeightFormat, gated: bool = False) -> Case:
+    def prepare(backend: Backend) -> Run:
+        held = weights("matrix", (outputs * (1 + gated), inputs), kind, backend.device)
+        matrix, x = backend.pack(held, gated=gated), noise("x", (rows, inputs), backend.device)
+        return lambda part: [backend.linear(take(x, part), matrix)]
+
+    detail = f"{outputs} x {inputs}, {'gated, ' * gated}{kind.name}"
+    return Case("linear", detail, rows, prepare, may_round=gated or kind.bits < 16)
+
+
+def head(rows: int, outputs: int, inputs: int, kind: WeightFormat) -> Case:
+    """A `linear` whose outputs the ranks share out."""
+
+    def shared_out(backend: Backend) -> Run:
+        held = weights("matrix", (outputs, inputs), kind, backend.device)
+        shares = [backend.pack(_share(held, share)) for share in _TWO_RANKS.shares(outputs)]
+        x = noise("x", (rows, inputs), backend.device)
+        return lambda part: [torch.cat([backend.linear(take(x, part), each) for each in shares], 1)]
+
+    whole = linear(rows, outputs, inputs, kind)
+    return replace(whole, detail=f"{whole.detail}, the head", shared_out=shared_out)
+
+
+def add_linear(rows: int, outputs: int, inputs: int, kind: WeightFormat) -> Case:
+    def prepare(backend: Backend) -> Run:
+        device = backend.device
+        matrix = backend.pack(weights("matrix", (outputs, inputs), kind, device))
+        x, residuals = noise("x", (rows, inputs), device), _residuals(rows, outputs, device)
+        then = norm((outputs,), device)
+
+        def run(part: range) -> Sequence[Tensor]:
+            residual = take(residuals, part)
+            return residual, backend.add_linear(residual, take(x, part), matrix, 0.5, then)
+
+        return run
+
+    detail = f"{outputs} x {inputs}, {kind.name}"
+    return Case("add_linear", detail, rows, prepare, may_round=True)
+
+
+def route(rows: int, count: int, size: int, spec: RoutingSpec, kind: WeightFormat) -> Case:
+    def prepare(backend: Backend) -> Run:
+        # On a coarse grid every sum is exact, so no rounding can turn a near tie.
+        drawn = weights("scorer", (count, size), kind, backend.device)
+        scorer = backend.pack(drawn.select(lambda values: (values * 256).round() / 256))
+        x = (noise("x", (rows, size), backend.device) * 4).round() / 4
+
+        def run(part: range) -> Sequence[Tensor]:
+            routing = backend.route(take(x, part), scorer, spec.top_k, None, spec.renormalise)
+            return routing.experts, routing.weights
+
+        return run
+
+    return Case("route", f"{spec.top_k} of {count}, {size} wide, {kind.name}", rows, prepare)
+
+
+def experts(rows: int, count: int, top_k: int, inner: int, size: int, kind: WeightFormat) -> Case:
+    """`add_experts` on one rank, and `experts` with `add_expert_sums` on several."""
+
+    def prepare(backend: Backend, shares: Sequence[range]) -> Run:
+        device, then = backend.device, norm((size,), backend.device)
+        gate_up = weights("gate and up", (count, 2 * inner, size), kind, device)
+        down = weights("down", (count, size, inner), kind, device)
+        stacks = [
+            (backend.pack(_share(gate_up, share), gated=True), backend.pack(_share(down, share)))
+            for share in shares
+        ]
+        x, residuals = noise("x", (rows, size), device), _residuals(rows, size, device)
+        chosen = _routing(rows, count, top_k, device)
+
+        def run(part: range) -> Sequence[Tensor]:
+            residual, own = take(residuals, part), take(x, part)
+            routing = Routing(take(chosen.experts, part), take(chosen.weights, part))
+            if len(stacks) == 1:
+                return residual, backend.add_experts(residual, own, routing, *stacks[0], 0.5, then)
+            pairs = zip(shares, stacks, strict=True)
+            sums = [backend.experts(own, routing, share.start, *stack) for share, stack in pairs]
+            return residual, backend.add_expert_sums(residual, torch.cat(sums), 0.5, then)
+
+        return run
+
+    return Case(
+        "experts",
+        f"{top_k} of {count}, {inner} x {size}, {kind.name}",
+        rows,
+        lambda backend: prepare(backend, [range(count)]),
+        (lambda backend: prepare(backend, _TWO_RANKS.shares(count))) if count > 1 else None,
+        may_round=True,
+    )
+
+
+def _share(held: Weights, share: range) -> Weights:
+    return held.select(lambda tensor: tensor[share.start : share.stop])
+
+
+def _residuals(rows: int, size: int, device: torch.device) -> Tensor:
+    """Small, so that they hide no error in what is added to them."""
+    return noise("residual", (rows, size), device, 0.05)
+
+
+def _routing(rows: int, count: int, top_k: int, device: torch.device) -> Routing:
+    """Skewed, so that some experts get many rows and others few."""
+    scores = noise("scores", (rows, count), _HOST) + noise("favourites", (count,), _HOST)
+    best, chosen = scores.topk(top_k)
+    return Routing(chosen.to(device, torch.int32), best.softmax(1).to(device))

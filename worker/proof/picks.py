@@ -1,0 +1,71 @@
+"""Cases for the kernels that turn logits into tokens."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from paceline.kernels.interface.backend import Adjustments, Backend, Sampling
+from paceline.kernels.interface.noise import noise_key
+from paceline.worker.proof.case import Case, Run
+from paceline.worker.proof.inputs import ints, noise, take
+
+# Temperature, top-p and min-p, then top-k.
+_SETTINGS = (
+    ((1.0, 0.9, 0.0), 0),
+    ((0.7, 0.8, 0.0), 20),
+    ((1.0, 1.0, 0.0), 0),
+    ((0.0, 1.0, 0.0), 0),
+    ((1.5, 1.0, 0.05), 0),
+    ((2.0, 1.0, 0.0), 50),
+)
+_EDITS, _TOP, _MASK = 3, 5, 0x6B3D_E9A7
+
+_Pick = Callable[[Backend, Tensor, range], Sequence[Tensor]]
+"""Is given a part's logits, and which rows of the batch they are."""
+
+
+def cases(rows: int, vocabulary: int) -> list[Case]:
+    def case(kernel: str, pick: _Pick) -> Case:
+        def prepare(backend: Backend) -> Run:
+            logits = noise("logits", (rows, vocabulary), backend.device, 3)
+            return lambda part: pick(backend, take(logits, part), part)
+
+        return Case(kernel, f"{vocabulary} tokens", rows, prepare)
+
+    picks = {"argmax": _argmax, "adjust": _adjust, "sample": _sample, "logprobs": _logprobs}
+    return [case(kernel, pick) for kernel, pick in picks.items()]
+
+
+def _argmax(backend: Backend, logits: Tensor, part: range) -> Sequence[Tensor]:
+    return [backend.argmax(logits)]
+
+
+def _adjust(backend: Backend, logits: Tensor, part: range) -> Sequence[Tensor]:
+    device, (count, size) = backend.device, logits.shape
+    edits = [(row + edit) % size for row in part for edit in range(min(_EDITS, size))]
+    adjustments = Adjustments(
+        rows=ints(range(count), device),
+        edit_starts=ints(range(0, len(edits) + 1, len(edits) // count), device),
+        edit_ids=ints(edits, device),
+        edit_terms=torch.tensor([[2.0, 1.3, 0.5]] * len(edits), device=device),
+        mask_of=ints((row % 2 - 1 for row in part), device),
+        masks=ints([_MASK] * -(-size // 32), device).view(1, -1),
+    )
+    return [backend.adjust(logits, adjustments)]
+
+
+def _sample(backend: Backend, logits: Tensor, part: range) -> Sequence[Tensor]:
+    parameters, top_k = zip(*(_SETTINGS[row % len(_SETTINGS)] for row in part), strict=True)
+    sampling = Sampling(
+        torch.tensor(parameters, device=backend.device),
+        ints(top_k, backend.device),
+        torch.tensor([noise_key(0, row) for row in part], device=backend.device),
+    )
+    return [backend.sample(logits, sampling)]
+
+
+def _logprobs(backend: Backend, logits: Tensor, part: range) -> Sequence[Tensor]:
+    device, (count, size) = backend.device, logits.shape
+    tokens = ints((row % size for row in part), device)
+    return backend.logprobs(logits, ints(range(count), device), tokens, min(_TOP, size))
