@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from paceline.cluster.cli.bench import bench
+from paceline.cluster.cli.doctor import doctor
 from paceline.cluster.cli.generate import generate
 from paceline.cluster.cli.serve import serve
 from paceline.cluster.cli.speak import speak
@@ -26,7 +27,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, speak, bench):
+for command in (serve, generate, speak, bench, doctor):
     app.command()(command)
 
 

@@ -1,0 +1,116 @@
+"""`paceline doctor`, at sizes that take no time."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from paceline.cluster.cli import app
+from paceline.cluster.doctor import machine, promise, published
+from paceline.cluster.planning.forecast import H100
+from paceline.proto.system.errors import StartupError
+from paceline.worker.proof.case import Effort
+from paceline.worker.runtime import devices
+from paceline.worker.spec.families.registry import read_config
+from tests.support.broken_backends import BatchDependentLinear, WrongNorm
+from tests.support.nvidia import pretend_gpus
+
+SHAPES = Path(__file__).parents[3] / "benchmarks/shapes"
+
+
+@pytest.fixture
+def doctor(granite, hybrid, monkeypatch, capsys):
+    """Returns its status, its report and its error."""
+    monkeypatch.setattr(published, "QWEN3_30B", read_config(granite))
+    monkeypatch.setattr(published, "QWEN35_35B", read_config(hybrid))
+    monkeypatch.setattr(promise, "_CPU_EFFORT", Effort(12, 3, 32, 3))
+    monkeypatch.setenv("PACELINE_THREADS", "1")
+    monkeypatch.setattr(app.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["paceline", "doctor", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            app.main()
+        return ended.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_a_sound_machine_and_a_model_that_is_only_a_config(doctor, granite, tmp_path):
+    shutil.copy(granite / "config.json", tmp_path)
+    status, report, _ = doctor(tmp_path, "--ranks", 2, "--threads", 2, "--kv-cache-tokens", 320)
+    assert status == 0
+    for expected in (
+        *("processor", "instructions", "shared memory", "driver", "torch", "Triton", "NCCL"),
+        r"ptxas +\d+\.\d",
+        "80 GB cards +1 at the fewest",
+        "ranks +2, on the CPU",
+        "context +320 of the model's 512",
+        *(f"experts .*{kind} +ok" for kind in ("bf16", "fp16", "int8", "fp8")),
+    ):
+        assert re.search(f"^  {expected}", report, re.MULTILINE), expected
+    assert "2 threads" in report
+
+
+@pytest.mark.parametrize(
+    ("backend", "cause"),
+    [
+        (WrongNorm, r"norm_heads \(.*\) is 0.0\d+ from the reference"),
+        (BatchDependentLinear, r"linear \(.*\) gives row 0 other bits alone than in a batch of 12"),
+    ],
+)
+def test_a_faulty_kernel_is_named(doctor, backend, cause, monkeypatch):
+    monkeypatch.setattr(devices, "CpuBackend", backend)
+    status, report, error = doctor()
+    assert status == 1
+    assert re.match(f"error: this machine does not keep the promise: {cause}", error)
+    assert re.search(r"sample .* ok", report)
+
+
+def test_a_model_that_does_not_fit_still_gets_the_proof_and_its_cards(doctor, monkeypatch):
+    monkeypatch.setattr("paceline.cluster.planning.memory.usable_memory", lambda: 16e9)
+    status, report, error = doctor(SHAPES / "qwen3-30b-a3b")
+    assert status == 1
+    assert re.fullmatch(r"error: the model does not fit: .*61\.0 GB .*16\.0 GB is free\n", error)
+    assert re.search(r"80 GB cards +1 at the fewest.*sample .* ok", report, re.DOTALL)
+
+
+def test_a_model_that_cannot_be_read(doctor, tmp_path):
+    status, _, error = doctor(tmp_path)
+    assert (status, error) == (1, f"error: config.json is missing from {tmp_path}\n")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use a GPU")
+def test_cards_that_torch_is_too_new_for(doctor, monkeypatch):
+    pretend_gpus(monkeypatch, 2)
+    monkeypatch.setattr(machine, "find_gpus", lambda: [H100] * 2)
+    monkeypatch.setattr(promise, "describe_driver", lambda: "570.86.15, for CUDA 12.8")
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    status, report, error = doctor(SHAPES / "qwen3.5-35b-a3b", "--device", "auto")
+    assert status == 1
+    assert re.search(r"card 1 +NVIDIA H100.*ranks +2, on NVIDIA H100", report, re.DOTALL)
+    assert "CUDA 13.0, which needs driver 580 or later, and this driver is 570.86.15" in error
+
+
+def test_a_broken_driver_is_reported_and_fails(doctor, monkeypatch):
+    def broken():
+        raise StartupError("the NVIDIA driver does not work")
+
+    monkeypatch.setattr(machine, "find_gpus", broken)
+    monkeypatch.setattr("paceline.cluster.planning.hardware.find_gpus", broken)
+    status, report, error = doctor("--device", "auto")
+    assert (status, error) == (1, "error: the NVIDIA driver does not work\n")
+    assert re.search("cards +unknown: the NVIDIA driver.*NCCL", report, re.DOTALL)
+
+
+def test_its_sizes_are_those_of_the_published_shapes():
+    for ours, name in (
+        (published.QWEN3_30B, "qwen3-30b-a3b"),
+        (published.QWEN35_35B, "qwen3.5-35b-a3b"),
+    ):
+        theirs = read_config(SHAPES / name)
+        assert (set(ours.layers), ours.vocab_size) == (set(theirs.layers), theirs.vocab_size)
