@@ -42,6 +42,7 @@ QWEN35_35B = Qwen35Moe.model_validate(
     }
 ).describe()
 _FP8 = WeightPlan(BlockFp8(quant_method="fp8", weight_block_size=(128, 128)))
+_MULTIPLYING = "linear", "add_linear", "route", "experts"
 
 
 def published_cases(effort: Effort, *, half: bool = False) -> list[Case]:
@@ -49,9 +50,17 @@ def published_cases(effort: Effort, *, half: bool = False) -> list[Case]:
     if half:
         moe = Catalogue(QWEN3_30B, effort, half=True)
         return [*moe.mixers(), *moe.mlps()]
-    cases = Catalogue(QWEN3_30B, effort).all()
-    hybrid = Catalogue(QWEN35_35B, effort)
-    cases += [*hybrid.mixers(), *hybrid.mlps()]
-    for spec in QWEN3_30B.rounded(INT8), replace(QWEN3_30B, weights=_FP8):
-        cases += Catalogue(spec, effort).all()
-    return cases
+    hybrid, fp8 = Catalogue(QWEN35_35B, effort), Catalogue(replace(QWEN3_30B, weights=_FP8), effort)
+    # A GPU compiles several kernels for each matrix, so those that add only a shape are left out.
+    hybrids_own = [
+        case
+        for case in (*hybrid.mixers(), *hybrid.mlps())
+        if case.kernel not in _MULTIPLYING or "gated" in case.detail
+    ]
+    return [
+        *Catalogue(QWEN3_30B, effort).all(),
+        *hybrids_own,
+        *Catalogue(QWEN3_30B.rounded(INT8), effort).all(),
+        *fp8.mixers(),
+        *fp8.mlps(),
+    ]

@@ -1,12 +1,13 @@
 """Cases for the kernels that read a weight matrix."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from paceline.kernels.interface.backend import Backend, Routing
+from paceline.kernels.interface.backend import Backend, Norm, Routing
 from paceline.kernels.interface.formats import WeightFormat
 from paceline.kernels.interface.weights import Weights
 from paceline.worker.parallel.placement import Placement
@@ -59,7 +60,8 @@ def add_linear(rows: int, outputs: int, inputs: int, kind: WeightFormat) -> Case
 
         def run(part: range) -> Sequence[Tensor]:
             residual = take(residuals, part)
-            return residual, backend.add_linear(residual, take(x, part), matrix, 0.5, then)
+            add = partial(backend.add_linear, residual, take(x, part), matrix, 0.5)
+            return residual, _add_and_norm(backend, add, then, part)
 
         return run
 
@@ -75,7 +77,9 @@ def route(rows: int, count: int, size: int, spec: RoutingSpec, kind: WeightForma
         x = (noise("x", (rows, size), backend.device) * 4).round() / 4
 
         def run(part: range) -> Sequence[Tensor]:
-            routing = backend.route(take(x, part), scorer, spec.top_k, None, spec.renormalise)
+            # A small step is captured, and so says which of its rows are padding.
+            padding = ints([0] * len(part), backend.device) if len(part) < rows else None
+            routing = backend.route(take(x, part), scorer, spec.top_k, padding, spec.renormalise)
             return routing.experts, routing.weights
 
         return run
@@ -101,7 +105,8 @@ def experts(rows: int, count: int, top_k: int, inner: int, size: int, kind: Weig
             residual, own = take(residuals, part), take(x, part)
             routing = Routing(take(chosen.experts, part), take(chosen.weights, part))
             if len(stacks) == 1:
-                return residual, backend.add_experts(residual, own, routing, *stacks[0], 0.5, then)
+                add = partial(backend.add_experts, residual, own, routing, *stacks[0], 0.5)
+                return residual, _add_and_norm(backend, add, then, part)
             pairs = zip(shares, stacks, strict=True)
             sums = [backend.experts(own, routing, share.start, *stack) for share, stack in pairs]
             return residual, backend.add_expert_sums(residual, torch.cat(sums), 0.5, then)
@@ -116,6 +121,13 @@ def experts(rows: int, count: int, top_k: int, inner: int, size: int, kind: Weig
         (lambda backend: prepare(backend, _TWO_RANKS.shares(count))) if count > 1 else None,
         may_round=True,
     )
+
+
+def _add_and_norm(
+    backend: Backend, add: Callable[[Norm | None], Tensor], then: Norm, part: range
+) -> Tensor:
+    """A step may norm in the same call or in the next, so some single rows take two."""
+    return backend.rms_norm(add(None), then) if len(part) == 1 and part.start else add(then)
 
 
 def _share(held: Weights, share: range) -> Weights:
