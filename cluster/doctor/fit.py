@@ -13,7 +13,8 @@ def show_fit(model: str, forecast: Forecast, settings: Settings) -> None:
     heading(f"Model {model}")
     kind = "16-bit" if spec.weights.name == "none" else spec.weights.name
     line("weights", f"{gigabytes(spec.weight_bytes(1))}, {kind}")
-    line("drafter", drafter.kind if drafter else "none with weights")
+    if drafter:
+        line("drafter", drafter.kind)
     line("80 GB cards", _describe_fewest(forecast.on_fewest(H100)))
     try:
         hardware = choose_hardware(settings)

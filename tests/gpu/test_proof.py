@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from paceline.kernels.interface.formats import INT8
+from paceline.proto.control_pb2 import Launch
 from paceline.worker.proof.case import Effort
 from paceline.worker.proof.catalogue import Catalogue
+from paceline.worker.proof.first_start import check_first_start
 from paceline.worker.proof.trial import Trial
 from paceline.worker.spec.families.registry import read_config
 
@@ -30,3 +32,28 @@ def test_every_kernel_passes_in_bf16(hybrid, backend_class):
 def test_eight_bit_experts_pass_in_fp16(granite, backend_class):
     spec = read_config(granite, INT8)
     prove(backend_class(torch.float16), Catalogue(spec, replace(EFFORT, rows=3), half=True).mlps())
+
+
+@pytest.mark.usefixtures("backend_class")
+@pytest.mark.parametrize(
+    ("shape", "weights", "ranks"), [("qwen3-30b-a3b", "int8", 8), ("qwen3.5-35b-a3b", "fp8", 1)]
+)
+def test_a_first_start_tries_every_tile_that_serving_uses(shape, weights, ranks, monkeypatch):
+    from tests.gpu.dry_rank import DryRank
+    from tests.gpu.recording import intercepted
+
+    def tiles_of(work):
+        launches = []
+        with intercepted(lambda kernel, grid, _, options: launches.append((kernel, options))):
+            work()
+        return {(kernel, *each.items()) for kernel, each in launches if "TILE_ROWS" in each}
+
+    # These tensors have no values to compare.
+    monkeypatch.setattr(Trial, "_require_same", lambda self, run, rows, how: run(rows))
+    monkeypatch.setattr(torch.Tensor, "isnan", lambda _: torch.tensor(False))
+    rank = DryRank(shape, weights, ranks=ranks)
+    launch = Launch(limits=rank.limits, rank={"gpu": {"index": 0}})
+    tried = tiles_of(lambda: check_first_start(launch, rank.spec, rank.backend, lambda: None))
+    served = tiles_of(rank.warm_up)
+    assert len(served) > 20
+    assert served <= tried
