@@ -1,4 +1,4 @@
-"""The proof of `paceline doctor` on the Triton kernels, at sizes that the interpreter can afford."""
+"""The proof of `paceline doctor` on the Triton kernels, at sizes that the interpreter affords."""
 
 from dataclasses import replace
 
