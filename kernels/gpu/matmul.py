@@ -138,7 +138,8 @@ def _linear(
             PARTS, FORMAT, GROUP, OUTPUTS, INPUTS, GATED, TILE_INPUTS,
         )  # fmt: skip
     tile *= scale
-    at = out + (own * row_count + rows).to(tl.int64)[None, :] * OUTPUTS + outputs[:, None]
+    corner = out + (own * row_count + tl.program_id(0) * TILE_ROWS).to(tl.int64) * OUTPUTS
+    at = corner + (tl.arange(0, TILE_ROWS)[None, :] * OUTPUTS + outputs[:, None])
     inside = (rows < row_count)[None, :] & (outputs < OUTPUTS)[:, None]
     if ADD:
         tile += tl.load(at, inside)
