@@ -176,6 +176,7 @@ class Model(_message.Message):
     SPEECH_FIELD_NUMBER: _builtins.int
     ROUNDING_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     vocab_size: _builtins.int
@@ -189,6 +190,8 @@ class Model(_message.Message):
     """The value of --quantization, which rounds a drafter's matrices too."""
     quantization: _builtins.str
     """As in ServerInfoResponse."""
+    revision: _builtins.str
+    """The hub commit that is served. Empty for a folder."""
     @_builtins.property
     def eos_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -214,10 +217,11 @@ class Model(_message.Message):
         speech: Global___Speech | None = ...,
         rounding: _builtins.str = ...,
         quantization: _builtins.str = ...,
+        revision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dummy", b"dummy", "eos_ids", b"eos_ids", "folder", b"folder", "half_weights", b"half_weights", "name", b"name", "quantization", b"quantization", "rounding", b"rounding", "source", b"source", "speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dummy", b"dummy", "eos_ids", b"eos_ids", "folder", b"folder", "half_weights", b"half_weights", "name", b"name", "quantization", b"quantization", "revision", b"revision", "rounding", b"rounding", "source", b"source", "speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
