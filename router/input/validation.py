@@ -14,10 +14,9 @@ from paceline.router.formats.tool_set import ToolSet
 from paceline.router.input.chat_prompt import ChatPrompts
 from paceline.router.input.sampling import (
     MAX_BIASES,
-    MAX_GRAMMAR_CHARACTERS,
-    grammar_source,
     normalise_options,
 )
+from paceline.router.input.structured_output import MAX_GRAMMAR_CHARACTERS, grammar_source
 from paceline.router.input.text_request import TextRequest
 
 MAX_STOPS = 16

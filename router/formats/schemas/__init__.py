@@ -1,0 +1,1 @@
+"""From a client's JSON schema to the one that llguidance enforces."""
