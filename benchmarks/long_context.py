@@ -38,20 +38,24 @@ def _speed_and_memory(options: Namespace, loads: Loads) -> None:
     print(f"\nThe rank grew by {grown / 1e6:.0f} MB, for {kv / 1e6:.0f} MB of new KV.")
 
 
-async def _gaps(server: Paceline, loads: Loads) -> tuple[list[float], list[float], float]:
+async def gaps_beside(
+    server: Paceline, prompt: list[int], long_prompt: list[int], usual_tokens: int
+) -> tuple[list[float], list[float], float]:
     """A stream's gaps before and while the long prompt is read, and the seconds that took."""
     async with AsyncClient(server.serving.grpc_address) as client:
         times, reading, started = [], None, 0.0
-        async for _ in client.stream(loads.chat[0], max_tokens=_LONG, ignore_eos=True, seed=0):
+        async for _ in client.stream(prompt, ignore_eos=True, seed=0):
             times.append(time.perf_counter())
-            if len(times) == _USUAL_TOKENS:
-                reading = asyncio.create_task(client.generate(loads.text(_LONG), max_tokens=1))
+            if len(times) == usual_tokens:
+                reading = asyncio.create_task(client.generate(long_prompt, max_tokens=1))
                 started = times[-1]
             if reading and reading.done():
                 reading.result()
                 break
+        else:
+            raise RuntimeError("the stream ended before the long prompt was read")
     gaps = [later - earlier for earlier, later in pairwise(times)]
-    return gaps[: _USUAL_TOKENS - 1], gaps[_USUAL_TOKENS - 1 :], times[-1] - started
+    return gaps[: usual_tokens - 1], gaps[usual_tokens - 1 :], times[-1] - started
 
 
 def pacing(options: Namespace, loads: Loads) -> None:
@@ -62,7 +66,8 @@ def pacing(options: Namespace, loads: Loads) -> None:
     print_header("Gap, over the usual", "Median", "99th percentile", "Longest", "Prompt, seconds")
     for name, pace in (("default", True), ("--no-pace-prefill", False)):
         with paceline(options.model, threads=options.threads, pace_prefill=pace) as server:
-            usual, beside, seconds = asyncio.run(_gaps(server, loads))
+            prompts = loads.chat[0], loads.text(_LONG)
+            usual, beside, seconds = asyncio.run(gaps_beside(server, *prompts, _USUAL_TOKENS))
         if pace:
             report("no long prompt", usual, usual, "")
         report(name, beside, usual, f"{seconds:.0f}")

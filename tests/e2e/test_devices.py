@@ -45,6 +45,12 @@ def test_random_weights_need_only_a_config(llama, tmp_path):
         with running_cluster(tmp_path, ranks=ranks, load_format="dummy") as cluster:
             replies.append(essence(cluster.client.generate("Hello", max_tokens=9, logprobs=2)))
     assert replies[0] == replies[1]
-    command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", tmp_path]
-    table = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
-    assert [line.split()[1] for line in table.splitlines()[-3:]] == ["decode", "batch", "prefill"]
+
+
+def test_the_gpu_benchmark_prints_every_table_on_a_cpu():
+    command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "benchmarks/shapes/tiny"]
+    text = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    tables = [each.splitlines() for each in text.split("\n\n") if each.startswith("|")]
+    titles = [table[0].split()[1].rstrip(",") for table in tables]
+    assert titles == ["Paceline", "Beside", "Among", "By", "By", "By", "transformers"]
+    assert [len(table) - 2 for table in (*tables[:3], tables[-1])] == [3, 1, 2, 3]
