@@ -1,0 +1,69 @@
+"""8-bit weights, over and over at Qwen3-30B-A3B's sizes.
+
+They are widened in registers that a tensor core reads later. A race there is rare, and needs a
+full card and a long pipeline.
+"""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from paceline.kernels.reference.backend import ReferenceBackend
+from tests.gpu.places import GPUS, needs_a_gpu
+from tests.kernels.drivers import EIGHT_BITS, mix, pack, weights
+
+pytestmark = [pytest.mark.gpu_path, needs_a_gpu, pytest.mark.parametrize("kind", EIGHT_BITS)]
+REFERENCE = ReferenceBackend()
+REPEATS = 100 if GPUS else 2
+HIDDEN, QKV, HEADS, INNER = (2048, 5120, 4096, 768) if GPUS else (128, 48, 512, 16)
+EXPERTS, TOP_K = (128, 8) if GPUS else (4, 2)
+# One for each tile. An expert's tile is for an eighth of the rows.
+ROWS = (1, 32, 64, 4096) if GPUS else (1, 17)
+EXPERT_ROWS = (1, 10, 64, 256, 512, 4096) if GPUS else (1, 17)
+
+
+@pytest.fixture
+def card(backend):
+    """The backend itself. New tensors are on its device, as the reference is slow on a CPU."""
+    with backend.backend.device:
+        yield backend.backend
+    torch.cuda.empty_cache()  # other workers share the card
+
+
+def assert_steady(function, reference, row_counts, dtype, *inputs):
+    tolerance, expected = 4 * torch.finfo(dtype).eps, reference(*inputs)
+    whole = function(*inputs)
+    assert_close(whole, expected, atol=tolerance, rtol=tolerance)
+    for rows in row_counts:
+        part = [each[:rows] for each in inputs]
+        # Counted on the device, so that the launches run back to back as they do in a step.
+        wrong = sum((function(*part) != whole[:rows]).any() for _ in range(REPEATS))
+        assert int(wrong) == 0, f"of {REPEATS} runs on {rows} rows"
+
+
+def test_linear(backend, card, kind):
+    matrix, x = weights(QKV, HIDDEN), torch.randn(max(ROWS), HIDDEN).to(backend.dtype).float()
+
+    def compute(each):
+        packed = pack(each, matrix, kind)
+        return lambda x: each.linear(x, packed)
+
+    assert_steady(compute(card), compute(REFERENCE), ROWS, backend.dtype, x)
+
+
+def test_add_linear(backend, card, kind):
+    matrix, x = weights(HIDDEN, HEADS), torch.randn(max(ROWS), HEADS).to(backend.dtype).float()
+
+    def compute(each):
+        packed = pack(each, matrix, kind)
+        return lambda x: each.add_linear(torch.ones(len(x), HIDDEN), x, packed, 1)
+
+    assert_steady(compute(card), compute(REFERENCE), ROWS, backend.dtype, x)
+
+
+def test_experts(backend, card, kind):
+    gate_up, down = weights(EXPERTS, 2 * INNER, HIDDEN), weights(EXPERTS, HIDDEN, INNER)
+    x = torch.randn(max(EXPERT_ROWS), HIDDEN).to(backend.dtype).float()
+    scores, chosen = torch.randn(len(x), EXPERTS).topk(TOP_K)
+    ours, reference = (mix(b, gate_up, down, [slice(0, EXPERTS)], kind) for b in (card, REFERENCE))
+    assert_steady(ours, reference, EXPERT_ROWS, backend.dtype, x, chosen.int(), scores.softmax(1))
