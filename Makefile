@@ -1,15 +1,16 @@
 PYTHON ?= python3
 # The release that the tests run on. To use another one: make TORCH=torch==2.11.0 ...
 TORCH ?= torch==2.13.0
+# Where gpu-check writes its results, and the Python that gpu-wheels gathers for.
+OUT ?= build/gpu-check
+WHEELS_PYTHON ?= 3.12
 GRANITE := ibm-granite/granite-3.1-1b-a400m-instruct
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
 NATIVE := $(wildcard kernels/cpu/native/*.cpp kernels/cpu/native/*.h kernels/cpu/native/ops/*.h)
 PROTOS := $(patsubst %,paceline/%,$(wildcard proto/*.proto))
-OWN_PYTHON := $(shell command -v $(PYTHON))
-INSTALL_OFFLINE := $(OWN_PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation \
-	--target build/gpu
+OWN_PYTHON := $(or $(shell command -v $(PYTHON)),$(PYTHON))
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin:/usr/sbin
 # The packaging tests build the same C++ twice more.
 CCACHE := $(shell PATH="$(PATH)" command -v ccache)
@@ -19,7 +20,8 @@ endif
 # A file's tests share their clusters, so they stay together. In order, the short files come last.
 IN_PARALLEL := --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup demo test lint test-models test-ranks test-packaging test-deploy soak gpu-check format proto bench
+.PHONY: setup demo test lint test-models test-ranks test-packaging test-deploy soak gpu-check \
+	gpu-wheels format proto bench
 
 setup: $(INSTALLED)
 
@@ -59,14 +61,20 @@ test-deploy: setup
 soak: setup
 	$(BIN)/pytest -m soak --capture=no
 
-# With a GPU, PYTHON's own torch and Triton are used, and nothing is downloaded. Any other package
-# that it lacks can come from a folder of wheels: make gpu-check WHEELS=DIR
+# With a GPU or a PART, PYTHON's own torch and Triton are used, and nothing is downloaded.
+# make gpu-check [PART=kernels|serving|speed] [OUT=DIR] [WHEELS=DIR] [SHAPE=DIR] [REHEARSE=1]
 gpu-check:
-	@if $(OWN_PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then \
-		rm -rf build/gpu && export PYTHONPATH=$(CURDIR)/build/gpu && \
-		$(if $(WHEELS),$(INSTALL_OFFLINE) $(WHEELS)/*.whl &&) $(INSTALL_OFFLINE) . && \
-		$(OWN_PYTHON) -m tests.gpu.check; \
-	else $(MAKE) --no-print-directory setup && $(BIN)/python -m tests.gpu.check $(IN_PARALLEL); fi
+	@if [ -n "$(PART)$(REHEARSE)" ] || \
+		$(OWN_PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then \
+		exec $(OWN_PYTHON) -m tests.gpu.check --out "$(OUT)" $(if $(PART),--part "$(PART)") \
+			$(if $(WHEELS),--wheels "$(WHEELS)") $(if $(SHAPE),--shape "$(SHAPE)") \
+			$(if $(REHEARSE),--rehearse); \
+	else $(MAKE) --no-print-directory setup && \
+		$(BIN)/python -m tests.gpu.check.without_a_gpu $(IN_PARALLEL); fi
+
+# Fills build/wheels, for a machine with no network: make gpu-check WHEELS=build/wheels
+gpu-wheels:
+	$(OWN_PYTHON) -m tests.gpu.check.wheels $(WHEELS_PYTHON)
 
 # Writes the stubs of the .proto files under the folder $(1).
 protoc = mkdir -p $(1) && $(BIN)/python -m grpc_tools.protoc -Ipaceline/proto=proto \
