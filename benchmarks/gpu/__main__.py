@@ -47,6 +47,7 @@ def main() -> int:
     )
     parser.add_argument("--only", nargs="+", choices=_SECTIONS, default=list(_SECTIONS))
     options = parser.parse_args()
+    torch.set_num_threads(1)  # idle ones would spin on the server's cores
     trials = [Trial(shape.resolve(), options.device) for shape in options.shapes]
     ran = [_ran(_SECTIONS[name], trial) for name in options.only for trial in trials]
     return int(not all(ran))

@@ -38,19 +38,19 @@ def run_steps(name, steps, folder, seconds):
     with results.open("w", buffering=1) as lines, (folder / f"{name}.log").open("wb", 0) as log:
         for step in steps:
             started = time.monotonic()
-            _show(log, f"\n== {name}: {step.name}\n".encode())
             if step.skip:
                 outcome = f"skipped, as {step.skip}"
             elif obstacle or started >= deadline:
                 outcome = f"NOT RUN, as {obstacle or 'no time was left'}"
             else:
+                _show(log, f"\n== {name}: {step.name}\n".encode())
                 outcome = _run(step, min(step.seconds, deadline - started), log)
             if not step.skip and outcome != "passed":
                 passed = False
                 obstacle = obstacle or f"it needs the step '{step.name}'" * step.needed
             line = f"{time.monotonic() - started:4.0f} s  {step.name}: {outcome}\n"
             lines.write(line)
-            _show(log, f"\n{line}".encode())
+            _show(log, line.encode())
     print(f"\n== {name}, as in {results}\n{results.read_text()}", end="", flush=True)
     return passed
 
