@@ -36,8 +36,10 @@ def time_paceline(trial: Trial) -> None:
             f"{limits.kv_blocks * limits.block_rows} tokens."
         )
         _against_targets(trial, server, machine)
-        _a_prompt_beside_a_stream(trial, server)
-        _a_long_context_in_a_crowd(trial, server)
+        # One loop, as gRPC tells it of the streams that were cancelled some time afterwards.
+        with asyncio.Runner() as loop:
+            loop.run(_a_prompt_beside_a_stream(trial, server))
+            loop.run(_a_long_context_in_a_crowd(trial, server))
 
 
 def _measure_card(trial: Trial) -> Machine:
@@ -66,20 +68,20 @@ def _against_targets(trial: Trial, server: Paceline, machine: Machine) -> None:
         print_row(load.name, f"{ms:.2f}", f"{floor:.2f}", verdict if has_target else "none")
 
 
-def _a_prompt_beside_a_stream(trial: Trial, server: Paceline) -> None:
+async def _a_prompt_beside_a_stream(trial: Trial, server: Paceline) -> None:
     prompts = trial.prompt(trial.sizes.short), trial.prompt(trial.sizes.long)
-    usual, beside, seconds = asyncio.run(gaps_beside(server, *prompts, trial.sizes.reply))
+    usual, beside, seconds = await gaps_beside(server, *prompts, trial.sizes.reply)
     print_header("Beside 1 stream, ms", "Prefill", "Usual gap", "Median gap", "Longest gap")
     figures = seconds, median(usual), median(beside), max(beside)
     print_row(f"a {trial.sizes.long}-token prompt", *(f"{1000 * each:.1f}" for each in figures))
 
 
-def _a_long_context_in_a_crowd(trial: Trial, server: Paceline) -> None:
+async def _a_long_context_in_a_crowd(trial: Trial, server: Paceline) -> None:
     sizes, limits = trial.sizes, server.serving.limits
     streams = min(sizes.crowd, limits.max_num_seqs)
     print_header(f"Among {streams} streams, ms", "A token")
     for tokens in sizes.short, min(sizes.longest, limits.max_model_len - _ROOM_FOR_A_REPLY):
-        seconds = asyncio.run(_seconds_a_token(trial, server, tokens, streams))
+        seconds = await _seconds_a_token(trial, server, tokens, streams)
         print_row(f"one has a {tokens}-token prompt", f"{1000 * seconds:.2f}")
 
 

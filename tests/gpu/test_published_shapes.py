@@ -18,7 +18,10 @@ pytestmark = [
     needs_a_gpu,
     pytest.mark.parametrize("name", ["qwen3-30b-a3b", "qwen3.5-35b-a3b"]),
 ]
+# For a rehearsal.
 NARROW = {"vocab_size": 400, "hidden_size": 64, "moe_intermediate_size": 16, "num_hidden_layers": 4}
+NARROW |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+NARROW |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 # Decode alone; a captured prefill; an eager one; and more than one step.
 PROMPT_TOKENS = 1, 40, 700, 1500, *[5000] * bool(GPUS)
 OPTIONS = {"max_tokens": 24, "ignore_eos": True, "logprobs": 2}
