@@ -100,7 +100,7 @@ async def _seconds_a_token(trial: Trial, server: Paceline, tokens: int, streams:
         started, made = 0.0, 0
         async for piece in watched:
             if started:
-                made += len(piece.choices[0].token_ids)
+                made += sum(len(choice.token_ids) for choice in piece.choices)
                 if made >= trial.sizes.reply // 4:
                     return (time.perf_counter() - started) / made
             elif all_decoding.done():

@@ -19,5 +19,7 @@ needs_a_gpu = pytest.mark.skipif(not AT_SIZE, reason="no GPU")
 def gpu_cluster(model, *, faults="", **flags):
     if GPUS:
         return running_cluster(model, device="cuda", faults=faults, **flags)
+    if flags.get("kv_cache_tokens", 0) is None:  # as on a GPU, the rank is to size its own pool
+        flags["edit"] = lambda launch: launch.limits.ClearField("kv_blocks")
     stand_in = "buckets" if REHEARSAL else "interpreter"
     return running_cluster(model, faults=f"{stand_in} {faults}", **flags)
