@@ -51,6 +51,9 @@ class Options(TypedDict, total=False):
     cache_salt: str | None
     include_stop_str_in_output: bool | None
     keep_special_tokens: bool | None
+    allowed_token_ids: Sequence[int] | None
+    truncate_prompt_tokens: int | None
+    ignore_generation_config: bool | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | None
     tool_name: str | None

@@ -177,6 +177,7 @@ class Model(_message.Message):
     ROUNDING_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    GENERATION_CONFIG_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     vocab_size: _builtins.int
@@ -192,6 +193,8 @@ class Model(_message.Message):
     """As in ServerInfoResponse."""
     revision: _builtins.str
     """The hub commit that is served. Empty for a folder."""
+    generation_config: _builtins.bool
+    """Requests take their sampling defaults from generation_config.json."""
     @_builtins.property
     def eos_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -218,10 +221,11 @@ class Model(_message.Message):
         rounding: _builtins.str = ...,
         quantization: _builtins.str = ...,
         revision: _builtins.str = ...,
+        generation_config: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dummy", b"dummy", "eos_ids", b"eos_ids", "folder", b"folder", "half_weights", b"half_weights", "name", b"name", "quantization", b"quantization", "revision", b"revision", "rounding", b"rounding", "source", b"source", "speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dummy", b"dummy", "eos_ids", b"eos_ids", "folder", b"folder", "generation_config", b"generation_config", "half_weights", b"half_weights", "name", b"name", "quantization", b"quantization", "revision", b"revision", "rounding", b"rounding", "source", b"source", "speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -383,6 +387,7 @@ class Limits(_message.Message):
     STEP_SECONDS_FIELD_NUMBER: _builtins.int
     KV_PROMISED_FIELD_NUMBER: _builtins.int
     LEAST_CHUNK_ROWS_FIELD_NUMBER: _builtins.int
+    MAX_WAITING_TOKENS_FIELD_NUMBER: _builtins.int
     ranks: _builtins.int
     block_rows: _builtins.int
     kv_blocks: _builtins.int
@@ -400,6 +405,7 @@ class Limits(_message.Message):
     """kv_blocks is what an earlier incarnation had, and running requests count on it."""
     least_chunk_rows: _builtins.int
     """Pacing makes no chunk of a prompt smaller."""
+    max_waiting_tokens: _builtins.int
     def __init__(
         self,
         *,
@@ -416,10 +422,11 @@ class Limits(_message.Message):
         step_seconds: _builtins.float = ...,
         kv_promised: _builtins.bool = ...,
         least_chunk_rows: _builtins.int = ...,
+        max_waiting_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "least_chunk_rows", b"least_chunk_rows", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "ranks", b"ranks", "snapshots", b"snapshots", "step_seconds", b"step_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "least_chunk_rows", b"least_chunk_rows", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "max_waiting_tokens", b"max_waiting_tokens", "ranks", b"ranks", "snapshots", b"snapshots", "step_seconds", b"step_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,7 +8,7 @@ from paceline.cluster.planning.hardware import Hardware, choose_hardware
 from paceline.cluster.planning.limits import fit_limits
 from paceline.cluster.planning.model_source import describe_model, fetch_description, fetch_weights
 from paceline.cluster.planning.resources import share_cores, usable_cores
-from paceline.cluster.planning.settings import LoadFormat, Settings
+from paceline.cluster.planning.settings import GenerationConfig, LoadFormat, Settings
 from paceline.cluster.planning.topology import check_topology
 from paceline.proto.control_pb2 import Launch, RankRole, RouterRole
 from paceline.proto.system.errors import StartupError
@@ -34,6 +34,7 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
     described = describe_model(settings.served_model_name or model, folder, text_vocabulary)
     described.source, described.dummy = model, settings.load_format is LoadFormat.DUMMY
     described.rounding, described.quantization = settings.quantization, spec.weights.name
+    described.generation_config = settings.generation_config is GenerationConfig.AUTO
     tensors = None
     if not described.dummy:
         fetch_weights(model, folder)

@@ -59,6 +59,7 @@ def asked_limits(settings: Settings, hardware: Hardware, spec: ModelSpec) -> Lim
         max_drafts=0 if settings.speculate is Speculation.OFF else settings.max_drafts,
         least_chunk_rows=_LEAST_CHUNK_ROWS[device],
         max_waiting=settings.max_waiting,
+        max_waiting_tokens=settings.max_waiting_tokens,
         max_unread_bytes=settings.max_unread_bytes,
         step_seconds=settings.step_timeout or _DEFAULT_STEP_SECONDS[device],
     )

@@ -39,6 +39,14 @@ class Quantization(StrEnum):
     INT8 = "int8"
 
 
+class GenerationConfig(StrEnum):
+    """The values of --generation-config. `vllm` is vLLM's word for `none`."""
+
+    NONE = "none"
+    AUTO = "auto"
+    VLLM = "vllm"
+
+
 class LogFormat(StrEnum):
     """The values of --log-format."""
 
@@ -85,6 +93,10 @@ class Settings(BaseModel):
     )
     quantization: Quantization = Field(
         Quantization.NONE, description="int8 rounds the weights at load. FP8 models need no flag."
+    )
+    generation_config: GenerationConfig = Field(
+        GenerationConfig.NONE,
+        description="auto takes sampling defaults from the model's generation_config.json.",
     )
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     grpc_port: int = Field(50051, ge=0, le=65535, description="0 picks a free port.")
@@ -134,6 +146,9 @@ class Settings(BaseModel):
     )
     max_waiting: int = Field(
         1024, ge=1, le=2**20, description="Choices that may queue; then requests are refused."
+    )
+    max_waiting_tokens: int = Field(
+        1 << 24, ge=1, le=2**40, description="The same for the tokens of their prompts."
     )
     max_unread_bytes: int = Field(
         32 << 20, ge=1, le=2**31, description="A reply that is unread past this size is cancelled."

@@ -4,7 +4,13 @@ from collections.abc import Sized
 
 
 class RequestError(Exception):
-    """It ends one request, and no other. `field` names the part of the request at fault."""
+    """It ends one request, and no other. `field` names the part of the request at fault.
+
+    The log has its message up to the first ": ", so whatever may quote a prompt goes after that.
+    """
+
+    code = "failed"  # in HTTP's errors, the log and the metrics
+    recorded = False
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
@@ -14,29 +20,75 @@ class RequestError(Exception):
 class InvalidRequest(RequestError):
     """The request can never be served as it stands."""
 
+    code = "invalid_request"
+
+
+class ContextOverflow(InvalidRequest):
+    """Agents compact their history when they see this code, or OpenAI's words for it."""
+
+    code = "context_length_exceeded"
+
+
+class TooLarge(InvalidRequest):
+    code = "too_large"
+
+
+class HeadersTooLarge(InvalidRequest):
+    code = "headers_too_large"
+
+
+class TooSlow(InvalidRequest):
+    """The client has not sent all of its request in time."""
+
+    code = "timeout"
+
+
+class WrongKey(InvalidRequest):
+    code = "invalid_api_key"
+
+
+class UnknownModel(InvalidRequest):
+    code = "model_not_found"
+
+
+class UnknownRoute(InvalidRequest):
+    code = "no_such_route"
+
 
 class Overloaded(RequestError):
     """The waiting queue is full."""
+
+    code = "overloaded"
 
 
 class NotReady(RequestError):
     """The ranks have yet to load for the first time, or the server is draining."""
 
+    code = "not_ready"
+
 
 class Aborted(RequestError):
     """Its client asked for that, and still listens."""
+
+    code = "aborted"
 
 
 class DeadEnd(RequestError):
     """The request's own rules left no way to go on."""
 
+    code = "dead_end"
+
 
 class TooMuchUnread(RequestError):
     """The client has not read its reply, which has outgrown the limit."""
 
+    code = "too_much_unread"
+
 
 class GenerationFailed(RequestError):
     """The model gave nothing to pick from, or the ranks kept crashing under the request."""
+
+    code = "generation_failed"
 
 
 def check_count(name: str, items: Sized, most: int) -> None:

@@ -22,6 +22,7 @@ from paceline.router.input.text_request import TextRequest
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_STOP_IDS = 256
+MAX_ALLOWED_IDS = 4096
 
 
 class Validator:
@@ -51,6 +52,8 @@ class Validator:
             raise InvalidRequest(f"each stop string must have 1 to {MAX_STOP_LENGTH} characters")
         check_count("stop_token_ids", raw.stop_token_ids, MAX_STOP_IDS)
         self.check_ids("stop_token_ids", raw.stop_token_ids)
+        check_count("allowed_token_ids", raw.allowed_token_ids, MAX_ALLOWED_IDS)
+        self.check_ids("allowed_token_ids", raw.allowed_token_ids)
         check_count("logit_bias", raw.logit_bias, MAX_BIASES)
         self.check_ids("logit_bias", raw.logit_bias)
         options = normalise_options(raw, self._model)

@@ -179,10 +179,12 @@ class Scheduler:
             if victim is sequence or allocation.fewest_ahead:
                 return False
             self._preempt(victim)
+            victim.preemptions += 1
             self.totals.preemptions += 1
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
+        sequence.times.interrupted = True
         self.remove(sequence)
         insort(self.waiting, sequence, key=_BY_PRECEDENCE)
 

@@ -25,12 +25,15 @@ class OutputStage(Protocol):
 
 @dataclass
 class Times:
-    """Seconds on the monotonic clock, for the metrics alone. 0 until it happens."""
+    """Seconds on the monotonic clock, for the metrics and the log. 0 until it happens."""
 
     arrived: float = 0
+    queued: float = 0
     admitted: float = 0
     first_token: float = 0
     last_token: float = 0
+    paused: float = 0  # a total: from the token before each interruption to the token after
+    interrupted: bool = False  # by a preemption or a restart, since its last token
 
 
 class Sequence:
@@ -50,6 +53,7 @@ class Sequence:
         self.drafted = 0
         self.accepted: Counter[int] = Counter()  # steps, by drafts accepted
         self.crashes = 0  # of the ranks, while it was running
+        self.preemptions = 0
         self.times = Times()
 
     @property

@@ -27,6 +27,8 @@ class Oracle:
         options = parameters.options
         logits = self._penalise(logits.clone(), parameters, tokens)
         logits[~self._legal(parameters, list(tokens[parameters.prompt_length :]))] = -torch.inf
+        if allowed := list(options.allowed_token_ids):
+            logits[~torch.isin(torch.arange(len(logits)), torch.tensor(allowed))] = -torch.inf
         sampling = Sampling(
             torch.tensor([[options.temperature, options.top_p, options.min_p]]),
             torch.tensor([options.top_k]),

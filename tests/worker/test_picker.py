@@ -60,6 +60,8 @@ def logits_after(tokens):
 
 def run_against_the_oracle(bench, rng):
     prompt, options = draw_request(rng)
+    if len(prompt) == 17:
+        options["allowed_token_ids"] = [token for token in range(VOCAB_SIZE) if token % 7 != 3]
     parameters, truth = bench.admit(prompt, **options), list(prompt)
     while len(truth) < len(prompt) + 25 and truth[-1] not in (-1, EOS):
         truth.append(bench.oracle.pick(logits_after(truth), parameters, truth))

@@ -56,6 +56,8 @@ class Constraints:
         thinks = model.HasField("thinking") and parameters.thinking != THINKING_UNSPECIFIED
         self._markers = (self._open, self._close) if thinks else ()
         self._call = model.tool_call.open
+        allowed = options.allowed_token_ids
+        self._allowed = _mask_of(self._words, allowed) if allowed else None
 
     def advance(self, token: int) -> None:
         thinking, owes_call, made, thought, parsed, complete = self.state
@@ -81,12 +83,18 @@ class Constraints:
 
     def allows(self, token: int) -> bool:
         base, plus, less = self._legal()
-        if token in less:
+        if token in less or not (self._allowed is None or _has_bit(self._allowed, token)):
             return False
         return token in plus or (base if isinstance(base, bool) else base.allows(token))
 
     def mask(self) -> Array | None:
         """None if every token is legal. Equal masks are often the same array."""
+        mask, allowed = self._mask_by_rules(), self._allowed
+        if allowed is None:
+            return mask
+        return allowed if mask is None else mask & allowed
+
+    def _mask_by_rules(self) -> Array | None:
         base, plus, less = self._legal()
         if not isinstance(base, bool):
             return _with_bits(base.mask()[: self._words], plus, less)
@@ -114,6 +122,16 @@ class Constraints:
         if grammar.may_end():
             return Legal(grammar, plus + self._eos, less)
         return Legal(grammar, plus, less + self._eos)
+
+
+def _mask_of(words: int, tokens: Sequence[int]) -> Array:
+    bits = np.zeros(32 * words, bool)
+    bits[list(tokens)] = True
+    return np.packbits(bits, bitorder="little").view(np.uint32)
+
+
+def _has_bit(mask: Array, token: int) -> bool:
+    return bool(int(mask[token // 32]) >> token % 32 & 1)
 
 
 def _with_bits(base: Array, plus: Tokens, less: Tokens) -> Array:
