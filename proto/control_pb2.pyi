@@ -33,6 +33,8 @@ class _CauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Cause.ValueType
     """For a reason that the user can mend. It is fatal, unless the cluster has served before."""
     CAUSE_BROKEN_PROMISE: _Cause.ValueType  # 5
     """A rank's kernels failed their check. It is always fatal."""
+    CAUSE_MODEL_CHANGED: _Cause.ValueType  # 6
+    """The weights are no longer those that the server started with. It is always fatal."""
 
 class Cause(_Cause, metaclass=_CauseEnumTypeWrapper): ...
 
@@ -44,6 +46,8 @@ CAUSE_CANNOT_START: Cause.ValueType  # 4
 """For a reason that the user can mend. It is fatal, unless the cluster has served before."""
 CAUSE_BROKEN_PROMISE: Cause.ValueType  # 5
 """A rank's kernels failed their check. It is always fatal."""
+CAUSE_MODEL_CHANGED: Cause.ValueType  # 6
+"""The weights are no longer those that the server started with. It is always fatal."""
 Global___Cause: _TypeAlias = Cause  # noqa: Y015
 
 @_typing.final
@@ -51,6 +55,26 @@ class Launch(_message.Message):
     """The first message that a child receives. When the connection closes, the child exits."""
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class StampsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     RUNTIME_FOLDER_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
@@ -61,6 +85,7 @@ class Launch(_message.Message):
     INCARNATION_FIELD_NUMBER: _builtins.int
     NETWORK_FIELD_NUMBER: _builtins.int
     LOGGING_FIELD_NUMBER: _builtins.int
+    STAMPS_FIELD_NUMBER: _builtins.int
     runtime_folder: _builtins.str
     """A private folder for the sockets and the rendezvous file."""
     incarnation: _builtins.int
@@ -81,6 +106,10 @@ class Launch(_message.Message):
 
     @_builtins.property
     def logging(self) -> Global___Logging: ...
+    @_builtins.property
+    def stamps(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By path, of the files that planning read. The supervisor checks and clears them."""
+
     def __init__(
         self,
         *,
@@ -93,10 +122,11 @@ class Launch(_message.Message):
         incarnation: _builtins.int = ...,
         network: Global___Network | None = ...,
         logging: Global___Logging | None = ...,
+        stamps: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["drafter", b"drafter", "limits", b"limits", "logging", b"logging", "model", b"model", "network", b"network", "rank", b"rank", "role", b"role", "router", b"router"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafter", b"drafter", "incarnation", b"incarnation", "limits", b"limits", "logging", b"logging", "model", b"model", "network", b"network", "rank", b"rank", "role", b"role", "router", b"router", "runtime_folder", b"runtime_folder"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafter", b"drafter", "incarnation", b"incarnation", "limits", b"limits", "logging", b"logging", "model", b"model", "network", b"network", "rank", b"rank", "role", b"role", "router", b"router", "runtime_folder", b"runtime_folder", "stamps", b"stamps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_role: _TypeAlias = _typing.Literal["router", "rank"]  # noqa: Y015
     _WhichOneofArgType_role: _TypeAlias = _typing.Literal["role", b"role"]  # noqa: Y015
@@ -457,7 +487,7 @@ class RouterRole(_message.Message):
     pace_prefill: _builtins.bool
     @_builtins.property
     def codec_command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Starts a speech model's codec."""
+        """Starts a speech model's codec, given its role and the model's folder."""
 
     def __init__(
         self,
@@ -818,8 +848,10 @@ class Serving(_message.Message):
     HTTP_ADDRESS_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
+    INCARNATION_FIELD_NUMBER: _builtins.int
     grpc_address: _builtins.str
     http_address: _builtins.str
+    incarnation: _builtins.int
     @_builtins.property
     def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -831,10 +863,11 @@ class Serving(_message.Message):
         http_address: _builtins.str = ...,
         ranks: _abc.Iterable[_builtins.str] | None = ...,
         limits: Global___Limits | None = ...,
+        incarnation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grpc_address", b"grpc_address", "http_address", b"http_address", "limits", b"limits", "ranks", b"ranks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grpc_address", b"grpc_address", "http_address", b"http_address", "incarnation", b"incarnation", "limits", b"limits", "ranks", b"ranks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,11 +24,13 @@ def choose_drafter(
     return DrafterSource(kind=_kind_in_target(settings.speculate, target, tensors))
 
 
-def fetch_drafter(settings: Settings, drafter: DrafterSource) -> None:
-    """Its weights, if it has a folder of its own."""
-    if settings.draft_model and drafter.folder:
-        fetch_weights(settings.draft_model, Path(drafter.folder))
-        locate_tensors(Path(drafter.folder))
+def fetch_drafter(settings: Settings, drafter: DrafterSource) -> dict[str, str]:
+    """Its weights, if it has a folder of its own. Returns their stamps."""
+    if not (settings.draft_model and drafter.folder):
+        return {}
+    stamps = fetch_weights(settings.draft_model, Path(drafter.folder))
+    locate_tensors(Path(drafter.folder))
+    return stamps
 
 
 def _kind_in_target(asked: Speculation, target: ModelSpec, tensors: Container[str] | None) -> str:
@@ -47,7 +49,8 @@ def _kind_in_target(asked: Speculation, target: ModelSpec, tensors: Container[st
 def _from_its_own_folder(
     name: str, settings: Settings, targets_folder: Path, target: ModelSpec
 ) -> DrafterSource:
-    folder, asked = fetch_description(name), settings.speculate
+    folder = fetch_description(name, settings.draft_revision, "--draft-revision")
+    asked = settings.speculate
     config = read_json(folder / "config.json")
     found = next(each for each in KINDS.values() if each.is_in_folder(config))
     if asked not in (Speculation.AUTO, found.kind):

@@ -1,12 +1,19 @@
 """Turns the settings and a model into the launches of a node's processes."""
 
 import sys
+from pathlib import Path
 
 from paceline.cluster.planning.drafter_source import choose_drafter, fetch_drafter
 from paceline.cluster.planning.gpus import describe_driver
 from paceline.cluster.planning.hardware import Hardware, choose_hardware
 from paceline.cluster.planning.limits import fit_limits
-from paceline.cluster.planning.model_source import describe_model, fetch_description, fetch_weights
+from paceline.cluster.planning.model_source import (
+    SMALL_FILES,
+    commit_of,
+    describe_model,
+    fetch_description,
+    fetch_weights,
+)
 from paceline.cluster.planning.resources import share_cores, usable_cores
 from paceline.cluster.planning.settings import GenerationConfig, LoadFormat, Settings
 from paceline.cluster.planning.topology import check_topology
@@ -16,6 +23,7 @@ from paceline.worker.spec.drafters.registry import read_drafter
 from paceline.worker.spec.families.registry import read_config
 from paceline.worker.spec.quantization import ROUNDINGS
 from paceline.worker.spec.shards import has_half_weights, locate_tensors
+from paceline.worker.spec.stamps import stamp_files
 
 _CODEC_COMMAND = sys.executable, "-P", "-m", "paceline.worker.speech.codec_process"
 _CORES_PER_CODEC_THREAD = 4
@@ -27,7 +35,8 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
         raise StartupError("--tls-cert and --tls-key go together")
     check_topology(settings)
     hardware = choose_hardware(settings)
-    folder = fetch_description(model)
+    folder = fetch_description(model, settings.revision)
+    stamps = stamp_files(folder, SMALL_FILES)
     spec = read_config(folder, ROUNDINGS[settings.quantization])
     fit_limits(settings, hardware, spec, None)  # so that a refusal costs no long download
     text_vocabulary = spec.text_vocab_size or spec.vocab_size
@@ -35,15 +44,18 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
     described.source, described.dummy = model, settings.load_format is LoadFormat.DUMMY
     described.rounding, described.quantization = settings.quantization, spec.weights.name
     described.generation_config = settings.generation_config is GenerationConfig.AUTO
-    tensors = None
+    described.revision, tensors = commit_of(model, folder), None
+    if spec.codebooks or not described.dummy:  # a codec is never a dummy
+        stamps |= fetch_weights(model, folder)
     if not described.dummy:
-        fetch_weights(model, folder)
         tensors = locate_tensors(folder)
         described.half_weights = has_half_weights(tensors)
     drafter = choose_drafter(settings, folder, spec, tensors)
+    if drafter.folder:
+        stamps |= stamp_files(Path(drafter.folder), SMALL_FILES)
     limits, _ = fit_limits(settings, hardware, spec, read_drafter(drafter, spec))
     if not described.dummy:
-        fetch_drafter(settings, drafter)
+        stamps |= fetch_drafter(settings, drafter)
     router = RouterRole(
         host=settings.host,
         grpc_port=settings.grpc_port,
@@ -58,9 +70,9 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
     if books := spec.codebooks:
         described.speech.codebooks, described.speech.codes = books, spec.vocab_size // books
         threads = max(usable_cores() // _CORES_PER_CODEC_THREAD, 1)
-        arguments = folder, books, hardware.device, threads
+        arguments = books, hardware.device, threads
         router.codec_command.extend([*_CODEC_COMMAND, *map(str, arguments)])
-    shared = Launch(model=described, limits=limits, logging=settings.logging)
+    shared = Launch(model=described, limits=limits, logging=settings.logging, stamps=stamps)
     launches = [Launch(router=router)]
     launches += [Launch(drafter=drafter, rank=role) for role in _rank_roles(settings, hardware)]
     for launch in launches:

@@ -41,7 +41,7 @@ class Forecast:
     """Of one model with one set of flags, on any hardware."""
 
     def __init__(self, model: str, settings: Settings) -> None:
-        self._settings, folder = settings, fetch_description(model)
+        self._settings, folder = settings, fetch_description(model, settings.revision)
         self.spec = read_config(folder, ROUNDINGS[settings.quantization])
         tensors = None if settings.load_format is LoadFormat.DUMMY else _tensor_names(folder)
         source = choose_drafter(settings, folder, self.spec, tensors)

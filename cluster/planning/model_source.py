@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from paceline.cluster.planning.hub import download
 from paceline.proto.control_pb2 import Model
 from paceline.proto.model.files import DESCRIPTION_FILES, read_json, special_token_texts
 from paceline.proto.system.errors import StartupError
@@ -9,30 +10,38 @@ from paceline.router.formats.registry import choose_format
 from paceline.router.formats.template import ChatTemplate
 from paceline.router.formats.tokenizer import read_added_tokens
 from paceline.worker.spec.shards import INDEX, shard_names
+from paceline.worker.spec.stamps import stamp_files
+
+SMALL_FILES = (*DESCRIPTION_FILES, INDEX)
 
 
-def fetch_description(model: str) -> Path:
+def fetch_description(model: str, revision: str | None = None, flag: str = "--revision") -> Path:
     """The folder with everything but the weights, so that a bad choice costs no long download."""
-    folder = Path(model).expanduser()
-    if not folder.is_dir() and (model.startswith(("/", ".", "~")) or model.count("/") > 1):
-        raise StartupError(f"{model} is not a folder")
-    return folder.resolve() if folder.is_dir() else _download(model, [*DESCRIPTION_FILES, INDEX])
+    if not _is_folder(model):
+        if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+            raise StartupError(f"{model} is not a folder")
+        return download(model, SMALL_FILES, revision, flag)
+    if revision:
+        raise StartupError(f"{flag} is for a hub id, and {model} is a folder")
+    return Path(model).expanduser().resolve()
 
 
-def fetch_weights(model: str, folder: Path) -> None:
-    missing = [name for name in shard_names(folder) if not (folder / name).exists()]
-    if missing and not Path(model).expanduser().is_dir():
-        _download(model, missing, revision=folder.name)
+def commit_of(model: str, folder: Path) -> str:
+    """The hub's cache names a folder after its commit. A folder of the user's has none."""
+    return "" if _is_folder(model) else folder.name
 
 
-def _download(model: str, files: list[str], revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download  # slow to import, and folders do not need it
+def fetch_weights(model: str, folder: Path) -> dict[str, str]:
+    """Returns their stamps."""
+    names = shard_names(folder)
+    missing = [name for name in names if not (folder / name).exists()]
+    if missing and (commit := commit_of(model, folder)):
+        download(model, missing, commit)
+    return stamp_files(folder, names)
 
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=files))
-    except Exception as error:  # the hub client raises its HTTP library's errors too
-        cause = " ".join(str(error).split())[:300]
-        raise StartupError(f"{model} is not a folder, and the hub says: {cause}") from None
+
+def _is_folder(model: str) -> bool:
+    return Path(model).expanduser().is_dir()
 
 
 def describe_model(name: str, folder: Path, vocab_size: int) -> Model:

@@ -98,6 +98,9 @@ class Settings(BaseModel):
         GenerationConfig.NONE,
         description="auto takes sampling defaults from the model's generation_config.json.",
     )
+    revision: str | None = Field(
+        None, min_length=1, description="A hub model's branch, tag or commit. Default: main."
+    )
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     grpc_port: int = Field(50051, ge=0, le=65535, description="0 picks a free port.")
     http_port: int = Field(
@@ -117,6 +120,9 @@ class Settings(BaseModel):
     )
     draft_model: str | None = Field(
         None, min_length=1, description="A smaller model or a DFlash drafter: a hub id or a folder."
+    )
+    draft_revision: str | None = Field(
+        None, min_length=1, description="As --revision, for --draft-model."
     )
     max_drafts: int = Field(
         15, ge=0, le=MAX_WIDTH - 1, description="The most drafts for a sequence in one step."

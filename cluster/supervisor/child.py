@@ -20,15 +20,17 @@ from paceline.proto.control_pb2 import (
     CAUSE_BROKEN_PROMISE,
     CAUSE_CANNOT_START,
     CAUSE_DIED,
+    CAUSE_MODEL_CHANGED,
     Fault,
     Launch,
     Order,
     Report,
 )
-from paceline.proto.system.errors import BrokenPromise, StartupError, in_one_line
+from paceline.proto.system.errors import BrokenPromise, ModelChanged, StartupError, in_one_line
 from paceline.proto.system.parent import on_parents_death
 
 HEARTBEAT_SECONDS = 0.25
+_CAUSES = {BrokenPromise: CAUSE_BROKEN_PROMISE, ModelChanged: CAUSE_MODEL_CHANGED}
 
 
 def child_name(launch: Launch) -> str:
@@ -86,9 +88,7 @@ def main(supervisor: Connection) -> NoReturn:
         run(launch, link.report, link.orders.get)
     except StartupError as error:
         fault = Fault(incarnation=launch.incarnation, description=str(error))
-        fault.cause = (
-            CAUSE_BROKEN_PROMISE if isinstance(error, BrokenPromise) else CAUSE_CANNOT_START
-        )
+        fault.cause = _CAUSES.get(type(error), CAUSE_CANNOT_START)
         link.report(Report(fault=fault))
         link.listener.join()
     except Exception as error:

@@ -17,7 +17,7 @@ from paceline.cluster.planning.topology import address_towards, find_leader, lea
 from paceline.cluster.supervisor.child import HEARTBEAT_SECONDS
 from paceline.cluster.supervisor.children import ClusterFailed, Spawn, silence_seconds, spawn_child
 from paceline.cluster.supervisor.identity import identity_of
-from paceline.cluster.supervisor.node import TICK_SECONDS, Node
+from paceline.cluster.supervisor.node import Node
 from paceline.proto.control_pb2 import CAUSE_CUT_OFF, Directive, Fault, Heartbeat, Launch, Network
 from paceline.proto.system.errors import StartupError
 from paceline.proto.system.network import join_address, secure
@@ -90,7 +90,7 @@ class Follower(Node):
                 f"no word from the leader at {self._settings.leader} for {most:g} s "
                 "(--node-timeout); is it up, and does another node have this --node-index?"
             )
-        for child, report in self._children.reports(TICK_SECONDS):
+        for child, report in self._reports():
             if report.HasField("fault"):
                 self._fail(report.fault)
             else:

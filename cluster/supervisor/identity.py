@@ -1,7 +1,6 @@
 """What nodes must share for their ranks to give the same bits, and how they differ if not."""
 
 import hashlib
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -9,9 +8,7 @@ from pathlib import Path
 from paceline.cluster.planning.settings import Settings
 from paceline.kernels.cpu import _native
 from paceline.proto.control_pb2 import Launch
-from paceline.worker.spec.shards import shard_names
-
-_SAMPLE_BYTES = 1024
+from paceline.worker.spec.shards import find_shards
 
 
 def identity_of(rank: Launch, settings: Settings) -> dict[str, str]:
@@ -56,13 +53,7 @@ def _build_parts() -> Iterator[bytes]:
 
 
 def _model_parts(folder: Path, dummy: bool) -> Iterator[bytes]:
-    """The config, and a sample of every tensor: reading them whole would double the start-up."""
+    """Every byte, as stamps mean nothing on another machine. A lone node never asks."""
     yield (folder / "config.json").read_bytes()
-    for name in () if dummy else shard_names(folder):
-        with (folder / name).open("rb", buffering=0) as file:
-            yield (header := file.read(int.from_bytes(file.read(8), "little")))
-            for tensor in json.loads(header).values():
-                if isinstance(offsets := tensor.get("data_offsets"), list):
-                    middle = max(offsets[0], sum(offsets) // 2 - _SAMPLE_BYTES // 2)
-                    file.seek(8 + len(header) + middle)
-                    yield file.read(min(_SAMPLE_BYTES, offsets[1] - middle))
+    for shard in () if dummy else find_shards(folder).values():
+        yield shard.hashed().digest.encode()

@@ -6,10 +6,7 @@ The router is never restarted, as it alone holds the sequences.
 
 import logging
 import math
-import os
 import secrets
-import shutil
-import tempfile
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -22,14 +19,13 @@ from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.children import Child, ClusterFailed, Spawn, spawn_child
 from paceline.cluster.supervisor.first_start import FirstStart
 from paceline.cluster.supervisor.membership import Membership
-from paceline.cluster.supervisor.node import TICK_SECONDS, Node
+from paceline.cluster.supervisor.node import Node
 from paceline.proto import control_pb2
 from paceline.proto.control_pb2 import Directive, Fault, Launch, Order, Report, Serving
-from paceline.proto.system.errors import BrokenPromise, StartupError
+from paceline.proto.system.errors import BrokenPromise, ModelChanged, StartupError
 
 logger = logging.getLogger(__name__)
 
-_MAX_SOCKET_FOLDER = 64  # a Unix socket's whole path must fit in about 100 bytes
 _BUDGET_SECONDS = 600
 _DRAIN_OVERTIME_SECONDS = 10
 # A restart may take this long, plus so many times what the first start took.
@@ -52,7 +48,6 @@ class Supervisor(Node):
         self._loading_since: float | None = None
         self._most_loading_seconds = math.inf
         self._drain_deadline: float | None = None
-        self._folder = ""
 
     def wait_until_serving(self) -> Serving | None:
         """None if it drained first."""
@@ -60,9 +55,10 @@ class Supervisor(Node):
         wait(either, return_when=FIRST_COMPLETED)
         return self._serving.result() if self._serving.done() else self._ended.result()
 
+    def _open(self) -> None:
+        self._children.start(self._launches[0])
+
     def _tick(self) -> bool:
-        if not self._folder:
-            self._start_router()
         if self._membership:
             if fault := self._membership.exchange(self._directive, started=not self._waiting_since):
                 self._restart(fault)
@@ -80,24 +76,17 @@ class Supervisor(Node):
             self._order(Order(drain_seconds=seconds))
         if self._drain_deadline and time.monotonic() > self._drain_deadline:
             raise ClusterFailed("the router did not finish draining")
-        return all(self._hear(*news) for news in self._children.reports(TICK_SECONDS))
+        return all(self._hear(*news) for news in self._reports())
 
     def _close(self, error: str) -> None:
         if self._membership:
             self._membership.close(error and f"the leader has ended: {error}")
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _start_router(self) -> None:
-        short_enough = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER
-        self._folder = tempfile.mkdtemp(prefix="paceline-", dir=None if short_enough else "/tmp")
-        for launch in self._launches:
-            launch.runtime_folder = self._folder
-        self._children.start(self._launches[0])
 
     def _start_when_all_are_present(self, since: float) -> None:
         if self._membership and (absence := self._membership.absence(self._directive)):
             if time.monotonic() - since > (most := self._settings.node_timeout):
-                raise ClusterFailed(f"{absence} for {most:g} s (--node-timeout)")
+                refusals = self._membership.refusals()
+                raise ClusterFailed(f"{absence} for {most:g} s (--node-timeout){refusals}")
             return
         self._waiting_since, self._loading_since = None, time.monotonic()
         # With several nodes, the others follow once rank 0 has opened the rendezvous store.
@@ -135,6 +124,8 @@ class Supervisor(Node):
         return not report.drained
 
     def _note_warm(self, serving: Serving) -> None:
+        if serving.incarnation != self._directive.incarnation:
+            return  # it was on its way when those ranks failed
         seconds = time.monotonic() - (self._loading_since or time.monotonic())
         self._loading_since = None
         if self._serving.done():
@@ -150,6 +141,8 @@ class Supervisor(Node):
             return
         if fault.cause == control_pb2.CAUSE_BROKEN_PROMISE:
             raise BrokenPromise(fault.description)
+        if fault.cause == control_pb2.CAUSE_MODEL_CHANGED:
+            raise ModelChanged(fault.description)
         if not self._serving.done():
             self._first_start.allow_retry(fault)
         elif fault.cause == control_pb2.CAUSE_CANNOT_START:
@@ -161,7 +154,7 @@ class Supervisor(Node):
         logger.warning("restarting the ranks", extra=fields)
         self._order(Order(restart=fault))
         self._children.kill()
-        for path in Path(self._folder).iterdir():
+        for path in Path(self._launches[0].runtime_folder).glob(f"{fault.incarnation}-*"):
             path.unlink(missing_ok=True)
         self._waiting_since, self._loading_since = time.monotonic(), None
 

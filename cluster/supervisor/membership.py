@@ -48,6 +48,8 @@ class Membership:
         self.network: Network | None = None  # until the leader's own name resolves
         self._settings, self._limits = settings, launches[0].limits
         self._identity = identity_of(launches[1], settings)
+        self._revision = launches[0].model.revision
+        self._refusals: dict[int, str] = {}  # the latest of each node, until one joins as it
         self._members: dict[int, _Member] = {}
         self._context = zmq.Context()
         self._socket: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)
@@ -89,6 +91,11 @@ class Membership:
         self._absence = absence
         return absence
 
+    def refusals(self) -> str:
+        """To follow an absence, which they may explain."""
+        absent = sorted(self._refusals.keys() - self._members.keys())
+        return "".join(f"; node {node} was refused, as {self._refusals[node]}" for node in absent)
+
     def close(self, error: str) -> None:
         """Waits for the followers to hang up, as they would lose a message that came last."""
         data, give_up = (
@@ -126,11 +133,15 @@ class Membership:
     def _hear(self, peer: bytes, heartbeat: Heartbeat) -> None:
         known, now = self._members.get(heartbeat.node), time.monotonic()
         if refusal := difference(self._identity, heartbeat.identity):
+            if self._revision and heartbeat.identity.get("model") != self._identity["model"]:
+                refusal += f" (--revision {self._revision})"
+            self._refusals[heartbeat.node] = refusal
             logger.warning("refused a node", extra={"node": heartbeat.node, "cause": refusal})
             end = f"the leader refused this node: {refusal}"
             self._send(peer, Directive(end=end).SerializeToString())
         elif known is None or known.peer == peer:  # a second claimant waits for the first to go
             if known is None:
+                self._refusals.pop(heartbeat.node, None)
                 logger.info("a node joined", extra={"node": heartbeat.node})
             self._members[heartbeat.node] = _Member(peer, heartbeat, now)
 

@@ -3,19 +3,26 @@
 Invariant: leaving the `with` block ends every process of the node.
 """
 
+import fcntl
 import logging
+import os
+import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Self
 
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.children import Child, Children, ClusterFailed, Spawn, spawn_child
+from paceline.cluster.supervisor.pinning import pin_models
 from paceline.proto.control_pb2 import Launch, Limits, Network, Progress, Report
 
 logger = logging.getLogger(__name__)
 
-TICK_SECONDS = 0.05
+_TICK_SECONDS = 0.05
+_MAX_SOCKET_FOLDER = 64  # a Unix socket's whole path must fit in about 100 bytes
 
 
 class Node:
@@ -27,6 +34,8 @@ class Node:
         """`launches` are the router's, then those of this node's ranks."""
         self.on_progress: Callable[[int, float], None] = self._log_progress
         self._launches, self._settings, self._children = launches, settings, Children(spawn)
+        self._originals: dict[str, str] = {}  # of the pinned folders
+        self._held = ExitStack()
         self._quarters: dict[int, int] = {}
         self._progress: dict[int, Progress] = {}  # of this node's latest ranks
         self._proven: set[int] = set()
@@ -54,6 +63,9 @@ class Node:
         """Returns once the cluster has drained, or raises why it ended."""
         self._ended.result()
 
+    def _open(self) -> None:
+        """Once the model is pinned, and before the first tick."""
+
     def _tick(self) -> bool:
         """Whether to go on."""
         raise NotImplementedError
@@ -64,6 +76,8 @@ class Node:
     def _run(self) -> None:
         failure = None
         try:
+            self._make_private_folder()
+            self._open()
             while not self._leaving and self._tick():
                 pass
         except Exception as error:
@@ -73,7 +87,26 @@ class Node:
         except ClusterFailed as error:
             failure = failure or error
         self._close(str(failure or "it was interrupted" * self._leaving))
+        self._held.close()
         self._ended.set_exception(failure) if failure else self._ended.set_result(None)
+
+    def _make_private_folder(self) -> None:
+        parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER else "/tmp"
+        folder = self._held.enter_context(
+            tempfile.TemporaryDirectory(prefix="paceline-", dir=parent, ignore_cleanup_errors=True)
+        )
+        self._held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        fcntl.flock(descriptor, fcntl.LOCK_SH)  # systemd clears old files, unless they are locked
+        for launch in self._launches:
+            launch.runtime_folder = folder
+        self._originals = pin_models(self._launches, Path(folder))
+
+    def _reports(self) -> Iterator[tuple[Child, Report]]:
+        """One tick's. Faults name the user's folders, and not our copies."""
+        for child, report in self._children.reports(_TICK_SECONDS):
+            for copy, original in self._originals.items() if report.HasField("fault") else ():
+                report.fault.description = report.fault.description.replace(copy, original)
+            yield child, report
 
     def _start_ranks(
         self, ranks: Sequence[Launch], incarnation: int, limits: Limits, network: Network | None

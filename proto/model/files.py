@@ -1,10 +1,12 @@
-"""Reading the JSON files of a model folder, which the router and the ranks both do."""
+"""Reading the small files of a model folder, which the router and the ranks both do."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from paceline.proto.system.errors import StartupError
+from paceline.proto.system.text import NotText, decode_text
 
 DESCRIPTION_FILES = (
     "config.json",
@@ -14,16 +16,36 @@ DESCRIPTION_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with suppress(OSError), path.open("rb") as file:  # whoever reads it next says why it cannot
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise StartupError(
+                f"{path} is a Git LFS pointer, not the file itself; "
+                f"install git-lfs and run `git lfs pull` in {path.parent}"
+            )
+
+
+def read_text(path: Path) -> str:
+    refuse_lfs_pointer(path)
+    try:
+        return decode_text(path.read_bytes())
+    except FileNotFoundError:
+        raise StartupError(f"{path.name} is missing from {path.parent}") from None
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except NotText as error:
+        raise StartupError(f"{path} {error}") from None
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
     try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        if optional:
-            return {}
-        raise StartupError(f"{path.name} is missing from {path.parent}") from None
-    except (OSError, ValueError) as error:
+        content = json.loads(read_text(path))
+    except ValueError as error:
         raise StartupError(f"cannot read {path}: {error}") from None
     if not isinstance(content, dict):
         raise StartupError(f"{path} does not hold a JSON object")

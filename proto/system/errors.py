@@ -6,6 +6,10 @@ class BrokenPromise(StartupError):
     """On this machine a kernel is wrong, or gives a row bits that depend on its batch."""
 
 
+class ModelChanged(StartupError):
+    """A file of the model is no longer the one that the server started with."""
+
+
 class WireError(Exception):
     """A message broke the step protocol. The ranks can no longer be trusted to agree."""
 

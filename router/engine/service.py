@@ -77,7 +77,8 @@ class Service:
 
     async def _announce(self) -> None:
         await self._set_ready(self._engine.ready)
-        serving, info = Serving(limits=self._engine.limits), self._engine.info()
+        serving = Serving(limits=self._engine.limits, incarnation=self._launch.incarnation)
+        info = self._engine.info()
         for port in self._ports:
             port.add_address(serving)
         weights = "weights" if info.quantization == "none" else f"{info.quantization} weights"

@@ -21,7 +21,7 @@ _LOST = (TimeoutError, ConnectionError, asyncio.IncompleteReadError)
 class CodecClient:
     def __init__(self, launch: Launch, role: Literal["decode", "encode"]) -> None:
         self.context = 0
-        self._command = [*launch.router.codec_command, role]
+        self._command = [*launch.router.codec_command, role, launch.model.folder]
         self._seconds = launch.limits.step_seconds
         self._process: Process | None = None
         self._one_at_a_time = asyncio.Lock()

@@ -10,8 +10,12 @@ import pytest
 
 from paceline.cluster.client import PacelineError
 from paceline.cluster.supervisor.children import ClusterFailed
+from paceline.proto.control_pb2 import Serving
+from paceline.proto.system.errors import ModelChanged
+from tests.checkpoints import edit_json
 from tests.support.clusters import essence, running_cluster, wait_until
 from tests.support.faults import mixed_requests, restarts, stream_through, wait_for_recovery
+from tests.support.weight_changes import rename_over
 
 REQUESTS = mixed_requests()
 FAULTS = [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP), (0, signal.SIGSTOP)]
@@ -79,6 +83,8 @@ def test_ranks_that_never_get_warm_again_are_a_fault_too(granite, monkeypatch):
     with running_cluster(granite, faults="slow-start", max_restarts=1) as cluster:
         (cluster.folder / "hold").touch()
         send(cluster, 0)
+        wait_until(lambda: restarts(cluster) and cluster.supervisor._loading_since)
+        cluster.supervisor._note_warm(Serving(incarnation=0))  # late news of the dead ranks
         with pytest.raises(ClusterFailed, match="not warm after"):
             cluster.supervisor.wait()
 
@@ -105,6 +111,19 @@ def test_a_request_that_hangs_the_ranks_fails_with_those_beside_it_and_no_others
         assert cluster.metric("vllm:request_success_total", finished_reason="error") == 2
         send(cluster, 0)  # one more than --max-restarts
         with pytest.raises(ClusterFailed, match=r"rank 0 died \(killed\), after 4 restart"):
+            cluster.supervisor.wait()
+
+
+def test_a_restart_ignores_edited_small_files_and_stops_at_other_weights(granite_copy, expected):
+    with running_cluster(granite_copy) as cluster:
+        edit_json(granite_copy / "config.json", logits_scaling=3.0)
+        (granite_copy / "tokenizer.json").unlink()
+        kill = partial(send, cluster, 0)
+        assert stream_through(cluster.client, REQUESTS[:2], kill, 20) == expected[:2]
+        rename_over(granite_copy / "model.safetensors")
+        with pytest.raises(PacelineError):
+            stream_through(cluster.client, REQUESTS[:2], kill, 20)
+        with pytest.raises(ModelChanged, match=f"{granite_copy}/model.safetensors has changed"):
             cluster.supervisor.wait()
 
 

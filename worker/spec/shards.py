@@ -1,14 +1,30 @@
-"""Which safetensors file supplies each tensor. Nothing here imports torch."""
+"""Where each tensor lies in a folder's safetensors files. Nothing here imports torch."""
 
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from paceline.proto.model.files import read_json
+from paceline.proto.model.files import read_json, refuse_lfs_pointer
 from paceline.proto.system.errors import StartupError
+from paceline.worker.spec.stamps import FileVersion, require_unchanged
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+_PINS = "pinned-shards.json"  # stands in for the shards, in a server's private copy of a folder
+_LENGTH_BYTES = 8
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shard: FileVersion
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+    start: int  # in the file
+    end: int
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -16,24 +32,47 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(_index(folder).values())) or [SINGLE_FILE]
 
 
-def locate_tensors(folder: Path) -> dict[str, Path]:
-    held = {shard: _tensor_names(folder / shard) for shard in shard_names(folder)}
+def find_shards(folder: Path) -> dict[str, FileVersion]:
+    """Those that are pinned in the folder, or else those in it now, wherever links lead."""
+    if pins := read_json(folder / _PINS, optional=True):
+        return {name: FileVersion(**pin).renewed() for name, pin in pins.items()}
+    shards = {}
+    for name in shard_names(folder):
+        if not (folder / name).is_file():
+            raise StartupError(f"the weights file {name} is missing from {folder}")
+        refuse_lfs_pointer(folder / name)
+        shards[name] = FileVersion.now((folder / name).resolve())
+    return shards
+
+
+def pin_shards(shards: Mapping[str, FileVersion], folder: Path) -> None:
+    (folder / _PINS).write_text(json.dumps({name: asdict(each) for name, each in shards.items()}))
+
+
+def locate_tensors(folder: Path) -> dict[str, StoredTensor]:
+    held = {name: _read_header(shard) for name, shard in find_shards(folder).items()}
     index = _index(folder) or dict.fromkeys(sorted(held[SINGLE_FILE]), SINGLE_FILE)
     for name, shard in index.items():
         if name not in held[shard]:
             raise StartupError(f"tensor {name} is not in {shard}, where the index puts it")
-    for shard, names in held.items():
-        if unlisted := sorted(names - index.keys()):
+    for shard, tensors in held.items():
+        if unlisted := sorted(tensors.keys() - index.keys()):
             raise StartupError(f"tensor {unlisted[0]} is in {shard}, but not in the index")
-    return {name: folder / shard for name, shard in index.items()}
+    return {name: held[shard][name] for name, shard in index.items()}
 
 
-def has_half_weights(files: dict[str, Path]) -> bool:
-    for shard in set(files.values()):
-        with safe_open(shard, "numpy") as file:
-            if any(file.get_slice(name).get_dtype() == "F16" for name in file.keys()):  # noqa: SIM118
-                return True
-    return False
+def has_half_weights(tensors: Mapping[str, StoredTensor]) -> bool:
+    return any(each.dtype == "F16" for each in tensors.values())
+
+
+@contextmanager
+def unchanged_throughout(tensors: Iterable[StoredTensor]) -> Iterator[None]:
+    """For a block that copies them. A change is also the real cause of any error in it."""
+    stamps = {each.shard.path: each.shard.stamp for each in tensors}
+    try:
+        yield
+    finally:
+        require_unchanged(stamps)
 
 
 def _index(folder: Path) -> dict[str, str]:
@@ -43,11 +82,17 @@ def _index(folder: Path) -> dict[str, str]:
     return index
 
 
-def _tensor_names(shard: Path) -> set[str]:
-    if not shard.is_file():
-        raise StartupError(f"the weights file {shard.name} is missing from {shard.parent}")
+def _read_header(shard: FileVersion) -> dict[str, StoredTensor]:
+    """The library checks it, but does not tell the offsets."""
     try:
-        with safe_open(shard, "numpy") as file:
-            return set(file.keys())
-    except (OSError, SafetensorError) as error:
-        raise StartupError(f"cannot read {shard}: {error}") from None
+        with shard.opened() as file, safe_open(shard.path, "numpy"):
+            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            header, data = json.loads(file.read(length)), _LENGTH_BYTES + length
+    except SafetensorError as error:
+        raise StartupError(f"cannot read {shard.path}: {error}") from None
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        start, end = (data + offset for offset in entry["data_offsets"])
+        tensors[name] = StoredTensor(shard, entry["dtype"], tuple(entry["shape"]), start, end)
+    return tensors

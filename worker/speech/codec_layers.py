@@ -3,13 +3,13 @@
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from torch.nn import functional
 
 from paceline.proto.system.errors import StartupError
 from paceline.worker.spec.families.higgs import CODEC_PREFIX
-from paceline.worker.spec.shards import locate_tensors
+from paceline.worker.spec.shards import locate_tensors, unchanged_throughout
+from paceline.worker.weights.tensors import map_tensor
 
 DILATIONS = (1, 3, 9)
 
@@ -20,10 +20,11 @@ class CodecLayers:
     def __init__(self, folder: Path, parts: tuple[str, ...], device: torch.device) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.device = device
-        for name, shard in locate_tensors(folder).items():
-            if name.startswith(tuple(CODEC_PREFIX + part for part in parts)):
-                with safe_open(shard, "pt") as file:
-                    tensor = file.get_tensor(name).to(device, torch.float32, copy=True)
+        prefixes = tuple(CODEC_PREFIX + part for part in parts)
+        stored = {n: each for n, each in locate_tensors(folder).items() if n.startswith(prefixes)}
+        with unchanged_throughout(stored.values()):
+            for name, each in stored.items():
+                tensor = map_tensor(name, each).to(device, torch.float32, copy=True)
                 self.tensors[name.removeprefix(CODEC_PREFIX)] = tensor
 
     def __getitem__(self, name: str) -> Tensor:

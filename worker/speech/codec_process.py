@@ -1,6 +1,6 @@
 """The codec's process: a CodecJob in, a CodecAnswer out. It ends when its input does.
 
-python -m paceline.worker.speech.codec_process FOLDER CODEBOOKS DEVICE THREADS decode|encode
+python -m paceline.worker.speech.codec_process CODEBOOKS DEVICE THREADS decode|encode FOLDER
 """
 
 import os
@@ -67,7 +67,7 @@ class _Encoding:
         return VoiceEncoder(self._folder, torch.device("cpu"))
 
 
-def main(folder: str, codebooks: str, device: str, threads: str, role: str) -> None:
+def main(codebooks: str, device: str, threads: str, role: str, folder: str) -> None:
     on_parents_death(signal.SIGKILL)
     jobs, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must stay out of the answers

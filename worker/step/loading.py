@@ -51,10 +51,11 @@ def load_model(
 ) -> Loaded:
     checkpoint = _open(launch, launch.model.folder, spec, backend, progress)
     load = LoadContext(spec, checkpoint, backend, dispatcher, Caches(backend, launch.limits))
-    model = (SpeechDecoder if spec.codebooks else Decoder)(load)
     drafter, drafter_bytes = None, 0
-    if described := read_drafter(launch.drafter, spec):
-        drafter, drafter_bytes = _load_drafter(launch, described, load, model)
+    with checkpoint.tensors.unchanged_throughout():
+        model = (SpeechDecoder if spec.codebooks else Decoder)(load)
+        if described := read_drafter(launch.drafter, spec):
+            drafter, drafter_bytes = _load_drafter(launch, described, load, model)
     checkpoint.finish(spec.unused)
     model.hook = drafter
     if model.placement.rank == 0 and spec.experts:
@@ -87,10 +88,11 @@ def _load_drafter(
         own = _open(launch, launch.drafter.folder, spec.model, load.backend)
         load = replace(load, checkpoint=own)
     try:
-        drafter = _DRAFTERS[type(spec)](load, spec, target)
+        with load.checkpoint.tensors.unchanged_throughout():
+            drafter = _DRAFTERS[type(spec)](load, spec, target)
         load.checkpoint.finish(spec.model.unused)
     except StartupError as error:
         if spec.has_own_folder:
-            raise StartupError(f"in the drafter, {error}") from None
+            raise type(error)(f"in the drafter, {error}") from None
         raise
     return drafter, load.checkpoint.weight_bytes * spec.has_own_folder

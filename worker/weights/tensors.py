@@ -4,31 +4,58 @@ Invariant: every tensor is either read or set aside by name. One tensor's file p
 are mapped at a time, so loading needs little more memory than the result.
 """
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from paceline.proto.system.errors import StartupError
+from paceline.worker.spec.shards import StoredTensor, unchanged_throughout
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
 # Old checkpoints store these, though they follow from the config.
 _DERIVED = ("rotary_emb.inv_freq",)
+_TYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
+
+def map_tensor(name: str, stored: StoredTensor) -> Tensor:
+    """It follows the file for as long as it lives, so only copies of it may be kept."""
+    if (dtype := _TYPES.get(stored.dtype)) is None:
+        raise StartupError(f"tensor {name} has the unsupported type {stored.dtype}")
+    with stored.shard.opened() as file:  # unlike Python's mmap, torch's keeps no descriptor open
+        whole = torch.from_file(f"/dev/fd/{file.fileno()}", False, stored.end, dtype=torch.uint8)
+    data = whole[stored.start :]
+    return (data.clone() if stored.start % dtype.itemsize else data).view(dtype).view(stored.shape)
 
 
 class TensorFiles:
     """Tensors by name, from safetensors files."""
 
     def __init__(
-        self, files: dict[str, Path], progress: Callable[[float], None] = lambda _: None
+        self, files: Mapping[str, StoredTensor], progress: Callable[[float], None] = lambda _: None
     ) -> None:
         self._files, self._progress = files, progress
         self._unread = set(files)
 
     def __contains__(self, name: object) -> bool:
         return name in self._files
+
+    def unchanged_throughout(self) -> AbstractContextManager[None]:
+        return unchanged_throughout(self._files.values())
 
     def read(
         self, name: str, shape: tuple[int, ...], types: Sequence[torch.dtype] = FLOATS
@@ -37,8 +64,7 @@ class TensorFiles:
             raise StartupError(f"the checkpoint lacks tensor {name}")
         self._progress(1 - len(self._unread) / len(self._files))
         self._unread.discard(name)
-        with safe_open(self._files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        tensor = map_tensor(name, self._files[name])
         if tensor.shape != shape:
             raise StartupError(
                 f"tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
