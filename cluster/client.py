@@ -1,5 +1,6 @@
 """A small typed client for paceline.v1, sync and async."""
 
+import re
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, Self, Unpack
@@ -25,6 +26,7 @@ __all__ = ["AsyncClient", "Client", "Options", "PacelineError", "Prompt", "Speec
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+_SPEAKS_HTTP_1 = re.compile("Expected SETTINGS frame|http1.x server|missing selected ALPN")
 
 
 class PacelineError(Exception):
@@ -41,7 +43,12 @@ def _plain_errors() -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         message = error.details() or error.code().name
-        if error.code() == grpc.StatusCode.UNAVAILABLE:
+        if error.code() == grpc.StatusCode.UNAVAILABLE and _SPEAKS_HTTP_1.search(message):
+            message = (
+                "that port does not speak gRPC, and may be the server's HTTP port; "
+                f"the address must have its --grpc-port, as in {DEFAULT_ADDRESS}"
+            )
+        elif error.code() == grpc.StatusCode.UNAVAILABLE:
             message = f"the server is not available: {message}"
         raise PacelineError(error.code(), message) from None
 

@@ -13,7 +13,7 @@ from paceline.cluster.cli.generate import generate
 from paceline.cluster.cli.serve import serve
 from paceline.cluster.cli.speak import speak
 from paceline.cluster.cli.startup import console
-from paceline.cluster.cli.workload import BadWorkload
+from paceline.cluster.cli.text_input import BadInput
 from paceline.cluster.client import (
     PacelineError,
 )
@@ -44,7 +44,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         app()
-    except (StartupError, ClusterFailed, PacelineError, BadWorkload) as error:
+    except (StartupError, ClusterFailed, PacelineError, BadInput) as error:
         flush_logs()
         console.print(f"error: {error}")
         sys.exit(1)

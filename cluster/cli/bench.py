@@ -20,6 +20,7 @@ from paceline.cluster.cli.options import (
     TopP,
     sampling,
 )
+from paceline.cluster.cli.text_input import read_authorities
 from paceline.cluster.cli.workload import random_prompts, read_workload
 from paceline.cluster.client import (
     DEFAULT_ADDRESS,
@@ -56,9 +57,7 @@ def bench(
     options.update({"max_tokens": max_tokens, "ignore_eos": ignore_eos})
 
     async def measure() -> Summary:
-        async with AsyncClient(
-            address, api_key=api_key, tls=tls_ca.read_bytes() if tls_ca else False
-        ) as client:
+        async with AsyncClient(address, api_key=api_key, tls=read_authorities(tls_ca)) as client:
             vocab_size = (await client.server_info()).vocab_size
             count = requests or (max(len(prompts), streams) if prompts else 4 * streams)
             chosen = prompts or random_prompts(count, prompt_tokens, vocab_size)

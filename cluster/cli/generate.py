@@ -17,11 +17,10 @@ from paceline.cluster.cli.options import (
     TlsCa,
     TopP,
     connected,
-    read_argument,
     sampling,
-    valid_text,
 )
 from paceline.cluster.cli.startup import console
+from paceline.cluster.cli.text_input import read_argument, valid_text
 from paceline.cluster.client import (
     DEFAULT_ADDRESS,
     Client,
@@ -55,8 +54,9 @@ def generate(
     json_schema: JsonSchema = None,
 ) -> None:
     """Stream one reply, then print its speed."""
-    text = read_argument(prompt)
-    system, stop = valid_text(system or ""), [valid_text(each) for each in stop or ()]
+    text = read_argument(prompt, "the prompt")
+    system = valid_text(system or "", "--system")
+    stop = [valid_text(each, "--stop") for each in stop or ()]
     if system and not chat:
         raise typer.BadParameter("--system needs the chat template, which --raw skips")
     if not text:

@@ -1,7 +1,5 @@
 """What several commands share."""
 
-import os
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,7 +9,7 @@ import typer
 from pydantic import ValidationError
 
 from paceline.cluster.cli.startup import own_cluster
-from paceline.cluster.cli.workload import read_text
+from paceline.cluster.cli.text_input import BadInput, read_authorities, read_text
 from paceline.cluster.client import (
     Client,
     Options,
@@ -21,7 +19,18 @@ from paceline.proto.system.errors import StartupError
 
 MAX_UINT32 = 2**32 - 1
 _OWN_CLUSTER = {"grpc_port": 0, "http_port": 0, "log_level": "warning"}
-Address = Annotated[str, typer.Option(metavar="HOST:PORT", help="A running server's gRPC port.")]
+
+
+def _refuse_a_url(address: str) -> str:
+    if address.lower().startswith(("http://", "https://")):
+        raise BadInput(f"--address {address} is a URL; give the server's gRPC port, as HOST:PORT")
+    return address
+
+
+Address = Annotated[
+    str,
+    typer.Option(metavar="HOST:PORT", help="A running server's gRPC port.", callback=_refuse_a_url),
+]
 ApiKey = Annotated[str | None, typer.Option(envvar="PACELINE_API_KEY", help="The server's key.")]
 TlsCa = Annotated[
     Path | None,
@@ -50,17 +59,9 @@ def read_settings(**flags: Any) -> Settings:
         raise StartupError(f"--{flag} {first['input']}: {first['msg'].lower()}") from None
 
 
-def valid_text(raw: str | bytes) -> str:
-    return os.fsencode(raw).decode("utf-8-sig", "replace")
-
-
 def sampling(temperature: float, top_p: float | None, json_schema: Path | None) -> Options:
     schema = read_text(json_schema) if json_schema else None
     return Options(temperature=temperature, top_p=top_p, json_schema=schema)
-
-
-def read_argument(text: str) -> str:
-    return valid_text(sys.stdin.buffer.read() if text == "-" else text)
 
 
 @contextmanager
@@ -68,10 +69,10 @@ def connected(
     address: str, api_key: str | None, tls_ca: Path | None, model: str | None, **flags: Any
 ) -> Iterator[Client]:
     """To a cluster of its own, with these `flags`, if there is a `model`."""
+    tls = read_authorities(tls_ca)
     with ExitStack() as stack:
         if model:
             address = stack.enter_context(
                 own_cluster(model, read_settings(**flags, **_OWN_CLUSTER))
             )
-        tls = tls_ca.read_bytes() if tls_ca else False
         yield stack.enter_context(Client(address, api_key=api_key, tls=tls))

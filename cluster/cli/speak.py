@@ -18,10 +18,9 @@ from paceline.cluster.cli.options import (
     TlsCa,
     TopP,
     connected,
-    read_argument,
-    valid_text,
 )
 from paceline.cluster.cli.startup import console
+from paceline.cluster.cli.text_input import read_argument, valid_text
 from paceline.cluster.client import (
     DEFAULT_ADDRESS,
     SpeechOptions,
@@ -67,11 +66,11 @@ def speak(
     if voice and voice.stat().st_size >= MAX_REQUEST_BYTES:
         most = MAX_REQUEST_BYTES >> 20
         raise typer.BadParameter(f"--voice is over {most} MiB; shorten it, or make it FLAC")
-    if not (text := read_argument(text)).strip():
+    if not (text := read_argument(text, "the text")).strip():
         raise typer.BadParameter("the text is empty")
     options = SpeechOptions(
         clip=voice.read_bytes() if voice else None,
-        transcript=transcript and valid_text(transcript),
+        transcript=transcript and valid_text(transcript, "--transcript"),
         max_tokens=max_tokens,
         temperature=temperature,
         top_k=top_k,

@@ -1,17 +1,13 @@
 """The prompts that `paceline bench` sends."""
 
-import json
 import random
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from paceline.cluster.cli.text_input import BadInput, read_text
 from paceline.cluster.client import Prompt
-
-
-class BadWorkload(Exception):
-    pass
 
 
 class _Message(BaseModel):
@@ -24,26 +20,17 @@ class _Line(BaseModel):
     prompt: str | list[Annotated[int, Field(ge=0, lt=2**32)]] | None = None
 
 
-def read_text(path: Path) -> str:
-    """A JSON file in any encoding that an editor may have given it."""
-    try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
-    except (OSError, UnicodeError) as error:
-        raise BadWorkload(f"cannot read {path}: {error}") from None
-
-
 def read_workload(path: Path) -> list[Prompt]:
     """JSON lines, each with `messages`, or with a `prompt` of text or token ids."""
     # Not splitlines, which also splits at characters that JSON strings may hold.
-    lines = read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = read_text(path).split("\n")
     prompts = [
         _parse(line, f"{path}, line {number}")
         for number, line in enumerate(lines, 1)
         if line.strip()
     ]
     if not prompts:
-        raise BadWorkload(f"{path} holds no prompts")
+        raise BadInput(f"{path} holds no prompts")
     return prompts
 
 
@@ -53,11 +40,11 @@ def _parse(text: str, where: str) -> Prompt:
     except ValidationError as error:
         cause = error.errors()[-1]
         field = ".".join(str(part) for part in cause["loc"] if "[" not in str(part))
-        raise BadWorkload(": ".join(filter(None, [where, field, cause["msg"]]))) from None
+        raise BadInput(": ".join(filter(None, [where, field, cause["msg"]]))) from None
     if line.messages:
         return [message.model_dump() for message in line.messages]
     if not line.prompt:
-        raise BadWorkload(f'{where}: expected "messages" or "prompt"')
+        raise BadInput(f'{where}: expected "messages" or "prompt"')
     return line.prompt
 
 

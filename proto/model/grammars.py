@@ -6,6 +6,8 @@ from pathlib import Path
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from paceline.proto.control_pb2 import Model
+from paceline.proto.model.files import read_text
+from paceline.proto.system.errors import StartupError
 
 CACHED_GRAMMARS = 64
 
@@ -29,9 +31,9 @@ class GrammarCompiler:
     def tokenizer(self) -> LLTokenizer:
         model = self._model
         try:
-            description = (Path(model.folder) / "tokenizer.json").read_text("utf-8-sig")
+            description = read_text(Path(model.folder) / "tokenizer.json")
             return LLTokenizer(description.lstrip(), model.vocab_size, list(model.eos_ids) or None)
-        except (OSError, ValueError) as error:
+        except (StartupError, ValueError) as error:
             raise GrammarError(f"grammars cannot use this model's tokenizer: {error}") from None
 
     def compile(self, source: str) -> LLMatcher:

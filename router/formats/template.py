@@ -11,7 +11,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from paceline.proto.model.files import read_json, special_token_texts
+from paceline.proto.model.files import read_json, read_text, special_token_texts
 from paceline.proto.system.errors import StartupError
 from paceline.router.core.errors import InvalidRequest
 
@@ -36,7 +36,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 def _read_source(folder: Path) -> str | None:
     if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text("utf-8-sig")
+        return read_text(path)
     source = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
     if isinstance(source, list):
         return {entry["name"]: entry["template"] for entry in source}.get("default")
@@ -59,7 +59,7 @@ class ChatTemplate:
         try:
             source = self.source = _read_source(folder) or ""
             self._template = sandbox.from_string(source) if source else None
-        except (jinja2.TemplateError, OSError, UnicodeError, LookupError, TypeError) as error:
+        except (jinja2.TemplateError, LookupError, TypeError) as error:
             raise StartupError(f"cannot use the chat template: {error}") from None
 
     def render(

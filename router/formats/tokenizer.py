@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tokenizers
 
-from paceline.proto.model.files import read_json
+from paceline.proto.model.files import read_json, read_text
 from paceline.proto.system.errors import StartupError
 
 # A Unicode noncharacter, reserved for just such internal use. See `escape`.
@@ -26,8 +26,9 @@ def read_added_tokens(folder: Path, vocab_size: int) -> dict[str, int]:
 
 
 def _load(folder: Path) -> tokenizers.Tokenizer:
+    description = read_text(folder / "tokenizer.json")
     try:
-        loaded = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
+        loaded = tokenizers.Tokenizer.from_str(description)
     except Exception as error:  # the library raises nothing narrower
         raise StartupError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
     loaded.no_truncation()

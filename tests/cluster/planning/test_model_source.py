@@ -1,0 +1,86 @@
+"""Where a model comes from: the hub's own client against a small hub, and odd folders."""
+
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from paceline.cluster.planning.fitting import plan_launches
+from paceline.cluster.planning.settings import Settings
+from paceline.proto.model.grammars import GrammarCompiler
+from paceline.proto.system.errors import StartupError
+from paceline.router.formats.template import ChatTemplate
+from paceline.router.formats.tokenizer import Tokenizer
+from tests.support.hub import MODEL, running_hub
+
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 2669283096\n"
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with running_hub() as hub:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield hub
+
+
+def plan(model=MODEL, **flags):
+    return plan_launches(str(model), Settings(device="cpu", **flags))[1]
+
+
+def test_a_revision_is_resolved_to_its_commit(hub, granite, llama):
+    main, tag = hub.push(granite), hub.push(llama, "v1")
+    assert [plan(revision=r).model.revision for r in (None, "v1", main)] == [main, tag, main]
+    drafter = Path(plan(draft_model=MODEL, draft_revision="v1").drafter.folder)
+    assert (drafter / "model.safetensors").read_bytes() == hub.commits[tag]["model.safetensors"]
+    assert plan(granite).model.revision == ""
+    with pytest.raises(StartupError, match="--revision is for a hub id"):
+        plan(granite, revision="v1")
+
+
+def test_a_cache_that_was_filled_by_commit_serves_offline(hub, granite, monkeypatch):
+    plan(revision=(commit := hub.push(granite)))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert plan(revision=commit).model.revision == commit
+    with pytest.raises(StartupError, match=f"give --revision a commit that it has: {commit}$"):
+        plan()
+
+
+def test_the_hubs_refusals_say_what_to_do(hub, granite):
+    hub.push(granite)
+    with pytest.raises(StartupError, match=r"--revision v9: .* no such branch"):
+        plan(revision="v9")
+    with pytest.raises(StartupError, match="if it is private, set HF_TOKEN"):
+        plan("tests/absent")
+    hub.gated = True
+    with pytest.raises(StartupError, match=r"is gated: accept its terms .* HF_TOKEN"):
+        plan()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_git_lfs_pointer(granite_copy, name, line_end):
+    (granite_copy / name).write_text(POINTER, newline=line_end)
+    with pytest.raises(StartupError, match=f"{name} is a Git LFS pointer.*`git lfs pull`"):
+        plan(granite_copy)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_small_files_as_a_windows_editor_saves_them(granite, granite_copy, encoding):
+    for path in [*granite_copy.glob("*.json"), *granite_copy.glob("*.jinja")]:
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    model = plan(granite_copy).model
+    assert model.eos_ids == plan(granite).model.eos_ids
+    assert ChatTemplate(granite_copy).source == ChatTemplate(granite).source
+    assert Tokenizer(granite_copy).encode("The dog") == Tokenizer(granite).encode("The dog")
+    assert GrammarCompiler(model).compile('start: "a"')
+
+
+def test_a_template_in_latin_1(granite_copy):
+    (granite_copy / "chat_template.jinja").write_text("café", "latin-1")
+    with pytest.raises(StartupError, match=r"chat_template\.jinja is not valid UTF-8.*Latin-1"):
+        plan(granite_copy)
