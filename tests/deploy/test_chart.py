@@ -200,6 +200,18 @@ def test_the_ports_and_variables_are_those_of_the_command():
     assert ours <= {f"PACELINE_{name.upper()}" for name in Settings.model_fields}
 
 
+def test_production_serves_the_model_under_its_own_name_and_with_the_cache():
+    args = container(pods(render(*values("production"), "--set=model=a/b"))[0])["args"]
+    assert args[:2] == ["serve", "a/b"]
+    assert not [each for each in args if "served-model-name" in each or "prefix-cache" in each]
+
+
+def test_pods_listen_on_both_families_and_wait_for_each_others_downloads():
+    for pod in pods(render(*values("multi-node"), "--set=startupSeconds=7200")):
+        given = {each["name"]: each.get("value") for each in container(pod)["env"]}
+        assert (given["PACELINE_HOST"], given["PACELINE_NODE_TIMEOUT"]) == ("::", "7200")
+
+
 def local_environment(pod, root):
     """The container's environment, with its volumes as folders under `root`."""
     mounts = tuple(mount["mountPath"] for mount in container(pod)["volumeMounts"])

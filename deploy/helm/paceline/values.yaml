@@ -37,7 +37,8 @@ secrets:
   cluster: {name: "", key: cluster-secret}
   tls: {name: ""}  # of type kubernetes.io/tls
 
-# The longest that downloading, loading and warming up may take together.
+# The longest that downloading, loading and warming up may take together. The pods of a replica
+# wait for each other as long.
 startupSeconds: 3600
 # A pod that is being deleted serves for this long, while proxies learn of it, and then drains.
 preStopSeconds: 10

@@ -2,10 +2,9 @@
 # The namespaces, labels and Prometheus' address are examples.
 gpus: 2
 flags:
-  served-model-name: granite
   max-unread-bytes: 67108864
-  # Clients that share a cache could tell from their latency what others have asked.
-  prefix-cache: false
+  # Clients that share the prefix cache can tell from their latency what others have asked. If they
+  # distrust each other, give each a cache_salt, or add `prefix-cache: false` here.
 resources:
   requests: {cpu: 6, memory: 32Gi}
   limits: {memory: 32Gi}

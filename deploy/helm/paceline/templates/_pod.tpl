@@ -110,9 +110,12 @@ spec:
 {{- end }}
 
 {{- define "paceline.env" -}}
-- {name: PACELINE_HOST, value: 0.0.0.0}
+# Both IPv4 and IPv6, as far as the pod has them.
+- {name: PACELINE_HOST, value: "::"}
 - {name: PACELINE_DEVICE, value: {{ include "paceline.device" . }}}
 - {name: PACELINE_DRAIN_TIMEOUT, value: "{{ int .drainSeconds }}"}
+# A new follower may download for as long as a new leader.
+- {name: PACELINE_NODE_TIMEOUT, value: "{{ int .startupSeconds }}"}
 - {name: USER, value: paceline}
 - {name: HOME, value: /tmp}
 - {name: TMPDIR, value: /tmp}
@@ -140,6 +143,7 @@ spec:
 ports:
   - {name: http, containerPort: 8000}
   - {name: grpc, containerPort: 50051}
+# Not /live, which is green from before the download, and would put no limit on a start.
 startupProbe:
   httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
   periodSeconds: 5
