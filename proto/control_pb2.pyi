@@ -286,7 +286,7 @@ Global___Speech: _TypeAlias = Speech  # noqa: Y015
 
 @_typing.final
 class CodecJob(_message.Message):
-    """To the codec's process."""
+    """To the codec's process. An empty one asks only for an answer."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -328,10 +328,13 @@ class CodecAnswer(_message.Message):
     CODES_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
     audio: _builtins.bytes
     error: _builtins.str
     context: _builtins.int
     """A frame's audio depends on so many frames on either side."""
+    failure: _builtins.str
+    """Why the server cannot do the job, which is no fault of the job's."""
     @_builtins.property
     def codes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -341,10 +344,11 @@ class CodecAnswer(_message.Message):
         codes: _abc.Iterable[_builtins.int] | None = ...,
         error: _builtins.str = ...,
         context: _builtins.int = ...,
+        failure: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "codes", b"codes", "context", b"context", "error", b"error"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "codes", b"codes", "context", b"context", "error", b"error", "failure", b"failure"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -476,6 +480,7 @@ class RouterRole(_message.Message):
     TLS_KEY_FIELD_NUMBER: _builtins.int
     CODEC_COMMAND_FIELD_NUMBER: _builtins.int
     PACE_PREFILL_FIELD_NUMBER: _builtins.int
+    HTTP_SOCKET_FIELD_NUMBER: _builtins.int
     host: _builtins.str
     grpc_port: _builtins.int
     http_port: _builtins.int
@@ -485,6 +490,8 @@ class RouterRole(_message.Message):
     tls_cert: _builtins.str
     tls_key: _builtins.str
     pace_prefill: _builtins.bool
+    http_socket: _builtins.int
+    """The descriptor of a socket that listens on http_port already. It follows the Launch."""
     @_builtins.property
     def codec_command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Starts a speech model's codec, given its role and the model's folder."""
@@ -502,12 +509,15 @@ class RouterRole(_message.Message):
         tls_key: _builtins.str = ...,
         codec_command: _abc.Iterable[_builtins.str] | None = ...,
         pace_prefill: _builtins.bool = ...,
+        http_socket: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "http_socket", b"http_socket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_key", b"api_key", "codec_command", b"codec_command", "grpc_port", b"grpc_port", "host", b"host", "http_port", b"http_port", "pace_prefill", b"pace_prefill", "prefix_cache", b"prefix_cache", "run_ahead", b"run_ahead", "tls_cert", b"tls_cert", "tls_key", b"tls_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "api_key", b"api_key", "codec_command", b"codec_command", "grpc_port", b"grpc_port", "host", b"host", "http_port", b"http_port", "http_socket", b"http_socket", "pace_prefill", b"pace_prefill", "prefix_cache", b"prefix_cache", "run_ahead", b"run_ahead", "tls_cert", b"tls_cert", "tls_key", b"tls_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__http_socket: _TypeAlias = _typing.Literal["http_socket"]  # noqa: Y015
+    _WhichOneofArgType__http_socket: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__http_socket) -> _WhichOneofReturnType__http_socket | None: ...
 
 Global___RouterRole: _TypeAlias = RouterRole  # noqa: Y015
 
@@ -655,6 +665,7 @@ class Report(_message.Message):
     WARM_FIELD_NUMBER: _builtins.int
     DRAINED_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
+    LISTENING_FIELD_NUMBER: _builtins.int
     loaded: _builtins.float
     """The share of its weights that a rank has loaded, from 0 to 1."""
     store_port: _builtins.int
@@ -663,6 +674,8 @@ class Report(_message.Message):
     drained: _builtins.bool
     stage: _builtins.str
     """A starting rank has got further, and is now doing this."""
+    listening: _builtins.bool
+    """The router has started any codec, and takes connections."""
     @_builtins.property
     def serving(self) -> Global___Serving: ...
     @_builtins.property
@@ -677,12 +690,13 @@ class Report(_message.Message):
         warm: _builtins.bool = ...,
         drained: _builtins.bool = ...,
         stage: _builtins.str = ...,
+        listening: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "fault", b"fault", "loaded", b"loaded", "serving", b"serving", "stage", b"stage", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "fault", b"fault", "listening", b"listening", "loaded", b"loaded", "serving", b"serving", "stage", b"stage", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "fault", b"fault", "loaded", b"loaded", "serving", b"serving", "stage", b"stage", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "fault", b"fault", "listening", b"listening", "loaded", b"loaded", "serving", b"serving", "stage", b"stage", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["loaded", "serving", "fault", "store_port", "warm", "drained", "stage"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["loaded", "serving", "fault", "store_port", "warm", "drained", "stage", "listening"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -767,11 +781,14 @@ class Heartbeat(_message.Message):
     FAULT_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    KV_ROOM_FIELD_NUMBER: _builtins.int
     node: _builtins.int
     run: _builtins.int
     """Of the latest Directive. No rank of an earlier one is left on the node."""
     incarnation: _builtins.int
     draining: _builtins.bool
+    kv_room: _builtins.int
+    """On a CPU, the tokens of KV that each of its ranks has memory for, under that run's limits."""
     @_builtins.property
     def identity(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What must be the same on every node, by the name that a refusal gives it."""
@@ -792,12 +809,15 @@ class Heartbeat(_message.Message):
         fault: Global___Fault | None = ...,
         draining: _builtins.bool = ...,
         progress: _abc.Mapping[_builtins.int, Global___Progress] | None = ...,
+        kv_room: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_kv_room", b"_kv_room", "fault", b"fault", "kv_room", b"kv_room"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "fault", b"fault", "identity", b"identity", "incarnation", b"incarnation", "node", b"node", "progress", b"progress", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_kv_room", b"_kv_room", "draining", b"draining", "fault", b"fault", "identity", b"identity", "incarnation", b"incarnation", "kv_room", b"kv_room", "node", b"node", "progress", b"progress", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__kv_room: _TypeAlias = _typing.Literal["kv_room"]  # noqa: Y015
+    _WhichOneofArgType__kv_room: _TypeAlias = _typing.Literal["_kv_room", b"_kv_room"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_room) -> _WhichOneofReturnType__kv_room | None: ...
 
 Global___Heartbeat: _TypeAlias = Heartbeat  # noqa: Y015
 

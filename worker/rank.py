@@ -35,6 +35,7 @@ from paceline.worker.sampling.picker import Picker
 from paceline.worker.sampling.rule import PickRule
 from paceline.worker.spec.drafters.registry import read_drafter
 from paceline.worker.spec.families.registry import read_config
+from paceline.worker.spec.model import ModelSpec
 from paceline.worker.spec.quantization import ROUNDINGS
 from paceline.worker.speculation.counts import AdaptiveCounts, FixedCounts
 from paceline.worker.speculation.drafters.ngram import NgramDrafter
@@ -53,12 +54,14 @@ def run_rank(launch: Launch, report: Callable[[Report], None]) -> NoReturn:
     # The kernels have their own threads; torch only allocates, copies and communicates.
     torch.set_num_threads(1)
     rendezvous = Rendezvous(launch, report)
+    spec = read_config(Path(launch.model.folder), ROUNDINGS.get(launch.model.rounding))
     try:
-        executor, ready = _load(launch, rendezvous, report)
+        executor, ready = _load(launch, spec, rendezvous, report)
     except torch.OutOfMemoryError:
         raise StartupError(
             "the model does not fit: the GPU ran out of memory while loading or warming up; "
-            "raise --ranks, or lower --max-num-batched-tokens or --gpu-memory-utilization"
+            "lower --max-num-batched-tokens or --gpu-memory-utilization"
+            + (", or raise --ranks" if spec.experts else "")
         ) from None
     gc.freeze()  # or full collections would walk all of torch's objects in mid-step
     report(Report(warm=True))
@@ -68,13 +71,12 @@ def run_rank(launch: Launch, report: Callable[[Report], None]) -> NoReturn:
 
 
 def _load(
-    launch: Launch, rendezvous: Rendezvous, report: Callable[[Report], None]
+    launch: Launch, spec: ModelSpec, rendezvous: Rendezvous, report: Callable[[Report], None]
 ) -> tuple[Executor, Ready]:
     def advance(stage: str) -> None:
         report(Report(stage=stage))
 
     advance("opening its device")
-    spec = read_config(Path(launch.model.folder), ROUNDINGS.get(launch.model.rounding))
     device = open_gpu(launch, spec) if launch.rank.HasField("gpu") else open_cpu(launch)
     advance("joining the others")
     backend, dispatcher = device.backend, _join_ranks(launch, device, rendezvous)

@@ -7,7 +7,7 @@ import typer
 
 from paceline.cluster.cli.options import read_settings
 from paceline.cluster.cli.settings_flags import with_settings_flags
-from paceline.cluster.cli.startup import make_node, wait_until_serving
+from paceline.cluster.cli.startup import running_node, wait_until_serving
 from paceline.cluster.planning.settings import LogFormat, Settings
 from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.proto.system.errors import StartupError
@@ -22,7 +22,7 @@ def serve(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     settings = read_settings(**flags)
     try:
-        with make_node(model, settings) as node:
+        with running_node(model, settings) as node:
             signal.signal(signal.SIGTERM, lambda *_: node.drain())
             if up := wait_until_serving(node, settings):
                 print(f"ready: gRPC on {up.grpc_address}, HTTP on {up.http_address}", flush=True)

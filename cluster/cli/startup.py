@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress
 
-from paceline.cluster.planning.fitting import plan_launches
+from paceline.cluster.planning.fitting import plan_launches, router_role
 from paceline.cluster.planning.settings import LogFormat, Settings
 from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.cluster.supervisor.follower import Follower
@@ -15,22 +15,37 @@ from paceline.cluster.supervisor.leader import Supervisor
 from paceline.cluster.supervisor.logs import start_logging
 from paceline.cluster.supervisor.node import Node
 from paceline.proto.control_pb2 import Serving
+from paceline.router.api.addresses import listen
 
 logger = logging.getLogger(__name__)
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def make_node(model: str, settings: Settings) -> Node:
+@contextmanager
+def running_node(model: str, settings: Settings) -> Iterator[Node]:
     start_logging("supervisor", settings.logging)
-    return (Follower if settings.node_index else Supervisor)(
-        plan_launches(model, settings), settings
-    )
+    if settings.node_index:
+        with Follower(plan_launches(model, settings), settings) as follower:
+            yield follower
+        return
+    from paceline.router.api.early_http import EarlyHttp  # commands that only connect need none
+
+    with EarlyHttp(router_role(settings)) as early:
+        logger.info("listening", extra={"http": early.address})
+        # The router binds this one, and should not find it taken after a long download.
+        listen(settings.host, settings.grpc_port, "--grpc-port").close()
+        launches = plan_launches(model, settings)
+        launches[0].router.http_socket = early.socket.fileno()
+        leader = Supervisor(launches, settings)
+        leader.on_listening = early.hand_over
+        with leader:
+            yield leader
 
 
 @contextmanager
 def own_cluster(model: str, settings: Settings) -> Iterator[str]:
     """For one command. Yields its gRPC address."""
-    with make_node(model, settings) as node:
+    with running_node(model, settings) as node:
         if (serving := wait_until_serving(node, settings)) is None:
             raise ClusterFailed("the cluster ended before it served")
         yield serving.grpc_address

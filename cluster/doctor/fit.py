@@ -31,6 +31,7 @@ def show_fit(model: str, forecast: Forecast, settings: Settings) -> None:
         "weights": budget.weights,
         "state": budget.state,
         "to run": budget.running,
+        "codec": budget.codec,
         "KV": fit.kv_tokens * budget.token_bytes,
     }
     spent = ", ".join(f"{use} {size / 1e9:.1f}" for use, size in uses.items() if size)

@@ -7,6 +7,7 @@ from paceline.cluster.planning.drafter_source import choose_drafter, fetch_draft
 from paceline.cluster.planning.gpus import describe_driver
 from paceline.cluster.planning.hardware import Hardware, choose_hardware
 from paceline.cluster.planning.limits import fit_limits
+from paceline.cluster.planning.memory import budget_for
 from paceline.cluster.planning.model_source import (
     SMALL_FILES,
     commit_of,
@@ -17,7 +18,7 @@ from paceline.cluster.planning.model_source import (
 from paceline.cluster.planning.resources import share_cores, usable_cores
 from paceline.cluster.planning.settings import GenerationConfig, LoadFormat, Settings
 from paceline.cluster.planning.topology import check_topology
-from paceline.proto.control_pb2 import Launch, RankRole, RouterRole
+from paceline.proto.control_pb2 import Launch, Limits, RankRole, RouterRole
 from paceline.proto.system.errors import StartupError
 from paceline.worker.spec.drafters.registry import read_drafter
 from paceline.worker.spec.families.registry import read_config
@@ -31,8 +32,7 @@ _CORES_PER_CODEC_THREAD = 4
 
 def plan_launches(model: str, settings: Settings) -> list[Launch]:
     """The router's launch, then those of this node's ranks."""
-    if bool(settings.tls_cert) != bool(settings.tls_key):
-        raise StartupError("--tls-cert and --tls-key go together")
+    router = router_role(settings)
     check_topology(settings)
     hardware = choose_hardware(settings)
     folder = fetch_description(model, settings.revision)
@@ -56,17 +56,6 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
     limits, _ = fit_limits(settings, hardware, spec, read_drafter(drafter, spec))
     if not described.dummy:
         stamps |= fetch_drafter(settings, drafter)
-    router = RouterRole(
-        host=settings.host,
-        grpc_port=settings.grpc_port,
-        http_port=settings.http_port,
-        prefix_cache=settings.prefix_cache,
-        run_ahead=settings.run_ahead,
-        pace_prefill=settings.pace_prefill,
-        api_key=settings.api_key or "",
-        tls_cert=settings.tls_cert or "",
-        tls_key=settings.tls_key or "",
-    )
     if books := spec.codebooks:
         described.speech.codebooks, described.speech.codes = books, spec.vocab_size // books
         threads = max(usable_cores() // _CORES_PER_CODEC_THREAD, 1)
@@ -78,6 +67,30 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
     for launch in launches:
         launch.MergeFrom(shared)
     return launches
+
+
+def router_role(settings: Settings) -> RouterRole:
+    """As far as it does not depend on the model."""
+    if bool(settings.tls_cert) != bool(settings.tls_key):
+        raise StartupError("--tls-cert and --tls-key go together")
+    return RouterRole(
+        host=settings.host,
+        grpc_port=settings.grpc_port,
+        http_port=settings.http_port,
+        prefix_cache=settings.prefix_cache,
+        run_ahead=settings.run_ahead,
+        pace_prefill=settings.pace_prefill,
+        api_key=settings.api_key or "",
+        tls_cert=settings.tls_cert or "",
+        tls_key=settings.tls_key or "",
+    )
+
+
+def host_kv_room(rank: Launch, settings: Settings, limits: Limits) -> int:
+    """The tokens that each CPU rank of this node has memory for, under another node's limits."""
+    spec = read_config(Path(rank.model.folder), ROUNDINGS[settings.quantization])
+    drafter = read_drafter(rank.drafter, spec)
+    return budget_for(settings, choose_hardware(settings), spec, drafter, limits).kv_room
 
 
 def threads_per_rank(settings: Settings, own_ranks: int) -> int:

@@ -15,7 +15,9 @@ from paceline.worker.spec.drafters.drafter import DrafterSpec
 from paceline.worker.spec.model import ModelSpec
 
 _DEFAULT_STEP_ROWS = {DeviceKind.CPU: 512, DeviceKind.CUDA: 4096}
-_DEFAULT_SEQUENCES = {DeviceKind.CPU: 64, DeviceKind.CUDA: 256}
+_DEFAULT_SEQUENCES = {DeviceKind.CPU: 64, DeviceKind.CUDA: 256}  # for each rank
+_MOST_DEFAULT_SEQUENCES = 2048  # rank 0 holds the logits of them all
+_ROWS_PER_SEQUENCE = 4  # a full batch must leave room for drafts and prompts
 # On a GPU, a few rows wake nearly as many experts as hundreds do, and take as long.
 _LEAST_CHUNK_ROWS = {DeviceKind.CPU: 4, DeviceKind.CUDA: 512}
 _DEFAULT_STEP_SECONDS = {DeviceKind.CPU: 300, DeviceKind.CUDA: 60}
@@ -48,13 +50,16 @@ def fit_limits(
 def asked_limits(settings: Settings, hardware: Hardware, spec: ModelSpec) -> Limits:
     """The flags and their defaults, before memory is counted."""
     device, ranks = hardware.device, hardware.ranks
-    step_rows = settings.max_num_batched_tokens or _DEFAULT_STEP_ROWS[device]
+    # Each rank is the home of its own sequences.
+    sequences = min(_DEFAULT_SEQUENCES[device] * ranks, _MOST_DEFAULT_SEQUENCES)
+    usual_rows = max(_DEFAULT_STEP_ROWS[device], _ROWS_PER_SEQUENCE * sequences)
+    step_rows = settings.max_num_batched_tokens or usual_rows
     limits = Limits(
         ranks=ranks,
         block_rows=BLOCK_ROWS,
         kv_blocks=(settings.kv_cache_tokens or 0) // BLOCK_ROWS,
         max_model_len=settings.max_model_len or spec.context,
-        max_num_seqs=settings.max_num_seqs or min(_DEFAULT_SEQUENCES[device], step_rows),
+        max_num_seqs=settings.max_num_seqs or min(sequences, step_rows),
         max_num_batched_tokens=step_rows,
         max_drafts=0 if settings.speculate is Speculation.OFF else settings.max_drafts,
         least_chunk_rows=_LEAST_CHUNK_ROWS[device],
@@ -82,6 +87,11 @@ def asked_limits(settings: Settings, hardware: Hardware, spec: ModelSpec) -> Lim
             )
         limits.max_drafts = 0
     return limits
+
+
+def default_host_pool(kv_room: int) -> int:
+    """In tokens."""
+    return int(kv_room * _KV_SHARE_OF_SPARE_MEMORY)
 
 
 def require_room(asked: int | None, budget: Budget) -> None:
@@ -112,7 +122,7 @@ def _sequences_on_gpu(
 
 
 def _host_pool(settings: Settings, hardware: Hardware, limits: Limits, budget: Budget) -> int:
-    share = int(budget.kv_room * _KV_SHARE_OF_SPARE_MEMORY)
+    share = default_host_pool(budget.kv_room)
     if share < BLOCK_ROWS:
         raise budget.refusal(hardware)
     require_room(settings.kv_cache_tokens, budget)

@@ -17,6 +17,9 @@ from paceline.worker.spec.step_memory import reserve_bytes
 _HOST_RUNTIME_BYTES = 400 << 20
 # What CUDA and NCCL keep on a card for themselves. Neither figure has been measured.
 _CUDA_BYTES, _NCCL_BYTES = 600 << 20, 1 << 30
+# The peaks of a full-sized codec's two processes on a CPU are 0.5 GB and, for the longest clip,
+# 2.5 GB. Half of the first is tensors, and only those go on a card.
+_HOST_CODEC_BYTES, _GPU_CODEC_BYTES = 3 << 30, _CUDA_BYTES + (512 << 20)
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,12 @@ class Budget:
     state: int  # all the caches but the pool of blocks
     running: int  # steps, graphs and libraries
     token_bytes: int
+    codec: int = 0  # its share of a speech model's other processes
 
     @property
     def spare(self) -> int:
         """For KV. Negative if the rest does not fit."""
-        return self.usable - self.weights - self.state - self.running
+        return self.usable - self.weights - self.state - self.running - self.codec
 
     @property
     def kv_room(self) -> int:
@@ -45,9 +49,10 @@ class Budget:
         if hardware.gpu:
             need = f"each of {hardware.ranks} rank(s) needs"
             have = f"--gpu-memory-utilization leaves it {self.usable / 1e9:.1f} GB"
+        codec = f", {ranks * self.codec / 1e9:.1f} GB for the codec" if self.codec else ""
         return StartupError(
-            f"the model does not fit: {need} {ranks * self.weights / 1e9:.1f} GB for weights and "
-            f"{ranks * to_run / 1e9:.1f} GB to run, and {have}"
+            f"the model does not fit: {need} {ranks * self.weights / 1e9:.1f} GB for weights"
+            f"{codec} and {ranks * to_run / 1e9:.1f} GB to run, and {have}"
         )
 
 
@@ -68,7 +73,13 @@ def budget_for(
     weights = spec.weight_bytes(hardware.ranks) // hardware.ranks
     weights += _drafter_bytes(drafter, hardware.ranks) if drafter else 0
     caches = CachePlan(spec.caches, drafter.caches if drafter else ())
-    return Budget(usable, weights, caches.fixed_bytes(limits), running, caches.token_bytes)
+    codec = _codec_bytes(hardware) if spec.codebooks and not settings.node_index else 0
+    return Budget(usable, weights, caches.fixed_bytes(limits), running, caches.token_bytes, codec)
+
+
+def _codec_bytes(hardware: Hardware) -> int:
+    """It is on the first card alone, but the smallest pool sets the size of them all."""
+    return _GPU_CODEC_BYTES if hardware.gpu else _HOST_CODEC_BYTES // hardware.own_ranks
 
 
 def _drafter_bytes(drafter: DrafterSpec, ranks: int) -> int:

@@ -142,10 +142,13 @@ class Settings(BaseModel):
         None,
         ge=1,
         le=4096,
-        description="Sequences that run at once. Default: 64, or 256 on GPUs; fewer for hybrids.",
+        description="Running at once. Default: 64 a rank, or 256 on GPUs; fewer for hybrids.",
     )
     max_num_batched_tokens: int | None = Field(
-        None, ge=1, le=65536, description="Rows in one step. Default: 512, or 4096 on GPUs."
+        None,
+        ge=1,
+        le=65536,
+        description="Rows in one step. Default: 512, or 4096 on GPUs; more with many ranks.",
     )
     kv_cache_tokens: int | None = Field(
         None, ge=16, le=2**31, description="For each rank. Default: fitted to the free memory."

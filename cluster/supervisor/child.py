@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from queue import SimpleQueue
 from typing import NoReturn
 
@@ -42,6 +43,8 @@ class _Link:
 
     def __init__(self, connection: Connection) -> None:
         self.launch = Launch.FromString(connection.recv_bytes())
+        if self.launch.router.HasField("http_socket"):
+            self.launch.router.http_socket = recv_handle(connection)
         self.orders: SimpleQueue[Order] = SimpleQueue()
         self._connection, self._sending = connection, threading.Lock()
         self.listener = threading.Thread(target=self._listen, daemon=True)

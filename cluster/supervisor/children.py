@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.reduction import send_handle
 from typing import Protocol
 
 from paceline.cluster.supervisor.child import child_name
@@ -83,6 +84,8 @@ class Children:
             self.all.append(Child(launch, self._spawn(theirs), ours))
         with suppress(OSError):  # `reports` will tell of its death
             ours.send_bytes(launch.SerializeToString())
+            if launch.router.HasField("http_socket"):
+                send_handle(ours, launch.router.http_socket, self.all[-1].process.pid)
 
     def kill(self, *, router_too: bool = False) -> None:
         """No child holds anything worth saving, and a frozen one would ignore a gentler signal."""

@@ -12,6 +12,7 @@ from contextlib import suppress
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from paceline.cluster.planning.fitting import host_kv_room
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.planning.topology import address_towards, find_leader, leader_address
 from paceline.cluster.supervisor.child import HEARTBEAT_SECONDS
@@ -132,6 +133,8 @@ class Follower(Node):
         self._joined = True
         if (heartbeat.run, heartbeat.incarnation) != (directive.run, directive.incarnation):
             self._children.kill()
+            if heartbeat.run != directive.run and not self._launches[1].rank.HasField("gpu"):
+                heartbeat.kv_room = host_kv_room(self._launches[1], self._settings, self._limits)
             heartbeat.run, heartbeat.incarnation = directive.run, directive.incarnation
             heartbeat.ClearField("fault")
             self._started, self._sent_at = False, 0

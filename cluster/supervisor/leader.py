@@ -9,7 +9,7 @@ import math
 import secrets
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from pathlib import Path
@@ -41,6 +41,11 @@ class Supervisor(Node):
         super().__init__(launches, settings, spawn)
         self._directive = Directive(run=secrets.randbits(64), limits=launches[0].limits)
         self._membership = Membership(launches, settings) if settings.nodes > 1 else None
+        self.on_listening: Callable[[], None] = lambda: None
+        # A GPU's ranks take the memory that they find free, so a codec must have its own by then.
+        self._codec_comes_first = launches[1].rank.HasField("gpu") and launches[0].model.HasField(
+            "speech"
+        )
         self._serving: Future[Serving] = Future()
         self._first_start = FirstStart(settings.start_timeout)
         self._restarts: deque[float] = deque()
@@ -65,7 +70,7 @@ class Supervisor(Node):
             if not self._draining and (asked := self._membership.draining(self._directive)):
                 logger.info("a node is leaving", extra={"node": asked[0]})
                 self._draining = True
-        if self._waiting_since:
+        if self._waiting_since and not self._codec_comes_first:
             self._start_when_all_are_present(self._waiting_since)
         if self._loading_since:
             self._watch_loading(self._loading_since)
@@ -88,6 +93,8 @@ class Supervisor(Node):
                 refusals = self._membership.refusals()
                 raise ClusterFailed(f"{absence} for {most:g} s (--node-timeout){refusals}")
             return
+        if self._membership:
+            self._membership.fit_pool(self._directive)
         self._waiting_since, self._loading_since = None, time.monotonic()
         # With several nodes, the others follow once rank 0 has opened the rendezvous store.
         self._start(self._launches[1:2] if self._membership else self._launches[1:])
@@ -117,6 +124,9 @@ class Supervisor(Node):
         elif report.store_port:
             self._directive.store_port = report.store_port
             self._start(self._launches[2:])
+        elif report.listening:
+            self._codec_comes_first = False
+            self.on_listening()
         elif report.HasField("serving"):
             self._note_warm(report.serving)
         else:

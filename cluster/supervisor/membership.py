@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import zmq
 from google.protobuf.message import DecodeError
 
+from paceline.cluster.planning.limits import default_host_pool
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.planning.topology import find_leader, leader_address
 from paceline.cluster.supervisor.child import HEARTBEAT_SECONDS
@@ -24,6 +25,7 @@ from paceline.proto.control_pb2 import (
     Fault,
     Heartbeat,
     Launch,
+    Limits,
     Network,
     Progress,
 )
@@ -60,7 +62,7 @@ class Membership:
         """Hears the followers and directs them. Returns what ends the ranks, if they `started`."""
         if not (self.network or self._listen()):
             return None
-        self._receive()
+        self._receive(directive)
         lost = self._direct(directive)
         if started and lost:
             description = f"node {lost[0]} is cut off or gone"
@@ -91,6 +93,14 @@ class Membership:
         self._absence = absence
         return absence
 
+    def fit_pool(self, directive: Directive) -> None:
+        """All pools have one size, so by default the node with the least memory sets it."""
+        limits = directive.limits
+        for heartbeat in self._current(directive).values():
+            if heartbeat.HasField("kv_room") and self._can_shrink(limits):
+                blocks = default_host_pool(heartbeat.kv_room) // limits.block_rows
+                limits.kv_blocks = min(limits.kv_blocks, blocks)
+
     def refusals(self) -> str:
         """To follow an absence, which they may explain."""
         absent = sorted(self._refusals.keys() - self._members.keys())
@@ -104,17 +114,17 @@ class Membership:
         )
         peers = [member.peer for member in self._members.values()]
         while (peers := [p for p in peers if self._send(p, data)]) and time.monotonic() < give_up:
-            self._receive()
+            self._receive(Directive())
             time.sleep(HEARTBEAT_SECONDS / 5)
         self._context.destroy(linger=0)
 
-    def _receive(self) -> None:
+    def _receive(self, directive: Directive) -> None:
         for _ in range(_MOST_HEARTBEATS_AT_A_TIME):
             if not self._socket.poll(0):
                 break
             peer, *_, data = self._socket.recv_multipart()
             with suppress(DecodeError):
-                self._hear(peer, Heartbeat.FromString(data))
+                self._hear(peer, Heartbeat.FromString(data), directive)
 
     def _listen(self) -> bool:
         if network := find_leader(self._settings, self._limits):
@@ -130,11 +140,11 @@ class Membership:
             network.own_host, self.network = network.leader_host, network
         return network is not None
 
-    def _hear(self, peer: bytes, heartbeat: Heartbeat) -> None:
+    def _hear(self, peer: bytes, heartbeat: Heartbeat, directive: Directive) -> None:
         known, now = self._members.get(heartbeat.node), time.monotonic()
-        if refusal := difference(self._identity, heartbeat.identity):
-            if self._revision and heartbeat.identity.get("model") != self._identity["model"]:
-                refusal += f" (--revision {self._revision})"
+        if refusal := self._mismatch(heartbeat) or self._shortage(heartbeat, directive):
+            if known and known.peer == peer:
+                del self._members[heartbeat.node]
             self._refusals[heartbeat.node] = refusal
             logger.warning("refused a node", extra={"node": heartbeat.node, "cause": refusal})
             end = f"the leader refused this node: {refusal}"
@@ -144,6 +154,28 @@ class Membership:
                 self._refusals.pop(heartbeat.node, None)
                 logger.info("a node joined", extra={"node": heartbeat.node})
             self._members[heartbeat.node] = _Member(peer, heartbeat, now)
+
+    def _mismatch(self, heartbeat: Heartbeat) -> str:
+        mismatch = difference(self._identity, heartbeat.identity)
+        if self._revision and heartbeat.identity.get("model") != self._identity["model"]:
+            return f"{mismatch}; the leader serves --revision {self._revision}"
+        return mismatch
+
+    def _shortage(self, heartbeat: Heartbeat, directive: Directive) -> str:
+        if heartbeat.run != directive.run or not heartbeat.HasField("kv_room"):
+            return ""
+        limits, room = directive.limits, heartbeat.kv_room
+        pool = limits.kv_blocks * limits.block_rows
+        can_shrink = self._can_shrink(limits) and default_host_pool(room) >= limits.block_rows
+        if pool <= room or can_shrink:
+            return ""
+        return (
+            f"its memory has room for {room} tokens of KV on each rank, "
+            f"and the leader's ranks hold {pool} (--kv-cache-tokens)"
+        )
+
+    def _can_shrink(self, limits: Limits) -> bool:
+        return not (limits.kv_promised or self._settings.kv_cache_tokens)
 
     def _direct(self, directive: Directive) -> list[int]:
         """Returns the nodes that it found gone or silent."""

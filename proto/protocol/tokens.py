@@ -11,6 +11,7 @@ from paceline.proto.control_pb2 import Speech
 from paceline.proto.wire_pb2 import PickParameters
 
 SAMPLE_RATE = 24_000
+LONGEST_CHUNK = 64  # frames that the codec turns into audio at once
 
 
 def pack(ids: Sequence[int], codebooks: int) -> Sequence[int]:

@@ -11,11 +11,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from paceline.proto.control_pb2 import RouterRole, Serving
 from paceline.proto.system.network import join_address
 from paceline.router.api.access import read_tls_files
-from paceline.router.api.addresses import listen
+from paceline.router.api.addresses import http_listener
 from paceline.router.api.http_exchange import Endpoint, Framing, Handler, HttpError
 from paceline.router.engine.engine import Engine
 
@@ -61,25 +62,29 @@ class _Uvicorn(uvicorn.Server):
         return nullcontext()
 
 
+def make_uvicorn(app: ASGIApp, role: RouterRole) -> uvicorn.Server:
+    if role.tls_cert:
+        read_tls_files(role)
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        log_level="error",
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        ssl_certfile=role.tls_cert or None,
+        ssl_keyfile=role.tls_key or None,
+    )
+    return _Uvicorn(config)
+
+
 class HttpServer:
     """The first of its APIs also answers for paths that none of them has."""
 
     def __init__(self, engine: Engine, role: RouterRole, apis: Sequence[HttpApi]) -> None:
-        if role.tls_cert:
-            read_tls_files(role)
-        self._socket = listen(role.host, role.http_port, "--http-port")
+        self._server = make_uvicorn(_make_app(engine, role, apis), role)
+        self._socket = http_listener(role)
         self._address = join_address(role.host, self._socket.getsockname()[1])
-        config = uvicorn.Config(
-            _make_app(engine, role, apis),
-            log_config=None,
-            log_level="error",
-            lifespan="off",
-            ws="none",
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            ssl_certfile=role.tls_cert or None,
-            ssl_keyfile=role.tls_key or None,
-        )
-        self._server = _Uvicorn(config)
 
     def add_address(self, serving: Serving) -> None:
         serving.http_address = self._address

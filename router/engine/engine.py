@@ -67,7 +67,7 @@ class Engine:
 
     @property
     def ready(self) -> bool:
-        return self.state.warm and not self.state.draining
+        return self.state.warm and not (self.state.draining or self.state.codec_down)
 
     @property
     def speaker(self) -> Speaker:

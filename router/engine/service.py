@@ -48,7 +48,10 @@ class Service:
         await self._engine.start()
         async with asyncio.TaskGroup() as tasks:
             serving = [tasks.create_task(port.serve()) for port in self._ports]
+            self._report(Report(listening=True))
             tasks.create_task(self._engine.wake_readers())
+            if self._launch.model.HasField("speech"):
+                tasks.create_task(self._tend_codec())
             ranks = tasks.create_task(self._run_ranks())
             while True:
                 order = await next_order()
@@ -70,6 +73,14 @@ class Service:
             fault = Fault(incarnation=self._launch.incarnation, description=str(error))
             fault.cause = control_pb2.CAUSE_STALLED
             self._report(Report(fault=fault))
+
+    async def _tend_codec(self) -> None:
+        async def note(works: bool) -> None:
+            self._engine.state.codec_down = not works
+            await self._set_ready(self._engine.ready)
+
+        cause = await self._engine.speaker.tend(note)
+        self._report(Report(fault=Fault(cause=control_pb2.CAUSE_DIED, description=cause)))
 
     async def _set_ready(self, ready: bool) -> None:
         for port in self._ports:

@@ -8,6 +8,7 @@ class State:
     def __init__(self) -> None:
         self.warm = False
         self.draining = False
+        self.codec_down = False
         self.restarts: Counter[str] = Counter()  # by cause
         self._paused_at: float | None = None
         self._earlier_pauses = 0.0
@@ -26,4 +27,6 @@ class State:
     def describe(self) -> str:
         if self.draining:
             return "draining"
+        if self.warm and self.codec_down:
+            return "codec down"
         return "ok" if self.warm else "restarting" if self.restarts else "loading"

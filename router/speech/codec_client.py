@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import time
 from asyncio.subprocess import PIPE, Process
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Literal
 
@@ -15,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 _START_SECONDS = 300
 _TRIES = 2
+_CHECK_EVERY_SECONDS, _MOST_SILENT_SECONDS = 1, 20
+_LONGEST_WAIT_SECONDS, _MOST_BROKEN_SECONDS = 15, 300  # between attempts to start one, and in all
 _LOST = (TimeoutError, ConnectionError, asyncio.IncompleteReadError)
 
 
@@ -25,6 +29,8 @@ class CodecClient:
         self._seconds = launch.limits.step_seconds
         self._process: Process | None = None
         self._one_at_a_time = asyncio.Lock()
+        self._works, self._last_cause = False, ""
+        self._changed = asyncio.Event()
 
     async def start(self) -> Process:
         if self._process is None:
@@ -39,7 +45,26 @@ class CodecClient:
                 self._discard()
                 raise StartupError(f"the codec cannot start: {greeting.error}")
             self.context = greeting.context
+            self._note(works=True)
         return self._process
+
+    async def tend(self, on_change: Callable[[bool], Awaitable[None]]) -> str:
+        """Keeps a process running, and tells whether one works. Returns why it gave up."""
+
+        async def tell() -> None:
+            while await self._changed.wait():
+                self._changed.clear()
+                await on_change(self._works)
+
+        async with asyncio.TaskGroup() as tasks:
+            telling, worked_at = tasks.create_task(tell()), time.monotonic()
+            while (broken := time.monotonic() - worked_at) < _MOST_BROKEN_SECONDS:
+                await asyncio.sleep(min(_CHECK_EVERY_SECONDS + broken / 4, _LONGEST_WAIT_SECONDS))
+                async with self._one_at_a_time:
+                    if await self._exchange(CodecJob()) is not None:
+                        worked_at = time.monotonic()
+            telling.cancel()
+        return f"the codec has been down for {_MOST_BROKEN_SECONDS} s: {self._last_cause}"
 
     async def ask(self, job: CodecJob) -> CodecAnswer:
         await self._one_at_a_time.acquire()
@@ -58,15 +83,24 @@ class CodecClient:
                 if process.stdin.is_closing():
                     raise BrokenPipeError
                 process.stdin.write(framed(job))
-                # An encoder's first job imports and loads it.
-                return await _read(process, _START_SECONDS if job.clip else self._seconds)
+                return await _read(process, self._seconds_for(job))
             except (*_LOST, StartupError) as error:
-                cause = str(error) or type(error).__name__
+                cause = self._last_cause = str(error) or type(error).__name__
                 logger.warning("replacing the codec's process", extra={"cause": cause})
                 self._discard()
         return None
 
+    def _seconds_for(self, job: CodecJob) -> float:
+        if job.clip:
+            return _START_SECONDS  # an encoder's first job imports and loads it
+        return self._seconds if job.codes else min(self._seconds, _MOST_SILENT_SECONDS)
+
+    def _note(self, *, works: bool) -> None:
+        self._works = works
+        self._changed.set()
+
     def _discard(self) -> None:
+        self._note(works=False)
         if self._process:
             with suppress(ProcessLookupError):
                 self._process.kill()

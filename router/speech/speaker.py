@@ -7,11 +7,11 @@ nor on whether it is streamed.
 import asyncio
 import hashlib
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from paceline.proto.control_pb2 import CodecJob, Launch
 from paceline.proto.inference_pb2 import SpeakRequest, SpeakResponse, Voice
-from paceline.proto.protocol.tokens import SAMPLE_RATE, SpeechIds
+from paceline.proto.protocol.tokens import LONGEST_CHUNK, SAMPLE_RATE, SpeechIds
 from paceline.router.core.errors import GenerationFailed, InvalidRequest
 from paceline.router.core.off_loop import OffLoop
 from paceline.router.input.validation import Validator
@@ -22,7 +22,7 @@ from paceline.router.speech.prompt import SpeechPrompts
 from paceline.router.speech.reply import SpeechReply
 
 _CACHED_VOICES = 64
-_FIRST_CHUNK, _LONGEST_CHUNK = 8, 64  # in frames: soon at first, then with little repeated context
+_FIRST_CHUNK = 8  # in frames: soon at first, then longer, with little repeated context
 
 
 class Speaker:
@@ -39,6 +39,10 @@ class Speaker:
 
     async def start(self) -> None:
         await self._vocoder.start()
+
+    async def tend(self, on_change: Callable[[bool], Awaitable[None]]) -> str:
+        """No audio can be made without the vocoder, so its health is the server's."""
+        return await self._vocoder.tend(on_change)
 
     async def accept(self, raw: SpeakRequest, off_loop: OffLoop) -> Generation:
         options = await off_loop(lambda: self._prompts.check(raw))
@@ -64,6 +68,8 @@ class Speaker:
 
     async def _encode(self, clip: bytes) -> list[list[int]]:
         answer = await self._encoder.ask(CodecJob(clip=clip))
+        if answer.failure:
+            raise GenerationFailed(f"the server cannot encode clips: {answer.failure}")
         if answer.error:
             raise InvalidRequest(f"the voice's clip {answer.error}", "ref_audio")
         return self._ids.rows_of(answer.codes)
@@ -84,7 +90,7 @@ class Speaker:
             yield response
             response = SpeakResponse()
             while not codes_only and heard < len(frames):
-                end = heard + min(_FIRST_CHUNK + heard, _LONGEST_CHUNK)
+                end = heard + min(_FIRST_CHUNK + heard, LONGEST_CHUNK)
                 if end + self._vocoder.context > len(frames) and not choice.finish_reason:
                     break
                 yield SpeakResponse(audio=await _for(generation, self._decode(frames, heard, end)))

@@ -5,17 +5,20 @@ import os
 import re
 import signal
 import socket
-from contextlib import suppress
+import ssl
+from http.client import HTTPSConnection
 
 import httpx
 import pytest
 import torch
+import trustme
 from safetensors.torch import load_file, save_file
 
 from paceline.cluster.client import Client, PacelineError
 from tests.checkpoints import edit_json
 from tests.support.clusters import essence, wait_until
 from tests.support.commands import assert_refused, run
+from tests.support.hub import MODEL, running_hub
 from tests.support.responses import join_responses
 from tests.support.servers import FREE_PORTS, serve
 
@@ -63,23 +66,40 @@ def test_sigterm_drains_and_the_log_has_ids_but_no_text(granite, plain):
     assert outcomes == "invalid_request finished not_ready not_ready finished"
 
 
-def test_health_is_red_while_loading_and_the_routers_death_ends_everything(granite):
-    with serve(granite) as server:
-        router, rank = server.children(2)
-        rank.suspend()
-        wait_until(lambda: len(router.net_connections()) == 2)
-        statuses = {}
-        for connection in router.net_connections():
-            url = f"http://127.0.0.1:{connection.laddr.port}"
-            with suppress(httpx.TransportError):  # the gRPC port
-                statuses = {
-                    path: httpx.get(url + path, trust_env=False, timeout=30).status_code
-                    for path in ("/health", "/live")
-                }
-        assert statuses == {"/health": 503, "/live": 200}
-        router.kill()
-        assert server.status() == 1
-        assert server.log.splitlines()[-1] == "error: router died (killed)"
+def test_the_http_port_answers_from_before_the_download_until_the_router_dies(granite, tmp_path):
+    authority, pem = trustme.CA(), tmp_path / "server.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    trusted = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
+    with running_hub() as hub:
+        hub.push(granite)
+        hub.weights_may_go.clear()
+        home = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        with serve(MODEL, "--tls-cert", pem, "--tls-key", pem, **home) as server:
+            wait_until(lambda: "message=listening" in server.log)
+            port = int(re.search(r"http=127.0.0.1:(\d+)", server.log)[1])
+            url = f"https://127.0.0.1:{port}"
+            http = httpx.Client(base_url=url, verify=trusted, trust_env=False, timeout=60)
+
+            def probes():
+                return tuple(http.get(path).status_code for path in ("/live", "/health"))
+
+            assert (probes(), server.process.children()) == ((200, 503), [])
+            refused = http.post("/v1/completions", json={"prompt": "x" * 10**6})
+            assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+            hub.weights_may_go.set()
+            router, rank = server.children(2)
+            rank.suspend()
+            slow = HTTPSConnection("127.0.0.1", port, context=trusted)
+            slow.connect()
+            while not http.get("/metrics").is_success:  # which only the router has
+                assert probes() == (200, 503)
+            slow.request("GET", "/live")
+            assert slow.getresponse().status == 200
+            wait_until(lambda: all(c.status != "LISTEN" for c in server.process.net_connections()))
+            assert probes() == (200, 503)
+            router.kill()
+            assert server.status() == 1
+            assert server.log.splitlines()[-1] == "error: router died (killed)"
 
 
 @pytest.mark.parametrize("flag", ["--grpc-port", "--http-port"])
@@ -112,6 +132,13 @@ def test_generate_with_a_server_and_with_a_model(cluster, granite):
     assert remote.stdout == own.stdout == expected.choices[0].text + "\n"
     assert "drafts accepted" in own.stderr
     assert_refused(run("generate", "x" * 999, "--address", cluster.address), "context holds 400")
+
+
+def test_the_http_port_in_place_of_the_grpc_port(cluster):
+    refused = pytest.raises(PacelineError, match="may be the server's HTTP port")
+    with Client(cluster.url.removeprefix("http://")) as client, refused:
+        client.server_info()
+    assert_refused(run("bench", "--address", cluster.url), "is a URL; give the server's gRPC port")
 
 
 def test_bench(cluster, tmp_path):

@@ -65,7 +65,12 @@ def test_strangers_are_refused_by_name_and_cost_the_cluster_nothing(
             node.wait()
 
     copy = shutil.copytree(granite, tmp_path / "copy")
-    with following(copy, **group), running_cluster(granite, **group) as cluster:
+    room = "paceline.cluster.supervisor.follower.host_kv_room"
+    monkeypatch.setattr(room, lambda *_: 800)
+    leader = running_cluster(granite, kv_cache_tokens=None, **group)
+    with following(copy, **group), leader as cluster:
+        pools = [rank.kv_cache_tokens for rank in cluster.client.server_info().ranks]
+        assert pools == [320, 320]  # the default share of the smaller node's room
         refused("--cluster-secret differs", cluster_secret=SECRET.upper())
         refused(r"this node: its model is \w+, but the leader's is \w+$", tuned)
         refused("its --ranks is 4, but the leader's is 2", ranks=4)
@@ -73,6 +78,21 @@ def test_strangers_are_refused_by_name_and_cost_the_cluster_nothing(
         refused("its build is")
         assert cluster.client.generate([5], max_tokens=2).choices
         assert restarts(cluster) == 0
+
+
+def test_a_node_without_memory_for_the_leaders_pool_is_refused(granite, group, monkeypatch):
+    def measure(*arguments, measure=follower.host_kv_room):
+        monkeypatch.setattr("paceline.cluster.planning.memory.usable_memory", lambda: 400 << 20)
+        return measure(*arguments)
+
+    monkeypatch.setattr(follower, "host_kv_room", measure)
+    cause = "its memory has room for 0 tokens of KV on each rank, and the leader's ranks hold 4096"
+    with following(granite, **group) as node:
+        refused = pytest.raises(ClusterFailed, match=f"node 1 was refused, as {cause}")
+        with refused, running_cluster(granite, node_timeout=2, **group):
+            pass
+        with pytest.raises(ClusterFailed, match=cause):
+            node.wait()
 
 
 def test_a_node_that_stays_away_ends_the_others(granite, group):

@@ -125,11 +125,14 @@ def test_a_request_is_not_finished_until_its_audio_is(higgs, tmp_path):
         endings = partial(cluster.metric, "vllm:request_success_total")
         weights = (folder / "model.safetensors").rename(folder / "away")
         router.children()[0].kill()
+        wait_until(lambda: cluster.get("/health").text == "codec down\n")  # with no request
+        assert [cluster.get(path).status_code for path in ("/health", "/live")] == [503, 200]
         with pytest.raises(PacelineError, match="codec's process failed"):
             say(cluster, seed=0, max_tokens=20)
         assert endings() == endings(finished_reason="error") == 1
 
         weights.rename(folder / "model.safetensors")
+        wait_until(lambda: cluster.get("/health").is_success)
         assert say(cluster, seed=0, max_tokens=20).audio
         wait_until(lambda: endings(finished_reason="length") == 1)
 

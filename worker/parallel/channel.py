@@ -1,17 +1,41 @@
+import threading
+from collections.abc import Callable
+
 import zmq
 
 from paceline.proto.control_pb2 import Launch
 from paceline.proto.protocol.encoding import M, WireEnd, WireMessage
 from paceline.proto.system.network import secure
 
+# Probes keep a firewall from forgetting an idle connection, and find a lost one in 25 s.
+_KEEP_ALIVE = {
+    zmq.TCP_KEEPALIVE: 1,
+    zmq.TCP_KEEPALIVE_IDLE: 10,
+    zmq.TCP_KEEPALIVE_INTVL: 5,
+    zmq.TCP_KEEPALIVE_CNT: 3,
+}
+
 
 class Channel:
     """A PAIR socket, which blocks rather than drop a message."""
 
-    def __init__(self, launch: Launch, address: str, *, listens: bool) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        address: str,
+        *,
+        listens: bool,
+        on_loss: Callable[[], None] | None = None,
+    ) -> None:
+        """`on_loss` is called from another thread, if the connection ends."""
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
         if address.startswith("tcp:"):
             secure(self._socket, launch.network.key, listens=listens)
+            for option, value in _KEEP_ALIVE.items():
+                self._socket.setsockopt(option, value)
+        if on_loss:
+            events: zmq.Socket[bytes] = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+            threading.Thread(target=_watch, args=(events, on_loss), daemon=True).start()
         (self._socket.bind if listens else self._socket.connect)(address)
         self._wire = WireEnd(launch.incarnation)
 
@@ -27,3 +51,10 @@ class Channel:
 
     def has_message(self) -> bool:
         return bool(self._socket.poll(0))
+
+
+def _watch(events: zmq.Socket[bytes], on_loss: Callable[[], None]) -> None:
+    """ZeroMQ would connect again in silence, without the messages that were on their way."""
+    events.recv_multipart()
+    events.close()
+    on_loss()

@@ -7,12 +7,14 @@ the one address by which its node reaches the leader.
 import os
 import socket
 import sys
+import time
 from collections.abc import Callable
+from functools import partial
 
 import psutil
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from paceline.proto.control_pb2 import Launch, Report
+from paceline.proto.control_pb2 import CAUSE_CUT_OFF, Fault, Launch, Report
 from paceline.proto.protocol.encoding import channel_address, private_path
 from paceline.proto.system.errors import StartupError
 from paceline.proto.system.network import first_address, join_address
@@ -20,6 +22,7 @@ from paceline.worker.parallel.channel import Channel
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _INTERFACE_SETTINGS = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+_SECONDS_FOR_A_BETTER_CAUSE = 1  # if that rank died, its supervisor is about to say how
 
 
 class Rendezvous:
@@ -27,6 +30,7 @@ class Rendezvous:
 
     def __init__(self, launch: Launch, report: Callable[[Report], None]) -> None:
         self._launch, rank, host = launch, launch.rank.rank, launch.network.own_host
+        self._report = report
         self.store: Store
         if launch.HasField("network"):
             for name in _INTERFACE_SETTINGS:
@@ -42,10 +46,17 @@ class Rendezvous:
             self.orders = Channel(launch, channel_address(launch, rank), listens=True)
 
     def connect_to(self, rank: int) -> Channel:
-        address = channel_address(self._launch, rank)
-        if self._is_remote(rank):
-            address = f"tcp://{self.store.get(f'channel-{rank}').decode()}"
-        return Channel(self._launch, address, listens=False)
+        if not self._is_remote(rank):
+            return Channel(self._launch, channel_address(self._launch, rank), listens=False)
+        # Only this end watches: at the listener, a stranger's hanging up would look the same.
+        address = f"tcp://{self.store.get(f'channel-{rank}').decode()}"
+        return Channel(self._launch, address, listens=False, on_loss=partial(self._lose, rank))
+
+    def _lose(self, rank: int) -> None:
+        time.sleep(_SECONDS_FOR_A_BETTER_CAUSE)
+        fault = Fault(incarnation=self._launch.incarnation, cause=CAUSE_CUT_OFF)
+        fault.description = f"rank 0 lost its connection to rank {rank}"
+        self._report(Report(fault=fault))
 
     def _is_remote(self, rank: int) -> bool:
         return 0 < self._launch.network.ranks_per_node <= rank

@@ -31,7 +31,7 @@ def open_gpu(launch: Launch, spec: ModelSpec) -> Device:
     if weights > (room := _room(role.memory_utilization)):
         raise StartupError(
             f"the model does not fit: each rank needs {weights / 1e9:.1f} GB for weights, and GPU "
-            f"{role.index} has {room / 1e9:.1f} GB; raise --ranks or --gpu-memory-utilization"
+            f"{role.index} has {room / 1e9:.1f} GB; {spec.ways_to_fit}"
         )
     dtype = torch.float16 if launch.model.half_weights else torch.bfloat16
     return Device(

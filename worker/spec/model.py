@@ -43,6 +43,13 @@ class ModelSpec:
         mlps = (layer.mlp for layer in self.layers)
         return next((mlp.experts for mlp in mlps if isinstance(mlp, ExpertsSpec)), 0)
 
+    @property
+    def ways_to_fit(self) -> str:
+        """Advice for when a GPU is too small. Only experts are shared out among the ranks."""
+        ways = ["raise --ranks"] * bool(self.experts) + ["raise --gpu-memory-utilization"]
+        ways += ["pass --quantization int8"] * (not self.weights.of_layers.group)
+        return ", ".join([*ways, "or use larger GPUs"])
+
     def rounded(self, rounding: WeightFormat | None) -> "ModelSpec":
         """As --quantization makes it."""
         return replace(self, weights=replace(self.weights, rounding=rounding))

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from paceline.proto.control_pb2 import CodecAnswer, CodecJob
+from paceline.proto.protocol.tokens import LONGEST_CHUNK
 from paceline.proto.system.errors import StartupError
 from paceline.proto.system.parent import on_parents_death
 from paceline.proto.system.pipes import HEADER_BYTES, framed
@@ -26,7 +27,9 @@ class _Decoding:
     def __init__(self, folder: Path, codebooks: int, device: torch.device) -> None:
         self._vocoder, self._codebooks = Vocoder(folder, device), codebooks
         self.context = self._vocoder.context
-        self.answer(CodecJob(codes=[0] * codebooks))  # a missing tensor shows now
+        # A missing tensor shows now. On a GPU, it also takes all the memory that it will ever need.
+        frames = LONGEST_CHUNK + 2 * self.context if device.type == "cuda" else 1
+        self.answer(CodecJob(codes=[0] * codebooks * frames))
 
     def answer(self, job: CodecJob) -> CodecAnswer:
         frames = torch.tensor(list(job.codes)).view(-1, self._codebooks)
@@ -58,7 +61,7 @@ class _Encoding:
         except BadClip as error:
             return CodecAnswer(error=str(error))
         except StartupError as error:
-            return CodecAnswer(error=f"cannot be encoded, as {error}")
+            return CodecAnswer(failure=str(error))
 
     @cached_property
     def _encoder(self) -> "VoiceEncoder":
@@ -87,7 +90,8 @@ def main(codebooks: str, device: str, threads: str, role: str, folder: str) -> N
         return
     send(CodecAnswer(context=codec.context))
     while header := jobs.read(HEADER_BYTES):
-        send(codec.answer(CodecJob.FromString(jobs.read(int.from_bytes(header)))))
+        job = CodecJob.FromString(jobs.read(int.from_bytes(header)))
+        send(codec.answer(job) if job.ByteSize() else CodecAnswer())
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from paceline.worker.runtime.executor import Executor
 from paceline.worker.runtime.graphs import Graphs, PassSizes
 from paceline.worker.runtime.model_drafter import ModelDrafter
 from paceline.worker.sampling.rows import SampledRows, ScoredRows
+from paceline.worker.spec.model import ModelSpec
 
 
 def make_executor(
@@ -36,7 +37,9 @@ def make_executor(
         # Graphs have a pool of memory to themselves.
         pools = [rehearsal.run_largest, *[rehearsal.run_largest_bucket] * bool(device.capture)]
         spare = _least_of_all_ranks(model, device.spare_bytes(pools))
-        kv_blocks = _fit_blocks(spare // (BLOCK_ROWS * model.caches.plan.token_bytes), limits)
+        kv_blocks = _fit_blocks(
+            spare // (BLOCK_ROWS * model.caches.plan.token_bytes), limits, model.spec
+        )
     model.caches.allocate(kv_blocks)
     graphs = None
     if record := device.capture:
@@ -58,13 +61,13 @@ def _least_of_all_ranks(model: Decoder, value: int) -> int:
     return int(model.backend.download([values]).get()[0].min())
 
 
-def _fit_blocks(room: int, limits: Limits) -> int:
+def _fit_blocks(room: int, limits: Limits, spec: ModelSpec) -> int:
     if limits.kv_promised:  # free memory wavers, and --gpu-memory-utilization leaves slack
         return limits.kv_blocks
     if room < 1:
         raise StartupError(
-            "the model does not fit: the weights and the largest step leave no room for KV; raise "
-            "--ranks or --gpu-memory-utilization, or lower --max-num-batched-tokens"
+            "the model does not fit: the weights and the largest step leave no room for KV; "
+            f"lower --max-num-batched-tokens, {spec.ways_to_fit}"
         )
     if limits.kv_blocks > room:
         raise StartupError(

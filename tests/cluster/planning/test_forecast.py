@@ -69,3 +69,30 @@ def test_a_node_with_other_cards_is_told_so(granite, monkeypatch):
         pretend_gpus(monkeypatch, 1, gpu)
         identities.append(identity_of(plan_launches(str(granite), Settings())[1], Settings()))
     assert difference(*identities) == f"its GPU is L4, but the leader's is {H100.name}"
+
+
+def test_default_limits_grow_with_the_ranks(granite):
+    def limits(model, *hardware, **gpu):
+        found = Forecast(str(model), Settings()).fit(Hardware(*hardware, **gpu)).limits
+        return found.max_num_seqs, found.max_num_batched_tokens
+
+    assert [limits(granite, ranks) for ranks in (1, 2, 4)] == [(64, 512), (128, 512), (256, 1024)]
+    on_cards = [limits(MOE, cards, gpu=H100) for cards in (1, 4, 8, 16)]
+    assert on_cards == [(256, 4096), (1024, 4096), (2048, 8192), (2048, 8192)]
+
+
+def test_more_ranks_are_advised_only_where_they_help(granite, llama):
+    moe, dense = (Forecast(str(each), Settings()).spec for each in (granite, llama))
+    assert ["--ranks" in each.ways_to_fit for each in (moe, dense)] == [True, False]
+
+
+def test_a_codecs_memory_is_not_given_to_kv(higgs, monkeypatch):
+    forecast, memory = Forecast(str(higgs), Settings()), "paceline.cluster.planning.memory"
+    monkeypatch.setattr(f"{memory}.usable_memory", lambda: 5 * 10**9)
+    for hardware, least in (Hardware(2), 3 * 10**9), (ONE_CARD, 10**9):
+        budget = forecast.fit(hardware).budget
+        taken = budget.weights + budget.running + budget.kv_room * budget.token_bytes
+        assert (budget.usable - taken) * hardware.ranks > least
+    monkeypatch.setattr(f"{memory}.usable_memory", lambda: 3 * 10**9)
+    with pytest.raises(StartupError, match=r"3\.2 GB for the codec"):
+        forecast.fit(Hardware(1))

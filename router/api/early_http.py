@@ -1,0 +1,78 @@
+"""The HTTP port before there is a router: alive and not ready, while the model downloads.
+
+Invariant: the router takes over the very same socket, so no connection is ever refused or dropped.
+"""
+
+import asyncio
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Self
+
+import uvloop
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from paceline.proto.control_pb2 import RouterRole
+from paceline.proto.system.network import join_address
+from paceline.router.api.access import MAX_REQUEST_BYTES, RETRY_AFTER_SECONDS
+from paceline.router.api.addresses import listen
+from paceline.router.api.http_exchange import HttpError
+from paceline.router.api.http_server import make_uvicorn
+from paceline.router.api.openai.framing import OpenAiFraming
+
+_LINGER_SECONDS = 30  # for clients that had connected, and not yet asked, when the router took over
+
+
+async def _answer(scope: Scope, receive: Receive, send: Send) -> None:
+    response: Response
+    if scope["path"] == "/live":
+        response = PlainTextResponse("ok\n")
+    elif scope["path"] == "/health":
+        response = PlainTextResponse("loading\n", 503)
+    else:
+        error = HttpError(503, "not_ready", "the model is still loading")
+        retry = {"retry-after": str(RETRY_AFTER_SECONDS)}
+        response = JSONResponse(OpenAiFraming().error_body(error), error.status, retry)
+    response.headers["connection"] = "close"  # or a pooled client would never reach the router
+    with suppress(ClientDisconnect):
+        read = 0  # closing on an unread body would reset the connection, and lose the answer
+        async for chunk in Request(scope, receive).stream():
+            if (read := read + len(chunk)) > MAX_REQUEST_BYTES:
+                break
+        await response(scope, receive, send)
+
+
+class EarlyHttp:
+    """Answers from a thread of its own, from `with` until `hand_over`."""
+
+    def __init__(self, role: RouterRole) -> None:
+        self._server = make_uvicorn(_answer, role)
+        self.socket = listen(role.host, role.http_port, "--http-port")
+        self.address = join_address(role.host, self.socket.getsockname()[1])
+        self._handed_over: Future[None] = Future()
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=uvloop.run, args=(self._serve(),), daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.hand_over()
+
+    def hand_over(self) -> None:
+        """Leaves new connections to whoever else has the socket."""
+        if not self._handed_over.done():
+            self._handed_over.set_result(None)
+
+    async def _serve(self) -> None:
+        server, config = self._server, self._server.config
+        config.load()
+        server.lifespan = config.lifespan_class(config)
+        await server.startup([self.socket])
+        await asyncio.wrap_future(self._handed_over)
+        for accepting in server.servers:
+            accepting.close()
+        self.socket.close()
+        await asyncio.sleep(_LINGER_SECONDS)
+        await server.shutdown()
