@@ -151,7 +151,9 @@ class GenerateRequest(_message.Message):
     truncate_prompt_tokens: _builtins.int
     """Keeps only the prompt's last so many tokens; -1, as many as leave room for max_tokens."""
     ignore_generation_config: _builtins.bool
-    """Takes no defaults from --generation-config, which otherwise reads a top_k or min_p of 0 as unset."""
+    """Takes no sampling defaults from --generation-config. Otherwise a top_k, min_p, presence_penalty
+    or frequency_penalty of 0 counts as unset, and gets the model's.
+    """
     @_builtins.property
     def chat(self) -> Global___Chat:
         """Rendered with the model's chat template. Message text is always plain text."""

@@ -1,4 +1,4 @@
-"""The API key and the TLS files, which both ports share."""
+"""The API key, the TLS files and the limits, which both ports share."""
 
 import hmac
 import ssl
@@ -8,6 +8,11 @@ from paceline.proto.control_pb2 import RouterRole
 from paceline.proto.system.errors import StartupError
 
 MAX_REQUEST_BYTES = 8 << 20
+MAX_HEAD_BYTES = 64 << 10
+HEAD_SECONDS = 20
+BODY_SECONDS = 60
+KEEP_ALIVE_SECONDS = 10  # proxies commonly hang up after 30 or 60 silent ones
+DEAF_SECONDS = 300  # a peer that takes nothing for so long is gone
 RETRY_AFTER_SECONDS = 1
 WRONG_BEARER_KEY = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
 

@@ -5,6 +5,7 @@ Invariant: the router takes over the very same socket, so no connection is ever 
 
 import asyncio
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Self
@@ -16,13 +17,19 @@ from starlette.types import Receive, Scope, Send
 
 from paceline.proto.control_pb2 import RouterRole
 from paceline.proto.system.network import join_address
-from paceline.router.api.access import MAX_REQUEST_BYTES, RETRY_AFTER_SECONDS
+from paceline.router.api.access import BODY_SECONDS, MAX_REQUEST_BYTES, RETRY_AFTER_SECONDS
 from paceline.router.api.addresses import listen
 from paceline.router.api.http_exchange import HttpError
 from paceline.router.api.http_server import make_uvicorn
 from paceline.router.api.openai.framing import OpenAiFraming
+from paceline.router.core.errors import NotReady, RequestError
+from paceline.router.engine.request_log import log_request, request_id
 
 _LINGER_SECONDS = 30  # for clients that had connected, and not yet asked, when the router took over
+
+
+def _log(identifier: str, arrived: float, refusal: RequestError) -> None:
+    log_request(identifier, arrived, (), refusal)
 
 
 async def _answer(scope: Scope, receive: Receive, send: Send) -> None:
@@ -32,23 +39,27 @@ async def _answer(scope: Scope, receive: Receive, send: Send) -> None:
     elif scope["path"] == "/health":
         response = PlainTextResponse("loading\n", 503)
     else:
-        error = HttpError(503, "not_ready", "the model is still loading")
+        refusal, headers = NotReady("the model is still loading"), Request(scope).headers
+        if scope["path"] != "/metrics":
+            _log(request_id(headers.get("x-request-id", "")), time.monotonic(), refusal)
+        error = HttpError.of(refusal)
         retry = {"retry-after": str(RETRY_AFTER_SECONDS)}
         response = JSONResponse(OpenAiFraming().error_body(error), error.status, retry)
     response.headers["connection"] = "close"  # or a pooled client would never reach the router
-    with suppress(ClientDisconnect):
+    with suppress(ClientDisconnect, TimeoutError):
         read = 0  # closing on an unread body would reset the connection, and lose the answer
-        async for chunk in Request(scope, receive).stream():
-            if (read := read + len(chunk)) > MAX_REQUEST_BYTES:
-                break
-        await response(scope, receive, send)
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in Request(scope, receive).stream():
+                if (read := read + len(chunk)) > MAX_REQUEST_BYTES:
+                    break
+    await response(scope, receive, send)
 
 
 class EarlyHttp:
     """Answers from a thread of its own, from `with` until `hand_over`."""
 
     def __init__(self, role: RouterRole) -> None:
-        self._server = make_uvicorn(_answer, role)
+        self._server = make_uvicorn(_answer, role, OpenAiFraming(), _log)
         self.socket = listen(role.host, role.http_port, "--http-port")
         self.address = join_address(role.host, self.socket.getsockname()[1])
         self._handed_over: Future[None] = Future()

@@ -1,5 +1,8 @@
 """paceline.v1.Inference. A client's cancellation or deadline cancels its handler."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
 from paceline.proto import inference_pb2_grpc
 from paceline.proto.inference_pb2 import (
     GenerateRequest,
@@ -29,22 +32,30 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         self._engine = engine
 
     async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
-        async with as_call(context) as name, self._engine.serve(name, request) as (generation,):
+        async with self._serve(request, context) as generation:
             return _response(generation, await generation.whole(), first=True)
 
     async def GenerateStream(  # type: ignore[override]
         self, request: GenerateRequest, context: Context
     ) -> None:
-        async with as_call(context) as name, self._engine.serve(name, request) as (generation,):
+        async with self._serve(request, context) as generation:
             first = True
             async for deltas in generation.pieces():
                 await context.write(_response(generation, deltas, first=first))
                 first = False
 
     async def Speak(self, request: SpeakRequest, context: Context) -> None:  # type: ignore[override]
-        async with as_call(context) as name, self._engine.serve(name, request) as (generation,):
+        async with self._serve(request, context) as generation:
             async for piece in self._engine.speaker.pieces(generation, request.codes_only):
                 await context.write(piece)
 
     async def ServerInfo(self, request: ServerInfoRequest, context: Context) -> ServerInfoResponse:
         return self._engine.info()
+
+    @asynccontextmanager
+    async def _serve(
+        self, request: GenerateRequest | SpeakRequest, context: Context
+    ) -> AsyncIterator[Generation]:
+        engine = self._engine
+        async with as_call(engine, context) as name, engine.serve(name, request) as (generation,):
+            yield generation

@@ -1,8 +1,5 @@
 """The gRPC port: both services, with the standard health and reflection."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any
-
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -13,15 +10,16 @@ from paceline.proto.control_pb2 import RouterRole, Serving
 from paceline.proto.system.errors import StartupError
 from paceline.proto.system.network import join_address
 from paceline.router.api.access import (
+    DEAF_SECONDS,
+    HEAD_SECONDS,
+    KEEP_ALIVE_SECONDS,
+    MAX_HEAD_BYTES,
     MAX_REQUEST_BYTES,
-    WRONG_BEARER_KEY,
-    accepts_key,
-    bearer_key,
     read_tls_files,
 )
 from paceline.router.api.addresses import listen, resolve
 from paceline.router.api.grpc_api import Inference
-from paceline.router.api.grpc_status import Context
+from paceline.router.api.grpc_intake import Intake
 from paceline.router.api.vllm_api import VllmEngine
 from paceline.router.engine.engine import Engine
 
@@ -29,6 +27,17 @@ SERVICES = ("paceline.v1.Inference", "vllm.grpc.engine.VllmEngine")
 _OPEN_METHODS = (f"/{health.SERVICE_NAME}/", f"/{SERVICES[1]}/HealthCheck")
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    # Between these two, gRPC refuses at random.
+    ("grpc.max_metadata_size", MAX_HEAD_BYTES),
+    ("grpc.absolute_max_metadata_size", MAX_HEAD_BYTES),
+    ("grpc.server_handshake_timeout_ms", 1000 * HEAD_SECONDS),
+    # With no call open. The goodbye is graceful, and clients connect again unasked.
+    ("grpc.max_connection_idle_ms", 1000 * DEAF_SECONDS),
+    # A call that is queued or prefilling has no message to send.
+    ("grpc.keepalive_time_ms", 1000 * KEEP_ALIVE_SECONDS),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.keepalive_timeout_ms", 1000 * DEAF_SECONDS),
+    ("grpc.http2.ping_timeout_ms", 1000 * DEAF_SECONDS),
     # Or a second server would share the port in silence.
     ("grpc.so_reuseport", 0),
     # Gateways ping idle connections, and by default the server would hang up on them.
@@ -38,31 +47,11 @@ _OPTIONS = [
 ]
 
 
-class _KeyCheck(grpc.aio.ServerInterceptor):
-    def __init__(self, role: RouterRole) -> None:
-        self._role = role
-
-    async def intercept_service(
-        self,
-        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
-        handler_call_details: grpc.HandlerCallDetails,
-    ) -> Any:
-        metadata: dict[str, Any] = dict(handler_call_details.invocation_metadata)
-        is_open = handler_call_details.method.startswith(_OPEN_METHODS)
-        if is_open or accepts_key(self._role, bearer_key(metadata.get("authorization", ""))):
-            return await continuation(handler_call_details)
-
-        async def refuse(_: object, context: Context) -> None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_BEARER_KEY)
-
-        return grpc.stream_stream_rpc_method_handler(refuse)
-
-
 class GrpcServer:
     """It binds its port when it is made, so that a taken one stops the start at once."""
 
     def __init__(self, engine: Engine, role: RouterRole) -> None:
-        checks = [_KeyCheck(role)] if role.api_key else []
+        self._state, checks = engine.state, [Intake(engine, role, SERVICES, _OPEN_METHODS)]
         server = self._server = grpc.aio.server(interceptors=checks, options=_OPTIONS)
         self._health = health.aio.HealthServicer()
         inference_pb2_grpc.add_InferenceServicer_to_server(Inference(engine), server)
@@ -95,7 +84,10 @@ class GrpcServer:
         await self._server.stop(grace_seconds)
 
     async def set_ready(self, ready: bool) -> None:
-        """The unnamed health service is for liveness; the named ones, for readiness."""
+        """The unnamed health service is for liveness; the named ones, for readiness.
+
+        As in vLLM, the unnamed one goes too once the server is shutting down.
+        """
         statuses = health_pb2.HealthCheckResponse
-        for service in SERVICES:
+        for service in ("", *SERVICES) if self._state.draining else SERVICES:
             await self._health.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)

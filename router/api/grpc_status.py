@@ -1,5 +1,6 @@
 """How both gRPC services name a request, and report its failure."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -8,11 +9,14 @@ import grpc
 
 from paceline.router.api.access import RETRY_AFTER_SECONDS
 from paceline.router.core import errors
+from paceline.router.engine.engine import Engine
 from paceline.router.engine.request_log import request_id
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_CODES = {
+_CODES: dict[type, grpc.StatusCode] = {
+    errors.WrongKey: grpc.StatusCode.UNAUTHENTICATED,
+    errors.TooSlow: grpc.StatusCode.DEADLINE_EXCEEDED,
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.NotReady: grpc.StatusCode.UNAVAILABLE,
@@ -23,15 +27,17 @@ _CODES = {
 
 
 @asynccontextmanager
-async def as_call(context: Context, given_id: str = "") -> AsyncIterator[str]:
+async def as_call(engine: Engine, context: Context, given_id: str = "") -> AsyncIterator[str]:
     """Yields the request's id, which the trailers repeat."""
     metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
     identifier = request_id(given_id or metadata.get("x-request-id", ""))
     trailers = [("x-request-id", identifier)]
     context.set_trailing_metadata(tuple(trailers))
+    arrived = time.monotonic()
     try:
         yield identifier
     except errors.RequestError as error:
+        engine.record_refusal(identifier, arrived, error)
         if isinstance(error, errors.Overloaded | errors.NotReady):
             trailers.append(("retry-after", str(RETRY_AFTER_SECONDS)))
-        await context.abort(_CODES[type(error)], str(error), tuple(trailers))
+        await context.abort(error.look_up(_CODES), str(error), tuple(trailers))

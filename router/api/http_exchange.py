@@ -4,38 +4,50 @@ Invariant: a handler runs in one scope that the client's disconnect cancels, str
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from pydantic_core import to_json
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from paceline.proto.control_pb2 import RouterRole
-from paceline.router.api.access import MAX_REQUEST_BYTES, RETRY_AFTER_SECONDS, accepts_key
+from paceline.router.api.access import KEEP_ALIVE_SECONDS, RETRY_AFTER_SECONDS, accepts_key
+from paceline.router.api.http_bodies import Bodies
 from paceline.router.core import errors
 from paceline.router.engine.request_log import request_id
 
-_BODY_SECONDS = 60
-_STATUSES = {
-    errors.InvalidRequest: (400, "invalid_request"),
-    errors.DeadEnd: (400, "dead_end"),
-    errors.TooMuchUnread: (400, "too_much_unread"),
-    errors.Overloaded: (429, "overloaded"),
-    errors.NotReady: (503, "not_ready"),
-    errors.GenerationFailed: (500, "generation_failed"),
+_COMMENT = b": keep-alive\n\n"
+_STATUSES: dict[type, int] = {
+    errors.InvalidRequest: 400,
+    errors.DeadEnd: 400,
+    errors.TooMuchUnread: 400,
+    errors.WrongKey: 401,
+    errors.UnknownModel: 404,
+    errors.UnknownRoute: 404,
+    errors.TooSlow: 408,
+    errors.TooLarge: 413,
+    errors.Overloaded: 429,
+    errors.HeadersTooLarge: 431,
+    errors.GenerationFailed: 500,
+    errors.NotReady: 503,
 }
 
 
-@dataclass(eq=False)
-class HttpError(Exception):
+@dataclass(frozen=True)
+class HttpError:
     """A refusal or failure, before any API has framed it."""
 
     status: int
     code: str
     message: str
     field: str | None = None
+
+    @classmethod
+    def of(cls, error: errors.RequestError) -> Self:
+        return cls(error.look_up(_STATUSES), error.code, str(error), error.field)
 
 
 class Framing(Protocol):
@@ -60,7 +72,9 @@ class Exchange:
         self.path: dict[str, str] = scope.get("path_params", {})
         self.id = request_id(self.headers.get("x-request-id", ""))
         self.reply_headers: dict[str, str] = {}  # they override the usual ones, but for an error
-        self._send, self._streaming = send, False
+        self.arrived = self._last_sent = time.monotonic()
+        self._send, self._streaming, self._ended = send, False, False
+        self._of_events = asyncio.Event()
 
     async def answer(self, body: Any, status: int = 200) -> None:
         data = body if isinstance(body, bytes) else to_json(body)
@@ -72,13 +86,28 @@ class Exchange:
 
     async def stream(self, data: bytes) -> None:
         """Waits while the client does not read."""
+        self._last_sent = time.monotonic()
         if not self._streaming:
             self._streaming = True
             kind = {"content-type": "text/event-stream; charset=utf-8"}
             await self._start(200, {**kind, "cache-control": "no-cache", "x-accel-buffering": "no"})
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
+    def expect_events(self) -> None:
+        """From now on a silence is filled with comments, the first of which starts the stream."""
+        self._last_sent = time.monotonic()
+        self._of_events.set()
+
+    async def keep_alive(self) -> None:
+        await self._of_events.wait()
+        while not self._ended:
+            if (wait := self._last_sent + KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            else:
+                await self.stream(_COMMENT)
+
     async def end(self, data: bytes = b"") -> None:
+        self._ended = True
         await self._send({"type": "http.response.body", "body": data})
 
     async def fail(self, error: HttpError, framing: Framing) -> None:
@@ -96,52 +125,45 @@ class Exchange:
 
 
 Handler = Callable[[Exchange], Awaitable[None]]
+Refused = Callable[[str, float, errors.RequestError], None]
+"""Hears of a request's id, the time of its arrival, and its error."""
 
 
 class Endpoint:
-    """An ASGI application around one handler."""
+    """An ASGI application around one handler. `refused` hears of each of its errors."""
 
-    def __init__(self, role: RouterRole, framing: Framing, handler: Handler) -> None:
+    def __init__(
+        self,
+        role: RouterRole,
+        framing: Framing,
+        handler: Handler,
+        bodies: Bodies | None = None,
+        refused: Refused = lambda *_: None,
+    ) -> None:
         self._role, self._framing, self._handler = role, framing, handler
+        self._bodies, self._refused = bodies or Bodies(), refused
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, framing = Exchange(scope, send), self._framing
         try:
             if not accepts_key(self._role, framing.key_in(exchange.headers)):
-                raise HttpError(401, "invalid_api_key", framing.wrong_key)
-            if await _read_body(exchange, receive):
-                await self._until_disconnect(exchange, receive)
+                raise errors.WrongKey(framing.wrong_key)
+            async with self._bodies.read(exchange.headers, receive) as body:
+                if body is not None:
+                    exchange.body = body
+                    await self._until_disconnect(exchange, receive)
         except errors.RequestError as error:
-            await exchange.fail(
-                HttpError(*_STATUSES[type(error)], str(error), error.field), framing
-            )
-        except HttpError as error:
-            await exchange.fail(error, framing)
+            self._refused(exchange.id, exchange.arrived, error)
+            await exchange.fail(HttpError.of(error), framing)
 
     async def _until_disconnect(self, exchange: Exchange, receive: Receive) -> None:
         handling = asyncio.ensure_future(self._handler(exchange))
         leaving = asyncio.ensure_future(receive())
+        filling = asyncio.ensure_future(exchange.keep_alive())
         try:
             await asyncio.wait([handling, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            handling.cancel()
-            leaving.cancel()
+            for task in (handling, leaving, filling):
+                task.cancel()
         if handling.done():
             handling.result()
-
-
-async def _read_body(exchange: Exchange, receive: Receive) -> bool:
-    """False if the client left meanwhile."""
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            while (message := await receive())["type"] == "http.request":
-                body += message.get("body", b"")
-                if len(body) > MAX_REQUEST_BYTES:
-                    raise HttpError(413, "too_large", f"the body is over {MAX_REQUEST_BYTES} bytes")
-                if not message.get("more_body"):
-                    exchange.body = bytes(body)
-                    return True
-    except TimeoutError:
-        raise HttpError(408, "timeout", f"the body took over {_BODY_SECONDS} seconds") from None
-    return False

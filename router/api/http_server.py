@@ -1,11 +1,16 @@
 """The HTTP port: probes and metrics, which are open and never wait on a step, and the APIs."""
 
+import socket
+import sys
+import time
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol, cast
 
 import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -15,12 +20,16 @@ from starlette.types import ASGIApp
 
 from paceline.proto.control_pb2 import RouterRole, Serving
 from paceline.proto.system.network import join_address
-from paceline.router.api.access import read_tls_files
+from paceline.router.api.access import DEAF_SECONDS, read_tls_files
 from paceline.router.api.addresses import http_listener
-from paceline.router.api.http_exchange import Endpoint, Framing, Handler, HttpError
+from paceline.router.api.http_bodies import Bodies
+from paceline.router.api.http_connection import LimitedConnection
+from paceline.router.api.http_exchange import Endpoint, Framing, Handler, HttpError, Refused
+from paceline.router.core.errors import RequestError, UnknownRoute
 from paceline.router.engine.engine import Engine
+from paceline.router.engine.request_log import request_id
 
-_KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs
+_IDLE_SECONDS = 75  # longer than clients and load balancers keep theirs
 
 
 class HttpApi(Protocol):
@@ -45,14 +54,19 @@ def _make_app(engine: Engine, role: RouterRole, apis: Sequence[HttpApi]) -> Star
 
     async def no_route(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
-        message = f"{request.method} {request.scope['path']!a:.80}: {error.detail}"
-        body = apis[0].framing.error_body(HttpError(error.status_code, "no_such_route", message))
+        path = request.scope["raw_path"].decode("ascii")
+        refusal = UnknownRoute(f"{request.method} {path:.80} is not a route: {error.detail}")
+        name = request_id(request.headers.get("x-request-id", ""))
+        engine.record_refusal(name, time.monotonic(), refusal)
+        body = apis[0].framing.error_body(HttpError.of(refusal))
         return JSONResponse(body, error.status_code, error.headers)
 
     routes = [Route("/health", health), Route("/live", live), Route("/metrics", metrics)]
+    bodies = Bodies(released=engine.off_loop.tidy_after)
     for api in apis:
         for method, path, handler in api.routes():
-            routes.append(Route(path, Endpoint(role, api.framing, handler), methods=[method]))
+            endpoint = Endpoint(role, api.framing, handler, bodies, engine.record_refusal)
+            routes.append(Route(path, endpoint, methods=[method]))
     return Starlette(routes=routes, exception_handlers={HTTPException: no_route})
 
 
@@ -62,16 +76,24 @@ class _Uvicorn(uvicorn.Server):
         return nullcontext()
 
 
-def make_uvicorn(app: ASGIApp, role: RouterRole) -> uvicorn.Server:
+def make_uvicorn(
+    app: ASGIApp, role: RouterRole, framing: Framing, refused: Refused
+) -> uvicorn.Server:
+    def refuse(error: RequestError, arrived: float) -> tuple[int, bytes]:
+        refused(request_id(""), arrived, error)
+        answer = HttpError.of(error)
+        return answer.status, to_json(framing.error_body(answer))
+
     if role.tls_cert:
         read_tls_files(role)
     config = uvicorn.Config(
         app,
+        http=cast(Any, partial(LimitedConnection, refuse)),
         log_config=None,
         log_level="error",
         lifespan="off",
         ws="none",
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=_IDLE_SECONDS,
         ssl_certfile=role.tls_cert or None,
         ssl_keyfile=role.tls_key or None,
     )
@@ -82,9 +104,12 @@ class HttpServer:
     """The first of its APIs also answers for paths that none of them has."""
 
     def __init__(self, engine: Engine, role: RouterRole, apis: Sequence[HttpApi]) -> None:
-        self._server = make_uvicorn(_make_app(engine, role, apis), role)
+        app = _make_app(engine, role, apis)
+        self._server = make_uvicorn(app, role, apis[0].framing, engine.record_refusal)
         self._socket = http_listener(role)
         self._address = join_address(role.host, self._socket.getsockname()[1])
+        if sys.platform == "linux":  # accepted connections inherit it
+            self._socket.setsockopt(socket.SOL_TCP, socket.TCP_USER_TIMEOUT, 1000 * DEAF_SECONDS)
 
     def add_address(self, serving: Serving) -> None:
         serving.http_address = self._address

@@ -38,8 +38,10 @@ class VllmEngine:
         aborted, handles = asyncio.Future[None](), self._by_id[request.request_id]
         handles.append(aborted)
         try:
-            async with as_call(context, request.request_id) as name:
-                ours = await self._engine.off_loop(lambda: read_request(request))
+            async with as_call(self._engine, context, request.request_id) as name:
+                ours = await self._engine.off_loop(
+                    lambda: read_request(request), request.ByteSize()
+                )
                 async with self._engine.serve(name, ours) as (started,):
                     aborted.add_done_callback(lambda _: self._engine.fail(started, Aborted("")))
                     await self._relay(started, request.stream, context)

@@ -1,20 +1,28 @@
 """Why a request gets no reply. Each API adapter maps these to its own status codes."""
 
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class RequestError(Exception):
     """It ends one request, and no other. `field` names the part of the request at fault.
 
-    The log has its message up to the first ": ", so whatever may quote a prompt goes after that.
+    The log leaves out what its message has in quotation marks or after ": ". Only there may it
+    quote a prompt.
     """
 
     code = "failed"  # in HTTP's errors, the log and the metrics
-    recorded = False
+    recorded = False  # in those two, by whoever saw it first
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
+
+    def look_up(self, table: Mapping[type, T]) -> T:
+        """The entry of its nearest class."""
+        return next(table[kind] for kind in type(self).__mro__ if kind in table)
 
 
 class InvalidRequest(RequestError):

@@ -19,14 +19,14 @@ from paceline.router.core.errors import (
     GenerationFailed,
     InvalidRequest,
     NotReady,
-    Overloaded,
     RequestError,
 )
 from paceline.router.core.off_loop import OffLoop
 from paceline.router.engine.lane import Lane
 from paceline.router.engine.metrics import Metrics
-from paceline.router.engine.request_log import log_request
+from paceline.router.engine.request_log import log_model, log_request
 from paceline.router.engine.state import State
+from paceline.router.engine.waiting_room import WaitingRoom
 from paceline.router.input.grammar_gate import GrammarGate
 from paceline.router.input.sampling import MAX_CHOICES
 from paceline.router.input.text_request import TextRequest
@@ -55,12 +55,12 @@ class Engine:
         self.model, self.limits = model, limits
         self.validator, self.scheduler, self._speaker = validator, scheduler, speaker
         self.state = State()
-        self.metrics = Metrics(model.name, limits, scheduler, self.state)
+        self._room = WaitingRoom(limits, scheduler)
+        self.metrics = Metrics(model, limits, scheduler, self.state, self._room)
         self.off_loop = OffLoop()
         self._grammars = GrammarGate(model)
         self._wakeup = asyncio.Event()
         self._generations: dict[Sequence, Generation] = {}
-        self._open = 0  # sequences from arrival until their reader leaves
         self._to_wake: dict[Generation, None] = {}
         self._has_news = asyncio.Event()
         self._ranks: list[RankInfo] = []
@@ -84,9 +84,11 @@ class Engine:
             max_drafts=self.limits.max_drafts,
             ranks=self._ranks,
             quantization=self.model.quantization,
+            revision=self.model.revision,
         )
 
     async def start(self) -> None:
+        log_model(self.model)
         if self._speaker:
             await self._speaker.start()
 
@@ -121,7 +123,7 @@ class Engine:
     async def drain(self, seconds: float) -> int:
         """Refuses new requests and lets the open ones finish. Returns how many it had to cut."""
         self.state.draining, give_up = True, time.monotonic() + seconds
-        while self._open and time.monotonic() < give_up:
+        while self._room.open_choices and time.monotonic() < give_up:
             await asyncio.sleep(0.02)
         cut = set(self._generations.values())
         for generation in cut:
@@ -130,30 +132,47 @@ class Engine:
 
     @asynccontextmanager
     async def serve(
-        self, request_id: str, *requests: GenerateRequest | SpeakRequest
+        self,
+        request_id: str,
+        *requests: GenerateRequest | SpeakRequest,
+        arrived: float = 0,
+        check: Callable[[list[Generation]], None] = lambda _: None,
     ) -> AsyncIterator[list[Generation]]:
-        """Starts all the requests, or refuses them all."""
-        arrived, generations, refusal = time.monotonic(), [], None
-        places = sum(min(getattr(raw, "n", 0) or 1, MAX_CHOICES) for raw in requests)
-        self._open += places
+        """Starts all the requests, or refuses them all, as `check` may once it has seen them.
+
+        `arrived` is when their first byte came, if that was before now.
+        """
+        arrived = arrived or time.monotonic()
+        choices = sum(min(getattr(raw, "n", 0) or 1, MAX_CHOICES) for raw in requests)
+        started, failure = list[Generation](), None
         try:
-            try:
-                self._check_room(self._open - places)
-                generations = [await self._accept(raw) for raw in requests]
-            except RequestError as error:
-                self.metrics.observe_refusal(refusal := error)
-                raise
-            for generation in generations:
-                for sequence in generation.sequences:
-                    sequence.times.arrived = arrived
-                self._start(generation, generation.sequences[:1])
-            yield generations
+            self._check_open()
+            with self._room.party(choices) as party:
+                for raw in requests:
+                    self._room.seat(party, await self._accept(raw))
+                check(party)
+                started, now = party, time.monotonic()
+                for generation in started:
+                    for sequence in generation.sequences:
+                        sequence.times.arrived, sequence.times.queued = arrived, now
+                    self._start(generation, generation.sequences[:1])
+                yield started
+        except RequestError as error:
+            failure, error.recorded = error, True
+            if not started:
+                self.metrics.observe_refusal(error)
+            raise
         finally:
-            self._open -= places
-            for generation in generations:
+            for generation in started:
                 self._stop(generation)
                 self.metrics.observe_end(generation)
-            log_request(request_id, generations, refusal, time.monotonic() - arrived)
+            log_request(request_id, arrived, started, failure)
+
+    def record_refusal(self, request_id: str, arrived: float, error: RequestError) -> None:
+        """Logs and counts an error that an API is about to send, unless `serve` has."""
+        if not error.recorded:
+            self.metrics.observe_refusal(error)
+            log_request(request_id, arrived, (), error)
 
     def fail(self, generation: Generation, error: RequestError) -> None:
         if not generation.settled:
@@ -176,17 +195,11 @@ class Engine:
                 cause = f"the ranks failed {_MOST_CRASHES} times while this request was running"
                 self.fail(self._generations[sequence], GenerationFailed(cause))
 
-    def _check_room(self, open_sequences: int) -> None:
+    def _check_open(self) -> None:
         if self.state.draining:
             raise NotReady("the server is shutting down")
         if not self._ranks:
             raise NotReady("the model is still loading")
-        most = self.limits.max_waiting
-        # A reply that has ended waits too, if its client has yet to read it.
-        # One that a restart paused has had its turn in the queue, and does not.
-        waiting = open_sequences - len(self.scheduler.running)
-        if waiting >= most and waiting - sum(s.crashes > 0 for s in self.scheduler.waiting) >= most:
-            raise Overloaded(f"{most} requests are waiting already (--max-waiting); retry later")
 
     async def _accept(self, raw: GenerateRequest | SpeakRequest) -> Generation:
         if isinstance(raw, SpeakRequest):
@@ -197,7 +210,7 @@ class Engine:
             replies = (TextReply(each, self.validator.tokenizer) for each in request.choices())
             return request, Generation(replies, self.limits.max_unread_bytes)
 
-        request, generation = await self.off_loop(prepare)
+        request, generation = await self.off_loop(prepare, raw.ByteSize())
         if grammar := request.parameters.grammar:
             field = "tools" if request.tools else raw.WhichOneof("structured_output")
             grammar = await self._grammars.let_in(str(field), grammar)

@@ -19,18 +19,25 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from paceline.proto.control_pb2 import Limits
+from paceline.proto.control_pb2 import Limits, Model
 from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH
 from paceline.proto.wire_pb2 import Result, Timings
 from paceline.router.core import errors
 from paceline.router.engine import metric_table
+from paceline.router.engine.build import build_of
 from paceline.router.engine.state import State
+from paceline.router.engine.waiting_room import WaitingRoom
 from paceline.router.output.generation import Generation
 from paceline.router.output.reply import Reply
 from paceline.router.scheduling.scheduler import Scheduler
 from paceline.router.scheduling.sequence import Sequence, Times
 
-_REFUSALS = {errors.Overloaded: "overloaded", errors.NotReady: "not_ready"}
+_REJECTIONS: dict[type, str] = {
+    errors.RequestError: "invalid",
+    errors.Overloaded: "overloaded",
+    errors.NotReady: "not_ready",
+}
+_REFUSALS = (errors.InvalidRequest, errors.Overloaded, errors.NotReady)
 
 
 class _Histogram:
@@ -43,14 +50,21 @@ class _Histogram:
 
 
 class Metrics(Collector):
-    def __init__(self, model: str, limits: Limits, scheduler: Scheduler, state: State) -> None:
-        self._labels = {"model_name": model, "engine": "0"}
+    def __init__(
+        self, model: Model, limits: Limits, scheduler: Scheduler, state: State, room: WaitingRoom
+    ) -> None:
+        self._labels = {"model_name": model.name, "engine": "0"}
+        self._build, self._room = tuple(build_of(model).values()), room
         self._limits, self._scheduler, self._state = limits, scheduler, state
         self._histograms = {
             name: _Histogram(edges) for name, (_, edges) in metric_table.HISTOGRAMS.items()
         }
         self._endings = dict.fromkeys(["stop", "length", "abort", "error"], 0)
-        self._refusals = dict.fromkeys(["invalid", *_REFUSALS.values()], 0)
+        self._rejections = dict.fromkeys(_REJECTIONS.values(), 0)
+        # Each starts at 0, or a rate would miss its first.
+        kinds = [kind for base in _REFUSALS for kind in (base, *base.__subclasses__())]
+        self._refusals = Counter({kind.code: 0 for kind in kinds})
+        self._paused_seconds = self._intake_seconds = 0.0
         self._steps = {"false": 0, "true": 0}
         self._phases = dict.fromkeys(Timings.DESCRIPTOR.fields_by_name, 0.0)
         self._expert_choices = [0] * limits.ranks
@@ -75,13 +89,16 @@ class Metrics(Collector):
         elif tokens:
             times.first_token = now
             self._observe(time_to_first_token_seconds=now - times.arrived)
-        times.last_token = now
+        self._paused_seconds += (pause := times.open_pause(now))
+        times.paused += pause
+        times.last_token, times.interrupted = now, False
         reply = generation.replies[sequence.request.choice]
         if reply.finish_reason and not reply.needs_audio:
             self._observe_finish(reply, sequence.times)
 
     def observe_refusal(self, error: errors.RequestError) -> None:
-        self._refusals[_REFUSALS.get(type(error), "invalid")] += 1
+        self._rejections[error.look_up(_REJECTIONS)] += 1
+        self._refusals[error.code] += 1
 
     def observe_end(self, generation: Generation) -> None:
         """Counts the sequences that did not finish, and speech, which finishes with its audio."""
@@ -94,6 +111,7 @@ class Metrics(Collector):
 
     def _observe_finish(self, reply: Reply, times: Times) -> None:
         self._endings["length" if reply.finish_reason == FINISH_REASON_LENGTH else "stop"] += 1
+        self._intake_seconds += times.queued - times.arrived
         decode = times.last_token - times.first_token
         self._observe(
             e2e_request_latency_seconds=times.last_token - times.arrived,
@@ -119,8 +137,9 @@ class Metrics(Collector):
             family = (GaugeMetricFamily if is_gauge else CounterMetricFamily)(
                 name, meaning, labels=labels
             )
-            for key, number in value.items() if label else [("", value)]:
-                family.add_metric([*self._labels.values(), *str(key).split()], number)
+            for key, number in value.items() if label else [((), value)]:
+                own = key if isinstance(key, tuple) else (key,)
+                family.add_metric([*self._labels.values(), *map(str, own)], number)
             yield family
         for name, histogram in self._histograms.items():
             edges = [*(str(float(edge)) for edge in histogram.edges), "+Inf"]
@@ -141,7 +160,9 @@ class Metrics(Collector):
             "vllm:num_requests_running": len(scheduler.running),
             "vllm:num_requests_waiting": len(scheduler.waiting),
             "vllm:kv_cache_usage_perc": scheduler.allocator.usage,
-            "vllm:cache_config_info": {f"{limits.block_rows} {limits.ranks * limits.kv_blocks}": 1},
+            "vllm:cache_config_info": {(limits.block_rows, limits.ranks * limits.kv_blocks): 1},
+            "paceline:model_info": {self._build: 1},
+            "paceline:waiting_tokens": self._room.tokens,
             "paceline:ready": state.warm,
             "paceline:draining": state.draining,
             "paceline:rank_kv_cache_usage": {
@@ -155,7 +176,10 @@ class Metrics(Collector):
             "vllm:generation_tokens": totals.generated_tokens,
             "vllm:num_preemptions": totals.preemptions,
             "vllm:request_success": self._endings,
-            "vllm:admission_rejections": self._refusals,
+            "vllm:admission_rejections": self._rejections,
+            "paceline:refusals": self._refusals,
+            "paceline:sequence_paused_seconds": self._paused_seconds,
+            "paceline:intake_seconds": self._intake_seconds,
             "vllm:spec_decode_num_drafts": totals.accepted.total(),
             "vllm:spec_decode_num_draft_tokens": sum(drafted.values()),
             "vllm:spec_decode_num_accepted_tokens": sum(accepted.values()),

@@ -98,6 +98,7 @@ class Service:
         self._report(Report(serving=serving))
 
     async def _drain(self, seconds: float, serving: list[asyncio.Task[None]]) -> None:
+        self._engine.state.draining = True
         await self._set_ready(False)
         if cut := await self._engine.drain(seconds):
             logger.warning("--drain-timeout has passed", extra={"requests_cut": cut})

@@ -61,7 +61,6 @@ class Tokenizer:
         self.is_byte_level = isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel)
         self._special = {token.content: index for index, token in added.items() if token.special}
         self.special_ids = frozenset(self._special.values())
-        self.longest_token = max(map(len, self._inner.get_vocab()))
         by_length = sorted(self._special, key=len, reverse=True)
         self._special_pattern = re.compile(f"({'|'.join(map(re.escape, by_length)) or '(?!)'})")
 

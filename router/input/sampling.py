@@ -1,6 +1,7 @@
 """Checks how a request wants its tokens picked, and fills in the defaults."""
 
 import secrets
+from collections.abc import Mapping
 
 from paceline.proto.control_pb2 import Model
 from paceline.proto.inference_pb2 import GenerateRequest
@@ -33,15 +34,19 @@ def _check_range(name: str, value: float, least: float, most: float) -> None:
         )
 
 
-def normalise_options(raw: GenerateRequest, model: Model) -> GenerateRequest:
+def normalise_options(
+    raw: GenerateRequest, model: Model, defaults: Mapping[str, float]
+) -> GenerateRequest:
+    """`defaults` come before the usual ones. A field that cannot be unset takes its own at 0."""
     options = GenerateRequest()
     options.CopyFrom(raw)
     options.ClearField("prompt")
     options.ClearField("structured_output")
     options.DiscardUnknownFields()
     # 53 bits, so that a reported seed survives any JSON reader.
-    for name, default in {**_DEFAULTS, "seed": secrets.randbits(53)}.items():
-        if not options.HasField(name):  # type: ignore[arg-type]
+    given = {field.name for field, _ in options.ListFields()}
+    for name, default in {**_DEFAULTS, **defaults, "seed": secrets.randbits(53)}.items():
+        if name not in given:
             setattr(options, name, default)
     for name, (least, most) in _RANGES.items():
         _check_range(name, getattr(options, name), least, most)

@@ -1,6 +1,7 @@
 """The one validator behind every API. Nothing that it has not checked reaches the scheduler."""
 
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 from paceline.proto.control_pb2 import Limits, Model
@@ -12,6 +13,8 @@ from paceline.router.core.request import token_bytes
 from paceline.router.formats.tokenizer import Tokenizer
 from paceline.router.formats.tool_set import ToolSet
 from paceline.router.input.chat_prompt import ChatPrompts
+from paceline.router.input.generation_config import read_defaults
+from paceline.router.input.lengths import Lengths
 from paceline.router.input.sampling import (
     MAX_BIASES,
     normalise_options,
@@ -31,17 +34,12 @@ class Validator:
     def __init__(self, model: Model, limits: Limits) -> None:
         self.tokenizer = Tokenizer(Path(model.folder), optional=model.dummy)
         self.chats = ChatPrompts(model, self.tokenizer)
+        self.lengths, self.defaults = Lengths(limits), read_defaults(model)
         self._model, self._limits = model, limits
 
     @property
     def max_length(self) -> int:
-        return min(self._limits.max_model_len, self._limits.kv_blocks * self._limits.block_rows)
-
-    @property
-    def _length_limit(self) -> str:
-        if self.max_length < self._limits.max_model_len:
-            return f"the KV pool holds {self.max_length} (--kv-cache-tokens)"
-        return f"the context holds {self.max_length} (--max-model-len)"
+        return self.lengths.context
 
     def validate(self, raw: GenerateRequest) -> TextRequest:
         """May take long on a long prompt, so it is called off the event loop."""
@@ -56,10 +54,13 @@ class Validator:
         self.check_ids("allowed_token_ids", raw.allowed_token_ids)
         check_count("logit_bias", raw.logit_bias, MAX_BIASES)
         self.check_ids("logit_bias", raw.logit_bias)
-        options = normalise_options(raw, self._model)
+        defaults = {} if raw.ignore_generation_config else self.defaults.sampling
+        options = normalise_options(raw, self._model, defaults)
         prompt, tools = self._prompt(raw)
         options.require_tool_call |= bool(tools and tools.required)
-        options.max_tokens = self.fit_reply(raw, len(prompt))
+        options.max_tokens = self.lengths.fit_reply(raw, len(prompt))
+        if (usual := self.defaults.max_tokens) and not raw.HasField("max_tokens"):
+            options.max_tokens = min(options.max_tokens, max(usual, raw.min_tokens))
         if raw.min_tokens > options.max_tokens:
             raise InvalidRequest(
                 f"min_tokens is {raw.min_tokens}, but the reply can have {options.max_tokens}"
@@ -107,27 +108,21 @@ class Validator:
         return grammar
 
     def _prompt(self, raw: GenerateRequest) -> tuple[list[int], ToolSet | None]:
-        tools = None
+        tools, to_truncate = None, raw.HasField("truncate_prompt_tokens")
+        check_text = partial(self.lengths.check_prompt, to_truncate=to_truncate)
         if raw.HasField("chat"):
             text, tools = self.chats.render(raw.chat)
-            self.check_characters(len(text))
+            check_text(text)
             prompt = self.tokenizer.encode_rendered(text)
         elif raw.text:
-            self.check_characters(len(raw.text))
+            check_text(raw.text)
             prompt = self.tokenizer.encode(raw.text)
         else:
             prompt = list(raw.token_ids.ids)
         if not prompt:
             raise InvalidRequest("the prompt is empty; give text, chat or token_ids")
         self.check_ids("the prompt", prompt)
-        return prompt, tools
-
-    def check_characters(self, characters: int) -> None:
-        """Refuses a hopeless prompt without spending time on tokenising it."""
-        if characters > self.max_length * self.tokenizer.longest_token:
-            raise InvalidRequest(
-                f"the prompt's {characters} characters are too many tokens: {self._length_limit}"
-            )
+        return self.lengths.truncate(raw, prompt), tools
 
     def check_ids(self, name: str, ids: Collection[int]) -> None:
         size = self._model.vocab_size
@@ -136,21 +131,3 @@ class Validator:
                 raise InvalidRequest(
                     f"{name} has token id {token!s:.20}, outside the vocabulary of {size}"
                 )
-
-    def fit_reply(self, raw: GenerateRequest, prompt_tokens: int) -> int:
-        """The most tokens that the reply may have."""
-        if (room := self.max_length - prompt_tokens) < 1:
-            raise InvalidRequest(
-                f"the prompt has {prompt_tokens} tokens and the reply needs at least one, "
-                f"but {self._length_limit}"
-            )
-        if not raw.HasField("max_tokens"):
-            return room
-        if raw.max_tokens == 0:
-            raise InvalidRequest("max_tokens must be at least 1")
-        if raw.max_tokens > room:
-            raise InvalidRequest(
-                f"the prompt's {prompt_tokens} tokens and max_tokens {raw.max_tokens} make "
-                f"{prompt_tokens + raw.max_tokens}, but {self._length_limit}"
-            )
-        return raw.max_tokens

@@ -35,6 +35,9 @@ class Times:
     paused: float = 0  # a total: from the token before each interruption to the token after
     interrupted: bool = False  # by a preemption or a restart, since its last token
 
+    def open_pause(self, now: float) -> float:
+        return now - (self.last_token or self.admitted) if self.interrupted else 0
+
 
 class Sequence:
     """One choice of a request, as tokens: its prompt, then all that its output stage has kept."""

@@ -34,7 +34,7 @@ class SpeechPrompts:
         voice = raw.voice
         if not raw.text.strip():
             raise InvalidRequest("the text is empty", "input")
-        self._validator.check_characters(len(raw.text) + len(voice.transcript))
+        self._validator.lengths.check_prompt(raw.text + voice.transcript)
         if voice.clip and voice.frames:
             raise InvalidRequest("a voice has a clip or frames, not both", "voice")
         if raw.HasField("voice") and not (voice.clip or voice.frames):
@@ -47,7 +47,7 @@ class SpeechPrompts:
             )
         given = {f.name: value for f, value in raw.ListFields() if f.name in _SHARED_FIELDS}
         asked = GenerateRequest(**given, logprobs=0 if raw.logprobs else None)
-        return normalise_options(asked, self._model)
+        return normalise_options(asked, self._model, {})
 
     def request(
         self, raw: SpeakRequest, options: GenerateRequest, frames: Sequence[Sequence[int]]
@@ -60,7 +60,7 @@ class SpeechPrompts:
             ids += self._section("ref_audio") + self._ids.of_codes(delayed(frames, self._ids))
         ids += self._section("text", raw.text) + self._section("audio")
         prompt = pack(ids, self._ids.codebooks)
-        room = self._validator.fit_reply(options, len(prompt))
+        room = self._validator.lengths.fit_reply(options, len(prompt))
         options.max_tokens = options.max_tokens or min(room, _DEFAULT_MAX_TOKENS)
         options.top_k = min(raw.top_k, self._ids.codes)
         parameters = PickParameters(

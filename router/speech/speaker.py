@@ -45,14 +45,14 @@ class Speaker:
         return await self._vocoder.tend(on_change)
 
     async def accept(self, raw: SpeakRequest, off_loop: OffLoop) -> Generation:
-        options = await off_loop(lambda: self._prompts.check(raw))
+        options = await off_loop(lambda: self._prompts.check(raw), raw.ByteSize())
         frames = await self._frames_of(raw.voice, raw.cache_salt)
 
         def prepare() -> Generation:
             reply = SpeechReply(self._prompts.request(raw, options, frames))
             return Generation([reply], self._most_unread)
 
-        return await off_loop(prepare)
+        return await off_loop(prepare, raw.ByteSize())
 
     async def _frames_of(self, voice: Voice, cache_salt: str) -> Sequence[Sequence[int]]:
         if not voice.clip:

@@ -66,7 +66,7 @@ BAD_REQUESTS = [
     ("", {}, "prompt is empty"),
     ([], {}, "prompt is empty"),
     ([1] * 400, {}, "400 tokens .* context holds 400"),
-    ("x" * 1_000_000, {}, "1000000 characters"),
+    ("x" * 1_000_000, {}, "1000000 bytes"),
     ([1, VOCAB_SIZE], {}, "token id 389, outside the vocabulary"),
     ([1], {"max_tokens": 0}, "max_tokens must be at least 1"),
     ([1], {"max_tokens": 400}, "make 401"),

@@ -86,12 +86,14 @@ def test_limits_on_unread_output_and_on_waiting(granite, plain):
         with pytest.raises(PacelineError, match="max-unread-bytes"):
             small.client.generate(**heavy)
 
+        never = small.post("/v1/completions", prompt=[[5]] * 300)
+        assert (never.status_code, "--max-waiting" in never.text) == (400, True)
         with frozen_worker(small), socket.create_connection(http_address(small)) as crowd:
-            crowd.sendall(raw_request(prompt=[[5]] * 300))
+            crowd.sendall(raw_request(prompt=[[5]] * 130, max_tokens=300))
             wait_until(lambda: small.metric("vllm:num_requests_waiting"))
-            refused = small.post("/v1/completions", prompt="a")
+            refused = small.post("/v1/completions", prompt="a", n=65)
             assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
             with pytest.raises(PacelineError) as refusal:
-                small.client.generate("a")
+                small.client.generate("a", n=65)
             assert refusal.value.code == grpc.StatusCode.RESOURCE_EXHAUSTED
         small.assert_clean()

@@ -88,7 +88,7 @@ def test_what_is_not_supported_is_refused_by_name(stub):
     for name, bad in {
         "mm_inputs": multimodal,
         "structural_tag": request(structural_tag="{}"),
-        "truncate_prompt_tokens": request(truncate_prompt_tokens=2),
+        "truncate_prompt_tokens": request(truncate_prompt_tokens=0),
         "logprobs": request(logprobs=-1),
     }.items():
         with pytest.raises(grpc.RpcError, match=f"(?s)INVALID_ARGUMENT.*{name}"):

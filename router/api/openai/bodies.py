@@ -4,6 +4,7 @@ A null is the same as an absent field. A field that is not declared here is refu
 unless it is empty, known to be inert, or at the value that means what Paceline does anyway.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -15,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from paceline.router.api.openai.unsupported import unsupported
 from paceline.router.core.errors import InvalidRequest, check_count
 from paceline.router.core.json_input import parse_object
 from paceline.router.formats.tool_set import MAX_TOOLS
@@ -73,8 +75,8 @@ class Strict(Part):
     @model_validator(mode="after")
     def _refuse_others(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if value not in ("", []) and name not in _INERT and value != _NEUTRAL.get(name):
-                raise InvalidRequest(f"{name:.80} is not supported", name[:80])
+            if value not in ("", [], {}) and name not in _INERT and value != _NEUTRAL.get(name):
+                raise unsupported(name, type(self).model_fields)
         return self
 
     @classmethod
@@ -86,7 +88,7 @@ class Strict(Part):
             cause = max(error.errors(), key=lambda each: len(each["loc"]))
             path = [str(step) for step in cause["loc"] if str(step).replace("_", "").isalnum()]
             field = ".".join(step for step in path if step not in ("str", "int", "Tool"))[:200]
-            raise InvalidRequest(f"{field}: {cause['msg']}", field) from None
+            raise InvalidRequest(f"{field} is not valid: {cause['msg']}", field) from None
 
 
 class Function(Part):
@@ -171,12 +173,31 @@ class Sampled(Named):
     thinking_token_budget: int | None = None
     max_drafts: int | None = None
     cache_salt: str | None = None
+    allowed_token_ids: Items[int] | None = None
+    truncate_prompt_tokens: int | None = None
+    prompt_logprobs: int | None = None
+    require_tool_call: bool | None = None
+    grammar_from_first_token: bool | None = None
+    ignore_generation_config: bool = False
     skip_special_tokens: bool = True
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
+    # As gRPC has them. llama.cpp's and SGLang's clients send them here too.
+    json_schema: dict[str, Any] | str | None = None
+    json_object: bool = False
+    regex: str | None = None
+    choice: Items[str] | None = None
+    grammar: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+
+    def take_defaults(self, defaults: Mapping[str, float]) -> None:
+        """Here and not in the validator, as only here is a top_k of 0 told from none."""
+        if not self.ignore_generation_config:
+            for name in defaults.keys() - self.model_fields_set:
+                setattr(self, name, defaults[name])
+        self.ignore_generation_config = True
 
 
 class Conversation(Named):

@@ -101,6 +101,8 @@ class CompletionDialect:
             logprobs = made["logprobs"] = self._logprobs(entries, index)
             if body.echo and first:
                 logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        if body.prompt_logprobs is not None:
+            made["prompt_logprobs"] = prompt_logprobs(body, generation, self._tokenizer)
         if body.return_token_ids and first:
             made["prompt_token_ids"] = list(prompt)
         return made
@@ -111,9 +113,7 @@ class CompletionDialect:
             offsets.append(self._offsets[index])
             data = self._tokenizer.bytes_of(entry.token_id)
             self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in data)  # characters begun
-            pairs = zip(
-                [*entry.top_ids, entry.token_id], [*entry.top_logprobs, entry.logprob], strict=True
-            )
+            pairs = [*_best(entry, self._body.logprobs), (entry.token_id, entry.logprob)]
             tops.append({spell(token): max(logprob, _LOWEST_LOGPROB) for token, logprob in pairs})
         return {
             "tokens": [spell(entry.token_id) for entry in entries],
@@ -121,6 +121,26 @@ class CompletionDialect:
             "top_logprobs": tops,
             "text_offset": offsets,
         }
+
+
+def _best(entry: Logprobs, count: int | None) -> list[tuple[int, float]]:
+    """A prompt's entries serve both `echo` and `prompt_logprobs`, which may ask for fewer."""
+    return list(zip(entry.top_ids, entry.top_logprobs, strict=True))[:count]
+
+
+def prompt_logprobs(body: Sampled, generation: Generation, tokenizer: Tokenizer) -> list[Any]:
+    """vLLM's shape. A token has a rank only if it is among the best."""
+
+    def candidate(token: int, logprob: float, rank: int | None) -> tuple[str, Json]:
+        fields = {"logprob": max(logprob, _LOWEST_LOGPROB), "rank": rank}
+        return str(token), {**fields, "decoded_token": tokenizer.spelling(token)}
+
+    def position(entry: Logprobs) -> Json:
+        best = enumerate(_best(entry, body.prompt_logprobs), 1)
+        ranked = (candidate(token, logprob, rank) for rank, (token, logprob) in best)
+        return dict([candidate(entry.token_id, entry.logprob, None), *ranked])
+
+    return [None, *map(position, generation.replies[0].prompt_logprobs)]
 
 
 def totals(body: Sampled, generations: Sequence[Generation]) -> Json:

@@ -5,7 +5,6 @@ import secrets
 import time
 from collections.abc import Awaitable
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,10 +12,20 @@ from pydantic_core import to_json
 
 from paceline.proto.inference_pb2 import Choice, GenerateRequest
 from paceline.proto.model.files import special_token_texts
-from paceline.router.api.http_exchange import Exchange, Handler, HttpError
-from paceline.router.api.openai import bodies, speech, translation
+from paceline.router.api.http_exchange import Exchange, Handler
+from paceline.router.api.openai import bodies, sizes, speech, translation
 from paceline.router.api.openai.framing import DONE, OpenAiFraming, as_events
-from paceline.router.api.openai.replies import ChatDialect, CompletionDialect, Dialect, Json, totals
+from paceline.router.api.openai.long_json import to_long_json
+from paceline.router.api.openai.replies import (
+    ChatDialect,
+    CompletionDialect,
+    Dialect,
+    Json,
+    prompt_logprobs,
+    totals,
+)
+from paceline.router.core.errors import UnknownModel
+from paceline.router.engine.build import build_of
 from paceline.router.engine.engine import Engine
 from paceline.router.output.generation import Generation
 
@@ -32,7 +41,8 @@ class OpenAiApi:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._tokenizer = engine, engine.validator.tokenizer
-        self._started, self._version = int(time.time()), version("paceline")
+        self._started = int(time.time())
+        self._version = {**build_of(engine.model), "model": engine.model.name}
         self._special_tokens = special_token_texts(Path(engine.model.folder))
 
     def routes(self) -> list[tuple[str, str, Handler]]:
@@ -45,20 +55,20 @@ class OpenAiApi:
             ("POST", "/tokenize", self._tokenize),
             ("POST", "/detokenize", self._detokenize),
             ("GET", "/tokenizer_info", self._tokenizer_info),
-            ("GET", "/version", lambda exchange: exchange.answer({"version": self._version})),
+            ("GET", "/version", lambda exchange: exchange.answer(self._version)),
         ]
 
     async def _chat(self, exchange: Exchange) -> None:
         body = await self._read(bodies.ChatBody, exchange)
-        request = await self._engine.off_loop(lambda: translation.chat_request(body))
+        translate = partial(translation.chat_request, body)
+        request = await self._engine.off_loop(translate, len(exchange.body))
         await self._generate(exchange, body, [request], ChatDialect(body, self._tokenizer))
 
     async def _complete(self, exchange: Exchange) -> None:
         body, tokenizer = await self._read(bodies.CompletionBody, exchange), self._tokenizer
         body.seed = secrets.randbits(53) if body.seed is None else body.seed  # one for the batch
-        requests = await self._engine.off_loop(
-            lambda: translation.completion_requests(body, tokenizer)
-        )
+        translate = partial(translation.completion_requests, body, self._engine.validator)
+        requests = await self._engine.off_loop(translate, len(exchange.body))
         await self._generate(exchange, body, requests, CompletionDialect(body, tokenizer))
 
     async def _generate(
@@ -68,7 +78,10 @@ class OpenAiApi:
         requests: list[GenerateRequest],
         dialect: Dialect,
     ) -> None:
-        async with self._engine.serve(exchange.id, *requests) as generations:
+        engine = self._engine
+        check = partial(sizes.check_repeats, body, most=engine.limits.max_unread_bytes)
+        serving = engine.serve(exchange.id, *requests, arrived=exchange.arrived, check=check)
+        async with serving as generations:
             head: Json = {
                 "id": f"{dialect.id_prefix}-{exchange.id}",
                 "object": dialect.chunk_object if body.stream else dialect.whole_object,
@@ -95,9 +108,14 @@ class OpenAiApi:
                     for at, deltas in enumerate(wholes)
                     for delta in deltas
                 ]
-                return to_json({**first, "choices": choices, **totals(body, generations)})
+                if body.prompt_logprobs is not None and isinstance(body, bodies.ChatBody):
+                    first["prompt_logprobs"] = prompt_logprobs(
+                        body, generations[0], self._tokenizer
+                    )
+                return to_long_json({**first, "choices": choices, **totals(body, generations)})
 
-            await exchange.answer(await self._engine.off_loop(render, bulky=True))
+            size = sizes.reply_bytes(body, generations)
+            await exchange.answer(await engine.off_loop(render, size))
 
     async def _speak(self, exchange: Exchange) -> None:
         await speech.answer(self._engine, exchange, await self._read(speech.SpeechBody, exchange))
@@ -115,42 +133,46 @@ class OpenAiApi:
         def tokenize() -> bytes:
             if body.messages:
                 text, _ = validator.chats.render(translation.chat_of(body))
-                translation.check_length(text)
+                validator.lengths.check_text(len(text.encode()))
                 tokens = self._tokenizer.encode_rendered(text)
             else:
-                translation.check_length(body.prompt)
+                validator.lengths.check_text(len(body.prompt.encode()))
                 tokens = self._tokenizer.encode(body.prompt, add_bos=body.add_special_tokens)
             spelled = (
                 list(map(self._tokenizer.spelling, tokens)) if body.return_token_strs else None
             )
             lengths = {"count": len(tokens), "max_model_len": validator.max_length}
-            return to_json({**lengths, "tokens": tokens, "token_strs": spelled})
+            return to_long_json({**lengths, "tokens": tokens, "token_strs": spelled})
 
-        await exchange.answer(await self._engine.off_loop(tokenize, bulky=True))
+        await exchange.answer(await self._engine.off_loop(tokenize, len(exchange.body)))
 
     async def _detokenize(self, exchange: Exchange) -> None:
         body = await self._read(bodies.DetokenizeBody, exchange)
 
-        def detokenize() -> str:
+        def detokenize() -> bytes:
             self._engine.validator.check_ids("tokens", body.tokens)
-            return self._tokenizer.decode_long(body.tokens)
+            self._engine.validator.lengths.check_text(
+                sizes.text_bytes(body.tokens, self._tokenizer)
+            )
+            return to_json({"prompt": self._tokenizer.decode_long(body.tokens)})
 
-        await exchange.answer({"prompt": await self._engine.off_loop(detokenize, bulky=True)})
+        await exchange.answer(await self._engine.off_loop(detokenize, len(exchange.body)))
 
     async def _tokenizer_info(self, exchange: Exchange) -> None:
         template = self._engine.validator.chats.template.source or None
         await exchange.answer({**self._special_tokens, "chat_template": template})
 
     async def _read(self, kind: type[B], exchange: Exchange) -> B:
-        body = await self._engine.off_loop(lambda: kind.read(exchange.body))
-        exchange.body = b""
+        body = await self._engine.off_loop(lambda: kind.read(exchange.body), len(exchange.body))
         self._check_model(body.model)
+        if isinstance(body, bodies.Sampled):
+            body.take_defaults(self._engine.validator.defaults.sampling)
         return body
 
     def _check_model(self, name: str) -> None:
         if name and name != (served := self._engine.model.name):
-            message = f"the model {name!a:.80} is not served here; {served!r} is"
-            raise HttpError(404, "model_not_found", message, "model")
+            message = f"that model is not served here: {served!r} is, and not {name!a:.80}"
+            raise UnknownModel(message, "model")
 
     def _card(self) -> Json:
         return {
@@ -208,12 +230,15 @@ async def _stream(
         async for deltas in generation.pieces():
             choices = [delta.flattened() for delta in deltas]
             work = partial(render, offset, generation, choices)
-            echoes = getattr(body, "echo", False) and any(
-                offset + c.index not in heard for c in choices
-            )
-            heavy = echoes or sum(c.ByteSize() for c in choices) > _MOST_BYTES_ON_THE_LOOP
-            await exchange.stream(await engine.off_loop(work, bulky=True) if heavy else work())
+            size = sum(choice.ByteSize() for choice in choices)
+            if any(offset + choice.index not in heard for choice in choices):
+                size += sizes.prompt_bytes(body, generation)
+            async with turn:
+                heavy = size > _MOST_BYTES_ON_THE_LOOP
+                await exchange.stream(await engine.off_loop(work, size) if heavy else work())
 
+    turn = asyncio.Lock()  # the prompts' relays share what `render` counts
+    exchange.expect_events()
     await exchange.stream(b"")
     await _all([relay(at * len(each.sequences), each) for at, each in enumerate(generations)])
     if options.include_usage:

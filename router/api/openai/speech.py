@@ -76,12 +76,13 @@ async def answer(engine: Engine, exchange: Exchange, body: SpeechBody) -> None:
     kind = body.response_format or ("wav" if streams else "mp3")
     if streams and kind not in ("wav", "pcm"):
         raise InvalidRequest(f"only wav and pcm can be streamed, not {kind}", "response_format")
-    request = await engine.off_loop(lambda: _request(body))
-    async with engine.serve(exchange.id, request) as (generation,):
+    request = await engine.off_loop(lambda: _request(body), len(exchange.body))
+    async with engine.serve(exchange.id, request, arrived=exchange.arrived) as (generation,):
         exchange.reply_headers["x-seed"] = str(generation.request.options.seed)
         pieces = engine.speaker.pieces(generation, codes_only=False)
         header = wav_header() if kind == "wav" else b""
         if body.stream_format == "sse":
+            exchange.expect_events()
             await _send_events(exchange, pieces, header)
             return
         exchange.reply_headers["content-type"] = MEDIA_TYPES[kind]
@@ -95,7 +96,9 @@ async def answer(engine: Engine, exchange: Exchange, body: SpeechBody) -> None:
         *sound, last = [piece async for piece in pieces if not piece.rows]
         exchange.reply_headers["x-finish-reason"] = _reason(last)
         samples = b"".join(piece.audio for piece in sound)
-        await exchange.answer(await engine.off_loop(lambda: audio_file(samples, kind), bulky=True))
+        await exchange.answer(
+            await engine.off_loop(lambda: audio_file(samples, kind), len(samples))
+        )
 
 
 async def _send_events(

@@ -15,20 +15,16 @@ from paceline.router.api.openai.bodies import (
     Sampled,
 )
 from paceline.router.core.errors import InvalidRequest, check_count
-from paceline.router.formats.tokenizer import Tokenizer
 from paceline.router.input.sampling import MAX_CHOICES
+from paceline.router.input.validation import Validator
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
-_MOST_CHARACTERS = 1 << 20
 _COPIED = [
-    name for name in Sampled.model_fields if name in GenerateRequest.DESCRIPTOR.fields_by_name
+    field.name
+    for field in GenerateRequest.DESCRIPTOR.fields
+    if field.name in Sampled.model_fields
+    and field not in GenerateRequest.DESCRIPTOR.oneofs_by_name["structured_output"].fields
 ]
-
-
-def check_length(text: str) -> None:
-    """For text that is tokenised whatever the context. That takes 200 bytes a character."""
-    if len(text) > _MOST_CHARACTERS:
-        raise InvalidRequest(f"the prompt has over {_MOST_CHARACTERS} characters", "prompt")
 
 
 def _dumps(value: Any) -> str:
@@ -38,6 +34,8 @@ def _dumps(value: Any) -> str:
 def _sampled(body: Sampled, **overrides: Any) -> GenerateRequest:
     fields = {name: getattr(body, name) for name in _COPIED} | overrides
     fields["stop"] = list(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop))
+    if body.stream and body.prompt_logprobs is not None:
+        raise InvalidRequest("prompt_logprobs cannot be streamed", "prompt_logprobs")
     fields["top_k"] = 0 if body.top_k == -1 else body.top_k
     if body.top_p == 0:
         fields |= {"top_p": None, "top_k": 1}
@@ -58,6 +56,11 @@ def _structured_output(body: Sampled) -> dict[str, Any]:
         ("regex", own.regex),
         ("choice", None if own.choice is None else {"values": own.choice}),
         ("grammar", own.grammar),
+        ("json_schema", _dumps(body.json_schema) if body.json_schema else None),
+        ("json_object", body.json_object or None),
+        ("regex", body.regex or None),
+        ("choice", {"values": body.choice} if body.choice else None),
+        ("grammar", body.grammar or None),
     ]
     if standard.type == "json_schema":
         if standard.json_schema is None:
@@ -121,17 +124,18 @@ def chat_request(body: ChatBody) -> GenerateRequest:
     return request
 
 
-def completion_requests(body: CompletionBody, tokenizer: Tokenizer) -> list[GenerateRequest]:
+def completion_requests(body: CompletionBody, validator: Validator) -> list[GenerateRequest]:
     batched = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
     prompts: list[Any] = list(body.prompt) if batched else [body.prompt]
     check_count("prompt times n", range(len(prompts) * min(body.n or 1, MAX_CHOICES)), MAX_PROMPTS)
     limit = _COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens
+    scores = [body.prompt_logprobs, body.logprobs if body.echo else None]
     shared = _sampled(
         body,
         # A request to score the prompt alone makes one token, which is not shown.
         max_tokens=1 if body.echo and limit == 0 else limit,
         logprobs=body.logprobs,
-        prompt_logprobs=body.logprobs if body.echo else None,
+        prompt_logprobs=max((each for each in scores if each is not None), default=None),
     )
     if shared.ByteSize() * len(prompts) > MAX_REQUEST_BYTES:
         raise InvalidRequest(
@@ -146,6 +150,7 @@ def completion_requests(body: CompletionBody, tokenizer: Tokenizer) -> list[Gene
         elif body.add_special_tokens:
             request.text = prompt
         else:
-            check_length(prompt)
-            request.token_ids.ids.extend(tokenizer.encode(prompt, add_bos=False))
+            to_truncate = body.truncate_prompt_tokens is not None
+            validator.lengths.check_prompt(prompt, to_truncate=to_truncate)
+            request.token_ids.ids.extend(validator.tokenizer.encode(prompt, add_bos=False))
     return requests

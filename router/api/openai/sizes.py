@@ -1,0 +1,41 @@
+"""How large a reply's JSON will be, to refuse an excess and to choose who renders the rest."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from paceline.router.api.openai.bodies import CompletionBody, Sampled
+from paceline.router.core.errors import InvalidRequest
+from paceline.router.core.request import token_bytes
+from paceline.router.formats.tokenizer import Tokenizer
+from paceline.router.output.generation import Generation
+
+
+def text_bytes(tokens: Sequence[int], tokenizer: Tokenizer) -> int:
+    return sum(len(tokenizer.bytes_of(token)) * count for token, count in Counter(tokens).items())
+
+
+def repeats_prompt(body: Sampled) -> bool:
+    echoes = isinstance(body, CompletionBody) and body.echo
+    return echoes or body.prompt_logprobs is not None or body.return_token_ids
+
+
+def prompt_bytes(body: Sampled, generation: Generation) -> int:
+    """What the reply repeats of its prompt, counted as --max-unread-bytes counts tokens."""
+    options = generation.request.options
+    scores = options.prompt_logprobs if options.HasField("prompt_logprobs") else None
+    copies = len(generation.replies) if isinstance(body, CompletionBody) else 1
+    size = len(generation.request.prompt) * copies * token_bytes(scores)
+    return size if repeats_prompt(body) else 0
+
+
+def reply_bytes(body: Sampled, generations: Sequence[Generation]) -> int:
+    made = sum(reply.length * reply.token_bytes for each in generations for reply in each.replies)
+    return made + sum(prompt_bytes(body, each) for each in generations)
+
+
+def check_repeats(body: Sampled, generations: Sequence[Generation], most: int) -> None:
+    """The validator sees one prompt at a time, and a list's reply has them all."""
+    if (size := sum(prompt_bytes(body, each) for each in generations)) > most:
+        raise InvalidRequest(
+            f"the reply would repeat {size} bytes of the prompts, over --max-unread-bytes"
+        )

@@ -1,0 +1,74 @@
+"""How long a prompt, a reply and a text may be. What is hopeless is refused untokenised."""
+
+from paceline.proto.control_pb2 import Limits
+from paceline.proto.inference_pb2 import GenerateRequest
+from paceline.router.core.errors import ContextOverflow, InvalidRequest, TooLarge
+
+# Prose has about four bytes to a token, and indented code under eight.
+_BYTES_PER_TOKEN = 16
+_LEAST_PROMPT_BYTES = 256 << 10
+_LEAST_TEXT_BYTES = 1 << 20
+
+
+class Lengths:
+    """It reads `limits` each time, as the ranks may have yet to size the KV pool."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+
+    @property
+    def context(self) -> int:
+        return min(self._limits.max_model_len, self._limits.kv_blocks * self._limits.block_rows)
+
+    def check_prompt(self, text: str, *, to_truncate: bool = False) -> None:
+        size, most = len(text.encode()), self._bytes(_LEAST_PROMPT_BYTES)
+        if to_truncate:
+            self.check_text(size)
+        elif size > most:
+            raise self._overflow(f"The prompt has {size} bytes, where {most} are read at most")
+
+    def check_text(self, size: int) -> None:
+        """For bytes of text that are tokenised or detokenised, whatever the context holds."""
+        if size > (most := self._bytes(_LEAST_TEXT_BYTES)):
+            raise TooLarge(f"the text has {size} bytes; the limit is {most}", "prompt")
+
+    def truncate(self, raw: GenerateRequest, prompt: list[int]) -> list[int]:
+        if not raw.HasField("truncate_prompt_tokens"):
+            return prompt
+        if (kept := raw.truncate_prompt_tokens) == -1:
+            kept = max(self.context - (raw.max_tokens or 1), 1)
+        if kept < 1:
+            name = "truncate_prompt_tokens"
+            raise InvalidRequest(f"{name} is {kept}; it must be -1, or 1 or more", name)
+        return prompt[-kept:]
+
+    def fit_reply(self, raw: GenerateRequest, prompt_tokens: int) -> int:
+        """The most tokens that the reply may have."""
+        if (room := self.context - prompt_tokens) < 1:
+            raise self._overflow(
+                f"However, your messages resulted in {prompt_tokens} tokens and the reply needs "
+                "at least one"
+            )
+        if not raw.HasField("max_tokens"):
+            return room
+        if raw.max_tokens == 0:
+            raise InvalidRequest("max_tokens must be at least 1", "max_tokens")
+        if raw.max_tokens > room:
+            raise self._overflow(
+                f"However, you requested {prompt_tokens + raw.max_tokens} tokens ({prompt_tokens} "
+                f"in the messages, {raw.max_tokens} in the completion). The prompt and max_tokens "
+                f"make {prompt_tokens + raw.max_tokens}",
+                "max_tokens",
+            )
+        return raw.max_tokens
+
+    def _bytes(self, least: int) -> int:
+        return max(least, _BYTES_PER_TOKEN * self.context)
+
+    def _overflow(self, cause: str, field: str = "messages") -> ContextOverflow:
+        """Clients match OpenAI's opening words, and some read the numbers in them."""
+        limit = f"the context holds {self.context} (--max-model-len)"
+        if self.context < self._limits.max_model_len:
+            limit = f"the KV pool holds {self.context} (--kv-cache-tokens)"
+        opening = f"This model's maximum context length is {self.context} tokens"
+        return ContextOverflow(f"{opening}. {cause}, but {limit}", field)
