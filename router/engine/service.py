@@ -48,7 +48,8 @@ class Service:
         await self._engine.start()
         async with asyncio.TaskGroup() as tasks:
             serving = [tasks.create_task(port.serve()) for port in self._ports]
-            self._report(Report(listening=True))
+            if serving:
+                self._report(Report(listening=True))
             tasks.create_task(self._engine.wake_readers())
             if self._launch.model.HasField("speech"):
                 tasks.create_task(self._tend_codec())
