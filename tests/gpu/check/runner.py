@@ -1,19 +1,20 @@
 """Runs commands in turn against a deadline, and writes down what happens as it happens.
 
 Invariant: nothing that a command started outlives it. So this needs a process of its own, as it
-ends every descendant of that process.
+ends every descendant of that process. It imports only the standard library, so that it can report
+on a Python that lacks something.
 """
 
 import ctypes
 import os
+import signal
 import subprocess
 import sys
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-
-import psutil
+from pathlib import Path
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_DIE = 5
@@ -98,11 +99,19 @@ def _adopt_orphans():
 
 
 def _end_descendants():
-    """Returns the ids of any that a stuck driver keeps alive."""
+    """A killed child's own become ours. Returns the ids of any that a stuck driver keeps alive."""
     give_up = time.monotonic() + _SECONDS_TO_DIE
-    while (alive := psutil.Process().children(recursive=True)) and time.monotonic() < give_up:
-        for process in alive:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(alive, 0.1)
-    return [process.pid for process in alive]
+    while (alive := list(_children())) and time.monotonic() < give_up:
+        for child in alive:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, os.WNOHANG)
+        time.sleep(0.01)
+    return alive
+
+
+def _children():
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # it has ended
+            _, parent, *_ = (process / "stat").read_bytes().rpartition(b")")[2].split()
+            if int(parent) == os.getpid():
+                yield int(process.name)

@@ -63,3 +63,11 @@ def test_an_orphan_in_a_session_of_its_own_is_ended(tmp_path):
     script = f"setsid sh -c 'echo $$ > {pid}; exec sleep 999' & until [ -s {pid} ]; do :; done"
     assert run(tmp_path, step(script)) == (0, ["passed"])
     assert not psutil.pid_exists(int(pid.read_text()))
+
+
+def test_a_python_with_no_packages_is_told_what_it_lacks(tmp_path):
+    subprocess.check_call([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"])
+    check = [tmp_path / "bare/bin/python", "-E", "-m", "tests.gpu.check", "--part", "kernels"]
+    assert subprocess.call([*check, "--out", tmp_path], cwd=ROOT) == 1
+    assert "No module named 'torch'" in (tmp_path / "kernels.log").read_text()
+    assert "install: NOT RUN" in (tmp_path / "kernels.txt").read_text()
