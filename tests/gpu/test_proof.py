@@ -36,9 +36,16 @@ def test_eight_bit_experts_pass_in_fp16(granite, backend_class):
 
 @pytest.mark.usefixtures("backend_class")
 @pytest.mark.parametrize(
-    ("shape", "weights", "ranks"), [("qwen3-30b-a3b", "int8", 8), ("qwen3.5-35b-a3b", "fp8", 1)]
+    ("shape", "weights", "flags"),
+    [
+        ("qwen3-30b-a3b", "int8", {"ranks": 8}),
+        ("qwen3.5-35b-a3b", "fp8", {}),
+        # The experts meet every rank's padding, and the head meets the rows of a scored prompt.
+        ("qwen3-30b-a3b", "bfloat16", {"ranks": 8, "max_num_batched_tokens": 256}),
+        ("qwen3-30b-a3b", "bfloat16", {"max_num_seqs": 8, "max_drafts": 0}),
+    ],
 )
-def test_a_first_start_tries_every_tile_that_serving_uses(shape, weights, ranks, monkeypatch):
+def test_a_first_start_tries_every_tile_that_serving_uses(shape, weights, flags, monkeypatch):
     from tests.gpu.dry_rank import DryRank
     from tests.gpu.recording import intercepted
 
@@ -51,7 +58,7 @@ def test_a_first_start_tries_every_tile_that_serving_uses(shape, weights, ranks,
     # These tensors have no values to compare.
     monkeypatch.setattr(Trial, "_require_same", lambda self, run, rows, how: run(rows))
     monkeypatch.setattr(torch.Tensor, "isnan", lambda _: torch.tensor(False))
-    rank = DryRank(shape, weights, ranks=ranks)
+    rank = DryRank(shape, weights, **flags)
     launch = Launch(limits=rank.limits, rank={"gpu": {"index": 0}})
     tried = tiles_of(lambda: check_first_start(launch, rank.spec, rank.backend, lambda: None))
     served = tiles_of(rank.warm_up)

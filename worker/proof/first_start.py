@@ -6,7 +6,7 @@ import torch
 
 from paceline.kernels.interface.backend import Backend
 from paceline.proto.control_pb2 import Launch, Limits
-from paceline.proto.protocol.step_rows import most_picked_rows
+from paceline.proto.protocol.step_rows import most_captured_rows, most_logit_rows
 from paceline.proto.system.errors import BrokenPromise
 from paceline.worker.proof.case import Effort
 from paceline.worker.proof.catalogue import Catalogue
@@ -38,8 +38,9 @@ def check_first_start(
 def _gpu_effort(limits: Limits) -> Effort:
     """A kernel is compiled for its matrix's shape, so only the real ones prove anything."""
     return Effort(
-        rows=limits.max_num_batched_tokens,
-        logit_rows=most_picked_rows(limits),
+        # In a graph, the experts meet a whole bucket from every rank.
+        rows=max(limits.max_num_batched_tokens, most_captured_rows(limits) * limits.ranks),
+        logit_rows=most_logit_rows(limits),
         context=min(limits.max_model_len, _GPU_CONTEXT),
         max_drafts=limits.max_drafts,
         ranks=limits.ranks,
