@@ -102,7 +102,7 @@ def test_a_short_prefill_launches_only_its_head():
 
 def test_all_ranks_match_their_collectives_and_replay_every_graph_in_warm_up():
     from tests.gpu.dry_rank import DryRank
-    from tests.gpu.recording import intercepted
+    from tests.gpu.recording import COLLECTIVES, intercepted
 
     def warm_up(own):
         events, captured = [], []
@@ -132,8 +132,8 @@ def test_all_ranks_match_their_collectives_and_replay_every_graph_in_warm_up():
             assert received == [list(column) for column in zip(*sent, strict=True)]
             assert len({(call[2].dtype, call[2].shape[1]) for call in calls}) == 1
         elif kind not in ("replay", "wait"):
-            assert len({(call[2].dtype, call[2].shape) for call in calls}) == 1
-    assert kinds > {"all_to_all_single", "all_gather_into_tensor", "reduce_scatter_tensor"}
+            assert len({(call[1].dtype, call[1].shape) for call in calls}) == 1
+    assert kinds > set(COLLECTIVES)
 
 
 def test_buckets_cover_every_step_without_prefill():

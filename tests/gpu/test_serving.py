@@ -11,7 +11,7 @@ from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.kernels.interface.formats import INT8
 from paceline.proto.wire_pb2 import BlockChange, Span, Verify
-from paceline.worker.parallel.dispatch import EveryRowToEveryRank
+from paceline.worker.parallel.dispatch import SummedInTransit
 from paceline.worker.parallel.placement import Placement
 from paceline.worker.parallel.transport import TorchTransport
 from paceline.worker.runtime.cuda import open_gpu
@@ -166,7 +166,7 @@ def test_graphs_with_nccl_collectives_equal_eager_steps(granite):
     transport = TorchTransport.join(device.collectives, Placement(), backend.device, store)
     try:
         eager = load_executor(granite, backend)
-        model = load_model(launch, spec, backend, EveryRowToEveryRank(Placement(), transport)).model
+        model = load_model(launch, spec, backend, SummedInTransit(Placement(), transport)).model
         replaying = make_executor(model, device, launch.limits)
         for position, width in (0, 3), (3, 1), (4, 9), (13, 16):
             tokens = range(position, position + width)

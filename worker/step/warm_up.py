@@ -106,6 +106,9 @@ class _Rehearsal:
             self._draft(1, rows)
         for spans in _sizes_up_to(self._limits.max_num_seqs):
             self._draft(spans, 1)
+        # As a fed step does. NCCL may connect and allocate at a collective's first use.
+        token = torch.zeros(1, dtype=torch.int32, device=self._model.backend.device)
+        self._model.dispatcher.broadcast(token)
 
     def run_largest(self) -> None:
         rows, spans = self._limits.max_num_batched_tokens, self._limits.max_num_seqs
@@ -117,7 +120,7 @@ class _Rehearsal:
         self._model.forward(sizes.idle_batch(sizes.buckets[-1]).upload(self._model.backend))
 
     def _step(self, rows: int) -> None:
-        """Through every kernel and collective, with all the rows on each rank in turn."""
+        """Through the model and the picks, with all the rows on each rank in turn."""
         model, outputs = self._model, min(rows, most_logit_rows(self._limits))
         tokens = [0] * rows * model.spec.ids_per_token
         span = Span(width=rows, tokens=tokens, prefill=True, output_rows=outputs)
