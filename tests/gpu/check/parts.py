@@ -22,10 +22,10 @@ def _pytest(*arguments, workers=0):
 
 
 def _kernels(options):
-    files = "tests/gpu/test_repeats.py", "tests/gpu/test_kernels.py"
+    files = (f"tests/gpu/test_{name}.py" for name in ("doctors_cases", "repeats", "kernels"))
     return [
-        Step("paceline doctor", [sys.executable, TARGET / "bin/paceline", "doctor"], 130),
         Step("each kernel; 8 bits 100 times", _pytest(*files, "--timeout=120", workers=8), 240),
+        Step("paceline doctor", [sys.executable, TARGET / "bin/paceline", "doctor"], 130),
         _under_the_sanitizer(options),
     ]
 
