@@ -49,6 +49,7 @@ class Options(TypedDict, total=False):
     grammar: str | None
     grammar_from_first_token: bool | None
     cache_salt: str | None
+    priority: int | None
     include_stop_str_in_output: bool | None
     keep_special_tokens: bool | None
     allowed_token_ids: Sequence[int] | None

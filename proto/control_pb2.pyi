@@ -420,8 +420,8 @@ class Limits(_message.Message):
     SNAPSHOTS_FIELD_NUMBER: _builtins.int
     STEP_SECONDS_FIELD_NUMBER: _builtins.int
     KV_PROMISED_FIELD_NUMBER: _builtins.int
-    LEAST_CHUNK_ROWS_FIELD_NUMBER: _builtins.int
     MAX_WAITING_TOKENS_FIELD_NUMBER: _builtins.int
+    CHUNKS_FIELD_NUMBER: _builtins.int
     ranks: _builtins.int
     block_rows: _builtins.int
     kv_blocks: _builtins.int
@@ -437,9 +437,9 @@ class Limits(_message.Message):
     step_seconds: _builtins.float
     kv_promised: _builtins.bool
     """kv_blocks is what an earlier incarnation had, and running requests count on it."""
-    least_chunk_rows: _builtins.int
-    """Pacing makes no chunk of a prompt smaller."""
     max_waiting_tokens: _builtins.int
+    @_builtins.property
+    def chunks(self) -> Global___Chunks: ...
     def __init__(
         self,
         *,
@@ -455,16 +455,46 @@ class Limits(_message.Message):
         snapshots: _builtins.int = ...,
         step_seconds: _builtins.float = ...,
         kv_promised: _builtins.bool = ...,
-        least_chunk_rows: _builtins.int = ...,
         max_waiting_tokens: _builtins.int = ...,
+        chunks: Global___Chunks | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "least_chunk_rows", b"least_chunk_rows", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "max_waiting_tokens", b"max_waiting_tokens", "ranks", b"ranks", "snapshots", b"snapshots", "step_seconds", b"step_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "chunks", b"chunks", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "max_waiting_tokens", b"max_waiting_tokens", "ranks", b"ranks", "snapshots", b"snapshots", "step_seconds", b"step_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Limits: _TypeAlias = Limits  # noqa: Y015
+
+@_typing.final
+class Chunks(_message.Message):
+    """The sizes of a prompt's chunks, at its start."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEAST_ROWS_FIELD_NUMBER: _builtins.int
+    MOST_ROWS_FIELD_NUMBER: _builtins.int
+    DOUBLING_CONTEXT_FIELD_NUMBER: _builtins.int
+    least_rows: _builtins.int
+    """Beside streams."""
+    most_rows: _builtins.int
+    """Of a prompt that needs several steps. 0: a whole step."""
+    doubling_context: _builtins.int
+    """After so many tokens a row costs twice as much, and chunks are half the size. 0: never."""
+    def __init__(
+        self,
+        *,
+        least_rows: _builtins.int = ...,
+        most_rows: _builtins.int = ...,
+        doubling_context: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["doubling_context", b"doubling_context", "least_rows", b"least_rows", "most_rows", b"most_rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Chunks: _TypeAlias = Chunks  # noqa: Y015
 
 @_typing.final
 class RouterRole(_message.Message):
@@ -481,6 +511,7 @@ class RouterRole(_message.Message):
     CODEC_COMMAND_FIELD_NUMBER: _builtins.int
     PACE_PREFILL_FIELD_NUMBER: _builtins.int
     HTTP_SOCKET_FIELD_NUMBER: _builtins.int
+    SCHEDULING_POLICY_FIELD_NUMBER: _builtins.int
     host: _builtins.str
     grpc_port: _builtins.int
     http_port: _builtins.int
@@ -492,6 +523,7 @@ class RouterRole(_message.Message):
     pace_prefill: _builtins.bool
     http_socket: _builtins.int
     """The descriptor of a socket that listens on http_port already. It follows the Launch."""
+    scheduling_policy: _builtins.str
     @_builtins.property
     def codec_command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Starts a speech model's codec, given its role and the model's folder."""
@@ -510,10 +542,11 @@ class RouterRole(_message.Message):
         codec_command: _abc.Iterable[_builtins.str] | None = ...,
         pace_prefill: _builtins.bool = ...,
         http_socket: _builtins.int | None = ...,
+        scheduling_policy: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "http_socket", b"http_socket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "api_key", b"api_key", "codec_command", b"codec_command", "grpc_port", b"grpc_port", "host", b"host", "http_port", b"http_port", "http_socket", b"http_socket", "pace_prefill", b"pace_prefill", "prefix_cache", b"prefix_cache", "run_ahead", b"run_ahead", "tls_cert", b"tls_cert", "tls_key", b"tls_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "api_key", b"api_key", "codec_command", b"codec_command", "grpc_port", b"grpc_port", "host", b"host", "http_port", b"http_port", "http_socket", b"http_socket", "pace_prefill", b"pace_prefill", "prefix_cache", b"prefix_cache", "run_ahead", b"run_ahead", "scheduling_policy", b"scheduling_policy", "tls_cert", b"tls_cert", "tls_key", b"tls_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__http_socket: _TypeAlias = _typing.Literal["http_socket"]  # noqa: Y015
     _WhichOneofArgType__http_socket: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket"]  # noqa: Y015
@@ -666,6 +699,7 @@ class Report(_message.Message):
     DRAINED_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
     LISTENING_FIELD_NUMBER: _builtins.int
+    EXCUSED_RESTARTS_FIELD_NUMBER: _builtins.int
     loaded: _builtins.float
     """The share of its weights that a rank has loaded, from 0 to 1."""
     store_port: _builtins.int
@@ -676,6 +710,8 @@ class Report(_message.Message):
     """A starting rank has got further, and is now doing this."""
     listening: _builtins.bool
     """The router has started any codec, and takes connections."""
+    excused_restarts: _builtins.int
+    """So many of the latest restarts were a request's doing, and others have since been served."""
     @_builtins.property
     def serving(self) -> Global___Serving: ...
     @_builtins.property
@@ -691,12 +727,13 @@ class Report(_message.Message):
         drained: _builtins.bool = ...,
         stage: _builtins.str = ...,
         listening: _builtins.bool = ...,
+        excused_restarts: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "fault", b"fault", "listening", b"listening", "loaded", b"loaded", "serving", b"serving", "stage", b"stage", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "excused_restarts", b"excused_restarts", "fault", b"fault", "listening", b"listening", "loaded", b"loaded", "serving", b"serving", "stage", b"stage", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "fault", b"fault", "listening", b"listening", "loaded", b"loaded", "serving", b"serving", "stage", b"stage", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "excused_restarts", b"excused_restarts", "fault", b"fault", "listening", b"listening", "loaded", b"loaded", "serving", b"serving", "stage", b"stage", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["loaded", "serving", "fault", "store_port", "warm", "drained", "stage", "listening"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["loaded", "serving", "fault", "store_port", "warm", "drained", "stage", "listening", "excused_restarts"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

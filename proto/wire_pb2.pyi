@@ -253,7 +253,9 @@ class Work(_message.Message):
     prefill_rows: _builtins.int
     """0 means "continue": verify from the last pick, which the router may not have seen yet."""
     row_limit: _builtins.int
-    """The slot may fill positions below this one. Rank 0 skips a slot that has reached it."""
+    """The slot may fill positions below this one. Rank 0 skips a slot that has reached it, and
+    may skip a "continue" whose grammar is not ready.
+    """
     restore: _builtins.int
     """Snapshots of recurrent state: one to start from, and one to take after this chunk."""
     snapshot: _builtins.int

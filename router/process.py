@@ -14,7 +14,7 @@ from paceline.router.api.openai.routes import OpenAiApi
 from paceline.router.engine.engine import Engine
 from paceline.router.engine.service import Port, Service
 from paceline.router.input.validation import Validator
-from paceline.router.scheduling.policy import ArrivalOrder
+from paceline.router.scheduling.policy import POLICIES
 from paceline.router.scheduling.scheduler import Scheduler
 from paceline.router.speech.speaker import Speaker
 
@@ -24,7 +24,7 @@ def make_engine(launch: Launch) -> Engine:
     role, validator = launch.router, Validator(launch.model, launch.limits)
     scheduler = Scheduler(
         launch.limits,
-        ArrivalOrder(),
+        POLICIES[role.scheduling_policy],
         prefix_cache=role.prefix_cache,
         run_ahead=role.run_ahead,
         pace_prefill=role.pace_prefill,

@@ -80,6 +80,7 @@ def router_role(settings: Settings) -> RouterRole:
         prefix_cache=settings.prefix_cache,
         run_ahead=settings.run_ahead,
         pace_prefill=settings.pace_prefill,
+        scheduling_policy=settings.scheduling_policy,
         api_key=settings.api_key or "",
         tls_cert=settings.tls_cert or "",
         tls_key=settings.tls_key or "",

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
+from paceline.cluster.planning.chunks import chunk_sizes
 from paceline.cluster.planning.hardware import Hardware
 from paceline.cluster.planning.memory import Budget, budget_for
 from paceline.cluster.planning.settings import DeviceKind, Settings, Speculation
@@ -18,8 +19,6 @@ _DEFAULT_STEP_ROWS = {DeviceKind.CPU: 512, DeviceKind.CUDA: 4096}
 _DEFAULT_SEQUENCES = {DeviceKind.CPU: 64, DeviceKind.CUDA: 256}  # for each rank
 _MOST_DEFAULT_SEQUENCES = 2048  # rank 0 holds the logits of them all
 _ROWS_PER_SEQUENCE = 4  # a full batch must leave room for drafts and prompts
-# On a GPU, a few rows wake nearly as many experts as hundreds do, and take as long.
-_LEAST_CHUNK_ROWS = {DeviceKind.CPU: 4, DeviceKind.CUDA: 512}
 _DEFAULT_STEP_SECONDS = {DeviceKind.CPU: 300, DeviceKind.CUDA: 60}
 _HOST_STATE_BYTES = 4 << 30  # by default, a rank's recurrent state and its snapshots fit in this
 _KV_SHARE_OF_SPARE_MEMORY = 0.4
@@ -62,7 +61,7 @@ def asked_limits(settings: Settings, hardware: Hardware, spec: ModelSpec) -> Lim
         max_num_seqs=settings.max_num_seqs or min(sequences, step_rows),
         max_num_batched_tokens=step_rows,
         max_drafts=0 if settings.speculate is Speculation.OFF else settings.max_drafts,
-        least_chunk_rows=_LEAST_CHUNK_ROWS[device],
+        chunks=chunk_sizes(spec, device),
         max_waiting=settings.max_waiting,
         max_waiting_tokens=settings.max_waiting_tokens,
         max_unread_bytes=settings.max_unread_bytes,

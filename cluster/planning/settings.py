@@ -27,6 +27,11 @@ class Speculation(StrEnum):
     DFLASH = "dflash"
 
 
+class SchedulingPolicy(StrEnum):
+    FCFS = "fcfs"
+    PRIORITY = "priority"
+
+
 class LoadFormat(StrEnum):
     AUTO = "auto"
     DUMMY = "dummy"
@@ -132,7 +137,10 @@ class Settings(BaseModel):
     )
     run_ahead: bool = Field(True, description="Plan the next step while this one runs.")
     pace_prefill: bool = Field(
-        True, description="Read prompts in smaller chunks while other replies are being written."
+        True, description="Read prompts in smaller chunks, so that streams and newcomers wait less."
+    )
+    scheduling_policy: SchedulingPolicy = Field(
+        SchedulingPolicy.FCFS, description="priority serves requests of lower `priority` first."
     )
     prefix_cache: bool = Field(True, description="Reuse the KV of prompts that start alike.")
     max_model_len: int | None = Field(

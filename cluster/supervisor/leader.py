@@ -129,6 +129,9 @@ class Supervisor(Node):
             self.on_listening()
         elif report.HasField("serving"):
             self._note_warm(report.serving)
+        elif report.excused_restarts:
+            for _ in range(min(report.excused_restarts, len(self._restarts))):
+                self._restarts.pop()
         else:
             self._note_progress(child, report)
         return not report.drained

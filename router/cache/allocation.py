@@ -13,7 +13,7 @@ class Allocation:
     epoch: int
     home: int
     keys: BlockKeys
-    prefill_end: int  # how many tokens the sequence had at admission
+    prefill_end: int  # where its prefill ends, as at admission
     rows: int  # settled in the cache
     row_limit: int  # of the latest plan
     widest: int  # the most rows that one verify can add

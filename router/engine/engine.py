@@ -33,12 +33,12 @@ from paceline.router.input.text_request import TextRequest
 from paceline.router.input.validation import Validator
 from paceline.router.output.generation import Generation
 from paceline.router.output.text_reply import TextReply
+from paceline.router.scheduling.quarantine import MOST_STRIKES
 from paceline.router.scheduling.scheduler import Scheduler
 from paceline.router.scheduling.sequence import Sequence
 from paceline.router.speech.speaker import Speaker
 
 _READERS_AT_A_TIME = 2
-_MOST_CRASHES = 3  # a sequence that was running in so many may well be their cause
 
 
 class Engine:
@@ -64,6 +64,8 @@ class Engine:
         self._to_wake: dict[Generation, None] = {}
         self._has_news = asyncio.Event()
         self._ranks: list[RankInfo] = []
+        self._blamed_restarts = 0
+        self.excuse_restarts: Callable[[int], None] = lambda _: None
 
     @property
     def ready(self) -> bool:
@@ -191,8 +193,9 @@ class Engine:
         self._grammars.disconnect()
         for sequence in self.scheduler.lose_ranks():
             sequence.crashes += 1
-            if sequence.crashes == _MOST_CRASHES and sequence in self._generations:
-                cause = f"the ranks failed {_MOST_CRASHES} times while this request was running"
+            if sequence.strikes == MOST_STRIKES and sequence in self._generations:
+                cause = f"the ranks failed {MOST_STRIKES} times on this request, the last alone"
+                self._blamed_restarts += MOST_STRIKES
                 self.fail(self._generations[sequence], GenerationFailed(cause))
 
     def _check_open(self) -> None:
@@ -226,6 +229,9 @@ class Engine:
 
     def _settled(self, result: Result, changed: dict[Sequence, int]) -> None:
         self.metrics.observe_step(result)
+        if self._blamed_restarts and changed:  # so the ranks themselves are sound
+            self.excuse_restarts(self._blamed_restarts)
+            self._blamed_restarts = 0
         for sequence, tokens in changed.items():
             self.metrics.observe_tokens(self._generations[sequence], sequence, tokens)
         for sequence, tokens in changed.items():

@@ -43,6 +43,7 @@ class Service:
         ports: Sequence[Port] = (),
     ) -> None:
         self._engine, self._launch, self._report, self._ports = engine, launch, report, ports
+        engine.excuse_restarts = lambda count: report(Report(excused_restarts=count))
 
     async def run(self, next_order: Callable[[], Awaitable[Order]]) -> NoReturn:
         await self._engine.start()

@@ -1,14 +1,17 @@
 """The record of a sequence's output, from which every API reads."""
 
+import logging
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from paceline.proto.inference_pb2 import Choice, FinishReason, Logprobs
 from paceline.proto.wire_pb2 import Outcome
-from paceline.router.core.errors import RequestError
+from paceline.router.core.errors import GenerationFailed, RequestError
 from paceline.router.core.request import Request, token_bytes
 from paceline.router.formats.events import Call, Event, Reasoning, Text
 from paceline.router.scheduling.sequence import Kept
+
+logger = logging.getLogger(__name__)
 
 
 class Delta(NamedTuple):
@@ -51,8 +54,17 @@ class Reply(ABC):
     def reasoning_tokens(self) -> int:
         return 0
 
+    def commit(self, outcome: Outcome) -> Kept:
+        """It runs in the lane, which a fault in one reply must not end."""
+        try:
+            return self._commit(outcome)
+        except Exception as error:
+            logger.exception("a reply could not be written")
+            self.error = GenerationFailed(f"the reply could not be written: {error!r:.200}")
+            return Kept((), ended=True)
+
     @abstractmethod
-    def commit(self, outcome: Outcome) -> Kept: ...
+    def _commit(self, outcome: Outcome) -> Kept: ...
 
     def take(self) -> Delta:
         tokens, self._unread = self._unread, Choice(index=self.request.choice)

@@ -37,7 +37,7 @@ class TextReply(Reply):
     def reasoning_tokens(self) -> int:
         return self._reader.reasoning_tokens
 
-    def commit(self, outcome: Outcome) -> Kept:
+    def _commit(self, outcome: Outcome) -> Kept:
         kept, last = [], len(outcome.tokens) - 1
         self.prompt_logprobs += outcome.prompt_logprobs
         for index, token in enumerate(outcome.tokens):

@@ -54,6 +54,11 @@ class Allocator:
         """For ranks that have just started, at the limits' sizes. No allocation may be open."""
         self._homes = self._empty_homes()
 
+    def cached_rows(self, sequence: Sequence) -> int:
+        """The most that any home could supply now."""
+        keys = self._reusable_keys(sequence)
+        return max(len(home.reusable(keys)) for home in self._homes) * self._limits.block_rows
+
     def open(self, sequence: Sequence, loads: dict[int, int]) -> Allocation | None:
         """Room for all the sequence's tokens on one of the homes in `loads`, if one has it.
 
@@ -63,9 +68,7 @@ class Allocator:
         if not self.free_slots:
             return None
         tokens, block_rows = len(sequence.tokens), self._limits.block_rows
-        wanted = sequence.reusable_rows // block_rows if self._prefix_cache else 0
-        keys = sequence.keys.first(wanted, block_rows)
-        candidates = []
+        keys, candidates = self._reusable_keys(sequence), []
         for home, load in loads.items():
             reused = self._homes[home].reusable(keys)
             if self._homes[home].blocks.has_room(reused, tokens):
@@ -79,9 +82,9 @@ class Allocator:
             epoch=next(self._epochs),
             home=home,
             keys=sequence.keys,
-            prefill_end=tokens,
+            prefill_end=sequence.prefill_end,
             rows=rows,
-            row_limit=tokens,
+            row_limit=sequence.prefill_end,
             widest=1 + sequence.request.options.max_drafts,
         )
         shared_rows = self._homes[home].blocks.reusable(keys) * block_rows
@@ -115,6 +118,11 @@ class Allocator:
         for cache in self._homes[allocation.home].caches:
             cache.close(allocation)
         self.free_slots.append(allocation.slot)
+
+    def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
+        block_rows = self._limits.block_rows
+        wanted = sequence.reusable_rows // block_rows if self._prefix_cache else 0
+        return sequence.keys.first(wanted, block_rows)
 
     def _empty_homes(self) -> list[_Home]:
         return [_Home(self._limits, self._prefix_cache) for _ in range(self._limits.ranks)]

@@ -14,14 +14,15 @@ _STEPS_UNTIL_STALE = 64
 
 
 class Pacer:
-    def __init__(self, least_rows: int) -> None:
-        self._least_rows = least_rows
+    def __init__(self) -> None:
+        self._least_rows = 1
         self._usual: deque[float] = deque(maxlen=8)  # seconds of recent steps without prefill
         self._decoders, self._age = 0, 0  # in the last of those, and the steps since
         self._rows, self._seconds = 0, 1.0  # of the last chunk that said something
 
-    def prefill_rows(self, decoders: int) -> int:
+    def prefill_rows(self, decoders: int, least_rows: int) -> int:
         """0 asks for a step without prefill, to measure the usual gap afresh."""
+        self._least_rows = least_rows
         if self._age >= _STEPS_UNTIL_STALE or not self._is_like(decoders):
             return 0
         return self._chunk

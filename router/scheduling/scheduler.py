@@ -1,7 +1,7 @@
 """Decides what each step runs: a pure state machine, with no socket, clock, text or tensor in it.
 
 Invariants:
-- A sequence is only ever preempted for one that the policy puts before it, and any sequence fits a
+- A sequence is only ever preempted for one whose place is before its own, and any sequence fits a
   pool alone, so the first always advances and none starves.
 - A result counts only under the allocation that it was planned with. Any other is an over-run.
 - A restart of the ranks is a preemption of everything, with an empty cache.
@@ -20,12 +20,13 @@ from paceline.proto.protocol.tokens import admission_ids
 from paceline.proto.wire_pb2 import Admission, Outcome, Plan, Result, Work
 from paceline.router.cache.allocation import Allocation
 from paceline.router.scheduling.allocator import Allocator
-from paceline.router.scheduling.pacer import Pacer
+from paceline.router.scheduling.chunks import ChunkSizes
+from paceline.router.scheduling.fairness import Ageing, Overtaking
 from paceline.router.scheduling.policy import Policy
+from paceline.router.scheduling.quarantine import Quarantine
 from paceline.router.scheduling.sequence import Sequence
 
-_BY_PRECEDENCE = attrgetter("precedence", "arrival")
-_TOKENS_TO_FLOW = 4
+_BY_PLACE = attrgetter("place")
 
 
 @dataclass
@@ -69,47 +70,60 @@ class Scheduler:
         pace_prefill: bool = False,
     ) -> None:
         self.allocator = Allocator(limits, prefix_cache)
-        self.waiting: list[Sequence] = []  # both in order of precedence
+        self.waiting: list[Sequence] = []  # both in order of place
         self.running: list[Sequence] = []
         self.totals = Totals()
         self._limits, self._policy = limits, policy
-        self._pacer = Pacer(limits.least_chunk_rows) if pace_prefill else None
-        self._depth = 2 if run_ahead else 1
+        self._run_ahead, self._paced = run_ahead, pace_prefill
+        self._chunks, self._quarantine = ChunkSizes(limits, pace_prefill), Quarantine()
+        self._overtaking, self._ageing = Overtaking(limits.max_num_batched_tokens), Ageing()
+        self._holds_back = False  # the latest plan's chunk was cut short for a newcomer's sake
         self._in_flight: deque[list[_PlannedSpan]] = deque()
         self._releases: list[int] = []
         self._arrivals, self._steps = count(), count()
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
-        sequence.precedence = self._policy.precedence(sequence)
-        insort(self.waiting, sequence, key=_BY_PRECEDENCE)
+        sequence.precedence = sequence.priority = self._policy.priority(sequence)
+        self._enqueue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence wherever it is. Safe to call twice."""
+        self._quarantine.release(sequence)
         if sequence.allocation:
-            self.allocator.close(sequence.allocation)
-            self._releases.append(sequence.allocation.slot)
-            self.running.remove(sequence)
-            sequence.allocation = None
+            self._close(sequence, sequence.allocation)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def lose_ranks(self) -> list[Sequence]:
         """Drops the plans in flight and all that the ranks held. Returns who was running."""
+        spans = (span for plan in self._in_flight for span in plan if not self._is_over_run(span))
+        self._quarantine.blame(dict.fromkeys(span.sequence for span in spans))
         stopped = list(self.running)
         for sequence in stopped:
             self._preempt(sequence)
         self._in_flight.clear()
         self._releases, self._steps = [], count()
         self.allocator.empty_caches()
+        for sequence in self.waiting:
+            sequence.uncached_rows = len(sequence.tokens)
         return stopped
 
     def plan(self) -> Plan | None:
         """The next step, or None until a result or an arrival changes something."""
-        if len(self._in_flight) == self._depth:
+        suspects = self._quarantine.suspects
+        if len(self._in_flight) > (self._run_ahead and not self._holds_back and not suspects):
             return None
+        for _ in range(1 + suspects):
+            self._quarantine.next_turn()
+            if plan := self._plan_turn():
+                return plan
+        return None
+
+    def _plan_turn(self) -> Plan | None:
+        self._holds_back = False
         decoding, short_homes = self._continue_running()
-        chunks, admissions = self._prefill(self._prefill_budget(decoding), short_homes)
+        chunks, admissions = self._prefill([span.sequence for span in decoding], short_homes)
         if not (spans := decoding + chunks):
             return None
         self._in_flight.append(spans)
@@ -131,10 +145,11 @@ class Scheduler:
         outcomes = {outcome.epoch: outcome for outcome in result.outcomes}
         changed = {}
         spans, timings = self._in_flight.popleft(), result.timings
-        if self._pacer and result.outcomes:
+        if self._paced and result.outcomes:
             rows = [span.prefill_rows for span in spans]
             drafts = sum(outcome.drafted for outcome in result.outcomes)
-            self._pacer.observe(rows.count(0), sum(rows), drafts, timings.forward + timings.pick)
+            seconds = timings.forward + timings.pick
+            self._chunks.pacer.observe(rows.count(0), sum(rows), drafts, seconds)
         for span in spans:
             outcome = outcomes.get(span.allocation.epoch)
             span.allocation.fewest_ahead -= span.fewest
@@ -156,7 +171,7 @@ class Scheduler:
         spans, short_homes = [], set()
         for sequence in list(self.running):
             allocation = sequence.allocation
-            if allocation is None or allocation.prefill_left:
+            if not allocation or allocation.prefill_left or not self._quarantine.may_run(sequence):
                 continue
             rows = allocation.fewest + 1
             if rows > sequence.max_rows:
@@ -183,51 +198,63 @@ class Scheduler:
             self.totals.preemptions += 1
         return True
 
+    def _enqueue(self, sequence: Sequence) -> None:
+        sequence.uncached_rows = len(sequence.tokens)
+        if self._overtaking.is_long(sequence):
+            sequence.uncached_rows -= self.allocator.cached_rows(sequence)
+        insort(self.waiting, sequence, key=_BY_PLACE)
+
+    def _close(self, sequence: Sequence, allocation: Allocation) -> None:
+        self.allocator.close(allocation)
+        self._releases.append(allocation.slot)
+        self.running.remove(sequence)
+        sequence.allocation = None
+
     def _preempt(self, sequence: Sequence) -> None:
         sequence.times.interrupted = True
-        self.remove(sequence)
-        insort(self.waiting, sequence, key=_BY_PRECEDENCE)
+        assert sequence.allocation
+        self._close(sequence, sequence.allocation)
+        self._enqueue(sequence)
 
-    def _prefilling(self) -> list[Sequence]:
-        return [each for each in self.running if each.allocation and each.allocation.prefill_left]
-
-    def _prefill_budget(self, decoding: list[_PlannedSpan]) -> int:
-        budget = self._limits.max_num_batched_tokens - len(decoding)
-        if self._pacer and decoding and self._should_pace(decoding):
-            return min(budget, self._pacer.prefill_rows(len(decoding)))
-        return budget
-
-    def _should_pace(self, decoding: list[_PlannedSpan]) -> bool:
-        """Not while streams that a restart paused catch up, nor for a burst of short prompts."""
-        ahead = self._prefilling() + self.waiting[:1]
-        if any(sequence.crashes and sequence.generated for sequence in ahead):
-            return False
-        if any(len(sequence.tokens) > self._limits.max_num_batched_tokens for sequence in ahead):
-            return True
-        return any(span.sequence.generated >= _TOKENS_TO_FLOW for span in decoding)
+    def _prompts(self) -> list[Sequence]:
+        """Those with rows to read, in order of place. The waiting ones only if a slot is free."""
+        prompts = [s for s in self.running if s.allocation and s.allocation.prefill_left]
+        return (
+            sorted(prompts + self.waiting, key=_BY_PLACE) if self.allocator.free_slots else prompts
+        )
 
     def _prefill(
-        self, budget: int, short_homes: set[int]
+        self, decoding: list[Sequence], short_homes: set[int]
     ) -> tuple[list[_PlannedSpan], list[Admission]]:
-        chunks, admissions, admitting, scored_left = [], [], True, MOST_SCORED_ROWS
-        for sequence in self._policy.prefill_queue(self._prefilling(), list(self.waiting)):
-            if not budget:
+        prompts = self._overtaking.order(self._prompts())
+        budget, scored_left = self._chunks.for_all(prompts, decoding), MOST_SCORED_ROWS
+        chunks: list[_PlannedSpan] = []
+        admissions, admitting = [], True
+        for sequence in prompts:
+            # A long prompt would delay the first tokens of those before it.
+            if not budget or (chunks and self._paced and self._overtaking.is_long(sequence)):
                 break
-            room = min(budget, scored_left) if sequence.needs_scores else budget
-            admitting &= bool(room or sequence.allocation)
+            rows = min(budget, scored_left) if sequence.needs_scores else budget
+            rows *= self._quarantine.may_run(sequence)
             if admitting and not sequence.allocation:
-                if admission := self._admit(sequence, short_homes):
+                if rows and (admission := self._admit(sequence, short_homes, prompts)):
                     admissions.append(admission)
                 else:
                     admitting = False  # or smaller sequences could keep it out for ever
-            if sequence.allocation and room:
-                rows = sequence.allocation.next_chunk(room)
+            if rows and sequence.allocation:
+                if self._overtaking.is_long(sequence):
+                    rows = min(rows, most := self._chunks.for_long(sequence))
+                    self._holds_back = most < self._limits.max_num_batched_tokens
+                rows = sequence.allocation.next_chunk(rows)
+                chunks.append(span := _PlannedSpan(sequence, sequence.allocation, rows))
+                self._overtaking.note(sequence, rows)
+                budget -= span.fewest
                 scored_left -= rows * sequence.needs_scores
-                chunks.append(_PlannedSpan(sequence, sequence.allocation, rows))
-                budget -= rows
         return chunks, admissions
 
-    def _admit(self, sequence: Sequence, short_homes: set[int]) -> Admission | None:
+    def _admit(
+        self, sequence: Sequence, short_homes: set[int], prompts: list[Sequence]
+    ) -> Admission | None:
         loads = {home: 0 for home in range(self._limits.ranks) if home not in short_homes}
         for other in self.running:
             if other.allocation and other.allocation.home in loads:
@@ -236,7 +263,11 @@ class Scheduler:
         if allocation is None:
             return None
         self.waiting.remove(sequence)
-        insort(self.running, sequence, key=_BY_PRECEDENCE)
+        insort(self.running, sequence, key=_BY_PLACE)
+        sequence.uncached_rows = len(sequence.tokens) - allocation.rows
+        if self._ageing.promote(sequence, prompts):
+            self.waiting.sort(key=_BY_PLACE)
+            self.running.sort(key=_BY_PLACE)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = allocation.rows
             self.totals.prompt_tokens += len(sequence.tokens)
@@ -269,6 +300,7 @@ class Scheduler:
         allocation.rows += outcome.committed_rows
         kept, ended = sequence.output.commit(outcome)
         sequence.tokens += kept
+        self._quarantine.note_progress(sequence)
         sequence.scored_rows += len(outcome.prompt_logprobs)
         if outcome.drafted:
             accepted = max(len(kept) - 1, 0)

@@ -47,7 +47,9 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.keys = BlockKeys(self.tokens, request.options.cache_salt)
         self.arrival = 0
-        self.precedence = 0.0
+        self.priority = 0
+        self.precedence = 0.0  # its priority, until it is promoted
+        self.uncached_rows = 0  # at its latest admission; an estimate while it waits
         self.allocation: Allocation | None = None
         self.cached_tokens: int | None = None  # at the first admission
         # Leading rows of the prompt that need no logprobs.
@@ -57,7 +59,22 @@ class Sequence:
         self.accepted: Counter[int] = Counter()  # steps, by drafts accepted
         self.crashes = 0  # of the ranks, while it was running
         self.preemptions = 0
+        self.strikes, self.clear_at = 0, 0  # crashes that it may have caused, and until what length
         self.times = Times()
+
+    @property
+    def place(self) -> tuple[float, int]:
+        """In the queue, and against preemption. Lower is better."""
+        return self.precedence, self.arrival
+
+    @property
+    def rows_to_read(self) -> int:
+        return self.allocation.prefill_left if self.allocation else self.uncached_rows
+
+    @property
+    def prefill_end(self) -> int:
+        """With a grammar the last token is left to a verify, which rank 0 may put off."""
+        return len(self.tokens) - bool(self.request.parameters.grammar)
 
     @property
     def generated(self) -> int:
@@ -75,4 +92,4 @@ class Sequence:
     @property
     def reusable_rows(self) -> int:
         """Rows that the prefix cache may supply: all but those whose logits are needed."""
-        return self.scored_rows + self.generated
+        return min(self.scored_rows + self.generated, max(self.prefill_end - 1, 0))

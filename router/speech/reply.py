@@ -17,7 +17,7 @@ class SpeechReply(Reply):
         self._codebooks = request.parameters.codebooks
         self.token_bytes *= self._codebooks
 
-    def commit(self, outcome: Outcome) -> Kept:
+    def _commit(self, outcome: Outcome) -> Kept:
         """A step makes at most one row."""
         if outcome.error:
             self.error = GenerationFailed(outcome.error)

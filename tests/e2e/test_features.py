@@ -77,7 +77,7 @@ def assert_equals_plain(cluster, expected, seed):
     [
         {"ranks": 1, **TIGHT},
         {"ranks": 2, "run_ahead": False, **TIGHT},
-        {"ranks": 3, "max_num_batched_tokens": 16},
+        {"ranks": 3, "max_num_batched_tokens": 16, "faults": "slow-grammars"},
         {"ranks": 2, "faults": "busy-device buckets", **TIGHT},
     ],
     ids=str,

@@ -5,6 +5,7 @@ import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from hashlib import sha256
 
 import pytest
 
@@ -85,11 +86,11 @@ def test_ranks_that_never_get_warm_again_are_a_fault_too(granite, monkeypatch):
         send(cluster, 0)
         wait_until(lambda: restarts(cluster) and cluster.supervisor._loading_since)
         cluster.supervisor._note_warm(Serving(incarnation=0))  # late news of the dead ranks
-        with pytest.raises(ClusterFailed, match="not warm after"):
+        with pytest.raises(ClusterFailed, match=r"not warm after.*1 restart.*--max-restarts"):
             cluster.supervisor.wait()
 
 
-def test_a_request_that_hangs_the_ranks_fails_with_those_beside_it_and_no_others(granite, expected):
+def test_a_request_that_hangs_the_ranks_takes_no_other_with_it(granite, expected):
     flags = {"faults": "poison slow-start", "step_timeout": 2, "max_num_seqs": 2, "max_restarts": 4}
     with running_cluster(granite, **flags) as cluster, ThreadPoolExecutor() as pool:
         # They queue during a restart, so the first two start together and the third has no slot.
@@ -102,16 +103,16 @@ def test_a_request_that_hangs_the_ranks_fails_with_those_beside_it_and_no_others
             wait_until(lambda: cluster.metric("vllm:num_requests_waiting") == len(replies))
         (cluster.folder / "hold").unlink()
         poison, beside, behind = replies
-        for reply in poison, beside:
-            with pytest.raises(PacelineError, match="ranks failed 3 times"):
-                reply.result()
+        with pytest.raises(PacelineError, match="ranks failed 3 times"):
+            poison.result()
+        assert essence(beside.result()) == expected[0]
         assert essence(behind.result()) == expected[2]
         assert cluster.client.generate([5], max_tokens=2).choices
         assert cluster.metric("paceline:restarts_total", cause="stalled") == 3
-        assert cluster.metric("vllm:request_success_total", finished_reason="error") == 2
-        send(cluster, 0)  # one more than --max-restarts
-        with pytest.raises(ClusterFailed, match=r"rank 0 died \(killed\), after 4 restart"):
-            cluster.supervisor.wait()
+        assert cluster.metric("vllm:request_success_total", finished_reason="error") == 1
+        # Its restarts are excused, so that requests like it cannot use up --max-restarts.
+        send(cluster, 0)
+        wait_for_recovery(cluster, 5)
 
 
 def test_a_restart_ignores_edited_small_files_and_stops_at_other_weights(granite_copy, expected):
@@ -147,3 +148,20 @@ def test_the_comparison_notices_a_cache_that_outlives_its_ranks(granite, expecte
             replies = str(error)
         assert restarts(cluster) == 1
         assert replies != want
+
+
+def test_requests_that_queued_during_a_restart_go_by_priority_over_both_apis(granite):
+    flags = {"faults": "slow-start", "max_num_seqs": 1, "scheduling_policy": "priority"}
+    with running_cluster(granite, **flags) as cluster, ThreadPoolExecutor() as pool:
+        (cluster.folder / "hold").touch()
+        send(cluster, 0)
+        wait_until(lambda: cluster.get("/health").text == "restarting\n")
+        over_http = partial(cluster.post, "/v1/completions")
+        calls = [(cluster.client.generate, 2), (over_http, 1), (cluster.client.generate, -1)]
+        for count, (call, priority) in enumerate([*calls, (over_http, -2)], 1):
+            pool.submit(call, prompt=[9 + priority], max_tokens=1, priority=priority)
+            wait_until(lambda: cluster.metric("vllm:num_requests_waiting") == count)  # noqa: B023
+        (cluster.folder / "hold").unlink()
+        pool.shutdown()
+        prompts = [sha256(f"[{token}]".encode()).hexdigest() for token in (7, 8, 10, 11)]
+        assert list(cluster.take_logits()) == prompts

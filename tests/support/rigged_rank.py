@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import random
 import sys
 import time
 from dataclasses import replace
@@ -137,6 +138,13 @@ def fail_after_warm_up(drafter, record, spans, tables):
         raise RuntimeError("a rigged fault")
 
 
+def now_and_then_slow(grammar, mask=Grammar.mask):
+    if random.random() < 0.1:
+        grammar.seconds += 1
+        time.sleep(0.005)
+    return mask(grammar)
+
+
 def hang_on_poison(executor, verify, *feed, forward=Executor.forward):
     while any(span.tokens == [1, 1, 1] for span in verify.spans):
         time.sleep(1)
@@ -155,6 +163,7 @@ FAULTS = {
     "busy-gpu": (transfers._Copy, "ready", seems_busy),
     # Recording waits for the device, which would hide a race with it.
     "no-record": (sys.modules[__name__], "record_logits", lambda *_: None),
+    "slow-grammars": (Grammar, "mask", now_and_then_slow),
     "no-grammar-rollback": (Grammar, "roll_back", lambda self, length: None),
     "one-penalty-history": (Penalties, "with_draft", lambda self, token: self),
 }

@@ -7,45 +7,13 @@ import pytest
 import torch
 
 from paceline.cluster.planning.model_source import describe_model
-from paceline.cluster.requests import make_request
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.transfers import Arrived
-from paceline.proto.control_pb2 import Limits
-from paceline.proto.wire_pb2 import Admission
-from paceline.router.input.validation import Validator
-from paceline.worker.sampling.grammar import Grammars
-from paceline.worker.sampling.picker import NO_LEGAL_TOKEN, NOT_FINITE, Picker
+from paceline.worker.sampling.picker import NO_LEGAL_TOKEN, NOT_FINITE
 from paceline.worker.sampling.rule import PickOrder
 from tests.checkpoints import EOS, VOCAB_SIZE
 from tests.support.features import CALL, END_CALL, END_THINK, THINK, draw_request
-from tests.support.pick_oracle import Oracle
-
-
-class Bench:
-    def __init__(self, model):
-        self.model, self.backend = model, CpuBackend(1)
-        self.validator = Validator(model, Limits(block_rows=16, kv_blocks=64, max_model_len=512))
-        self.picker, self.oracle = Picker(self.backend, model, Grammars(model)), Oracle(model)
-
-    def admit(self, prompt, reply=(), slot=0, **options):
-        parameters = self.validator.validate(
-            make_request(prompt, {"temperature": 0, **options})
-        ).parameters
-        self.picker.admit(Admission(slot=slot, tokens=[*prompt, *reply], parameters=parameters))
-        return parameters
-
-    def pick(self, *favourites, drafts=()):
-        """Every row prefers `favourites`, in that order, and then the lowest id from 2."""
-        logits = torch.zeros(1 + len(drafts), VOCAB_SIZE)
-        logits[:, :2] = -9
-        logits[:, favourites] = torch.arange(len(favourites), 0.0, -1)
-        return self.picker.launch(logits, [PickOrder(0, drafts=drafts)]).commit()[0]
-
-    def reply(self, length, *favourites):
-        return [token for _ in range(length) for token in self.pick(*favourites).tokens]
-
-    def encode(self, text):
-        return self.validator.tokenizer.encode(text)
+from tests.support.picker_bench import Bench
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ counts only if a new matcher, given the same tokens, repeats it; so a draft cann
 """
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
@@ -55,15 +56,19 @@ class Grammar:
         self._compiled = compiled
         self._matcher = compiled.deep_copy()
         self._tokens: list[int] = []
+        self._mask: Array | None = None
+        self.seconds = 0.0  # of processor time, since its owner last set this to 0
 
     def advance(self, token: int) -> None:
         self._ask(lambda matcher: matcher.consume_token(token))
         self._tokens.append(token)
+        self._mask = None
 
     def roll_back(self, length: int) -> None:
         if length < len(self._tokens):
             self._matcher.rollback(len(self._tokens) - length)
             del self._tokens[length:]
+            self._mask = None
 
     def is_complete(self) -> bool:
         return self._ask(LLMatcher.is_stopped)
@@ -81,10 +86,14 @@ class Grammar:
         return self._ask(lambda matcher: matcher.validate_tokens([token])) == 1
 
     def mask(self) -> Array:
-        return np.frombuffer(self._ask(LLMatcher.compute_bitmask), np.uint32)
+        if self._mask is None:
+            self._mask = np.frombuffer(self._ask(LLMatcher.compute_bitmask), np.uint32)
+        return self._mask
 
     def _ask(self, question: Callable[[LLMatcher], T]) -> T:
+        started = time.thread_time()
         answer = question(self._matcher)
+        self.seconds += time.thread_time() - started
         if self._matcher.is_error():
             self._matcher = self._compiled.deep_copy()
             self._matcher.consume_tokens(self._tokens)

@@ -5,6 +5,7 @@ whatever a rejected draft changed is undone before the step ends.
 """
 
 from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -16,40 +17,13 @@ from paceline.proto.control_pb2 import Model
 from paceline.proto.model.grammars import GrammarError
 from paceline.proto.wire_pb2 import Admission, Outcome
 from paceline.worker.sampling.constraints import Constraints, ConstraintState
-from paceline.worker.sampling.grammar import Grammar, Grammars
-from paceline.worker.sampling.penalties import Penalties, has_penalties
+from paceline.worker.sampling.grammar import Grammars
 from paceline.worker.sampling.rows import SampledRows, ScoredRows
 from paceline.worker.sampling.rule import PendingPicks, PickOrder, committed_rows
+from paceline.worker.sampling.slot_picks import GrammarThreads, SlotPicks, describe_failure
 
 NOT_FINITE = "the model's logits are not finite"
 NO_LEGAL_TOKEN = "no token is legal here: the grammar, min_tokens and the stop ids rule out all"
-
-
-def _describe(error: GrammarError) -> str:
-    return f"the grammar failed: {error}"
-
-
-class SlotPicks:
-    def __init__(self, model: Model, grammars: Grammars, admission: Admission) -> None:
-        parameters, self.error = admission.parameters, ""
-        self.options, self.prompt_length = parameters.options, parameters.prompt_length
-        self.constraints = Constraints(model, parameters, None)
-        self.penalties = None
-        if has_penalties(parameters.options):
-            prompt = admission.tokens[: parameters.prompt_length]
-            self.penalties = Penalties(model, parameters.options, prompt)
-        try:
-            if parameters.grammar:
-                self.constraints.grammar = Grammar(grammars.compiled(parameters.grammar))
-            for token in admission.tokens[parameters.prompt_length :]:
-                self.constraints.advance(token)
-                self.count(token)
-        except GrammarError as error:
-            self.error = _describe(error)
-
-    def count(self, token: int) -> None:
-        if self.penalties:
-            self.penalties.advance(token)
 
 
 @dataclass
@@ -67,25 +41,35 @@ class Picker:
     """Keeps each slot's penalties and constraints, and picks all of a step's rows at once."""
 
     def __init__(self, backend: Backend, model: Model, grammars: Grammars) -> None:
-        self._backend, self._model, self._grammars = backend, model, grammars
+        self._backend, self._model, self._threads = backend, model, GrammarThreads(grammars)
         self._slots: dict[int, SlotPicks] = {}
 
     def admit(self, admission: Admission) -> None:
-        self._slots[admission.slot] = SlotPicks(self._model, self._grammars, admission)
+        self._slots[admission.slot] = SlotPicks(self._model, self._threads, admission)
 
     def release(self, slot: int) -> None:
-        del self._slots[slot]
+        self._slots.pop(slot).cancel()
 
     def has_grammar(self, slot: int) -> bool:
-        return self._slots[slot].constraints.grammar is not None
+        return self._slots[slot].has_grammar
+
+    def unready(self, slots: Sequence[int], patience: float) -> set[int]:
+        jobs = {job: slot for slot in slots if (job := self._slots[slot].job)}
+        if not jobs:
+            return set()
+        seconds = patience if len(jobs) == len(slots) else 0
+        return {jobs[job] for job in wait(jobs, seconds, FIRST_COMPLETED).not_done}
 
     def forced_tokens(self, slot: int) -> Sequence[int]:
         try:
-            return self._slots[slot].constraints.forced_tokens()
+            picks = self._slots[slot].prepared()
+            return picks.constraints.forced_tokens() if picks.takes_drafts else ()
         except GrammarError:  # the pick will report it
             return ()
 
     def count_legal(self, slot: int, drafts: Sequence[int]) -> int:
+        if not self._slots[slot].prepared().takes_drafts:
+            return 0
         constraints, count = self._slots[slot].constraints, 0
         start = constraints.state
         while count < len(drafts) and _passes(constraints, drafts[count]):
@@ -129,20 +113,23 @@ def _advance_rows(verify: VerifyRows, known_best: list[int] | None, sampled: Sam
     """Leaves the constraints somewhere among the drafts."""
     parameters, drafts = verify.parameters, verify.order.drafts
     constraints, penalties, options = (
-        parameters.constraints,
+        parameters.prepared().constraints,
         parameters.penalties,
         parameters.options,
     )
     for index in range(len(drafts) + 1):
         row, state = verify.first + index, constraints.state
         verify.states.append(state)
+        if parameters.error:
+            return
         best = known_best[row] if known_best and options.temperature == 0 else -1
         try:
             settled = best >= 0 and (not penalties or penalties.spare(best))
             settled = settled and constraints.allows(best)
-            mask = None if settled else constraints.mask()
+            # A grammar's mask may pass its limit of work, and must do so whether needed or not.
+            mask = None if settled and not constraints.grammar else constraints.mask()
         except GrammarError as error:
-            verify.error = _describe(error)
+            verify.error = describe_failure(error)
             return
         if not settled and (options.temperature or penalties or mask is not None):
             key = noise_key(options.seed, parameters.prompt_length + state.made)
@@ -208,5 +195,7 @@ class _Pending:
         try:
             parameters.constraints.advance(last)
         except GrammarError as error:
-            outcome.error = _describe(error)
+            outcome.error = describe_failure(error)
         outcome.complete = parameters.constraints.state.complete
+        if not (outcome.complete or outcome.error):
+            parameters.end_step()

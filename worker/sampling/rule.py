@@ -46,6 +46,9 @@ class PickRule(Protocol):
 
     def has_grammar(self, slot: int) -> bool: ...
 
+    def unready(self, slots: Sequence[int], patience: float) -> set[int]:
+        """Those whose next pick would hold up the step. If all would, it waits so many seconds."""
+
     def forced_tokens(self, slot: int) -> Sequence[int]:
         """The slot's next tokens, as far as they are certain without the model."""
 

@@ -38,6 +38,9 @@ class SpeechPicker:
     def has_grammar(self, slot: int) -> bool:
         return False
 
+    def unready(self, slots: Sequence[int], patience: float) -> set[int]:
+        return set()
+
     def forced_tokens(self, slot: int) -> Sequence[int]:
         return ()
 

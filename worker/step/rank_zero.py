@@ -24,6 +24,8 @@ from paceline.worker.speculation.drafters.drafter import DraftOrder
 from paceline.worker.speculation.speculator import Speculator
 from paceline.worker.step.slots import Slot
 
+_PATIENCE_SECONDS = 0.01  # with nothing else to run, before the router may have something
+
 
 @dataclass
 class Step:
@@ -105,6 +107,7 @@ class RankZero:
     def _start(self, step: Step) -> Tensor:
         with step.timing("draft"):
             self._update_slots(step.plan)
+            self._put_off_the_unready(step.plan)
             drafts = self._speculator.draft(*self._draft_orders(step.plan))
             spans = [
                 slot.next_span(work, drafts.get(work.slot, ()))
@@ -145,6 +148,15 @@ class RankZero:
         for admission in plan.admissions:
             self._slots[admission.slot] = Slot.admit(admission)
             self._picker.admit(admission)
+
+    def _put_off_the_unready(self, plan: Plan) -> None:
+        """Leaves them no room in this step. The router asks again in the next."""
+        verifies = [work for work in plan.work if not work.prefill_rows]
+        patience = _PATIENCE_SECONDS if len(verifies) == len(plan.work) else 0
+        unready = self._picker.unready([work.slot for work in verifies], patience)
+        for work in verifies:
+            if work.slot in unready:
+                work.row_limit = 0
 
     def _draft_orders(self, plan: Plan) -> tuple[list[DraftOrder], int, int]:
         """Also the step's rows without drafts, and how many more it may have."""

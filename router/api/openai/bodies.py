@@ -27,7 +27,7 @@ MAX_PROMPTS = 512
 # fmt: off
 _INERT = {
     "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
-    "prompt_cache_retention", "prompt_cache_options", "prediction", "priority", "request_id",
+    "prompt_cache_retention", "prompt_cache_options", "prediction", "request_id",
     "spaces_between_special_tokens", "cache_prompt", "keep_alive", "verbosity", "annotations",
     "refusal", "parsed", "cache_control", "provider_specific_fields", "id", "status",
 }
@@ -172,6 +172,7 @@ class Sampled(Named):
     include_stop_str_in_output: bool | None = None
     thinking_token_budget: int | None = None
     max_drafts: int | None = None
+    priority: int | None = None
     cache_salt: str | None = None
     allowed_token_ids: Items[int] | None = None
     truncate_prompt_tokens: int | None = None

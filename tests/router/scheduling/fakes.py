@@ -1,4 +1,4 @@
-"""All that the scheduler talks to: ranks, an output stage, and a policy unlike the server's."""
+"""All that the scheduler talks to: ranks and an output stage."""
 
 from types import SimpleNamespace
 
@@ -38,25 +38,28 @@ class TokenOutput:
         return Kept(kept, self.ended)
 
 
-class ShortestFirst:
-    """Each two tokens of a prompt let one later arrival by, even while that prompt is read."""
-
-    def precedence(self, sequence):
-        return sequence.arrival + len(sequence.request.prompt) // 2
-
-    def prefill_queue(self, admitted, waiting):
-        return sorted(admitted + waiting, key=self.precedence)
-
-
-def make_sequence(prompt, max_tokens, max_drafts=0, stop_ids=()):
-    request = make_request(prompt, stop_ids, max_tokens=max_tokens, max_drafts=max_drafts)
+def make_sequence(prompt, max_tokens, max_drafts=0, stop_ids=(), grammar="", **options):
+    request = make_request(
+        prompt, stop_ids, max_tokens=max_tokens, max_drafts=max_drafts, **options
+    )
+    request.parameters.grammar = grammar
     return Sequence(request, TokenOutput(request))
 
 
 def make_limits(**changes):
     limits = {"ranks": 1, "kv_blocks": 16, "max_num_seqs": 6, "max_num_batched_tokens": 64}
-    limits |= {"max_drafts": 31, "least_chunk_rows": 4}
+    limits |= {"max_drafts": 31, "chunks": {"least_rows": 4}}
     return Limits(block_rows=BLOCK, **{**limits, **changes})
+
+
+def outcomes_of(plan, scheduler):
+    """For the only plan in flight, without FakeRanks' checks, which are slow on long prompts."""
+    result, held = Result(), {each.allocation.slot: each.allocation for each in scheduler.running}
+    for work in plan.work:
+        tokens = [] if held[work.slot].prefill_left else [1]
+        rows = work.prefill_rows or 1
+        result.outcomes.add(epoch=held[work.slot].epoch, committed_rows=rows, tokens=tokens)
+    return result
 
 
 class FakeRanks:
@@ -99,7 +102,8 @@ class FakeRanks:
             assert work.blocks.first <= len(slot.table)
             slot.table[work.blocks.first :] = work.blocks.ids
         room = work.row_limit - slot.rows
-        if room <= 0:
+        is_slow = slot.admission.parameters.grammar and not work.prefill_rows
+        if room <= 0 or (is_slow and self.rng.random() < 0.3):
             return None
         most_drafts = min(room - 1, slot.admission.parameters.options.max_drafts, draft_budget)
         width = work.prefill_rows or 1 + self.rng.randint(0, most_drafts)

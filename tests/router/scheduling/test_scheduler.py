@@ -6,17 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from paceline.proto.wire_pb2 import Result
 from paceline.router.scheduling.policy import ArrivalOrder
 from paceline.router.scheduling.scheduler import Scheduler
-from paceline.router.scheduling.sequence import Sequence
-from tests.router.requests import make_request
 from tests.router.scheduling.fakes import (
     FakeRanks,
-    ShortestFirst,
-    TokenOutput,
     make_limits,
     make_sequence,
+    outcomes_of,
 )
 
 
@@ -81,7 +77,9 @@ def test_pacing_keeps_gaps_short_and_the_prompt_moving(streams, arrives_at):
 
 @pytest.mark.parametrize(("least_rows", "is_quick"), [(512, True), (4, False)])
 def test_on_a_gpu_a_stream_does_not_starve_a_prompt(least_rows, is_quick):
-    limits = make_limits(kv_blocks=2000, max_num_batched_tokens=4096, least_chunk_rows=least_rows)
+    limits = make_limits(
+        kv_blocks=2000, max_num_batched_tokens=4096, chunks={"least_rows": least_rows}
+    )
     scheduler = Scheduler(
         limits, ArrivalOrder(), prefix_cache=False, run_ahead=False, pace_prefill=True
     )
@@ -99,22 +97,11 @@ def test_on_a_gpu_a_stream_does_not_starve_a_prompt(least_rows, is_quick):
     assert (waited < 0.5) == is_quick
 
 
-def outcomes_of(plan, scheduler):
-    """Without FakeRanks' checks, which are slow on long prompts."""
-    result, held = Result(), {each.allocation.slot: each.allocation for each in scheduler.running}
-    for work in plan.work:
-        tokens = [] if held[work.slot].prefill_left else [1]
-        rows = work.prefill_rows or 1
-        result.outcomes.add(epoch=held[work.slot].epoch, committed_rows=rows, tokens=tokens)
-    return result
-
-
 def test_a_step_has_few_rows_that_need_logits():
     limits = make_limits(kv_blocks=2000, max_num_batched_tokens=4096, max_num_seqs=40)
     scheduler = Scheduler(limits, ArrivalOrder(), prefix_cache=False, run_ahead=False)
     for length in 200, 200:
-        request = make_request([1] * length, max_tokens=1, prompt_logprobs=1)
-        scheduler.add(Sequence(request, TokenOutput(request)))
+        scheduler.add(make_sequence([1] * length, max_tokens=1, prompt_logprobs=1))
     scheduler.add(make_sequence([2] * 900, max_tokens=1))
     plan = scheduler.plan()
     assert [work.prefill_rows for work in plan.work] == [200, 56, 900]
@@ -180,33 +167,3 @@ def test_a_prefix_is_reused_only_as_far_as_a_snapshot():
         run_to_the_end(scheduler, ranks)
         reused.append(sequence.cached_tokens)
     assert reused == [0, 24, 0, 12]
-
-
-@pytest.mark.parametrize(("policy", "first"), [(ArrivalOrder(), 30), (ShortestFirst(), 3)])
-def test_the_policy_orders_admission(policy, first):
-    scheduler = Scheduler(make_limits(max_num_seqs=1), policy, prefix_cache=False, run_ahead=False)
-    for length in (30, 3):
-        scheduler.add(make_sequence([1] * length, max_tokens=1))
-    assert [len(each.tokens) for each in scheduler.plan().admissions] == [first]
-
-
-@pytest.mark.parametrize(("policy", "chunks"), [(ArrivalOrder(), [8]), (ShortestFirst(), [3, 5])])
-def test_the_policy_shares_out_prefill(policy, chunks):
-    limits = make_limits(max_num_batched_tokens=8)
-    scheduler = Scheduler(limits, policy, prefix_cache=False, run_ahead=True)
-    for length in (30, 3):
-        scheduler.add(make_sequence([1] * length, max_tokens=1))
-        plan = scheduler.plan()
-    assert [work.prefill_rows for work in plan.work] == chunks
-
-
-@pytest.mark.parametrize(("policy", "victim"), [(ArrivalOrder(), 3), (ShortestFirst(), 12)])
-def test_the_policy_chooses_whom_to_preempt(policy, victim):
-    limits = make_limits(kv_blocks=7)
-    scheduler = Scheduler(limits, policy, prefix_cache=False, run_ahead=False)
-    ranks = FakeRanks(limits, random.Random(0))
-    for length in (12, 3):
-        scheduler.add(make_sequence([1] * length, max_tokens=16))
-    while not scheduler.totals.preemptions:
-        scheduler.settle(ranks.step(scheduler.plan()))
-    assert [len(each.request.prompt) for each in scheduler.waiting] == [victim]

@@ -6,13 +6,13 @@ from collections import Counter, deque
 import pytest
 
 from paceline.router.cache.snapshots import SnapshotManager
-from paceline.router.scheduling.policy import ArrivalOrder
+from paceline.router.scheduling.policy import ArrivalOrder, PriorityOrder
+from paceline.router.scheduling.quarantine import MOST_STRIKES
 from paceline.router.scheduling.scheduler import Scheduler
 from tests.router.scheduling.fakes import (
     BLOCK,
     STOP,
     FakeRanks,
-    ShortestFirst,
     make_limits,
     make_sequence,
     plain_tokens,
@@ -41,13 +41,14 @@ def simulate(seed, policy, recurrent):
         kv_blocks=rng.choice([12, 16, 40]),
         max_num_batched_tokens=rng.choice([6, 11, 64]),
         snapshots=rng.choice([1, 3, 12]) if recurrent else 0,
+        chunks={"least_rows": 4, "most_rows": rng.choice([0, 5]), "doubling_context": 30},
     )
     scheduler = Scheduler(
         limits,
         policy,
         prefix_cache=seed % 4 > 0,
         run_ahead=seed % 3 > 0,
-        pace_prefill=seed % 5 == 4,
+        pace_prefill=seed % 5 > 2,
     )
     ranks, plans = FakeRanks(limits, rng), deque()
     prefixes = [rng.choices(range(1, 29), k=30) for _ in range(3)]
@@ -59,7 +60,11 @@ def simulate(seed, policy, recurrent):
             prompt = [*rng.choice(prefixes)[: rng.randint(0, 30)], rng.randint(1, 3)]
             longest = 12 * BLOCK - len(prompt)
             length = rng.choice([1, longest, rng.randint(1, longest)])
-            live.append(make_sequence(prompt, length, rng.choice([0, 3, 9]), [STOP]))
+            options = {
+                "priority": rng.choice([-(2**63), 0, 0, 5]),
+                "grammar": rng.choice(["", "g"]),
+            }
+            live.append(make_sequence(prompt, length, rng.choice([0, 3, 9]), [STOP], **options))
             scheduler.add(live[-1])
         elif action < 0.17 and live:
             cancelled = live.pop(rng.randrange(len(live)))
@@ -67,7 +72,11 @@ def simulate(seed, policy, recurrent):
             scheduler.remove(cancelled)
             stalled = 0
         elif action < 0.175 and seed % 2:
-            scheduler.lose_ranks()
+            was_alone = all(len(plan.work) == 1 for plan in plans) and len(plans) == 1
+            for blamed in [each for each in scheduler.lose_ranks() if each.strikes == MOST_STRIKES]:
+                assert was_alone
+                scheduler.remove(blamed)
+                live.remove(blamed)
             ranks, plans, stalled = FakeRanks(limits, rng), deque(), 0
         elif action < 0.6:
             if plan := scheduler.plan():
@@ -76,9 +85,10 @@ def simulate(seed, policy, recurrent):
         elif plans:
             changed = scheduler.settle(ranks.step(plans.popleft()))
             assert set(changed) <= set(live)
-            # At worst the oldest waits for every slot's holder to prefill and finish.
-            stalled = 0 if not live or live[0] in changed else stalled + 1
-            assert stalled < 200, "the oldest sequence starves"
+            # At worst the first waits for every slot's holder to prefill and finish.
+            first = min(live, key=lambda each: each.place, default=None)
+            stalled = 0 if not live or first in changed else stalled + 1
+            assert stalled < 200, "the first sequence starves"
             for sequence in [each for each in changed if each.output.ended]:
                 assert sequence.tokens == plain_tokens(sequence.request)
                 live.remove(sequence)
@@ -88,13 +98,40 @@ def simulate(seed, policy, recurrent):
     return scheduler.totals
 
 
-@pytest.mark.parametrize("policy", [ArrivalOrder(), ShortestFirst()], ids=["arrival", "shortest"])
+@pytest.mark.parametrize("policy", [ArrivalOrder(), PriorityOrder()], ids=["fcfs", "priority"])
 @pytest.mark.parametrize("recurrent", [False, True], ids=["blocks", "snapshots"])
 def test_nothing_leaks_starves_or_reads_stale_rows(policy, recurrent):
     runs = [simulate(seed, policy, recurrent) for seed in range(60)]
     for event in ("preemptions", "over_runs", "cached_tokens"):
         assert sum(getattr(totals, event) for totals in runs) > 100
     assert sum(totals.accepted[1] for totals in runs) > 100
+
+
+def steps_under_a_flood(seed):
+    """Until two requests of the worst priority end, while better and shorter ones keep coming."""
+    rng = random.Random(seed)
+    limits = make_limits(kv_blocks=16, max_num_seqs=3, max_num_batched_tokens=8)
+    scheduler = Scheduler(limits, PriorityOrder(), prefix_cache=True, run_ahead=False)
+    ranks, worst = FakeRanks(limits, rng), seed % 2 * 2**62
+    victims = [make_sequence([9] * length, 12, priority=worst) for length in (40, 3)]
+    for victim in victims:
+        scheduler.add(victim)
+    for step in range(2000):
+        while len(scheduler.waiting) < 6:
+            prompt = rng.choices(range(1, 29), k=rng.randint(4, 8))
+            scheduler.add(make_sequence(prompt, rng.randint(1, 9), priority=-step * bool(worst)))
+        scheduler.settle(ranks.step(scheduler.plan()))
+        if all(victim.output.ended for victim in victims):
+            break
+    return step
+
+
+def test_no_flood_starves_a_long_prompt_or_a_bad_priority(monkeypatch):
+    assert max(map(steps_under_a_flood, range(20))) < 200
+    monkeypatch.setattr("paceline.router.scheduling.fairness.PASSES_TO_PROMOTE", 10**9)
+    assert steps_under_a_flood(1) == 1999
+    monkeypatch.setattr("paceline.router.scheduling.fairness.Overtaking.note", lambda *_: None)
+    assert steps_under_a_flood(0) == 1999
 
 
 def test_the_simulation_notices_when_over_runs_are_kept(monkeypatch):

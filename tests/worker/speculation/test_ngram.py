@@ -48,7 +48,8 @@ def test_a_look_up_runs_no_more_code_after_32k_tokens_than_after_1k():
     def lines_run(history):
         rng, drafter, lines = random.Random(0), NgramDrafter(), []
         tokens = rng.choices(range(50), k=history)
-        drafter.propose([DraftOrder(0, tokens, 15)])
+        while not drafter.propose([DraftOrder(0, tokens, 15)])[0].tokens:
+            pass  # it is still indexing
 
         def count(*_):
             lines.append(None)
@@ -64,3 +65,10 @@ def test_a_look_up_runs_no_more_code_after_32k_tokens_than_after_1k():
         return len(lines)
 
     assert lines_run(32_000) < 1.1 * lines_run(1000)
+
+
+def test_a_long_prompt_is_indexed_over_several_steps_and_holds_up_no_other():
+    drafter, long = NgramDrafter(), [*range(5000), 7]
+    orders = [DraftOrder(0, long, 2), DraftOrder(1, [1, 2, 3, 1], 2)]
+    steps = [[list(each.tokens) for each in drafter.propose(orders)] for _ in range(3)]
+    assert steps == [[[], [2, 3]], [[], [2, 3]], [[8, 9], [2, 3]]]

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 from paceline.worker.speculation.drafters.drafter import DraftOrder, Proposal
 
+_TOKENS_A_STEP = 2048  # about 2 ms; a long prompt is indexed over several steps, with no drafts
+_USUAL_TOKENS = 64  # each sequence may always add so many
+
 
 class SuffixAutomaton:
     """Knows the longest suffix that occurred before, at an amortised constant cost a token.
@@ -64,6 +67,13 @@ class NgramDrafter:
         self._indexes: defaultdict[int, SuffixAutomaton] = defaultdict(SuffixAutomaton)
 
     def propose(self, orders: Sequence[DraftOrder]) -> list[Proposal]:
+        spare = _TOKENS_A_STEP
+        for order in orders:
+            index = self._indexes[order.slot]
+            unread = order.tokens[index.size : index.size + _USUAL_TOKENS + spare]
+            spare -= max(len(unread) - _USUAL_TOKENS, 0)
+            for token in unread:
+                index.append(token)
         return [self._propose(order) for order in orders]
 
     def release(self, slot: int) -> None:
@@ -71,10 +81,8 @@ class NgramDrafter:
 
     def _propose(self, order: DraftOrder) -> Proposal:
         index, tokens = self._indexes[order.slot], order.tokens
-        for token in tokens[index.size :]:
-            index.append(token)
         length, start = index.longest_match()
-        if length < self._shortest_match:
+        if index.size < len(tokens) or length < self._shortest_match:
             return Proposal()
         # A copy that reaches the end of the history goes on from its own output.
         period = len(tokens) - start

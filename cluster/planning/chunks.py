@@ -1,0 +1,31 @@
+"""How small a chunk of a prompt may be and still pay for reading the weights."""
+
+from paceline.cluster.planning.settings import DeviceKind
+from paceline.proto.control_pb2 import Chunks
+from paceline.worker.spec.layers import AttentionSpec, ExpertsSpec
+from paceline.worker.spec.model import ModelSpec
+
+# On a GPU, a few rows wake nearly as many experts as hundreds do, and a whole step is short.
+_ON_A_GPU = Chunks(least_rows=512)
+# The rows that each weight must meet for a CPU to prefill at two thirds of its best, and at 90%.
+_LEAST_REUSE, _AMPLE_REUSE = 10, 24
+_ATTENTION_COST = 2  # of a multiply, against one in a matmul
+
+
+def chunk_sizes(spec: ModelSpec, device: DeviceKind) -> Chunks:
+    if device is DeviceKind.CUDA:
+        return _ON_A_GPU
+    weights = used = attention = 0
+    for layer in spec.layers:
+        mixer, mlp, hidden = layer.mixer, layer.mlp, spec.hidden_size
+        own = mixer.weight_count(hidden) + mlp.weight_count(hidden, 1)
+        weights, used = weights + own, used + own
+        if isinstance(mlp, ExpertsSpec):
+            used -= (mlp.experts - mlp.routing.top_k) * 3 * mlp.inner_size * hidden
+        if isinstance(mixer, AttentionSpec):
+            attention += 2 * mixer.heads * mixer.head_size * _ATTENTION_COST
+    return Chunks(
+        least_rows=_LEAST_REUSE * weights // used,
+        most_rows=_AMPLE_REUSE * weights // used,
+        doubling_context=used // attention if attention else 0,
+    )

@@ -1,0 +1,94 @@
+"""What the picker keeps for one slot, and the work on its grammar that no step waits for.
+
+Invariant: while a slot has a `job`, only that job touches its constraints. Where a mask is worked
+out changes no token.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+from paceline.proto.control_pb2 import Model
+from paceline.proto.model.grammars import GrammarError
+from paceline.proto.wire_pb2 import Admission
+from paceline.worker.sampling.constraints import Constraints
+from paceline.worker.sampling.grammar import Grammar, Grammars
+from paceline.worker.sampling.penalties import Penalties, has_penalties
+
+SLOW_SECONDS = 0.005  # of a step, spent on one slot's grammar
+_STEPS_TO_TRUST = 4
+
+
+def describe_failure(error: GrammarError) -> str:
+    return f"the grammar failed: {error}"
+
+
+class GrammarThreads:
+    """Each slot has at most one job. Slow masks have a thread apart, so no start waits on them."""
+
+    def __init__(self, grammars: Grammars) -> None:
+        self.grammars = grammars
+        self.starts, self.masks = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
+
+
+class SlotPicks:
+    """If its grammar was slow lately, its masks are made between steps, and it takes no drafts."""
+
+    def __init__(self, model: Model, threads: GrammarThreads, admission: Admission) -> None:
+        parameters, self.error, self._threads = admission.parameters, "", threads
+        self.options, self.prompt_length = parameters.options, parameters.prompt_length
+        self.constraints = Constraints(model, parameters, None)
+        self.has_grammar, self._wary_steps = bool(parameters.grammar), 0
+        self.penalties = None
+        if has_penalties(parameters.options):
+            prompt = admission.tokens[: parameters.prompt_length]
+            self.penalties = Penalties(model, parameters.options, prompt)
+        reply = admission.tokens[parameters.prompt_length :]
+        for token in reply:
+            self.count(token)
+        self.job: Future[None] | None = None
+        if self.has_grammar:
+            self.job = threads.starts.submit(self._start, parameters.grammar, reply)
+        else:
+            self._follow(reply)
+
+    @property
+    def takes_drafts(self) -> bool:
+        return not (self._wary_steps or self.error)
+
+    def prepared(self) -> Self:
+        """Waits for its job."""
+        job, self.job = self.job, None
+        try:
+            if job:
+                job.result()
+        except GrammarError as error:
+            self.error = describe_failure(error)
+        return self
+
+    def count(self, token: int) -> None:
+        if self.penalties:
+            self.penalties.advance(token)
+
+    def end_step(self) -> None:
+        if grammar := self.constraints.grammar:
+            was_slow, grammar.seconds = grammar.seconds > SLOW_SECONDS, 0
+            self._wary_steps = _STEPS_TO_TRUST if was_slow else max(self._wary_steps - 1, 0)
+            if self._wary_steps:
+                self.job = self._threads.masks.submit(self._prepare_mask)
+
+    def cancel(self) -> None:
+        if self.job:
+            self.job.cancel()
+
+    def _start(self, source: str, reply: Sequence[int]) -> None:
+        self.constraints.grammar = Grammar(self._threads.grammars.compiled(source))
+        self._follow(reply)
+        self._prepare_mask()
+
+    def _follow(self, reply: Sequence[int]) -> None:
+        for token in reply:
+            self.constraints.advance(token)
+
+    def _prepare_mask(self) -> None:
+        self.constraints.mask()  # its grammar keeps it
