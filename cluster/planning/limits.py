@@ -17,7 +17,7 @@ from paceline.worker.spec.model import ModelSpec
 
 _DEFAULT_STEP_ROWS = {DeviceKind.CPU: 512, DeviceKind.CUDA: 4096}
 _DEFAULT_SEQUENCES = {DeviceKind.CPU: 64, DeviceKind.CUDA: 256}  # for each rank
-_MOST_DEFAULT_SEQUENCES = 2048  # rank 0 holds the logits of them all
+_MOST_DEFAULT_SEQUENCES = 1024  # rank 0 holds the logits of them all
 _ROWS_PER_SEQUENCE = 4  # a full batch must leave room for drafts and prompts
 _DEFAULT_STEP_SECONDS = {DeviceKind.CPU: 300, DeviceKind.CUDA: 60}
 _HOST_STATE_BYTES = 4 << 30  # by default, a rank's recurrent state and its snapshots fit in this
@@ -36,7 +36,8 @@ def fit_limits(
         elif hardware.gpu:
             sequences = _sequences_on_gpu(limits, settings, budget_with)
         else:
-            sequences = _HOST_STATE_BYTES // ((1 + settings.prefix_cache) * state_bytes)
+            fitting = _HOST_STATE_BYTES // ((1 + settings.prefix_cache) * state_bytes)
+            sequences = fitting * hardware.ranks
         limits = _with_state_for(min(max(sequences, 1), limits.max_num_seqs), limits, settings)
     budget = budget_with(limits)
     if not hardware.gpu:
@@ -103,7 +104,8 @@ def require_room(asked: int | None, budget: Budget) -> None:
 def _with_state_for(sequences: int, limits: Limits, settings: Settings) -> Limits:
     changed = Limits()
     changed.CopyFrom(limits)
-    changed.max_num_seqs, changed.snapshots = sequences, sequences * settings.prefix_cache
+    changed.max_num_seqs, changed.home_slots = sequences, -(-sequences // limits.ranks)
+    changed.snapshots = changed.home_slots * settings.prefix_cache
     return changed
 
 

@@ -19,5 +19,5 @@ def most_logit_rows(limits: Limits) -> int:
 
 
 def most_captured_rows(limits: Limits) -> int:
-    """On one rank. Any step without prefill has no more."""
-    return min(max(most_picked_rows(limits), _ROWS_WORTH_CAPTURING), limits.max_num_batched_tokens)
+    """On one rank."""
+    return min(_ROWS_WORTH_CAPTURING, limits.max_num_batched_tokens)

@@ -70,15 +70,16 @@ class Allocator:
         tokens, block_rows = len(sequence.tokens), self._limits.block_rows
         keys, candidates = self._reusable_keys(sequence), []
         for home, load in loads.items():
-            reused = self._homes[home].reusable(keys)
-            if self._homes[home].blocks.has_room(reused, tokens):
+            reused, slot = self._homes[home].reusable(keys), self._free_slot(home)
+            if slot is not None and self._homes[home].blocks.has_room(reused, tokens):
                 rows = len(reused) * block_rows
-                candidates.append((tokens - rows + load / 2, home, rows))
+                candidates.append((tokens - rows + load / 2, home, rows, slot))
         if not candidates:
             return None
-        _, home, rows = min(candidates)
+        _, home, rows, slot = min(candidates)
+        self.free_slots.remove(slot)
         allocation = Allocation(
-            slot=self.free_slots.pop(),
+            slot=slot,
             epoch=next(self._epochs),
             home=home,
             keys=sequence.keys,
@@ -118,6 +119,11 @@ class Allocator:
         for cache in self._homes[allocation.home].caches:
             cache.close(allocation)
         self.free_slots.append(allocation.slot)
+
+    def _free_slot(self, home: int) -> int | None:
+        ranks, is_tied = self._limits.ranks, self._limits.home_slots
+        slots = (slot for slot in reversed(self.free_slots) if not is_tied or slot % ranks == home)
+        return next(slots, None)
 
     def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
         block_rows = self._limits.block_rows

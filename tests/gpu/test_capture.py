@@ -136,7 +136,7 @@ def test_all_ranks_match_their_collectives_and_replay_every_graph_in_warm_up():
     assert kinds > set(COLLECTIVES)
 
 
-def test_buckets_cover_every_step_without_prefill():
+def test_buckets_stop_at_a_steps_rows_or_where_launching_is_no_longer_the_limit():
     assert buckets_for(Limits(max_num_seqs=4, max_num_batched_tokens=15)) == [1, 2, 4, 8, 12, 15]
     many = Limits(max_num_seqs=900, max_drafts=15, max_num_batched_tokens=4096)
-    assert buckets_for(many)[-3:] == [512, 768, 900]
+    assert buckets_for(many)[-3:] == [384, 512, 768]

@@ -77,10 +77,10 @@ class HostBatch:
         bucket: Bucket | None,
         tables: BlockTables,
         placement: Placement,
-        recurrence: Callable[[Span], tuple[int, int]] = lambda _: (0, 0),
+        recurrence: Callable[[Span], tuple[int, int, int]] = lambda _: (0, 0, 0),
         ids_per_token: int = 1,
     ) -> None:
-        """`recurrence` gives a span's rows to replay and to keep, as in AttentionMetadata."""
+        """`recurrence` gives a span's entry, and rows to replay and to keep, as in AttentionMetadata."""
         self._bucket = bucket
         self.row_counts, self.output_counts = [0] * placement.ranks, [0] * placement.ranks
         own = BatchArrays[list[int]](*([] for _ in BatchArrays._fields))
@@ -100,7 +100,7 @@ class HostBatch:
                 own.output_rows.extend(range(end - span.output_rows, end))
                 own.span_starts.append(end)
                 own.table_starts.append(len(blocks))
-                own.recurrence.extend((span.slot, *recurrence(span)))
+                own.recurrence.extend(recurrence(span))
                 blocks += table
         if bucket:
             self._pad(own, bucket, ids_per_token)

@@ -46,6 +46,7 @@ class Caches:
         self._states: list[Tensor] = []
         self._drafters: Caches | None = None
         self.blocks = 0
+        self._state_slots = limits.home_slots or limits.max_num_seqs
 
     def for_drafter(self) -> "Caches":
         """They lie in the same blocks as ours, and have no snapshots."""
@@ -66,7 +67,7 @@ class Caches:
     def state(self, spec: StateSpec) -> list[Tensor]:
         """A tensor of each of its shapes, with an entry for each slot and then each snapshot."""
         limits = self._limits
-        entries, device = limits.max_num_seqs + limits.snapshots, self._backend.device
+        entries, device = self._state_slots + limits.snapshots, self._backend.device
         pools = [torch.empty(entries, *s, device=device) for s in spec.shapes(limits.max_drafts)]
         self._specs.append(spec)
         self._states += pools
@@ -84,11 +85,15 @@ class Caches:
         if self._drafters:
             self._drafters.allocate(blocks)
 
+    def entry(self, slot: int) -> int:
+        """Where the state of a slot of this home lies."""
+        return slot // self._limits.ranks if self._limits.home_slots else slot
+
     def take_snapshot(self, slot: int, snapshot: int) -> None:
-        self._copy_state(slot, self._limits.max_num_seqs + snapshot)
+        self._copy_state(self.entry(slot), self._state_slots + snapshot)
 
     def restore(self, slot: int, snapshot: int) -> None:
-        self._copy_state(self._limits.max_num_seqs + snapshot, slot)
+        self._copy_state(self._state_slots + snapshot, self.entry(slot))
 
     def _copy_state(self, source: int, target: int) -> None:
         for pool in self._states:

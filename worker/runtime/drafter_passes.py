@@ -57,8 +57,8 @@ class DrafterPasses:
     ) -> Tensor:
         """Over the spans' tokens, or else over `drafts`: their index, and one for each span."""
 
-        def recurrence(span: Span) -> tuple[int, int]:
-            return (drafts[0], 0) if drafts else (0, len(span.tokens))
+        def recurrence(span: Span) -> tuple[int, int, int]:
+            return (span.slot, drafts[0], 0) if drafts else (span.slot, 0, len(span.tokens))
 
         rows = len(spans) if drafts else sum(len(span.tokens) for span in spans)
         graphs = self._graphs if self._graphs and self._graphs.bucket_for(rows) else None

@@ -84,7 +84,7 @@ class Executor:
             graphs.sizes.bucket(verify.bucket) if graphs else None,
             self.tables,
             model.placement,
-            self._recurrence,
+            lambda span: (model.caches.entry(span.slot), *self._recurrence(span)),
             model.spec.ids_per_token,
         )
         batch = host.upload(model.backend, graphs.inputs if graphs else None)

@@ -87,4 +87,6 @@ class CachePlan:
         """All but the pool of blocks."""
         slots, drafts = limits.max_num_seqs, limits.max_drafts
         drafter = sum(each.slot_bytes(drafts) for each in self.drafter)
-        return (slots + limits.snapshots) * self.snapshot_bytes(drafts) + slots * drafter
+        return ((limits.home_slots or slots) + limits.snapshots) * self.snapshot_bytes(
+            drafts
+        ) + slots * drafter

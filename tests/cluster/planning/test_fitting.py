@@ -27,3 +27,14 @@ def test_flags_that_name_a_drafter_that_is_not_there(granite, llama):
     ):
         with pytest.raises(StartupError, match=message):
             fitting.plan_launches(str(granite), Settings(device="cpu", **flags))
+
+
+def test_a_hybrid_runs_more_sequences_on_more_ranks(hybrid, monkeypatch):
+    monkeypatch.setattr("paceline.cluster.planning.limits._HOST_STATE_BYTES", 1 << 20)
+    one, four = (
+        fitting.plan_launches(str(hybrid), Settings(device="cpu", ranks=ranks))[0].limits
+        for ranks in (1, 4)
+    )
+    assert 1 < one.max_num_seqs < 64
+    assert four.max_num_seqs == 4 * one.max_num_seqs
+    assert (four.home_slots, four.snapshots) == (one.max_num_seqs, one.snapshots)

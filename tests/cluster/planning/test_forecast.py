@@ -78,7 +78,7 @@ def test_default_limits_grow_with_the_ranks(granite):
 
     assert [limits(granite, ranks) for ranks in (1, 2, 4)] == [(64, 512), (128, 512), (256, 1024)]
     on_cards = [limits(MOE, cards, gpu=H100) for cards in (1, 4, 8, 16)]
-    assert on_cards == [(256, 4096), (1024, 4096), (2048, 8192), (2048, 8192)]
+    assert on_cards == [(256, 4096), (1024, 4096), (1024, 4096), (1024, 4096)]
 
 
 def test_more_ranks_are_advised_only_where_they_help(granite, llama):

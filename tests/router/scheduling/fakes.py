@@ -74,6 +74,7 @@ class FakeRanks:
             del self.slots[slot]
         for new in plan.admissions:
             assert new.slot not in self.slots
+            assert not self.limits.home_slots or new.slot % self.limits.ranks == new.home
             state = {"tokens": list(new.tokens), "rows": new.cached_rows, "table": [], "state": []}
             self.slots[new.slot] = SimpleNamespace(admission=new, **state)
         rows = sum(work.prefill_rows or 1 for work in plan.work) + plan.draft_budget

@@ -41,6 +41,7 @@ def simulate(seed, policy, recurrent):
         kv_blocks=rng.choice([12, 16, 40]),
         max_num_batched_tokens=rng.choice([6, 11, 64]),
         snapshots=rng.choice([1, 3, 12]) if recurrent else 0,
+        home_slots=6 * (recurrent and seed % 7 > 0),
         chunks={"least_rows": 4, "most_rows": rng.choice([0, 5]), "doubling_context": 30},
     )
     scheduler = Scheduler(
