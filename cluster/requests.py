@@ -60,6 +60,7 @@ class Options(TypedDict, total=False):
     tool_name: str | None
     parallel_tool_calls: bool | None
     template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
 
 
 def _with_json(fields: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -309,6 +309,7 @@ class Chat(_message.Message):
     TOOL_NAME_FIELD_NUMBER: _builtins.int
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _builtins.int
     TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     tool_choice: _builtins.str
     """auto (the default), none or required."""
     tool_name: _builtins.str
@@ -317,6 +318,8 @@ class Chat(_message.Message):
     """Unset: true."""
     template_kwargs: _builtins.str
     """A JSON object of variables for the template, such as {"enable_thinking": false}."""
+    continue_final_message: _builtins.bool
+    """The reply goes on from the last message's content, in place of starting a turn."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]: ...
     @_builtins.property
@@ -330,10 +333,11 @@ class Chat(_message.Message):
         tool_name: _builtins.str = ...,
         parallel_tool_calls: _builtins.bool | None = ...,
         template_kwargs: _builtins.str = ...,
+        continue_final_message: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "parallel_tool_calls", b"parallel_tool_calls"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "template_kwargs", b"template_kwargs", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "continue_final_message", b"continue_final_message", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "template_kwargs", b"template_kwargs", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
@@ -391,7 +395,7 @@ class Tool(_message.Message):
     parameters: _builtins.str
     """A JSON schema."""
     strict: _builtins.bool
-    """Where a grammar enforces the schema: refuse keywords that it cannot enforce, not skip them."""
+    """Its calls fit its schema, with any tool_choice. A schema that cannot be enforced is refused."""
     def __init__(
         self,
         *,

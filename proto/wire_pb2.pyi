@@ -211,6 +211,9 @@ class PickParameters(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     THINKING_FIELD_NUMBER: _builtins.int
     CODEBOOKS_FIELD_NUMBER: _builtins.int
+    NEWLINE_IDS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_HAS_CALLS_FIELD_NUMBER: _builtins.int
+    CALL_OPENERS_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     grammar: _builtins.str
     """In llguidance's format. Empty: none."""
@@ -218,9 +221,19 @@ class PickParameters(_message.Message):
     """Where the prompt leaves off."""
     codebooks: _builtins.int
     """0 for text."""
+    grammar_has_calls: _builtins.bool
+    """The grammar is that of a chat's tool calls, so a call's marker also ends a thinking block."""
     @_builtins.property
     def options(self) -> _inference_pb2.GenerateRequest:
         """Validated, with its defaults filled in, and without its prompt or structured output."""
+
+    @_builtins.property
+    def newline_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens that are only newlines, a few of which may come before the answer."""
+
+    @_builtins.property
+    def call_openers(self) -> _containers.RepeatedCompositeFieldContainer[Global___CallOpener]:
+        """If there are any, the grammar waits for one of them, and then reads the reply from its start."""
 
     def __init__(
         self,
@@ -230,14 +243,41 @@ class PickParameters(_message.Message):
         grammar: _builtins.str = ...,
         thinking: Global___Thinking.ValueType = ...,
         codebooks: _builtins.int = ...,
+        newline_ids: _abc.Iterable[_builtins.int] | None = ...,
+        grammar_has_calls: _builtins.bool = ...,
+        call_openers: _abc.Iterable[Global___CallOpener] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["codebooks", b"codebooks", "grammar", b"grammar", "options", b"options", "prompt_length", b"prompt_length", "thinking", b"thinking"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_openers", b"call_openers", "codebooks", b"codebooks", "grammar", b"grammar", "grammar_has_calls", b"grammar_has_calls", "newline_ids", b"newline_ids", "options", b"options", "prompt_length", b"prompt_length", "thinking", b"thinking"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PickParameters: _TypeAlias = PickParameters  # noqa: Y015
+
+@_typing.final
+class CallOpener(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    LEADING_FIELD_NUMBER: _builtins.int
+    leading: _builtins.bool
+    """Only at the start of the answer."""
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        leading: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["leading", b"leading", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallOpener: _TypeAlias = CallOpener  # noqa: Y015
 
 @_typing.final
 class Work(_message.Message):

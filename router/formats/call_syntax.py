@@ -9,6 +9,8 @@ from paceline.router.core.json_input import parse_json
 
 # Models expect to indent, and write nonsense if they may not; but with no bound they pad for ever.
 JSON_STYLE = {"whitespace_flexible": True, "whitespace_pattern": r"[\x20\x0A\x09]{1,32}"}
+# As templates show the arguments of earlier calls.
+ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class CallPiece(NamedTuple):
@@ -21,7 +23,18 @@ class CallPiece(NamedTuple):
 class CallReader(Protocol):
     """Reads tool calls as their text arrives, and gives each one's name and then its arguments."""
 
+    @property
+    def in_call(self) -> bool:
+        """A call has its name, and has yet to end."""
+
+    @property
+    def strayed(self) -> bool:
+        """Before the first name: what it has read is not how a call starts."""
+
     def push(self, text: str) -> Iterator[CallPiece]: ...
+
+    def close(self) -> Iterator[CallPiece]:
+        """The model is done, so whatever it left open ends here."""
 
 
 def json_or(text: str, fallback: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.proto.control_pb2 import Markers
 from paceline.proto.wire_pb2 import Thinking
@@ -11,6 +11,13 @@ from paceline.router.formats.events import Event, Text, merged
 from paceline.router.formats.tool_set import ToolSet
 
 AddedTokens = Mapping[str, int]  # ids by spelling
+
+
+class SpelledOpener(NamedTuple):
+    """Text with which a model starts a call, when it leaves out the marker token."""
+
+    text: str
+    leading: bool  # only at the start of the answer
 
 
 class ReplyReader:
@@ -28,18 +35,18 @@ class ReplyReader:
         """Whether the token, if it comes next, divides the reply and has no text."""
         return False
 
-    def mark(self, token: int) -> None:
+    def mark(self, token: int, spelling: str) -> None:
         """A marker has come, and all the text before it has been written."""
 
-    def count(self) -> None:
+    def count(self, token: int) -> None:
         """Another token has come. Its text may be held back."""
 
     def write(self, text: str) -> None:
         if text:
             self._events.append(Text(text))
 
-    def flush(self) -> None:
-        """No more text will come to decide on what it holds back."""
+    def flush(self, whole: bool) -> None:
+        """No more text will come. Unless the reply is `whole`, an open call was cut short."""
 
     def take(self) -> list[Event]:
         events, self._events = self._events, []
@@ -53,6 +60,7 @@ class ChatFormat(ABC):
     thinking: Markers | None = None
     tool_call: Markers | None = None
     takes_tools = False
+    marks_calls = True  # if not, the marker is optional, and a required call needs none
 
     @abstractmethod
     def __init__(self, added: AddedTokens, template: str) -> None: ...
@@ -62,18 +70,23 @@ class ChatFormat(ABC):
     def matches(cls, added: AddedTokens, template: str) -> bool: ...
 
     @abstractmethod
-    def show_calls(self, message: dict[str, Any]) -> dict[str, Any]:
-        """An earlier message that has `tool_calls`, as the template expects it."""
+    def calls_as_text(self, calls: list[dict[str, Any]]) -> str:
+        """Earlier calls' names and arguments, for a template that shows only content."""
 
     @abstractmethod
     def thinking_after(self, prompt: Sequence[int], special_ids: Set[int]) -> Thinking.ValueType:
         """Where the prompt leaves off."""
 
     @abstractmethod
-    def call_grammar(self, tools: ToolSet, answer: dict[str, Any] | None) -> str:
-        """Lark for the calls that the tools allow, from just after the first opening marker.
+    def spelled_openers(self, tools: ToolSet) -> list[SpelledOpener]:
+        """Each must end where one of the model's tokens does."""
 
-        With the schema of an `answer`, the reply is either that, or the marker and calls.
+    @abstractmethod
+    def call_grammar(self, tools: ToolSet, answer: dict[str, Any] | None) -> str:
+        """Lark for the calls that the tools allow.
+
+        Required calls are read from just after a marker that they need. Others are read from the
+        marker or a spelled opener on; with the schema of an `answer`, the reply may be that too.
         """
 
     @abstractmethod

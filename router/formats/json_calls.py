@@ -3,21 +3,39 @@
 from collections.abc import Iterator
 from typing import Any
 
-from paceline.router.formats.call_syntax import CallPiece, json_or, lark_json, lark_literal
+from paceline.router.formats.call_syntax import (
+    ONE_LINE,
+    CallPiece,
+    json_or,
+    lark_json,
+    lark_literal,
+)
+
+_ARGUMENTS = ("arguments", "parameters")
+_KEYS = ("name", "type", "id", *_ARGUMENTS)
+_ANY_OBJECT = {"x-guidance": ONE_LINE, "type": "object"}
+_CLOSERS = {"{": "}", "[": "]"}
 
 
-def json_call_rules(index: int, name: str, schema: dict[str, Any]) -> list[str]:
-    head = lark_literal(f'{{"name": "{name}", "arguments": ')
-    return [f'call{index}: {head} of{index} "}}"', f"of{index}: {lark_json(schema)}"]
+def json_call_rules(rule: str, heads: list[str], schema: dict[str, Any] | None) -> list[str]:
+    """`heads` are the ways to write all before the arguments. No schema allows any object."""
+    head = " | ".join(map(lark_literal, heads))
+    return [f'{rule}: ({head}) {rule}_of "}}"', f"{rule}_of: {lark_json(schema or _ANY_OBJECT)}"]
 
 
 class JsonCalls:
     """Objects with a name and arguments, in either order, alone or in a list."""
 
-    def __init__(self) -> None:
-        self._depth = 0
+    def __init__(self, spelled_marker: str = "") -> None:
+        self.strayed = False
+        self._preludes, self._prelude = (spelled_marker + "[", "["), ""
+        self._closers: list[str] = []  # of the open brackets, the call's own first
         self._in_string = self._escaped = False
         self._start_call()
+
+    @property
+    def in_call(self) -> bool:
+        return self._named
 
     def _start_call(self) -> None:
         self._key: str | None = None
@@ -26,24 +44,34 @@ class JsonCalls:
 
     def push(self, text: str) -> Iterator[CallPiece]:
         for character in text:
-            if self._depth:
+            if self._closers:
                 yield from self._read(character)
             elif character == "{":
-                self._depth = 1
+                self._closers.append("}")
+            elif not (self.strayed or character.isspace()):
+                self._prelude += character
+                self.strayed = not any(each.startswith(self._prelude) for each in self._preludes)
         yield from self._give_arguments()
 
+    def close(self) -> Iterator[CallPiece]:
+        quote = "\\" * self._escaped + '"' * self._in_string
+        return self.push(quote + "".join(reversed(self._closers)))
+
     def _read(self, character: str) -> Iterator[CallPiece]:
-        outermost, nested = self._depth == 1 and not self._in_string, self._depth > 1
-        if outermost and character in ":,}":
+        nested = len(self._closers) > 1
+        if not (nested or self._in_string) and character in ":,}":
             yield from self._end_value(character)
             return
         if self._in_string:
             self._in_string = self._escaped or character != '"'
             self._escaped = not self._escaped and character == "\\"
+        elif character in _CLOSERS:
+            self._closers.append(_CLOSERS[character])
+        elif nested and character in "}]":
+            self._closers.pop()
         else:
             self._in_string = character == '"'
-            self._depth += (character in "{[") - (nested and character in "}]")
-        if self._key in ("arguments", "parameters") and (nested or self._depth > 1):
+        if self._key in _ARGUMENTS and (nested or len(self._closers) > 1):
             self._arguments += character
         else:
             self._value += character
@@ -52,17 +80,19 @@ class JsonCalls:
         value, self._value = json_or(self._value, None), ""
         if separator == ":":
             self._key = str(value)
+            self.strayed |= self._key not in _KEYS
             return
         if self._key == "name" and value and isinstance(value, str) and not self._named:
             self._named = True
             yield CallPiece(name=value)
-        elif self._key in ("arguments", "parameters") and isinstance(value, str):
+        elif self._key in _ARGUMENTS and isinstance(value, str):
             self._arguments += value  # the model wrote its JSON as a string
         self._key = None
         if separator == "}":
+            self.strayed |= not self._named
             self._arguments = self._arguments or ("" if self._has_arguments else "{}")
             yield from self._give_arguments()
-            self._depth = 0
+            self._closers.clear()
             self._start_call()
 
     def _give_arguments(self) -> Iterator[CallPiece]:

@@ -1,24 +1,25 @@
 """What most families share: <think> around reasoning, and marker tokens around tool calls."""
 
+import json
 from collections.abc import Sequence, Set
 from typing import Any
 
 from paceline.proto.control_pb2 import Markers
 from paceline.proto.wire_pb2 import THINKING_AHEAD, THINKING_CLOSED, THINKING_OPEN, Thinking
-from paceline.router.core.errors import InvalidRequest
 from paceline.router.core.request import Request
-from paceline.router.formats.call_syntax import JSON_STYLE, CallReader, lark_json
-from paceline.router.formats.chat_format import AddedTokens, ChatFormat, ReplyReader
+from paceline.router.formats.call_syntax import CallReader, lark_json
+from paceline.router.formats.chat_format import AddedTokens, ChatFormat, ReplyReader, SpelledOpener
 from paceline.router.formats.json_calls import JsonCalls, json_call_rules
-from paceline.router.formats.marked_reader import MarkedReader
+from paceline.router.formats.marked_reader import MarkedReader, Unmarked
 from paceline.router.formats.tool_set import ToolSet
 
 
 class MarkedFormat(ChatFormat):
     """Each call is a JSON object between two markers, unless a family says otherwise."""
 
-    call_openers = ("<tool_call>", "<|tool_call|>")  # the first that the vocabulary has
+    call_openers: Sequence[str] = ("<tool_call>", "<|tool_call|>")  # the first that it has
     call_closer = "</tool_call>"
+    unmarked: Unmarked | None = None
 
     def __init__(self, added: AddedTokens, template: str) -> None:
         self._template = template
@@ -33,10 +34,8 @@ class MarkedFormat(ChatFormat):
     def matches(cls, added: AddedTokens, template: str) -> bool:
         return True
 
-    def show_calls(self, message: dict[str, Any]) -> dict[str, Any]:
-        if "tool_calls" not in self._template:
-            raise InvalidRequest("this model's template cannot show tool_calls", "tool_calls")
-        return message
+    def calls_as_text(self, calls: list[dict[str, Any]]) -> str:
+        return json.dumps(calls, ensure_ascii=False)
 
     def thinking_after(self, prompt: Sequence[int], special_ids: Set[int]) -> Thinking.ValueType:
         """Only the last turn counts, and any special token starts one."""
@@ -50,31 +49,50 @@ class MarkedFormat(ChatFormat):
                 break
         return THINKING_AHEAD
 
+    def spelled_openers(self, tools: ToolSet) -> list[SpelledOpener]:
+        return []
+
     def call_grammar(self, tools: ToolSet, answer: dict[str, Any] | None) -> str:
-        assert self.tool_call
-        rules = []
-        for index, (name, schema) in enumerate(tools.callable.items()):
-            rules += self._call_rules(index, name, schema)
-        rules.append("call: " + " | ".join(f"call{index}" for index in range(len(tools.callable))))
-        first, more, last = self._around_calls(self.tool_call)
-        rules.append(f"calls: {first} {'' if tools.single else f'({more})*'} {last}")
-        if answer is None:
-            return "\n".join(["start: calls", *rules])
-        start = f"start: answer | <[{self.tool_call.open}]> calls"
-        answer = {"x-guidance": JSON_STYLE, **answer}
-        return "\n".join([start, f"answer: {lark_json(answer)}", *rules])
+        names = {f"call{index}": name for index, name in enumerate(tools.callable)}
+        rules = [
+            line for rule, name in names.items() for line in self._call_rules(rule, name, tools)
+        ]
+        first, more, last = self._around_calls()
+        more = f"({more})*" if more and not tools.single else ""
+        rules += [f"call: {' | '.join(names)}", f"calls: {first} {more} {last}"]
+        starts = [f"{self._marker} calls"]
+        if answer is not None:
+            starts.append("answer")
+            rules.append(f"answer: {lark_json(answer)}")
+        elif tools.required and self.marks_calls:
+            starts = ["calls"]
+        elif self.unmarked:
+            starts.append(self._unmarked_calls(tools))
+        return "\n".join([f"start: {' | '.join(starts)}", *rules])
 
     def reader(self, request: Request, tools: ToolSet | None) -> ReplyReader:
-        return MarkedReader(self, request, tools, self._call_reader)
+        return MarkedReader(self, request, tools, self._call_reader, self.unmarked)
+
+    @property
+    def _marker(self) -> str:
+        """In Lark."""
+        assert self.tool_call
+        return f"<[{self.tool_call.open}]>"
 
     def _call_reader(self, tools: ToolSet) -> CallReader:
         return JsonCalls()
 
-    def _call_rules(self, index: int, name: str, schema: dict[str, Any]) -> list[str]:
-        """Lark that defines `call{index}`: one call to this tool."""
-        return json_call_rules(index, name, schema)
+    def _call_rules(self, rule: str, name: str, tools: ToolSet) -> list[str]:
+        """Lark that defines `rule`: one call to this tool."""
+        heads = [f'{{"name": "{name}", "arguments": ']
+        return json_call_rules(rule, heads, tools.enforced.get(name))
 
-    def _around_calls(self, markers: Markers) -> tuple[str, str, str]:
+    def _around_calls(self) -> tuple[str, str, str]:
         """Lark for the first `call`, for each further one, and for what follows the last."""
-        first = f'"\\n" call "\\n" <[{markers.close}]>'
-        return first, f'"\\n" <[{markers.open}]> {first}', ""
+        assert self.tool_call
+        first = f'"\\n" call "\\n" <[{self.tool_call.close}]>'
+        return first, f'"\\n" {self._marker} {first}', ""
+
+    def _unmarked_calls(self, tools: ToolSet) -> str:
+        """Lark for calls that start with a spelled opener, in a format that has `unmarked`."""
+        return "calls"

@@ -1,19 +1,37 @@
-"""Reads a reply in which marker tokens surround a thinking block and the tool calls."""
+"""Reads a reply into its thinking block, its text and its tool calls."""
 
 import hashlib
-from collections.abc import Callable
+import re
+from array import array
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import NamedTuple
 
 from paceline.proto.control_pb2 import Markers
-from paceline.proto.wire_pb2 import THINKING_AHEAD, THINKING_CLOSED, THINKING_OPEN
+from paceline.proto.protocol.reply_parts import ReplyParts
+from paceline.proto.wire_pb2 import THINKING_AHEAD, THINKING_OPEN
 from paceline.router.core.request import Request
-from paceline.router.formats.call_syntax import CallReader
+from paceline.router.formats.call_syntax import CallPiece, CallReader
 from paceline.router.formats.chat_format import ChatFormat, ReplyReader
 from paceline.router.formats.events import Call, Reasoning
 from paceline.router.formats.tool_set import ToolSet
+from paceline.router.formats.whole_characters import WholeCharacters
+
+
+class Unmarked(NamedTuple):
+    """Where calls may start without their marker token."""
+
+    first: re.Pattern[str]  # their first character
+    leading: bool  # only at the start of the answer
+    spelled_marker: str = ""  # text that is as good as the token
 
 
 class MarkedReader(ReplyReader):
-    """Without tools on offer, a call's markers are text."""
+    """Without tools on offer, a call's markers are text.
+
+    A *block* is text that goes to a `CallReader`. One that lacks its marker, or is inside the
+    thinking block, is *doubtful* until it names an offered tool: it may be a mention or an answer.
+    """
 
     def __init__(
         self,
@@ -21,72 +39,157 @@ class MarkedReader(ReplyReader):
         request: Request,
         tools: ToolSet | None,
         call_reader: Callable[[ToolSet], CallReader],
+        unmarked: Unmarked | None,
     ) -> None:
         super().__init__()
         self._think = chat_format.thinking or Markers()
         self._call = chat_format.tool_call or Markers()
         self._request, self._tools, self._new_call_reader = request, tools, call_reader
-        self._thinking = request.parameters.thinking
-        self._call_reader: CallReader | None = None
-        self._calls_before = 0  # the open block
-        self._unplaced = ""  # may yet turn out to be a call, or else is content
-        self._skips_newlines = False
+        self._parts = ReplyParts(self._think, self._call, request.parameters)
+        self._place = self._parts.start
+        # Such an answer is read as it stands: whatever its strings hold, or newlines it has.
+        self._has_grammar = self._place.shaped and bool(request.parameters.grammar)
+        needs_marker = self._has_grammar and chat_format.marks_calls
+        self._unmarked = unmarked if tools and not needs_marker else None
+        self._at_start, self._skips_newlines = True, False
+        self._block: CallReader | None = None
+        self._doubtful = self._block_has_call = False
+        self._unplaced, self._unplaced_tokens = "", 0  # of a block that has no call yet
+        self._arguments = WholeCharacters()
+
+    @property
+    def _thinks(self) -> bool:
+        return self._place.thinking == THINKING_OPEN
 
     def is_marker(self, token: int) -> bool:
-        if self._thinking == THINKING_OPEN:
-            return token == self._think.close
-        if self._thinking == THINKING_AHEAD and token == self._think.open:
+        place, call = self._place, self._call
+        if self._thinks and token == self._think.close:
             return True
-        call = self._call
-        closes = self._call_reader is not None and call.HasField("close") and token == call.close
+        if place.thinking == THINKING_AHEAD and token == self._think.open:
+            return True
+        if self._has_grammar and place.newlines and token in self._parts.newlines:
+            return True
+        in_block = self._block is not None and not self._doubtful
+        closes = in_block and call.HasField("close") and token == call.close
         return self._tools is not None and (token == call.open or closes)
 
-    def mark(self, token: int) -> None:
-        self.flush()
-        if self._thinking == THINKING_OPEN:
-            self._thinking = THINKING_CLOSED
-        elif self._thinking == THINKING_AHEAD and token == self._think.open:
-            self._thinking = THINKING_OPEN
-        elif token == self._call.open:
-            self._open_call()
-        self._skips_newlines = not self._request.parameters.grammar or self.calls > 0
+    def mark(self, token: int, spelling: str) -> None:
+        is_calls = token in (self._call.open, self._call.close)
+        # A thinking budget may run out in the middle of a call, which then goes on.
+        if is_calls or not (self._block_has_call and self._block and self._block.in_call):
+            self.flush(whole=True)
+        self._place, _ = self._parts.after(self._place, token)
+        self._at_start = not is_calls
+        self._skips_newlines = not self._has_grammar or self.calls > 0
+        if self._tools and token == self._call.open:
+            self._open_block(doubtful=self._thinks)
+            if self._thinks:
+                self._unplaced, self._unplaced_tokens = spelling, 1
 
-    def count(self) -> None:
-        self.reasoning_tokens += self._thinking == THINKING_OPEN
+    def count(self, token: int) -> None:
+        if self._block is None:
+            self.reasoning_tokens += self._thinks
+        elif self._doubtful:
+            self._unplaced_tokens += self._thinks
+        self._place, _ = self._parts.after(self._place, token)
 
     def write(self, text: str) -> None:
-        if self._call_reader:
-            self._read_call(self._call_reader, text)
-            return
+        while text:
+            if self._block is None:
+                text = self._write_outside(text)
+            elif self._doubtful:
+                # By characters, so that the verdict cannot depend on how the text was cut.
+                text = text[self._try_character(self._block, text[0]) :]
+            else:
+                self._add_calls(self._block.push(text))
+                self._unplaced = "" if self._block_has_call else self._unplaced + text
+                return
+
+    def flush(self, whole: bool) -> None:
+        """Ends the open block. If it held no call, its text is text after all."""
+        if self._block and whole:
+            pieces = list(self._block.close())
+            if not self._doubtful or (pieces and self._is_call(pieces[0].name)):
+                self._add_calls(pieces)
+        self._end_block()
+
+    def _write_outside(self, text: str) -> str:
+        """Returns the rest, from where a block starts."""
         if self._skips_newlines:
             text = text.lstrip("\n")
             self._skips_newlines = not text
-        if self._thinking != THINKING_OPEN:
-            self._write_content(text)
+        found = None
+        if text and (unmarked := self._unmarked) and not self._thinks:
+            if not unmarked.leading:
+                found = unmarked.first.search(text)
+            elif self._at_start:
+                found, self._at_start = unmarked.first.match(text), False
+        start = found.start() if found else len(text)
+        self._place_text(text[:start])
+        if found:
+            self._open_block(doubtful=True)
+        return text[start:]
+
+    def _place_text(self, text: str) -> None:
+        if not self._thinks:
+            super().write(text)
         elif text:
             self._events.append(Reasoning(text))
 
-    def flush(self) -> None:
-        """Ends the open block. If it held no call, its text is content after all."""
-        super().write(self._unplaced)
-        self._unplaced, self._call_reader = "", None
-
-    def _write_content(self, text: str) -> None:
-        super().write(text)
-
-    def _open_call(self) -> None:
+    def _open_block(self, doubtful: bool) -> None:
         assert self._tools
-        self._call_reader, self._calls_before = self._new_call_reader(self._tools), self.calls
+        self._block, self._doubtful = self._new_call_reader(self._tools), doubtful
 
-    def _read_call(self, reader: CallReader, text: str) -> None:
-        for name, arguments in reader.push(text):
-            self.calls += bool(name)
-            if self.calls == 1 or not (self._tools and self._tools.single):
-                identifier = self._call_id() if name else ""
-                self._events.append(Call(arguments, self.calls - 1, name, identifier))
-        self._unplaced = self._unplaced + text if self.calls == self._calls_before else ""
+    def _end_block(self) -> None:
+        self._add_arguments(self._arguments.flush())
+        if not self._block_has_call:
+            self._place_text(self._unplaced)
+            self.reasoning_tokens += self._unplaced_tokens
+        self._block, self._unplaced, self._unplaced_tokens = None, "", 0
+        self._doubtful = self._block_has_call = False
+
+    def _try_character(self, block: CallReader, character: str) -> bool:
+        """Whether the doubtful block took it. If not, it may start another."""
+        pieces = list(block.push(character))
+        if pieces and self._is_call(pieces[0].name):
+            self._add_calls(pieces)
+            return True
+        taken = not (pieces or block.strayed) or not self._unplaced
+        self._unplaced += character * taken
+        if pieces or block.strayed:
+            self._end_block()
+        return taken
+
+    def _is_call(self, name: str) -> bool:
+        assert self._tools
+        if name in self._tools.enforced:
+            return self._place.shaped  # or no grammar has held it to its schema
+        marker = self._unmarked.spelled_marker if self._unmarked else ""
+        is_marked = bool(marker) and self._unplaced.lstrip().startswith(marker)
+        return is_marked or name in self._tools.callable
+
+    def _add_calls(self, pieces: Iterable[CallPiece]) -> None:
+        for name, arguments in pieces:
+            if name:
+                self._add_arguments(self._arguments.flush())
+                self.calls += 1
+                self._block_has_call, self._doubtful = True, False
+                self._add_event(Call("", self.calls - 1, name, self._call_id()))
+            self._add_arguments(self._arguments.push(arguments))
+
+    def _add_arguments(self, text: str) -> None:
+        if text:
+            self._add_event(Call(text, self.calls - 1))
+
+    def _add_event(self, call: Call) -> None:
+        if call.index == 0 or not (self._tools and self._tools.single):
+            self._events.append(call)
 
     def _call_id(self) -> str:
         """Like the tokens, it follows from the request and its seed."""
-        origin = f"{self._request.options.seed} {len(self._request.prompt)} {self.calls}"
+        origin = f"{self._request.options.seed} {self._prompt_hash} {self.calls}"
         return f"call_{hashlib.sha256(origin.encode()).hexdigest()[:24]}"
+
+    @cached_property
+    def _prompt_hash(self) -> str:
+        return hashlib.sha256(array("I", self._request.prompt)).hexdigest()

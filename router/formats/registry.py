@@ -2,12 +2,14 @@
 
 from paceline.router.formats.chat_format import AddedTokens, ChatFormat
 from paceline.router.formats.families.granite import GraniteFormat
+from paceline.router.formats.families.llama import LlamaFormat
 from paceline.router.formats.families.qwen_coder import QwenCoderFormat
 from paceline.router.formats.marked import MarkedFormat
 
 FORMATS: tuple[type[ChatFormat], ...] = (
     GraniteFormat,
     QwenCoderFormat,
+    LlamaFormat,
     MarkedFormat,  # Qwen 2.5 and 3, and any model without tools
 )
 

@@ -61,6 +61,8 @@ class Tokenizer:
         self.is_byte_level = isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel)
         self._special = {token.content: index for index, token in added.items() if token.special}
         self.special_ids = frozenset(self._special.values())
+        newlines = {token for text in ("\n", "\n\n") for token in _encode(self._inner, text)}
+        self.newline_ids = sorted(t for t in newlines if set(self.bytes_of(t)) == {ord("\n")})
         by_length = sorted(self._special, key=len, reverse=True)
         self._special_pattern = re.compile(f"({'|'.join(map(re.escape, by_length)) or '(?!)'})")
 

@@ -1,16 +1,18 @@
 """The tools that a chat offers."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from paceline.proto.inference_pb2 import Chat
 from paceline.router.core.errors import InvalidRequest, check_count
 from paceline.router.core.json_input import parse_object
+from paceline.router.formats.call_syntax import ONE_LINE
+from paceline.router.formats.schemas.enforceable import enforceable
 
 MAX_TOOLS = 256
 _NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ONLY_A_SHELL = {"type", "properties", "required", "title", "description"}
 _CHOICES = ("auto", "none", "required")
 
@@ -21,8 +23,21 @@ class ToolSet:
 
     described: list[dict[str, Any]]  # for the template
     callable: dict[str, dict[str, Any]]  # each name's schema
+    strict: frozenset[str]
     required: bool
     single: bool  # at most one call
+    # For the tools whose arguments a grammar holds to their schema: what llguidance is given.
+    enforced: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def enforcing(self, names: Container[str]) -> Self:
+        enforced = {
+            name: enforceable(
+                schema, strict=name in self.strict, name=f"tools.{name}.parameters", style=ONE_LINE
+            )
+            for name, schema in self.callable.items()
+            if name in names
+        }
+        return replace(self, enforced=enforced)
 
 
 def read_tools(chat: Chat, supported: bool) -> ToolSet | None:
@@ -54,10 +69,11 @@ def read_tools(chat: Chat, supported: bool) -> ToolSet | None:
         schema = {"type": "object", **function.get("parameters", {})}
         if not schema.get("properties") and schema.keys() <= _ONLY_A_SHELL:
             schema["additionalProperties"] = False
-        schemas[tool.name] = {"x-guidance": {**_ONE_LINE, "lenient": not tool.strict}, **schema}
+        schemas[tool.name] = schema
     if chat.tool_name:
         if chat.tool_name not in schemas:
             raise InvalidRequest("tool_choice names a tool that is not in tools", "tool_choice")
         schemas = {chat.tool_name: schemas[chat.tool_name]}
     serial = chat.HasField("parallel_tool_calls") and not chat.parallel_tool_calls
-    return ToolSet(described, schemas, required, serial or bool(chat.tool_name))
+    strict = frozenset(tool.name for tool in chat.tools if tool.strict)
+    return ToolSet(described, schemas, strict, required, serial or bool(chat.tool_name))

@@ -1,15 +1,17 @@
 """From a chat's messages, tools and template arguments to its prompt's tokens."""
 
-from contextlib import suppress
+import secrets
 from pathlib import Path
 from typing import Any
 
 from paceline.proto.control_pb2 import Model
 from paceline.proto.inference_pb2 import Chat, ChatMessage, ToolCall
 from paceline.router.core.errors import InvalidRequest, check_count
-from paceline.router.core.json_input import parse_json, parse_object
+from paceline.router.core.json_input import parse_object
+from paceline.router.formats.call_syntax import json_or
 from paceline.router.formats.registry import choose_format
 from paceline.router.formats.template import ChatTemplate
+from paceline.router.formats.template_habits import Message, TemplateHabits
 from paceline.router.formats.tokenizer import Tokenizer, read_added_tokens
 from paceline.router.formats.tool_set import ToolSet, read_tools
 
@@ -24,6 +26,7 @@ class ChatPrompts:
         self.template = ChatTemplate(folder)
         added = read_added_tokens(folder, model.vocab_size)
         self.format = choose_format(added, self.template.source)
+        self._habits = TemplateHabits(self.template, self.format.calls_as_text)
 
     def render(self, chat: Chat) -> tuple[str, ToolSet | None]:
         """The text is for `Tokenizer.encode_rendered`."""
@@ -36,9 +39,33 @@ class ChatPrompts:
             if name in _RESERVED or name.endswith("_token"):
                 raise InvalidRequest(f"chat_template_kwargs cannot set {name:.40}")
         arguments = self._escape({**arguments, "tools": tools.described if tools else None})
-        return self.template.render(list(map(self._message, chat.messages)), arguments), tools
+        messages = list(map(self._message, chat.messages))
+        render = self._render_unfinished if chat.continue_final_message else self._render
+        return render(messages, arguments), tools
 
-    def _message(self, raw: ChatMessage) -> dict[str, Any]:
+    def _render(self, messages: list[Message], arguments: dict[str, Any]) -> str:
+        recast = self._habits.recast(messages, tools=arguments["tools"] is not None)
+        return self.template.render(recast, arguments)
+
+    def _render_unfinished(self, messages: list[Message], arguments: dict[str, Any]) -> str:
+        """Up to the end of the last message's content, which a tag finds in the text."""
+        if arguments.setdefault("add_generation_prompt", False):
+            raise InvalidRequest(
+                "continue_final_message and add_generation_prompt cannot both be true",
+                "continue_final_message",
+            )
+        tag = secrets.token_hex()
+        messages[-1]["content"] += f"{tag} "
+        text, found, rest = self._render(messages, arguments).rpartition(tag)
+        if not found:
+            raise InvalidRequest(
+                "continue_final_message: the chat template does not show that message's content",
+                "continue_final_message",
+            )
+        # A template that trimmed the tag's space would have trimmed the content's own.
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _message(self, raw: ChatMessage) -> Message:
         if raw.role not in ROLES:
             raise InvalidRequest(f"role {raw.role!r:.40} is not one of {', '.join(ROLES)}", "role")
         optional = {
@@ -52,8 +79,8 @@ class ChatPrompts:
             "role": "system" if raw.role == "developer" else raw.role,
             "content": raw.content,
         }
-        escaped: dict[str, Any] = self._escape(message | {k: v for k, v in optional.items() if v})
-        return self.format.show_calls(escaped) if raw.tool_calls else escaped
+        escaped: Message = self._escape(message | {k: v for k, v in optional.items() if v})
+        return escaped
 
     def _escape(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -64,9 +91,9 @@ class ChatPrompts:
 
 
 def _call(call: ToolCall) -> dict[str, Any]:
-    arguments: Any = call.arguments
-    with suppress(InvalidRequest):  # a call that was cut short goes back as the text it is
-        arguments = parse_json("", call.arguments or "{}") or {}
+    arguments = json_or(call.arguments, None)
+    if not isinstance(arguments, dict):  # cut short or garbled; templates can show only objects
+        arguments = {}
     return {
         "id": call.id,
         "type": "function",

@@ -8,7 +8,6 @@ from paceline.proto.control_pb2 import Limits, Model
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.proto.wire_pb2 import PickParameters
 from paceline.router.core.errors import InvalidRequest, check_count
-from paceline.router.core.json_input import parse_object
 from paceline.router.core.request import token_bytes
 from paceline.router.formats.tokenizer import Tokenizer
 from paceline.router.formats.tool_set import ToolSet
@@ -19,8 +18,9 @@ from paceline.router.input.sampling import (
     MAX_BIASES,
     normalise_options,
 )
-from paceline.router.input.structured_output import MAX_GRAMMAR_CHARACTERS, grammar_source
+from paceline.router.input.structured_output import grammar_source
 from paceline.router.input.text_request import TextRequest
+from paceline.router.input.tool_rules import enforce_tools
 
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
@@ -57,7 +57,6 @@ class Validator:
         defaults = {} if raw.ignore_generation_config else self.defaults.sampling
         options = normalise_options(raw, self._model, defaults)
         prompt, tools = self._prompt(raw)
-        options.require_tool_call |= bool(tools and tools.required)
         options.max_tokens = self.lengths.fit_reply(raw, len(prompt))
         if (usual := self.defaults.max_tokens) and not raw.HasField("max_tokens"):
             options.max_tokens = min(options.max_tokens, max(usual, raw.min_tokens))
@@ -75,10 +74,15 @@ class Validator:
         if raw.max_drafts > most_drafts or not raw.HasField("max_drafts"):
             options.max_drafts = most_drafts
         parameters = PickParameters(
-            options=options, prompt_length=len(prompt), grammar=self._grammar(raw, tools)
+            options=options,
+            prompt_length=len(prompt),
+            grammar=grammar_source(raw),
+            newline_ids=self.tokenizer.newline_ids,
         )
         chat_format = self.chats.format
-        if not (parameters.grammar and raw.grammar_from_first_token):
+        if tools:
+            tools = enforce_tools(tools, raw, parameters, chat_format, self.tokenizer)
+        if parameters.call_openers or not (parameters.grammar and raw.grammar_from_first_token):
             parameters.thinking = chat_format.thinking_after(prompt, self.tokenizer.special_ids)
         stop_ids = frozenset(
             [*raw.stop_token_ids, *(() if raw.ignore_eos else self._model.eos_ids)]
@@ -90,22 +94,6 @@ class Validator:
             chat_format=chat_format if raw.HasField("chat") else None,
             tools=tools,
         )
-
-    def _grammar(self, raw: GenerateRequest, tools: ToolSet | None) -> str:
-        own = grammar_source(raw)
-        if tools is None or not (tools.required or own):
-            return own
-        answer = None
-        if not tools.required:
-            if not (raw.json_schema or raw.json_object):
-                raise InvalidRequest("with tools, the structured output must be JSON", "tools")
-            answer = parse_object("json_schema", raw.json_schema or '{"type": "object"}')
-        grammar = self.chats.format.call_grammar(tools, answer)
-        if len(grammar) > 2 * MAX_GRAMMAR_CHARACTERS:
-            raise InvalidRequest(
-                f"tools make a grammar of over {2 * MAX_GRAMMAR_CHARACTERS} characters"
-            )
-        return grammar
 
     def _prompt(self, raw: GenerateRequest) -> tuple[list[int], ToolSet | None]:
         tools, to_truncate = None, raw.HasField("truncate_prompt_tokens")

@@ -69,17 +69,18 @@ class TextReply(Reply):
         if self._reader.is_marker(token):
             # A stop string can be a marker's spelling, but cannot reach past one.
             text += self._stops.flush()
-            self._reader.write(text.removesuffix(self._tokenizer.spelling(token)))
-            self._reader.mark(token)
+            spelling = self._tokenizer.spelling(token)
+            self._reader.write(text.removesuffix(spelling))
+            self._reader.mark(token, spelling)
         else:
-            self._reader.count()
+            self._reader.count(token)
             self._reader.write(text)
 
     def _finish(self, stopped: bool) -> None:
         if not self._stops.found:
             rest = self._stops.push(self._detokenizer.flush(), self.length > self._min_tokens)
             self._reader.write(rest + self._stops.flush())
-        self._reader.flush()
+        self._reader.flush(whole=stopped and not self._stops.found)
         if self._stops.found:
             self._unread.stop_string = self._stops.found
         self.finish_reason = FINISH_REASON_LENGTH

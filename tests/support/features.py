@@ -5,6 +5,7 @@ import json
 from tests.checkpoints import EOS, VOCAB_SIZE
 
 THINK, END_THINK, CALL, END_CALL = range(VOCAB_SIZE - 4, VOCAB_SIZE)
+NEWLINE = 200
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -46,7 +47,7 @@ def draw_request(rng):
     options = {"max_tokens": rng.choice([1, 9, 30, 60]), "seed": rng.randrange(-(2**63), 2**63)}
     options["temperature"] = rng.choice([0, 0, 0, 0.4, 1, 1.7])
     # The bias makes a random model repeat itself, end, think and call tools.
-    favourites = [EOS, THINK, END_THINK, CALL, END_CALL, *rng.sample(range(2, THINK), 4)]
+    favourites = [EOS, THINK, END_THINK, CALL, END_CALL, NEWLINE, *rng.sample(range(2, THINK), 4)]
     choices = {
         "top_k": [1, 3, 50],
         "top_p": [0.05, 0.5, 0.95],

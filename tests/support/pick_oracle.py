@@ -15,7 +15,13 @@ from paceline.kernels.interface.noise import noise_key
 from paceline.kernels.reference.backend import ReferenceBackend
 from paceline.proto.control_pb2 import Model
 from paceline.proto.model.grammars import GrammarCompiler
-from paceline.proto.wire_pb2 import THINKING_AHEAD, THINKING_CLOSED, THINKING_OPEN, PickParameters
+from paceline.proto.wire_pb2 import (
+    THINKING_AHEAD,
+    THINKING_CLOSED,
+    THINKING_OPEN,
+    THINKING_UNSPECIFIED,
+    PickParameters,
+)
 
 
 class Oracle:
@@ -65,16 +71,24 @@ class Oracle:
 
     def _legal(self, parameters: PickParameters, reply: list[int]) -> Tensor:
         model, options = self._model, parameters.options
-        opener, closer = model.thinking.open, model.thinking.close
-        shaped = bool(parameters.grammar) or options.require_tool_call
+        opener, closer, call = model.thinking.open, model.thinking.close, model.tool_call.open
+        shaped = bool(parameters.grammar or options.require_tool_call)
+        shaped = shaped and not parameters.call_openers
         enders = [*model.eos_ids, *options.stop_token_ids]
-        thinking, rest = parameters.thinking, reply
-        if thinking == THINKING_AHEAD and opener in (reply[:1] if shaped else reply):
-            thinking, rest = THINKING_OPEN, reply[reply.index(opener) + 1 :]
-        elif thinking == THINKING_AHEAD and shaped and reply:
+        thinking, (gap, rest) = parameters.thinking, _gap(parameters, reply, not shaped)
+        if thinking == THINKING_OPEN:
+            rest = reply
+        elif thinking == THINKING_AHEAD and rest[:1] == [opener]:
+            thinking, rest = THINKING_OPEN, rest[1:]
+        elif thinking == THINKING_AHEAD and rest:
+            thinking = THINKING_CLOSED if shaped else THINKING_UNSPECIFIED
+        ends = [closer, call] if parameters.grammar_has_calls else [closer]
+        if thinking == THINKING_OPEN and (found := [rest.index(t) for t in ends if t in rest]):
+            closes = rest[min(found)] == closer
+            gap, rest = _gap(parameters, rest[min(found) + closes :], closes)
             thinking = THINKING_CLOSED
-        if thinking == THINKING_OPEN and closer in rest:
-            thinking, rest = THINKING_CLOSED, rest[rest.index(closer) + 1 :]
+        if thinking != THINKING_OPEN and (start := _first_call(parameters, rest)) is not None:
+            thinking, shaped, rest = THINKING_CLOSED, True, rest[start:]
 
         ids = torch.arange(model.vocab_size)
         legal = ids >= 0
@@ -85,11 +99,13 @@ class Oracle:
             if shaped:
                 legal[enders] = False
         elif options.require_tool_call and not rest:
-            return (ids == model.tool_call.open) | (ids == opener) & (thinking == THINKING_AHEAD)
-        elif parameters.grammar:
+            legal, enders = ids == call, []
+        elif parameters.grammar and shaped:
             matcher = self._compiler.compile(parameters.grammar)
             matcher.consume_tokens(rest[options.require_tool_call :])
             legal = torch.from_numpy(np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0)
+        if gap and not rest:
+            legal[list(parameters.newline_ids)] = True
         if thinking == THINKING_AHEAD:
             legal[opener] = True
         if thinking == THINKING_CLOSED and model.HasField("thinking"):
@@ -97,3 +113,21 @@ class Oracle:
         if len(reply) < options.min_tokens:
             legal[enders] = False
         return legal
+
+
+def _gap(parameters: PickParameters, tokens: list[int], allowed: bool) -> tuple[int, list[int]]:
+    """How many more newlines may come before an answer, and the tokens without those that did."""
+    room = 2 * allowed
+    while room and tokens and tokens[0] in parameters.newline_ids:
+        room, tokens = room - 1, tokens[1:]
+    return room, tokens
+
+
+def _first_call(parameters: PickParameters, answer: list[int]) -> int | None:
+    starts = (
+        start
+        for opener in parameters.call_openers
+        for start in range(1 if opener.leading else len(answer))
+        if answer[start : start + len(opener.tokens)] == list(opener.tokens)
+    )
+    return min(starts, default=None)

@@ -21,11 +21,10 @@ class Bench:
         self.picker, self.oracle = Picker(self.backend, model, Grammars(model)), Oracle(model)
 
     def admit(self, prompt, reply=(), slot=0, **options):
-        parameters = self.validator.validate(
-            make_request(prompt, {"temperature": 0, **options})
-        ).parameters
-        self.picker.admit(Admission(slot=slot, tokens=[*prompt, *reply], parameters=parameters))
-        return parameters
+        request = self.validator.validate(make_request(prompt, {"temperature": 0, **options}))
+        tokens = [*request.prompt, *reply]
+        self.picker.admit(Admission(slot=slot, tokens=tokens, parameters=request.parameters))
+        return request
 
     def pick(self, *favourites, drafts=()):
         """Every row prefers `favourites`, in that order, and then the lowest id from 2."""

@@ -9,10 +9,12 @@ import torch
 from paceline.cluster.planning.model_source import describe_model
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.transfers import Arrived
+from paceline.worker.sampling.grammar import Grammar
 from paceline.worker.sampling.picker import NO_LEGAL_TOKEN, NOT_FINITE
 from paceline.worker.sampling.rule import PickOrder
 from tests.checkpoints import EOS, VOCAB_SIZE
-from tests.support.features import CALL, END_CALL, END_THINK, THINK, draw_request
+from tests.support.chats import HELLO, ONE_CALL, STRICT, Chats
+from tests.support.features import CALL, END_CALL, END_THINK, NEWLINE, THINK, TOOLS, draw_request
 from tests.support.picker_bench import Bench
 
 
@@ -21,22 +23,29 @@ def bench(granite):
     return Bench(describe_model("tiny", granite, VOCAB_SIZE))
 
 
-def logits_after(tokens):
+def random_logits(tokens):
     generator = torch.Generator().manual_seed(hash(tuple(tokens)) % 2**32)
     return (torch.randn(VOCAB_SIZE, generator=generator) * 8).round() / 4
 
 
-def run_against_the_oracle(bench, rng):
-    prompt, options = draw_request(rng)
-    if len(prompt) == 17:
+def run_against_the_oracle(bench, rng, asked, options, wish=()):
+    """The model would like its reply to start as `wish` does."""
+    if len(asked) == 17:
         options["allowed_token_ids"] = [token for token in range(VOCAB_SIZE) if token % 7 != 3]
-    parameters, truth = bench.admit(prompt, **options), list(prompt)
-    while len(truth) < len(prompt) + 25 and truth[-1] not in (-1, EOS):
+    request = bench.admit(asked, **options)
+    prompt, parameters, truth = list(request.prompt), request.parameters, list(request.prompt)
+
+    def logits_after(tokens):
+        logits = random_logits(tokens)
+        logits[list(wish[len(tokens) - len(prompt) :][:1])] += 99
+        return logits
+
+    while len(truth) < len(prompt) + len(wish) + 25 and truth[-1] not in (-1, EOS):
         truth.append(bench.oracle.pick(logits_after(truth), parameters, truth))
     tokens, events = list(prompt), Counter()
     while len(tokens) < len(truth):
         if rng.random() < 0.1:
-            bench.admit(prompt, tokens[len(prompt) :], **options)
+            bench.admit(asked, tokens[len(prompt) :], **options)
         forced = list(bench.picker.forced_tokens(0))
         drafts = [token for token in truth[len(tokens) : -1] if token >= 0][: rng.randint(0, 5)]
         drafts += rng.choices([EOS, THINK, END_THINK, END_CALL, *tokens], k=rng.randint(0, 3))
@@ -61,9 +70,62 @@ def test_every_pick_is_the_oracles(bench, device, monkeypatch):
     if device.endswith("EOS"):
         bench.model.tool_call.ClearField("close")
     rng = random.Random(device)
-    events = sum((run_against_the_oracle(bench, rng) for _ in range(260)), Counter())
+    events = sum(
+        (run_against_the_oracle(bench, rng, *draw_request(rng)) for _ in range(260)), Counter()
+    )
     assert min(events[name] for name in ("accepted", "forced", "complete")) > 10
     assert events["stuck"]
+
+
+@pytest.mark.parametrize("style", ONE_CALL)
+def test_every_pick_around_a_call_is_the_oracles(granite_copy, style):
+    chats, rng, events = Chats(granite_copy, style), random.Random(style), Counter()
+    bench = Bench(chats.model)
+    preludes = ["", "\n", "So <", "<think>a", "\n<think>a</think>\n\n", "<think></think>\n\n\n"]
+    choices = [{}, {}, {"tool_choice": "required"}, {"json_object": True}]
+    for prelude in preludes * 3:
+        written = rng.choice(ONE_CALL[style])
+        wish = chats.encode(f"{prelude}|{written[: rng.choice([20, 45])]}")
+        options = {"tools": STRICT, "temperature": 1, "seed": 1, **rng.choice(choices)}
+        events += run_against_the_oracle(bench, rng, HELLO, options, wish)
+    assert min(events["accepted"], events["forced"]) > 10
+
+
+@pytest.mark.parametrize("style", ONE_CALL)
+def test_a_strict_tool_binds_from_any_opener_and_not_before(granite_copy, style, monkeypatch):
+    chats = Chats(granite_copy, style)
+    bench, text = Bench(chats.model), chats.encode("So <b> {x} and <func")
+    for written in ONE_CALL[style]:
+        call, wrong = chats.encode(written), chats.encode(written.replace("3", "0"))
+        marked = call[0] == CALL
+        for before in [], [THINK, 9, END_THINK, NEWLINE], *[text, [THINK, 9]] * marked:
+            bench.admit(HELLO, before, tools=STRICT)
+            assert bench.picker.count_legal(0, call) >= len(call) - 1
+            assert bench.picker.count_legal(0, wrong) == wrong.index(*chats.encode("0"))
+            bench.admit(HELLO, before, tools=TOOLS)
+            assert bench.picker.count_legal(0, wrong) == len(wrong)
+    for question in "mask", "allows", "advance", "forced_tokens":
+        monkeypatch.delattr(Grammar, question)
+    bench.admit(HELLO, tools=STRICT)
+    assert bench.picker.count_legal(0, text) == len(text)
+    assert bench.reply(2, EOS) == [EOS, EOS]
+
+
+@pytest.mark.parametrize("rule", [{"json_object": True}, {"require_tool_call": True}], ids=str)
+def test_two_newlines_may_follow_thinking(bench, rule):
+    first = bench.encode("{")[0] if "json_object" in rule else CALL
+    assert bench.encode("\n") == [NEWLINE]
+    bench.admit([THINK], [END_THINK], **rule)
+    assert bench.reply(3, NEWLINE, first) == [NEWLINE, NEWLINE, first]
+    bench.admit([5], **rule)
+    assert bench.reply(1, NEWLINE, first) == [first]
+
+
+def test_only_a_leading_marker_opens_thinking(bench):
+    bench.admit([5], [8], thinking_token_budget=0)
+    assert bench.reply(3, THINK) == [THINK] * 3
+    bench.admit([5], [NEWLINE], thinking_token_budget=0)
+    assert bench.reply(2, THINK) == [THINK, END_THINK]
 
 
 def test_a_legal_unpenalised_argmax_needs_no_pass_over_the_vocabulary(bench, monkeypatch):
@@ -92,7 +154,7 @@ def test_the_end_is_held_back(bench):
     bench.admit([5], min_tokens=2, stop_token_ids=[7])
     assert bench.reply(3, EOS, 7, 8) == [8, 8, EOS]
     bench.admit([THINK], require_tool_call=True, thinking_token_budget=2)
-    assert bench.reply(5, EOS, 8) == [8, 8, END_THINK, CALL, EOS]
+    assert bench.reply(5, EOS, 8, CALL) == [8, 8, END_THINK, CALL, EOS]
 
 
 def test_a_closed_thinking_block_stays_closed(bench):

@@ -12,6 +12,7 @@ import numpy as np
 
 from paceline.kernels.interface.transfers import Array
 from paceline.proto.control_pb2 import Model
+from paceline.proto.protocol.reply_parts import Place, ReplyParts, Tokens
 from paceline.proto.wire_pb2 import (
     THINKING_AHEAD,
     THINKING_CLOSED,
@@ -21,11 +22,9 @@ from paceline.proto.wire_pb2 import (
 )
 from paceline.worker.sampling.grammar import Grammar
 
-Tokens = tuple[int, ...]
-
 
 class ConstraintState(NamedTuple):
-    thinking: int
+    place: Place
     owes_call: bool
     made: int = 0  # tokens of the reply
     thought: int = 0  # those inside the thinking block
@@ -45,7 +44,8 @@ class Constraints:
     def __init__(self, model: Model, parameters: PickParameters, grammar: Grammar | None) -> None:
         options = parameters.options
         self.grammar = grammar
-        self.state = ConstraintState(parameters.thinking, options.require_tool_call)
+        self._parts = ReplyParts(model.thinking, model.tool_call, parameters)
+        self.state = ConstraintState(self._parts.start, options.require_tool_call)
         self._words = -(-model.vocab_size // 32)
         self._eos = tuple(model.eos_ids)
         self._enders = (*self._eos, *options.stop_token_ids)
@@ -60,21 +60,19 @@ class Constraints:
         self._allowed = _mask_of(self._words, allowed) if allowed else None
 
     def advance(self, token: int) -> None:
-        thinking, owes_call, made, thought, parsed, complete = self.state
-        if thinking == THINKING_OPEN:
-            thinking = THINKING_CLOSED if token == self._close else THINKING_OPEN
-            thought += 1
-        elif thinking == THINKING_AHEAD and token == self._open:
-            thinking = THINKING_OPEN
-        elif owes_call:
-            thinking, owes_call = THINKING_CLOSED, False
-        elif self.grammar:
-            thinking, complete = THINKING_CLOSED, token in self._eos
+        place, owes_call, made, thought, parsed, complete = self.state
+        thought += place.thinking == THINKING_OPEN
+        place, answer = self._parts.after(place, token)
+        if answer and owes_call:
+            owes_call = False
+        elif answer and self.grammar:
+            complete = token in self._eos
             if not complete:
-                self.grammar.advance(token)
-                parsed += 1
+                for each in answer:
+                    self.grammar.advance(each)
+                parsed += len(answer)
                 complete = made + 1 >= self._min_tokens and self.grammar.is_complete()
-        self.state = ConstraintState(thinking, owes_call, made + 1, thought, parsed, complete)
+        self.state = ConstraintState(place, owes_call, made + 1, thought, parsed, complete)
 
     def roll_back(self, state: ConstraintState) -> None:
         self.state = state
@@ -107,17 +105,18 @@ class Constraints:
         return () if isinstance(base, bool) or plus else base.forced_tokens()
 
     def _legal(self) -> Legal:
-        state, grammar = self.state, self.grammar
+        state, place, grammar = self.state, self.state.place, self.grammar
         less = self._enders if state.made < self._min_tokens else ()
-        if state.thinking == THINKING_OPEN:
+        if place.thinking == THINKING_OPEN:
             if state.thought == self._budget:
                 return Legal(False, (self._close,))
-            return Legal(True, less=self._enders if state.owes_call or grammar else less)
-        plus = (self._open,) if state.thinking == THINKING_AHEAD else ()
+            return Legal(True, less=self._enders if place.shaped else less)
+        plus: Tokens = (self._open,) if place.thinking == THINKING_AHEAD else ()
+        plus += self._parts.newlines if place.newlines else ()
         if state.owes_call:
             return Legal(False, (*plus, self._call))
-        less += self._markers if state.thinking == THINKING_CLOSED else ()
-        if grammar is None:
+        less += self._markers if place.thinking == THINKING_CLOSED else ()
+        if grammar is None or not place.shaped:
             return Legal(True, less=less)
         if grammar.may_end():
             return Legal(grammar, plus + self._eos, less)

@@ -36,7 +36,7 @@ _NEUTRAL = {
     **dict.fromkeys(
         ["best_of", "length_penalty", "typical_p", "do_sample", "include_reasoning"], 1
     ),
-    **dict.fromkeys(["use_beam_search", "continue_final_message", "echo", "prefix", "top_a"], 0),
+    **dict.fromkeys(["use_beam_search", "echo", "prefix", "top_a"], 0),
     **dict.fromkeys(["add_special_tokens", "return_tokens_as_token_ids", "mirostat"], 0),
     **dict.fromkeys(["disable_any_whitespace", "disable_additional_properties"], 0),
     "modalities": ["text"],
@@ -45,7 +45,7 @@ _MOST_ENTRIES = {
     "messages": MAX_MESSAGES,
     "tools": MAX_TOOLS,
     "logit_bias": MAX_BIASES,
-    "content": 4096,
+    **dict.fromkeys(["content", "thinking_blocks", "tool_calls", "documents"], 4096),
 }
 _MOST_FIELDS = 256
 
@@ -96,21 +96,34 @@ class Function(Part):
     description: str = ""
     parameters: dict[str, Any] | None = None
     strict: bool = False
-    arguments: str | dict[str, Any] = ""
 
 
 class Tool(Part):
-    """A tool on offer, one chosen by name, or a call in the history."""
+    """A tool on offer, or one chosen by name."""
 
     type: Literal["function"] = "function"
     function: Function
+
+
+class CalledFunction(Part):
+    """Whatever a model wrote, and a client made of it, must be able to come back."""
+
+    name: str = ""
+    arguments: Any = ""
+
+
+class Call(Part):
     id: str = ""
+    function: CalledFunction = CalledFunction()
 
 
 class ContentPart(Part):
-    type: Literal["text", "input_text", "output_text", "refusal"] = "text"
+    type: Literal[
+        "text", "input_text", "output_text", "refusal", "thinking", "redacted_thinking"
+    ] = "text"
     text: str = ""
     refusal: str = ""
+    thinking: str = ""
 
 
 class Message(Strict):
@@ -119,7 +132,9 @@ class Message(Strict):
     name: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
-    tool_calls: Items[Tool] = []
+    thinking_blocks: Items[ContentPart] = []  # LiteLLM's copy of the reasoning
+    reasoning_details: Any = None  # OpenRouter's, which is ignored
+    tool_calls: Items[Call] = []
     tool_call_id: str = ""
 
 
@@ -207,7 +222,9 @@ class Conversation(Named):
     tool_choice: str | Tool = ""
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    documents: Items[dict[str, Any]] = []
     reasoning_effort: str = ""
 
 

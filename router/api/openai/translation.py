@@ -73,14 +73,16 @@ def _structured_output(body: Sampled) -> dict[str, Any]:
 
 
 def _message(message: Message) -> ChatMessage:
-    content = message.content
+    content, blocks = message.content, message.thinking_blocks
     if not isinstance(content, str):
-        content = "\n".join(part.text or part.refusal for part in content)
+        blocks = blocks or content
+        content = "\n".join(p.text or p.refusal for p in content if "thinking" not in p.type)
+    thinking = "\n".join(block.thinking for block in blocks if block.thinking)
     return ChatMessage(
         role=message.role,
         content=content,
         name=message.name,
-        reasoning=message.reasoning or message.reasoning_content,
+        reasoning=message.reasoning or message.reasoning_content or thinking,
         tool_call_id=message.tool_call_id,
         tool_calls=[
             ToolCall(id=call.id, name=call.function.name, arguments=_dumps(call.function.arguments))
@@ -90,12 +92,17 @@ def _message(message: Message) -> ChatMessage:
 
 
 def chat_of(body: Conversation) -> Chat:
-    arguments: dict[str, Any] = {"add_generation_prompt": body.add_generation_prompt}
+    arguments: dict[str, Any] = {}
+    if body.add_generation_prompt is not None:
+        arguments["add_generation_prompt"] = body.add_generation_prompt
+    if body.documents:
+        arguments["documents"] = body.documents
     if effort := body.reasoning_effort:
         arguments |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
     chat = Chat(
         messages=map(_message, body.messages),
         parallel_tool_calls=body.parallel_tool_calls,
+        continue_final_message=body.continue_final_message,
         template_kwargs=_dumps(arguments | body.chat_template_kwargs),
     )
     for function in (tool.function for tool in body.tools):

@@ -3,34 +3,54 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
-from paceline.router.formats.call_syntax import (
-    CallPiece,
-    CallReader,
-    json_or,
-    lark_json,
-    lark_literal,
+from paceline.router.formats.call_syntax import CallPiece, CallReader, lark_literal
+from paceline.router.formats.chat_format import AddedTokens, SpelledOpener
+from paceline.router.formats.families.xml_parameters import (
+    ANY_TEXT,
+    Parameter,
+    check_enforceable,
+    parameters_of,
 )
-from paceline.router.formats.chat_format import AddedTokens
 from paceline.router.formats.marked import MarkedFormat
+from paceline.router.formats.marked_reader import Unmarked
 from paceline.router.formats.tool_set import ToolSet
 
-_END_OF_PARAMETER = "\n</parameter>\n"
+_FUNCTION = "<function="
 
 
 class QwenCoderFormat(MarkedFormat):
-    """A call is XML, with a tag for each parameter."""
+    """A call is XML, with a tag for each parameter. The models sometimes forget the markers."""
+
+    unmarked = Unmarked(re.compile("<"), leading=False)
 
     @classmethod
     def matches(cls, added: AddedTokens, template: str) -> bool:
-        return cls.call_closer in added and "<function=" in template
+        return cls.call_closer in added and _FUNCTION in template
+
+    def spelled_openers(self, tools: ToolSet) -> list[SpelledOpener]:
+        return [SpelledOpener(_FUNCTION + name, leading=False) for name in tools.callable]
 
     def _call_reader(self, tools: ToolSet) -> CallReader:
-        return _XmlCalls(tools.callable)
+        return _XmlCalls(tools)
 
-    def _call_rules(self, index: int, name: str, schema: dict[str, Any]) -> list[str]:
-        return _xml_call_rules(f"call{index}", name, schema)
+    def _call_rules(self, rule: str, name: str, tools: ToolSet) -> list[str]:
+        if name not in tools.enforced:
+            rules = ANY_TEXT.rules(f"{rule}_any")
+            parts = [f"(/<parameter=[^>\\n]{{1,128}}>\\n/ {rule}_any)*"]
+        else:
+            check_enforceable(tools, name)
+            rules, parts = [], []
+            for index, (key, parameter) in enumerate(parameters_of(tools, name).items()):
+                rules += parameter.rules(value := f"{rule}_{index}")
+                head = lark_literal(f"<parameter={key}>\n")
+                parts.append(f"({head} {value}){'' if parameter.required else '?'}")
+        return [f'{rule}: "{_FUNCTION}{name}>\\n" {" ".join(parts)} "</function>"', *rules]
+
+    def _unmarked_calls(self, tools: ToolSet) -> str:
+        assert self.tool_call
+        more = "" if tools.single else '("\\n" call)*'
+        return f'call {more} ("\\n" <[{self.tool_call.close}]>)?'
 
 
 class _XmlCalls:
@@ -39,12 +59,23 @@ class _XmlCalls:
     _TAG = re.compile(r"<(function|parameter)=([^>\n]+)>$|</(function|parameter)>$")
     _LONGEST_TAG = 300
 
-    def __init__(self, schemas: dict[str, dict[str, Any]]) -> None:
-        self._schemas = schemas
+    def __init__(self, tools: ToolSet) -> None:
+        self._tools = tools
         self._text = ""
-        self._parameters: dict[str, dict[str, Any]] | None = None  # of the open function
+        self._parameters: dict[str, Parameter] | None = None  # of the open function
+        self._enforced = False  # a grammar wrote its tags, so any others are part of a value
         self._key: str | None = None
         self._separator = "{"
+
+    @property
+    def in_call(self) -> bool:
+        return self._parameters is not None
+
+    @property
+    def strayed(self) -> bool:
+        start = self._text.lstrip()
+        is_tag = _FUNCTION.startswith(start[: len(_FUNCTION)]) and "\n" not in start
+        return not is_tag or len(start) > self._LONGEST_TAG
 
     def push(self, text: str) -> Iterator[CallPiece]:
         for part in re.split("(?<=>)", text):
@@ -52,72 +83,46 @@ class _XmlCalls:
             if tag := self._TAG.search(self._text, max(len(self._text) - self._LONGEST_TAG, 0)):
                 yield from self._read(tag)
 
-    def _read(self, tag: re.Match[str]) -> Iterator[CallPiece]:
-        opened, name, closed = tag.groups()
+    def close(self) -> Iterator[CallPiece]:
         if self._key is not None:
-            if closed != "parameter":
+            yield self._end_value(re.sub(r"</function>\s*\Z", "", self._text))
+        if self.in_call:
+            yield self._end_call()
+
+    def _read(self, tag: re.Match[str]) -> Iterator[CallPiece]:
+        (opened, name, closed), before = tag.groups(), self._text[: tag.start()]
+        if self._key is not None:
+            if self._enforced:
+                ends = closed == "parameter" and before.endswith("\n") and before != "\n"
+            else:
+                ends = "parameter" in (opened, closed)
+            if not ends:
                 return  # part of the value
-            value = self._typed(self._text[: tag.start()].removeprefix("\n").removesuffix("\n"))
-            pair = json.dumps({self._key: value}, ensure_ascii=False)[1:-1]
-            yield CallPiece(arguments=self._separator + pair)
-            self._key, self._separator = None, ", "
-        elif self._parameters is None and opened == "function":
-            self._parameters, self._separator = _parameters_of(self._schemas.get(name, {})), "{"
-            yield CallPiece(name=name)
-        elif self._parameters is not None and opened == "parameter":
+            yield self._end_value(before)
+        if opened == "function":
+            if self.in_call:
+                yield self._end_call()
+            yield self._start_call(name)
+        elif self.in_call and opened == "parameter":
             self._key = name
-        elif self._parameters is not None and closed == "function":
-            self._parameters = None
-            yield CallPiece(arguments="{}" if self._separator == "{" else "}")
+        elif self.in_call and closed == "function":
+            yield self._end_call()
+        elif not self.in_call:
+            return  # it stays in the text, which has then strayed
         self._text = ""
 
-    def _typed(self, text: str) -> Any:
-        parameter = (self._parameters or {}).get(self._key or "", {})
-        if _is_text(parameter):
-            return text
-        # Qwen's templates print Python's spellings, so the models write them too.
-        return json_or(text, {"True": True, "False": False, "None": None}.get(text, text))
+    def _start_call(self, name: str) -> CallPiece:
+        self._enforced = name in self._tools.enforced
+        self._parameters, self._separator = parameters_of(self._tools, name), "{"
+        return CallPiece(name=name)
 
+    def _end_value(self, text: str) -> CallPiece:
+        parameter = (self._parameters or {}).get(self._key or "") or Parameter({}, {})
+        value = parameter.as_json(text.removeprefix("\n").removesuffix("\n"), self._enforced)
+        pair = f"{self._separator}{json.dumps(self._key, ensure_ascii=False)}: {value}"
+        self._key, self._separator = None, ", "
+        return CallPiece(arguments=pair)
 
-def _xml_call_rules(rule: str, name: str, schema: dict[str, Any]) -> list[str]:
-    definitions: dict[str, Any] = {
-        key: schema[key] for key in ("$defs", "definitions", "x-guidance") if key in schema
-    }
-    required = schema.get("required")
-    rules, parts, end = [], [], lark_literal(_END_OF_PARAMETER)
-    for index, (key, parameter) in enumerate(_parameters_of(schema).items()):
-        value = f"{rule}_{index}"
-        if not _is_text(parameter):
-            rules += [f"{value}: {value}_json {end}"]
-            rules += [f"{value}_json: {lark_json({**definitions, **parameter})}"]
-        elif isinstance(options := parameter.get("enum"), list):
-            rules.append(
-                f"{value}: ({' | '.join(lark_literal(str(each)) for each in options)}) {end}"
-            )
-        else:
-            least, most = (parameter.get(bound) for bound in ("minLength", "maxLength"))
-            lengths = f"{least if type(least) is int else 0},{most if type(most) is int else ''}"
-            rules.append(f"{value}[suffix={end}]: /(?s:.){{{lengths}}}/")
-        optional = "" if isinstance(required, list) and key in required else "?"
-        head = lark_literal(f"<parameter={key}>\n")
-        parts.append(f"({head} {value}){optional}")
-    return [f'{rule}: "<function={name}>\\n" {" ".join(parts)} "</function>"', *rules]
-
-
-def _parameters_of(schema: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each parameter's schema, with a reference to one of the tool's definitions followed."""
-    properties, parameters = schema.get("properties"), {}
-    for key, own in properties.items() if isinstance(properties, dict) else ():
-        own = own if isinstance(own, dict) else {}
-        *section, name = str(own.get("$ref")).split("/")
-        definitions = schema.get(section[1]) if len(section) == 2 else None
-        target = definitions.get(name) if isinstance(definitions, dict) else None
-        parameters[key] = target if isinstance(target, dict) else own
-    return parameters
-
-
-def _is_text(parameter: dict[str, Any]) -> bool:
-    """In XML a string goes bare, and any other value as JSON."""
-    values = parameter.get("enum")
-    all_text = isinstance(values, list) and all(isinstance(value, str) for value in values)
-    return parameter.get("type") == "string" or all_text
+    def _end_call(self) -> CallPiece:
+        self._parameters = None
+        return CallPiece(arguments="{}" if self._separator == "{" else "}")

@@ -1,0 +1,170 @@
+"""A parameter of an XML call, where a string goes bare and only the schema tells it from JSON."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from paceline.router.core.errors import InvalidRequest
+from paceline.router.formats.call_syntax import json_or, lark_json, lark_literal
+from paceline.router.formats.tool_set import ToolSet
+
+Schema = dict[str, Any]
+
+_END = lark_literal("\n</parameter>\n")
+_NO_END_WITHIN = r"~/(?s:.*)\n<\/parameter>(?s:.*)/"
+# Qwen's templates print Python's spellings, so the models write them too.
+_PYTHON = {"True": "true", "False": "false", "None": "null"}
+_NULLS = ("null", "None")
+_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}
+_TYPES |= {list: "array", dict: "object"}
+_UNIONS = ("anyOf", "oneOf", "allOf")
+_NOT_FOR_BARE_TEXT = {"pattern", "format", "not", "if", "oneOf", "allOf"}
+_NOT_FOR_TAGS = {*_UNIONS, "not", "if", "enum", "const", "minProperties", "maxProperties"}
+_NOT_FOR_TAGS |= {"patternProperties", "dependentRequired", "dependentSchemas"}
+_MOST_SCHEMAS = 256  # that are looked at for one parameter, as references may run in a circle
+_NOT_JSON = object()
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """Under a grammar a string is bare too, unless it is strict and only JSON can enforce it."""
+
+    schema: Schema
+    tool: Schema  # what its references point into
+    required: bool = False
+    strict: bool = False
+
+    def rules(self, rule: str) -> list[str]:
+        """Lark that defines `rule`: the value and its closing tag."""
+        if not self._is_bare:
+            shared = {k: v for k, v in self.tool.items() if k in ("$defs", "definitions")}
+            schema = {"x-guidance": self.tool["x-guidance"], **shared, **self.schema}
+            return [f"{rule}: {rule}_json {_END}", f"{rule}_json: {lark_json(schema)}"]
+        options = ["/(?s:.)*/"]
+        if self._is_only_text:
+            options = [pattern for each in self._alternatives for pattern in _text_patterns(each)]
+        return [f"{rule}[suffix={_END}]: ({' | '.join(options)}) & {_NO_END_WITHIN}"]
+
+    def as_json(self, text: str, enforced: bool) -> str:
+        """Text that could be a string stays one, unless it spells another type that is allowed."""
+        if enforced and not self._is_bare:
+            return text
+        spelled = _PYTHON.get(text.strip(), text.strip())
+        value = json_or(spelled, _NOT_JSON)
+        is_listed = any(text in _values_of(each) for each in self._alternatives)
+        fits = _TYPES.get(type(value)) in self._types - {"string"}
+        fits |= type(value) is int and "number" in self._types
+        if value is not _NOT_JSON and not is_listed and (fits or "string" not in self._types):
+            return spelled
+        return json.dumps(text, ensure_ascii=False)
+
+    @cached_property
+    def _schemas(self) -> list[Schema]:
+        """Its own, and those that its references and unions lead to."""
+        found = [self.schema]
+        for each in found:
+            unions = (each[key] for key in _UNIONS if isinstance(each.get(key), list))
+            members = [_target(each, self.tool), *(one for union in unions for one in union)]
+            room = _MOST_SCHEMAS - len(found)
+            found += [member for member in members if isinstance(member, dict)][:room]
+        return found
+
+    @cached_property
+    def _alternatives(self) -> list[Schema]:
+        return [each for each in self._schemas if _types_of(each) or not _leads_on(each)]
+
+    @cached_property
+    def _types(self) -> set[str]:
+        return {name for each in self._alternatives for name in _types_of(each)}
+
+    @cached_property
+    def _is_only_text(self) -> bool:
+        """Or null."""
+        return all(map(_types_of, self._alternatives)) and self._types - {"null"} == {"string"}
+
+    @cached_property
+    def _is_bare(self) -> bool:
+        if not self.strict:
+            return "string" in self._types or not all(map(_types_of, self._alternatives))
+        for each in self._schemas:
+            narrows = _types_of(each) or each.keys() & {"minLength", "maxLength"}
+            if each.keys() & _NOT_FOR_BARE_TEXT or bool(narrows) == _leads_on(each):
+                return False
+        return self._is_only_text and len(self._schemas) < _MOST_SCHEMAS
+
+
+ANY_TEXT = Parameter({"type": "string"}, {})
+
+
+def parameters_of(tools: ToolSet, name: str) -> dict[str, Parameter]:
+    tool = tools.enforced.get(name) or tools.callable.get(name, {})
+    own, strict = _own(tool), name in tools.strict
+    properties, required = own.get("properties"), own.get("required")
+    required = [key for key in required if type(key) is str] if isinstance(required, list) else []
+    schemas = dict(properties) if isinstance(properties, dict) else {}
+    schemas |= {key: own.get("additionalProperties") for key in required if key not in schemas}
+    return {
+        key: Parameter(schema if isinstance(schema, dict) else {}, tool, key in required, strict)
+        for key, schema in schemas.items()
+        if schema is not False
+    }
+
+
+def check_enforceable(tools: ToolSet, name: str) -> None:
+    """A tag's grammar knows its own parameter alone."""
+    tool = tools.enforced[name]
+    causes = sorted((tool.keys() | _own(tool).keys()) & _NOT_FOR_TAGS)
+    keys = parameters_of(tools, name)
+    causes += [f"properties.{key}" for key in keys if not re.fullmatch("[^>\n]{1,128}", key)]
+    if causes and name in tools.strict:
+        raise InvalidRequest(
+            f"tools.{name}.parameters.{causes[0]:.80} cannot be enforced in this model's XML "
+            "calls; remove it, or make the tool not strict",
+            "tools",
+        )
+
+
+def _own(tool: Schema) -> Schema:
+    """Pydantic writes a recursive model as a reference to its definition."""
+    target = _target(tool, tool)
+    return target if isinstance(target, dict) else tool
+
+
+def _target(schema: Schema, tool: Schema) -> Any:
+    reference, found = schema.get("$ref"), tool
+    if not isinstance(reference, str):
+        return None
+    for step in reference.split("/")[1:]:
+        step = step.replace("~1", "/").replace("~0", "~")
+        found = found.get(step, {}) if isinstance(found, dict) else {}
+    return found
+
+
+def _leads_on(schema: Schema) -> bool:
+    return any(key in schema for key in ("$ref", *_UNIONS))
+
+
+def _values_of(schema: Schema) -> list[Any]:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else []
+
+
+def _types_of(schema: Schema) -> set[str]:
+    declared = schema.get("type", [])
+    names = set(map(str, declared if isinstance(declared, list) else [declared]))
+    listed = {_TYPES[type(value)] for value in _values_of(schema)}
+    return (listed & names or listed) if listed else names
+
+
+def _text_patterns(schema: Schema) -> Iterator[str]:
+    types = _types_of(schema)
+    if "null" in types:
+        yield from map(lark_literal, _NULLS)
+    if "string" in types:
+        least, most = (schema.get(bound) for bound in ("minLength", "maxLength"))
+        lengths = f"{least if type(least) is int else 0},{most if type(most) is int else ''}"
+        listed = " | ".join(lark_literal(each) for each in _values_of(schema) if type(each) is str)
+        yield f"/(?s:.){{{lengths}}}/" + (f" & ({listed})" if listed else "")
