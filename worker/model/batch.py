@@ -80,7 +80,7 @@ class HostBatch:
         recurrence: Callable[[Span], tuple[int, int, int]] = lambda _: (0, 0, 0),
         ids_per_token: int = 1,
     ) -> None:
-        """`recurrence` gives a span's entry, and rows to replay and to keep, as in AttentionMetadata."""
+        """`recurrence` gives a span's three numbers of that name in AttentionMetadata."""
         self._bucket = bucket
         self.row_counts, self.output_counts = [0] * placement.ranks, [0] * placement.ranks
         own = BatchArrays[list[int]](*([] for _ in BatchArrays._fields))
