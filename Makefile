@@ -28,7 +28,7 @@ setup: $(INSTALLED)
 # pip knows where this machine's build of torch is. uv is several times quicker with the rest.
 $(INSTALLED): pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-deps $(TORCH) uv
+	$(BIN)/pip install --quiet --no-deps --no-compile $(TORCH) uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--reinstall-package paceline --editable '.[dev]'
 	touch $@

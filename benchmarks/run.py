@@ -6,8 +6,9 @@ from pathlib import Path
 from benchmarks.draft_model import draft_model
 from benchmarks.features import lane, sampling, speculation
 from benchmarks.loads import Loads
-from benchmarks.long_context import long_context, pacing
+from benchmarks.long_context import long_context
 from benchmarks.memory import memory
+from benchmarks.pacing import pacing
 from benchmarks.peer import peer, streams
 from benchmarks.ranks import ranks
 from benchmarks.recovery import recovery

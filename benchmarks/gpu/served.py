@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.gpu.trial import Trial
 from benchmarks.limits import Machine
-from benchmarks.long_context import gaps_beside
+from benchmarks.pacing import gaps_beside
 from benchmarks.rounds import print_header, print_row
 from benchmarks.servers import Paceline, paceline
 from paceline.cluster.client import AsyncClient
