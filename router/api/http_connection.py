@@ -5,7 +5,11 @@ import time
 from collections.abc import Callable
 from typing import Any, cast
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 
 from paceline.router.api.access import HEAD_SECONDS, MAX_HEAD_BYTES
 from paceline.router.core.errors import HeadersTooLarge, InvalidRequest, RequestError, TooSlow
@@ -25,6 +29,7 @@ class LimitedConnection(HttpToolsProtocol):
         super().__init__(**arguments)
         self._refusal, self._refused = refuse, False
         self._head_bytes, self._head_begun = 0, 0.0  # trailers count as a head too
+        self._unanswered: list[RequestResponseCycle] = []
         self._timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -33,6 +38,7 @@ class LimitedConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
+        self._tell_handlers()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -45,8 +51,6 @@ class LimitedConnection(HttpToolsProtocol):
             super().data_received(piece)
             if self._head_bytes == MAX_HEAD_BYTES:
                 self._refuse(HeadersTooLarge(f"the headers are over {MAX_HEAD_BYTES} bytes"))
-            elif len(self.pipeline) > MAX_PIPELINED:
-                self._refuse(InvalidRequest(f"over {MAX_PIPELINED} requests are pipelined"))
 
     def on_message_begin(self) -> None:
         self._head_begun = time.monotonic()
@@ -56,6 +60,15 @@ class LimitedConnection(HttpToolsProtocol):
         self._head_bytes, self._head_begun = 0, 0.0
         self._stop_timer()
         super().on_headers_complete()
+        self._unanswered = [c for c in (*self._unanswered, self.cycle) if not c.response_complete]
+        if len(self._unanswered) > MAX_PIPELINED:
+            self._refuse(error := InvalidRequest(f"over {MAX_PIPELINED} requests are pipelined"))
+            raise error  # which stops the parser
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self._head_begun and not self._answering:
+            self._await_head()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -67,6 +80,12 @@ class LimitedConnection(HttpToolsProtocol):
     @property
     def _answering(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
+
+    def _tell_handlers(self) -> None:
+        """That the client has gone. uvicorn tells only the last of a pipeline."""
+        for cycle in self._unanswered:
+            cycle.disconnected = True
+            cycle.message_event.set()
 
     def _await_head(self) -> None:
         self._timer = self._timer or self.loop.call_later(HEAD_SECONDS, self._time_out)
@@ -89,6 +108,7 @@ class LimitedConnection(HttpToolsProtocol):
         self._stop_timer()
         status, body = self._refusal(error, self._head_begun or time.monotonic())
         if self._answering:  # an answer would land in the middle of another
+            self._tell_handlers()
             self.transport.abort()
             return
         head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"

@@ -1,6 +1,8 @@
 """The real `openai` SDK against a real cluster."""
 
 import json
+import re
+from pathlib import Path
 from typing import Literal
 
 import httpx
@@ -9,9 +11,11 @@ import openai
 import pydantic
 import pytest
 
+from paceline.proto.inference_pb2 import GenerateRequest
+from paceline.router.api.openai.bodies import ChatBody
 from paceline.router.formats.tokenizer import Tokenizer
 from tests.support.clusters import bystander
-from tests.support.features import TOOLS, WEATHER
+from tests.support.features import CALL, THINK, TOOLS, WEATHER
 
 HELLO = [{"role": "user", "content": "The sky is"}]
 CHAT = {"model": "tiny", "messages": HELLO, "seed": 3}
@@ -154,12 +158,14 @@ def test_requests_as_people_really_send_them(cluster):
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 REFUSED = [
-    ({"enable_thinking": False}, "enable_thinking is not supported"),
+    ({"enable_thinking": False}, "enable_thinking is not supported; use chat_template_kwargs"),
     ({"messages": [{"role": "user", "contnet": "Hi"}]}, "contnet is not supported"),
     ({"messages": [None] * 200_000}, "messages has 200000 entries"),
     ({"response_format": {"type": "json_schema", "json_schema": {"type": "array"}}}, "schema"),
     ({"best_of": 2}, "best_of is not supported"),
-    ({"temprature": 0.5}, "temprature is not supported"),
+    ({"temprature": 0.5}, "temprature is not supported; did you mean temperature"),
+    ({"guided_json": {"type": "object"}}, "use structured_outputs.json"),
+    ({"prompt_logprobs": 1, "stream": True}, "cannot be streamed"),
     ({"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
     ({"structured_outputs": {"structural_tag": "x"}}, "structural_tag is not supported"),
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages.0.content.0.type"),
@@ -208,3 +214,55 @@ def test_a_salt_keeps_prefixes_apart(sdk):
         return sdk.completions.create(**request).usage.prompt_tokens_details.cached_tokens
 
     assert list(map(cached, ["a", "a", "b", None, "b"])) == [0, 32, 0, 0, 32]
+
+
+def test_an_overflow_has_openais_code_and_words(sdk):
+    long = [{"role": "user", "content": "7 " * 999}]
+    for fields in ({"messages": long}, {"max_tokens": 1_000_000, "stream": True}):
+        with pytest.raises(openai.BadRequestError) as refusal:
+            sdk.chat.completions.create(**CHAT | fields)
+        assert refusal.value.code == "context_length_exceeded"
+        assert "This model's maximum context length is 400 tokens. However" in refusal.value.message
+
+
+def test_prompt_logprobs_have_vllms_shape(cluster):
+    asked = {"prompt_logprobs": 2, "max_tokens": 1, "return_token_ids": True}
+    chat = cluster.post("/v1/chat/completions", messages=HELLO, **asked).json()
+    prompt = chat["prompt_token_ids"]
+    echoed = cluster.post("/v1/completions", prompt=prompt, echo=True, logprobs=5, **asked)
+    (choice,) = echoed.json()["choices"]
+    assert choice["prompt_logprobs"] == chat["prompt_logprobs"]
+    first, *positions = chat["prompt_logprobs"]
+    expected = cluster.client.generate(prompt, max_tokens=1, prompt_logprobs=2).prompt_logprobs
+    assert first is None
+    for position, same in zip(positions, expected, strict=True):
+        assert position.keys() == set(map(str, [same.token_id, *same.top_ids]))
+        assert position[str(same.token_id)]["logprob"] == same.logprob
+        assert [position[str(token)]["rank"] for token in same.top_ids] == [1, 2]
+    spelled = [each[str(t)]["decoded_token"] for each, t in zip(positions, prompt[1:], strict=True)]
+    assert spelled == choice["logprobs"]["tokens"][1:-1]
+
+
+def test_every_field_of_the_sampling_manual_is_taken(cluster):
+    manual = (Path(__file__).parents[2] / "docs/sampling.md").read_text()
+    named = set(re.findall(r"`(\w+)`", manual)) & set(GenerateRequest.DESCRIPTOR.fields_by_name)
+    assert {"regex", "require_tool_call"} < named <= set(ChatBody.model_fields)
+
+    def tokens(**fields):
+        asked = {"max_tokens": 9, "return_token_ids": True, "vllm_xargs": {}, **fields}
+        return cluster.post("/v1/chat/completions", **CHAT, **asked).json()["choices"][0][
+            "token_ids"
+        ]
+
+    for own, shape, value in [
+        ("regex", "regex", "[ab]{9}"),
+        ("choice", "choice", ["one", "two"]),
+        ("grammar", "grammar", 'root ::= "yes" | "no"'),
+        ("json_schema", "json", WEATHER),
+        ("json_object", "json_object", True),
+    ]:
+        assert tokens(**{own: value}) == tokens(structured_outputs={shape: value}) != tokens()
+    assert tokens(require_tool_call=True)[0] in (THINK, CALL)
+    assert set(tokens(allowed_token_ids=[40, 41])) <= {40, 41}
+    cut = cluster.post("/v1/completions", prompt=[5] * 999, truncate_prompt_tokens=-1).json()
+    assert cut["usage"]["prompt_tokens"] == 400 - 16

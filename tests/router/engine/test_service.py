@@ -1,6 +1,7 @@
 """The engine in the caller's own process, over real ranks, with no port."""
 
 import asyncio
+import logging
 import tempfile
 from contextlib import asynccontextmanager
 from functools import partial
@@ -14,7 +15,7 @@ from paceline.cluster.planning.settings import Settings
 from paceline.cluster.requests import make_request
 from paceline.cluster.supervisor.children import Children
 from paceline.proto.control_pb2 import Order
-from paceline.router.core.errors import NotReady
+from paceline.router.core.errors import InvalidRequest, NotReady, Overloaded
 from paceline.router.engine.service import Service
 from paceline.router.process import make_engine
 from tests.support.rigged_child import RiggedChild
@@ -69,3 +70,53 @@ def test_the_engine_serves_and_drains_without_a_port(granite, plain):
             running.cancel()
 
     asyncio.run(serve())
+
+
+def test_the_queues_limits_and_a_requests_line(granite, caplog):
+    caplog.set_level(logging.INFO, "paceline")
+    long = {"max_tokens": 480, "ignore_eos": True, "seed": 9, "max_drafts": 0}
+
+    async def serve():
+        reports = asyncio.Queue()
+        async with ranks_without_a_router(granite) as (launch, rank), asyncio.timeout(120):
+            launch.limits.max_waiting, launch.limits.max_waiting_tokens = 4, 100
+            engine = make_engine(launch)
+            service = Service(engine, launch, reports.put_nowait)
+            running = asyncio.create_task(service.run(asyncio.Queue().get))
+            while not (await reports.get()).HasField("serving"):
+                pass
+
+            async def ask(name, prompt, **options):
+                async with engine.serve(name, make_request(prompt, options)) as (generation,):
+                    await generation.whole()
+
+            # Three of these outgrow the pool.
+            await asyncio.gather(*(ask(f"long-{at}", [5 + at] * 20, **long) for at in range(3)))
+            await ask("cold", [9] * 40, max_tokens=1)
+            await ask("cached", [9] * 40, max_tokens=1)
+
+            async with engine.serve("holder", make_request([5] * 30, {"n": 3})):
+                for prompt, choices, error, flag in [
+                    ([5], 2, Overloaded, "--max-waiting"),
+                    ([5], 5, InvalidRequest, "--max-waiting"),
+                    ([5] * 101, 1, InvalidRequest, "--max-waiting-tokens"),
+                ]:
+                    with pytest.raises(error, match=rf"\({flag}\)"):
+                        await ask("refused", prompt, n=choices)
+            psutil.Process(rank.pid).suspend()
+            async with engine.serve("holder", make_request([5] * 30, {"n": 3})):
+                with pytest.raises(Overloaded, match="--max-waiting-tokens"):
+                    await ask("refused", [5] * 41)
+            running.cancel()
+
+    asyncio.run(serve())
+    lines = {each.request_id: each for each in caplog.records if hasattr(each, "request_id")}
+    longs = [lines[f"long-{at}"] for at in range(3)]
+    assert {bool(each.preemptions) for each in longs} == {False, True}
+    for line in longs:
+        assert (line.finish_reason, line.seed, line.completion_tokens) == ("length", 9, 480)
+        assert bool(line.paused_seconds) == bool(line.preemptions)
+        assert 0 <= line.queued_seconds <= line.first_token_seconds < line.seconds
+    assert (lines["cold"].cached_tokens, lines["cached"].cached_tokens) == (0, 32)
+    assert lines["holder"].outcome == "cancelled"
+    assert not hasattr(lines["holder"], "first_token_seconds")

@@ -1,0 +1,172 @@
+"""Both ports, before an engine whose ranks never come: each refusal is logged and counted once."""
+
+import asyncio
+import logging
+from contextlib import asynccontextmanager
+
+import grpc
+import httpx
+import pytest
+import uvloop
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
+from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
+
+from paceline.cluster.planning.fitting import plan_launches
+from paceline.cluster.planning.settings import Settings
+from paceline.proto.control_pb2 import Serving
+from paceline.proto.inference_pb2 import GenerateRequest
+from paceline.router.api import grpc_intake
+from paceline.router.api.grpc_server import GrpcServer
+from paceline.router.api.http_server import HttpServer
+from paceline.router.api.openai.routes import OpenAiApi
+from paceline.router.process import make_engine
+
+KEY = {"authorization": "Bearer k"}
+GENERATE = "/paceline.v1.Inference/Generate"
+Code = grpc.StatusCode
+
+
+@asynccontextmanager
+async def ports(model):
+    settings = Settings(device="cpu", grpc_port=0, http_port=0, api_key="k", kv_cache_tokens=512)
+    launch, addresses = plan_launches(str(model), settings)[0], Serving()
+    launch.model.revision = "abc123"
+    engine = make_engine(launch)
+    servers = [
+        HttpServer(engine, launch.router, [OpenAiApi(engine)]),
+        GrpcServer(engine, launch.router),
+    ]
+    for server in servers:
+        server.add_address(addresses)
+    running = asyncio.gather(*(server.serve() for server in servers))
+    await engine.start()
+    url = f"http://{addresses.http_address}"
+    async with (
+        httpx.AsyncClient(base_url=url, headers=KEY, trust_env=False, timeout=60) as http,
+        grpc.aio.insecure_channel(addresses.grpc_address) as channel,
+    ):
+        await channel.channel_ready()
+        yield http, channel, engine, servers[1]
+    await asyncio.gather(*(server.stop(0) for server in servers), running)
+
+
+async def samples(http, name):
+    families = text_string_to_metric_families((await http.get("/metrics")).text)
+    return [each for family in families for each in family.samples if each.name == name]
+
+
+async def assert_recorded(http, caplog, expected):
+    """`expected` has each line's code, and the start of its reason."""
+    lines = [each for each in caplog.records if hasattr(each, "request_id")]
+    assert [each.code for each in lines] == [code for code, _ in expected]
+    assert [each.reason[: len(why)] for each, (_, why) in zip(lines, expected, strict=True)] == [
+        why for _, why in expected
+    ]
+    assert "secret" not in str([vars(each) for each in lines])
+    for each in await samples(http, "paceline:refusals_total"):
+        assert each.value == sum(line.code == each.labels["code"] for line in lines)
+    rejections = await samples(http, "vllm:admission_rejections_total")
+    assert sum(each.value for each in rejections) == len(lines)
+
+
+@pytest.fixture(autouse=True)
+def _log_requests(caplog):
+    caplog.set_level(logging.INFO, "paceline")
+
+
+def test_over_http(granite, caplog):
+    use = "guided_choice is not supported; use structured_outputs.choice"
+    refused = [
+        ({"guided_choice": ["secret"]}, 400, "invalid_request", use),
+        ({"seed": "secret"}, 400, "invalid_request", "seed is not valid"),
+        ({"model": "secret"}, 404, "model_not_found", "that model is not served"),
+        ({"metadata": [[]] * 300_000}, 413, "too_large", "the body has over 262144 keys"),
+        ({}, 503, "not_ready", "the model is still loading"),
+    ]
+
+    async def send():
+        async with ports(granite) as (http, *_):
+            for fields, status, code, _ in refused:
+                answer = await http.post("/v1/completions", json={"prompt": "secret", **fields})
+                assert (answer.status_code, answer.json()["error"]["code"]) == (status, code)
+            await http.get("/v1/models", headers={"authorization": "Bearer secret"})
+            await http.post("/v1/embeddings")
+            await http.get("/live", headers={"x": "secret" * 11_000})
+            await http.post("/tokenize", json={"prompt": "🦊" * 300_000})
+            await http.post("/detokenize", json={"tokens": [388] * 100_000})
+            expected = [
+                *(each[2:] for each in refused),
+                ("invalid_api_key", "the API key is missing or wrong"),
+                ("no_such_route", "POST /v1/embeddings is not a route"),
+                ("headers_too_large", "the headers are over 65536 bytes"),
+                *[("too_large", "the text has 1200000 bytes")] * 2,
+            ]
+            await assert_recorded(http, caplog, expected)
+
+    uvloop.run(send())
+
+
+def test_over_grpc(granite, caplog, monkeypatch):
+    monkeypatch.setattr(grpc_intake, "BODY_SECONDS", 1)
+    crowd = GenerateRequest(chat={"messages": [{}] * 1000}).SerializeToString() * 300
+    long_prompt = GenerateRequest(token_ids={"ids": [300] * 400_000}).SerializeToString()
+    refused = [
+        (crowd, Code.INVALID_ARGUMENT, "too_large", "the message has over 262144 fields"),
+        (b"\xff", Code.INVALID_ARGUMENT, "invalid_request", "the message is not a valid"),
+        (long_prompt, Code.UNAVAILABLE, "not_ready", "the model is still loading"),
+        (
+            b" " * (9 << 20),
+            Code.RESOURCE_EXHAUSTED,
+            "invalid_request",
+            "the message is missing, or",
+        ),
+    ]
+
+    async def send():
+        async with ports(granite) as (http, channel, *_):
+            metadata = tuple(KEY.items())
+            for message, status, code, _ in refused:
+                call = channel.unary_unary(GENERATE)(message, metadata=metadata)
+                assert await call.code() == status
+                assert ("retry-after" in await call.trailing_metadata()) == (code == "not_ready")
+            half_sent = channel.stream_unary(GENERATE)(metadata=metadata)
+            assert await half_sent.code() == Code.DEADLINE_EXCEEDED
+            assert await channel.unary_unary(GENERATE)(b"").code() == Code.UNAUTHENTICATED
+            foreign = vllm.GenerateRequest(sampling_params={"structural_tag": "secret"})
+            generate = channel.unary_stream("/vllm.grpc.engine.VllmEngine/Generate")
+            await generate(foreign.SerializeToString(), metadata=metadata).code()
+            expected = [
+                *(each[2:] for each in refused),
+                ("timeout", "the message took over 1 seconds"),
+                ("invalid_api_key", "the API key is missing or wrong"),
+                ("invalid_request", "structural_tag is not supported"),
+            ]
+            await assert_recorded(http, caplog, expected)
+
+    uvloop.run(send())
+
+
+def test_the_log_version_and_metrics_name_the_model(granite, caplog):
+    async def ask():
+        async with ports(granite) as (http, *_):
+            (info,) = await samples(http, "paceline:model_info")
+            return info.labels, (await http.get("/version")).json()
+
+    answers = uvloop.run(ask())
+    (line,) = (vars(each) for each in caplog.records if each.msg == "model")
+    for named in (*answers, line):
+        assert (named["revision"], named["quantization"]) == ("abc123", "none")
+
+
+def test_unnamed_health_is_green_while_loading_and_red_while_draining(granite):
+    async def ask():
+        async with ports(granite) as (_, channel, engine, server):
+            check = health_pb2_grpc.HealthStub(channel).Check
+            loading = await check(health_pb2.HealthCheckRequest())
+            await engine.drain(0)
+            await server.set_ready(False)
+            return loading.status, (await check(health_pb2.HealthCheckRequest())).status
+
+    statuses = health_pb2.HealthCheckResponse
+    assert uvloop.run(ask()) == (statuses.SERVING, statuses.NOT_SERVING)
