@@ -19,6 +19,7 @@ from paceline.router.api.access import (
     bearer_key,
 )
 from paceline.router.api.grpc_status import Context, as_call
+from paceline.router.api.held_bytes import HeldBytes
 from paceline.router.core.errors import InvalidRequest, TooLarge, TooSlow, WrongKey
 from paceline.router.core.json_input import MAX_COMPOUNDS
 from paceline.router.core.off_loop import SMALL_BYTES
@@ -37,6 +38,7 @@ class Intake(grpc.aio.ServerInterceptor):
     ) -> None:
         self._engine, self._role = engine, role
         self._services, self._keyless = services, keyless
+        self._held = HeldBytes(released=engine.off_loop.tidy_after)
 
     async def intercept_service(
         self,
@@ -54,15 +56,13 @@ class Intake(grpc.aio.ServerInterceptor):
         kind = descriptor_pool.Default().FindMethodByName(f"{service}.{method}").input_type
 
         async def handle(messages: AsyncIterator[bytes], context: Context) -> Any:
-            async with as_call(self._engine, context):
-                data = await _receive(messages)
-                parse = partial(_parse, data, kind, handler.request_deserializer)
-                small = len(data) <= SMALL_BYTES
-                request = parse() if small else await self._engine.off_loop(parse, len(data))
-            try:
+            with self._held.share() as hold:
+                async with as_call(self._engine, context):
+                    hold(len(data := await _receive(messages)))
+                    parse = partial(_parse, data, kind, handler.request_deserializer)
+                    small = len(data) <= SMALL_BYTES
+                    request = parse() if small else await self._engine.off_loop(parse, len(data))
                 return await (handler.unary_stream or handler.unary_unary)(request, context)
-            finally:
-                self._engine.off_loop.tidy_after(len(data))
 
         if handler.response_streaming:
             return grpc.stream_stream_rpc_method_handler(handle, None, handler.response_serializer)

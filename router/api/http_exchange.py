@@ -14,8 +14,14 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from paceline.proto.control_pb2 import RouterRole
-from paceline.router.api.access import KEEP_ALIVE_SECONDS, RETRY_AFTER_SECONDS, accepts_key
-from paceline.router.api.http_bodies import Bodies
+from paceline.router.api.access import (
+    BODY_SECONDS,
+    KEEP_ALIVE_SECONDS,
+    MAX_REQUEST_BYTES,
+    RETRY_AFTER_SECONDS,
+    accepts_key,
+)
+from paceline.router.api.held_bytes import HeldBytes
 from paceline.router.core import errors
 from paceline.router.engine.request_log import request_id
 
@@ -137,20 +143,19 @@ class Endpoint:
         role: RouterRole,
         framing: Framing,
         handler: Handler,
-        bodies: Bodies | None = None,
+        held: HeldBytes | None = None,
         refused: Refused = lambda *_: None,
     ) -> None:
         self._role, self._framing, self._handler = role, framing, handler
-        self._bodies, self._refused = bodies or Bodies(), refused
+        self._held, self._refused = held or HeldBytes(), refused
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, framing = Exchange(scope, send), self._framing
         try:
             if not accepts_key(self._role, framing.key_in(exchange.headers)):
                 raise errors.WrongKey(framing.wrong_key)
-            async with self._bodies.read(exchange.headers, receive) as body:
-                if body is not None:
-                    exchange.body = body
+            with self._held.share() as hold:
+                if await _read_body(exchange, receive, hold):
                     await self._until_disconnect(exchange, receive)
         except errors.RequestError as error:
             self._refused(exchange.id, exchange.arrived, error)
@@ -167,3 +172,26 @@ class Endpoint:
                 task.cancel()
         if handling.done():
             handling.result()
+
+
+async def _read_body(exchange: Exchange, receive: Receive, hold: Callable[[int], None]) -> bool:
+    """False if the client left meanwhile."""
+    _check_size(int(exchange.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            while (message := await receive())["type"] == "http.request":
+                body += (piece := message.get("body", b""))
+                _check_size(len(body))
+                hold(len(piece))
+                if not message.get("more_body"):
+                    exchange.body = bytes(body)
+                    return True
+    except TimeoutError:
+        raise errors.TooSlow(f"the body took over {BODY_SECONDS} seconds") from None
+    return False
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_REQUEST_BYTES:
+        raise errors.TooLarge(f"the body is over {MAX_REQUEST_BYTES} bytes")

@@ -22,7 +22,7 @@ from paceline.proto.control_pb2 import RouterRole, Serving
 from paceline.proto.system.network import join_address
 from paceline.router.api.access import DEAF_SECONDS, read_tls_files
 from paceline.router.api.addresses import http_listener
-from paceline.router.api.http_bodies import Bodies
+from paceline.router.api.held_bytes import HeldBytes
 from paceline.router.api.http_connection import LimitedConnection
 from paceline.router.api.http_exchange import Endpoint, Framing, Handler, HttpError, Refused
 from paceline.router.core.errors import RequestError, UnknownRoute
@@ -62,10 +62,10 @@ def _make_app(engine: Engine, role: RouterRole, apis: Sequence[HttpApi]) -> Star
         return JSONResponse(body, error.status_code, error.headers)
 
     routes = [Route("/health", health), Route("/live", live), Route("/metrics", metrics)]
-    bodies = Bodies(released=engine.off_loop.tidy_after)
+    held = HeldBytes(released=engine.off_loop.tidy_after)
     for api in apis:
         for method, path, handler in api.routes():
-            endpoint = Endpoint(role, api.framing, handler, bodies, engine.record_refusal)
+            endpoint = Endpoint(role, api.framing, handler, held, engine.record_refusal)
             routes.append(Route(path, endpoint, methods=[method]))
     return Starlette(routes=routes, exception_handlers={HTTPException: no_route})
 

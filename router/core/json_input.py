@@ -11,7 +11,7 @@ from paceline.router.core.errors import InvalidRequest, TooLarge
 MAX_NESTING = 64
 # Parsing holds the interpreter, for a time that follows these and not the bytes.
 MAX_VALUES = 1 << 20
-MAX_COMPOUNDS = 1 << 18  # keys, strings, arrays and objects, which cost far more than numbers
+MAX_COMPOUNDS = 1 << 17  # keys, strings, arrays and objects, which cost far more than numbers
 # An escaped backslash and a whole pair are matched so as to be passed over.
 _SURROGATE = re.compile(
     rb"\\\\|\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}|(\\ud[89a-f][\da-f]{2})", re.I
@@ -26,6 +26,8 @@ def parse_json(name: str, data: str | bytes) -> Any:
         value = _parse(data)
     except ValueError as error:
         raise InvalidRequest(f"{name} is not valid JSON ({error})", name) from None
+    if data.count(b"[") + data.count(b"{") <= MAX_NESTING:
+        return value  # which spares a long list of ids the walk
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = [each for each in level if isinstance(each, dict | list)]

@@ -102,7 +102,7 @@ def scraping(cluster, folder):
 
 @pytest.fixture(scope="module")
 def prometheus(granite, tmp_path_factory):
-    """It has seen drafts, preemptions, prefix hits and a restart."""
+    """It has seen drafts, preemptions, prefix hits, a refusal and a restart."""
     tool("prometheus")
     rng = random.Random(0)
     # The bias makes a random model go on repeating its prompt's tokens.
@@ -117,6 +117,7 @@ def prometheus(granite, tmp_path_factory):
     ):
         prometheus.catch_up()  # a rate needs a sample from before the load
         cluster.all_at_once(load)
+        cluster.post("/v1/completions", prompt=[5] * 999)
         cluster.supervisor.children[-1].process.kill()
         wait_until(lambda: cluster.metric("paceline:restarts_total"))
         wait_until(lambda: cluster.metric("paceline:ready"), seconds=120)
@@ -135,6 +136,9 @@ def prometheus(granite, tmp_path_factory):
         'paceline:expert_choices_total{rank="1"}',
         'paceline:restarts_total{cause="died"}',
         "paceline:paused_seconds_total",
+        "paceline:sequence_paused_seconds_total",
+        "paceline:intake_seconds_total",
+        'paceline:refusals_total{code="context_length_exceeded"}',
     ],
 )
 def test_the_load_is_seen(prometheus, counter):

@@ -86,6 +86,9 @@ def test_limits_on_unread_output_and_on_waiting(granite, plain):
         with pytest.raises(PacelineError, match="max-unread-bytes"):
             small.client.generate(**heavy)
 
+        scored = {"prompt": [[5] * 400] * 9, "prompt_logprobs": 20}
+        for repeats in (scored, {"prompt": [388] * 400, "echo": True, "n": 99}):
+            assert "would repeat" in small.post("/v1/completions", **repeats).text
         never = small.post("/v1/completions", prompt=[[5]] * 300)
         assert (never.status_code, "--max-waiting" in never.text) == (400, True)
         with frozen_worker(small), socket.create_connection(http_address(small)) as crowd:

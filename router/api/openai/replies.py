@@ -91,7 +91,7 @@ class CompletionDialect:
             choice = Choice(finish_reason=inference_pb2.FINISH_REASON_LENGTH)
         text, entries = choice.text, list(choice.logprobs)
         if body.echo and first:
-            text = self._tokenizer.decode(prompt, keep_special=True) + text
+            text = self._tokenizer.decode_long(prompt) + text
             entries[:0] = (
                 Logprobs(token_id=prompt[0]),
                 *generation.replies[0].prompt_logprobs,

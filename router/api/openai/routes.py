@@ -67,7 +67,13 @@ class OpenAiApi:
     async def _complete(self, exchange: Exchange) -> None:
         body, tokenizer = await self._read(bodies.CompletionBody, exchange), self._tokenizer
         body.seed = secrets.randbits(53) if body.seed is None else body.seed  # one for the batch
-        translate = partial(translation.completion_requests, body, self._engine.validator)
+
+        def translate() -> list[GenerateRequest]:
+            requests = translation.completion_requests(body, self._engine.validator)
+            if body.echo:
+                sizes.check_echoes(requests, tokenizer, self._engine.limits.max_unread_bytes)
+            return requests
+
         requests = await self._engine.off_loop(translate, len(exchange.body))
         await self._generate(exchange, body, requests, CompletionDialect(body, tokenizer))
 

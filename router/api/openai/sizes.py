@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.router.api.openai.bodies import CompletionBody, Sampled
 from paceline.router.core.errors import InvalidRequest
 from paceline.router.core.request import token_bytes
@@ -39,3 +40,10 @@ def check_repeats(body: Sampled, generations: Sequence[Generation], most: int) -
         raise InvalidRequest(
             f"the reply would repeat {size} bytes of the prompts, over --max-unread-bytes"
         )
+
+
+def check_echoes(requests: Sequence[GenerateRequest], tokenizer: Tokenizer, most: int) -> None:
+    """An id of a few digits can stand for hundreds of bytes."""
+    size = sum(text_bytes(each.token_ids.ids, tokenizer) * (each.n or 1) for each in requests)
+    if size > most:
+        raise InvalidRequest(f"echo would repeat {size} bytes, over --max-unread-bytes", "echo")

@@ -10,7 +10,7 @@ import pytest
 import uvloop
 
 from paceline.proto.control_pb2 import RouterRole
-from paceline.router.api import http_bodies, http_connection, http_exchange
+from paceline.router.api import held_bytes, http_connection, http_exchange
 from paceline.router.api.access import MAX_HEAD_BYTES
 from paceline.router.api.http_exchange import Endpoint
 from paceline.router.api.http_server import make_uvicorn
@@ -62,7 +62,7 @@ CASES = {
 
 def test_each_connection_is_answered_and_closed(monkeypatch, caplog):
     monkeypatch.setattr(http_connection, "HEAD_SECONDS", 1)
-    monkeypatch.setattr(http_bodies, "BODY_SECONDS", 2)
+    monkeypatch.setattr(http_exchange, "BODY_SECONDS", 2)
 
     async def send(data):
         async with serving(lambda exchange: exchange.answer({})) as (port, codes):
@@ -85,7 +85,7 @@ def test_each_connection_is_answered_and_closed(monkeypatch, caplog):
 
 
 def test_large_bodies_share_a_limit_that_spares_small_ones(monkeypatch):
-    monkeypatch.setattr(http_bodies, "MAX_HELD_BYTES", 100_000)
+    monkeypatch.setattr(held_bytes, "MAX_HELD_BYTES", 100_000)
 
     async def crowd():
         held, release, large = asyncio.Event(), asyncio.Event(), b"a" * 100_000

@@ -81,7 +81,7 @@ def test_over_http(granite, caplog):
         ({"guided_choice": ["secret"]}, 400, "invalid_request", use),
         ({"seed": "secret"}, 400, "invalid_request", "seed is not valid"),
         ({"model": "secret"}, 404, "model_not_found", "that model is not served"),
-        ({"metadata": [[]] * 300_000}, 413, "too_large", "the body has over 262144 keys"),
+        ({"metadata": [[]] * 300_000}, 413, "too_large", "the body has over 131072 keys"),
         ({}, 503, "not_ready", "the model is still loading"),
     ]
 
@@ -112,7 +112,7 @@ def test_over_grpc(granite, caplog, monkeypatch):
     crowd = GenerateRequest(chat={"messages": [{}] * 1000}).SerializeToString() * 300
     long_prompt = GenerateRequest(token_ids={"ids": [300] * 400_000}).SerializeToString()
     refused = [
-        (crowd, Code.INVALID_ARGUMENT, "too_large", "the message has over 262144 fields"),
+        (crowd, Code.INVALID_ARGUMENT, "too_large", "the message has over 131072 fields"),
         (b"\xff", Code.INVALID_ARGUMENT, "invalid_request", "the message is not a valid"),
         (long_prompt, Code.UNAVAILABLE, "not_ready", "the model is still loading"),
         (
