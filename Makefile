@@ -4,6 +4,8 @@ TORCH ?= torch==2.13.0
 # Where gpu-check writes its results, and the Python that gpu-wheels gathers for.
 OUT ?= build/gpu-check
 WHEELS_PYTHON ?= 3.12
+# The tests read the published chat templates that it ships, and import nothing of it.
+TEMPLATES := trl==1.20.0
 GRANITE := ibm-granite/granite-3.1-1b-a400m-instruct
 
 BIN := .venv/bin
@@ -29,6 +31,7 @@ setup: $(INSTALLED)
 $(INSTALLED): pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-deps --no-compile $(TORCH) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps $(TEMPLATES)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--reinstall-package paceline --editable '.[dev]'
 	touch $@

@@ -5,7 +5,7 @@ its history holds, so each template is tried once on samples, and messages are r
 A conversation that the template can show is left as it is.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from paceline.router.core.errors import InvalidRequest
@@ -29,23 +29,27 @@ class TemplateHabits:
         self._several_calls = self._shows("user", 2, "tool", "tool")
         self._results = self._calls or self._shows("user", "assistant", "tool")
         self._repeats = self._shows("user", "user", "assistant", "assistant", "user")
+        self._blanks = self._shows("user", "assistant", "user", blank=True)
         # These two by whether tools are on offer, which some templates put in the first turn.
-        self._assistant_first = [self._shows("assistant", "user", tools=on) for on in (False, True)]
-        self._no_user = [self._shows("system", tools=on) for on in (False, True)]
+        first: Sequence[str | int] = (1, "tool") if self._calls else ("assistant",)
+        self._assistant_first = [self._shows(*first, "user", tools=on) for on in (False, True)]
+        self._no_user = [
+            self._shows("system", tools=on) and self._shows(*first, tools=on)
+            for on in (False, True)
+        ]
 
     def recast(self, messages: list[Message], tools: bool) -> list[Message]:
         messages = [part for each in self._with_one_system(messages) for part in self._parts(each)]
         start = int(messages[0]["role"] == "system")
         roles = [message["role"] for message in messages[start:]]
-        if "user" in roles:
-            lacks_user = roles[0] != "user" and not self._assistant_first[tools]
-        else:
-            lacks_user = not self._no_user[tools] or (
-                bool(roles) and not self._assistant_first[tools]
-            )
-        if lacks_user:
+        starts_well = self._assistant_first if "user" in roles else self._no_user
+        if roles[:1] != ["user"] and not starts_well[tools]:
             messages.insert(start, {"role": "user", "content": ""})
-        return messages if self._repeats else _alternating(messages)
+        if not self._repeats:
+            messages = _alternating(messages)
+        if not self._blanks:
+            messages = [each | {"content": each["content"] or " "} for each in messages]
+        return messages
 
     def _with_one_system(self, messages: list[Message]) -> list[Message]:
         """Later ones stay in place as the user's, so that earlier turns stay cached."""
@@ -71,12 +75,12 @@ class TemplateHabits:
         else:
             yield message
 
-    def _shows(self, *turns: str | int, tools: bool = False) -> bool:
+    def _shows(self, *turns: str | int, tools: bool = False, blank: bool = False) -> bool:
         """A turn is a role, or the number of calls that the assistant makes."""
         messages, marks = [], []
         for index, turn in enumerate(turns):
             if isinstance(turn, str):
-                marks.append(mark := f"sample{index}")
+                marks.append(mark := "" if blank else f"sample{index}")
                 messages.append({"role": turn, "content": mark, "tool_call_id": "call_0"})
             else:
                 marks += (names := [f"called{number}" for number in range(turn)])

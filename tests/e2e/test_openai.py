@@ -102,6 +102,38 @@ def test_a_whole_tool_round_trip(sdk, cluster):
     assert prompt.endswith("<|role|>tool\nRain<|end|><|role|>assistant\n")
 
 
+def prompt_of(cluster, **fields):
+    response = cluster.post("/tokenize", **fields)
+    assert response.status_code == 200, response.text
+    return cluster.post("/detokenize", tokens=response.json()["tokens"]).json()["prompt"]
+
+
+def test_a_final_message_is_continued(sdk, cluster):
+    messages = [*HELLO, {"role": "assistant", "content": "blue and"}]
+    text = prompt_of(cluster, messages=messages, continue_final_message=True)
+    assert text.endswith("<|role|>assistant\nblue and")
+    request = {**CHAT, "messages": messages, "max_tokens": 9, "temperature": 0}
+    extra = {"continue_final_message": True, "return_token_ids": True}
+    (choice,) = sdk.chat.completions.create(**request, extra_body=extra).choices
+    for prompt, options in (text, {}), (messages, {"continue_final_message": True}):
+        same = cluster.client.generate(prompt, max_tokens=9, **options)
+        assert choice.token_ids == same.choices[0].token_ids
+
+
+def test_nothing_in_a_history_blocks_the_next_turn(cluster):
+    broken = ['{"a": "\\ud83c', [1], None, '{"a": "\\ud83c"}']
+    calls = [{"type": "", "function": {"name": None, "arguments": each}} for each in broken]
+    thinking = [{"type": "thinking", "thinking": "Hm.", "signature": ""}]
+    messages = [
+        {"role": "tool", "tool_call_id": "unknown", "content": []},
+        {"role": "assistant", "content": None, "tool_calls": calls, "thinking_blocks": thinking},
+        {"role": "assistant", "content": [*thinking, {"type": "text", "text": "So."}]},
+    ]
+    text = prompt_of(cluster, messages=messages)
+    assert (text.count('"arguments": {}'), text.count('{"a": "\ufffd"}')) == (3, 1)
+    assert "assistant\nSo.<|end|>" in text
+
+
 def test_batched_prompts_are_scored_as_lm_eval_asks(sdk, cluster):
     prompts = [list(range(40, 80)), [7]]
     request = {"model": "tiny", "prompt": prompts, "echo": True, "logprobs": 1, "temperature": 0}

@@ -4,6 +4,8 @@ from transformers import AutoTokenizer
 from paceline.cluster.planning.model_source import describe_model
 from paceline.proto.control_pb2 import Limits, Model
 from paceline.proto.inference_pb2 import GenerateRequest
+from paceline.router.api.openai.bodies import ChatBody
+from paceline.router.api.openai.translation import chat_of
 from paceline.router.core.errors import InvalidRequest
 from paceline.router.input.validation import Validator
 from tests.checkpoints import EOS, VOCAB_SIZE, edit_json
@@ -37,6 +39,15 @@ def test_the_prompt_is_the_one_that_transformers_makes(granite_copy, place):
     oracle = AutoTokenizer.from_pretrained(granite_copy)
     expected = oracle.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
     assert chat_prompt(granite_copy, MESSAGES) == expected
+
+
+def test_documents_and_thinking_blocks_reach_the_template(granite_copy):
+    template = "{{ documents[0].text }} {{ messages[-1].reasoning_content }}"
+    (granite_copy / "chat_template.jinja").write_text(template)
+    blocks = [{"type": "redacted_thinking", "data": "x"}, {"type": "thinking", "thinking": "b"}]
+    messages = [{"role": "assistant", "thinking_blocks": blocks}]
+    body = ChatBody.model_validate({"messages": messages, "documents": [{"text": "a"}]})
+    assert validator(granite_copy).chats.render(chat_of(body))[0] == "a b"
 
 
 def test_without_a_template_only_chat_is_refused(granite_copy):
