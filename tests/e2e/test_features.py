@@ -1,10 +1,12 @@
 """Every feature at once, on real clusters, equals plain."""
 
 import asyncio
+import json
 import random
 from collections import Counter
 
 import grpc
+import jsonschema
 import numpy as np
 import pytest
 import torch
@@ -12,11 +14,15 @@ from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM
 
 from paceline.cluster.client import AsyncClient, PacelineError
+from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH
+from tests.support.chats import wandering_chat
 from tests.support.clusters import essence, running_cluster
-from tests.support.features import draw_request
+from tests.support.features import WEATHER, draw_request
 from tests.support.responses import join_responses
 
 REQUESTS = [draw_request(random.Random(seed)) for seed in range(150)]
+CHATS = [wandering_chat(seed) for seed in range(6)]
+REQUESTS += CHATS
 TIGHT = {"kv_cache_tokens": 160, "max_num_batched_tokens": 40, "adaptive_drafts": False}
 
 
@@ -44,9 +50,31 @@ def expected(plain):
     return asyncio.run(one_by_one())
 
 
+def prompt_of_chat(cluster, messages, options):
+    tools = [{"function": tool} for tool in options["tools"]]
+    fields = {"tools": tools, "chat_template_kwargs": options["template_kwargs"]}
+    return cluster.post("/tokenize", messages=messages, **fields).json()["tokens"]
+
+
+def test_a_strict_tools_calls_are_valid_wherever_they_start(expected):
+    choices = [reply[0][0] for reply in expected[-len(CHATS) :]]
+    assert any(each.text for each in choices)
+    assert any(each.reasoning for each in choices)
+    calls = [
+        call
+        for each in choices
+        for call in each.tool_calls[: -1 if each.finish_reason == FINISH_REASON_LENGTH else None]
+    ]
+    assert len(calls) >= 3
+    for call in calls:
+        jsonschema.validate(json.loads(call.arguments), WEATHER)
+
+
 def assert_equals_plain(cluster, expected, seed):
     rng, scripts = random.Random(seed), []
-    for (prompt, _), reply in zip(REQUESTS, expected, strict=True):
+    for (prompt, options), reply in zip(REQUESTS, expected, strict=True):
+        if "tools" in options:
+            prompt = prompt_of_chat(cluster, prompt, options)
         for choice in [] if isinstance(reply, str) else reply[0]:
             count = rng.choice([0, 1, 3, 8, 15])
             tokens = [*prompt, *choice.token_ids]

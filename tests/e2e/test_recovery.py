@@ -14,11 +14,12 @@ from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.proto.control_pb2 import Serving
 from paceline.proto.system.errors import ModelChanged
 from tests.checkpoints import edit_json
+from tests.support.chats import wandering_chat
 from tests.support.clusters import essence, running_cluster, wait_until
 from tests.support.faults import mixed_requests, restarts, stream_through, wait_for_recovery
 from tests.support.weight_changes import rename_over
 
-REQUESTS = mixed_requests()
+REQUESTS = [*mixed_requests(), wandering_chat(0), wandering_chat(1)]
 FAULTS = [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP), (0, signal.SIGSTOP)]
 
 

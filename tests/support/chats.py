@@ -10,7 +10,7 @@ from paceline.proto.wire_pb2 import Outcome
 from paceline.router.input.validation import Validator
 from paceline.router.output.text_reply import TextReply
 from tests.checkpoints import CHAT_TEMPLATE, EOS, VOCAB_SIZE
-from tests.support.features import TOOLS
+from tests.support.features import CALL, TOOLS
 from tests.support.responses import join_responses
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -78,6 +78,13 @@ class Chats:
         choice, self.events = delta.flattened(), delta.events
         assert join_responses(self.pieces).choices[0] == choice
         return choice
+
+
+def wandering_chat(seed):
+    """A random model talks or thinks for a while, and then chooses to call a strict tool."""
+    options = {"tools": STRICT[:1], "logit_bias": {CALL: 4, EOS: -9}, "max_tokens": 110}
+    thinks = {"template_kwargs": {"enable_thinking": seed % 2}}
+    return HELLO, {**options, **thinks, "temperature": 1, "seed": seed}
 
 
 def calls_of(choice):
