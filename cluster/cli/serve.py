@@ -1,7 +1,7 @@
 import logging
+import os
 import signal
-import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -10,6 +10,7 @@ from paceline.cluster.cli.settings_flags import with_settings_flags
 from paceline.cluster.cli.startup import running_node, wait_until_serving
 from paceline.cluster.planning.settings import LogFormat, Settings
 from paceline.cluster.supervisor.children import ClusterFailed
+from paceline.cluster.supervisor.logs import flush_logs
 from paceline.proto.system.errors import StartupError
 
 
@@ -19,7 +20,7 @@ def serve(
     **flags: Any,
 ) -> None:
     """Start a cluster, or one node of it, and serve until interrupted. SIGTERM drains it."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGTERM, _leave_at_once)
     settings = read_settings(**flags)
     try:
         with running_node(model, settings) as node:
@@ -32,3 +33,9 @@ def serve(
             raise
         logging.error(error)
         raise typer.Exit(1) from None
+
+
+def _leave_at_once(*_: object) -> NoReturn:
+    """There is nothing to drain yet, and an orderly exit would wait for the download's threads."""
+    flush_logs()
+    os._exit(0)

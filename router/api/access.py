@@ -1,5 +1,6 @@
 """The API key, the TLS files and the limits, which both ports share."""
 
+import codecs
 import hmac
 import ssl
 from pathlib import Path
@@ -33,9 +34,14 @@ def read_tls_files(role: RouterRole) -> tuple[bytes, bytes]:
     try:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(role.tls_cert, role.tls_key, password="")
-        return Path(role.tls_key).read_bytes(), Path(role.tls_cert).read_bytes()
+        return _read_pem(role.tls_key), _read_pem(role.tls_cert)
     except OSError as error:
         raise StartupError(
             f"--tls-cert {role.tls_cert} and --tls-key {role.tls_key} must be a PEM certificate "
             f"and its unencrypted key: {error.strerror}"
         ) from None
+
+
+def _read_pem(path: str) -> bytes:
+    """OpenSSL skips a byte-order mark, and gRPC does not."""
+    return Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)

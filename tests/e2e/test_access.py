@@ -24,6 +24,7 @@ ROOT = AUTHORITY.cert_pem.bytes()
 def guarded(granite, tmp_path_factory):
     pem = tmp_path_factory.mktemp("tls") / "server.pem"
     AUTHORITY.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    pem.write_text(pem.read_text(), "utf-8-sig", newline="\r\n")  # as Notepad would save it
     with running_cluster(granite, api_key="sesame", tls_cert=str(pem), tls_key=str(pem)) as cluster:
         yield cluster
 

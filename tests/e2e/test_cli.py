@@ -73,7 +73,7 @@ def test_the_http_port_answers_from_before_the_download_until_the_router_dies(gr
     with running_hub() as hub:
         hub.push(granite)
         hub.weights_may_go.clear()
-        home = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        home = hub.environment(tmp_path)
         with serve(MODEL, "--tls-cert", pem, "--tls-key", pem, **home) as server:
             wait_until(lambda: "message=listening" in server.log)
             port = int(re.search(r"http=127.0.0.1:(\d+)", server.log)[1])
@@ -100,6 +100,16 @@ def test_the_http_port_answers_from_before_the_download_until_the_router_dies(gr
             router.kill()
             assert server.status() == 1
             assert server.log.splitlines()[-1] == "error: router died (killed)"
+
+
+def test_sigterm_does_not_wait_for_a_download(granite, tmp_path):
+    with running_hub() as hub:
+        hub.push(granite)
+        hub.weights_may_go.clear()
+        with serve(MODEL, **hub.environment(tmp_path)) as server:
+            assert hub.weights_asked_for.wait(60)
+            server.process.terminate()
+            assert server.status() == 0
 
 
 @pytest.mark.parametrize("flag", ["--grpc-port", "--http-port"])

@@ -16,6 +16,10 @@ class Hub(ThreadingHTTPServer):
         self.url, self.refs, self.commits = f"http://127.0.0.1:{self.server_port}", {}, {}
         self.gated, self.weights_may_go = False, threading.Event()
         self.weights_may_go.set()
+        self.weights_asked_for = threading.Event()
+
+    def environment(self, home):
+        return {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_HUB_OFFLINE": "0"}
 
     def push(self, folder, ref="main"):
         commit = self.refs[ref] = f"{len(self.commits) + 1:040x}"
@@ -41,6 +45,7 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.gated:
             return self._send(401, X_Error_Code="GatedRepo")
         if name[0].endswith(".safetensors"):
+            hub.weights_asked_for.set()
             hub.weights_may_go.wait()
         return self._send(200, files[name[0]], X_Repo_Commit=commit, ETag=ids[name[0]])
 
