@@ -43,6 +43,7 @@ class Options(TypedDict, total=False):
     thinking_token_budget: int | None
     require_tool_call: bool | None
     json_schema: str | Mapping[str, Any] | None
+    strict_schema: bool | None
     json_object: bool | None
     regex: str | None
     choice: Sequence[str] | None

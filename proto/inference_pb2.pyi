@@ -96,6 +96,7 @@ class GenerateRequest(_message.Message):
     CHOICE_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     GRAMMAR_FROM_FIRST_TOKEN_FIELD_NUMBER: _builtins.int
+    STRICT_SCHEMA_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: _builtins.int
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
@@ -145,6 +146,8 @@ class GenerateRequest(_message.Message):
     """Lark, in llguidance's dialect, or GBNF."""
     grammar_from_first_token: _builtins.bool
     """The structured output covers the whole reply, thinking included."""
+    strict_schema: _builtins.bool
+    """False: skip the keywords of json_schema that cannot be enforced. Unset: true, refuse them."""
     cache_salt: _builtins.str
     """Only requests with the same salt share cached prefixes."""
     include_stop_str_in_output: _builtins.bool
@@ -212,6 +215,7 @@ class GenerateRequest(_message.Message):
         choice: Global___Strings | None = ...,
         grammar: _builtins.str = ...,
         grammar_from_first_token: _builtins.bool = ...,
+        strict_schema: _builtins.bool | None = ...,
         cache_salt: _builtins.str = ...,
         include_stop_str_in_output: _builtins.bool = ...,
         keep_special_tokens: _builtins.bool = ...,
@@ -220,9 +224,9 @@ class GenerateRequest(_message.Message):
         ignore_generation_config: _builtins.bool = ...,
         priority: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_drafts", b"_max_drafts", "_max_tokens", b"_max_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_thinking_token_budget", b"_thinking_token_budget", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "chat", b"chat", "choice", b"choice", "grammar", b"grammar", "json_object", b"json_object", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_drafts", b"max_drafts", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "structured_output", b"structured_output", "temperature", b"temperature", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_drafts", b"_max_drafts", "_max_tokens", b"_max_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_thinking_token_budget", b"_thinking_token_budget", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "chat", b"chat", "choice", b"choice", "grammar", b"grammar", "json_object", b"json_object", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_drafts", b"max_drafts", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "strict_schema", b"strict_schema", "structured_output", b"structured_output", "temperature", b"temperature", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_drafts", b"_max_drafts", "_max_tokens", b"_max_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_thinking_token_budget", b"_thinking_token_budget", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "allowed_token_ids", b"allowed_token_ids", "cache_salt", b"cache_salt", "chat", b"chat", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "grammar_from_first_token", b"grammar_from_first_token", "ignore_eos", b"ignore_eos", "ignore_generation_config", b"ignore_generation_config", "include_stop_str_in_output", b"include_stop_str_in_output", "json_object", b"json_object", "json_schema", b"json_schema", "keep_special_tokens", b"keep_special_tokens", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_drafts", b"max_drafts", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "penalize_since_tool_call", b"penalize_since_tool_call", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "require_tool_call", b"require_tool_call", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "structured_output", b"structured_output", "temperature", b"temperature", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_drafts", b"_max_drafts", "_max_tokens", b"_max_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_thinking_token_budget", b"_thinking_token_budget", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "allowed_token_ids", b"allowed_token_ids", "cache_salt", b"cache_salt", "chat", b"chat", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "grammar_from_first_token", b"grammar_from_first_token", "ignore_eos", b"ignore_eos", "ignore_generation_config", b"ignore_generation_config", "include_stop_str_in_output", b"include_stop_str_in_output", "json_object", b"json_object", "json_schema", b"json_schema", "keep_special_tokens", b"keep_special_tokens", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_drafts", b"max_drafts", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "penalize_since_tool_call", b"penalize_since_tool_call", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "require_tool_call", b"require_tool_call", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "strict_schema", b"strict_schema", "structured_output", b"structured_output", "temperature", b"temperature", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -238,6 +242,8 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    _WhichOneofReturnType__strict_schema: _TypeAlias = _typing.Literal["strict_schema"]  # noqa: Y015
+    _WhichOneofArgType__strict_schema: _TypeAlias = _typing.Literal["_strict_schema", b"_strict_schema"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
     _WhichOneofReturnType__thinking_token_budget: _TypeAlias = _typing.Literal["thinking_token_budget"]  # noqa: Y015
@@ -264,6 +270,8 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__strict_schema) -> _WhichOneofReturnType__strict_schema | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
     @_typing.overload

@@ -140,6 +140,7 @@ class Message(Strict):
 
 class SchemaFormat(Part):
     definition: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None
 
 
 class ResponseFormat(Part):

@@ -69,7 +69,7 @@ def _structured_output(body: Sampled) -> dict[str, Any]:
     asked = [pair for pair in asked if pair[1] is not None]
     if len(asked) > 1:
         raise InvalidRequest("give only one response_format or kind of structured_outputs")
-    return dict(asked)
+    return dict(asked, strict_schema=standard.json_schema.strict if standard.json_schema else None)
 
 
 def _message(message: Message) -> ChatMessage:

@@ -1,7 +1,17 @@
 """The one way from a client's JSON schema to what llguidance is given."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
+
+from paceline.router.core.errors import InvalidRequest
+from paceline.router.formats.schemas.document import Document, TooMuchWork
+from paceline.router.formats.schemas.rewriter import Rewriter
+
+MAX_SCHEMA_CHARACTERS = 1 << 18
+_WORK_PER_CHARACTER = 4
+# With \u, a reply could spell a declared property's name another way, and give it any value.
+_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 
 
 def enforceable(
@@ -13,4 +23,24 @@ def enforceable(
     what cannot be enforced. Otherwise that is skipped. The result keeps its top-level `properties`
     and `required`; each property stands alone, given the result's `$defs` and `x-guidance`.
     """
-    return {"x-guidance": {**style, "lenient": not strict, "coerce_one_of": not strict}, **schema}
+    text = json.dumps(schema, ensure_ascii=False)
+    if len(text) > MAX_SCHEMA_CHARACTERS:
+        raise InvalidRequest(f"{name} has over {MAX_SCHEMA_CHARACTERS} characters", name)
+    if not isinstance(own := schema.get("x-guidance", {}), dict):
+        raise InvalidRequest(f"{name}: #/x-guidance must be an object", name)
+    strict = strict and not (own.get("lenient") or own.get("coerce_one_of"))
+
+    def give_up(path: str, cause: str) -> None:
+        if strict:
+            raise InvalidRequest(
+                f"{name}: {path:.300} cannot be enforced: {cause}. "
+                "Remove it, or set strict to false",
+                name,
+            )
+
+    try:
+        made = Rewriter(Document(schema, _WORK_PER_CHARACTER * len(text)), give_up, strict).whole()
+    except TooMuchWork:
+        raise InvalidRequest(f"{name} has too many combinations of unions", name) from None
+    escapes = {} if "\\u00" in text else _ESCAPES  # it may need them for a control character
+    return {"x-guidance": {**style, **escapes, "lenient": not strict, **own}, **made}

@@ -1,0 +1,79 @@
+"""The keywords for strings and numbers. Each function gives keywords that llguidance enforces."""
+
+import math
+from decimal import Decimal
+from typing import Any
+
+from paceline.router.formats.schemas.document import Unenforceable
+
+_LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
+_YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE = f"({_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
+_MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"{_MINUTE}:[0-5]\d(\.\d+)?(Z|[+-]{_MINUTE})"
+_HEX = "[0-9a-fA-F]"
+# llguidance's own dates and times allow any 29 February and any 60th second, which parsers refuse.
+FORMAT_PATTERNS = {
+    "date": f"^{_DATE}$",
+    "time": f"^{_TIME}$",
+    "date-time": f"^{_DATE}T{_TIME}$",
+    "uuid": f"^{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}$",
+    **{
+        f"uuid{n}": f"^{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}$"
+        for n in range(1, 9)
+    },
+}
+BUILT_IN_FORMATS = {"duration", "email", "hostname", "ipv4", "ipv6", "uri"}
+
+_LARGEST = 9.2e18  # llguidance writes out a bound's digits as a 64-bit integer
+_LARGEST_NEAR_BOUND = 9e17  # it needs a digit to spare on the side that is open
+_SMALLEST = 1e-40
+_MOST_COUNT = (1 << 31) - 1
+
+
+def _number(value: Any) -> int | float:
+    if type(value) not in (int, float):
+        raise Unenforceable("it is not a number")
+    return value  # type: ignore[no-any-return]
+
+
+def count(value: Any) -> int:
+    if not 0 <= _number(value) < math.inf or value != int(value):
+        raise Unenforceable("it is not a count")
+    return min(int(value), _MOST_COUNT)
+
+
+def bound(keyword: str, value: Any) -> float | int | bool:
+    """Moved inwards, where llguidance cannot write it or would round it outwards."""
+    if isinstance(value, bool) and keyword.startswith("exclusive"):  # as draft 4 has it
+        return value
+    sign = 1 if keyword.lower().endswith("maximum") else -1
+    upper = sign * _number(value)
+    if upper < -_LARGEST_NEAR_BOUND:
+        raise Unenforceable("it is too far from zero")
+    if 0 < abs(upper) < _SMALLEST:
+        upper = 0 if upper > 0 else -_SMALLEST
+    upper = min(upper, _LARGEST)
+    if float(upper) > upper:
+        upper = math.nextafter(float(upper), -math.inf)
+    return sign * upper
+
+
+def multiple(value: Any) -> float | int:
+    if (
+        not 1e-9 <= _number(value) < 1 << 32
+        or len(Decimal(str(value)).normalize().as_tuple().digits) > 9
+    ):
+        raise Unenforceable("it is not above 0, or has more than nine digits")
+    return _number(value)
+
+
+def constant(value: Any) -> Any:
+    """llguidance holds a number as a double."""
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            constant(each)
+    elif type(value) in (int, float) and (abs(value) > _LARGEST or float(value) != value):
+        raise Unenforceable(f"{value!s:.40} has too many digits")
+    return value
