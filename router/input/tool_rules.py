@@ -5,13 +5,10 @@ from dataclasses import replace
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.proto.wire_pb2 import PickParameters
 from paceline.router.core.errors import InvalidRequest
-from paceline.router.core.json_input import parse_object
-from paceline.router.formats.call_syntax import JSON_STYLE
 from paceline.router.formats.chat_format import ChatFormat
-from paceline.router.formats.schemas.enforceable import enforceable
 from paceline.router.formats.tokenizer import Tokenizer
 from paceline.router.formats.tool_set import ToolSet
-from paceline.router.input.structured_output import MAX_GRAMMAR_CHARACTERS
+from paceline.router.input.structured_output import MAX_GRAMMAR_CHARACTERS, answer_schema
 
 
 def enforce_tools(
@@ -29,8 +26,7 @@ def enforce_tools(
     elif parameters.grammar:
         if not (raw.json_schema or raw.json_object):
             raise InvalidRequest("with tools, the structured output must be JSON", "tools")
-        schema = parse_object("json_schema", raw.json_schema or '{"type": "object"}')
-        answer = enforceable(schema, strict=True, name="json_schema", style=JSON_STYLE)
+        answer = answer_schema(raw)
         tools = tools.enforcing(tools.callable)
     elif tools.strict:
         tools = tools.enforcing(tools.strict)
