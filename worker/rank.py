@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from paceline.kernels.interface.backend import Backend
 from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.proto.control_pb2 import Launch, Report
 from paceline.proto.inference_pb2 import RankInfo
-from paceline.proto.protocol.encoding import grammar_address
+from paceline.proto.model.grammars import GrammarCompiler, GrammarError
 from paceline.proto.system.errors import StartupError
 from paceline.proto.wire_pb2 import Draft, Ready, Verdict, Verify
 from paceline.worker.parallel.channel import Channel
@@ -30,7 +31,6 @@ from paceline.worker.proof.first_start import check_first_start
 from paceline.worker.runtime.cuda import open_gpu
 from paceline.worker.runtime.devices import Device, open_cpu
 from paceline.worker.runtime.executor import Executor
-from paceline.worker.sampling.grammar import Grammars
 from paceline.worker.sampling.picker import Picker
 from paceline.worker.sampling.rule import PickRule
 from paceline.worker.spec.drafters.registry import read_drafter
@@ -142,8 +142,9 @@ def _run_rank_zero(
 def _make_picker(launch: Launch, backend: Backend) -> PickRule:
     if launch.model.HasField("speech"):
         return SpeechPicker(backend, launch.model.speech, launch.limits.max_num_seqs)
-    grammars = Grammars(launch.model)
-    grammars.prepare_in_background(grammar_address(launch))
+    grammars = GrammarCompiler(launch.model)
+    with suppress(GrammarError):  # the router then refuses every grammar, with this cause
+        _ = grammars.tokenizer  # now, since reading it would hold up a step
     return Picker(backend, launch.model, grammars)
 
 

@@ -9,7 +9,7 @@ from paceline.proto.control_pb2 import Model
 from paceline.proto.model.files import read_text
 from paceline.proto.system.errors import StartupError
 
-CACHED_GRAMMARS = 64
+SMALL_GRAMMAR_CHARACTERS = 8192  # up to this, it does not queue behind larger ones
 _LEAST_OPEN_RULES, _MOST_OPEN_RULES = 512, 2000
 _TOO_AMBIGUOUS = "it is too ambiguous, too wide or too deeply right-recursive"
 _TOO_INTRICATE = "its patterns are too complex"

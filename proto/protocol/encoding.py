@@ -30,11 +30,6 @@ def channel_address(launch: Launch, rank: int) -> str:
     return f"ipc://{private_path(launch, f'rank-{rank}')}"
 
 
-def grammar_address(launch: Launch) -> str:
-    """Where rank 0 takes grammars to compile, ahead of the requests that need them."""
-    return f"ipc://{private_path(launch, 'grammars')}"
-
-
 def most_rows_at_home(verify: Verify) -> int:
     rows: Counter[int] = Counter()
     for span in verify.spans:

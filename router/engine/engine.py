@@ -100,7 +100,6 @@ class Engine:
             self._ranks = list((await lane.wait_for_ranks()).ranks)
             self.limits.kv_blocks = self._ranks[0].kv_cache_tokens // self.limits.block_rows
             self.scheduler.allocator.empty_caches()
-            self._grammars.connect(lane.grammar_address)
             self.state.set_warm(True)
             await on_warm()
             await lane.run(self.scheduler, self._wakeup, self._settled)
@@ -190,7 +189,6 @@ class Engine:
 
     def _lose_ranks(self) -> None:
         self.state.set_warm(False)
-        self._grammars.disconnect()
         for sequence in self.scheduler.lose_ranks():
             sequence.crashes += 1
             if sequence.strikes == MOST_STRIKES and sequence in self._generations:

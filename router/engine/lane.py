@@ -9,7 +9,7 @@ import zmq
 import zmq.asyncio
 
 from paceline.proto.control_pb2 import Launch
-from paceline.proto.protocol.encoding import WireEnd, channel_address, grammar_address
+from paceline.proto.protocol.encoding import WireEnd, channel_address
 from paceline.proto.system.errors import WireError
 from paceline.proto.wire_pb2 import Ready, Result
 from paceline.router.scheduling.scheduler import Scheduler
@@ -22,7 +22,6 @@ class Lane:
     """The channel to one incarnation's rank 0."""
 
     def __init__(self, launch: Launch) -> None:
-        self.grammar_address = grammar_address(launch)
         self._step_seconds = launch.limits.step_seconds
         self._wire = WireEnd(launch.incarnation)
         self._socket = zmq.asyncio.Context.instance().socket(zmq.PAIR)

@@ -1,110 +1,136 @@
-"""Lets a grammar in once it has compiled on trial, and rank 0 has it ready. No stream waits."""
+"""Lets a grammar in once it has compiled on trial, in a process that may be lost to it.
+
+Invariant: only the grammar decides that it is invalid. Time and load give a retryable error.
+"""
 
 import asyncio
 import json
+import signal
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections import OrderedDict
 from contextlib import suppress
 
-import zmq
-import zmq.asyncio
-
 from paceline.proto.control_pb2 import Model
-from paceline.proto.model.grammars import CACHED_GRAMMARS
-from paceline.router.core.errors import InvalidRequest
+from paceline.proto.model.grammars import SMALL_GRAMMAR_CHARACTERS
+from paceline.router.core.errors import InvalidRequest, NotReady, Overloaded
 
-COMPILE_SECONDS = 2
+REMEMBERED_GRAMMARS = 64
+MAX_WAITING_GRAMMARS = 256  # for each process
+TRIAL_SECONDS = 10
+WAIT_SECONDS = 60
 _START_SECONDS = 120
 _LONGEST_LINE = 16 << 20
 _TRIVIAL_GRAMMAR = "", 'start: "a"'
+_OWN_FAULTS = (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS)  # out of stack or of memory
 
 Asked = tuple[str, str]  # the request's field, and its grammar
 
 
 class GrammarGate:
-    """Tries one grammar at a time in a process of its own, and remembers those that passed."""
+    """Small grammars have a process to themselves, so they never wait for a large one."""
 
     def __init__(self, model: Model) -> None:
-        self._model = model
-        self._rank: zmq.asyncio.Socket | None = None
-        self._trials: Process | None = None
-        self._one_at_a_time = asyncio.Lock()
+        self._small, self._large = _Trials(model), _Trials(model)
         self._passed: OrderedDict[Asked, str] = OrderedDict()
-
-    def connect(self, address: str) -> None:
-        self._rank = zmq.asyncio.Context.instance().socket(zmq.REQ)
-        self._rank.connect(address)
-        self._passed.clear()
-
-    def disconnect(self) -> None:
-        """Until `connect`, a trial suffices: the next rank 0 compiles what it is sent."""
-        if self._rank:
-            self._rank.close(linger=0)
-        self._rank = None
 
     async def let_in(self, field: str, text: str) -> str:
         """The grammar as rank 0 knows it."""
-        if (asked := (field, text)) in self._passed:
-            self._passed.move_to_end(asked)
-            return self._passed[asked]
-        await self._one_at_a_time.acquire()
-        # A caller who leaves must not break off an exchange that the next one would read.
-        exchange = asyncio.ensure_future(self._check(asked))
-        exchange.add_done_callback(lambda _: self._one_at_a_time.release())
-        source, error = await asyncio.shield(exchange)
-        if error:
-            raise InvalidRequest(f"{field} does not compile: {error}", field)
+        if (source := self._passed.get(asked := (field, text))) is None:
+            trials = self._small if len(text) <= SMALL_GRAMMAR_CHARACTERS else self._large
+            source = self._passed[asked] = await trials.result_of(asked)
+        self._passed.move_to_end(asked)
+        if len(self._passed) > REMEMBERED_GRAMMARS:
+            self._passed.popitem(last=False)
         return source
 
-    async def _check(self, asked: Asked) -> tuple[str, str]:
-        if asked in self._passed:
-            return self._passed[asked], ""
-        source, error = await self._try(asked)
-        if not error:
-            await self._prepare(source)
-            self._passed[asked] = source
-            if len(self._passed) > CACHED_GRAMMARS:
-                self._passed.popitem(last=False)
-        return source, error
 
-    async def _prepare(self, source: str) -> None:
-        # Unlike `await`, `wait` does not mind that closing the socket cancels its futures.
-        if rank := self._rank:
-            await asyncio.wait([asyncio.ensure_future(rank.send(source.encode()))])
-            if not rank.closed:
-                await asyncio.wait([asyncio.ensure_future(rank.recv())])
+class _Trials:
+    """One process, which starts when first needed, and its queue. The shortest goes first."""
 
-    async def _try(self, asked: Asked) -> tuple[str, str]:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._process: Process | None = None
+        self._waiting: dict[asyncio.Future[str], Asked] = {}
+        self._worker: asyncio.Task[None] | None = None
+
+    async def result_of(self, asked: Asked) -> str:
+        if asked not in self._waiting.values() and (
+            len(set(self._waiting.values())) >= MAX_WAITING_GRAMMARS
+        ):
+            raise Overloaded(f"{MAX_WAITING_GRAMMARS} grammars are waiting already; retry later")
+        result: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._waiting[result] = asked
+        # In a task, since a caller who leaves must not break off an exchange with the process.
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
         try:
-            if self._trials is None or self._trials.returncode is not None:
-                command = ["-P", "-m", "paceline.router.input.grammar_trial"]
-                command.append(self._model.SerializeToString().hex())
-                self._trials = await asyncio.create_subprocess_exec(
-                    sys.executable,
-                    *command,
-                    stdin=PIPE,
-                    stdout=PIPE,
-                    stderr=DEVNULL,
-                    limit=_LONGEST_LINE,
-                )
-                await self._ask(self._trials, _TRIVIAL_GRAMMAR, _START_SECONDS)
-            return await self._ask(self._trials, asked, COMPILE_SECONDS)
-        except (TimeoutError, ConnectionError, ValueError) as error:
-            if self._trials:
-                with suppress(ProcessLookupError):
-                    self._trials.kill()
-                await self._trials.wait()
-            if isinstance(error, TimeoutError):
-                return "", f"it took more than {COMPILE_SECONDS} seconds"
-            return "", "the compiler crashed, most likely because it is nested too deeply"
+            return await asyncio.wait_for(result, WAIT_SECONDS)
+        except TimeoutError:
+            raise NotReady(f"{asked[0]} waited {WAIT_SECONDS} s to compile; retry later") from None
+        finally:
+            self._waiting.pop(result, None)
 
-    @staticmethod
-    async def _ask(trials: Process, asked: Asked, seconds: float) -> tuple[str, str]:
-        assert trials.stdin
-        assert trials.stdout
+    async def _work(self) -> None:
+        while self._waiting:
+            asked = min(self._waiting.values(), key=lambda each: len(each[1]))
+            verdict = await self._try(asked)
+            for result in [each for each in self._waiting if self._waiting[each] == asked]:
+                del self._waiting[result]
+                if result.done():
+                    continue
+                if isinstance(verdict, str):
+                    result.set_result(verdict)
+                else:
+                    result.set_exception(verdict)
+
+    async def _try(self, asked: Asked) -> str | InvalidRequest | NotReady:
+        field = asked[0]
+        try:
+            if self._process is None or self._process.returncode is not None:
+                await self._start()
+        except (OSError, ValueError):
+            await self._end_process()
+            return NotReady("the grammar compiler did not start; retry later")
+        try:
+            source, error = await self._ask(asked, TRIAL_SECONDS)
+        except TimeoutError:
+            await self._end_process()
+            return NotReady(f"{field} did not compile in {TRIAL_SECONDS} s; retry, or simplify it")
+        except (ConnectionError, ValueError):
+            if await self._end_process() not in _OWN_FAULTS:
+                return NotReady("the grammar compiler was stopped; retry later")
+            source, error = "", "it is nested too deeply, or needs too much memory"
+        return InvalidRequest(f"{field} does not compile: {error}", field) if error else source
+
+    async def _start(self) -> None:
+        self._process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "paceline.router.input.grammar_trial"),
+            self._model.SerializeToString().hex(),
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=DEVNULL,
+            limit=_LONGEST_LINE,
+        )
+        await self._ask(_TRIVIAL_GRAMMAR, _START_SECONDS)
+
+    async def _ask(self, asked: Asked, seconds: float) -> tuple[str, str]:
+        process = self._process
+        assert process
+        assert process.stdin
+        assert process.stdout
         async with asyncio.timeout(seconds):
-            trials.stdin.write(f"{json.dumps(asked)}\n".encode())
-            await trials.stdin.drain()
-            source, error = json.loads(await trials.stdout.readline())
+            process.stdin.write(f"{json.dumps(asked)}\n".encode())
+            await process.stdin.drain()
+            if not (line := await process.stdout.readline()):
+                await process.wait()  # for the status that says why
+            source, error = json.loads(line)
         return source, error
+
+    async def _end_process(self) -> int | None:
+        """Its exit status."""
+        if self._process is None:
+            return None
+        with suppress(ProcessLookupError):
+            self._process.kill()
+        return await self._process.wait()

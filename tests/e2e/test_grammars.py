@@ -5,16 +5,17 @@ import re
 
 import grpc
 import jsonschema
+import openai
 import pytest
 
 from paceline.cluster.client import PacelineError
 from paceline.proto.inference_pb2 import FINISH_REASON_STOP
-from paceline.proto.model.grammars import CACHED_GRAMMARS
 from tests.support.clusters import bystander
 from tests.support.features import END_THINK, SCHEMA, THINK
 
 CLOSED = [THINK, END_THINK]
 SLOW_GBNF = "root ::= r0\n" + "".join(f"r{i}::=r{i + 1}\n" for i in range(8000)) + 'r8000 ::= "a"'
+AMBIGUOUS = 'start: e\ne: e e | e e e | "a"'
 CHAIN = "start: r0\n" + "".join(f'r{i}: r{i + 1} "a"\n' for i in range(6000)) + 'r6000: "b"'
 
 
@@ -31,13 +32,26 @@ def test_each_kind_of_structured_output(cluster):
     assert usage.accepted_draft_tokens > 8
     assert all(re.fullmatch(r"\d{3}-[a-f]", t) for t in texts(cluster, regex=r"[0-9]{3}-[a-f]")[0])
     assert set(texts(cluster, choice=["é🦊", 'say "no"'])[0]) == {"é🦊", 'say "no"'}
+    assert set(texts(cluster, choice=["", "a"])[0]) <= {"", "a"}
     for grammar in ('start: ("x" | "y") "!"', 'root ::= [xy] "!"'):
         assert set(texts(cluster, grammar=grammar)[0]) == {"x!", "y!"}
 
 
-def test_a_grammar_that_left_the_cache_still_works(cluster):
-    for number in [*range(CACHED_GRAMMARS + 5), 0]:
-        assert cluster.client.generate(CLOSED, regex=f"n{number}").choices[0].text == f"n{number}"
+def test_strict_false_skips_what_cannot_be_enforced(cluster, sdk):
+    schema = {"type": "array", "items": {"const": 1}, "uniqueItems": True, "maxItems": 2}
+    schema |= {"minItems": 2}
+    replies, _ = texts(cluster, json_schema=schema, strict_schema=False)
+    assert all(json.loads(text) == [1, 1] for text in replies)
+
+    def ask(**strict):
+        asked = {"type": "json_schema", "json_schema": {"name": "r", "schema": schema, **strict}}
+        extra = {"response_format": asked}
+        return sdk.completions.create(model="tiny", prompt=CLOSED, max_tokens=200, extra_body=extra)
+
+    assert json.loads(ask(strict=False).choices[0].text) == [1, 1]
+    for strict in ({}, {"strict": True}):
+        with pytest.raises(openai.BadRequestError, match="#/uniqueItems cannot be enforced"):
+            ask(**strict)
 
 
 def test_bad_grammars_are_refused_by_name_and_nobody_else_notices(cluster, plain):
@@ -52,7 +66,7 @@ def test_bad_grammars_are_refused_by_name_and_nobody_else_notices(cluster, plain
         ({"grammar": "start: missing"}, "grammar does not compile: .*missing"),
         ({"grammar": 'start: x\nx[stop="b"]: /a+/'}, "rollback"),
         ({"grammar": CHAIN}, "grammar does not compile: .* nested too deeply"),
-        ({"grammar": SLOW_GBNF}, "grammar does not compile: it (took more than|is nested)"),
+        ({"grammar": SLOW_GBNF}, "grammar does not compile: it has 8002 GBNF rules"),
     ]
     with bystander(cluster, plain):
         for options, message in bad:
@@ -61,4 +75,6 @@ def test_bad_grammars_are_refused_by_name_and_nobody_else_notices(cluster, plain
             assert refusal.value.code == grpc.StatusCode.INVALID_ARGUMENT
         with pytest.raises(PacelineError, match="no token is legal"):
             cluster.client.generate(CLOSED, choice=["a"], min_tokens=5)
+        with pytest.raises(PacelineError, match="too ambiguous"):
+            cluster.client.generate(CLOSED, grammar=AMBIGUOUS, min_tokens=300, max_tokens=300)
     assert cluster.client.generate(CLOSED, regex="after").choices[0].text == "after"

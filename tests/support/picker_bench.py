@@ -5,9 +5,9 @@ import torch
 from paceline.cluster.requests import make_request
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.proto.control_pb2 import Limits
+from paceline.proto.model.grammars import GrammarCompiler
 from paceline.proto.wire_pb2 import Admission
 from paceline.router.input.validation import Validator
-from paceline.worker.sampling.grammar import Grammars
 from paceline.worker.sampling.picker import Picker
 from paceline.worker.sampling.rule import PickOrder
 from tests.checkpoints import VOCAB_SIZE
@@ -18,7 +18,10 @@ class Bench:
     def __init__(self, model):
         self.model, self.backend = model, CpuBackend(1)
         self.validator = Validator(model, Limits(block_rows=16, kv_blocks=64, max_model_len=512))
-        self.picker, self.oracle = Picker(self.backend, model, Grammars(model)), Oracle(model)
+        self.picker, self.oracle = (
+            Picker(self.backend, model, GrammarCompiler(model)),
+            Oracle(model),
+        )
 
     def admit(self, prompt, reply=(), slot=0, **options):
         request = self.validator.validate(make_request(prompt, {"temperature": 0, **options}))

@@ -38,7 +38,7 @@ def test_after_a_slow_mask_the_next_are_made_off_the_step(bench, monkeypatch):
     (a,), threads, ask = bench.encode("a"), [], Grammar.mask
 
     def mask(grammar):
-        if grammar._mask is None:
+        if not grammar._walk.glance().mask:
             threads.append(threading.current_thread() is threading.main_thread())
             grammar.seconds += 2 * slot_picks.SLOW_SECONDS * (len(threads) == 2)
         return ask(grammar)

@@ -14,10 +14,9 @@ from torch import Tensor
 from paceline.kernels.interface.backend import Backend
 from paceline.kernels.interface.noise import noise_key
 from paceline.proto.control_pb2 import Model
-from paceline.proto.model.grammars import GrammarError
+from paceline.proto.model.grammars import GrammarCompiler, GrammarError
 from paceline.proto.wire_pb2 import Admission, Outcome
 from paceline.worker.sampling.constraints import Constraints, ConstraintState
-from paceline.worker.sampling.grammar import Grammars
 from paceline.worker.sampling.rows import SampledRows, ScoredRows
 from paceline.worker.sampling.rule import PendingPicks, PickOrder, committed_rows
 from paceline.worker.sampling.slot_picks import GrammarThreads, SlotPicks, describe_failure
@@ -40,7 +39,7 @@ class VerifyRows:
 class Picker:
     """Keeps each slot's penalties and constraints, and picks all of a step's rows at once."""
 
-    def __init__(self, backend: Backend, model: Model, grammars: Grammars) -> None:
+    def __init__(self, backend: Backend, model: Model, grammars: GrammarCompiler) -> None:
         self._backend, self._model, self._threads = backend, model, GrammarThreads(grammars)
         self._slots: dict[int, SlotPicks] = {}
 
@@ -104,6 +103,8 @@ def _passes(constraints: Constraints, draft: int) -> bool:
     """Advances over a draft, if it is legal and another token can follow it."""
     with suppress(GrammarError):
         if constraints.allows(draft):
+            if constraints.grammar:
+                constraints.grammar.start_drafts()
             constraints.advance(draft)
             return not constraints.state.complete
     return False
@@ -126,8 +127,7 @@ def _advance_rows(verify: VerifyRows, known_best: list[int] | None, sampled: Sam
         try:
             settled = best >= 0 and (not penalties or penalties.spare(best))
             settled = settled and constraints.allows(best)
-            # A grammar's mask may pass its limit of work, and must do so whether needed or not.
-            mask = None if settled and not constraints.grammar else constraints.mask()
+            mask = None if settled else constraints.mask()
         except GrammarError as error:
             verify.error = describe_failure(error)
             return
@@ -180,8 +180,14 @@ class _Pending:
         picks = self._picks[verify.first : verify.first + reached]
         rows = committed_rows(verify.order.drafts[: reached - 1], picks)
         *accepted, last = picks[:rows]
-        parameters.constraints.roll_back(verify.states[rows - 1])
         outcome.tokens.extend(accepted)
+        try:
+            parameters.constraints.roll_back(state := verify.states[rows - 1])
+        except GrammarError as error:  # the reply ends where it would have without drafts
+            assert parameters.constraints.grammar
+            del outcome.tokens[len(accepted) - state.parsed + parameters.constraints.grammar.kept :]
+            outcome.error = describe_failure(error)
+            return
         outcome.error = parameters.error or (verify.error if rows == reached else "")
         if last < 0 and not outcome.error:
             outcome.error = (

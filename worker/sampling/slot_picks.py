@@ -9,10 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 from paceline.proto.control_pb2 import Model
-from paceline.proto.model.grammars import GrammarError
+from paceline.proto.model.grammars import SMALL_GRAMMAR_CHARACTERS, GrammarCompiler, GrammarError
 from paceline.proto.wire_pb2 import Admission
 from paceline.worker.sampling.constraints import Constraints
-from paceline.worker.sampling.grammar import Grammar, Grammars
+from paceline.worker.sampling.grammar import Grammar
 from paceline.worker.sampling.penalties import Penalties, has_penalties
 
 SLOW_SECONDS = 0.005  # of a step, spent on one slot's grammar
@@ -24,11 +24,12 @@ def describe_failure(error: GrammarError) -> str:
 
 
 class GrammarThreads:
-    """Each slot has at most one job. Slow masks have a thread apart, so no start waits on them."""
+    """Each slot has at most one job. Slow masks and large grammars hold up no small one's start."""
 
-    def __init__(self, grammars: Grammars) -> None:
+    def __init__(self, grammars: GrammarCompiler) -> None:
         self.grammars = grammars
         self.starts, self.masks = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
+        self.large_starts = ThreadPoolExecutor(1)
 
 
 class SlotPicks:
@@ -48,7 +49,9 @@ class SlotPicks:
             self.count(token)
         self.job: Future[None] | None = None
         if self.has_grammar:
-            self.job = threads.starts.submit(self._start, parameters.grammar, reply)
+            is_small = len(parameters.grammar) <= SMALL_GRAMMAR_CHARACTERS
+            starts = threads.starts if is_small else threads.large_starts
+            self.job = starts.submit(self._start, parameters.grammar, reply)
         else:
             self._follow(reply)
 
@@ -82,7 +85,7 @@ class SlotPicks:
             self.job.cancel()
 
     def _start(self, source: str, reply: Sequence[int]) -> None:
-        self.constraints.grammar = Grammar(self._threads.grammars.compiled(source))
+        self.constraints.grammar = Grammar(self._threads.grammars, source)
         self._follow(reply)
         self._prepare_mask()
 

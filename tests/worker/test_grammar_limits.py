@@ -1,0 +1,79 @@
+"""A grammar's masks, and the token at which it passes a limit, depend on its tokens alone."""
+
+import random
+import re
+
+import pytest
+
+from paceline.cluster.planning.model_source import describe_model
+from paceline.proto.model.grammars import GrammarError
+from paceline.worker.sampling import slot_picks
+from paceline.worker.sampling.grammar import Grammar
+from paceline.worker.sampling.grammar_walk import GrammarWalk
+from tests.checkpoints import VOCAB_SIZE
+from tests.support.picker_bench import Bench
+
+AMBIGUOUS = {"grammar": 'start: e\ne: e e | e e e | "a"', "min_tokens": 400, "max_tokens": 400}
+BLOWS_UP = {"regex": "([a-z]*[a-m][a-z]{20,400}[n-z]{0,9})+!"}
+
+
+@pytest.fixture
+def bench(granite, monkeypatch):
+    monkeypatch.setattr(slot_picks, "SLOW_SECONDS", 60)  # or a slow mask would end the drafts
+    return Bench(describe_model("tiny", granite, VOCAB_SIZE))
+
+
+def until_it_fails(bench, options, drafts=lambda: (), restart_after=None):
+    [a], reply, error = bench.encode("a"), [], ""
+    bench.admit([5], **options)
+    while not error:
+        if len(reply) == restart_after:
+            bench.admit([5], reply, **options)
+        outcome = bench.pick(a, drafts=drafts())
+        reply, error = reply + list(outcome.tokens), outcome.error
+    return len(reply), error
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [(AMBIGUOUS, "too ambiguous.* rules open at once"), (BLOWS_UP, "patterns are too complex")],
+    ids=["ambiguous", "regex"],
+)
+def test_it_fails_at_one_token_whatever_came_before(bench, options, cause):
+    rng, letters = random.Random(0), [bench.encode(letter)[0] for letter in "aaaaz"]
+    length, error = alone = until_it_fails(bench, options)
+    assert 10 < length < 100
+    assert re.search(cause, error)
+    assert until_it_fails(bench, options, lambda: rng.choices(letters, k=4)) == alone
+    assert until_it_fails(bench, options, restart_after=length - 2) == alone
+
+
+def test_drafts_that_only_the_scout_can_afford_are_cut_from_the_reply(bench, monkeypatch):
+    [a], look = bench.encode("a"), GrammarWalk.look
+
+    def judge_gives_out(walk):
+        if walk.kept == 2:
+            raise GrammarError("out of fuel")
+        return look(walk)
+
+    monkeypatch.setattr(GrammarWalk, "look", judge_gives_out)
+    alone = until_it_fails(bench, {"regex": "[ab]+"})
+    assert until_it_fails(bench, {"regex": "[ab]+"}, lambda: [a] * 5) == alone
+    assert alone[0] == 2
+
+
+def test_a_rejected_draft_leaves_no_mask_behind(bench):
+    source = 'start: "a" N "x" | "b" N "y"\nN: /[0-9]+/'
+    grammar = Grammar(bench.picker._threads.grammars, source)
+    a, b, one, x, y = (bench.encode(text)[0] for text in "ab1xy")
+    for first, last in [(a, x), (b, y)]:
+        grammar.start_drafts()
+        grammar.advance(first)
+        grammar.advance(one)
+        assert [token for token in (x, y) if grammar.allows(token)] == [last]
+        grammar.roll_back(0)
+
+
+def test_endless_forced_text_fails(bench):
+    bench.admit([5], regex="((#%){100}){100}")
+    assert "forces more than 16384 tokens" in bench.pick(5).error
