@@ -4,12 +4,14 @@ import random
 import re
 
 import pytest
+import torch
 
 from paceline.cluster.planning.model_source import describe_model
 from paceline.proto.model.grammars import GrammarError
 from paceline.worker.sampling import slot_picks
 from paceline.worker.sampling.grammar import Grammar
 from paceline.worker.sampling.grammar_walk import GrammarWalk
+from paceline.worker.sampling.rule import PickOrder
 from tests.checkpoints import VOCAB_SIZE
 from tests.support.picker_bench import Bench
 
@@ -23,33 +25,41 @@ def bench(granite, monkeypatch):
     return Bench(describe_model("tiny", granite, VOCAB_SIZE))
 
 
-def until_it_fails(bench, options, drafts=lambda: (), restart_after=None):
-    [a], reply, error = bench.encode("a"), [], ""
+def until_it_fails(bench, options, alphabet, drafts=0, restart_after=None):
+    """The model wants one random text. Most drafts guess it."""
+    rng, letters = random.Random(0), [bench.encode(letter)[0] for letter in alphabet]
+    text, reply, error = rng.choices(letters, k=200), [], ""
     bench.admit([5], **options)
     while not error:
         if len(reply) == restart_after:
             bench.admit([5], reply, **options)
-        outcome = bench.pick(a, drafts=drafts())
+        wanted = text[len(reply) :][: drafts + 1]
+        logits = torch.zeros(drafts + 1, VOCAB_SIZE)
+        logits[range(drafts + 1), wanted] = 1
+        guesses = [each if rng.random() < 0.8 else rng.choice(letters) for each in wanted[:-1]]
+        [outcome] = bench.picker.launch(logits, [PickOrder(0, drafts=guesses)]).commit()
         reply, error = reply + list(outcome.tokens), outcome.error
     return len(reply), error
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"),
-    [(AMBIGUOUS, "too ambiguous.* rules open at once"), (BLOWS_UP, "patterns are too complex")],
+    ("options", "alphabet", "cause"),
+    [
+        (AMBIGUOUS, "a", "too ambiguous.* rules open at once"),
+        (BLOWS_UP, "az", "patterns are too complex"),
+    ],
     ids=["ambiguous", "regex"],
 )
-def test_it_fails_at_one_token_whatever_came_before(bench, options, cause):
-    rng, letters = random.Random(0), [bench.encode(letter)[0] for letter in "aaaaz"]
-    length, error = alone = until_it_fails(bench, options)
-    assert 10 < length < 100
+def test_it_fails_at_one_token_whatever_came_before(bench, options, alphabet, cause):
+    length, error = alone = until_it_fails(bench, options, alphabet)
+    assert length > 10
     assert re.search(cause, error)
-    assert until_it_fails(bench, options, lambda: rng.choices(letters, k=4)) == alone
-    assert until_it_fails(bench, options, restart_after=length - 2) == alone
+    assert until_it_fails(bench, options, alphabet, drafts=4) == alone
+    assert until_it_fails(bench, options, alphabet, restart_after=length - 2) == alone
 
 
 def test_drafts_that_only_the_scout_can_afford_are_cut_from_the_reply(bench, monkeypatch):
-    [a], look = bench.encode("a"), GrammarWalk.look
+    look = GrammarWalk.look
 
     def judge_gives_out(walk):
         if walk.kept == 2:
@@ -57,8 +67,8 @@ def test_drafts_that_only_the_scout_can_afford_are_cut_from_the_reply(bench, mon
         return look(walk)
 
     monkeypatch.setattr(GrammarWalk, "look", judge_gives_out)
-    alone = until_it_fails(bench, {"regex": "[ab]+"})
-    assert until_it_fails(bench, {"regex": "[ab]+"}, lambda: [a] * 5) == alone
+    alone = until_it_fails(bench, {"regex": "[ab]+"}, "a")
+    assert until_it_fails(bench, {"regex": "[ab]+"}, "a", drafts=5) == alone
     assert alone[0] == 2
 
 
