@@ -162,8 +162,8 @@ class MarkedReader(ReplyReader):
 
     def _is_call(self, name: str) -> bool:
         assert self._tools
-        if name in self._tools.enforced:
-            return self._place.shaped  # or no grammar has held it to its schema
+        if self._tools.enforced and not self._place.shaped:
+            return False  # no grammar woke, to hold it and the calls after it to their schemas
         marker = self._unmarked.spelled_marker if self._unmarked else ""
         is_marked = bool(marker) and self._unplaced.lstrip().startswith(marker)
         return is_marked or name in self._tools.callable

@@ -90,6 +90,11 @@ def test_no_call_to_a_strict_tool_gets_past_its_grammar(chats):
     assert accepts(chats, ONE_CALL[chats.style][0], tools=STRICT)
 
 
+def test_nor_does_one_that_follows_a_free_tools_call(granite_copy):
+    written = f'[{{"arguments": {{}}, "name": "now"}}, {FIRST.replace("3", "0")}]'
+    assert Chats(granite_copy, "list").read(written, tools=STRICT).text == written
+
+
 def test_beside_a_strict_tool_the_others_stay_free(chats):
     tools = [
         {"name": "weather", "parameters": {"$ref": "#/nowhere"}},
@@ -173,6 +178,18 @@ def test_whatever_a_strict_xml_call_may_hold_is_valid(granite_copy, schema):
             tokens.append(int(rng.choice(legal)))
         ((_, arguments),) = calls_of(chats.read(tokens, **options))
         jsonschema.validate(arguments["a"], schema)
+
+
+def test_a_look_ahead_is_skipped_unless_the_tool_is_strict(chats):
+    def tools(strict):
+        city = {"type": "string", "pattern": "^(?!x).*$"}
+        parameters = {"properties": {"city": city, "days": {}}}
+        return [{"name": "weather", "parameters": parameters, "strict": strict}]
+
+    written = ONE_CALL[chats.style][0].removeprefix("<tool_call>")
+    assert accepts(chats, written, tools=tools(False), tool_choice="required")
+    with pytest.raises(InvalidRequest, match="weather.parameters: #/properties/city/pattern"):
+        chats.request(tools=tools(True))
 
 
 def test_a_strict_xml_tool_is_refused_for_what_spans_parameters(granite_copy):
