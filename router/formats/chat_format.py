@@ -28,6 +28,7 @@ class ReplyReader:
 
     def __init__(self) -> None:
         self.calls = 0
+        self.left_call_open = False
         self.reasoning_tokens = 0
         self._events: list[Event] = []
 

@@ -111,6 +111,8 @@ class MarkedReader(ReplyReader):
             pieces = list(self._block.close())
             if not self._doubtful or (pieces and self._is_call(pieces[0].name)):
                 self._add_calls(pieces)
+        elif self._block and self._block_has_call:
+            self.left_call_open = self._block.in_call
         self._end_block()
 
     def _write_outside(self, text: str) -> str:

@@ -80,11 +80,13 @@ class TextReply(Reply):
         if not self._stops.found:
             rest = self._stops.push(self._detokenizer.flush(), self.length > self._min_tokens)
             self._reader.write(rest + self._stops.flush())
-        self._reader.flush(whole=stopped and not self._stops.found)
+        # The client's own stops, unlike the model's end, may fall anywhere in a call.
+        is_clients = self._unread.token_ids[-1] in self.request.options.stop_token_ids
+        self._reader.flush(whole=stopped and not (self._stops.found or is_clients))
         if self._stops.found:
             self._unread.stop_string = self._stops.found
         self.finish_reason = FINISH_REASON_LENGTH
         if stopped or self._stops.found:
-            called = self._reader.calls and not self._stops.found
+            called = self._reader.calls and not (self._stops.found or self._reader.left_call_open)
             self.finish_reason = FINISH_REASON_TOOL_CALLS if called else FINISH_REASON_STOP
         self._unread.finish_reason = self.finish_reason

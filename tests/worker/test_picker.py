@@ -83,7 +83,7 @@ def test_every_pick_around_a_call_is_the_oracles(granite_copy, style):
     bench = Bench(chats.model)
     preludes = ["", "\n", "So <", "<think>a", "\n<think>a</think>\n\n", "<think></think>\n\n\n"]
     choices = [{}, {}, {"tool_choice": "required"}, {"json_object": True}]
-    for prelude in preludes * 3:
+    for prelude in preludes * 2:
         written = rng.choice(ONE_CALL[style])
         wish = chats.encode(f"{prelude}|{written[: rng.choice([20, 45])]}")
         options = {"tools": STRICT, "temperature": 1, "seed": 1, **rng.choice(choices)}

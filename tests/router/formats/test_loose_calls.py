@@ -120,6 +120,13 @@ def test_what_a_finished_call_left_open_is_closed(granite_copy, style, written):
         assert calls_of(chats.read(f"<tool_call>\n{written}{end}")) == CALLS[:1]
 
 
+def test_a_stop_id_makes_a_call_only_of_one_that_is_whole(chats):
+    written = ONE_CALL[chats.style][0]
+    cut = chats.read(written, stop_token_ids=chats.encode("b"))
+    assert (len(cut.tool_calls), cut.finish_reason) == (1, FINISH_REASON_STOP)
+    assert chats.read(written, stop_token_ids=[EOS]).finish_reason == FINISH_REASON_TOOL_CALLS
+
+
 def test_a_call_that_is_cut_short_is_not_closed(chats):
     (call,) = chats.read(ONE_CALL[chats.style][0], stop="days").tool_calls
     assert call.arguments.rstrip('", ') == '{"city": "a\\"}<b>'
@@ -188,7 +195,7 @@ def test_a_look_ahead_is_skipped_unless_the_tool_is_strict(chats):
 
     written = ONE_CALL[chats.style][0].removeprefix("<tool_call>")
     assert accepts(chats, written, tools=tools(False), tool_choice="required")
-    with pytest.raises(InvalidRequest, match="weather.parameters: #/properties/city/pattern"):
+    with pytest.raises(InvalidRequest, match=r"weather\.parameters: #/properties/city/pattern"):
         chats.request(tools=tools(True))
 
 
