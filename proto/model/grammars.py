@@ -42,7 +42,7 @@ def _limits(source: str) -> LLParserLimits:
     open_rules = min(_LEAST_OPEN_RULES + len(source) // 2, _MOST_OPEN_RULES)
     return LLParserLimits(
         max_items_in_row=open_rules,
-        step_max_items=50_000,
+        step_max_items=100 * open_rules,
         initial_lexer_fuel=1_000_000,
         step_lexer_fuel=200_000,
         max_lexer_states=250_000,

@@ -15,13 +15,12 @@ from paceline.router.formats.schemas.unions import TYPES, separating_tags, types
 
 Tags = frozenset[str]  # properties that a reply must give, where a schema declares them
 
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _IN_PLACE = ("$ref", "allOf", "anyOf", "oneOf")
 # Those that apply to one type, in an order where each finds what it builds on already made.
 _KEYWORDS = {
     "string": ("minLength", "maxLength", "pattern", "format"),
-    "number": (*_BOUNDS, "multipleOf"),
+    "number": (*scalars.BOUNDS, "multipleOf"),
     "array": (
         *("prefixItems", "items", "additionalItems", "unevaluatedItems"),
         *("minItems", "maxItems", "uniqueItems", "contains"),
@@ -69,6 +68,7 @@ class Rewriter:
             self._apply(node, own, keyword, tags)
         for keyword in _FOR_ANY_TYPE:
             self._apply(node, own, keyword, tags)
+        scalars.close_narrow_range(own)
         if own.get("enum") == []:
             return False
         if owed := [name for name in own.get("properties", ()) if name in tags]:
@@ -146,7 +146,7 @@ class Rewriter:
                     made[keyword] = value
             case "multipleOf", value:
                 made[keyword] = scalars.multiple(value)
-            case _, value if keyword in _BOUNDS:
+            case _, value if keyword in scalars.BOUNDS:
                 made[keyword] = scalars.bound(keyword, value)
             case "not", value if _allows_all(value):
                 made["enum"] = []

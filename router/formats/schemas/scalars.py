@@ -26,6 +26,8 @@ FORMAT_PATTERNS = {
 }
 BUILT_IN_FORMATS = {"duration", "email", "hostname", "ipv4", "ipv6", "uri"}
 
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_ENDS = (("exclusiveMinimum", "minimum", 1, max), ("exclusiveMaximum", "maximum", -1, min))
 _LARGEST = 9.2e18  # llguidance writes out a bound's digits as a 64-bit integer
 _LARGEST_NEAR_BOUND = 9e17  # it needs a digit to spare on the side that is open
 _SMALLEST = 1e-40
@@ -58,6 +60,21 @@ def bound(keyword: str, value: Any) -> float | int | bool:
     if float(upper) > upper:
         upper = math.nextafter(float(upper), -math.inf)
     return sign * upper
+
+
+def close_narrow_range(made: dict[str, Any]) -> None:
+    """In a range under 1 wide, llguidance admits an excluded whole number. Ends it just inside."""
+    bounds = [value for key, value in made.items() if key in BOUNDS and type(value) is not bool]
+    for exclusive, inclusive, inwards, tighter in _ENDS:
+        end = made.get(inclusive) if made.get(exclusive) is True else made.get(exclusive)
+        if end is None or end is False or end != int(end):
+            continue
+        if widths := [width for each in bounds if 0 < (width := (each - end) * inwards) < 1]:
+            inside = end + inwards * max(
+                10.0 ** (math.floor(math.log10(min(widths))) - 9), math.ulp(end)
+            )
+            made[inclusive] = tighter(inside, made.get(inclusive, inside))
+            del made[exclusive]
 
 
 def multiple(value: Any) -> float | int:

@@ -143,7 +143,7 @@ DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
         (text_like(ZOD_4_1_EMAIL), "a.b+c@d-e.org"),
         ({"anyOf": [{"type": "number"}, text_like(PYDANTIC_2_12_DECIMAL)]}, 1.5),
         (text_like(r"^(?=.*[A-Z])(?=.*\d).{4,8}$"), "paSs1"),
-        (text_like(r"^{a}[[&~]\<\0?$|^$"), "{a}&<"),
+        (text_like(r"^{a}[&[~]\<\0?$|^$"), "{a}&<"),
         ({"type": "string", "format": "colour", "uniqueItems": True, "deprecated": True}, "x"),
         ({"type": "array", "uniqueItems": False, "if": {"maxItems": 1}, "minContains": 2}, [1, 1]),
         ({"type": "array", "maxItems": 1, "uniqueItems": True, "not": False}, [1]),
@@ -169,6 +169,20 @@ DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 def test_what_can_be_enforced_is(schema, example):
     assert allows(schema, example)
     check_sentences(schema)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "inside", "end"),
+    [
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, 0.25, 0),
+        ({"exclusiveMinimum": 1, "exclusiveMaximum": 1.5}, 1.1, 1),
+        ({"minimum": -1.5, "exclusiveMaximum": -1}, -1.1, -1),
+        ({"minimum": 0, "exclusiveMinimum": True, "maximum": 0.01}, 0.001, 0),
+    ],
+)
+def test_a_narrow_range_excludes_its_end(bounds, inside, end):
+    assert allows({"type": "number", **bounds}, inside)
+    assert not allows({"type": "number", **bounds}, end)
 
 
 def test_a_declared_name_cannot_return_in_another_spelling():
