@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
 _BASE = "https://schema.invalid/"  # only a name; nothing is ever fetched
+_LONGEST_PATH = 300
+_LONGEST_URI = 2048
 
 
 class Unenforceable(Exception):
@@ -17,11 +19,11 @@ class TooMuchWork(Exception):
 
 class Node(NamedTuple):
     value: Any
-    path: str  # a JSON pointer
+    path: str  # a JSON pointer, for messages
 
     def child(self, key: str | int) -> "Node":
         step = str(key).replace("~", "~0").replace("/", "~1")
-        return Node(self.value[key], f"{self.path}/{step}")
+        return Node(self.value[key], f"{self.path}/{step}"[:_LONGEST_PATH])
 
     def members(self) -> dict[str, "Node"]:
         if not isinstance(self.value, dict):
@@ -68,7 +70,8 @@ class Document:
 
     def _index(self, node: Node, base: str) -> None:
         if isinstance(value := node.value, dict):
-            if isinstance(own := value.get(self._id_key), str):
+            own = value.get(self._id_key)
+            if isinstance(own, str) and len(base) + len(own) <= _LONGEST_URI:
                 self._named.setdefault((uri := _join(base, own)).removesuffix("#"), node)
                 base = uri.partition("#")[0]
             if isinstance(anchor := value.get("$anchor"), str):

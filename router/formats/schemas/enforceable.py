@@ -9,6 +9,7 @@ from paceline.router.formats.schemas.document import Document, TooMuchWork
 from paceline.router.formats.schemas.rewriter import Rewriter
 
 MAX_SCHEMA_CHARACTERS = 1 << 18
+_LONGEST_RESULT = 1 << 21
 _WORK_PER_CHARACTER = 4
 # With \u, a reply could spell a declared property's name another way, and give it any value.
 _ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
@@ -33,8 +34,7 @@ def enforceable(
     def give_up(path: str, cause: str) -> None:
         if strict:
             raise InvalidRequest(
-                f"{name}: {path:.300} cannot be enforced: {cause}. "
-                "Remove it, or set strict to false",
+                f"{name}: {path} cannot be enforced: {cause}. Remove it, or set strict to false",
                 name,
             )
 
@@ -42,5 +42,7 @@ def enforceable(
         made = Rewriter(Document(schema, _WORK_PER_CHARACTER * len(text)), give_up, strict).whole()
     except TooMuchWork:
         raise InvalidRequest(f"{name} has too many combinations of unions", name) from None
+    if len(json.dumps(made)) > _LONGEST_RESULT:
+        raise InvalidRequest(f"{name} expands to over {_LONGEST_RESULT} characters", name)
     escapes = {} if "\\u00" in text else _ESCAPES  # it may need them for a control character
     return {"x-guidance": {**style, **escapes, "lenient": not strict, **own}, **made}

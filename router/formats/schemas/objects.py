@@ -24,6 +24,7 @@ def limit_names(document: Document, made: Schema, names: Node) -> None:
     listed = [rules["const"]] if "const" in rules else rules.get("enum")
     if "string" not in str(rules.get("type", "string")):
         listed = []
+    document.spend(len(str(rules.get("pattern"))))
     patterns = _name_patterns(rules)
     if listed is None and not patterns:
         return

@@ -21,7 +21,7 @@ _ESCAPE = r"\\(?:[pPux]\{[^{}]{0,64}\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|c[A-Za-z]
 _IN_CLASS = re.compile(rf"{_ESCAPE}|\[:\^?[a-z]+:\]|.", re.DOTALL)
 _PIECE = re.compile(
     rf"(?P<escape>{_ESCAPE})"
-    r"|(?P<set>\[(?:\\.|\[:\^?[a-z]+:\]|[^\]\\])*+\])"
+    r"|(?P<set>\[(?:\\.|\[:\^?[a-z]+:\]|[^\]\\])*+\])|(?P<unclosed>\[.*)"
     r"|(?P<flags>\(\?[isuU-]+\))"
     r"|(?P<group>\((?:\?(?:<?[=!]|P?<\w+>|[isuU-]*:))?)"
     r"|(?P<repeat>[*+?]|\{\d{1,9}(?:,\d{0,9})?\})"
@@ -107,7 +107,7 @@ class _Parser:
                 return _Term("$", ends=True)
             case _, ".":
                 return _Term(self._dot)
-            case _, "[" | "\\":
+            case ("unclosed", _) | (_, "\\"):
                 raise Unenforceable("it breaks off")
             case _, "{" | "}" | "]" as literal:
                 return _Term("\\" + literal)

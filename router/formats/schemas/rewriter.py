@@ -42,7 +42,7 @@ class Rewriter:
         self, document: Document, give_up: Callable[[str, str], None], exact: bool
     ) -> None:
         self._document, self._give_up, self._exact = document, give_up, exact
-        self._names: dict[tuple[str, Tags], str] = {}
+        self._names: dict[tuple[int, Tags], str] = {}
         self._to_define: list[tuple[str, Node, Tags]] = []
 
     def whole(self) -> Schema:
@@ -60,21 +60,20 @@ class Rewriter:
         if not isinstance(node.value, dict):
             self._give_up(node.path, "it is not a schema")
             return {}
-        self._document.spend(len(node.value))
-        own: Schema = {}
-        self._apply(node, own, "type", tags)
-        types = types_of(own.get("type", list(TYPES)))
+        self._document.spend(sum(len(v) if isinstance(v, list) else 1 for v in node.value.values()))
+        made: Schema = {}
+        self._apply(node, made, "type", tags)
+        types = types_of(made.get("type", list(TYPES)))
         for keyword in dict.fromkeys(k for each in types for k in _KEYWORDS.get(each, ())):
-            self._apply(node, own, keyword, tags)
+            self._apply(node, made, keyword, tags)
         for keyword in _FOR_ANY_TYPE:
-            self._apply(node, own, keyword, tags)
-        scalars.close_narrow_range(own)
-        if own.get("enum") == []:
+            self._apply(node, made, keyword, tags)
+        scalars.close_narrow_range(made)
+        if made.get("enum") == []:
             return False
-        if owed := [name for name in own.get("properties", ()) if name in tags]:
-            own["required"] = list(dict.fromkeys([*own.get("required", ()), *owed]))
-            own.setdefault("type", "object")
-        made = dict(own)
+        if owed := [name for name in made.get("properties", ()) if name in tags]:
+            made["required"] = list(dict.fromkeys([*made.get("required", ()), *owed]))
+            made.setdefault("type", "object")
         for keyword in _IN_PLACE:
             self._apply(node, made, keyword, tags)
         # A reply's properties come in the order that llguidance meets them.
@@ -101,7 +100,7 @@ class Rewriter:
     def _combine(self, node: Node, made: Schema, keyword: str, tags: Tags) -> None:
         if keyword == "$ref":
             target = self._document.target(node)
-            if (key := (target.path, tags)) not in self._names:
+            if (key := (id(target.value), tags)) not in self._names:
                 self._names[key] = f"d{len(self._names)}"
                 self._to_define.append((self._names[key], target, tags))
             made["$ref"] = f"#/$defs/{self._names[key]}"
@@ -132,7 +131,6 @@ class Rewriter:
                 made[keyword] = [
                     scalars.constant(each.value) for each in node.child("enum").items()
                 ]
-                self._document.spend(len(made[keyword]))
             case "minLength" | "maxLength", value:
                 made[keyword] = scalars.count(value)
             case "pattern", str(value):
@@ -224,7 +222,7 @@ class Rewriter:
 
 def _add(made: Schema, keyword: str, value: Any) -> None:
     if keyword in made:
-        made["allOf"] = [*made.get("allOf", ()), {keyword: value}]
+        made.setdefault("allOf", []).append({keyword: value})
     else:
         made[keyword] = value
 

@@ -41,6 +41,15 @@ def separating_tags(document: Document, parent: Node, options: list[Node]) -> fr
     """The properties that tell the options apart. A reply must give them, default or not."""
     around = _Shape(_own_shape(document, parent, False).kinds)
     shapes = [[around & shape for shape in _shapes(document, each, 0)] for each in options]
+    # The usual unions, however long, need no comparing of pairs.
+    every = [shape for option in shapes for shape in option]
+    if _never_repeat([[shape.values for shape in option] for option in shapes]):
+        return frozenset()
+    if every and all(shape.kinds == {"object"} for shape in every):
+        for name in every[0].tags:
+            document.spend(len(every))
+            if _never_repeat([[shape.tags.get(name) for shape in option] for option in shapes]):
+                return frozenset([name])
     tags: set[str] = set()
     for (first, these), (second, those) in combinations(enumerate(shapes), 2):
         for one in these:
@@ -50,6 +59,15 @@ def separating_tags(document: Document, parent: Node, options: list[Node]) -> fr
                     raise Unenforceable(f"a value may fit both its options {first} and {second}")
                 tags.update(needed)
     return frozenset(tags)
+
+
+def _never_repeat(options: list[list[Values | None]]) -> bool:
+    owners: dict[tuple[str, Any], int] = {}
+    return all(
+        values is not None and all(owners.setdefault(value, index) == index for value in values)
+        for index, option in enumerate(options)
+        for values in option
+    )
 
 
 def _tags_between(one: _Shape, other: _Shape) -> list[str] | None:

@@ -201,6 +201,7 @@ def test_a_declared_name_cannot_return_in_another_spelling():
         (text_like(r"\bword"), "pattern", "b"),
         (text_like(r"^(a$|b)c"), "pattern", "b"),
         (text_like(r"(a"), "pattern", "b"),
+        (text_like("[" * 100_000), "pattern", "b"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf", 1),
         ({"oneOf": [closed(a={}), closed(b={})]}, "oneOf", {}),
         ({"type": "object", "propertyNames": {"not": {"const": "a"}}}, "propertyNames", {"a": 1}),
@@ -238,6 +239,7 @@ def test_unions_that_multiply_are_refused_by_their_work():
 
 
 def test_a_large_tagged_union_is_not():
-    options = {f"n{i}": closed(kind={"const": i}) for i in range(300)}
+    options = {f"n{i}": closed(kind={"const": i}) for i in range(450)}
     schema = {"oneOf": [{"$ref": f"#/$defs/{name}"} for name in options], "$defs": options}
     assert allows(schema, {"kind": 299})
+    assert allows({"oneOf": [{"const": f"c{i}"} for i in range(2000)]}, "c1999")
