@@ -76,11 +76,27 @@ class Rewriter:
             made.setdefault("type", "object")
         for keyword in _IN_PLACE:
             self._apply(node, made, keyword, tags)
+        # llguidance refuses a recursive reference that has any other keyword beside it.
+        if len(made) == 2 and "type" in made and self._repeats_type(node, made):
+            del made["type"]
         # A reply's properties come in the order that llguidance meets them.
         first = next((key for key in node.value if key in (*_IN_PLACE, "properties")), None)
         return (
             {k: v for k, v in made.items() if k in _IN_PLACE} | made if first in _IN_PLACE else made
         )
+
+    def _repeats_type(self, node: Node, made: Schema) -> bool:
+        """Whether what the node refers to, or each of its options, has its type already."""
+        union = next((key for key in ("anyOf", "oneOf") if key in node.value), "")
+        try:
+            options = node.child(union).items() if "anyOf" in made else [node]
+            targets = [
+                self._document.target(each).value for each in options if "$ref" in each.value
+            ]
+        except (Unenforceable, TypeError):  # those were given up on already
+            return False
+        same = [each for each in targets if type(each) is dict and each.get("type") == made["type"]]
+        return bool(made.keys() & {"$ref", "anyOf"}) and len(same) == len(options)
 
     def _apply(self, node: Node, made: Schema, keyword: str, tags: Tags) -> None:
         if keyword not in node.value:

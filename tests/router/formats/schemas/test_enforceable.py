@@ -156,6 +156,8 @@ DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
         ({"oneOf": [{"properties": {"k": {"const": k}}} for k in "ab"]}, {"k": "b"}),
         ({"type": "integer", "minimum": 2**58 + 1, "maximum": 2**58 + 127 + 64}, 2**58 + 64),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 2**62),
+        (closed(a={"type": "object", "$ref": "#"}), {"a": {"a": {}}}),
+        (closed(a={"type": "object", "oneOf": [{"$ref": "#"}]}), {"a": {"a": {}}}),
         ({"$ref": "#/x/a~1b%20c", "x": {"a/b c": {"const": 3}}}, 3),
         ({"$id": "urn:a", "$ref": "#b", "$defs": {"c": {"$anchor": "b", "const": 3}}}, 3),
         ({"$ref": "b.json", "$defs": {"c": {"$id": "b.json", "const": 3}}}, 3),
