@@ -7,9 +7,9 @@ from paceline.worker.spec.model import ModelSpec
 
 # On a GPU, a few rows wake nearly as many experts as hundreds do, and a whole step is short.
 _ON_A_GPU = Chunks(least_rows=512)
-# The rows that each weight must meet for a CPU to prefill at two thirds of its best, and at 90%.
-_LEAST_REUSE, _AMPLE_REUSE = 10, 24
-_ATTENTION_COST = 2  # of a multiply, against one in a matmul
+# The rows that each weight must meet for a CPU to prefill at about 75% of its best, and at 95%.
+_LEAST_REUSE, _AMPLE_REUSE = 7, 24
+_ATTENTION_COST = 3  # for a query's value and a position: two multiplies, dearer than a matmul's
 
 
 def chunk_sizes(spec: ModelSpec, device: DeviceKind) -> Chunks:
@@ -23,7 +23,7 @@ def chunk_sizes(spec: ModelSpec, device: DeviceKind) -> Chunks:
         if isinstance(mlp, ExpertsSpec):
             used -= (mlp.experts - mlp.routing.top_k) * 3 * mlp.inner_size * hidden
         if isinstance(mixer, AttentionSpec):
-            attention += 2 * mixer.heads * mixer.head_size * _ATTENTION_COST
+            attention += mixer.heads * mixer.head_size * _ATTENTION_COST
     return Chunks(
         least_rows=_LEAST_REUSE * weights // used,
         most_rows=_AMPLE_REUSE * weights // used,

@@ -7,6 +7,7 @@ import asyncio
 import ctypes
 import gc
 import platform
+import time
 from bisect import bisect_left
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ _MEDIUM_BYTES = 512 << 10
 # One large job at a time, as tokenising takes 200 bytes of memory for each byte of text.
 _THREADS = {"small": 4, "medium": 2, "large": 1}
 _TIDY_SECONDS = 2
+_PAUSE_SECONDS = 0.02
 
 
 def _return_memory() -> None:
@@ -36,6 +38,10 @@ class OffLoop:
     async def __call__(self, work: Callable[[], T], size: int = 0) -> T:
         """`size` is about how many bytes the work reads or writes."""
         pool = self._pools[bisect_left((SMALL_BYTES, _MEDIUM_BYTES), size)]
+        if size > _MEDIUM_BYTES:
+            # Each of its calls holds the interpreter for milliseconds, and the loop needs it many
+            # times for one token. So the loop catches up between two of them.
+            pool.submit(time.sleep, _PAUSE_SECONDS)
         try:
             return await asyncio.wrap_future(pool.submit(work))
         finally:
