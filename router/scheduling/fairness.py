@@ -18,7 +18,6 @@ class Overtaking:
     def __init__(self, step_rows: int) -> None:
         self._step_rows = step_rows
         self._first_long: Sequence | None = None
-        self._owed = 0  # rows that others have had in its place
 
     def is_long(self, sequence: Sequence) -> bool:
         return sequence.uncached_rows > self._step_rows
@@ -26,9 +25,7 @@ class Overtaking:
     def order(self, prompts: list[Sequence]) -> list[Sequence]:
         """They come in order of place. Of long ones, a much shorter goes first too."""
         first = self._first_long = next(filter(self.is_long, prompts), None)
-        if first is None:
-            self._owed = 0
-        if first is None or self._owed >= self._step_rows:
+        if first is None or first.owed_rows >= self._step_rows:
             return prompts
 
         def turn(sequence: Sequence) -> tuple[float, int]:
@@ -40,10 +37,11 @@ class Overtaking:
 
     def note(self, sequence: Sequence, rows: int) -> None:
         """It has been given so many rows of the step."""
-        if sequence is self._first_long:
-            self._owed = max(self._owed - rows, 0)
-        elif self._first_long and sequence.place > self._first_long.place:
-            self._owed = min(self._owed + rows, 2 * self._step_rows)
+        first = self._first_long
+        if sequence is first:
+            first.owed_rows = max(first.owed_rows - rows, 0)
+        elif first and sequence.place > first.place:
+            first.owed_rows = min(first.owed_rows + rows, 2 * self._step_rows)
 
 
 class Ageing:

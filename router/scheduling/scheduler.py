@@ -247,7 +247,7 @@ class Scheduler:
                     self._holds_back = most < self._limits.max_num_batched_tokens
                 rows = sequence.allocation.next_chunk(rows)
                 chunks.append(span := _PlannedSpan(sequence, sequence.allocation, rows))
-                self._overtaking.note(sequence, rows)
+                self._overtaking.note(sequence, span.fewest)
                 budget -= span.fewest
                 scored_left -= rows * sequence.needs_scores
         return chunks, admissions

@@ -50,6 +50,7 @@ class Sequence:
         self.priority = 0
         self.precedence = 0.0  # its priority, until it is promoted
         self.uncached_rows = 0  # at its latest admission; an estimate while it waits
+        self.owed_rows = 0  # that later prompts have had in its place
         self.allocation: Allocation | None = None
         self.cached_tokens: int | None = None  # at the first admission
         # Leading rows of the prompt that need no logprobs.

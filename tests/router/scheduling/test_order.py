@@ -91,6 +91,18 @@ def test_a_long_prompt_that_is_mostly_cached_overtakes_and_so_does_a_much_shorte
     assert list(ends) == [205, 70, 300, 200]
 
 
+@pytest.mark.parametrize("policy", [ArrivalOrder(), PriorityOrder()], ids=["fcfs", "priority"])
+@pytest.mark.parametrize(("length", "grammar"), [(1, "g"), (5, ""), (70, "")])
+def test_a_long_prompt_gets_a_slot_while_shorter_ones_queue_for_all(policy, length, grammar):
+    scheduler, ranks = scheduler_for(policy, kv_blocks=99, max_num_seqs=1)
+    scheduler.add(long := make_sequence([1] * 300, max_tokens=1))
+    for _ in range(1000):
+        while len(scheduler.waiting) < 3:
+            scheduler.add(make_sequence([2] * length, max_tokens=3, grammar=grammar))
+        step(scheduler, ranks)
+    assert long.output.ended
+
+
 def test_beside_a_stream_a_chunk_is_never_too_small_to_pay():
     scheduler, ranks = scheduler_for(paced=True, kv_blocks=99, chunks=CHUNKS)
     scheduler.add(make_sequence([1], max_tokens=30))
