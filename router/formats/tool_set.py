@@ -56,8 +56,8 @@ def read_tools(chat: Chat, supported: bool) -> ToolSet | None:
     for tool in chat.tools:
         if not _NAME.fullmatch(tool.name) or tool.name in schemas:
             raise InvalidRequest(
-                f"tools: the name {tool.name!r:.40} is repeated, or is not 1 to 128 letters, "
-                "digits and _.:/-",
+                f"tools has a name, {tool.name[:40]!r}, that is repeated, or is not 1 to 128 "
+                "letters, digits and _.:/-",
                 "tools",
             )
         function: dict[str, Any] = {"name": tool.name}

@@ -28,13 +28,14 @@ def enforceable(
     if len(text) > MAX_SCHEMA_CHARACTERS:
         raise InvalidRequest(f"{name} has over {MAX_SCHEMA_CHARACTERS} characters", name)
     if not isinstance(own := schema.get("x-guidance", {}), dict):
-        raise InvalidRequest(f"{name}: #/x-guidance must be an object", name)
+        raise InvalidRequest(f"{name} has an x-guidance that is not an object", name)
     strict = strict and not (own.get("lenient") or own.get("coerce_one_of"))
 
     def give_up(path: str, cause: str) -> None:
         if strict:
             raise InvalidRequest(
-                f"{name}: {path} cannot be enforced: {cause}. Remove it, or set strict to false",
+                f"{name} cannot be used as a strict schema: {path} cannot be enforced: {cause}. "
+                "Remove it, or set strict to false",
                 name,
             )
 
