@@ -24,7 +24,7 @@ from paceline.router.api.openai.replies import (
     prompt_logprobs,
     totals,
 )
-from paceline.router.core.errors import UnknownModel
+from paceline.router.core.errors import InvalidRequest, UnknownModel
 from paceline.router.engine.build import build_of
 from paceline.router.engine.engine import Engine
 from paceline.router.output.generation import Generation
@@ -173,6 +173,8 @@ class OpenAiApi:
         self._check_model(body.model)
         if isinstance(body, bodies.Sampled):
             body.take_defaults(self._engine.validator.defaults.sampling)
+            if header := exchange.headers.get("x-vllm-priority"):  # from a gateway, so it wins
+                body.priority = _priority(header)
         return body
 
     def _check_model(self, name: str) -> None:
@@ -188,6 +190,13 @@ class OpenAiApi:
             "owned_by": "paceline",
             "max_model_len": self._engine.validator.max_length,
         }
+
+
+def _priority(header: str) -> int:
+    try:
+        return int(header)
+    except ValueError:
+        raise InvalidRequest("X-Vllm-Priority must be an integer", "priority") from None
 
 
 T = TypeVar("T")

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import asynccontextmanager
+from functools import partial
 
 import grpc
 import httpx
@@ -15,11 +16,12 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.proto.control_pb2 import Serving
-from paceline.proto.inference_pb2 import GenerateRequest
+from paceline.proto.inference_pb2 import GenerateRequest, RankInfo
 from paceline.router.api import grpc_intake
 from paceline.router.api.grpc_server import GrpcServer
 from paceline.router.api.http_server import HttpServer
 from paceline.router.api.openai.routes import OpenAiApi
+from paceline.router.core.errors import NotReady
 from paceline.router.process import make_engine
 
 KEY = {"authorization": "Bearer k"}
@@ -105,6 +107,56 @@ def test_over_http(granite, caplog):
             await assert_recorded(http, caplog, expected)
 
     uvloop.run(send())
+
+
+def test_a_refused_schema_or_tool_is_logged_with_more_than_its_field(granite, caplog):
+    unique = {"properties": {"secret": {"type": "array", "uniqueItems": True}}}
+    guided = {"x-guidance": "secret"}
+    refused = [
+        ({"json_schema": unique}, "json_schema cannot be used as a strict schema"),
+        ({"json_schema": guided}, "json_schema has an x-guidance that is not an object"),
+        (
+            {"tools": [{"function": {"name": "a secret"}}]},
+            "tools has a name, ..., that is repeated",
+        ),
+    ]
+
+    async def send():
+        async with ports(granite) as (http, _, engine, _):
+            engine._ranks = [RankInfo()]  # so that requests are validated
+            for fields, _ in refused:
+                body = {"messages": [{"role": "user", "content": "secret"}], **fields}
+                assert (await http.post("/v1/chat/completions", json=body)).status_code == 400
+            await assert_recorded(http, caplog, [("invalid_request", why) for _, why in refused])
+
+    uvloop.run(send())
+
+
+def test_the_priority_header_overrides_the_body(granite, monkeypatch):
+    seen = []
+
+    def serve(_, request, **__):
+        seen.append(request.priority)
+        raise NotReady("no ranks")
+
+    async def send():
+        async with ports(granite) as (http, _, engine, _):
+            monkeypatch.setattr(engine, "serve", serve)
+            chat = "/v1/chat/completions", {"messages": [{"role": "user"}]}
+            for path, body in chat, ("/v1/completions", {"prompt": "a"}):
+                post = partial(http.post, path, json={**body, "priority": 5})
+                await post()
+                for value in "-3", "0":
+                    await post(headers={"X-Vllm-Priority": value})
+                for value in "high", "1.5", str(2**63):
+                    answer = await post(headers={"X-Vllm-Priority": value})
+                    assert (answer.status_code, answer.json()["error"]["param"]) == (
+                        400,
+                        "priority",
+                    )
+
+    uvloop.run(send())
+    assert seen == [5, -3, 0] * 2
 
 
 def test_over_grpc(granite, caplog, monkeypatch):
