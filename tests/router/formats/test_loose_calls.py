@@ -195,7 +195,7 @@ def test_a_look_ahead_is_skipped_unless_the_tool_is_strict(chats):
 
     written = ONE_CALL[chats.style][0].removeprefix("<tool_call>")
     assert accepts(chats, written, tools=tools(False), tool_choice="required")
-    with pytest.raises(InvalidRequest, match=r"weather\.parameters: #/properties/city/pattern"):
+    with pytest.raises(InvalidRequest, match=r"weather\.parameters .*: #/properties/city/pattern"):
         chats.request(tools=tools(True))
 
 

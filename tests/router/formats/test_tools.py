@@ -136,7 +136,7 @@ def test_earlier_calls_reach_the_prompt_and_their_text_stays_text(chats):
         ({"tool_choice": "any"}, "tool_choice must be"),
         ({"tool_name": "absent"}, "not in tools"),
         ({"tools": [], "tool_choice": "required"}, "offers no tools"),
-        ({"tools": [{"name": 'a"b'}]}, "the name"),
+        ({"tools": [{"name": 'a"b'}]}, "has a name, .a.b.,"),
         ({"tools": [{"name": "a", "parameters": "[" * 99 + "]" * 99}]}, "nested more than 64"),
         ({"regex": "a"}, "must be JSON"),
         ({"template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
