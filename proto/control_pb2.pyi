@@ -568,11 +568,17 @@ class RankRole(_message.Message):
     ADAPTIVE_DRAFTS_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
     PROVEN_FIELD_NUMBER: _builtins.int
+    MEMORY_NODE_FIELD_NUMBER: _builtins.int
+    ENFORCE_EAGER_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     threads: _builtins.int
     adaptive_drafts: _builtins.bool
     proven: _builtins.bool
     """It has been warm on this node before, so it need not check its kernels again."""
+    memory_node: _builtins.int
+    """The NUMA node that its memory comes from."""
+    enforce_eager: _builtins.bool
+    """No graphs on a GPU, and no recorded passes on a CPU."""
     @_builtins.property
     def cores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The cores that it keeps to. Empty: any."""
@@ -590,12 +596,16 @@ class RankRole(_message.Message):
         adaptive_drafts: _builtins.bool = ...,
         gpu: Global___Gpu | None = ...,
         proven: _builtins.bool = ...,
+        memory_node: _builtins.int | None = ...,
+        enforce_eager: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_node", b"_memory_node", "gpu", b"gpu", "memory_node", b"memory_node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adaptive_drafts", b"adaptive_drafts", "cores", b"cores", "gpu", b"gpu", "proven", b"proven", "rank", b"rank", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_node", b"_memory_node", "adaptive_drafts", b"adaptive_drafts", "cores", b"cores", "enforce_eager", b"enforce_eager", "gpu", b"gpu", "memory_node", b"memory_node", "proven", b"proven", "rank", b"rank", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__memory_node: _TypeAlias = _typing.Literal["memory_node"]  # noqa: Y015
+    _WhichOneofArgType__memory_node: _TypeAlias = _typing.Literal["_memory_node", b"_memory_node"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_node) -> _WhichOneofReturnType__memory_node | None: ...
 
 Global___RankRole: _TypeAlias = RankRole  # noqa: Y015
 
@@ -605,13 +615,11 @@ class Gpu(_message.Message):
 
     INDEX_FIELD_NUMBER: _builtins.int
     MEMORY_UTILIZATION_FIELD_NUMBER: _builtins.int
-    ENFORCE_EAGER_FIELD_NUMBER: _builtins.int
     SHARED_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     DRIVER_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     memory_utilization: _builtins.float
-    enforce_eager: _builtins.bool
     shared: _builtins.bool
     """With other ranks, which NCCL refuses; so over Gloo, which graphs cannot hold. For tests."""
     name: _builtins.str
@@ -622,14 +630,13 @@ class Gpu(_message.Message):
         *,
         index: _builtins.int = ...,
         memory_utilization: _builtins.float = ...,
-        enforce_eager: _builtins.bool = ...,
         shared: _builtins.bool = ...,
         name: _builtins.str = ...,
         driver: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["driver", b"driver", "enforce_eager", b"enforce_eager", "index", b"index", "memory_utilization", b"memory_utilization", "name", b"name", "shared", b"shared"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["driver", b"driver", "index", b"index", "memory_utilization", b"memory_utilization", "name", b"name", "shared", b"shared"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

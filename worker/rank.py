@@ -10,11 +10,13 @@ from typing import NoReturn
 
 import torch
 
+from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.backend import Backend
 from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.proto.control_pb2 import Launch, Report
 from paceline.proto.inference_pb2 import RankInfo
 from paceline.proto.model.grammars import GrammarCompiler, GrammarError
+from paceline.proto.protocol.encoding import private_path
 from paceline.proto.system.errors import StartupError
 from paceline.proto.wire_pb2 import Draft, Ready, Verdict, Verify
 from paceline.worker.parallel.channel import Channel
@@ -26,10 +28,11 @@ from paceline.worker.parallel.dispatch import (
 )
 from paceline.worker.parallel.placement import Placement
 from paceline.worker.parallel.rendezvous import Rendezvous
+from paceline.worker.parallel.shared_memory import SharedMemoryTransport
 from paceline.worker.parallel.transport import TorchTransport
 from paceline.worker.proof.first_start import check_first_start
 from paceline.worker.runtime.cuda import open_gpu
-from paceline.worker.runtime.devices import Device, open_cpu
+from paceline.worker.runtime.devices import SHARED_MEMORY, Device, open_cpu
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.sampling.picker import Picker
 from paceline.worker.sampling.rule import PickRule
@@ -91,7 +94,7 @@ def _load(
     advance("warming up")
     executor = make_executor(model, device, launch.limits, drafter, partial(advance, "warming up"))
     info = RankInfo(
-        backend=backend.describe(),
+        backend=backend.describe() + f", over {device.collectives}" * dispatcher.exchanges,
         weight_bytes=weight_bytes,
         kv_cache_tokens=model.caches.blocks * BLOCK_ROWS,
     )
@@ -103,6 +106,12 @@ def _join_ranks(launch: Launch, device: Device, rendezvous: Rendezvous) -> Dispa
     if placement.ranks == 1:
         return Alone()
     library, store = device.collectives, rendezvous.store
+    if library == SHARED_MEMORY:
+        assert isinstance(device.backend, CpuBackend)
+        path = private_path(launch, "memory")
+        return EveryRowToEveryRank(
+            placement, SharedMemoryTransport.join(device.backend, placement, store, path)
+        )
     transport = TorchTransport.join(library, placement, device.backend.device, store)
     if device.reduces_in_transit:
         return SummedInTransit(placement, transport)

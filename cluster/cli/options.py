@@ -45,7 +45,7 @@ Seed = Annotated[
 OwnModel = Annotated[
     str | None, typer.Option(help="Start a cluster on this model instead of using --address.")
 ]
-OwnRanks = Annotated[int | None, typer.Option(help="With --model: rank processes.")]
+OwnRanks = Annotated[str | None, typer.Option(help="With --model: rank processes, or numa.")]
 OwnQuantization = Annotated[Quantization, typer.Option(help="With --model.")]
 DeviceChoice = Annotated[DeviceKind, typer.Option(help="With --model.", envvar="PACELINE_DEVICE")]
 

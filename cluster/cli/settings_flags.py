@@ -8,6 +8,7 @@ import typer
 from paceline.cluster.planning.settings import OTHER_VARIABLES, Settings
 
 _Command = Callable[..., None]
+_READ_AS = {"ranks": str | None}  # typer takes no union, so Settings reads these
 
 
 def with_settings_flags(*names: str) -> Callable[[_Command], _Command]:
@@ -28,6 +29,6 @@ def _flag(name: str) -> inspect.Parameter:
     return inspect.Parameter(
         name,
         inspect.Parameter.KEYWORD_ONLY,
-        annotation=field.annotation,
+        annotation=_READ_AS.get(name, field.annotation),
         default=typer.Option(field.default, help=field.description, envvar=variables),
     )

@@ -8,7 +8,6 @@ import torch
 
 from paceline.cluster.doctor.printing import heading, line
 from paceline.cluster.doctor.published import QWEN3_30B, published_cases
-from paceline.cluster.planning.fitting import threads_per_rank
 from paceline.cluster.planning.gpus import describe_driver
 from paceline.cluster.planning.hardware import choose_hardware, usable_gpus
 from paceline.cluster.planning.settings import Settings
@@ -68,7 +67,7 @@ def _try_cases(backend: Backend, cases: Iterable[Case], repeats: int) -> list[st
 def _open_cpu(settings: Settings) -> Backend:
     torch.set_num_threads(1)  # as in a rank: its idle threads would spin beside the kernels'
     launch = Launch()
-    launch.rank.threads = threads_per_rank(settings, choose_hardware(settings).own_ranks)
+    launch.rank.threads = settings.threads or choose_hardware(settings).usable_threads()
     return open_cpu(launch).backend
 
 
@@ -76,5 +75,5 @@ def _open_gpu(index: int, half: bool) -> Backend:
     launch = Launch()
     launch.limits.ranks, launch.model.half_weights, role = 1, half, launch.rank.gpu
     role.index, role.driver = index, describe_driver()
-    role.memory_utilization, role.enforce_eager = 1, True
+    role.memory_utilization, launch.rank.enforce_eager = 1, True
     return open_gpu(launch, QWEN3_30B).backend

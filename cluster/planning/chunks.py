@@ -1,6 +1,8 @@
 """How small a chunk of a prompt may be and still pay for reading the weights."""
 
 from paceline.cluster.planning.settings import DeviceKind
+from paceline.kernels.cpu import _native
+from paceline.kernels.interface.formats import INT8
 from paceline.proto.control_pb2 import Chunks
 from paceline.worker.spec.layers import AttentionSpec, ExpertsSpec
 from paceline.worker.spec.model import ModelSpec
@@ -16,6 +18,7 @@ def chunk_sizes(spec: ModelSpec, device: DeviceKind) -> Chunks:
     if device is DeviceKind.CUDA:
         return _ON_A_GPU
     weights = used = attention = 0
+    pace = _multiplying_pace(spec)
     for layer in spec.layers:
         mixer, mlp, hidden = layer.mixer, layer.mlp, spec.hidden_size
         own = mixer.weight_count(hidden) + mlp.weight_count(hidden, 1)
@@ -23,9 +26,16 @@ def chunk_sizes(spec: ModelSpec, device: DeviceKind) -> Chunks:
         if isinstance(mlp, ExpertsSpec):
             used -= (mlp.experts - mlp.routing.top_k) * 3 * mlp.inner_size * hidden
         if isinstance(mixer, AttentionSpec):
-            attention += mixer.heads * mixer.head_size * _ATTENTION_COST
+            attention += mixer.heads * mixer.head_size * _ATTENTION_COST * pace
     return Chunks(
-        least_rows=_LEAST_REUSE * weights // used,
-        most_rows=_AMPLE_REUSE * weights // used,
+        least_rows=pace * _LEAST_REUSE * weights // used,
+        most_rows=pace * _AMPLE_REUSE * weights // used,
         doubling_context=used // attention if attention else 0,
     )
+
+
+def _multiplying_pace(spec: ModelSpec) -> int:
+    """The constants are for plain multiply-adds. A dot product takes twice the bytes at once."""
+    fastest = _native.instruction_sets()[0]
+    has_int8_dots = fastest == "avx512-vnni" and spec.weights.of_layers == INT8
+    return 2 if fastest == "avx512-bf16" or has_int8_dots else 1

@@ -15,7 +15,7 @@ from paceline.cluster.planning.model_source import (
     fetch_description,
     fetch_weights,
 )
-from paceline.cluster.planning.resources import share_cores, usable_cores
+from paceline.cluster.planning.resources import usable_cores
 from paceline.cluster.planning.settings import GenerationConfig, LoadFormat, Settings
 from paceline.cluster.planning.topology import check_topology
 from paceline.proto.control_pb2 import Launch, Limits, RankRole, RouterRole
@@ -94,17 +94,16 @@ def host_kv_room(rank: Launch, settings: Settings, limits: Limits) -> int:
     return budget_for(settings, choose_hardware(settings), spec, drafter, limits).kv_room
 
 
-def threads_per_rank(settings: Settings, own_ranks: int) -> int:
-    return settings.threads or max(usable_cores() // own_ranks, 1)
-
-
 def _rank_roles(settings: Settings, hardware: Hardware) -> list[RankRole]:
-    roles, threads = [], threads_per_rank(settings, hardware.own_ranks)
-    for index, cores in enumerate(share_cores(hardware.own_ranks, threads)):
+    roles, threads = [], settings.threads or hardware.usable_threads()
+    for index, cores in enumerate(hardware.cores(threads)):
         role = RankRole(threads=threads, cores=cores, adaptive_drafts=settings.adaptive_drafts)
         role.rank = settings.node_index * hardware.own_ranks + index
+        role.enforce_eager = settings.enforce_eager
+        if hardware.numa:
+            role.memory_node = hardware.numa[index].number
         if hardware.gpu:
-            role.gpu.index, role.gpu.enforce_eager = index, settings.enforce_eager
+            role.gpu.index = index
             role.gpu.memory_utilization = settings.gpu_memory_utilization
             role.gpu.name, role.gpu.driver = hardware.gpu.name, describe_driver()
         roles.append(role)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from paceline.cluster.planning.gpus import Gpu, find_gpus
+from paceline.cluster.planning.numa import NumaNode, numa_nodes
+from paceline.cluster.planning.resources import share_cores, usable_cores, usable_memory
 from paceline.cluster.planning.settings import DeviceKind, Settings
 from paceline.proto.system.errors import StartupError
 
@@ -14,6 +16,7 @@ class Hardware:
     own_ranks: int  # on each node
     nodes: int = 1
     gpu: Gpu | None = None  # each rank's; None is the CPU
+    numa: tuple[NumaNode, ...] = ()  # each own rank's, if they are bound
 
     @property
     def ranks(self) -> int:
@@ -22,6 +25,18 @@ class Hardware:
     @property
     def device(self) -> DeviceKind:
         return DeviceKind.CUDA if self.gpu else DeviceKind.CPU
+
+    def usable_threads(self) -> int:
+        """For each rank. A step waits for its slowest, so all get the same."""
+        return min([max(usable_cores() // self.own_ranks, 1), *(len(n.cores) for n in self.numa)])
+
+    def usable_host_bytes(self) -> int:
+        """For each rank."""
+        return min([usable_memory() // self.own_ranks, *(n.available_bytes for n in self.numa)])
+
+    def cores(self, threads: int) -> list[list[int]]:
+        """Those to which each rank is bound, if it is."""
+        return [list(node.cores) for node in self.numa] or share_cores(self.own_ranks, threads)
 
 
 def usable_gpus(settings: Settings) -> list[Gpu]:
@@ -33,6 +48,11 @@ def usable_gpus(settings: Settings) -> list[Gpu]:
 
 
 def choose_hardware(settings: Settings) -> Hardware:
+    if settings.ranks == "numa":
+        if usable_gpus(settings):
+            raise StartupError("--ranks numa is for CPUs, and there is a GPU; add --device cpu")
+        numa = numa_nodes()
+        return Hardware(len(numa), settings.nodes, numa=numa)
     asked, odd = divmod(settings.ranks or 0, settings.nodes)
     if odd:
         raise StartupError(

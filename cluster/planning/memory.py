@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from paceline.cluster.planning.hardware import Hardware
-from paceline.cluster.planning.resources import usable_memory
 from paceline.cluster.planning.settings import Settings
 from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.proto.control_pb2 import Limits
@@ -69,7 +68,7 @@ def budget_for(
         running = reserve_bytes(spec, drafter, limits) + _CUDA_BYTES
         running += _NCCL_BYTES * (hardware.ranks > 1)
     else:
-        usable, running = usable_memory() // hardware.own_ranks, _HOST_RUNTIME_BYTES
+        usable, running = hardware.usable_host_bytes(), _HOST_RUNTIME_BYTES
     weights = spec.weight_bytes(hardware.ranks) // hardware.ranks
     weights += _drafter_bytes(drafter, hardware.ranks) if drafter else 0
     caches = CachePlan(spec.caches, drafter.caches if drafter else ())

@@ -8,19 +8,19 @@ from pathlib import Path
 import psutil
 
 
-def _allowed_cores() -> list[int]:
+def allowed_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
 def share_cores(ranks: int, threads: int) -> list[list[int]]:
     """An equal share of the allowed cores for each rank, or no limits if there are too few."""
-    cores = _allowed_cores()
+    cores = allowed_cores()
     share = len(cores) // ranks if ranks > 1 and len(cores) >= ranks * threads else 0
     return [cores[rank * share : (rank + 1) * share] for rank in range(ranks)]
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    limits = [len(_allowed_cores()) or os.cpu_count() or 1]
+    limits = [len(allowed_cores()) or os.cpu_count() or 1]
     for folder in _control_groups(root, "cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             if len(numbers := _read_numbers(folder, names)) == 2 and numbers[0] > 0:

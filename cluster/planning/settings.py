@@ -1,8 +1,9 @@
 """Every setting of a cluster, once: the flags of `paceline serve` are made from this class."""
 
 from enum import StrEnum
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
 from paceline.proto.control_pb2 import Logging
 from paceline.proto.protocol.encoding import MAX_WIDTH
@@ -74,16 +75,26 @@ OTHER_VARIABLES = {
 }
 
 
+def _kind_of_ranks(value: Any) -> str:
+    return "word" if isinstance(value, str) and value.isalpha() else "count"
+
+
+Ranks = Annotated[
+    Annotated[int, Field(ge=1, le=MOST_RANKS), Tag("count")]
+    | Annotated[Literal["numa"], Tag("word")],
+    Discriminator(_kind_of_ranks),
+]
+
+
 class Settings(BaseModel):
     """None stands for a value that is fitted to the model and the machine."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    ranks: int | None = Field(
+    ranks: Ranks | None = Field(
         None,
-        ge=1,
-        le=MOST_RANKS,
-        description="Over all nodes. Default: one for each GPU, or each node.",
+        description="Over all nodes, or numa: one bound to each NUMA node. "
+        "Default: one for each GPU, or each node.",
     )
     threads: int | None = Field(
         None, ge=1, le=1024, description="For each rank. Default: the usable cores, shared out."
@@ -92,7 +103,9 @@ class Settings(BaseModel):
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="The share of each GPU to fill; KV takes what is left of it."
     )
-    enforce_eager: bool = Field(False, description="Do not capture CUDA graphs.")
+    enforce_eager: bool = Field(
+        False, description="Replay no steps: no CUDA graphs, and no recordings on a CPU."
+    )
     load_format: LoadFormat = Field(
         LoadFormat.AUTO, description="dummy makes random weights, and needs only config.json."
     )

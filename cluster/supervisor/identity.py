@@ -22,7 +22,7 @@ def identity_of(rank: Launch, settings: Settings) -> dict[str, str]:
         "drafter": drafts,
         "--device": "cuda" if rank.rank.HasField("gpu") else "cpu",
         "GPU": rank.rank.gpu.name or "none",
-        "--enforce-eager": str(rank.rank.gpu.enforce_eager),
+        "--enforce-eager": str(rank.rank.enforce_eager and rank.rank.HasField("gpu")),
         "--nodes": str(settings.nodes),
         "--quantization": settings.quantization,
         "--ranks": str(rank.limits.ranks),

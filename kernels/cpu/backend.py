@@ -1,5 +1,6 @@
 """The CPU backend: allocates outputs and hands addresses to the C++ in native/."""
 
+from math import prod
 from types import ModuleType
 
 import torch
@@ -25,7 +26,7 @@ from paceline.kernels.interface.transfers import HostTransfers
 from paceline.kernels.interface.unfused import Unfused
 from paceline.kernels.interface.weights import Weights
 
-_FORMATS = BF16, FP16, INT8, FP8  # as in native/kernels.h
+FORMATS = BF16, FP16, INT8, FP8  # as in native/kernels.h
 
 
 def _rows_for(x: Tensor, matrix: Matrix) -> int:
@@ -54,7 +55,7 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
     def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
         (count, rows, inputs), values, scales = weights.shape, weights.values, weights.scales
         outputs = rows // 2 if gated else rows
-        shape = count, outputs, inputs, _FORMATS.index(weights.format), gated
+        shape = count, outputs, inputs, FORMATS.index(weights.format), gated
         size = self._run.packed_size(self._native.Matrix(0, *shape))
         data = self._arena.allocate(size, torch.uint8)
         handle = self._native.Matrix(data.data_ptr(), *shape)
@@ -191,12 +192,10 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
             scorer.handle,
             top_k,
             renormalise,
+            0 if padding is None else self._indices(padding),
             self._indices(experts),
             self._address(weights),
         )
-        if padding is not None:
-            self._flush()
-            experts[padding != 0] = -1
         return Routing(experts, weights)
 
     def experts(
@@ -231,6 +230,24 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
             self._address(residual),
         )
         return self._then(residual, then)
+
+    def exchange(
+        self,
+        mesh: _native.Mesh,
+        rows: Tensor,
+        starts: list[int],
+        sent: list[int],
+        received: list[int],
+    ) -> Tensor:
+        """Sends rank r `sent[r]` rows from `starts[r]` on, and returns `received[r]` from each."""
+        if any(start + count > len(rows) for start, count in zip(starts, sent, strict=True)):
+            raise ValueError(f"cannot send {sent} of {len(rows)} rows")
+        out = self._new(sum(received), *rows.shape[1:], dtype=rows.dtype)
+        size = prod(rows.shape[1:]) * rows.itemsize
+        starts, sent, received = ([size * n for n in each] for each in (starts, sent, received))
+        source, target = self._address(rows, rows.dtype), self._address(out, rows.dtype)
+        self._run.exchange(mesh, source, starts, sent, target, received)
+        return out
 
     def argmax(self, logits: Tensor) -> Tensor:
         rows, size = logits.shape

@@ -20,6 +20,7 @@ from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
 
 from paceline.kernels.cpu import _native
+from paceline.kernels.cpu.recording import Recorder, Recording
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -54,8 +55,8 @@ class _KernelsFirst(TorchFunctionMode):
 class KernelQueue:
     """A subclass's public methods launch kernels.
 
-    They ask torch only for shapes, addresses and new memory, so it does not wait there. One that
-    must read or write a value with torch calls `_flush` first.
+    They ask torch only for shapes, addresses and new memory, so it neither waits nor records
+    there.
     """
 
     def __init_subclass__(cls) -> None:
@@ -78,11 +79,25 @@ class KernelQueue:
             with _KernelsFirst(self._flush):
                 yield
         finally:
-            self._flush()
-            self._run.queueing, self._held = False, None
+            try:
+                self._flush()
+            finally:
+                self._run.queueing, self._held, self._bytes = False, None, 0
+
+    def record(self, forward: Callable[[], Tensor]) -> Recording:
+        """It runs once meanwhile, with no kernel left waiting."""
+        held, recorder = list[Tensor](), Recorder(self._run)
+        self._run.recording, self._held = True, held
+        try:
+            with recorder:
+                result = forward()
+            return Recording(recorder.steps, held, result, self._bytes + recorder.nbytes)
+        finally:
+            recorder.take_kernels()
+            self._run.recording, self._held, self._bytes = False, None, 0
 
     def _flush(self) -> None:
-        if self._held:
+        if self._held and self._run.queueing:
             self._run.flush()
             self._held, self._bytes = [], 0
 

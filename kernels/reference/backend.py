@@ -25,14 +25,6 @@ from paceline.kernels.interface.unfused import Unfused
 from paceline.kernels.interface.weights import Weights
 
 
-def _multiply(x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:
-    product = x @ matrix.data[index].T
-    if not matrix.gated:
-        return product
-    gate, up = product.chunk(2, dim=-1)
-    return torch.nn.functional.silu(gate) * up
-
-
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
     cosine, sine = rotation[:, None].chunk(2, dim=-1)
     low, high, rest = heads.tensor_split([cosine.shape[-1], 2 * cosine.shape[-1]], dim=-1)
@@ -107,7 +99,7 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor:
-        return _multiply(x, matrix) * scale
+        return self._multiply(x, matrix) * scale
 
     def add_linear(
         self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float, then: Norm | None = None
@@ -167,7 +159,7 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
         padding: Tensor | None = None,
         renormalise: bool = True,
     ) -> Routing:
-        logits, experts = _multiply(x, scorer).sort(dim=-1, descending=True, stable=True)
+        logits, experts = self._multiply(x, scorer).sort(dim=-1, descending=True, stable=True)
         if padding is not None:
             experts[padding != 0] = -1
         weights = logits[:, : top_k if renormalise else None].softmax(-1)[:, :top_k]
@@ -179,7 +171,7 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
         sums = torch.zeros(len(x), down.outputs + 1, dtype=torch.int64)
         for index in range(down.count):
             rows, choices = torch.nonzero(routing.experts == first + index, as_tuple=True)
-            outputs = _multiply(_multiply(x[rows], gate_up, index), down, index)
+            outputs = self._multiply(self._multiply(x[rows], gate_up, index), down, index)
             terms = outputs * routing.weights[rows, choices, None]
             fits = terms.abs() < TERM_LIMIT
             sums[rows, :-1] += (terms.where(fits, 0) * FIXED_POINT_SCALE).long()
@@ -234,3 +226,10 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
         wanted = torch.cat([tokens.clamp_min(0)[:, None], ids], dim=1)
         values = logits.log_softmax(-1).gather(1, wanted)
         return ids.masked_fill(broken, 0).int(), values.masked_fill(broken, torch.nan)
+
+    def _multiply(self, x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:
+        product = x @ matrix.data[index].T
+        if not matrix.gated:
+            return product
+        gate, up = product.chunk(2, dim=-1)
+        return torch.nn.functional.silu(gate) * up

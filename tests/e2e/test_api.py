@@ -176,5 +176,5 @@ def test_every_listener_is_on_loopback(cluster):
         for connection in psutil.Process(child.process.pid).net_connections()
         if connection.status == psutil.CONN_LISTEN
     ]
-    assert len(listeners) >= 4
+    assert len(listeners) == 2  # the APIs', as ranks that share memory need none
     assert set(listeners) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

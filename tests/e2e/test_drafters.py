@@ -28,7 +28,7 @@ def hybrid(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def hybrid_replies(hybrid):
-    with running_cluster(hybrid, plain=True) as plain:
+    with running_cluster(hybrid, plain=True, faults="unrounded") as plain:
         return plain.one_by_one(REQUESTS)
 
 
@@ -68,7 +68,8 @@ def _half_kv(monkeypatch):
 def test_every_draft_is_the_oracles(hybrid, hybrid_replies, tmp_path, kind, ranks, faults):
     target = shutil.copytree(hybrid, tmp_path / "target")
     oracle, flags = make_drafter(kind, target, tmp_path / "drafter")
-    flags |= {"ranks": ranks, "max_drafts": 3, "faults": f"watched-drafter {faults}", **FLAGS}
+    faults = f"unrounded watched-drafter {faults}"
+    flags |= {"ranks": ranks, "max_drafts": 3, "faults": faults, **FLAGS}
     with running_cluster(target, **flags) as cluster:
         pairs = zip(REQUESTS, hybrid_replies, strict=True)
         cluster.set_scripts([{"tokens": [*p, *r.choices[0].token_ids]} for (p, _), r in pairs])

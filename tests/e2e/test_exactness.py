@@ -99,10 +99,10 @@ def test_a_dense_model_on_two_ranks(llama):
         assert_equals_plain(record(fast, fast.all_at_once, MIXED), expected)
 
 
-def test_the_comparison_notices_the_last_bit_of_one_weight(granite_copy, plain_mixed):
+def test_the_comparison_notices_the_last_bits_of_one_norm(granite_copy, plain_mixed):
     tensors = {k: v.clone() for k, v in load_file(granite_copy / "model.safetensors").items()}
     weight = tensors["model.norm.weight"] = tensors["model.norm.weight"].float()
-    weight[0] = weight[0].nextafter(torch.tensor(9.0))
+    weight[:] = weight.nextafter(torch.tensor(9.0))  # a few of the rows then round the other way
     save_file(tensors, granite_copy / "model.safetensors")
     with running_cluster(granite_copy, plain=True) as nudged:
         replies, logits = record(nudged, nudged.one_by_one, MIXED)

@@ -141,11 +141,17 @@ def logprobs_after(granite):
     return lambda tokens: model(torch.tensor([tokens])).logits[0].detach().log_softmax(-1)
 
 
-def test_logprobs_are_those_of_transformers_even_with_a_warm_cache(cluster, logprobs_after):
+@pytest.fixture(scope="module")
+def unrounded(granite):
+    with running_cluster(granite, ranks=2, adaptive_drafts=False, faults="unrounded") as cluster:
+        yield cluster
+
+
+def test_logprobs_are_those_of_transformers_even_with_a_warm_cache(unrounded, logprobs_after):
     prompt = list(range(100, 140))
     options = {"max_tokens": 9, "temperature": 2, "seed": 1, "logit_bias": {7: 5}}
     for _ in range(2):
-        reply = cluster.client.generate(prompt, logprobs=3, prompt_logprobs=3, **options)
+        reply = unrounded.client.generate(prompt, logprobs=3, prompt_logprobs=3, **options)
         tokens = [*prompt, *reply.choices[0].token_ids]
         entries = [*reply.prompt_logprobs, *reply.choices[0].logprobs]
         for token, entry, row in zip(tokens[1:], entries, logprobs_after(tokens[:-1]), strict=True):
@@ -157,7 +163,7 @@ def test_logprobs_are_those_of_transformers_even_with_a_warm_cache(cluster, logp
             assert entry.top_logprobs == pytest.approx(row[entry.top_ids].tolist(), abs=0.02)
 
 
-def test_sampled_replies_follow_the_models_distribution(granite, logprobs_after):
+def test_sampled_replies_follow_the_models_distribution(unrounded, logprobs_after):
     """Three tokens, so that the second is a verified draft and the third follows one."""
     prompt, chances = [9, 8, 7], {(): 1.0}
     for _ in range(3):
@@ -168,18 +174,17 @@ def test_sampled_replies_follow_the_models_distribution(granite, logprobs_after)
             for token, chance in zip(ids, (values / 1.5).softmax(0), strict=True)
         }
     options = {"max_tokens": 3, "temperature": 1.5, "top_k": 3, "ignore_eos": True, "n": 128}
-    with running_cluster(granite, adaptive_drafts=False) as cluster:
-        cluster.set_scripts([{"tokens": [*prompt, *r], "count": 1, "right": 1} for r in chances])
-        for drafts in (0, 1):
-            seeds = range(10_000 * drafts, 10_000 * drafts + 20 * 128, 128)
-            requests = [(prompt, {**options, "seed": seed, "max_drafts": drafts}) for seed in seeds]
-            replies = cluster.one_by_one(requests)
-            seen = Counter(tuple(choice.token_ids) for each in replies for choice in each.choices)
-            assert set(seen) <= set(chances)
-            wanted = np.array(list(chances.values()))
-            observed = [seen[reply] for reply in chances]
-            assert chisquare(observed, wanted / wanted.sum() * seen.total()).pvalue > 1e-3
-            assert (sum(each.usage.accepted_draft_tokens for each in replies) > 500) == drafts
+    unrounded.set_scripts([{"tokens": [*prompt, *r], "count": 1, "right": 1} for r in chances])
+    for drafts in (0, 1):
+        seeds = range(10_000 * drafts, 10_000 * drafts + 20 * 128, 128)
+        requests = [(prompt, {**options, "seed": seed, "max_drafts": drafts}) for seed in seeds]
+        replies = unrounded.one_by_one(requests)
+        seen = Counter(tuple(choice.token_ids) for each in replies for choice in each.choices)
+        assert set(seen) <= set(chances)
+        wanted = np.array(list(chances.values()))
+        observed = [seen[reply] for reply in chances]
+        assert chisquare(observed, wanted / wanted.sum() * seen.total()).pvalue > 1e-3
+        assert (sum(each.usage.accepted_draft_tokens for each in replies) > 500) == drafts
 
 
 def test_seeds(cluster):

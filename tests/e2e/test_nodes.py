@@ -82,7 +82,7 @@ def test_strangers_are_refused_by_name_and_cost_the_cluster_nothing(
 
 def test_a_node_without_memory_for_the_leaders_pool_is_refused(granite, group, monkeypatch):
     def measure(*arguments, measure=follower.host_kv_room):
-        monkeypatch.setattr("paceline.cluster.planning.memory.usable_memory", lambda: 400 << 20)
+        monkeypatch.setattr("paceline.cluster.planning.hardware.usable_memory", lambda: 400 << 20)
         return measure(*arguments)
 
     monkeypatch.setattr(follower, "host_kv_room", measure)

@@ -27,9 +27,16 @@ CHATS = [
 NEAR_TIE = 0.05
 
 
+@torch.no_grad()
+def logprobs_of(model, prompt, tokens):
+    """Fed our tokens, so that one near-tie does not hide the rest of the reply."""
+    logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    return logits.float().log_softmax(1)
+
+
 @pytest.mark.parametrize("model", [GRANITE, SMOL])
 def test_greedy_tokens_are_those_of_transformers_and_of_plain(model):
-    requests = [(chat, {"max_tokens": 64}) for chat in CHATS]
+    requests = [(chat, {"max_tokens": 64, "logprobs": 5}) for chat in CHATS]
     with running_cluster(model, plain=True) as plain:
         replies, plain_logits = plain.one_by_one(requests), plain.take_logits()
     with running_cluster(model, ranks=2, max_num_batched_tokens=100) as fast:
@@ -40,20 +47,30 @@ def test_greedy_tokens_are_those_of_transformers_and_of_plain(model):
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    shortfalls = []
+    shortfalls, scored = [], []
     for chat, reply in zip(CHATS, replies, strict=True):
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         tokens = list(reply.choices[0].token_ids)
         assert reply.usage.prompt_tokens == len(prompt)
         assert reply.choices[0].text == tokenizer.decode(tokens, skip_special_tokens=True)
-        # Fed our tokens, so that one near-tie does not hide the rest of the reply.
-        with torch.no_grad():
-            rows = oracle(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        rows = logprobs_of(oracle, prompt, tokens)
         shortfalls += (rows.amax(1) - rows[range(len(tokens)), tokens]).tolist()
+        scored.append((prompt, reply.choices[0], rows))
     differing = [each for each in shortfalls if each > 0]
     print(f"{model}: {len(differing)} of {len(shortfalls)} tokens differ, by {differing}")
     assert max(shortfalls) < NEAR_TIE
     assert len(differing) <= len(shortfalls) / 100
+
+    del oracle
+    narrow, errors = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16), []
+    for prompt, choice, rows in scored[:3]:  # bf16 is slow on a processor that lacks it
+        ids = torch.tensor([row.top_ids for row in choice.logprobs])
+        ours = torch.tensor([row.top_logprobs for row in choice.logprobs])
+        theirs = logprobs_of(narrow, prompt, list(choice.token_ids)).gather(1, ids)
+        errors.append((torch.stack([ours, theirs]) - rows.gather(1, ids)).flatten(1))
+    ours, theirs = torch.cat(errors, 1).abs().mean(1).tolist()
+    print(f"{model}: logprobs are {ours:.4f} from fp32's, and {theirs:.4f} in transformers' bf16")
+    assert ours < theirs
 
 
 def test_int8_keeps_the_perplexity_in_about_half_the_memory():

@@ -75,9 +75,10 @@ def longest(expected):
     return max(zip(REQUESTS[::3], expected[::3], strict=True), key=lambda p: len(p[1].frames))
 
 
-def test_logits_are_transformers(speaker, oracle):
+def test_logits_are_transformers(higgs, oracle):
     text = "Hi <|emotion:joy|>you"
-    reply = say(speaker, text, frames=VOICE, transcript="One two", temperature=0.7, seed=1)
+    with running_cluster(higgs, plain=True, faults="unrounded") as speaker:
+        reply = say(speaker, text, frames=VOICE, transcript="One two", temperature=0.7, seed=1)
     voice = "<|tts|><|ref_text|>One two<|ref_audio|>", oracle.delayed(VOICE)
     logits = oracle.logits(*voice, f"<|text|>{text}<|audio|>", reply.rows[:-1])[-len(reply.rows) :]
     theirs = (logits / 0.7).log_softmax(-1).gather(2, torch.tensor(reply.rows)[..., None])[..., 0]

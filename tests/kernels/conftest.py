@@ -29,7 +29,7 @@ def sixteen_lanes(tmp_path_factory):
     library = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "_native.so"
     flags = "-std=c++17 -O1 -ffp-contract=off -Wno-psabi -shared -fPIC -fvisibility=hidden"
     includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
-    sources = [SOURCES / name for name in ("module.cpp", "pool.cpp", "portable.cpp")]
+    sources = [SOURCES / name for name in ("module.cpp", "mesh.cpp", "pool.cpp", "portable.cpp")]
     command = ["c++", *flags.split(), "-DPACELINE_LANES=16", *includes, *sources, "-o", library]
     with FileLock(library.with_suffix(".lock")):
         if not library.exists():

@@ -11,10 +11,11 @@ from paceline.kernels.interface.formats import INT8
 from paceline.kernels.interface.sizes import FIXED_POINT_SCALE
 from paceline.kernels.interface.weights import Weights
 from paceline.kernels.reference.backend import ReferenceBackend
+from paceline.kernels.reference.rounded_rows import RoundedRows
 from tests.kernels import drivers
 from tests.kernels.drivers import BASELINE, attend, ints, mix, pack, weights
 
-REFERENCE = ReferenceBackend()
+REFERENCE = RoundedRows()
 
 
 def check_rows(backend, compute, *inputs, atol=1e-5):
@@ -49,8 +50,41 @@ def test_linear_in_eight_bits(backend, kind, rows):
         packed = pack(backend, matrix, kind, gated)
         return lambda x: backend.linear(x, packed, 0.5)
 
-    atol = 3e-4 if kind == INT8 else 1e-5  # rows are rounded to 16-bit integers for int8
-    check_rows(backend, compute, torch.randn(rows, inputs), atol=atol)
+    check_rows(backend, compute, torch.randn(rows, inputs))
+
+
+@pytest.mark.parametrize(("kind", "most"), [(None, 0.002), (INT8, 0.008)])
+def test_rounding_a_row_costs_no_more_than_rounding_the_weights(backend, kind, most):
+    matrix, x, exact = weights(64, 1024), torch.randn(20, 1024), ReferenceBackend()
+    ours, theirs = (each.linear(x, pack(each, matrix, kind)) for each in (backend, exact))
+    assert most / 10 < (ours - theirs).std() / theirs.std() < most
+
+
+def test_rows_round_to_the_nearest_bf16_and_ties_to_even(backend):
+    highs = torch.arange(0x2400, 0x7F80, 37, dtype=torch.int32)[:, None] << 16
+    x = (highs | ints([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])).view(torch.float32)
+    x = torch.cat([x, -x])
+    same = pack(backend, torch.eye(6).bfloat16())
+    assert torch.equal(backend.linear(x, same), x.bfloat16().float())
+    nans = ints([[0x7F800001] * 6, [-1] * 6]).view(torch.float32)
+    assert backend.linear(nans, same).isnan().all()
+
+
+@pytest.mark.parametrize("power", [-140, -127, -70, -63, -56, -55, -50])
+def test_tiny_values_give_the_same_bits_whether_or_not_denormals_are_flushed(backend, power):
+    """vdpbf16ps flushes them, in its inputs and in its sums, and an FMA does not."""
+    small, large = torch.randn(40, 64) * 2.0**power, torch.randn(40, 64) * 2.0**20
+    for x, matrix in (small, small), (small, large), (large, small):
+        ours, theirs = (b.linear(x, pack(b, matrix.bfloat16())) for b in (backend, BASELINE))
+        assert torch.equal(ours.view(torch.int32), theirs.view(torch.int32))
+        assert not ((ours != 0) & (ours.abs() < torch.finfo().tiny)).any()
+        assert ours.any() == (power > -63)
+
+
+def test_int8_products_at_both_extremes_do_not_saturate(backend):
+    signs = torch.cat([torch.ones(1, 256), -torch.ones(1, 256), torch.randn(9, 256).sign()])
+    matrix = backend.pack(Weights(INT8, (127 * signs).char(), torch.ones(11, 2)))
+    assert torch.equal(backend.linear(127 * signs, matrix), 127 * 127 * signs @ signs.T)
 
 
 @pytest.mark.parametrize("kind", drivers.EIGHT_BITS)
@@ -161,8 +195,7 @@ def test_experts_give_the_same_bits_however_they_are_split(backend, rows, kind):
         shares = [slice(5, 8), slice(0, 1), slice(1, 5)] if each is backend else [slice(0, 8)]
         return mix(each, gate_up, down, shares, kind)
 
-    atol = 1e-4 if kind == INT8 else 1e-5
-    check_rows(backend, compute, x, routing.experts, routing.weights, atol=atol)
+    check_rows(backend, compute, x, routing.experts, routing.weights)
 
 
 @pytest.mark.parametrize("weight", [1e-12, -3e-7, 0.3, -777.7, 2.0**26 - 4])

@@ -13,8 +13,10 @@ from paceline.worker.runtime.executor import Executor
 from paceline.worker.spec.families.registry import read_config
 from paceline.worker.step.loading import load_model
 from tests.checkpoints import VOCAB_SIZE
+from tests.support.unrounded import UnroundedRows
 
 KV_BLOCKS = 64
+_ANY_SIZE = {"experts_implementation": "eager"}  # the default needs rows of 16 bytes
 TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=200)
 
 
@@ -34,11 +36,20 @@ def all_logits(executor, tokens):
 
 def assert_matches_transformers(folder, backend=None, oracle=None):
     """`oracle` is a folder for transformers, if it is not to read the same one."""
-    model = AutoModelForCausalLM.from_pretrained(oracle or folder, dtype=torch.float32)
+    wide, narrow = (
+        AutoModelForCausalLM.from_pretrained(oracle or folder, dtype=dtype, **options)
+        for dtype, options in ((torch.float32, {}), (torch.bfloat16, _ANY_SIZE))
+    )
     with torch.no_grad():
-        expected = model(torch.tensor([TOKENS])).logits[0]
-    errors = (all_logits(load_executor(folder, backend), TOKENS) - expected).abs().amax(1)
+        expected, in_bf16 = (each(torch.tensor([TOKENS])).logits[0] for each in (wide, narrow))
+
+    def errors(logits):
+        return (logits - expected).abs().amax(1)
+
+    unrounded = errors(all_logits(load_executor(folder, backend or UnroundedRows(1)), TOKENS))
     # The fp16 cache costs about 0.003. It may also flip a near-tie between two experts.
     assert expected.std() > 1
-    assert errors.median() < 0.01
-    assert (errors > 0.05).sum() <= (2 if hasattr(model.config, "num_experts_per_tok") else 0)
+    assert unrounded.median() < 0.01
+    assert (unrounded > 0.05).sum() <= (2 if hasattr(wide.config, "num_experts_per_tok") else 0)
+    served = errors(all_logits(load_executor(folder, backend), TOKENS))
+    assert served.median() < errors(in_bf16).median()

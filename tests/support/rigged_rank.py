@@ -9,12 +9,12 @@ import time
 from dataclasses import replace
 from functools import partial, partialmethod
 
+from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.gpu import transfers
 from paceline.kernels.interface.transfers import Arrived
 from paceline.worker import rank
 from paceline.worker.model.caches import Caches
-from paceline.worker.runtime import devices
-from paceline.worker.runtime.devices import Device
+from paceline.worker.runtime.devices import SHARED_MEMORY, Device
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.sampling.grammar import Grammar
 from paceline.worker.sampling.penalties import Penalties
@@ -24,6 +24,7 @@ from paceline.worker.speculation.drafters.stepwise import DraftModel
 from tests.support.deferred import DeferredBackend
 from tests.support.rigged_start import START_FAULTS, rig_start
 from tests.support.substitution import substitute
+from tests.support.unrounded import pack_as_fp16
 from tests.support.watched_drafter import watch
 
 
@@ -112,6 +113,7 @@ def open_with_buckets(launch, blocks=10_000, open_cpu=rank.open_cpu):
     """Pads steps and reuses their buffers as a GPU does, and sizes its pool from "free memory"."""
     spare = (1 + launch.rank.rank) * blocks * 4096
     like_a_gpu = {"capture": capture_in_place, "reduces_in_transit": True}
+    like_a_gpu |= {"collectives": "gloo", "record": None}
     return replace(open_cpu(launch), spare_bytes=lambda _: spare, **like_a_gpu)
 
 
@@ -155,7 +157,8 @@ FAULTS = {
     "poison": (Executor, "forward", hang_on_poison),
     "no-replay": (Executor, "_recurrence", lambda _, span: (0, span.width if span.prefill else 1)),
     "no-snapshots": (Caches, "restore", lambda *_: None),
-    "deferred": (devices, "CpuBackend", lambda threads: DeferredBackend()),
+    "unrounded": (CpuBackend, "pack", pack_as_fp16),
+    "deferred": (rank, "open_cpu", lambda launch: Device(DeferredBackend(), SHARED_MEMORY)),
     "buckets": (rank, "open_cpu", open_with_buckets),
     "small-gpu": (rank, "open_cpu", partial(open_with_buckets, blocks=10)),
     "interpreter": (rank, "open_cpu", open_interpreter),

@@ -1,10 +1,10 @@
 """Faults of a rank's start. Most strike rank 1 alone, so that rank 0 is left waiting."""
 
 import time
+from dataclasses import replace
 from functools import partial
 
 from paceline.worker import rank
-from paceline.worker.runtime.devices import Device
 from tests.support.broken_backends import BatchDependentLinear
 from tests.support.substitution import substitute
 
@@ -40,7 +40,8 @@ def count_checks(folder, check, launch, *arguments):
 
 
 def open_batch_dependent(folder, open_cpu, launch):
-    return Device(BatchDependentLinear(1)) if launch.rank.rank == 1 else open_cpu(launch)
+    device = open_cpu(launch)
+    return replace(device, backend=BatchDependentLinear(1)) if launch.rank.rank == 1 else device
 
 
 START_FAULTS = {

@@ -64,7 +64,7 @@ class Batch:
     kv_rows: Tensor  # -1 for padding
     metadata: AttentionMetadata
     rows: SharedRows
-    outputs: SharedRows  # the rows that need logits; a graph gives all, so there `rows` itself
+    outputs: SharedRows  # the rows that need logits: `rows` itself if all do, as in a graph
     output_rows: Tensor  # which of this rank's need logits
 
 
@@ -84,21 +84,22 @@ class HostBatch:
         self._bucket = bucket
         self.row_counts, self.output_counts = [0] * placement.ranks, [0] * placement.ranks
         own = BatchArrays[list[int]](*([] for _ in BatchArrays._fields))
-        own.span_starts.append(0)
+        own.span_starts.append(end := 0)
         blocks = array("i")  # tables are long, and an array joins them without touching each id
         for span in spans:
-            tokens = span.tokens or [0] * ids_per_token  # a fed token is written in on the device
+            home, outputs = span.home, span.output_rows
+            tokens = span.tokens[:] or [0] * ids_per_token  # a fed token is written on the device
             width = len(tokens) // ids_per_token
-            self.row_counts[span.home] += width
-            self.output_counts[span.home] += span.output_rows
-            if span.home == placement.rank:
-                table, rows = tables[span.slot], range(span.position, span.position + width)
-                end = own.span_starts[-1] + width
+            self.row_counts[home] += width
+            self.output_counts[home] += outputs
+            if home == placement.rank:
+                table, first = tables[span.slot], span.position
                 own.tokens.extend(tokens)
-                own.positions.extend(rows)
-                own.kv_rows.extend([kv_row(table, position) for position in rows])
-                own.output_rows.extend(range(end - span.output_rows, end))
-                own.span_starts.append(end)
+                for position in range(first, first + width):
+                    own.positions.append(position)
+                    own.kv_rows.append(kv_row(table, position))
+                own.span_starts.append(end := end + width)
+                own.output_rows.extend(range(end - outputs, end))
                 own.table_starts.append(len(blocks))
                 own.recurrence.extend(recurrence(span))
                 blocks += table
@@ -116,6 +117,7 @@ class HostBatch:
             rows = outputs = SharedRows([self._bucket.rows] * len(self.row_counts), own.padding)
         else:
             rows, outputs = SharedRows(self.row_counts), SharedRows(self.output_counts)
+            outputs = rows if outputs == rows else outputs
         return Batch(own.tokens, own.kv_rows, metadata, rows, outputs, own.output_rows)
 
     def _pad(self, own: BatchArrays[list[int]], bucket: Bucket, ids_per_token: int) -> None:

@@ -59,8 +59,7 @@ class EveryRowToEveryRank:
         self.placement, self._transport = placement, transport
 
     def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:
-        rank, ranks = self.placement.rank, self.placement.ranks
-        return self._transport.exchange(torch.cat([rows] * ranks), [counts[rank]] * ranks, counts)
+        return self._transport.share(rows, counts)
 
     def combine(self, results: Tensor, counts: list[int]) -> Tensor:
         rank, ranks = self.placement.rank, self.placement.ranks

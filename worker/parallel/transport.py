@@ -16,6 +16,9 @@ class Transport(Protocol):
     def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Sends `sent[r]` rows to each rank r in turn, and returns `received[r]` from each."""
 
+    def share(self, rows: Tensor, counts: list[int]) -> Tensor:
+        """Every rank's rows, in order of rank."""
+
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrites it with rank 0's."""
 
@@ -24,7 +27,7 @@ class ReducingTransport(Transport, Protocol):
     """Also has collectives for when every rank has as many rows as the others."""
 
     def gather(self, rows: Tensor) -> Tensor:
-        """Every rank's rows, in order of rank."""
+        """As `share`."""
 
     def sum_share(self, rows: Tensor) -> Tensor:
         """This rank's share of the rows, summed over the ranks."""
@@ -51,6 +54,9 @@ class TorchTransport:
         out = rows.new_empty(sum(received), rows.shape[1])
         dist.all_to_all_single(out, rows, received, sent)
         return out
+
+    def share(self, rows: Tensor, counts: list[int]) -> Tensor:
+        return self.exchange(torch.cat([rows] * len(counts)), [len(rows)] * len(counts), counts)
 
     def broadcast(self, tensor: Tensor) -> None:
         dist.broadcast(tensor, 0)

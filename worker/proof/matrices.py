@@ -119,6 +119,7 @@ def experts(rows: int, count: int, top_k: int, inner: int, size: int, kind: Weig
         rows,
         lambda backend: prepare(backend, [range(count)]),
         (lambda backend: prepare(backend, _TWO_RANKS.shares(count))) if count > 1 else None,
+        tolerance=1e-2,  # an inner value near a tie may round the other way
         may_round=True,
     )
 

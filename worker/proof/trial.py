@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.backend import Backend
 from paceline.kernels.reference.backend import ReferenceBackend
+from paceline.kernels.reference.rounded_rows import RoundedRows
 from paceline.proto.system.errors import BrokenPromise
 from paceline.worker.proof.case import Case, Run
 from paceline.worker.proof.inputs import norm
@@ -37,7 +39,8 @@ class Trial:
     def require_accuracy(self) -> float:
         """Returns the largest error, as a share of the size of its value and its row."""
         case, rows = self._case, range(min(self._case.rows, self._case.reference_rows))
-        pairs = zip(self._batch, case.prepare(ReferenceBackend())(rows), strict=True)
+        reference = RoundedRows() if isinstance(self._backend, CpuBackend) else ReferenceBackend()
+        pairs = zip(self._batch, case.prepare(reference)(rows), strict=True)
         error = max(_error(actual[: len(rows)].cpu(), expected) for actual, expected in pairs)
         tolerance = max(case.tolerance, _ROUNDINGS * self._epsilon() * case.may_round)
         if error == torch.inf:

@@ -37,7 +37,7 @@ def open_gpu(launch: Launch, spec: ModelSpec) -> Device:
     return Device(
         GpuBackend(device, dtype, Card.of(10 * card.major + card.minor)),
         "gloo" if role.shared else "nccl",
-        None if role.enforce_eager or role.shared else GraphCapture(),
+        None if launch.rank.enforce_eager or role.shared else GraphCapture(),
         partial(_spare_bytes, role.memory_utilization),
         kind=card.name,
         synchronize=torch.cuda.synchronize,

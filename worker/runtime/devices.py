@@ -6,12 +6,16 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from paceline.kernels.cpu import _native
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.backend import Backend
-from paceline.proto.control_pb2 import Launch
+from paceline.proto.control_pb2 import Launch, RankRole
 from paceline.worker.runtime.graphs import Capture
+from paceline.worker.runtime.passes import Record
 
 logger = logging.getLogger(__name__)
+
+SHARED_MEMORY = "shared memory"
 
 
 @dataclass(frozen=True)
@@ -19,30 +23,46 @@ class Device:
     """A rank's processor or GPU, opened."""
 
     backend: Backend
-    collectives: str = "gloo"
+    collectives: str = "gloo"  # a library of torch.distributed, or SHARED_MEMORY
     capture: Capture | None = None
     # The bytes left for KV, once the most that each of these functions holds is kept back.
     spare_bytes: Callable[[Sequence[Callable[[], None]]], int] | None = None
     kind: str = "cpu"  # every instruction set gives the same bits
     synchronize: Callable[[], None] = lambda: None
     reduces_in_transit: bool = False  # its collectives gather and sum as quickly as they send
+    record: Record | None = None
 
 
 def open_cpu(launch: Launch) -> Device:
-    if launch.limits.ranks > 1 and sys.platform == "linux":
-        _settle_on_cores(launch)
-    return Device(CpuBackend(launch.rank.threads))
+    is_linux, role = sys.platform == "linux", launch.rank
+    needs_gloo = launch.limits.ranks > 1 and (launch.HasField("network") or not is_linux)
+    if is_linux:
+        _settle(role, needs_gloo)
+    backend = CpuBackend(role.threads)
+    if needs_gloo:  # whose collectives cannot be recorded
+        return Device(backend)
+    return Device(backend, SHARED_MEMORY, record=None if role.enforce_eager else backend.record)
 
 
-def _settle_on_cores(launch: Launch) -> None:
-    """Applies to Gloo's and the kernels' threads, which start later.
+def _settle(role: RankRole, needs_gloo: bool) -> None:
+    """Applies to this thread and to those that start later, the kernels' and Gloo's among them.
 
     Gloo's socket thread spins on a lock. If waking it preempts the lock's holder, each exchange
     costs most of a time slice; a thread under the batch policy never preempts on waking.
     """
     try:
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        if launch.rank.cores:
-            os.sched_setaffinity(0, launch.rank.cores)
+        if role.cores:
+            os.sched_setaffinity(0, role.cores)
+        if needs_gloo:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     except OSError as error:
         logger.warning("exchanges will be slower, as scheduling cannot be set: %s", error)
+    try:
+        if role.HasField("memory_node"):
+            _native.bind_memory(role.memory_node)
+    except RuntimeError as error:
+        logger.warning(
+            "memory may stray from NUMA node %d: %s (a container needs CAP_SYS_NICE)",
+            role.memory_node,
+            error,
+        )

@@ -71,4 +71,4 @@ class DrafterPasses:
             return self._forward(batch, None if carried is None else carried.float())
         if carried is not None and self._carried_size:
             self._carried[:rows] = carried
-        return graphs.replay(host, batch)
+        return graphs.run(host, batch)

@@ -21,6 +21,7 @@ from paceline.worker.model.batch import HostBatch
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.runtime.graphs import Graphs
 from paceline.worker.runtime.model_drafter import ModelDrafter
+from paceline.worker.runtime.passes import Eager, Passes
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,9 @@ class Executor:
         model: Decoder,
         graphs: Graphs | None = None,
         drafter: ModelDrafter | None = None,
+        unpadded: Passes | None = None,
     ) -> None:
+        self.unpadded = unpadded or Eager(model)
         self.model, self.graphs, self._drafter = model, graphs, drafter
         self.tables: dict[int, array[int]] = {}
         self._positions: dict[int, int] = {}
@@ -71,8 +74,8 @@ class Executor:
         For a fed step, rank 0 gives the last step's picks, and each span's row among them.
         """
         self.update_tables(verify)
-        for span in verify.spans:
-            if span.position != self._positions.get(span.slot, span.position):
+        for span in (spans := verify.spans[:]):
+            if (position := span.position) != self._positions.get(span.slot, position):
                 raise WireError(f"slot {span.slot} does not go on from its committed position")
             self._check_bounds(span, span.width)
         graphs = self.graphs if verify.bucket else None
@@ -80,21 +83,22 @@ class Executor:
             raise WireError(f"no graph was captured for {verify.bucket} rows")
         model = self.model
         host = HostBatch(
-            verify.spans,
+            spans,
             graphs.sizes.bucket(verify.bucket) if graphs else None,
             self.tables,
             model.placement,
             lambda span: (model.caches.entry(span.slot), *self._recurrence(span)),
             model.spec.ids_per_token,
         )
-        batch = host.upload(model.backend, graphs.inputs if graphs else None)
-        if verify.fed and verify.spans:
+        passes = graphs or self.unpadded
+        batch = passes.upload(host)
+        if verify.fed and spans:
             self._feed(batch.tokens, host.row_counts, feed)
-        own = [span for span in verify.spans if span.prefill and span.home == model.placement.rank]
+        own = [span for span in spans if span.prefill and span.home == model.placement.rank]
         for span in own:
             if span.HasField("restore"):
                 model.caches.restore(span.slot, span.restore)
-        hidden = graphs.replay(host, batch) if graphs else model.forward(batch)
+        hidden = passes.run(host, batch)
         for span in own:
             if span.HasField("snapshot"):
                 model.caches.take_snapshot(span.slot, span.snapshot)
@@ -102,8 +106,8 @@ class Executor:
 
     def commit(self, verify: Verify, verdict: Verdict) -> None:
         for span, rows in zip(verify.spans, verdict.committed_rows, strict=True):
-            self._positions[span.slot] = span.position + rows
-            self._accepted[span.slot] = 0 if span.prefill else rows - 1
+            self._positions[slot := span.slot] = span.position + rows
+            self._accepted[slot] = 0 if span.prefill else rows - 1
 
     def _recurrence(self, span: Span) -> tuple[int, int]:
         return self._accepted.get(span.slot, 0), span.width if span.prefill else 1
@@ -122,5 +126,5 @@ class Executor:
         """The kernels trust their indices, so a bad one must stop here."""
         if span.position + width > len(self.tables.get(span.slot, ())) * BLOCK_ROWS:
             raise WireError(f"slot {span.slot} has rows beyond its blocks")
-        if max(span.tokens, default=0) >= self.model.embedding.outputs:
+        if max(span.tokens[:] or (0,)) >= self.model.embedding.outputs:
             raise WireError(f"slot {span.slot} has a token outside the vocabulary")

@@ -66,7 +66,7 @@ class PassSizes:
 
 
 class Graphs:
-    """`forward` must give a row for each of its batch's."""
+    """Passes over padded batches. `forward` must give a row for each of its batch's."""
 
     def __init__(
         self,
@@ -95,8 +95,10 @@ class Graphs:
         buckets = self.sizes.buckets
         return buckets[bisect_left(buckets, rows)] if rows <= buckets[-1] else 0
 
-    def replay(self, host: HostBatch, batch: Batch) -> Tensor:
-        """The results for this rank's output rows. The batch must be in `inputs`."""
+    def upload(self, host: HostBatch) -> Batch:
+        return host.upload(self._backend, self.inputs)
+
+    def run(self, host: HostBatch, batch: Batch) -> Tensor:
         rank, results = self.sizes.placement.rank, self._replays[batch.rows.counts[0]]()
         count = host.output_counts[rank]
         if count == host.row_counts[rank]:
@@ -104,4 +106,4 @@ class Graphs:
         return results[batch.output_rows[:count]]
 
     def _upload_idle(self, rows: int) -> Batch:
-        return self.sizes.idle_batch(rows).upload(self._backend, self.inputs)
+        return self.upload(self.sizes.idle_batch(rows))

@@ -17,6 +17,7 @@ from paceline.worker.runtime.devices import Device
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.runtime.graphs import Graphs, PassSizes
 from paceline.worker.runtime.model_drafter import ModelDrafter
+from paceline.worker.runtime.passes import Replays
 from paceline.worker.sampling.rows import SampledRows, ScoredRows
 from paceline.worker.spec.model import ModelSpec
 
@@ -52,7 +53,8 @@ def make_executor(
         if drafter:
             drafter.passes.capture(limits, kv_blocks, capture)
     device.synchronize()
-    return Executor(model, graphs, drafter)
+    replays = Replays(model, device.record) if device.record else None
+    return Executor(model, graphs, drafter, replays)
 
 
 def _least_of_all_ranks(model: Decoder, value: int) -> int:

@@ -33,16 +33,25 @@ inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
   return sums + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
 
-// The same in one instruction. As assembly, it needs no second build of every kernel.
-#define PACELINE_VNNI
-struct AddPairsVnni {
-  Ints operator()(Ints a, Ints b, Ints sums) const {
-    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+// As assembly, these two need no further build of every kernel.
+struct Vpdpbusd {
+  static Ints add(Ints x, Ints weights, Ints sums) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+    return sums;
+  }
+};
+
+struct Vdpbf16ps {
+  static Vec add(Vec x, Vec weights, Vec sums) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
     return sums;
   }
 };
 
 #include "ops/all.h"
+
+const Kernels kVnniKernels = kKernelsWith<Products<Bf16Singles, Int8Quads<Vpdpbusd>>>;
+const Kernels kBf16Kernels = kKernelsWith<Products<Bf16Pairs<Vdpbf16ps>, Int8Quads<Vpdpbusd>>>;
 
 }  // namespace paceline::avx512
 PACELINE_END_TARGET

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "pool.h"
+#include "scratch.h"
 
 namespace paceline {
 
@@ -80,7 +81,7 @@ struct Kernels {
   void (*attention)(Pool&, float* qkv, int heads, const float* rotation, int rotated, PagedRows,
                     float scale, int first, int window, bool whole_span, float* out);
   void (*route)(Pool&, const float* x, int rows, Matrix, int top_k, bool renormalise,
-                int32_t* experts, float* weights);
+                const int32_t* padding, int32_t* experts, float* weights);
   void (*experts)(Pool&, const float* x, int rows, int top_k, const int32_t* experts,
                   const float* weights, int first, int count, Matrix gate_up, Matrix down,
                   int64_t* sums);
@@ -98,11 +99,11 @@ struct Kernels {
   void (*recur)(Pool&, const float* x, DeltaRule, int spans, const int32_t* starts,
                 const int32_t* positions, const int32_t* orders, float* out);
   float (*probe_read)(Pool&, const float* data, int64_t count);
-  double (*probe_multiply)(Pool&, int tasks, bool pairs);
+  double (*probe_multiply)(Pool&, int tasks, int format);
 };
 
 // clang-format off
-namespace avx512 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels, kVnniKernels, kBf16Kernels; }
 namespace avx2 { extern const Kernels kKernels; }
 namespace portable { extern const Kernels kKernels; }
 // clang-format on

@@ -2,13 +2,13 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <memory>
 #include <string>
+#include <utility>
 
-#if defined(__GLIBC__)
-#include <malloc.h>
-#endif
-
+#include "host_memory.h"
 #include "kernels.h"
+#include "mesh.h"
 
 namespace py = pybind11;
 
@@ -20,8 +20,16 @@ std::vector<std::pair<std::string, const Kernels*>> instruction_sets() {
   std::vector<std::pair<std::string, const Kernels*>> sets;
 #if defined(__x86_64__) && !defined(PACELINE_LANES)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni")) {
+      sets.emplace_back("avx512-vnni", &avx512::kVnniKernels);
+      // Only on AMD's cores is vdpbf16ps known to beat the two FMAs that it replaces.
+      if (__builtin_cpu_supports("avx512bf16"))
+        sets.emplace(__builtin_cpu_is("amd") ? sets.begin() : sets.end(), "avx512-bf16",
+                     &avx512::kBf16Kernels);
+    }
     sets.emplace_back("avx512", &avx512::kKernels);
+  }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     sets.emplace_back("avx2", &avx2::kKernels);
 #endif
@@ -35,6 +43,10 @@ const Kernels& kernels_for(const std::string& name) {
   throw py::value_error("this processor cannot run the " + name + " kernels");
 }
 
+struct Calls {
+  std::vector<std::function<void()>> all;
+};
+
 struct Runner {
   Runner(const std::string& instruction_set, int threads)
       : kernels(kernels_for(instruction_set)), pool(std::max(threads, 1)) {}
@@ -42,11 +54,34 @@ struct Runner {
   const Kernels& kernels;
   Pool pool;
   std::mutex busy;  // a pool runs one job at a time
-  bool queueing = false;
+  bool queueing = false, recording = false;
+  Calls recorded;
+
+  template <class Call>
+  auto launch(const Call& call) {
+    if constexpr (std::is_void_v<decltype(call())>) {
+      if (recording) recorded.all.push_back(call);
+      if (queueing && pool.has_helpers()) return pool.submit(call);
+    }
+    py::gil_scoped_release released;
+    std::lock_guard<std::mutex> lock(busy);
+    return call();
+  }
 
   void flush() {
     py::gil_scoped_release released;
     pool.finish();
+  }
+
+  void replay(const Calls& calls) {
+    py::gil_scoped_release released;
+    std::lock_guard<std::mutex> lock(busy);
+    for (const auto& call : calls.all) call();
+  }
+
+  void exchange(std::shared_ptr<Mesh> mesh, uintptr_t from, Mesh::Sizes starts, Mesh::Sizes sent,
+                uintptr_t to, Mesh::Sizes received) {
+    launch([=] { mesh->exchange((const char*)from, starts, sent, (char*)to, received); });
   }
 };
 
@@ -58,14 +93,8 @@ template <class Result, class... Arguments>
 void bind(py::class_<Runner>& runner, const char* name,
           Result (*Kernels::*kernel)(Pool&, Arguments...)) {
   runner.def(name, [kernel](Runner& self, Passed<Arguments>... arguments) {
-    const auto call = [=, &self] {
-      return (self.kernels.*kernel)(self.pool, (Arguments)arguments...);
-    };
-    if constexpr (std::is_void_v<Result>)
-      if (self.queueing && self.pool.has_helpers()) return self.pool.submit(call);
-    py::gil_scoped_release released;
-    std::lock_guard<std::mutex> lock(self.busy);
-    return call();
+    return self.launch(
+        [=, &self] { return (self.kernels.*kernel)(self.pool, (Arguments)arguments...); });
   });
 }
 
@@ -74,15 +103,6 @@ void bind_struct(py::module_& module, const char* name) {
   py::class_<Struct>(module, name, py::module_local()).def(py::init([](Passed<Fields>... fields) {
     return Struct{(Fields)fields...};
   }));
-}
-
-// Every layer frees and reallocates its activations. By default glibc hands large ones back to
-// the system, and each page then faults again.
-void keep_freed_memory() {
-#if defined(__GLIBC__)
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 128 << 20);
-#endif
 }
 
 }  // namespace
@@ -97,6 +117,7 @@ PYBIND11_MODULE(_native, module) {
   using Indices = const int32_t*;
 
   module.def("keep_freed_memory", keep_freed_memory);
+  module.def("bind_memory", bind_memory);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const auto& set : instruction_sets()) names.push_back(set.first);
@@ -111,10 +132,21 @@ PYBIND11_MODULE(_native, module) {
   bind_struct<DeltaRule, Weights, Weights, Weights, float*, float*, int, int, int, int, int, int>(
       module, "DeltaRule");
 
+  py::class_<Calls>(module, "Calls", py::module_local()).def("__len__", [](const Calls& calls) {
+    return calls.all.size();
+  });
+  py::class_<Mesh, std::shared_ptr<Mesh>>(module, "Mesh", py::module_local())
+      .def(py::init<int, int, int, double>())
+      .def_static("memory_bytes", &Mesh::memory_bytes);
+
   py::class_<Runner> runner(module, "Runner", py::module_local());
   runner.def(py::init<const std::string&, int>());
   runner.def_readwrite("queueing", &Runner::queueing);
+  runner.def_readwrite("recording", &Runner::recording);
   runner.def("flush", &Runner::flush);
+  runner.def("take_recorded", [](Runner& self) { return std::exchange(self.recorded, {}); });
+  runner.def("replay", &Runner::replay);
+  runner.def("exchange", &Runner::exchange);
   bind(runner, "packed_size", &Kernels::packed_size);
   bind(runner, "pack", &Kernels::pack);
   bind(runner, "embed", &Kernels::embed);

@@ -1,6 +1,7 @@
 #include "pool.h"
 
 #include <chrono>
+#include <utility>
 
 namespace paceline {
 namespace {
@@ -9,17 +10,7 @@ namespace {
 constexpr std::chrono::microseconds kSpinTime{2000};
 
 // Spins briefly, then offers the core to any other process that wants it.
-void relax(uint64_t spins) {
-  if (spins % 64 == 63) {
-    std::this_thread::yield();
-    return;
-  }
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
+void relax(uint64_t spins) { spins % 64 == 63 ? std::this_thread::yield() : hint_spinning(); }
 
 }  // namespace
 
@@ -84,6 +75,7 @@ void Pool::finish() {
     make_calls();
     if (job_ != seen) seen = job_, join_job(1);
   }
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
 void Pool::make_calls() {
@@ -93,7 +85,11 @@ void Pool::make_calls() {
     const std::function<void()> call = std::move(calls_.front());
     calls_.pop_front();
     lock.unlock();
-    call();
+    try {
+      if (!failure_) call();
+    } catch (...) {
+      failure_ = std::current_exception();
+    }
   }
   calling_ = false;
 }

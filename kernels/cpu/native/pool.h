@@ -8,12 +8,22 @@
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
+#include <exception>
 #include <functional>
 #include <mutex>
 #include <thread>
 #include <vector>
 
 namespace paceline {
+
+// Tells the processor that this thread is spinning.
+inline void hint_spinning() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
 
 class Pool {
  public:
@@ -29,13 +39,15 @@ class Pool {
                [](const void* erased, int task) { (*static_cast<const Body*>(erased))(task); });
   }
 
+  int threads() const { return shares_.size(); }
   bool has_helpers() const { return !helpers_.empty(); }
 
   // Returns at once. The first helper makes the calls in order, and they may use `run`; the caller
   // may not until it has called `finish`.
   void submit(std::function<void()> call);
 
-  // Works as a helper until every submitted call has ended.
+  // Works as a helper until every submitted call has ended. If one threw, those after it were
+  // skipped, and this throws.
   void finish();
 
  private:
@@ -65,6 +77,7 @@ class Pool {
   std::atomic<int> unfinished_{0};  // submitted calls
   std::atomic<bool> calling_{false};
   std::deque<std::function<void()>> calls_;
+  std::exception_ptr failure_;
   std::mutex mutex_;
   std::condition_variable wake_;
 };

@@ -72,7 +72,7 @@ def test_a_faulty_kernel_is_named(doctor, backend, cause, monkeypatch):
 
 
 def test_a_model_that_does_not_fit_still_gets_the_proof_and_its_cards(doctor, monkeypatch):
-    monkeypatch.setattr("paceline.cluster.planning.memory.usable_memory", lambda: 16e9)
+    monkeypatch.setattr("paceline.cluster.planning.hardware.usable_memory", lambda: 16e9)
     status, report, error = doctor(SHAPES / "qwen3-30b-a3b")
     assert status == 1
     assert re.fullmatch(r"error: the model does not fit: .*61\.0 GB .*16\.0 GB is free\n", error)

@@ -87,12 +87,12 @@ def test_more_ranks_are_advised_only_where_they_help(granite, llama):
 
 
 def test_a_codecs_memory_is_not_given_to_kv(higgs, monkeypatch):
-    forecast, memory = Forecast(str(higgs), Settings()), "paceline.cluster.planning.memory"
-    monkeypatch.setattr(f"{memory}.usable_memory", lambda: 5 * 10**9)
+    forecast, module = Forecast(str(higgs), Settings()), "paceline.cluster.planning.hardware"
+    monkeypatch.setattr(f"{module}.usable_memory", lambda: 5 * 10**9)
     for hardware, least in (Hardware(2), 3 * 10**9), (ONE_CARD, 10**9):
         budget = forecast.fit(hardware).budget
         taken = budget.weights + budget.running + budget.kv_room * budget.token_bytes
         assert (budget.usable - taken) * hardware.ranks > least
-    monkeypatch.setattr(f"{memory}.usable_memory", lambda: 3 * 10**9)
+    monkeypatch.setattr(f"{module}.usable_memory", lambda: 3 * 10**9)
     with pytest.raises(StartupError, match=r"3\.2 GB for the codec"):
         forecast.fit(Hardware(1))

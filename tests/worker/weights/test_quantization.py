@@ -50,7 +50,8 @@ def test_a_weight_is_rounded_to_its_nearest_step():
 
 def test_int8_is_close_to_16_bits_in_about_half_the_memory(wide):
     exact, rounded = (all_logits(load_executor(wide, rounding=r), TOKENS) for r in (None, INT8))
-    assert 0 < (exact - rounded).abs().median() < 0.03 * exact.std()
+    # The weights' rounding may cost 3%, and the rows' is as large and independent of it.
+    assert 0 < (exact - rounded).abs().median() < 0.03 * 2**0.5 * exact.std()
     assert held_bytes(wide, INT8) < 0.55 * held_bytes(wide)
 
 

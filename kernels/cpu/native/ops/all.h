@@ -8,10 +8,12 @@
 #include "vectors.h"
 #include "tile.h"
 #include "panels.h"
-#include "inputs.h"
+#include "packing.h"
+#include "products.h"
 #include "strips.h"
 #include "matmul.h"
 #include "norm.h"
+#include "rotary.h"
 #include "attention.h"
 #include "experts.h"
 #include "picks.h"
@@ -20,7 +22,26 @@
 #include "probes.h"
 // clang-format on
 
-const Kernels kKernels = {packed_size, pack,      embed,      rms_norm,      linear,
-                          rotation,    attention, route,      experts,       add_expert_sums,
-                          argmax,      adjust,    sample,     logprobs,      norm_heads,
-                          gate,        recur,     probe_read, probe_multiply};
+// `With` is a Products.
+template <class With>
+constexpr Kernels kKernelsWith = {packed_size,
+                                  pack,
+                                  embed,
+                                  rms_norm,
+                                  linear<With>,
+                                  rotation,
+                                  attention,
+                                  route<With>,
+                                  experts<With>,
+                                  add_expert_sums,
+                                  argmax,
+                                  adjust,
+                                  sample,
+                                  logprobs,
+                                  norm_heads,
+                                  gate,
+                                  recur,
+                                  probe_read,
+                                  probe_multiply<With>};
+
+const Kernels kKernels = kKernelsWith<Products<>>;

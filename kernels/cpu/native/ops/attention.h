@@ -1,28 +1,8 @@
-// Rotary embeddings and causal attention over a paged fp16 cache.
+// Causal attention over a paged fp16 cache.
 //
 // A query reads every key from the cache, its own included, and its sums cover exactly the
 // positions up to its own, in order. Later positions may hold NaN from a block's last user:
 // their scores are overwritten, never multiplied by zero.
-
-// Each row of `out` is its cosines, then its sines.
-inline void rotation(Pool& pool, const int32_t* positions, int rows, const float* frequencies,
-                     int count, float* out) {
-  for_each_row(pool, rows, [&](int64_t row) {
-    for (int i = 0; i < count; ++i) {
-      const double angle = static_cast<float>(positions[row]) * frequencies[i];
-      out[2 * row * count + i] = std::cos(angle);
-      out[(2 * row + 1) * count + i] = std::sin(angle);
-    }
-  });
-}
-
-inline void rotate(float* __restrict head, const float* __restrict turn, int half) {
-  for (int i = 0; i < half; ++i) {
-    const float low = head[i], high = head[half + i], cosine = turn[i], sine = turn[half + i];
-    head[i] = low * cosine - high * sine;
-    head[half + i] = high * cosine + low * sine;
-  }
-}
 
 // One KV head of one sequence.
 struct HeadCache {
@@ -53,95 +33,126 @@ inline void store_key_and_value(const HeadCache& cache, int position, const floa
   }
 }
 
-// scores[r][p] = queries[r] . key p for p < length; entries past that are arbitrary.
+// Of one head. They stay in the first cache, while as many more are fetched.
+constexpr int kBlocksAtOnce = 4;
+constexpr int kTasksForAThread = 2;  // at least, if there are heads enough
+
+// Queries that share a KV head, and the same queries of the next `heads - 1`. Neighbouring heads
+// lie side by side in a block, so taking them in turn reads memory in long runs.
+struct QueryTile {
+  HeadCache cache;
+  int heads;
+  int64_t head_floats;  // from a head's queries, or outputs, to the next head's
+  const float* queries[kMaxTileRows];
+  float* out[kMaxTileRows];
+  // Query r sees [firsts[r], lengths[r]), and neither bound decreases.
+  int firsts[kMaxTileRows], lengths[kMaxTileRows];
+};
+
+// Each query's row of scores, and then of masses.
+struct Masses {
+  float* data;
+  int64_t stride, rows;
+
+  float* of(int head, int row) const { return data + (head * rows + row) * stride; }
+};
+
+// Entries past the longest query's length are arbitrary.
 template <int Rows>
-void score_keys(const HeadCache& cache, const float* const* queries, int length,
-                float* const* scores) {
-  constexpr int kVectors = tile_vectors(Rows);
-  const float* x[Rows];
-  for (int r = 0; r < Rows; ++r) x[r] = queries[r];
-  const int last = (length - 1) / kLanes * kLanes, size = cache.paged.head_size;
-  for (int first = 0; first < length; first += kVectors * kLanes) {
-    const uint16_t *keys[kVectors], *ahead[kVectors];
-    for (int v = 0; v < kVectors; ++v) {
-      keys[v] = cache.keys(std::min(first + v * kLanes, last));
-      ahead[v] = cache.keys(std::min(first + (kVectors + v) * kLanes, last));
-    }
-    Vec sums[Rows][kVectors];
-    for_tile<Rows, kVectors>([&](int r, int v) { sums[r][v] = Vec{}; });
-    for (int64_t k = 0; k < size; ++k) {
-      for (int v = 0; v < kVectors; v += kBlockRows / kLanes)
-        __builtin_prefetch(ahead[v] + k * kBlockRows);
-      accumulate(sums, x, k, [&](int v) { return load_halves(keys[v] + k * kBlockRows); });
-    }
-    for_tile<Rows, kVectors>(
-        [&](int r, int v) { store(scores[r] + first + v * kLanes, sums[r][v]); });
-  }
-}
-
-constexpr int kValueBlocksAhead = 4;
-
-inline void prefetch_values(const HeadCache& cache, int position) {
-  const uint16_t* block = cache.values(position / kBlockRows * kBlockRows);
-  for (int i = 0; i < kBlockRows * cache.paged.head_size; i += 32)
-    __builtin_prefetch(block + i, 0, 2);
-}
-
-// out[r] += masses[r][p] * value p, for each p in [begin, end) in turn.
-template <int Rows>
-void weigh_values(const HeadCache& cache, float* const* masses, int begin, int end,
-                  float* const* out) {
-  constexpr int kVectors = std::min(tile_vectors(Rows), 64 / kLanes);
-  constexpr int kRun = 4 * kBlockRows;  // positions whose values stay in the first cache
-  const float* x[Rows];
-  for (int r = 0; r < Rows; ++r) x[r] = masses[r];
-  const int size = cache.paged.head_size;
-  for (int run = begin, run_end; run < end; run = run_end) {
-    run_end = std::min(end, round_up(run + 1, kRun));
-    for (int first = 0; first < size; first += kVectors * kLanes) {
-      // A head narrower than the tile repeats its last vector, which changes nothing.
-      int columns[kVectors];
-      for (int v = 0; v < kVectors; ++v) columns[v] = std::min(first + v * kLanes, size - kLanes);
-      Vec sums[Rows][kVectors];
-      for_tile<Rows, kVectors>([&](int r, int v) { sums[r][v] = load(out[r] + columns[v]); });
-      for (int64_t k = run; k < run_end;) {
-        const uint16_t* values = cache.values(k);
-        const uint16_t* ahead =
-            cache.values(std::min<int>(k + kValueBlocksAhead * kBlockRows, end - 1));
-        const int64_t lead = ahead - values;
-        for (const int to = std::min(run_end, round_up(k + 1, kBlockRows)); k < to;
-             ++k, values += size) {
-          for (int v = 0; v < kVectors; v += 32 / kLanes)
-            __builtin_prefetch(values + lead + columns[v]);
-          accumulate(sums, x, k, [&](int v) { return load_halves(values + columns[v]); });
-        }
+void score_keys(const QueryTile& tile, const Masses& scores) {
+  constexpr int kVectors = std::min(tile_vectors(Rows), kBlocksAtOnce * kBlockRows / kLanes);
+  const int length = tile.lengths[Rows - 1], last = (length - 1) / kLanes * kLanes;
+  const int64_t size = tile.cache.paged.head_size, piece = size * kBlockRows;
+  const uint16_t *keys[kVectors], *next[kVectors];
+  for (int v = 0; v < kVectors; ++v) next[v] = tile.cache.keys(std::min(v * kLanes, last));
+  for (int first = 0; first < length; first += kVectors * kLanes)
+    for (int head = 0; head < tile.heads; ++head) {
+      for (int v = 0; v < kVectors; ++v) {
+        keys[v] = next[v];
+        next[v] = head + 1 < tile.heads
+                      ? keys[v] + piece
+                      : tile.cache.keys(std::min(first + (kVectors + v) * kLanes, last));
       }
-      for_tile<Rows, kVectors>([&](int r, int v) { store(out[r] + columns[v], sums[r][v]); });
+      const float* x[Rows];
+      for (int r = 0; r < Rows; ++r) x[r] = tile.queries[r] + head * tile.head_floats;
+      Vec sums[Rows][kVectors];
+      for_tile<Rows, kVectors>([&](int r, int v) { sums[r][v] = Vec{}; });
+      for (int64_t line = 0; line < size; line += 2) {
+        for (int v = 0; v < kVectors; v += kBlockRows / kLanes)
+          __builtin_prefetch(next[v] + line * kBlockRows);
+#pragma GCC unroll 2
+        for (int64_t k = line; k < line + 2; ++k)
+          accumulate(sums, x, k, [&](int v) { return load_halves(keys[v] + k * kBlockRows); });
+      }
+      for_tile<Rows, kVectors>(
+          [&](int r, int v) { store(scores.of(head, r) + first + v * kLanes, sums[r][v]); });
     }
-  }
 }
 
-// Queries that share a KV head. Query r sees [firsts[r], lengths[r]), and neither bound decreases.
+// To the outputs of the rows from `row` on, adds each position of [begin, end) in turn.
 template <int Rows>
-void attend_tile(const HeadCache& cache, const float* const* queries, const int* firsts,
-                 const int* lengths, float scale, float* const* out) {
-  static thread_local std::vector<float> scratch;
-  const int size = cache.paged.head_size;
-  const size_t stride = round_up(lengths[Rows - 1], 8 * kLanes) + 16;
-  float *buffer = at_least(scratch, Rows * stride), *masses[Rows], totals[Rows];
-  for (int r = 0; r < Rows; ++r) masses[r] = buffer + r * stride;
-  for (int block = 0; Rows < kMaxTileRows && block < kValueBlocksAhead; ++block)
-    prefetch_values(cache, std::min(firsts[0] + block * kBlockRows, lengths[0] - 1));
-  score_keys<Rows>(cache, queries, lengths[Rows - 1], masses);
+void weigh_values(const QueryTile& tile, const Masses& masses, int row, int begin, int end) {
+  constexpr int kVectors = std::min(tile_vectors(Rows), 64 / kLanes);
+  constexpr int kRun = kBlocksAtOnce * kBlockRows;
+  const int64_t size = tile.cache.paged.head_size, piece = size * kBlockRows;
+  const uint16_t *blocks[kBlocksAtOnce], *next[kBlocksAtOnce];
+  const auto find_blocks = [&](int run) {
+    for (int b = 0; b < kBlocksAtOnce; ++b)
+      next[b] = tile.cache.values(std::min(run + b * kBlockRows, (end - 1) & -kBlockRows));
+  };
+  if (begin >= end) return;
+  find_blocks(begin & -kBlockRows);
+  for (int run = begin & -kBlockRows; run < end; run += kRun)
+    for (int head = 0; head < tile.heads; ++head) {
+      for (int b = 0; b < kBlocksAtOnce; ++b) blocks[b] = next[b], next[b] += piece;
+      if (head + 1 == tile.heads) find_blocks(run + kRun);
+      const float* x[Rows];
+      for (int r = 0; r < Rows; ++r) x[r] = masses.of(head, row + r);
+      const auto out = [&](int r) { return tile.out[row + r] + head * tile.head_floats; };
+      for (int first = 0; first < size; first += kVectors * kLanes) {
+        // A head narrower than the tile repeats its last vector, which changes nothing.
+        int columns[kVectors];
+        for (int v = 0; v < kVectors; ++v)
+          columns[v] = std::min<int>(first + v * kLanes, size - kLanes);
+        Vec sums[Rows][kVectors];
+        for_tile<Rows, kVectors>([&](int r, int v) { sums[r][v] = load(out(r) + columns[v]); });
+        for (int b = 0; b < kBlocksAtOnce; ++b) {
+          const int start = run + b * kBlockRows, to = std::min(end, start + kBlockRows);
+          const int64_t from = std::max(begin, start), lead = next[b] - blocks[b];
+          const uint16_t* values = blocks[b] + (from - start) * size;
+          for (int64_t k = from; k < to; ++k, values += size) {
+            for (int v = 0; v < kVectors; v += 32 / kLanes)
+              __builtin_prefetch(values + lead + columns[v]);
+            accumulate(sums, x, k, [&](int v) { return load_halves(values + columns[v]); });
+          }
+        }
+        for_tile<Rows, kVectors>([&](int r, int v) { store(out(r) + columns[v], sums[r][v]); });
+      }
+    }
+}
+
+template <int Rows>
+void attend_tile(const QueryTile& tile, float scale) {
+  static thread_local Scratch<float> scratch;
+  const int size = tile.cache.paged.head_size;
+  const int64_t stride = round_up(tile.lengths[Rows - 1], 8 * kLanes) + 16;
+  const int count = tile.heads * Rows;
+  const Masses masses{scratch.at_least(count * (stride + 1)), stride, Rows};
+  float* totals = masses.data + count * stride;
+  score_keys<Rows>(tile, masses);
+  for (int head = 0; head < tile.heads; ++head)
+    for (int r = 0; r < Rows; ++r) {
+      std::fill_n(masses.of(head, r), tile.firsts[r], -kInfinity);
+      totals[head * Rows + r] = exponentiate(masses.of(head, r), tile.lengths[r], scale);
+      std::fill_n(tile.out[r] + head * tile.head_floats, size, 0.0f);
+    }
+  weigh_values<Rows>(tile, masses, 0, tile.firsts[0], tile.lengths[0]);
   for (int r = 0; r < Rows; ++r) {
-    std::fill_n(masses[r], firsts[r], -kInfinity);
-    totals[r] = exponentiate(masses[r], lengths[r], scale);
-    std::fill(out[r], out[r] + size, 0.0f);
-  }
-  weigh_values<Rows>(cache, masses, firsts[0], lengths[0], out);
-  for (int r = 0; r < Rows; ++r) {
-    weigh_values<1>(cache, masses + r, lengths[0], lengths[r], out + r);
-    for (int i = 0; i < size; ++i) out[r][i] /= totals[r];
+    weigh_values<1>(tile, masses, r, tile.lengths[0], tile.lengths[r]);
+    for (int head = 0; head < tile.heads; ++head) {
+      float *out = tile.out[r] + head * tile.head_floats, total = totals[head * Rows + r];
+      for (int i = 0; i < size; ++i) out[i] /= total;
+    }
   }
 }
 
@@ -163,32 +174,34 @@ inline void attention(Pool& pool, float* qkv, int heads, const float* rotation, 
   });
 
   // A KV head's queries are numbered row by row, `group` to a row.
-  struct Tile {
-    int span, first_query, queries;
+  struct Task {
+    int span, first_head, heads, first_query, queries;
   };
-  std::vector<Tile> tiles;
-  for (int span = 0; span < paged.spans; ++span)
-    for (int first = starts[span] * group, end = starts[span + 1] * group; first < end;
-         first += kMaxTileRows)
-      tiles.push_back({span, first, std::min(kMaxTileRows, end - first)});
+  std::vector<Task> tasks;
+  for (int span = 0; span < paged.spans; ++span) {
+    const int begin = starts[span] * group, end = starts[span + 1] * group;
+    // A span of several tiles comes back to a head's KV, which should then be in the cache.
+    const int parts = end - begin > kMaxTileRows
+                          ? kv_heads
+                          : ceil_div(kTasksForAThread * pool.threads(), paged.spans);
+    for (int head = 0, together = ceil_div(kv_heads, parts); head < kv_heads; head += together)
+      for (int first = begin; first < end; first += kMaxTileRows)
+        tasks.push_back({span, head, std::min(together, kv_heads - head), first,
+                         std::min(kMaxTileRows, end - first)});
+  }
 
-  pool.run(kv_heads * tiles.size(), [&](int task) {
-    const Tile& tile = tiles[task % tiles.size()];
-    const int kv_head = task / tiles.size();
-    const float* queries[kMaxTileRows];
-    float* outputs[kMaxTileRows];
-    int firsts[kMaxTileRows], lengths[kMaxTileRows];
-    for (int i = 0; i < tile.queries; ++i) {
-      const int64_t row = (tile.first_query + i) / group;
-      const int head = kv_head * group + (tile.first_query + i) % group;
-      queries[i] = qkv + row * row_size + head * size;
-      outputs[i] = out + (row * heads + head) * size;
-      firsts[i] = std::max(first_seen, window ? paged.positions[row] + 1 - window : 0);
-      lengths[i] = paged.positions[whole_span ? starts[tile.span + 1] - 1 : row] + 1;
+  pool.run(tasks.size(), [&](int index) {
+    const Task& task = tasks[index];
+    QueryTile tile{{paged, task.span, task.first_head}, task.heads, group * size};
+    for (int i = 0; i < task.queries; ++i) {
+      const int64_t row = (task.first_query + i) / group;
+      const int head = task.first_head * group + (task.first_query + i) % group;
+      tile.queries[i] = qkv + row * row_size + head * size;
+      tile.out[i] = out + (row * heads + head) * size;
+      tile.firsts[i] = std::max(first_seen, window ? paged.positions[row] + 1 - window : 0);
+      tile.lengths[i] = paged.positions[whole_span ? starts[task.span + 1] - 1 : row] + 1;
     }
-    with_tile_rows(tile.queries, [&](auto count) {
-      attend_tile<decltype(count)::value>({paged, tile.span, kv_head}, queries, firsts, lengths,
-                                          scale, outputs);
-    });
+    with_tile_rows(task.queries,
+                   [&](auto count) { attend_tile<decltype(count)::value>(tile, scale); });
   });
 }

@@ -6,12 +6,13 @@
 constexpr int kMaxTopK = 32;
 constexpr float kTermLimit = 0x1p26f;
 
-inline void route(Pool& pool, const float* x, int rows, Matrix router, int top_k, bool renormalise,
-                  int32_t* experts, float* weights) {
-  static thread_local std::vector<float> scratch;
+template <class With>
+void route(Pool& pool, const float* x, int rows, Matrix router, int top_k, bool renormalise,
+           const int32_t* padding, int32_t* experts, float* weights) {
+  static thread_local Scratch<float> scratch;
   const int count = router.outputs;
-  float* logits = at_least(scratch, size_t{1} * rows * count);
-  linear(pool, x, rows, router, 1.0f, false, logits);
+  float* logits = scratch.at_least(size_t{1} * rows * count);
+  linear<With>(pool, x, rows, router, 1.0f, false, logits);
   for_each_row(pool, rows, [&](int64_t row) {
     // An insertion sort of the best so far. Only a strictly larger logit overtakes, so ties go to
     // the lowest id, and a row of NaN still names real experts.
@@ -31,6 +32,7 @@ inline void route(Pool& pool, const float* x, int rows, Matrix router, int top_k
         return exp(load_first(logits + row * count + i, count - i, -kInfinity) - peak);
       });
     for (int i = 0; i < top_k; ++i) weights[row * top_k + i] = best[i] / total;
+    if (padding && padding[row]) std::fill_n(chosen, top_k, -1);
   });
 }
 
@@ -65,9 +67,10 @@ inline void sum_terms(const float* const* outputs, const float* weights, int ter
 }
 
 // Applies experts [first, first + count), which the two stacks hold, and skips all others.
-inline void experts(Pool& pool, const float* x, int rows, int top_k, const int32_t* experts,
-                    const float* weights, int first, int count, Matrix gate_up, Matrix down,
-                    int64_t* sums) {
+template <class With>
+void experts(Pool& pool, const float* x, int rows, int top_k, const int32_t* experts,
+             const float* weights, int first, int count, Matrix gate_up, Matrix down,
+             int64_t* sums) {
   const int size = down.outputs, choices = rows * top_k;
   const auto is_local = [&](int choice) {
     return experts[choice] >= first && experts[choice] < first + count;
@@ -83,19 +86,18 @@ inline void experts(Pool& pool, const float* x, int rows, int top_k, const int32
     starts[expert + 1] += starts[expert];
   }
   const size_t terms = starts[count];
-  std::vector<const float*> prepared = prepare_rows(pool, x, rows, gate_up), inputs(terms);
+  std::vector<int> sources(terms);
   for (int choice = 0; choice < choices; ++choice)
     if (is_local(choice)) {
       places[choice] = starts[experts[choice] - first]++;
-      inputs[places[choice]] = prepared[choice / top_k];
+      sources[places[choice]] = choice / top_k;
     }
 
-  static thread_local std::vector<float> scratch;
-  float* inner = at_least(scratch, terms * (down.inputs + size));
+  static thread_local Scratch<float> scratch;
+  float* inner = scratch.at_least(terms * (down.inputs + size));
   float* outputs = inner + terms * down.inputs;
-  multiply_groups(pool, inputs.data(), groups, gate_up, 1.0f, false, inner);
-  multiply_groups(pool, prepare_rows(pool, inner, terms, down).data(), groups, down, 1.0f, false,
-                  outputs);
+  multiply<With>(pool, x, rows, &sources, groups, gate_up, 1.0f, false, inner);
+  multiply<With>(pool, inner, terms, nullptr, groups, down, 1.0f, false, outputs);
 
   for_each_row(pool, rows, [&](int64_t row) {
     const float* row_outputs[kMaxTopK];

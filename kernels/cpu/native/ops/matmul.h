@@ -27,8 +27,9 @@ inline void finish_row(const float* products, bool gated, int outputs, float sca
 }
 
 // Row i of `out` is x[i] times the matrix of i's group.
-inline void multiply_groups(Pool& pool, const float* const* x, const std::vector<RowGroup>& groups,
-                            const Matrix& stack, float scale, bool add, float* out) {
+template <class Product>
+void multiply_groups(Pool& pool, const float* const* x, const std::vector<RowGroup>& groups,
+                     const Matrix& stack, float scale, bool add, float* out) {
   const int strips = strip_count(stack), tasks = groups.size() * strips;
   const auto strip_of = [&](int task) {
     const int64_t strip = groups[task / strips].matrix * strips + task % strips;
@@ -44,19 +45,40 @@ inline void multiply_groups(Pool& pool, const float* const* x, const std::vector
       const int first = group.first_row + group.rows * tile / tiles;
       const int rows = group.first_row + group.rows * (tile + 1) / tiles - first;
       alignas(64) float products[kMaxTileRows][kStripColumns];
-      if (has_scales(stack)) std::memset(products, 0, rows * sizeof *products);
-      multiply_tile(x + first, rows, strip_of(task), stack, prefetch, products);
+      float* const to = out + int64_t{first} * stack.outputs + first_output;
+      for (int64_t r = 0; r < rows; ++r)
+        for (int i = 0; i < outputs; i += 16) __builtin_prefetch(to + r * stack.outputs + i, 0, 2);
+      with_tile_rows(rows, [&](auto count) {
+        multiply_strip<decltype(count)::value, Product>(x + first, strip_of(task), stack, prefetch,
+                                                        products);
+      });
       for (int r = 0; r < rows; ++r)
-        finish_row(products[r], stack.gated, outputs, scale, add,
-                   out + int64_t{first + r} * stack.outputs + first_output);
+        finish_row(products[r], stack.gated, outputs, scale, add, to + int64_t{r} * stack.outputs);
     }
   });
 }
 
-inline void linear(Pool& pool, const float* x, int rows, Matrix matrix, float scale, bool add,
-                   float* out) {
+// Row i of `out` is row `sources[i]` of x, or else row i, times the matrix of i's group.
+template <class With>
+void multiply(Pool& pool, const float* x, int rows, const std::vector<int>* sources,
+              const std::vector<RowGroup>& groups, const Matrix& stack, float scale, bool add,
+              float* out) {
+  With::with(stack.format, [&](auto product) {
+    using Product = decltype(product);
+    std::vector<const float*> inputs = prepare_rows<Product>(pool, x, rows, stack);
+    if (sources) {
+      const std::vector<const float*> prepared = std::move(inputs);
+      inputs.clear();
+      for (int source : *sources) inputs.push_back(prepared[source]);
+    }
+    multiply_groups<Product>(pool, inputs.data(), groups, stack, scale, add, out);
+  });
+}
+
+template <class With>
+void linear(Pool& pool, const float* x, int rows, Matrix matrix, float scale, bool add,
+            float* out) {
   std::vector<RowGroup> groups;
   add_row_groups(groups, 0, 0, rows);
-  multiply_groups(pool, prepare_rows(pool, x, rows, matrix).data(), groups, matrix, scale, add,
-                  out);
+  multiply<With>(pool, x, rows, nullptr, groups, matrix, scale, add, out);
 }

@@ -13,8 +13,9 @@ inline float probe_read(Pool& pool, const float* data, int64_t count) {
   return largest(results.data(), results.size());
 }
 
-template <class Sum, class Add>
+template <class Product>
 void run_chains(Pool& pool, int tasks, int rounds) {
+  using Sum = typename Product::Sum;
   pool.run(tasks, [&](int task) {
     Sum sums[kAccumulators], factor = (Sum)splat(1.0f / (task + 2));
     for_tile<kMaxTileRows, 2>([&](int r, int v) { sums[2 * r + v] = (Sum)splat(2 * r + v); });
@@ -22,7 +23,7 @@ void run_chains(Pool& pool, int tasks, int rounds) {
       for_tile<kMaxTileRows, 2>([&](int r, int v) {
         Sum& sum = sums[2 * r + v];
         // Products of constant integers would be lifted out of the loop.
-        sum = Add{}(factor, std::is_same_v<Sum, Ints> ? sum : factor, sum);
+        sum = Product::add(factor, std::is_same_v<Sum, Ints> ? sum : factor, sum);
       });
     Sum total = {};
     for_tile<kMaxTileRows, 2>([&](int r, int v) { total += sums[2 * r + v]; });
@@ -31,12 +32,14 @@ void run_chains(Pool& pool, int tasks, int rounds) {
   });
 }
 
-// Runs independent chains in registers, of fp32 or of int8's pairs, and returns the operations.
-inline double probe_multiply(Pool& pool, int tasks, bool pairs) {
+// Runs independent chains of a format's product in registers, and returns the operations.
+template <class With>
+double probe_multiply(Pool& pool, int tasks, int format) {
   constexpr int kRounds = 1 << 20;
-  if (pairs)
-    with_pair_adder([&](auto add) { run_chains<Ints, decltype(add)>(pool, tasks, kRounds); });
-  else
-    run_chains<Vec, AddFloats>(pool, tasks, kRounds);
-  return (pairs ? 4.0 : 2.0) * kLanes * kAccumulators * kRounds * tasks;
+  double inputs = 4 / weight_bytes(format);  // of a lane, in one instruction
+  With::with(format, [&](auto product) {
+    run_chains<decltype(product)>(pool, tasks, kRounds);
+    inputs /= decltype(product)::kParts;
+  });
+  return 2 * inputs * kLanes * kAccumulators * kRounds * tasks;
 }

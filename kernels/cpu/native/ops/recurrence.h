@@ -53,8 +53,8 @@ inline void recur(Pool& pool, const float* x, DeltaRule rule, int spans, const i
     if (rows == 0) return;
     const int start = positions[starts[span]], from = start - orders[3 * span + 1];
     const int kept = orders[3 * span + 2], key_at = head / (heads / rule.key_heads) * keys;
-    static thread_local std::vector<float> scratch;
-    float* own = at_least(scratch, cells + 2 * (keys + values));
+    static thread_local Scratch<float> scratch;
+    float* own = scratch.at_least(cells + 2 * (keys + values));
     float *query = own + cells, *key = query + keys, *value = key + keys, *unused = value + values;
     float* saved = rule.states + (int64_t{orders[3 * span]} * heads + head) * cells;
     // It works on the saved state until the last row that is sure to be kept, then on a copy.

@@ -115,8 +115,8 @@ inline int32_t sample_row(const float* logits, int size, float temperature, floa
                           float min_p, int top_k, uint64_t key) {
   const int32_t best = argmax_row(logits, size);
   if (best < 0 || temperature == 0) return best;
-  static thread_local std::vector<float> scratch;
-  float* weights = at_least(scratch, round_up(size, kLanes));
+  static thread_local Scratch<float> scratch;
+  float* weights = scratch.at_least(round_up(size, kLanes));
   const float peak = logits[best], coolness = 1 / temperature;
   for (int i = 0; i < size; i += kLanes) {
     const Vec weight = exp((load_first(logits + i, size - i, -kInfinity) - peak) * coolness);

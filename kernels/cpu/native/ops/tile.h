@@ -13,13 +13,13 @@ constexpr int tile_vectors(int rows) {
 }
 
 struct AddFloats {
-  PACELINE_INLINE Vec operator()(Vec a, Vec b, Vec sums) const { return fma(a, b, sums); }
+  static PACELINE_INLINE Vec add(Vec a, Vec b, Vec sums) { return fma(a, b, sums); }
 };
 
 // sums[r][v] += x[r][k] * operand(v)
-template <int Rows, int Vectors, class Sum, class Word, class Operand, class Add = AddFloats>
+template <class Add = AddFloats, int Rows, int Vectors, class Sum, class Word, class Operand>
 PACELINE_INLINE void accumulate(Sum (&sums)[Rows][Vectors], const Word* const (&x)[Rows], int64_t k,
-                                Operand operand, Add add = {}) {
+                                Operand operand) {
   // Whichever side is smaller is the one held in registers.
   if constexpr (Rows >= Vectors) {
     Sum held[Vectors];
@@ -29,7 +29,7 @@ PACELINE_INLINE void accumulate(Sum (&sums)[Rows][Vectors], const Word* const (&
     for (int r = 0; r < Rows; ++r) {
       const Sum factor = x[r][k] - Sum{};
 #pragma GCC unroll 8
-      for (int v = 0; v < Vectors; ++v) sums[r][v] = add(factor, held[v], sums[r][v]);
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = Add::add(factor, held[v], sums[r][v]);
     }
   } else {
     Sum held[Rows];
@@ -39,7 +39,7 @@ PACELINE_INLINE void accumulate(Sum (&sums)[Rows][Vectors], const Word* const (&
     for (int v = 0; v < Vectors; ++v) {
       const Sum factor = operand(v);
 #pragma GCC unroll 16
-      for (int r = 0; r < Rows; ++r) sums[r][v] = add(held[r], factor, sums[r][v]);
+      for (int r = 0; r < Rows; ++r) sums[r][v] = Add::add(held[r], factor, sums[r][v]);
     }
   }
 }

@@ -64,6 +64,22 @@ PACELINE_INLINE float ordered_sum(int count, Term term) {
   return sums[0];
 }
 
+// Combines a vector's lanes by halves. `combine` must take vectors and scalars, in any order.
+template <int Lanes = kLanes, class Combine>
+PACELINE_INLINE int32_t fold(const void* lanes, Combine combine) {
+  if constexpr (Lanes == 4) {
+    int32_t four[4];
+    std::memcpy(four, lanes, sizeof four);
+    return combine(combine(four[0], four[1]), combine(four[2], four[3]));
+  } else {
+    typedef int32_t Half __attribute__((vector_size(2 * Lanes)));
+    Half halves[2];
+    std::memcpy(halves, lanes, sizeof halves);
+    const Half combined = combine(halves[0], halves[1]);
+    return fold<Lanes / 2>(&combined, combine);
+  }
+}
+
 // Skips NaN.
 inline float largest(const float* values, int count) {
   Vec best = splat(-kInfinity);
@@ -86,13 +102,6 @@ inline float exponentiate(float* values, int count, float scale) {
     store(values + i, mass);
     return mass;
   });
-}
-
-// Memory that a thread reuses from call to call. It grows to the largest step and stays there.
-template <class T>
-T* at_least(std::vector<T>& scratch, size_t count) {
-  if (scratch.size() < count) scratch.resize(count);
-  return scratch.data();
 }
 
 // Calls body(row) for every row, with enough rows in a task to be worth a thread's while.

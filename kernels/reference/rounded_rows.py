@@ -1,0 +1,31 @@
+"""The reference, with the roundings that a CPU applies to a row before it multiplies."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from paceline.kernels.interface.backend import Matrix
+from paceline.kernels.interface.formats import BF16, INT8
+from paceline.kernels.interface.weights import Weights
+from paceline.kernels.reference.backend import ReferenceBackend
+
+
+def _round_to_int8(x: Tensor) -> Tensor:
+    groups = []
+    for group in torch.split(x, INT8.group, -1):
+        unit = group.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+        groups.append((group.double() * (1 / unit)).round() * unit)
+    return torch.cat(groups, -1).float()
+
+
+class RoundedRows(ReferenceBackend):
+    def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
+        return replace(super().pack(weights, gated=gated), format=weights.format)
+
+    def _multiply(self, x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:
+        if matrix.format == BF16:
+            x = x.bfloat16().float()
+        elif matrix.format == INT8:
+            x = _round_to_int8(x)
+        return super()._multiply(x, matrix, index)

@@ -1,0 +1,61 @@
+"""A replayed pass has the bits of the pass itself, whatever its tokens and positions."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from paceline.kernels.cpu.backend import CpuBackend
+from paceline.proto.wire_pb2 import BlockChange, Span, Verdict, Verify
+from paceline.worker.runtime import passes
+from tests.checkpoints import FAMILIES, write_checkpoint
+from tests.support.in_process import TOKENS, load_executor
+from tests.worker.model.test_queueing import WITH_TORCH
+
+WIDTHS = [1, 1, 3, 1, 3, 3, 5, 1] * 5
+CHECKPOINTS = WITH_TORCH | {family: partial(write_checkpoint, family) for family in FAMILIES}
+
+
+def decode(folder, replays):
+    """The logits of verifies whose drafts are all accepted, and the executor that made them."""
+    executor, position, logits = load_executor(folder, backend := CpuBackend(2)), 0, []
+    if replays:
+        executor.unpadded = passes.Replays(executor.model, backend.record)
+    forward, executor.python_passes = executor.model.forward, []
+    executor.model.forward = lambda batch: executor.python_passes.append(1) or forward(batch)
+    for width in WIDTHS:
+        tokens = TOKENS[position : position + width]
+        span = Span(position=position, width=width, tokens=tokens, output_rows=width)
+        table = BlockChange(ids=range(40, 39 - (position + width) // 16, -1))
+        logits.append(executor.forward(verify := Verify(spans=[span], blocks=[table])))
+        executor.commit(verify, Verdict(committed_rows=[width]))
+        position += width
+    return torch.cat(logits), executor
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_replays_have_the_same_bits(name, tmp_path):
+    folder = CHECKPOINTS[name](tmp_path)
+    (replayed, executor), (expected, _) = decode(folder, True), decode(folder, False)
+    assert torch.equal(replayed, expected)
+    assert len(executor.python_passes) < len(WIDTHS) - 15
+
+
+def test_the_comparison_notices_a_torch_operation_that_is_not_replayed(tmp_path, monkeypatch):
+    folder = WITH_TORCH["bias"](tmp_path)
+    monkeypatch.setattr("paceline.kernels.cpu.recording.Recorder._add", lambda *_: None)
+    assert not torch.equal(decode(folder, True)[0], decode(folder, False)[0])
+
+
+def test_recordings_keep_within_their_limit(granite, monkeypatch):
+    expected, unlimited = decode(granite, True)
+    monkeypatch.setattr(passes, "MOST_RECORDED_BYTES", most := unlimited.unpadded.nbytes // 2)
+    replayed, limited = decode(granite, True)
+    assert 0 < limited.unpadded.nbytes <= most
+    assert torch.equal(replayed, expected)
+
+
+def test_a_pass_that_reads_a_value_cannot_be_recorded():
+    x = torch.ones(2)
+    with pytest.raises(TypeError, match="cannot call tolist"):
+        CpuBackend(1).record(lambda: x * x.tolist()[0])
