@@ -1,26 +1,18 @@
 """One node's processes: starting them, hearing them, and noticing that one is dead or frozen."""
 
-import os
 import signal
 import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe, wait
 from multiprocessing.reduction import send_handle
-from typing import Protocol
 
 from paceline.cluster.supervisor.child import child_name
+from paceline.cluster.supervisor.spawning import Process, RankSpawner, Spawn, spawn_child
 from paceline.proto.control_pb2 import CAUSE_DIED, CAUSE_STALLED, Fault, Launch, Limits, Report
 
-ENVIRONMENT = {
-    "GRPC_VERBOSITY": "NONE",
-    "TOKENIZERS_PARALLELISM": "false",
-    "OMP_NUM_THREADS": "1",
-    "TORCH_CPP_LOG_LEVEL": "ERROR",
-}
 _MOST_SILENT_SECONDS = 20
 _MOST_SILENT_WHILE_LOADING = 300  # opening a library on a slow disk holds the interpreter
 _SECONDS_TO_DIE = 60
@@ -28,31 +20,6 @@ _SECONDS_TO_DIE = 60
 
 class ClusterFailed(Exception):
     """It cannot recover."""
-
-
-class Process(Protocol):
-    @property
-    def pid(self) -> int: ...
-
-    def kill(self) -> None: ...
-
-    def wait(self, timeout: float) -> int: ...
-
-
-Spawn = Callable[[Connection], Process]
-"""Starts a process that runs `child.main` on this end of a connection."""
-
-
-def spawn_child(connection: Connection) -> Process:
-    # -P keeps the working directory off its import path. In a session of its own, Ctrl-C reaches
-    # the supervisor alone.
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", "paceline.cluster.supervisor.child", str(connection.fileno())],
-        pass_fds=[connection.fileno()],
-        stdin=subprocess.DEVNULL,
-        env={**ENVIRONMENT, **os.environ},
-        start_new_session=True,
-    )
 
 
 def silence_seconds(limits: Limits) -> float:
@@ -74,14 +41,15 @@ class Child:
 
 
 class Children:
-    def __init__(self, spawn: Spawn) -> None:
+    def __init__(self, spawn: Spawn | None) -> None:
         self.all: list[Child] = []
-        self._spawn = spawn
+        self._spawn, self._ranks = spawn, RankSpawner()
 
     def start(self, launch: Launch) -> None:
         ours, theirs = Pipe()
+        spawn = self._spawn or (self._ranks if launch.HasField("rank") else spawn_child)
         with theirs:
-            self.all.append(Child(launch, self._spawn(theirs), ours))
+            self.all.append(Child(launch, spawn(theirs), ours))
         with suppress(OSError):  # `reports` will tell of its death
             ours.send_bytes(launch.SerializeToString())
             if launch.router.HasField("http_socket"):
@@ -99,6 +67,8 @@ class Children:
                 child.process.wait(_SECONDS_TO_DIE)
             except subprocess.TimeoutExpired:
                 raise ClusterFailed(f"{child_name(child.launch)} cannot be killed") from None
+        if router_too:
+            self._ranks.close()
 
     def reports(self, seconds: float) -> Iterator[tuple[Child, Report]]:
         """Waits up to `seconds` for news. A child's death or silence comes as its fault."""

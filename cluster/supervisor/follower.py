@@ -16,9 +16,10 @@ from paceline.cluster.planning.fitting import host_kv_room
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.planning.topology import address_towards, find_leader, leader_address
 from paceline.cluster.supervisor.child import HEARTBEAT_SECONDS
-from paceline.cluster.supervisor.children import ClusterFailed, Spawn, silence_seconds, spawn_child
+from paceline.cluster.supervisor.children import ClusterFailed, silence_seconds
 from paceline.cluster.supervisor.identity import identity_of
 from paceline.cluster.supervisor.node import Node
+from paceline.cluster.supervisor.spawning import Spawn
 from paceline.proto.control_pb2 import CAUSE_CUT_OFF, Directive, Fault, Heartbeat, Launch, Network
 from paceline.proto.system.errors import StartupError
 from paceline.proto.system.network import join_address, secure
@@ -70,7 +71,7 @@ class Follower(Node):
     """The supervisor of a node other than 0: it runs the ranks that the leader directs."""
 
     def __init__(
-        self, launches: Sequence[Launch], settings: Settings, spawn: Spawn = spawn_child
+        self, launches: Sequence[Launch], settings: Settings, spawn: Spawn | None = None
     ) -> None:
         super().__init__(launches, settings, spawn)
         self._heartbeat = Heartbeat(

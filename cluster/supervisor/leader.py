@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from paceline.cluster.planning.settings import Settings
-from paceline.cluster.supervisor.children import Child, ClusterFailed, Spawn, spawn_child
+from paceline.cluster.supervisor.children import Child, ClusterFailed
 from paceline.cluster.supervisor.first_start import FirstStart
 from paceline.cluster.supervisor.membership import Membership
 from paceline.cluster.supervisor.node import Node
+from paceline.cluster.supervisor.spawning import Spawn
 from paceline.proto import control_pb2
 from paceline.proto.control_pb2 import Directive, Fault, Launch, Order, Report, Serving
 from paceline.proto.system.errors import BrokenPromise, ModelChanged, StartupError
@@ -36,7 +37,7 @@ class Supervisor(Node):
     """Node 0's."""
 
     def __init__(
-        self, launches: Sequence[Launch], settings: Settings, spawn: Spawn = spawn_child
+        self, launches: Sequence[Launch], settings: Settings, spawn: Spawn | None = None
     ) -> None:
         super().__init__(launches, settings, spawn)
         self._directive = Directive(run=secrets.randbits(64), limits=launches[0].limits)

@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Self
 
 from paceline.cluster.planning.settings import Settings
-from paceline.cluster.supervisor.children import Child, Children, ClusterFailed, Spawn, spawn_child
+from paceline.cluster.supervisor.children import Child, Children, ClusterFailed
 from paceline.cluster.supervisor.pinning import pin_models
+from paceline.cluster.supervisor.spawning import Spawn
 from paceline.proto.control_pb2 import Launch, Limits, Network, Progress, Report
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ class Node:
     """One machine's processes."""
 
     def __init__(
-        self, launches: Sequence[Launch], settings: Settings, spawn: Spawn = spawn_child
+        self, launches: Sequence[Launch], settings: Settings, spawn: Spawn | None = None
     ) -> None:
         """`launches` are the router's, then those of this node's ranks."""
         self.on_progress: Callable[[int, float], None] = self._log_progress

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from paceline.cluster.supervisor import child
-from paceline.cluster.supervisor.children import ENVIRONMENT
+from paceline.cluster.supervisor.spawning import ENVIRONMENT
 from paceline.router.scheduling.allocator import Allocator
 from paceline.router.scheduling.scheduler import Scheduler
 

@@ -29,15 +29,27 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def _age(process):
+    return process.create_time(), process.pid
+
+
 class Server:
     def __init__(self, process, log):
         self.process, self._log, self.seen = process, log, {process}
 
     def children(self, count):
         """The router, if the node has one, then its ranks."""
-        wait_until(lambda: len(self.process.children()) == count)
-        self.seen.update(children := self.process.children())
-        return sorted(children, key=lambda child: (child.create_time(), child.pid))
+        wait_until(lambda: len(self._router_and_ranks()) == count)
+        self.seen.update(self.process.children(recursive=True))
+        return self._router_and_ranks()
+
+    def _router_and_ranks(self):
+        found = []
+        for child in sorted(self.process.children(), key=_age):
+            with suppress(psutil.NoSuchProcess):
+                is_nursery = "paceline.cluster.supervisor.nursery" in child.cmdline()
+                found += sorted(child.children(), key=_age) if is_nursery else [child]
+        return found
 
     def wait_until_ready(self):
         ready = re.fullmatch(
