@@ -620,7 +620,6 @@ Global___Result: _TypeAlias = Result  # noqa: Y015
 class Outcome(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    SLOT_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     COMMITTED_ROWS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
@@ -631,7 +630,6 @@ class Outcome(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     SUSPENDED_FIELD_NUMBER: _builtins.int
     DEAD_END_FIELD_NUMBER: _builtins.int
-    slot: _builtins.int
     epoch: _builtins.int
     committed_rows: _builtins.int
     drafted: _builtins.int
@@ -652,7 +650,6 @@ class Outcome(_message.Message):
     def __init__(
         self,
         *,
-        slot: _builtins.int = ...,
         epoch: _builtins.int = ...,
         committed_rows: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
@@ -666,7 +663,7 @@ class Outcome(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed_rows", b"committed_rows", "complete", b"complete", "dead_end", b"dead_end", "drafted", b"drafted", "epoch", b"epoch", "error", b"error", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "slot", b"slot", "suspended", b"suspended", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed_rows", b"committed_rows", "complete", b"complete", "dead_end", b"dead_end", "drafted", b"drafted", "epoch", b"epoch", "error", b"error", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "suspended", b"suspended", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

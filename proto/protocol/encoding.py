@@ -43,22 +43,22 @@ def _require(condition: bool, problem: str) -> None:
 
 
 def _check_verify(verify: Verify) -> None:
-    homes = [span.home for span in verify.spans]
+    spans, fed, ids_per_token = verify.spans[:], verify.fed, verify.codebooks or 1
+    homes = [span.home for span in spans]
     _require(homes == sorted(homes), "spans are not in order of home")
-    _require(len({span.slot for span in verify.spans}) == len(homes), "a slot has two spans")
+    _require(len({span.slot for span in spans}) == len(spans), "a slot has two spans")
     if verify.bucket:
         _require(most_rows_at_home(verify) <= verify.bucket, "a rank's rows overflow the bucket")
-    for span in verify.spans:
-        if verify.fed:
-            _require(span.width == 1 and not span.tokens, "a fed span is not one pending token")
-        else:
-            ids = span.width * (verify.codebooks or 1)
-            _require(ids == len(span.tokens), "a span's width is not its number of tokens")
-        _require(
-            span.width >= 1 and (span.prefill or span.width <= MAX_WIDTH),
-            "a span's width is out of range",
-        )
-        _require(span.output_rows <= span.width, "a span has more output rows than rows")
+    for span in spans:
+        width, ids = span.width, len(span.tokens)
+        if fed and (width != 1 or ids):
+            raise WireError("a fed span is not one pending token")
+        if not fed and ids != width * ids_per_token:
+            raise WireError("a span's width is not its number of tokens")
+        if width < 1 or (width > MAX_WIDTH and not span.prefill):
+            raise WireError("a span's width is out of range")
+        if span.output_rows > width:
+            raise WireError("a span has more output rows than rows")
 
 
 def _check_verdict(verdict: Verdict, verify: Verify) -> None:
@@ -110,7 +110,7 @@ class WireEnd:
             _check_verdict(message, self._verify)
         elif isinstance(message, Result):
             _require(
-                all(max(len(o.tokens), o.drafted + 1) <= MAX_WIDTH for o in message.outcomes),
+                all(o.drafted < MAX_WIDTH >= len(o.tokens) for o in message.outcomes),
                 "an outcome has more tokens or drafts than a span can",
             )
         self._steps[kind] += 1

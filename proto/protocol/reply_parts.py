@@ -41,9 +41,20 @@ class ReplyParts:
             for opener in parameters.call_openers
         }
         self._begun = {each[: end + 1] for each in self._openers for end in range(len(each))}
+        self._ends_thinking = frozenset(
+            {self._close, self._close if self._call is None else self._call}
+        )
+        self._starts_openers = frozenset(each[0] for each in self._openers if each[0] >= 0)
         has_rules = bool(parameters.grammar) or parameters.options.require_tool_call
         shaped = has_rules and not self._openers
         self.start = Place(parameters.thinking, shaped, 0 if shaped else MOST_NEWLINES)
+
+    def movers(self, place: Place) -> frozenset[int] | None:
+        """After any other token the place is the same, and nothing joins. None if any may move."""
+        if place.thinking == THINKING_OPEN:
+            return self._ends_thinking
+        rests = not (place.shaped or place.newlines or place.opening)
+        return self._starts_openers if rests and place.thinking != THINKING_AHEAD else None
 
     def after(self, place: Place, token: int) -> tuple[Place, Tokens]:
         """The next place, and what joins the shaped answer: this token, a whole opener or none."""

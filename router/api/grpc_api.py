@@ -18,7 +18,9 @@ from paceline.router.output.reply import Delta
 
 
 def _response(generation: Generation, deltas: list[Delta], *, first: bool) -> GenerateResponse:
-    response = GenerateResponse(choices=[delta.flattened() for delta in deltas])
+    response = GenerateResponse()
+    for delta in deltas:
+        delta.flattened(response.choices.add())
     if first:
         response.seed = generation.request.options.seed
         response.prompt_logprobs.extend(generation.replies[0].prompt_logprobs)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from paceline.router.cache.keys import BlockKeys
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Allocation:
     """A slot and its share of each cache. Finishing, cancelling or preempting ends its epoch."""
 
@@ -38,7 +38,8 @@ class Allocation:
 
     @property
     def prefill_left(self) -> int:
-        return max(self.prefill_end - self.fewest, 0)
+        left = self.prefill_end - self.rows - self.fewest_ahead
+        return left if left > 0 else 0
 
     def next_chunk(self, budget: int) -> int:
         start = self.fewest

@@ -40,8 +40,8 @@ class BlockManager(CacheManager):
         allocation.blocks_sent = min(allocation.blocks_sent, keep)
 
     def prepare(self, allocation: Allocation, work: Work) -> None:
-        first = allocation.blocks_sent
-        if unsent := allocation.blocks[first:]:
+        if (first := allocation.blocks_sent) < len(allocation.blocks):
+            unsent = allocation.blocks[first:]
             work.blocks.CopyFrom(BlockChange(slot=allocation.slot, first=first, ids=unsent))
             allocation.blocks_sent = len(allocation.blocks)
 

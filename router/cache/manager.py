@@ -23,7 +23,7 @@ class CacheManager(ABC):
         """Adds what the ranks must know for this work, which the allocation already counts."""
 
     def settle(self, work: Work, *, ran: bool) -> None:  # noqa: B027
-        """The work's result has come, perhaps after its allocation has closed."""
+        """A prefill's result has come, perhaps after its allocation has closed."""
 
     def publish(self, allocation: Allocation, rows: int) -> None:  # noqa: B027
         """Later sequences may reuse so many leading rows."""

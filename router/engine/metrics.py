@@ -89,8 +89,9 @@ class Metrics(Collector):
         elif tokens:
             times.first_token = now
             self._observe(time_to_first_token_seconds=now - times.arrived)
-        self._paused_seconds += (pause := times.open_pause(now))
-        times.paused += pause
+        if times.interrupted:
+            self._paused_seconds += (pause := times.open_pause(now))
+            times.paused += pause
         times.last_token, times.interrupted = now, False
         reply = generation.replies[sequence.request.choice]
         if reply.finish_reason and not reply.needs_audio:

@@ -51,7 +51,7 @@ class ReplyReader:
 
     def take(self) -> list[Event]:
         events, self._events = self._events, []
-        return list(merged(events))
+        return list(merged(events)) if len(events) > 1 else events
 
 
 class ChatFormat(ABC):

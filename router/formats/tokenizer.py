@@ -60,6 +60,7 @@ class Tokenizer:
         self._added = frozenset(added)
         self.is_byte_level = isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel)
         self._special = {token.content: index for index, token in added.items() if token.special}
+        self._texts: dict[int, str] = {}  # at most the vocabulary
         self.special_ids = frozenset(self._special.values())
         newlines = {token for text in ("\n", "\n\n") for token in _encode(self._inner, text)}
         self.newline_ids = sorted(t for t in newlines if set(self.bytes_of(t)) == {ord("\n")})
@@ -94,6 +95,13 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
         return str(self._inner.decode(list(tokens), not keep_special))
+
+    def text_anywhere(self, token: int) -> str:
+        """Its text after any whole character. Empty if that depends on the tokens around it."""
+        if (text := self._texts.get(token)) is None:
+            text = self.decode([token], True) if self.is_byte_level else ""
+            text = self._texts[token] = "" if "\ufffd" in text else text
+        return text
 
     def decode_long(self, tokens: Sequence[int]) -> str:
         """With its special tokens, and without holding the GIL."""

@@ -20,13 +20,16 @@ class Delta(NamedTuple):
     tokens: Choice  # the index, ids, logprobs and ending; what they say is in `events`
     events: list[Event]
 
-    def flattened(self) -> Choice:
+    def flattened(self, into: Choice | None = None) -> Choice:
         """For an API that has a field for each kind of event, and no order between them."""
-        choice = Choice()
+        choice = Choice() if into is None else into
         choice.CopyFrom(self.tokens)
-        choice.text = "".join(each.text for each in self.events if isinstance(each, Text))
-        choice.reasoning = "".join(each.text for each in self.events if isinstance(each, Reasoning))
-        for call in (each for each in self.events if isinstance(each, Call)):
+        if len(events := self.events) == 1 and isinstance(events[0], Text):  # nearly always
+            choice.text = events[0].text
+            return choice
+        choice.text = "".join(each.text for each in events if isinstance(each, Text))
+        choice.reasoning = "".join(each.text for each in events if isinstance(each, Reasoning))
+        for call in (each for each in events if isinstance(each, Call)):
             choice.tool_calls.add(index=call.index, id=call.id, name=call.name, arguments=call.text)
         return choice
 
@@ -43,7 +46,8 @@ class Reply(ABC):
         self.finish_reason = FinishReason.ValueType(0)
         self.error: RequestError | None = None
         self.prompt_logprobs: list[Logprobs] = []
-        self.token_bytes = token_bytes(options.logprobs if options.HasField("logprobs") else None)
+        self._wants_logprobs = options.HasField("logprobs")
+        self.token_bytes = token_bytes(options.logprobs if self._wants_logprobs else None)
         self._unread = Choice(index=request.choice)
 
     @property
@@ -61,13 +65,14 @@ class Reply(ABC):
         except Exception as error:
             logger.exception("a reply could not be written")
             self.error = GenerationFailed(f"the reply could not be written: {error!r:.200}")
-            return Kept((), ended=True)
+            return (), True
 
     @abstractmethod
     def _commit(self, outcome: Outcome) -> Kept: ...
 
     def take(self) -> Delta:
-        tokens, self._unread = self._unread, Choice(index=self.request.choice)
+        tokens, self._unread = self._unread, Choice()
+        self._unread.index = self.request.choice
         return Delta(tokens, self._take_events())
 
     def _take_events(self) -> list[Event]:

@@ -31,6 +31,8 @@ class Detokenizer:
     def push(self, token: int) -> str:
         if token in self._skipped:
             return ""
+        if self._boundary == len(self._window) and (text := self._tokenizer.text_anywhere(token)):
+            return text
         self._window.append(token)
         text = self._tokenizer.decode(self._window, True)
         whole = text.rstrip(_UNFINISHED)

@@ -38,17 +38,19 @@ class TextReply(Reply):
         return self._reader.reasoning_tokens
 
     def _commit(self, outcome: Outcome) -> Kept:
-        kept, last = [], len(outcome.tokens) - 1
-        self.prompt_logprobs += outcome.prompt_logprobs
-        for index, token in enumerate(outcome.tokens):
-            if not self.ended:
-                self._commit_token(token, completes_grammar=outcome.complete and index == last)
-                kept.append(token)
-        if outcome.logprobs:
-            self._unread.logprobs.extend(outcome.logprobs[: len(kept)])
+        tokens, before = outcome.tokens[:], self.length
+        if not before:
+            self.prompt_logprobs += outcome.prompt_logprobs
+        last = before + len(tokens) if outcome.complete else 0
+        for token in tokens:
+            if not (self.finish_reason or self.error):
+                self._commit_token(token, self.length + 1 == last)
+        del tokens[self.length - before :]
+        if self._wants_logprobs:
+            self._unread.logprobs.extend(outcome.logprobs[: len(tokens)])
         if outcome.error and not self.ended:
             self.error = (DeadEnd if outcome.dead_end else GenerationFailed)(outcome.error)
-        return Kept(kept, self.ended)
+        return tokens, self.ended
 
     def _take_events(self) -> list[Event]:
         return self._reader.take()

@@ -37,7 +37,7 @@ class Allocator:
     def __init__(self, limits: Limits, prefix_cache: bool) -> None:
         self.free_slots = list(reversed(range(limits.max_num_seqs)))
         self._limits, self._prefix_cache = limits, prefix_cache
-        self._homes = self._empty_homes()
+        self._block_rows, self._homes = limits.block_rows, self._empty_homes()
         self._epochs = count(1)
 
     @property
@@ -57,7 +57,7 @@ class Allocator:
     def cached_rows(self, sequence: Sequence) -> int:
         """The most that any home could supply now."""
         keys = self._reusable_keys(sequence)
-        return max(len(home.reusable(keys)) for home in self._homes) * self._limits.block_rows
+        return max(len(home.reusable(keys)) for home in self._homes) * self._block_rows
 
     def open(self, sequence: Sequence, loads: dict[int, int]) -> Allocation | None:
         """Room for all the sequence's tokens on one of the homes in `loads`, if one has it.
@@ -67,7 +67,7 @@ class Allocator:
         """
         if not self.free_slots:
             return None
-        tokens, block_rows = len(sequence.tokens), self._limits.block_rows
+        tokens, block_rows = len(sequence.tokens), self._block_rows
         keys, candidates = self._reusable_keys(sequence), []
         for home, load in loads.items():
             reused, slot = self._homes[home].reusable(keys), self._free_slot(home)
@@ -95,6 +95,8 @@ class Allocator:
 
     def grow(self, allocation: Allocation, rows: int) -> int:
         """Reserves room for `rows` rows, or for as many as it can. Returns how many."""
+        if rows <= len(allocation.blocks) * self._block_rows:
+            return rows
         return self._homes[allocation.home].blocks.grow(allocation, rows)
 
     def roll_back(self, allocation: Allocation, rows: int) -> None:
@@ -111,9 +113,10 @@ class Allocator:
 
     def publish(self, sequence: Sequence, allocation: Allocation) -> None:
         """Offers later sequences the settled rows of the tokens that the output kept."""
-        rows = min(allocation.rows, len(sequence.tokens) - 1)
-        for cache in self._homes[allocation.home].caches if self._prefix_cache else ():
-            cache.publish(allocation, rows)
+        if self._prefix_cache and allocation.rows // self._block_rows > allocation.published:
+            rows = min(allocation.rows, len(sequence.tokens) - 1)
+            for cache in self._homes[allocation.home].caches:
+                cache.publish(allocation, rows)
 
     def close(self, allocation: Allocation) -> None:
         for cache in self._homes[allocation.home].caches:
@@ -126,7 +129,7 @@ class Allocator:
         return next(slots, None)
 
     def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
-        block_rows = self._limits.block_rows
+        block_rows = self._block_rows
         wanted = sequence.reusable_rows // block_rows if self._prefix_cache else 0
         return sequence.keys.first(wanted, block_rows)
 

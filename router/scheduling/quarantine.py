@@ -34,7 +34,7 @@ class Quarantine:
                 self._suspects.add(sequence)
 
     def note_progress(self, sequence: Sequence) -> None:
-        if sequence.strikes and len(sequence.tokens) >= sequence.clear_at:
+        if len(sequence.tokens) >= sequence.clear_at:
             sequence.strikes = 0
             self.release(sequence)
 

@@ -29,18 +29,15 @@ from paceline.router.scheduling.sequence import Sequence
 _BY_PLACE = attrgetter("place")
 
 
-@dataclass
+@dataclass(slots=True)
 class _PlannedSpan:
     """One sequence's part in a plan."""
 
     sequence: Sequence
     allocation: Allocation
-    prefill_rows: int
-    work: Work = field(default_factory=Work)
-
-    @property
-    def fewest(self) -> int:
-        return self.prefill_rows or 1
+    prefill_rows: int = 0
+    fewest: int = 1  # rows that it adds
+    work: Work = field(init=False)
 
 
 @dataclass
@@ -123,42 +120,44 @@ class Scheduler:
     def _plan_turn(self) -> Plan | None:
         self._holds_back = False
         decoding, short_homes = self._continue_running()
-        chunks, admissions = self._prefill([span.sequence for span in decoding], short_homes)
+        chunks, admissions = self._prefill(decoding, short_homes)
         if not (spans := decoding + chunks):
             return None
         self._in_flight.append(spans)
-        budget = self._limits.max_num_batched_tokens - sum(span.fewest for span in spans)
+        rows = len(decoding) + sum(span.fewest for span in chunks)
+        budget = self._limits.max_num_batched_tokens - rows
         budget = min(budget, most_picked_rows(self._limits) - len(spans))
-        for span in spans:
-            self._write_work(span, 0 if span.allocation.home in short_homes else budget)
         releases, self._releases = self._releases, []
-        return Plan(
-            step=next(self._steps),
-            releases=releases,
-            admissions=admissions,
-            work=[span.work for span in spans],
-            draft_budget=budget,
+        plan = Plan(
+            step=next(self._steps), releases=releases, admissions=admissions, draft_budget=budget
         )
+        add_work = plan.work.add
+        for span in spans:
+            span.work = add_work()
+            self._write_work(span, 0 if span.allocation.home in short_homes else budget)
+        return plan
 
     def settle(self, result: Result) -> dict[Sequence, int]:
         """Commits the oldest result. Returns how many tokens each sequence with news gained."""
         outcomes = {outcome.epoch: outcome for outcome in result.outcomes}
         changed = {}
         spans, timings = self._in_flight.popleft(), result.timings
-        if self._paced and result.outcomes:
+        if self._paced and outcomes:
             rows = [span.prefill_rows for span in spans]
-            drafts = sum(outcome.drafted for outcome in result.outcomes)
+            drafts = sum([outcome.drafted for outcome in outcomes.values()])
             seconds = timings.forward + timings.pick
             self._chunks.pacer.observe(rows.count(0), sum(rows), drafts, seconds)
         for span in spans:
-            outcome = outcomes.get(span.allocation.epoch)
-            span.allocation.fewest_ahead -= span.fewest
-            self.allocator.settle(span.allocation, span.work, ran=outcome is not None)
+            allocation = span.allocation
+            outcome = outcomes.get(allocation.epoch)
+            allocation.fewest_ahead -= span.fewest
+            if span.prefill_rows:
+                self.allocator.settle(allocation, span.work, ran=outcome is not None)
             if self._is_over_run(span):
                 self.totals.over_runs += 1
-            elif outcome:
-                kept = self._commit(span.sequence, span.allocation, outcome)
-                if outcome.tokens or outcome.error:
+            elif outcome is not None:
+                kept = self._commit(span.sequence, allocation, outcome)
+                if kept or outcome.tokens or outcome.error:
                     changed[span.sequence] = kept
         return changed
 
@@ -169,18 +168,20 @@ class Scheduler:
     def _continue_running(self) -> tuple[list[_PlannedSpan], set[int]]:
         """A row for each decoding sequence. Also returns the homes that ran short of blocks."""
         spans, short_homes = [], set()
+        may_run = self._quarantine.may_run if self._quarantine.suspects else None
         for sequence in list(self.running):
             allocation = sequence.allocation
-            if not allocation or allocation.prefill_left or not self._quarantine.may_run(sequence):
+            if allocation is None or (may_run and not may_run(sequence)):
                 continue
-            rows = allocation.fewest + 1
+            if (rows := allocation.fewest + 1) <= allocation.prefill_end:
+                continue
             if rows > sequence.max_rows:
                 continue  # sure to end by length in a plan in flight
             if self.allocator.grow(allocation, rows) < rows:
                 short_homes.add(allocation.home)
                 if not self._make_room(sequence, allocation, rows):
                     continue
-            spans.append(_PlannedSpan(sequence, allocation, prefill_rows=0))
+            spans.append(_PlannedSpan(sequence, allocation))
         return spans, short_homes
 
     def _make_room(self, sequence: Sequence, allocation: Allocation, rows: int) -> bool:
@@ -224,10 +225,12 @@ class Scheduler:
         )
 
     def _prefill(
-        self, decoding: list[Sequence], short_homes: set[int]
+        self, decoding: list[_PlannedSpan], short_homes: set[int]
     ) -> tuple[list[_PlannedSpan], list[Admission]]:
-        prompts = self._overtaking.order(self._prompts())
-        budget, scored_left = self._chunks.for_all(prompts, decoding), MOST_SCORED_ROWS
+        if len(decoding) == len(self.running) and not self.waiting:
+            return [], []
+        prompts, scored_left = self._overtaking.order(self._prompts()), MOST_SCORED_ROWS
+        budget = self._chunks.for_all(prompts, [span.sequence for span in decoding])
         chunks: list[_PlannedSpan] = []
         admissions, admitting = [], True
         for sequence in prompts:
@@ -246,7 +249,7 @@ class Scheduler:
                     rows = min(rows, most := self._chunks.for_long(sequence))
                     self._holds_back = most < self._limits.max_num_batched_tokens
                 rows = sequence.allocation.next_chunk(rows)
-                chunks.append(span := _PlannedSpan(sequence, sequence.allocation, rows))
+                chunks.append(span := _PlannedSpan(sequence, sequence.allocation, rows, rows or 1))
                 self._overtaking.note(sequence, span.fewest)
                 budget -= span.fewest
                 scored_left -= rows * sequence.needs_scores
@@ -283,32 +286,36 @@ class Scheduler:
         )
 
     def _write_work(self, span: _PlannedSpan, draft_budget: int) -> None:
-        sequence, allocation, work = span.sequence, span.allocation, span.work
-        row_limit = allocation.prefill_end
-        if not span.prefill_rows:
-            drafts = min(sequence.request.options.max_drafts, draft_budget)
-            wanted = min(allocation.furthest + 1 + drafts, sequence.max_rows)
+        allocation, work = span.allocation, span.work
+        if span.prefill_rows:
+            work.prefill_rows, row_limit = span.prefill_rows, allocation.prefill_end
+        else:
+            width = min(allocation.widest, 1 + draft_budget)
+            wanted = min(allocation.furthest + width, span.sequence.max_rows)
             row_limit = self.allocator.grow(allocation, wanted)
         allocation.fewest_ahead += span.fewest
-        allocation.row_limit = row_limit
-        work.slot, work.prefill_rows, work.row_limit = allocation.slot, span.prefill_rows, row_limit
+        work.slot = allocation.slot
+        work.row_limit = allocation.row_limit = row_limit
         self.allocator.prepare(allocation, work)
 
     def _commit(self, sequence: Sequence, allocation: Allocation, outcome: Outcome) -> int:
+        totals, drafted = self.totals, outcome.drafted
         if allocation.rows >= allocation.prefill_end:
-            self.totals.widths[1 + outcome.drafted] += 1
+            totals.widths[1 + drafted] += 1
+        else:
+            sequence.scored_rows += len(outcome.prompt_logprobs)
         allocation.rows += outcome.committed_rows
         kept, ended = sequence.output.commit(outcome)
         sequence.tokens += kept
-        self._quarantine.note_progress(sequence)
-        sequence.scored_rows += len(outcome.prompt_logprobs)
-        if outcome.drafted:
+        if sequence.strikes:
+            self._quarantine.note_progress(sequence)
+        if drafted:
             accepted = max(len(kept) - 1, 0)
-            sequence.drafted += outcome.drafted
+            sequence.drafted += drafted
             sequence.accepted[accepted] += 1
-            self.totals.accepted[accepted] += 1
-        self.totals.suspended += outcome.suspended
-        self.totals.generated_tokens += len(kept)
+            totals.accepted[accepted] += 1
+        totals.suspended += outcome.suspended
+        totals.generated_tokens += len(kept)
         self.allocator.publish(sequence, allocation)
         if ended:
             self.remove(sequence)

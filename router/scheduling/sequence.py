@@ -2,19 +2,15 @@
 
 from collections import Counter, abc
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from paceline.proto.wire_pb2 import Outcome
 from paceline.router.cache.allocation import Allocation
 from paceline.router.cache.keys import BlockKeys
 from paceline.router.core.request import Request
 
-
-class Kept(NamedTuple):
-    """The leading tokens of an outcome that join the sequence, and whether it ends with them."""
-
-    tokens: abc.Sequence[int]
-    ended: bool
+Kept = tuple[abc.Sequence[int], bool]
+"""The leading tokens of an outcome that join the sequence, and whether it ends with them."""
 
 
 class OutputStage(Protocol):
@@ -23,7 +19,7 @@ class OutputStage(Protocol):
     def commit(self, outcome: Outcome) -> Kept: ...
 
 
-@dataclass
+@dataclass(slots=True)
 class Times:
     """Seconds on the monotonic clock, for the metrics and the log. 0 until it happens."""
 
@@ -46,6 +42,8 @@ class Sequence:
         self.request, self.output = request, output
         self.tokens = list(request.prompt)
         self.keys = BlockKeys(self.tokens, request.options.cache_salt)
+        # The last token is never fed back, so it needs no row.
+        self.max_rows = len(request.prompt) + request.options.max_tokens - 1
         self.arrival = 0
         self.priority = 0
         self.precedence = 0.0  # its priority, until it is promoted
@@ -80,11 +78,6 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
-
-    @property
-    def max_rows(self) -> int:
-        """The last token is never fed back, so it needs no row."""
-        return len(self.request.prompt) + self.request.options.max_tokens - 1
 
     @property
     def needs_scores(self) -> bool:

@@ -22,11 +22,11 @@ class SpeechReply(Reply):
         if outcome.error:
             self.error = GenerationFailed(outcome.error)
         if not outcome.tokens:
-            return Kept((), self.ended)
+            return (), self.ended
         self.length += 1
         self._unread.token_ids.extend(outcome.tokens)
         self._unread.logprobs.extend(outcome.logprobs)
         if outcome.complete or self.length == self.request.options.max_tokens:
             self.finish_reason = FINISH_REASON_STOP if outcome.complete else FINISH_REASON_LENGTH
             self._unread.finish_reason = self.finish_reason
-        return Kept(pack(outcome.tokens, self._codebooks), self.ended)
+        return pack(outcome.tokens, self._codebooks), self.ended

@@ -1,5 +1,5 @@
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import zmq
 
@@ -45,6 +45,12 @@ class Channel:
 
     def send(self, message: WireMessage) -> None:
         self._socket.send(self._wire.encode(message))
+
+    def send_to_all(self, message: WireMessage, others: Sequence["Channel"]) -> None:
+        """The others must get all their steps' messages this way, as only this end counts them."""
+        data = self._wire.encode(message)
+        for channel in self, *others:
+            channel._socket.send(data)
 
     def receive(self, *kinds: type[M]) -> M:
         return self._wire.decode(self._socket.recv(), *kinds)

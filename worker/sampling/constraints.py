@@ -58,10 +58,15 @@ class Constraints:
         self._call = model.tool_call.open
         allowed = options.allowed_token_ids
         self._allowed = _mask_of(self._words, allowed) if allowed else None
+        # Any other token is legal, and is only counted. None if each token must be looked at.
+        self.notable = self._find_notable()
 
     def advance(self, token: int) -> None:
         place, owes_call, made, thought, parsed, complete = self.state
         thought += place.thinking == THINKING_OPEN
+        if self.notable is not None and token not in self.notable:
+            self.state = ConstraintState(place, owes_call, made + 1, thought, parsed, complete)
+            return
         place, answer = self._parts.after(place, token)
         if answer and owes_call:
             owes_call = False
@@ -73,13 +78,18 @@ class Constraints:
                 parsed += len(answer)
                 complete = made + 1 >= self._min_tokens and self.grammar.is_complete()
         self.state = ConstraintState(place, owes_call, made + 1, thought, parsed, complete)
+        self.notable = self._find_notable()
 
     def roll_back(self, state: ConstraintState) -> None:
-        self.state = state
+        if state is not self.state:
+            self.state = state
+            self.notable = self._find_notable()
         if self.grammar:
             self.grammar.roll_back(state.parsed)
 
     def allows(self, token: int) -> bool:
+        if self.notable is not None and token not in self.notable:
+            return True
         base, plus, less = self._legal()
         if token in less or not (self._allowed is None or _has_bit(self._allowed, token)):
             return False
@@ -99,10 +109,22 @@ class Constraints:
         return None if base and not less else _fixed_mask(self._words, base, plus, less)
 
     def forced_tokens(self) -> Sequence[int]:
+        if self.notable is not None:
+            return ()
         base, plus, _ = self._legal()
         if base is False and len(plus) == 1:
             return plus
         return () if isinstance(base, bool) or plus else base.forced_tokens()
+
+    def _find_notable(self) -> frozenset[int] | None:
+        state = self.state
+        has_budget = self._budget is not None and state.place.thinking == THINKING_OPEN
+        if has_budget or state.made < self._min_tokens or self._allowed is not None:
+            return None
+        if (movers := self._parts.movers(state.place)) is None:
+            return None
+        base, _, less = self._legal()
+        return movers.union(less) if base is True else None
 
     def _legal(self) -> Legal:
         state, place, grammar = self.state, self.state.place, self.grammar

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from paceline.kernels.interface.backend import Backend
-from paceline.kernels.interface.noise import noise_key
 from paceline.proto.control_pb2 import Model
 from paceline.proto.model.grammars import GrammarCompiler, GrammarError
 from paceline.proto.wire_pb2 import Admission, Outcome
@@ -36,6 +35,10 @@ class VerifyRows:
     error: str = ""  # of the last of those rows
 
 
+_SimpleRow = tuple[SlotPicks, PickOrder, int]
+"""The usual case, kept cheap: one row, with at most a temperature and a few barred tokens."""
+
+
 class Picker:
     """Keeps each slot's penalties and constraints, and picks all of a step's rows at once."""
 
@@ -49,8 +52,8 @@ class Picker:
     def release(self, slot: int) -> None:
         self._slots.pop(slot).cancel()
 
-    def has_grammar(self, slot: int) -> bool:
-        return self._slots[slot].has_grammar
+    def any_grammar(self, slots: Sequence[int]) -> bool:
+        return any(self._slots[slot].has_grammar for slot in slots)
 
     def unready(self, slots: Sequence[int], patience: float) -> set[int]:
         jobs = {job: slot for slot in slots if (job := self._slots[slot].job)}
@@ -82,21 +85,40 @@ class Picker:
         # On a device that is still busy, skipping work is not worth waiting for.
         early = backend.download([best])
         known_best = early.get()[0].tolist() if early.ready() else None
-        verifies, row = [], 0
+        verifies: list[VerifyRows | _SimpleRow] = []
+        row = 0
         for order in orders:
-            verify = VerifyRows(self._slots[order.slot], order, row + len(order.scored))
-            options = verify.parameters.options
-            if order.scored:
-                scored.add(range(row, verify.first), options.prompt_logprobs, order.scored)
-            if order.picks:
-                _advance_rows(verify, known_best, sampled)
-            if options.HasField("logprobs"):
-                scored.add(range(verify.first, verify.first + len(verify.states)), options.logprobs)
-            verifies.append(verify)
+            own = self._slots[order.slot]
+            notable = own.constraints.notable if own.is_simple else None
+            if notable is not None and order.rows == 1 and order.picks:
+                if own.temperature or (notable and (not known_best or known_best[row] in notable)):
+                    _sample_if_needed(own, row, sampled)
+                verifies.append((own, order, row))
+            else:
+                verifies.append(verify := VerifyRows(own, order, row + len(order.scored)))
+                _add_rows(verify, known_best, sampled, scored)
             row += order.rows
         picks = sampled.pick(backend, logits, best)
         results = [best, picks, *scored.score(backend, logits, picks)]
         return _Pending(backend, verifies, results, scored)
+
+
+def _sample_if_needed(own: SlotPicks, row: int, sampled: SampledRows) -> None:
+    mask = own.constraints.mask()
+    if own.temperature or mask is not None:
+        sampled.add(row, own.options, own.next_key(), None, mask)
+
+
+def _add_rows(
+    verify: VerifyRows, known_best: list[int] | None, sampled: SampledRows, scored: ScoredRows
+) -> None:
+    order, first, options = verify.order, verify.first, verify.parameters.options
+    if order.scored:
+        scored.add(range(first - len(order.scored), first), options.prompt_logprobs, order.scored)
+    if order.picks:
+        _advance_rows(verify, known_best, sampled)
+    if verify.parameters.wants_logprobs:
+        scored.add(range(first, first + len(verify.states)), options.logprobs)
 
 
 def _passes(constraints: Constraints, draft: int) -> bool:
@@ -132,8 +154,8 @@ def _advance_rows(verify: VerifyRows, known_best: list[int] | None, sampled: Sam
             verify.error = describe_failure(error)
             return
         if not settled and (options.temperature or penalties or mask is not None):
-            key = noise_key(options.seed, parameters.prompt_length + state.made)
-            sampled.add(row, options, key, penalties.edits() if penalties else None, mask)
+            edits = penalties.edits() if penalties else None
+            sampled.add(row, options, parameters.next_key(), edits, mask)
         if index == len(drafts) or (settled and best != drafts[index]):
             return
         if not _passes(constraints, drafts[index]):
@@ -145,7 +167,7 @@ class _Pending:
     def __init__(
         self,
         backend: Backend,
-        verifies: list[VerifyRows],
+        verifies: list[VerifyRows | _SimpleRow],
         results: list[Tensor],
         scored: ScoredRows,
     ) -> None:
@@ -159,7 +181,18 @@ class _Pending:
     def commit(self) -> list[Outcome]:
         best, picks, *self._scores = self._download.get()
         self._best, self._picks = best.tolist(), picks.tolist()
-        return [self._commit(verify) for verify in self._verifies]
+        return [
+            self._commit(each) if isinstance(each, VerifyRows) else self._commit_simple(*each)
+            for each in self._verifies
+        ]
+
+    def _commit_simple(self, own: SlotPicks, order: PickOrder, row: int) -> Outcome:
+        if (token := self._picks[row]) < 0:
+            return self._commit(VerifyRows(own, order, row, [own.constraints.state]))
+        own.constraints.advance(token)
+        outcome = Outcome()
+        outcome.tokens.append(token)
+        return outcome
 
     def _commit(self, verify: VerifyRows) -> Outcome:
         outcome, options, read = Outcome(), verify.parameters.options, self._scored.read
@@ -170,7 +203,7 @@ class _Pending:
         if verify.states:
             self._keep_tokens(verify, outcome)
             outcome.dead_end = outcome.error not in ("", NOT_FINITE)
-        if options.HasField("logprobs"):
+        if verify.parameters.wants_logprobs:
             for row, token in enumerate(outcome.tokens, verify.first):
                 outcome.logprobs.append(read(self._scores, row, token, options.logprobs))
         return outcome

@@ -1,7 +1,7 @@
 """The seam for choosing tokens. One rule picks every row: prefill, decode and verify."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from paceline.proto.wire_pb2 import Admission, Outcome
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class PickOrder:
     """A span's rows of logits: those that score the prompt, then those to pick from."""
 
@@ -17,10 +17,10 @@ class PickOrder:
     scored: Sequence[int] = ()  # the prompt token that follows each scoring row
     picks: bool = True  # if so, one row after the slot's tokens, and one more after each draft
     drafts: Sequence[int] = ()
+    rows: int = field(init=False)
 
-    @property
-    def rows(self) -> int:
-        return len(self.scored) + self.picks + len(self.drafts)
+    def __post_init__(self) -> None:
+        self.rows = len(self.scored) + self.picks + len(self.drafts)
 
 
 class PendingPicks(Protocol):
@@ -44,7 +44,7 @@ class PickRule(Protocol):
 
     def release(self, slot: int) -> None: ...
 
-    def has_grammar(self, slot: int) -> bool: ...
+    def any_grammar(self, slots: Sequence[int]) -> bool: ...
 
     def unready(self, slots: Sequence[int], patience: float) -> set[int]:
         """Those whose next pick would hold up the step. If all would, it waits so many seconds."""

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
+from paceline.kernels.interface.noise import noise_key
 from paceline.proto.control_pb2 import Model
 from paceline.proto.model.grammars import SMALL_GRAMMAR_CHARACTERS, GrammarCompiler, GrammarError
 from paceline.proto.wire_pb2 import Admission
@@ -44,6 +45,11 @@ class SlotPicks:
         if has_penalties(parameters.options):
             prompt = admission.tokens[: parameters.prompt_length]
             self.penalties = Penalties(model, parameters.options, prompt)
+        self.temperature, self.wants_logprobs = (
+            self.options.temperature,
+            self.options.HasField("logprobs"),
+        )
+        self.is_simple = not (self.has_grammar or self.penalties or self.wants_logprobs)
         reply = admission.tokens[parameters.prompt_length :]
         for token in reply:
             self.count(token)
@@ -58,6 +64,9 @@ class SlotPicks:
     @property
     def takes_drafts(self) -> bool:
         return not (self._wary_steps or self.error)
+
+    def next_key(self) -> int:
+        return noise_key(self.options.seed, self.prompt_length + self.constraints.state.made)
 
     def prepared(self) -> Self:
         """Waits for its job."""

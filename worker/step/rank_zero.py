@@ -16,15 +16,17 @@ from typing import NoReturn
 from torch import Tensor
 
 from paceline.proto.protocol.encoding import most_rows_at_home
-from paceline.proto.wire_pb2 import Plan, Result, Span, Verdict, Verify
+from paceline.proto.wire_pb2 import Plan, Result, Verdict, Verify, Work
 from paceline.worker.parallel.channel import Channel
 from paceline.worker.runtime.executor import Executor
-from paceline.worker.sampling.rule import PendingPicks, PickOrder, PickRule
+from paceline.worker.sampling.rule import PendingPicks, PickRule
 from paceline.worker.speculation.drafters.drafter import DraftOrder
 from paceline.worker.speculation.speculator import Speculator
-from paceline.worker.step.slots import Slot
+from paceline.worker.step.slots import Slot, SlotSpan
 
 _PATIENCE_SECONDS = 0.01  # with nothing else to run, before the router may have something
+
+_Verifies = list[tuple[Slot, int]]  # each with the rows that it has room for
 
 
 @dataclass
@@ -32,7 +34,7 @@ class Step:
     plan: Plan
     result: Result
     verify: Verify = field(init=False)
-    orders: list[PickOrder] = field(init=False)  # one for each span
+    spans: list[SlotSpan] = field(init=False)  # as in `verify`
     picks: PendingPicks = field(init=False)
     expert_choices: Callable[[], list[int]] = list
     may_feed: bool = False
@@ -78,7 +80,7 @@ class RankZero:
             if load:
                 step.expert_choices = load.start_reading()
             with step.timing("pick"):
-                step.picks = self._picker.launch(logits, step.orders)
+                step.picks = self._picker.launch(logits, [span[2] for span in step.spans])
             del logits  # or the next step would need memory for both
             unread = step
 
@@ -100,44 +102,39 @@ class RankZero:
 
     @staticmethod
     def _feeds(last: Step, plan: Plan) -> bool:
-        slots = {span.slot for span in last.verify.spans}
+        slots = {span[0].number for span in last.spans}
         same = all(work.slot in slots and not work.prefill_rows for work in plan.work)
         return same and not plan.releases
 
     def _start(self, step: Step) -> Tensor:
         with step.timing("draft"):
             self._update_slots(step.plan)
-            self._put_off_the_unready(step.plan)
-            drafts = self._speculator.draft(*self._draft_orders(step.plan))
-            spans = [
-                slot.next_span(work, drafts.get(work.slot, ()))
-                for work in step.plan.work
-                if (slot := self._slots[work.slot]).room(work) > 0
-            ]
+            prefills, verifies = self._sort_work(step.plan)
+            spans = [slot.prefill_span(work) for slot, work in prefills]
+            rows = sum(span[3] for span in spans) + len(verifies)
+            budget = step.plan.draft_budget
+            drafts = self._speculator.draft(_draft_orders(verifies, budget), rows, budget)
+            spans += [slot.verify_span(drafts.get(slot.number)) for slot, _ in verifies]
             self._announce(step, spans, fed=False)
-            step.may_feed = not drafts and not any(
-                span.prefill or self._picker.has_grammar(span.slot) for span, _ in spans
-            )
+            step.may_feed = not (drafts or prefills or self._picker.any_grammar(_numbers(verifies)))
         with step.timing("forward"):
             return self._executor.forward(step.verify)
 
     def _start_fed(self, step: Step, last: Step) -> Tensor:
         with step.timing("forward"):
             self._speculator.begin(step.plan)
-            self._judge(last, [1] * len(last.verify.spans))
-            spans = [
-                slot.fed_span(work)
-                for work in step.plan.work
-                if (slot := self._slots[work.slot]).room(work) > 0
-            ]
-            self._announce(step, spans, fed=True)
-            row_of = {span.slot: row for row, span in enumerate(last.verify.spans)}
-            rows = [row_of[span.slot] for span in step.verify.spans]
+            self._judge(last, [1] * len(last.spans))
+            _, verifies = self._sort_work(step.plan)
+            self._announce(step, [slot.fed_span() for slot, _ in verifies], fed=True)
+            row_of = {span[0]: row for row, span in enumerate(last.spans)}
+            rows = [row_of[span[0]] for span in step.spans]
             logits = self._executor.forward(step.verify, (last.picks.tokens, rows))
         self._finish(last)
         with step.timing("draft"):
             # Too late for this step; but if it would have had drafts, the next gets its chance.
-            step.may_feed = not self._speculator.would_draft(*self._draft_orders(step.plan))
+            going_on = [(slot, room) for slot, room in verifies if not slot.stuck]
+            orders = _draft_orders(going_on, budget := step.plan.draft_budget)
+            step.may_feed = not self._speculator.would_draft(orders, len(going_on), budget)
         return logits
 
     def _update_slots(self, plan: Plan) -> None:
@@ -146,77 +143,86 @@ class RankZero:
             del self._slots[slot]
             self._picker.release(slot)
         for admission in plan.admissions:
-            self._slots[admission.slot] = Slot.admit(admission)
+            self._slots[admission.slot] = Slot(admission)
             self._picker.admit(admission)
 
-    def _put_off_the_unready(self, plan: Plan) -> None:
-        """Leaves them no room in this step. The router asks again in the next."""
-        verifies = [work for work in plan.work if not work.prefill_rows]
-        patience = _PATIENCE_SECONDS if len(verifies) == len(plan.work) else 0
-        unready = self._picker.unready([work.slot for work in verifies], patience)
-        for work in verifies:
-            if work.slot in unready:
-                work.row_limit = 0
-
-    def _draft_orders(self, plan: Plan) -> tuple[list[DraftOrder], int, int]:
-        """Also the step's rows without drafts, and how many more it may have."""
-        orders, rows = [], 0
+    def _sort_work(self, plan: Plan) -> tuple[list[tuple[Slot, Work]], _Verifies]:
+        """The prefills and the verifies that can run. The router asks again for the others."""
+        prefills, verifies = [], []
         for work in plan.work:
             slot = self._slots[work.slot]
-            rows += work.prefill_rows or slot.room(work) > 0
-            limit = min(slot.max_drafts, slot.room(work) - 1, plan.draft_budget)
-            if limit > 0 and not work.prefill_rows:
-                orders.append(DraftOrder(work.slot, slot.tokens, limit))
-        return orders, rows, plan.draft_budget
+            if (room := slot.room(work)) <= 0:
+                continue
+            if work.prefill_rows:
+                prefills.append((slot, work))
+            else:
+                verifies.append((slot, room))
+        if unready := self._picker.unready(_numbers(verifies), _PATIENCE_SECONDS * (not prefills)):
+            verifies = [(slot, room) for slot, room in verifies if slot.number not in unready]
+        return prefills, verifies
 
-    def _announce(self, step: Step, spans: list[tuple[Span, PickOrder]], *, fed: bool) -> None:
-        spans.sort(key=lambda pair: pair[0].home)
-        step.orders = [order for _, order in spans]
-        step.result.fed = fed
+    def _announce(self, step: Step, spans: list[SlotSpan], *, fed: bool) -> None:
+        if self._workers:
+            spans.sort(key=lambda span: span[0].home)
+        step.spans, step.result.fed = spans, fed
         step.verify = Verify(
             step=step.plan.step,
             releases=step.plan.releases,
             blocks=[work.blocks for work in step.plan.work if work.HasField("blocks")],
-            spans=[span for span, _ in spans],
+            spans=[span[1] for span in spans],
             fed=fed,
             codebooks=self._executor.model.spec.codebooks,
         )
         if self._executor.graphs and spans:
             step.verify.bucket = self._executor.graphs.bucket_for(most_rows_at_home(step.verify))
-        for worker in self._workers:
-            worker.send(step.verify)
+        self._tell_workers(step.verify)
 
     def _judge(self, step: Step, committed_rows: list[int]) -> None:
         verdict = Verdict(step=step.plan.step, committed_rows=committed_rows)
-        for worker in self._workers:
-            worker.send(verdict)
+        self._tell_workers(verdict)
         self._executor.commit(step.verify, verdict)
-        for span, rows in zip(step.verify.spans, committed_rows, strict=True):
-            self._slots[span.slot].position += rows
+        for span, rows in zip(step.spans, committed_rows, strict=True):
+            span[0].position += rows
         step.judged = True
 
+    def _tell_workers(self, message: Verify | Verdict) -> None:
+        if self._workers:
+            self._workers[0].send_to_all(message, self._workers[1:])
+
     def _finish(self, step: Step) -> None:
-        spans, counts = step.verify.spans, self._speculator.counts
+        counts, committed_rows = self._speculator.counts, []
+        rows = prefill_rows = 0
         with step.timing("pick"):
             outcomes = step.picks.commit()
-            for span, order, outcome in zip(spans, step.orders, outcomes, strict=True):
-                slot = self._slots[span.slot]
-                added = slot.extend(outcome.tokens)
-                slot.stuck |= bool(outcome.error) or outcome.complete
-                outcome.slot, outcome.epoch = span.slot, slot.epoch
-                outcome.committed_rows = span.width if span.prefill else added or 1
-                outcome.drafted = len(order.drafts)
+            for (slot, _, order, prefill), outcome in zip(step.spans, outcomes, strict=True):
+                added = slot.extend(tokens := outcome.tokens[:])
+                if outcome.error or outcome.complete:
+                    slot.stuck = True
+                committed_rows.append(kept := prefill or added or 1)
+                outcome.epoch, outcome.committed_rows = slot.epoch, kept
+                if drafted := len(order.drafts):
+                    outcome.drafted = drafted
                 if slot.max_drafts:
-                    counts.settle(span.slot, outcome.tokens, outcome.drafted)
-                    outcome.suspended = counts.is_suspended(span.slot)
+                    counts.settle(slot.number, tokens, drafted)
+                    outcome.suspended = counts.is_suspended(slot.number)
+                rows += prefill or 1 + drafted
+                prefill_rows += prefill
             if not step.judged:
-                self._judge(step, [outcome.committed_rows for outcome in outcomes])
+                self._judge(step, committed_rows)
             step.result.outcomes.extend(outcomes)
         step.result.expert_choices.extend(step.expert_choices())
         self._router.send(step.result)
         timings = step.result.timings
-        counts.observe_step(
-            sum(span.width for span in spans),
-            timings.forward + timings.pick,
-            prefill=any(span.prefill for span in spans),
-        )
+        counts.observe_step(rows, timings.forward + timings.pick, prefill=prefill_rows > 0)
+
+
+def _numbers(verifies: _Verifies) -> list[int]:
+    return [slot.number for slot, _ in verifies]
+
+
+def _draft_orders(verifies: _Verifies, budget: int) -> list[DraftOrder]:
+    return [
+        DraftOrder(slot.number, slot.tokens, limit)
+        for slot, room in verifies
+        if slot.max_drafts and (limit := min(slot.max_drafts, room - 1, budget)) > 0
+    ]

@@ -1,57 +1,71 @@
 """Rank 0's view of the running sequences, and the spans that follow from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from paceline.proto.protocol.tokens import pack, unpack
 from paceline.proto.wire_pb2 import Admission, Span, Work
 from paceline.worker.sampling.rule import PickOrder
 
 
-@dataclass
 class Slot:
-    epoch: int
-    home: int
-    tokens: list[int]
-    position: int  # rows in the cache
-    max_drafts: int
-    unscored: range  # the prompt's rows whose logprobs are wanted
-    codebooks: int
-    stuck: bool = False  # its pick failed or its reply is complete, so it has no next token
+    """A span that it returns lasts until its next, as filling one in costs less than making it."""
 
-    @classmethod
-    def admit(cls, new: Admission) -> "Slot":
-        unscored = range(new.scored_rows, new.parameters.prompt_length - 1)
-        drafts, codebooks = new.parameters.options.max_drafts, new.parameters.codebooks
-        tokens = list(pack(new.tokens, codebooks))
-        return cls(new.epoch, new.home, tokens, new.cached_rows, drafts, unscored, codebooks)
+    def __init__(self, new: Admission) -> None:
+        parameters = new.parameters
+        self.number, self.epoch, self.home = new.slot, new.epoch, new.home
+        self.max_drafts, self._codebooks = parameters.options.max_drafts, parameters.codebooks
+        self.tokens = list(pack(new.tokens, self._codebooks))
+        self.position = new.cached_rows  # rows in the cache
+        self.stuck = False  # its pick failed or its reply is complete, so it has no next token
+        # The prompt's rows whose logprobs are wanted.
+        self._unscored = range(new.scored_rows, parameters.prompt_length - 1)
+        self._decode = Span(slot=new.slot, home=new.home, width=1, tokens=[0], output_rows=1)
+        self._fed = Span(slot=new.slot, home=new.home, width=1, output_rows=1)
+        self._one_pick = PickOrder(new.slot)
 
     def extend(self, ids: Sequence[int]) -> int:
         """Returns how many positions that adds."""
-        self.tokens += (new := pack(ids, self.codebooks))
+        self.tokens += (new := pack(ids, self._codebooks) if self._codebooks else ids)
         return len(new)
 
     def room(self, work: Work) -> int:
         return 0 if self.stuck else work.row_limit - self.position
 
-    def next_span(self, work: Work, drafts: Sequence[int]) -> tuple[Span, PickOrder]:
-        start, end = self.position, self.position + (work.prefill_rows or 1)
-        scored = self.tokens[max(start, self.unscored.start) + 1 : min(end, self.unscored.stop) + 1]
-        order = PickOrder(work.slot, scored, end == len(self.tokens), drafts)
-        span = Span(
-            slot=work.slot,
-            home=self.home,
-            position=start,
-            width=end - start + len(drafts),
-            tokens=[*unpack(self.tokens[start:end], self.codebooks), *drafts],
-            prefill=work.prefill_rows > 0,
-            output_rows=order.rows,
-        )
+    def prefill_span(self, work: Work) -> "SlotSpan":
+        start, end = self.position, self.position + work.prefill_rows
+        unscored = self._unscored
+        scored = self.tokens[max(start, unscored.start) + 1 : min(end, unscored.stop) + 1]
+        order = PickOrder(self.number, scored, end == len(self.tokens))
+        span = self._span(end - start, order)
+        span.prefill = True
         for name in ("restore", "snapshot"):
             if work.HasField(name):
                 setattr(span, name, getattr(work, name))
-        return span, order
+        return self, span, order, end - start
 
-    def fed_span(self, work: Work) -> tuple[Span, PickOrder]:
-        span = Span(slot=work.slot, home=self.home, position=self.position, width=1, output_rows=1)
-        return span, PickOrder(work.slot)
+    def verify_span(self, drafts: Sequence[int] | None) -> "SlotSpan":
+        if drafts or self._codebooks:
+            order = PickOrder(self.number, drafts=drafts or ())
+            return self, self._span(1, order), order, 0
+        span = self._decode
+        span.position, span.tokens[0] = self.position, self.tokens[self.position]
+        return self, span, self._one_pick, 0
+
+    def fed_span(self) -> "SlotSpan":
+        self._fed.position = self.position
+        return self, self._fed, self._one_pick, 0
+
+    def _span(self, known_rows: int, order: PickOrder) -> Span:
+        known = self.tokens[self.position : self.position + known_rows]
+        return Span(
+            slot=self.number,
+            home=self.home,
+            position=self.position,
+            width=known_rows + len(order.drafts),
+            tokens=[*unpack(known, self._codebooks), *order.drafts],
+            output_rows=order.rows,
+        )
+
+
+SlotSpan = tuple[Slot, Span, PickOrder, int]
+"""A slot's part in a step. The number is its rows of prefill."""

@@ -112,7 +112,7 @@ def test_stop_strings_wait_for_min_tokens(byte_level):
 
 @pytest.mark.parametrize("max_tokens", [2, 3])
 def test_the_end_of_a_grammar_is_a_stop_even_at_the_limit(byte_level, max_tokens):
-    reply = TextReply(make_request([5], max_tokens=max_tokens), byte_level)
+    reply = TextReply(make_request([5], max_tokens=max_tokens, logprobs=0), byte_level)
     reply.commit(Outcome(tokens=[7, 8, 9], logprobs=[{}] * 3, complete=True))
     choice = reply.take().flattened()
     assert len(choice.logprobs) == max_tokens

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.wire_pb2 import Outcome, Result
-from paceline.router.scheduling.sequence import Kept, Sequence
+from paceline.router.scheduling.sequence import Sequence
 from tests.router.requests import make_request
 
 BLOCK = 4
@@ -35,7 +35,7 @@ class TokenOutput:
                 kept.append(token)
                 self.left -= 1
                 self.ended = token in self.stop_ids or not self.left
-        return Kept(kept, self.ended)
+        return kept, self.ended
 
 
 def make_sequence(prompt, max_tokens, max_drafts=0, stop_ids=(), grammar="", **options):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class DraftOrder:
     """Asks for a slot's drafts."""
 
@@ -14,7 +14,7 @@ class DraftOrder:
     limit: int
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Proposal:
     """Drafts on offer, of which the controller may take the first few."""
 
