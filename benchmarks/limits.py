@@ -10,6 +10,8 @@ import torch
 from benchmarks.loads import Load
 from paceline.kernels.cpu import _native
 from paceline.kernels.cpu.arena import huge_zeros
+from paceline.kernels.cpu.backend import FORMATS
+from paceline.kernels.interface.formats import BF16, WeightFormat
 from paceline.worker.spec.layers import ExpertsSpec, LayerSpec
 from paceline.worker.spec.model import ModelSpec
 
@@ -60,10 +62,10 @@ class Machine:
 class Probe:
     """Samples the limits. On a shared machine they drift, so it takes turns with the servers."""
 
-    def __init__(self, threads: int, int8: bool = False) -> None:
+    def __init__(self, threads: int, kind: WeightFormat = BF16) -> None:
         self._runner = _native.Runner(_native.instruction_sets()[0], threads)
         self._data = huge_zeros(4 * _READ_FLOATS).view(torch.float32).fill_(1)
-        self._tasks, self._int8 = 8 * threads, int8
+        self._tasks, self._format = 8 * threads, FORMATS.index(kind)
         self.samples: list[Machine] = []
 
     def sample(self) -> None:
@@ -71,7 +73,7 @@ class Probe:
             started = time.perf_counter()
             self._runner.probe_read(self._data.data_ptr(), _READ_FLOATS)
             read = time.perf_counter()
-            done = self._runner.probe_multiply(self._tasks, self._int8)
+            done = self._runner.probe_multiply(self._tasks, self._format)
             speeds = self._data.nbytes / (read - started), done / (time.perf_counter() - read)
             self.samples.append(Machine(*speeds))
 

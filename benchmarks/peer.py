@@ -12,7 +12,7 @@ from benchmarks.limits import Probe, summarise
 from benchmarks.loads import Loads
 from benchmarks.rounds import compare, print_header, print_row, ratio, speed
 from benchmarks.servers import Server, llama_cpp, paceline
-from paceline.kernels.interface.formats import INT8
+from paceline.kernels.interface.formats import BF16, INT8
 
 _STREAMS = 1, 2, 4, 8, 16
 
@@ -36,7 +36,8 @@ def _servers(options: Namespace, int8: bool, gguf: Path | None) -> Iterator[dict
 
 def peer(options: Namespace, loads: Loads) -> None:
     for name, int8, gguf in _weights(options):
-        config, probe = loads.config.rounded(INT8 if int8 else None), Probe(options.threads, int8)
+        config = loads.config.rounded(INT8 if int8 else None)
+        probe = Probe(options.threads, INT8 if int8 else BF16)
         print_header(name, "Paceline", "llama.cpp", "Ratio", "Limit", "Share", "Of the best")
         with _servers(options, int8, gguf) as servers:
             for load in (loads.decode, loads.batch, loads.prefill):
@@ -63,7 +64,8 @@ def streams(options: Namespace, loads: Loads) -> None:
     groups = []
     print_header("Streams", *map(str, _STREAMS))
     for name, int8, gguf in _weights(options):
-        config, probe = loads.config.rounded(INT8 if int8 else None), Probe(options.threads, int8)
+        config = loads.config.rounded(INT8 if int8 else None)
+        probe = Probe(options.threads, INT8 if int8 else BF16)
         curves: dict[str, list[float]] = {}
         with _servers(options, int8, gguf) as servers:
             for count in _STREAMS:

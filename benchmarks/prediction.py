@@ -6,6 +6,7 @@ import tempfile
 import time
 from argparse import Namespace
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -18,10 +19,9 @@ from benchmarks.relay import measure_relay
 from benchmarks.rounds import print_header, print_row
 from benchmarks.step_model import Cluster, Link, step_seconds
 from paceline.cluster.planning.resources import share_cores
-from paceline.proto.control_pb2 import Launch, Limits, RankRole
+from paceline.kernels.cpu.backend import CpuBackend
 from paceline.worker.parallel.placement import Placement
-from paceline.worker.parallel.transport import TorchTransport
-from paceline.worker.runtime.devices import open_cpu
+from paceline.worker.parallel.shared_memory import SharedMemoryTransport
 from paceline.worker.spec.families.registry import read_config
 
 # Assumed: 70% of an H100 SXM's published memory and bf16 speeds, and of NVLink within a node of
@@ -32,11 +32,10 @@ _GPUS, _SEQUENCES_EACH, _CONTEXT = (2, 8, 32), 32, 1024
 _EXCHANGED_BYTES = 4 << 10, 512 << 10
 
 
-def _time_exchanges(rank: int, path: str) -> list[float]:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    role = RankRole(threads=1, cores=share_cores(2, 1)[rank])
-    device = open_cpu(Launch(limits=Limits(ranks=2), rank=role)).backend.device
-    transport = TorchTransport.join("gloo", Placement(rank, 2), device, FileStore(path, 2))
+def _time_exchanges(rank: int, folder: str) -> list[float]:
+    os.sched_setaffinity(0, share_cores(2, 1)[rank])
+    store, path = FileStore(f"{folder}/store", 2), Path(folder, "memory")
+    transport = SharedMemoryTransport.join(CpuBackend(1), Placement(rank, 2), store, path)
     medians = []
     for size in _EXCHANGED_BYTES:
         rows, times = torch.zeros(2, size // 8, dtype=torch.int64), []
@@ -53,7 +52,7 @@ def _measure_link() -> Link:
         tempfile.TemporaryDirectory() as folder,
         multiprocessing.get_context("spawn").Pool(2) as pool,
     ):
-        (short, long), _ = pool.starmap(_time_exchanges, [(r, f"{folder}/store") for r in (0, 1)])
+        (short, long), _ = pool.starmap(_time_exchanges, [(r, folder) for r in (0, 1)])
     return Link(short, (_EXCHANGED_BYTES[1] - _EXCHANGED_BYTES[0]) / (long - short))
 
 

@@ -29,7 +29,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--llama-server", type=Path, help="a native build of llama.cpp's server")
-    parser.add_argument("--gguf", type=Path, help="the same model in F16")
+    parser.add_argument("--gguf", type=Path, help="the same model in BF16 or F16, the faster")
     parser.add_argument("--gguf-q8", type=Path, help="and in Q8_0")
     parser.add_argument("--plots", type=Path, default=Path("build/plots"), help="their folder")
     parser.add_argument("--threads", type=int, default=usable_cores())

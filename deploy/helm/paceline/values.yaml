@@ -19,7 +19,7 @@ nodes: 1
 # For each pod. With 0 it serves on the CPU.
 gpus: 0
 resources: {}
-# /dev/shm, which counts towards the pod's memory.
+# /dev/shm, for NCCL. It counts towards the pod's memory.
 sharedMemory: 1Gi
 
 # /cache holds downloaded models and compiled kernels. By default it lasts as long as its pod.
