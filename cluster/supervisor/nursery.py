@@ -43,7 +43,7 @@ def main(supervisor: Connection) -> NoReturn:
     on_parents_death(signal.SIGKILL)
     with suppress(Exception):  # each rank meets the error again, and can report it
         importlib.import_module("paceline.worker.rank")
-    with suppress(EOFError, OSError):
+    with suppress(EOFError, ConnectionError):
         while True:
             request = int(supervisor.recv_bytes())
             send_number(supervisor, _fork(supervisor) if request == FORK else _reap(request))

@@ -154,6 +154,10 @@ class _Forked:
             return None if status == RUNNING else status
         self._nursery.process.wait()
         with suppress(psutil.NoSuchProcess):
-            if self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE:
+            # Its main thread is a zombie before the others have ended, and freed its memory.
+            lingers = (
+                self._process.status() != psutil.STATUS_ZOMBIE or self._process.num_threads() > 1
+            )
+            if lingers and self._process.is_running():
                 return None
         return -signal.SIGKILL  # as the nursery died

@@ -25,6 +25,7 @@ from tests.support.responses import join_responses
 from tests.support.rigged_child import RiggedChild
 
 PLAIN = {"ranks": 1, "threads": 1, "speculate": "off", "run_ahead": False, "prefix_cache": False}
+PLAIN["enforce_eager"] = True
 PACELINE = str(Path(sys.executable).with_name("paceline"))
 _BYSTANDERS = [
     {"max_tokens": 380, "ignore_eos": True, "max_drafts": 0},

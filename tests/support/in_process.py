@@ -20,8 +20,8 @@ _ANY_SIZE = {"experts_implementation": "eager"}  # the default needs rows of 16 
 TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=200)
 
 
-def load_executor(folder, backend=None, dispatcher=None, rounding=None):
-    launch = Launch(model={"folder": str(folder)}, limits={"max_num_seqs": 1, "max_drafts": 15})
+def load_executor(folder, backend=None, dispatcher=None, rounding=None, slots=1):
+    launch = Launch(model={"folder": str(folder)}, limits={"max_num_seqs": slots, "max_drafts": 15})
     spec = read_config(folder, rounding)
     model = load_model(launch, spec, backend or CpuBackend(1), dispatcher or Alone()).model
     model.caches.allocate(KV_BLOCKS)

@@ -36,6 +36,7 @@ inline void store_key_and_value(const HeadCache& cache, int position, const floa
 // Of one head. They stay in the first cache, while as many more are fetched.
 constexpr int kBlocksAtOnce = 4;
 constexpr int kTasksForAThread = 2;  // at least, if there are heads enough
+constexpr int kMostScoreRows = 16;   // of one task; each is as long as the context
 
 // Queries that share a KV head, and the same queries of the next `heads - 1`. Neighbouring heads
 // lie side by side in a block, so taking them in turn reads memory in long runs.
@@ -181,10 +182,10 @@ inline void attention(Pool& pool, float* qkv, int heads, const float* rotation, 
   for (int span = 0; span < paged.spans; ++span) {
     const int begin = starts[span] * group, end = starts[span + 1] * group;
     // A span of several tiles comes back to a head's KV, which should then be in the cache.
-    const int parts = end - begin > kMaxTileRows
-                          ? kv_heads
-                          : ceil_div(kTasksForAThread * pool.threads(), paged.spans);
-    for (int head = 0, together = ceil_div(kv_heads, parts); head < kv_heads; head += together)
+    const int parts = ceil_div(kTasksForAThread * pool.threads(), paged.spans);
+    const int most = end - begin > kMaxTileRows ? 1 : kMostScoreRows / std::max(end - begin, 1);
+    const int together = std::min(ceil_div(kv_heads, parts), most);
+    for (int head = 0; head < kv_heads; head += together)
       for (int first = begin; first < end; first += kMaxTileRows)
         tasks.push_back({span, head, std::min(together, kv_heads - head), first,
                          std::min(kMaxTileRows, end - first)});
