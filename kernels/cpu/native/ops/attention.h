@@ -37,6 +37,8 @@ inline void store_key_and_value(const HeadCache& cache, int position, const floa
 constexpr int kBlocksAtOnce = 4;
 constexpr int kTasksForAThread = 2;  // at least, if there are heads enough
 constexpr int kMostScoreRows = 16;   // of one task; each is as long as the context
+// In a tile. More than in a matmul, as they share the widening of each key and value.
+constexpr int kMaxQueries = kRegisters * 3 / 8;
 
 // Queries that share a KV head, and the same queries of the next `heads - 1`. Neighbouring heads
 // lie side by side in a block, so taking them in turn reads memory in long runs.
@@ -44,10 +46,10 @@ struct QueryTile {
   HeadCache cache;
   int heads;
   int64_t head_floats;  // from a head's queries, or outputs, to the next head's
-  const float* queries[kMaxTileRows];
-  float* out[kMaxTileRows];
+  const float* queries[kMaxQueries];
+  float* out[kMaxQueries];
   // Query r sees [firsts[r], lengths[r]), and neither bound decreases.
-  int firsts[kMaxTileRows], lengths[kMaxTileRows];
+  int firsts[kMaxQueries], lengths[kMaxQueries];
 };
 
 // Each query's row of scores, and then of masses.
@@ -183,12 +185,12 @@ inline void attention(Pool& pool, float* qkv, int heads, const float* rotation, 
     const int begin = starts[span] * group, end = starts[span + 1] * group;
     // A span of several tiles comes back to a head's KV, which should then be in the cache.
     const int parts = ceil_div(kTasksForAThread * pool.threads(), paged.spans);
-    const int most = end - begin > kMaxTileRows ? 1 : kMostScoreRows / std::max(end - begin, 1);
+    const int most = end - begin > kMaxQueries ? 1 : kMostScoreRows / std::max(end - begin, 1);
     const int together = std::min(ceil_div(kv_heads, parts), most);
     for (int head = 0; head < kv_heads; head += together)
-      for (int first = begin; first < end; first += kMaxTileRows)
+      for (int first = begin; first < end; first += kMaxQueries)
         tasks.push_back({span, head, std::min(together, kv_heads - head), first,
-                         std::min(kMaxTileRows, end - first)});
+                         std::min(kMaxQueries, end - first)});
   }
 
   pool.run(tasks.size(), [&](int index) {
@@ -202,7 +204,7 @@ inline void attention(Pool& pool, float* qkv, int heads, const float* rotation, 
       tile.firsts[i] = std::max(first_seen, window ? paged.positions[row] + 1 - window : 0);
       tile.lengths[i] = paged.positions[whole_span ? starts[task.span + 1] - 1 : row] + 1;
     }
-    with_tile_rows(task.queries,
-                   [&](auto count) { attend_tile<decltype(count)::value>(tile, scale); });
+    with_tile_rows<kMaxQueries>(
+        task.queries, [&](auto count) { attend_tile<decltype(count)::value>(tile, scale); });
   });
 }

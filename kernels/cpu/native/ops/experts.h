@@ -44,6 +44,7 @@ inline void sum_terms(const float* const* outputs, const float* weights, int ter
   for (int i = 0; i < size; i += kLanes) {
     Ints parts[3] = {};
     for (int t = 0; t < terms; ++t) {
+      __builtin_prefetch(outputs[t] + size + i, 0, 2);  // that expert's next row
       Vec rest = load_first(outputs[t] + i, size - i) * weights[t];
       const Ints fits = (rest < kTermLimit) & (rest > -kTermLimit);
       misfits |= ~fits;

@@ -39,6 +39,7 @@ void multiply_groups(Pool& pool, const float* const* x, const std::vector<RowGro
     const RowGroup& group = groups[task / strips];
     const int first_output = task % strips * strip_outputs(stack);
     const int outputs = std::min(strip_outputs(stack), stack.outputs - first_output);
+    const int panels = ceil_div(outputs * kStripPanels, strip_outputs(stack));
     const int tiles = ceil_div(group.rows, kMaxTileRows);
     Prefetch prefetch{strip_of(std::min(task + 1, tasks - 1)), ceil_div(64, tiles)};
     for (int tile = 0; tile < tiles; ++tile) {
@@ -49,8 +50,8 @@ void multiply_groups(Pool& pool, const float* const* x, const std::vector<RowGro
       for (int64_t r = 0; r < rows; ++r)
         for (int i = 0; i < outputs; i += 16) __builtin_prefetch(to + r * stack.outputs + i, 0, 2);
       with_tile_rows(rows, [&](auto count) {
-        multiply_strip<decltype(count)::value, Product>(x + first, strip_of(task), stack, prefetch,
-                                                        products);
+        multiply_strip<decltype(count)::value, Product>(x + first, strip_of(task), panels, stack,
+                                                        prefetch, products);
       });
       for (int r = 0; r < rows; ++r)
         finish_row(products[r], stack.gated, outputs, scale, add, to + int64_t{r} * stack.outputs);

@@ -13,9 +13,10 @@ struct Prefetch {
 using StripRows = float (*)[kStripColumns];
 alignas(64) constexpr float kZeroRows[kMaxTileRows][kStripColumns] = {};
 
+// It may leave out the panels past the first `panels`, which hold only zeros.
 template <int Rows, class Product>
 __attribute__((noinline)) void multiply_strip(const float* const* rows, const char* strip,
-                                              const Matrix& matrix, Prefetch& prefetch,
+                                              int panels, const Matrix& matrix, Prefetch& prefetch,
                                               StripRows out) {
   constexpr bool kScaled = has_scales(Product::kFormat), kRounded = Product::kFormat == kInt8;
   constexpr int kVectors = tile_vectors(Rows), kPanels = kVectors / 2, kParts = Product::kParts;
@@ -35,7 +36,7 @@ __attribute__((noinline)) void multiply_strip(const float* const* rows, const ch
     next += pace;
   };
 
-  for (int panel = 0; panel < kStripPanels; panel += kPanels) {
+  for (int panel = 0; panel < panels; panel += kPanels) {
     const char* at = strip + panel * apart;
     for (int64_t k = 0, group = 0; k < steps; ++group) {
       const char* scales = at;
