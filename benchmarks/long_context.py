@@ -1,10 +1,11 @@
 """A long prompt: its speed and memory, and its repeat."""
 
 from argparse import Namespace
+from contextlib import ExitStack
 
 from benchmarks.loads import PREFILL_TOKENS, REPLY_TOKENS, Load, Loads
-from benchmarks.rounds import print_header, print_row
-from benchmarks.servers import llama_cpp, paceline
+from benchmarks.rounds import print_header, print_row, ratio, speed
+from benchmarks.servers import Server, llama_cpp, paceline
 from paceline.worker.spec.caches import CachePlan
 
 _LONG, _PREFIX = 10 * PREFILL_TOKENS, 2000
@@ -12,20 +13,24 @@ _LONG, _PREFIX = 10 * PREFILL_TOKENS, 2000
 
 def _speed_and_memory(options: Namespace, loads: Loads) -> None:
     load = Load("", [loads.text(_LONG)], 1, REPLY_TOKENS, "")
-    with paceline(options.model, threads=options.threads) as server:
-        server.run(loads.prefill)
-        before = server.memory("VmRSS")
-        runs = {"Paceline": server.run(load)}
-        grown = server.memory("VmRSS") - before
-    for flash in ("on", "off") if options.gguf else ():
-        flags = "-np", "1", "-c", "8192", "-fa", flash
-        with llama_cpp(options.llama_server, options.gguf, options.threads, *flags) as peer:
-            runs[f"llama.cpp, flash attention {flash}"] = peer.run(load)
-    print_header(f"{_LONG} tokens, tokens a second", "Prefill", "Decode after it")
-    for name, run in runs.items():
-        print_row(
-            name, f"{run.prefill_tokens_per_second:.1f}", f"{run.decode_tokens_per_second:.1f}"
-        )
+    with ExitStack() as stack:
+        ours = stack.enter_context(paceline(options.model, threads=options.threads))
+        servers: dict[str, Server] = {"Paceline": ours}
+        for flash in ("on", "off") if options.gguf else ():
+            flags = "-np", "1", "-c", "8192", "-fa", flash
+            peer = llama_cpp(options.llama_server, options.gguf, options.threads, *flags)
+            servers[f"llama.cpp, flash attention {flash}"] = stack.enter_context(peer)
+        ours.run(loads.prefill)
+        before = ours.memory("VmRSS")
+        rounds = [[server.run(load) for server in servers.values()] for _ in range(options.rounds)]
+        grown = ours.memory("VmRSS") - before
+    print_header(f"{_LONG} tokens, tokens a second", "Prefill", "Ratio", "Decode after it", "Ratio")
+    for index, name in enumerate(servers):
+        cells = []
+        for figure in ("prefill_tokens_per_second", "decode_tokens_per_second"):
+            first, own = ([getattr(runs[at], figure) for runs in rounds] for at in (0, index))
+            cells += [speed(own), ratio(first, own) if index else ""]
+        print_row(name, *cells)
     kv = (_LONG + REPLY_TOKENS - PREFILL_TOKENS) * CachePlan(loads.config.caches).token_bytes
     print(f"\nThe rank grew by {grown / 1e6:.0f} MB, for {kv / 1e6:.0f} MB of new KV.")
 
