@@ -53,6 +53,17 @@ def test_linear_in_eight_bits(backend, kind, rows):
     check_rows(backend, compute, torch.randn(rows, inputs))
 
 
+@pytest.mark.parametrize("rows", [10, 11, 16, 17, 32, 33, 330])
+def test_int8_in_whole_groups_as_a_matrix_unit_takes_it(backend, rows):
+    matrix = weights(2 * 75, 384)
+
+    def compute(backend):
+        packed = pack(backend, matrix, INT8, gated=rows % 2 == 0)
+        return lambda x: backend.linear(x, packed, 0.5)
+
+    check_rows(backend, compute, torch.randn(rows, 384))
+
+
 @pytest.mark.parametrize(("kind", "most"), [(None, 0.002), (INT8, 0.008)])
 def test_rounding_a_row_costs_no_more_than_rounding_the_weights(backend, kind, most):
     matrix, x, exact = weights(64, 1024), torch.randn(20, 1024), ReferenceBackend()
@@ -187,9 +198,11 @@ def test_a_row_of_nan_is_routed_to_real_experts(backend):
 
 @pytest.mark.parametrize("rows", [0, 1, 37])
 @pytest.mark.parametrize("kind", [None, *drivers.EIGHT_BITS])
-def test_experts_give_the_same_bits_however_they_are_split(backend, rows, kind):
-    gate_up, down, x = weights(8, 2 * 21, 50), weights(8, 50, 21), torch.randn(rows, 50)
-    routing = BASELINE.route(x, pack(BASELINE, weights(8, 50)), 3)
+@pytest.mark.parametrize(("size", "inner"), [(50, 21), (256, 128)])
+def test_experts_give_the_same_bits_however_they_are_split(backend, rows, kind, size, inner):
+    gate_up, down = weights(8, 2 * inner, size), weights(8, size, inner)
+    x = torch.randn(rows, size)
+    routing = BASELINE.route(x, pack(BASELINE, weights(8, size)), 3)
 
     def compute(each):
         shares = [slice(5, 8), slice(0, 1), slice(1, 5)] if each is backend else [slice(0, 8)]

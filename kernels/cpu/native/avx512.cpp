@@ -49,8 +49,10 @@ struct Vdpbf16ps {
 };
 
 #include "ops/all.h"
+#include "ops/amx.h"
 
 const Kernels kVnniKernels = kKernelsWith<Products<Bf16Singles, Int8Quads<Vpdpbusd>>>;
+const Kernels kAmxKernels = kKernelsWith<Products<Bf16Singles, Int8Amx>>;
 const Kernels kBf16Kernels = kKernelsWith<Products<Bf16Pairs<Vdpbf16ps>, Int8Quads<Vpdpbusd>>>;
 
 }  // namespace paceline::avx512

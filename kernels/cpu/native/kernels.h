@@ -12,6 +12,7 @@
 #include <cstring>
 #include <limits>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "pool.h"
@@ -103,7 +104,7 @@ struct Kernels {
 };
 
 // clang-format off
-namespace avx512 { extern const Kernels kKernels, kVnniKernels, kBf16Kernels; }
+namespace avx512 { extern const Kernels kKernels, kVnniKernels, kAmxKernels, kBf16Kernels; }
 namespace avx2 { extern const Kernels kKernels; }
 namespace portable { extern const Kernels kKernels; }
 // clang-format on

@@ -1,6 +1,8 @@
 // The Python binding. Tensors arrive as addresses, which cpu/backend.py has checked.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <memory>
 #include <string>
@@ -15,6 +17,14 @@ namespace py = pybind11;
 namespace paceline {
 namespace {
 
+#if defined(__x86_64__) && !defined(PACELINE_LANES)
+// Linux gives a process the tile registers only if it asks, and refuses where there are none.
+bool may_use_amx() {
+  constexpr int kRequestFeature = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestFeature, kTileData) == 0;
+}
+#endif
+
 // Those that this processor runs, fastest first.
 std::vector<std::pair<std::string, const Kernels*>> instruction_sets() {
   std::vector<std::pair<std::string, const Kernels*>> sets;
@@ -22,6 +32,7 @@ std::vector<std::pair<std::string, const Kernels*>> instruction_sets() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
     if (__builtin_cpu_supports("avx512vnni")) {
+      if (may_use_amx()) sets.emplace_back("amx", &avx512::kAmxKernels);
       sets.emplace_back("avx512-vnni", &avx512::kVnniKernels);
       // Only on AMD's cores is vdpbf16ps known to beat the two FMAs that it replaces.
       if (__builtin_cpu_supports("avx512bf16"))

@@ -26,6 +26,9 @@ inline void finish_row(const float* products, bool gated, int outputs, float sca
   }
 }
 
+template <int Rows>
+using Count = std::integral_constant<int, Rows>;
+
 // Row i of `out` is x[i] times the matrix of i's group.
 template <class Product>
 void multiply_groups(Pool& pool, const float* const* x, const std::vector<RowGroup>& groups,
@@ -40,22 +43,36 @@ void multiply_groups(Pool& pool, const float* const* x, const std::vector<RowGro
     const int first_output = task % strips * strip_outputs(stack);
     const int outputs = std::min(strip_outputs(stack), stack.outputs - first_output);
     const int panels = ceil_div(outputs * kStripPanels, strip_outputs(stack));
-    const int tiles = ceil_div(group.rows, kMaxTileRows);
-    Prefetch prefetch{strip_of(std::min(task + 1, tasks - 1)), ceil_div(64, tiles)};
-    for (int tile = 0; tile < tiles; ++tile) {
-      const int first = group.first_row + group.rows * tile / tiles;
-      const int rows = group.first_row + group.rows * (tile + 1) / tiles - first;
-      alignas(64) float products[kMaxTileRows][kStripColumns];
-      float* const to = out + int64_t{first} * stack.outputs + first_output;
-      for (int64_t r = 0; r < rows; ++r)
-        for (int i = 0; i < outputs; i += 16) __builtin_prefetch(to + r * stack.outputs + i, 0, 2);
+    // Cuts the group into even tiles of at most `most` rows, for multiply(x, rows, ...).
+    const auto by_tiles = [&](auto most, auto multiply) {
+      const int tiles = ceil_div(group.rows, most());
+      Prefetch prefetch{strip_of(std::min(task + 1, tasks - 1)), ceil_div(64, tiles)};
+      for (int tile = 0; tile < tiles; ++tile) {
+        const int first = group.first_row + group.rows * tile / tiles;
+        const int rows = group.first_row + group.rows * (tile + 1) / tiles - first;
+        alignas(64) float products[most()][kStripColumns];
+        float* const to = out + int64_t{first} * stack.outputs + first_output;
+        for (int64_t r = 0; r < rows; ++r)
+          for (int i = 0; i < outputs; i += 16)
+            __builtin_prefetch(to + r * stack.outputs + i, 0, 2);
+        multiply(x + first, rows, prefetch, products);
+        for (int64_t r = 0; r < rows; ++r)
+          finish_row(products[r], stack.gated, outputs, scale, add, to + r * stack.outputs);
+      }
+    };
+    if constexpr (kHasBlocks<Product>)
+      if (Product::takes(group.rows, stack))
+        return by_tiles(Count<Product::kRowsAtOnce>{}, [&](auto x, int rows, Prefetch& prefetch,
+                                                           StripRows products) {
+          Product::multiply_block(*x, prepared_pitch<Product>(stack), rows, strip_of(task), panels,
+                                  stack, prefetch, products);
+        });
+    by_tiles(Count<kMaxTileRows>{}, [&](auto x, int rows, Prefetch& prefetch, StripRows products) {
       with_tile_rows(rows, [&](auto count) {
-        multiply_strip<decltype(count)::value, Product>(x + first, strip_of(task), panels, stack,
-                                                        prefetch, products);
+        multiply_strip<decltype(count)::value, Product>(x, strip_of(task), panels, stack, prefetch,
+                                                        products);
       });
-      for (int r = 0; r < rows; ++r)
-        finish_row(products[r], stack.gated, outputs, scale, add, to + int64_t{r} * stack.outputs);
-    }
+    });
   });
 }
 
@@ -66,12 +83,7 @@ void multiply(Pool& pool, const float* x, int rows, const std::vector<int>* sour
               float* out) {
   With::with(stack.format, [&](auto product) {
     using Product = decltype(product);
-    std::vector<const float*> inputs = prepare_rows<Product>(pool, x, rows, stack);
-    if (sources) {
-      const std::vector<const float*> prepared = std::move(inputs);
-      inputs.clear();
-      for (int source : *sources) inputs.push_back(prepared[source]);
-    }
+    const auto inputs = prepare_rows<Product>(pool, x, rows, sources, stack);
     multiply_groups<Product>(pool, inputs.data(), groups, stack, scale, add, out);
   });
 }

@@ -36,10 +36,16 @@ void run_chains(Pool& pool, int tasks, int rounds) {
 template <class With>
 double probe_multiply(Pool& pool, int tasks, int format) {
   constexpr int kRounds = 1 << 20;
-  double inputs = 4 / weight_bytes(format);  // of a lane, in one instruction
+  double each = 0;
   With::with(format, [&](auto product) {
-    run_chains<decltype(product)>(pool, tasks, kRounds);
-    inputs /= decltype(product)::kParts;
+    using Product = decltype(product);
+    if constexpr (kHasBlocks<Product>) {
+      pool.run(tasks, [&](int) { Product::probe(kRounds); });
+      each = Product::kProbeProducts;
+    } else {
+      run_chains<Product>(pool, tasks, kRounds);
+      each = 4.0 / weight_bytes(format) / Product::kParts * kLanes * kAccumulators;
+    }
   });
-  return 2 * inputs * kLanes * kAccumulators * kRounds * tasks;
+  return 2 * each * kRounds * tasks;
 }

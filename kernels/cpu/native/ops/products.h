@@ -160,18 +160,40 @@ struct Products {
   }
 };
 
-// Valid until this thread's next call.
+// A product with a matrix unit also takes whole blocks of evenly spaced rows, as in amx.h.
+template <class Product, class = void>
+constexpr bool kHasBlocks = false;
 template <class Product>
-std::vector<const float*> prepare_rows(Pool& pool, const float* x, int rows, const Matrix& matrix) {
-  static thread_local Scratch<float> scratch;
+constexpr bool kHasBlocks<Product, std::void_t<decltype(Product::kRowsAtOnce)>> = true;
+
+template <class Product>
+int64_t prepared_pitch(const Matrix& matrix) {
   constexpr int kGroupWords = kScaleGroup * weight_bytes(Product::kFormat) / 4 * Product::kParts;
-  const int64_t size = matrix.inputs;
-  const int64_t pitch = row_pitch(group_count(matrix) * (kGroupWords + sizeof(GroupHead) / 4));
-  float* prepared = scratch.at_least(rows * pitch);
+  return row_pitch(group_count(matrix) * (kGroupWords + sizeof(GroupHead) / 4));
+}
+
+// Row i is row `sources[i]` of x, or else row i. They are valid until this thread's next call.
+template <class Product>
+std::vector<const float*> prepare_rows(Pool& pool, const float* x, int rows,
+                                       const std::vector<int>* sources, const Matrix& matrix) {
+  static thread_local Scratch<float> scratch;
+  const int64_t size = matrix.inputs, pitch = prepared_pitch<Product>(matrix);
+  std::vector<const float*> pointers(sources ? sources->size() : rows);
+  int copies = 0, overrun = 0;
+  if constexpr (kHasBlocks<Product>) {
+    if (sources && Product::takes(sources->size(), matrix)) copies = sources->size();
+    overrun = Product::kRowsAtOnce;
+  }
+  float* prepared = scratch.at_least((rows + copies + overrun) * pitch);
   for_each_row(pool, rows, [&](int64_t row) {
     Product::prepare(x + row * size, size, prepared + row * pitch);
   });
-  std::vector<const float*> pointers(rows);
-  for (int row = 0; row < rows; ++row) pointers[row] = prepared + row * pitch;
+  for (size_t i = 0; i < pointers.size(); ++i)
+    pointers[i] = prepared + (sources ? (*sources)[i] : i) * pitch;
+  if (copies)
+    for_each_row(pool, copies, [&](int64_t i) {
+      float* copy = prepared + (rows + i) * pitch;
+      std::copy_n(std::exchange(pointers[i], copy), pitch, copy);
+    });
   return pointers;
 }
