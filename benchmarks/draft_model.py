@@ -17,13 +17,23 @@ from paceline.kernels.interface.backend import Sampling
 from paceline.kernels.interface.noise import noise_key
 
 TARGET, DRAFTER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
+_COMMITS = {
+    TARGET: "a10cc1512eabd3dde888204e902eca88bddb4951",
+    DRAFTER: "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+}
 _TEMPERATURE = 0.8
 
 
 def draft_model(options: Namespace, loads: Loads) -> None:
-    chat = Loads(fetch_description(TARGET)).speculation[1]
-    drafted = {"threads": options.threads, "speculate": "draft", "draft_model": DRAFTER}
-    with paceline(TARGET, threads=options.threads) as off, paceline(TARGET, **drafted) as on:
+    chat = Loads(fetch_description(TARGET, _COMMITS[TARGET])).speculation[1]
+    alone = {"threads": options.threads, "revision": _COMMITS[TARGET]}
+    drafted = {
+        **alone,
+        "speculate": "draft",
+        "draft_model": DRAFTER,
+        "draft_revision": _COMMITS[DRAFTER],
+    }
+    with paceline(TARGET, **alone) as off, paceline(TARGET, **drafted) as on:
         figures = compare({"off": off, "on": on}, chat, options.rounds)
     print_header("Tokens a second", "Off", "Draft model", "Gain")
     print_row(chat.name, *map(speed, figures.values()), ratio(figures["on"], figures["off"]))
@@ -39,7 +49,7 @@ def draft_model(options: Namespace, loads: Loads) -> None:
 def _agreement(server: Paceline, prompts: list[list[int]], tokens: int) -> tuple[float, float]:
     """Over every row of our replies: a draft with the same noise, and the sum of min(p, q)."""
     load: Any = transformers.AutoModelForCausalLM.from_pretrained
-    models = [load(name, dtype=torch.float32) for name in (TARGET, DRAFTER)]
+    models = [load(name, revision=at, dtype=torch.float32) for name, at in _COMMITS.items()]
     hits, overlaps = [], []
     for seed, prompt in enumerate(prompts):
         with Client(server.serving.grpc_address) as client:

@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.real_model, pytest.mark.timeout(1800)]
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 WORKLOADS = Path(__file__).parents[2] / "benchmarks/workloads"
 SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
 CHATS = [
@@ -34,19 +35,19 @@ def logprobs_of(model, prompt, tokens):
     return logits.float().log_softmax(1)
 
 
-@pytest.mark.parametrize("model", [GRANITE, SMOL])
-def test_greedy_tokens_are_those_of_transformers_and_of_plain(model):
+@pytest.mark.parametrize(("model", "revision"), [(GRANITE, None), (SMOL, SMOL_COMMIT)])
+def test_greedy_tokens_are_those_of_transformers_and_of_plain(model, revision):
     requests = [(chat, {"max_tokens": 64, "logprobs": 5}) for chat in CHATS]
-    with running_cluster(model, plain=True) as plain:
+    with running_cluster(model, revision=revision, plain=True) as plain:
         replies, plain_logits = plain.one_by_one(requests), plain.take_logits()
-    with running_cluster(model, ranks=2, max_num_batched_tokens=100) as fast:
+    with running_cluster(model, revision=revision, ranks=2, max_num_batched_tokens=100) as fast:
         fast_replies, logits = fast.all_at_once(requests), fast.take_logits()
     assert list(map(essence, fast_replies)) == list(map(essence, replies))
     assert {history: logits.get(history) for history in plain_logits} == plain_logits
     assert sum(reply.usage.accepted_draft_tokens for reply in fast_replies) > 30
 
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(model, revision=revision)
+    oracle = AutoModelForCausalLM.from_pretrained(model, revision=revision, dtype=torch.float32)
     shortfalls, scored = [], []
     for chat, reply in zip(CHATS, replies, strict=True):
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
@@ -62,7 +63,8 @@ def test_greedy_tokens_are_those_of_transformers_and_of_plain(model):
     assert len(differing) <= len(shortfalls) / 100
 
     del oracle
-    narrow, errors = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16), []
+    narrow = AutoModelForCausalLM.from_pretrained(model, revision=revision, dtype=torch.bfloat16)
+    errors = []
     for prompt, choice, rows in scored[:3]:  # bf16 is slow on a processor that lacks it
         ids = torch.tensor([row.top_ids for row in choice.logprobs])
         ours = torch.tensor([row.top_logprobs for row in choice.logprobs])
