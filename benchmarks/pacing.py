@@ -56,11 +56,17 @@ async def _waits_behind(server: Paceline, short: list[int], long: list[int]) -> 
 
 
 def pacing(options: Namespace, loads: Loads) -> None:
+    for quantization in ("none", "int8"):
+        print(f"\nWith --quantization {quantization}:")
+        _pacing(options, loads, threads=options.threads, quantization=quantization)
+
+
+def _pacing(options: Namespace, loads: Loads, **flags: object) -> None:
     short, long = loads.text(_SHORT), loads.text(_LONG)
     seconds, multiples = defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
     with (
-        paceline(options.model, threads=options.threads) as paced,
-        paceline(options.model, threads=options.threads, pace_prefill=False) as whole,
+        paceline(options.model, **flags) as paced,
+        paceline(options.model, pace_prefill=False, **flags) as whole,
     ):
         for server in paced, whole:
             server.run(loads.prefill)

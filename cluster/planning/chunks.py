@@ -18,7 +18,7 @@ def chunk_sizes(spec: ModelSpec, device: DeviceKind) -> Chunks:
     if device is DeviceKind.CUDA:
         return _ON_A_GPU
     weights = used = attention = 0
-    pace = _multiplying_pace(spec)
+    width, dots = _speed_ups(spec)
     for layer in spec.layers:
         mixer, mlp, hidden = layer.mixer, layer.mlp, spec.hidden_size
         own = mixer.weight_count(hidden) + mlp.weight_count(hidden, 1)
@@ -26,16 +26,22 @@ def chunk_sizes(spec: ModelSpec, device: DeviceKind) -> Chunks:
         if isinstance(mlp, ExpertsSpec):
             used -= (mlp.experts - mlp.routing.top_k) * 3 * mlp.inner_size * hidden
         if isinstance(mixer, AttentionSpec):
-            attention += mixer.heads * mixer.head_size * _ATTENTION_COST * pace
+            attention += mixer.heads * mixer.head_size * _ATTENTION_COST * dots
     return Chunks(
-        least_rows=pace * _LEAST_REUSE * weights // used,
-        most_rows=pace * _AMPLE_REUSE * weights // used,
+        least_rows=width * dots * _LEAST_REUSE * weights // used,
+        # A newcomer waits for such a chunk, so it grows less.
+        most_rows=dots * _AMPLE_REUSE * weights // used,
         doubling_context=used // attention if attention else 0,
     )
 
 
-def _multiplying_pace(spec: ModelSpec) -> int:
-    """The constants are for plain multiply-adds. A dot product takes twice the bytes at once."""
+def _speed_ups(spec: ModelSpec) -> tuple[int, int]:
+    """Over the AVX2 that the constants are for: of wider vectors, and of dot products.
+
+    Attention gains only from the first.
+    """
     fastest = _native.instruction_sets()[0]
-    has_int8_dots = fastest == "avx512-vnni" and spec.weights.of_layers == INT8
-    return 2 if fastest == "avx512-bf16" or has_int8_dots else 1
+    has_dots = fastest == "avx512-bf16" or (
+        fastest in ("amx", "avx512-vnni") and spec.weights.of_layers == INT8
+    )
+    return 1 if fastest in ("avx2", "portable") else 2, 2 if has_dots else 1
