@@ -105,6 +105,9 @@ class _Rehearsal:
     def run_every_size(self) -> None:
         for rows in _sizes_up_to(self._limits.max_num_batched_tokens):
             self._step(rows)
+            if 1 < rows <= most_logit_rows(self._limits):
+                # A prompt's last layer drops rows, so its addition is not joined with the norm.
+                self._step(rows, outputs=1)
             self._draft(1, rows)
         for spans in _sizes_up_to(self._limits.max_num_seqs):
             self._draft(spans, 1)
@@ -121,9 +124,9 @@ class _Rehearsal:
         sizes = PassSizes.of_steps(self._model, self._limits)
         self._model.forward(sizes.idle_batch(sizes.buckets[-1]).upload(self._model.backend))
 
-    def _step(self, rows: int) -> None:
+    def _step(self, rows: int, outputs: int | None = None) -> None:
         """Through the model and the picks, with all the rows on each rank in turn."""
-        model, outputs = self._model, min(rows, most_logit_rows(self._limits))
+        model, outputs = self._model, outputs or min(rows, most_logit_rows(self._limits))
         tokens = [0] * rows * model.spec.ids_per_token
         span = Span(width=rows, tokens=tokens, prefill=True, output_rows=outputs)
         for span.home in range(model.placement.ranks):
