@@ -105,10 +105,9 @@ class _Rehearsal:
     def run_every_size(self) -> None:
         for rows in _sizes_up_to(self._limits.max_num_batched_tokens):
             self._step(rows)
-            if 1 < rows <= most_logit_rows(self._limits):
-                # A prompt's last layer drops rows, so its addition is not joined with the norm.
-                self._step(rows, outputs=1)
             self._draft(1, rows)
+        # A short prompt's last layer drops rows, so it adds with no norm: one kernel for all sizes.
+        self._step(min(2, self._limits.max_num_batched_tokens), outputs=1)
         for spans in _sizes_up_to(self._limits.max_num_seqs):
             self._draft(spans, 1)
         # As a fed step does. NCCL may connect and allocate at a collective's first use.
