@@ -6,6 +6,10 @@ OUT ?= build/gpu-check
 WHEELS_PYTHON ?= 3.12
 # The tests read the published chat templates that it ships, and import nothing of it.
 TEMPLATES := trl==1.20.0
+# The libraries that define outside formats and drafters; see tests/support/oracles.py. The tests
+# run only their Python, so one platform's wheels serve on all.
+ORACLES := auto-gptq==0.7.1 autoawq==0.2.9 nvidia-modelopt==0.49.0 speculators==0.9.0 \
+	hs-connectors==0.9.0 pydantic-settings==2.16.4 python-dotenv==1.2.5
 GRANITE := ibm-granite/granite-3.1-1b-a400m-instruct
 
 BIN := .venv/bin
@@ -32,6 +36,8 @@ $(INSTALLED): pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-deps --no-compile $(TORCH) uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps $(TEMPLATES)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .venv/oracles \
+		--python-platform x86_64-manylinux2014 --python-version 3.11 $(ORACLES)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--reinstall-package paceline --editable '.[dev]'
 	touch $@

@@ -7,7 +7,8 @@ from paceline.worker.proof.case import Case, Effort
 from paceline.worker.proof.catalogue import Catalogue
 from paceline.worker.spec.families.qwen import Qwen3Moe
 from paceline.worker.spec.families.qwen3_5 import Qwen35Moe
-from paceline.worker.spec.quantization import BlockFp8, WeightPlan
+from paceline.worker.spec.quantization import WeightPlan
+from paceline.worker.spec.stored.floats import BlockFp8
 
 # Of each, only enough layers to have every kind.
 QWEN3_30B = Qwen3Moe.model_validate(

@@ -41,7 +41,6 @@ def _speed_ups(spec: ModelSpec) -> tuple[int, int]:
     Attention gains only from the first.
     """
     fastest = _native.instruction_sets()[0]
-    has_dots = fastest == "avx512-bf16" or (
-        fastest in ("amx", "avx512-vnni") and spec.weights.of_layers == INT8
-    )
+    in_integers = spec.weights.of_layers == INT8 or spec.weights.of_layers.bits == 4
+    has_dots = fastest == "avx512-bf16" or (fastest in ("amx", "avx512-vnni") and in_integers)
     return 1 if fastest in ("avx2", "portable") else 2, 2 if has_dots else 1

@@ -43,6 +43,7 @@ class Quantization(StrEnum):
 
     NONE = "none"
     INT8 = "int8"
+    INT4 = "int4"
 
 
 class GenerationConfig(StrEnum):
@@ -110,7 +111,8 @@ class Settings(BaseModel):
         LoadFormat.AUTO, description="dummy makes random weights, and needs only config.json."
     )
     quantization: Quantization = Field(
-        Quantization.NONE, description="int8 rounds the weights at load. FP8 models need no flag."
+        Quantization.NONE,
+        description="Rounds 16-bit weights at load. A quantised checkpoint needs no flag.",
     )
     generation_config: GenerationConfig = Field(
         GenerationConfig.NONE,

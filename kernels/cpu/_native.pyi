@@ -25,6 +25,7 @@ class Runner:
     exchange: Callable[..., None]
     packed_size: Callable[..., int]
     pack: Callable[..., None]
+    round_to_int4: Callable[..., None]
     embed: Callable[..., None]
     rms_norm: Callable[..., None]
     norm_heads: Callable[..., None]

@@ -19,14 +19,21 @@ from paceline.kernels.interface.backend import (
     Routing,
     Sampling,
 )
-from paceline.kernels.interface.formats import BF16, FP8, FP16, INT8
+from paceline.kernels.interface.formats import INT4, WeightFormat
 from paceline.kernels.interface.masks import CAUSAL, AttentionMask
+from paceline.kernels.interface.quantization import empty_weights, quantize
 from paceline.kernels.interface.sizes import BLOCK_ROWS, MAX_TOP_K
 from paceline.kernels.interface.transfers import HostTransfers
 from paceline.kernels.interface.unfused import Unfused
 from paceline.kernels.interface.weights import Weights
 
-FORMATS = BF16, FP16, INT8, FP8  # as in native/kernels.h
+# As in native/kernels.h.
+_FORMATS = {"bf16": 0, "fp16": 1, "int8": 2, "fp8": 3, "int4": 4, "mxfp4": 5, "nvfp4": 5}
+_SCALE_TYPES = "fp32", "fp16", "e4m3", "e8m0"
+
+
+def format_number(kind: WeightFormat) -> int:
+    return _FORMATS[kind.name]
 
 
 def _rows_for(x: Tensor, matrix: Matrix) -> int:
@@ -52,19 +59,33 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
     def describe(self) -> str:
         return self._description
 
-    def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
-        (count, rows, inputs), values, scales = weights.shape, weights.values, weights.scales
-        outputs = rows // 2 if gated else rows
-        shape = count, outputs, inputs, FORMATS.index(weights.format), gated
-        size = self._run.packed_size(self._native.Matrix(0, *shape))
-        data = self._arena.allocate(size, torch.uint8)
-        handle = self._native.Matrix(data.data_ptr(), *shape)
-        sources = (
+    def quantize(self, values: Tensor, target: WeightFormat) -> Weights:
+        if target != INT4:
+            return quantize(values, target, self.device)
+        values = values if values.itemsize == 2 else values.bfloat16()
+        rounded, inputs = empty_weights(values.shape, target, self.device), values.shape[-1]
+        source = (
             self._address(values, values.dtype),
-            0 if scales is None else self._address(scales),
+            format_number(Weights.of_floats(values).format),
         )
-        self._run.pack(*sources, handle)
-        return Matrix(weights.format, data, count, outputs, inputs, gated, handle)
+        self._run.round_to_int4(*source, values.numel() // inputs, inputs, *self._parts(rounded))
+        return rounded
+
+    def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
+        (count, rows, inputs), kind = weights.shape, weights.format
+        outputs = rows // 2 if gated else rows
+        order = None if weights.order is None else weights.order.clone()
+        shape = count, outputs, inputs, format_number(kind), gated
+        scaling = kind.group, _SCALE_TYPES.index(kind.scale), kind.has_zeros
+        layout = *shape, *scaling, 0 if order is None else self._indices(order)
+        size = self._run.packed_size(self._native.Matrix(0, *layout))
+        data = self._arena.allocate(size, torch.uint8)
+        handle = self._native.Matrix(data.data_ptr(), *layout)
+        self._run.pack(self._native.Unpacked(*self._parts(weights)), handle)
+        return Matrix(kind, data, count, outputs, inputs, gated, handle, order=order)
+
+    def _parts(self, weights: Weights) -> list[int]:
+        return [0 if each is None else self._address(each, each.dtype) for each in weights.by_row]
 
     def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int) -> KvCache:
         if head_size % 16:

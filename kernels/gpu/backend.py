@@ -24,7 +24,9 @@ from paceline.kernels.interface.backend import (
     Routing,
     Sampling,
 )
+from paceline.kernels.interface.formats import WeightFormat
 from paceline.kernels.interface.masks import CAUSAL, AttentionMask
+from paceline.kernels.interface.quantization import quantize
 from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.kernels.interface.weights import Weights
 
@@ -41,16 +43,23 @@ class GpuBackend(CudaTransfers):
     def _new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
+    def quantize(self, values: Tensor, target: WeightFormat) -> Weights:
+        return quantize(values, target, self.device)
+
     def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
-        (count, rows, inputs), values, scales = weights.shape, weights.values, weights.scales
+        count, rows, inputs = weights.shape
+        shape = count, rows // 2 if gated else rows, inputs, gated
         if not weights.format.group:
-            held = Weights.of_floats(values.to(self.device, self._dtype, copy=True))
-            kind, data = held.format, held.values.contiguous()
-        else:  # as bytes, since cards before sm_89 have no FP8 type
-            assert scales is not None
-            kind, data = weights.format, values.view(torch.int8).to(self.device, copy=True)
-            data, scales = data.contiguous(), scales.to(self.device, copy=True)
-        return Matrix(kind, data, count, rows // 2 if gated else rows, inputs, gated, scales=scales)
+            held = Weights.of_floats(weights.values.to(self.device, self._dtype, copy=True))
+            return Matrix(held.format, held.values.contiguous(), *shape)
+        parts = *weights.by_row[1:], weights.order
+        rest = (None if each is None else self._copy(each) for each in parts)
+        return Matrix(weights.format, self._copy(weights.values), *shape, None, *rest)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype is torch.float8_e4m3fn:  # cards before sm_89 have no such type
+            tensor = tensor.view(torch.int8)
+        return tensor.to(self.device, copy=True).contiguous()
 
     def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int) -> KvCache:
         keys = self._new(blocks, kv_heads, BLOCK_ROWS, head_size, dtype=self._dtype)
@@ -58,7 +67,7 @@ class GpuBackend(CudaTransfers):
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         out, row = self._new(len(tokens), table.inputs), whole_row(table.inputs)
-        arguments = table.data, table.scales, tokens, out, float(scale)
+        arguments = *table.tensors, tokens, out, float(scale)
         launch(rowwise.embed, (len(out),), *arguments, **matmul.format_of(table), **row)
         return out
 

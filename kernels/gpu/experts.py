@@ -74,6 +74,9 @@ def _grouped(
     x: tl.tensor,
     stack: tl.tensor,
     scales: tl.tensor,
+    zeros: tl.tensor,
+    factors: tl.tensor,
+    order: tl.tensor,
     out: tl.tensor,
     experts: tl.tensor,
     members: tl.tensor,
@@ -121,8 +124,8 @@ def _grouped(
             listed = start + tl.arange(0, TILE_ROWS)
             own = tl.load(members + expert * rows + listed, listed < count, -1)
         tile = multiply_tile(
-            x, tl.maximum(own, 0) // CHOICES_PER_X, stack, scales, line, outputs, 0,
-            1, FORMAT, GROUP, OUTPUTS, INPUTS, GATED, TILE_INPUTS,
+            x, tl.maximum(own, 0) // CHOICES_PER_X, stack, scales, zeros, factors, order,
+            line, outputs, 0, 1, FORMAT, GROUP, OUTPUTS, INPUTS, GATED, TILE_INPUTS,
         )  # fmt: skip
         inside = (own >= 0)[None, :] & (outputs < OUTPUTS)[:, None]
         tl.store(out + own.to(tl.int64)[None, :] * OUTPUTS + outputs[:, None], tile, inside)
@@ -148,5 +151,5 @@ def expert_outputs(
             ceil_div(matrix.outputs, tile["TILE_OUTPUTS"]),
             min(rows * top_k, local),
         )
-        launch(_grouped, grid, source, matrix.data, matrix.scales, out, *grouping, per_x, **tile)
+        launch(_grouped, grid, source, *matrix.tensors, out, *grouping, per_x, **tile)
     return outputs

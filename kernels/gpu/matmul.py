@@ -1,7 +1,7 @@
 """Rows of activations times weights, on tensor cores, summed in fp32.
 
 Weights take the tensor core's long side and rows its short one, so every tile shape uses the same
-kind of instruction, 16 inputs at a time. 8-bit weights are scaled to 16 bits as a tile is loaded.
+kind of instruction, 16 inputs at a time. Narrower weights are scaled to 16 bits as a tile is loaded.
 
 A matrix with too few outputs to fill a GPU may have its inputs cut into *parts*, by its shape
 alone. Each part is one chain, and the parts are added in order: by one program in a large batch,
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from paceline.kernels.gpu.card import Card
 from paceline.kernels.gpu.launching import ceil_div, launch, power_of_two
+from paceline.kernels.gpu.widening import load_nibbles, widen
 from paceline.kernels.interface.backend import Matrix
 
 _FULL_GRID = 128  # about one program for each multiprocessor
@@ -57,23 +58,14 @@ def parts_of(matrix: Matrix) -> int:
 
 
 @triton.jit
-def widen(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """The fp32 values of a format's bytes, before their scales."""
-    if FORMAT == "fp8":
-        # E4M3 is fp16 with a shorter exponent, so moving its bits gives a 256th of its value.
-        bits = codes.to(tl.uint8, bitcast=True).to(tl.uint16)
-        halves = ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)
-        return halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
-    else:  # noqa: RET505, as Triton would compile what follows a return
-        return codes.to(tl.float32)
-
-
-@triton.jit
 def multiply_tile(
     x: tl.tensor,
     rows: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
+    zeros: tl.tensor,
+    factors: tl.tensor,
+    order: tl.tensor,
     first_line: tl.tensor,
     outputs: tl.tensor,
     part: tl.tensor,
@@ -96,11 +88,21 @@ def multiply_tile(
     for done in range(0, INPUTS // PARTS, TILE_INPUTS):
         start = part * (INPUTS // PARTS) + done
         inside = k < (TILE_INPUTS if INPUTS % TILE_INPUTS == 0 else INPUTS - start)
-        values = tl.load(x_at + start, inside[:, None], 0.0)
-        tile = tl.load(weights_at + start, inside[None, :], 0)
-        if GROUP:  # a tile's inputs lie in one group
-            by = tl.load(scales + lines * tl.cdiv(INPUTS, GROUP) + start // GROUP)
-            tile = (widen(tile, FORMAT) * by[:, None]).to(values.dtype)
+        if order is None:
+            values = tl.load(x_at + start, inside[:, None], 0.0)
+        else:
+            own = order + first_line // (OUTPUTS * (1 + GATED)) * INPUTS
+            moves = tl.load(own + start + k, inside, 0) - k
+            values = tl.load(x_at + moves[:, None], inside[:, None], 0.0)
+        if factors is not None:
+            tile = load_nibbles(
+                weights, scales, zeros, factors, lines, start, FORMAT, GROUP, INPUTS, TILE_INPUTS
+            ).to(values.dtype)
+        else:
+            tile = tl.load(weights_at + start, inside[None, :], 0)
+            if GROUP:  # a tile's inputs lie in one group
+                by = tl.load(scales + lines * tl.cdiv(INPUTS, GROUP) + start // GROUP)
+                tile = (widen(tile, FORMAT) * by[:, None]).to(values.dtype)
         sums = tl.dot(tile, values, sums)
     if GATED:
         gates, ups = tl.split(sums.reshape(outputs.shape[0], 2, rows.shape[0]).permute(0, 2, 1))
@@ -113,6 +115,9 @@ def _linear(
     x: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
+    zeros: tl.tensor,
+    factors: tl.tensor,
+    order: tl.tensor,
     out: tl.tensor,
     row_count: tl.tensor,
     scale: tl.tensor,
@@ -134,7 +139,7 @@ def _linear(
     tile = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
     for part in range(1 if APART else PARTS):
         tile += multiply_tile(
-            x, read, weights, scales, 0, outputs, own + part,
+            x, read, weights, scales, zeros, factors, order, 0, outputs, own + part,
             PARTS, FORMAT, GROUP, OUTPUTS, INPUTS, GATED, TILE_INPUTS,
         )  # fmt: skip
     tile *= scale
@@ -182,5 +187,5 @@ class Product:
 
     def _launch(self, out: Tensor, scale: float, add: bool, apart: int) -> None:
         x, matrix = self._x, self._matrix
-        arguments = x, matrix.data, matrix.scales, out, len(x), float(scale), add
+        arguments = x, *matrix.tensors, out, len(x), float(scale), add
         launch(_linear, (*self._grid, apart), *arguments, self._parts, apart > 1, **self._tile)

@@ -3,13 +3,16 @@
 import triton
 import triton.language as tl
 
-from paceline.kernels.gpu.matmul import widen
+from paceline.kernels.gpu.widening import load_nibbles, widen
 
 
 @triton.jit
 def embed(
     table: tl.tensor,
     scales: tl.tensor,
+    zeros: tl.tensor,
+    factors: tl.tensor,
+    order: tl.tensor,
     tokens: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
@@ -20,11 +23,18 @@ def embed(
 ) -> None:
     row, at = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     line = tl.load(tokens + row).to(tl.int64)
-    values = tl.load(table + line * SIZE + at, at < SIZE)
-    if GROUP:
-        by = tl.load(scales + line * tl.cdiv(SIZE, GROUP) + at // GROUP, at < SIZE)
-        values = widen(values, FORMAT) * by
-    tl.store(out + row * SIZE + at, values.to(tl.float32) * scale, at < SIZE)
+    if factors is not None:
+        lines, start = line + tl.arange(0, 1), tl.program_id(1)  # which is 0
+        values = load_nibbles(
+            table, scales, zeros, factors, lines, start, FORMAT, GROUP, SIZE, BLOCK
+        ).reshape(BLOCK)
+    else:
+        values = tl.load(table + line * SIZE + at, at < SIZE)
+        if GROUP:
+            by = tl.load(scales + line * tl.cdiv(SIZE, GROUP) + at // GROUP, at < SIZE)
+            values = widen(values, FORMAT) * by
+    columns = at if order is None else tl.load(order + at, at < SIZE)
+    tl.store(out + row * SIZE + columns, values.to(tl.float32) * scale, at < SIZE)
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 Invariant of every serving backend: a row's result has the same bits whatever other rows share
 the call, and however many threads run it. The residual, products and logits are fp32, weights have
-16 or 8 bits, and the rest is the backend's choice. Tensors are contiguous; indices are int32.
+16, 8 or 4 bits, and the rest is the backend's choice. Tensors are contiguous; indices are int32.
 """
 
 from dataclasses import dataclass
@@ -27,11 +27,19 @@ class Matrix:
     inputs: int
     gated: bool
     handle: Any = None
-    scales: Tensor | None = None  # if the format has any, unless they lie among the data
+    # As in Weights, unless they lie among the data.
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    factors: Tensor | None = None
+    order: Tensor | None = None
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.data, self.scales, self.zeros, self.factors, self.order
 
     @property
     def nbytes(self) -> int:
-        return self.data.nbytes + (0 if self.scales is None else self.scales.nbytes)
+        return sum(each.nbytes for each in self.tensors if each is not None)
 
 
 @dataclass(frozen=True)
@@ -112,6 +120,9 @@ class Backend(Transfers, Protocol):
 
     def describe(self) -> str:
         """The device and kernels in use, for the log."""
+
+    def quantize(self, values: Tensor, target: WeightFormat) -> Weights:
+        """As the function of that name in quantization.py, on this device."""
 
     def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
         """Copies them. A gated matrix holds gate rows, then up rows, and yields silu(gate) * up."""

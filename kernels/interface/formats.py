@@ -1,6 +1,9 @@
 """How a matrix's weights are held. Nothing here imports torch."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+_SCALE_BYTES = {"fp32": 4, "fp16": 2, "e4m3": 1, "e8m0": 1}
 
 
 @dataclass(frozen=True)
@@ -9,12 +12,15 @@ class WeightFormat:
 
     name: str
     bits: int
-    group: int = 0  # inputs of a row that share an fp32 scale; 0 if there are no scales
+    group: int = 0  # inputs of a row that share a scale; 0 if there are no scales
+    scale: Literal["fp32", "fp16", "e4m3", "e8m0"] = "fp32"
+    has_zeros: bool = False  # each group has a byte that says which code stands for 0
 
     @property
     def bytes_per_weight(self) -> float:
         """With its share of a scale."""
-        return self.bits / 8 + (4 / self.group if self.group else 0)
+        shared = _SCALE_BYTES[self.scale] + self.has_zeros
+        return self.bits / 8 + (shared / self.group if self.group else 0)
 
     def groups(self, inputs: int) -> int:
         return -(-inputs // self.group)
@@ -25,3 +31,15 @@ BF16 = WeightFormat("bf16", 16)
 FP16 = WeightFormat("fp16", 16)
 INT8 = WeightFormat("int8", 8, group=128)
 FP8 = WeightFormat("fp8", 8, group=128)  # E4M3
+MXFP4 = WeightFormat("mxfp4", 4, group=32, scale="e8m0")  # E2M1
+NVFP4 = WeightFormat("nvfp4", 4, group=16, scale="e4m3")  # E2M1
+
+INT4_GROUPS = 16, 32, 64, 128
+
+
+def int4(group: int, *, has_zeros: bool) -> WeightFormat:
+    """A code's value is itself less its group's zero, or less 8."""
+    return WeightFormat("int4", 4, group, "fp16", has_zeros)
+
+
+INT4 = int4(32, has_zeros=True)  # what rounding at load makes

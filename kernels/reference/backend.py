@@ -15,10 +15,10 @@ from paceline.kernels.interface.backend import (
     Routing,
     Sampling,
 )
-from paceline.kernels.interface.formats import FP32
+from paceline.kernels.interface.formats import FP32, WeightFormat
 from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 from paceline.kernels.interface.noise import gumbel
-from paceline.kernels.interface.quantization import dequantize
+from paceline.kernels.interface.quantization import dequantize, quantize
 from paceline.kernels.interface.sizes import BLOCK_ROWS, FIXED_POINT_SCALE, MASS_SCALE, TERM_LIMIT
 from paceline.kernels.interface.transfers import HostTransfers, InOrder
 from paceline.kernels.interface.unfused import Unfused
@@ -50,6 +50,9 @@ def _delta_step(state: Tensor, window: Tensor, rule: DeltaRule) -> tuple[Tensor,
 class ReferenceBackend(InOrder, HostTransfers, Unfused):
     def describe(self) -> str:
         return "reference"
+
+    def quantize(self, values: Tensor, target: WeightFormat) -> Weights:
+        return quantize(values, target, self.device)
 
     def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
         count, rows, inputs = weights.shape

@@ -10,10 +10,12 @@ from paceline.kernels.interface.formats import BF16, INT8
 from paceline.kernels.interface.weights import Weights
 from paceline.kernels.reference.backend import ReferenceBackend
 
+_RUN = 32  # of a row's values share a unit, against 4-bit weights
 
-def _round_to_int8(x: Tensor) -> Tensor:
+
+def _round_to_int8(x: Tensor, size: int) -> Tensor:
     groups = []
-    for group in torch.split(x, INT8.group, -1):
+    for group in torch.split(x, size, -1):
         unit = group.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
         groups.append((group.double() * (1 / unit)).round() * unit)
     return torch.cat(groups, -1).float()
@@ -21,11 +23,17 @@ def _round_to_int8(x: Tensor) -> Tensor:
 
 class RoundedRows(ReferenceBackend):
     def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
-        return replace(super().pack(weights, gated=gated), format=weights.format)
+        matrix = super().pack(weights, gated=gated)
+        return replace(matrix, format=weights.format, order=weights.order)
 
     def _multiply(self, x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:
         if matrix.format == BF16:
             x = x.bfloat16().float()
         elif matrix.format == INT8:
-            x = _round_to_int8(x)
+            x = _round_to_int8(x, INT8.group)
+        elif matrix.order is not None:
+            order = matrix.order.view(-1, matrix.inputs)[index]
+            x = _round_to_int8(x[:, order], _RUN)[:, order.argsort()]
+        elif matrix.format.bits == 4:
+            x = _round_to_int8(x, _RUN)
         return super()._multiply(x, matrix, index)

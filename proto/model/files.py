@@ -8,7 +8,9 @@ from typing import Any
 from paceline.proto.system.errors import StartupError
 from paceline.proto.system.text import NotText, decode_text
 
+MODELOPT_CONFIG = "hf_quant_config.json"
 DESCRIPTION_FILES = (
+    MODELOPT_CONFIG,
     "config.json",
     "generation_config.json",
     "tokenizer.json",

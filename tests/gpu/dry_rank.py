@@ -24,7 +24,8 @@ from paceline.worker.runtime.devices import Device
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.spec.drafters.registry import read_drafter
 from paceline.worker.spec.families.registry import read_config
-from paceline.worker.spec.quantization import BlockFp8, WeightPlan
+from paceline.worker.spec.quantization import WeightPlan
+from paceline.worker.spec.stored.floats import BlockFp8
 from paceline.worker.step import loading
 from paceline.worker.step.warm_up import make_executor
 from paceline.worker.weights.dummy import DummyTensors

@@ -49,9 +49,9 @@ def test_linear(backend, gated, outputs, inputs):
     check_rows(backend, compute, rounded(backend, 150, inputs))
 
 
-@pytest.mark.parametrize("kind", drivers.EIGHT_BITS)
+@pytest.mark.parametrize("kind", drivers.QUANTISED)
 @pytest.mark.parametrize(("outputs", "inputs"), SIZES)
-def test_linear_in_eight_bits(backend, kind, outputs, inputs):
+def test_linear_with_scales(backend, kind, outputs, inputs):
     matrix, gated = weights(2 * outputs, inputs), backend.dtype is torch.float16
 
     def compute(each):
@@ -60,7 +60,7 @@ def test_linear_in_eight_bits(backend, kind, outputs, inputs):
     check_rows(backend, compute, rounded(backend, 150, inputs))
 
 
-@pytest.mark.parametrize("kind", drivers.EIGHT_BITS)
+@pytest.mark.parametrize("kind", drivers.QUANTISED)
 def test_every_code_has_its_value(backend, kind):
     table = drivers.every_code(kind)
     packed, expected = backend.pack(table), REFERENCE.pack(table).data[0]
@@ -68,9 +68,9 @@ def test_every_code_has_its_value(backend, kind):
     assert torch.equal(backend.linear(torch.eye(256)[::17], packed), expected.T[::17])
 
 
-@pytest.mark.parametrize("kind", drivers.EIGHT_BITS)
-def test_experts_in_eight_bits(backend, kind):
-    gate_up, down, x = weights(3, 2 * 21, 150), weights(3, 150, 21), rounded(backend, 5, 150)
+@pytest.mark.parametrize("kind", drivers.QUANTISED)
+def test_experts_with_scales(backend, kind):
+    gate_up, down, x = weights(3, 2 * 22, 150), weights(3, 150, 22), rounded(backend, 5, 150)
     routing = REFERENCE.route(x, pack(REFERENCE, weights(3, 150)), 2)
 
     def compute(each):

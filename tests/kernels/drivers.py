@@ -1,5 +1,6 @@
 """Inputs for the kernels, and ways to drive them, for the tests of every backend."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 import pytest
@@ -14,14 +15,21 @@ from paceline.kernels.interface.backend import (
     Routing,
     Sampling,
 )
-from paceline.kernels.interface.formats import FP8, INT8
+from paceline.kernels.interface.formats import FP8, INT4, INT8, MXFP4, NVFP4, int4
 from paceline.kernels.interface.masks import CAUSAL, AttentionMask
-from paceline.kernels.interface.quantization import quantize
-from paceline.kernels.interface.weights import Weights
+from paceline.kernels.interface.quantization import stand_in
+from paceline.kernels.interface.weights import SCALE_TYPES, Weights
 
 # What every instruction set and thread count must equal bit for bit.
 BASELINE = CpuBackend(1, "portable")
-EIGHT_BITS = [pytest.param(kind, id=kind.name) for kind in (INT8, FP8)]
+# Its columns are in an order of their own, as GPTQ's are with desc_act.
+REORDERED = int4(64, has_zeros=True)
+FOUR_BITS = [
+    *(pytest.param(kind, id=kind.name) for kind in (INT4, MXFP4, NVFP4)),
+    pytest.param(int4(128, has_zeros=False), id="symmetric"),
+    pytest.param(REORDERED, id="reordered"),
+]
+QUANTISED = [*(pytest.param(kind, id=kind.name) for kind in (INT8, FP8)), *FOUR_BITS]
 SAMPLING_SETTINGS = [
     (temperature, top_p, min_p, top_k)
     for temperature in (0, 0.3, 1, 100)
@@ -40,13 +48,16 @@ def weights(*shape, dtype=torch.bfloat16):
 
 
 def pack(backend, matrix, kind=None, gated=False):
-    """With a `kind` of 8 bits, the matrix is rounded to it first."""
-    held = quantize(matrix, kind, matrix.device) if kind else Weights.of_floats(matrix)
+    held = stand_in(matrix, kind) if kind else Weights.of_floats(matrix)
+    if kind == REORDERED:
+        held = replace(held, order=matrix[..., 0, :].argsort(stable=True).int())
     return backend.pack(held, gated=gated)
 
 
 def every_code(kind):
     """A table with each finite code of `kind`, and scales that lose no bit of it."""
+    if kind.bits == 4:
+        return _every_nibble(kind)
     codes, dtype = (
         torch.arange(256).to(torch.uint8),
         torch.int8 if kind == INT8 else torch.float8_e4m3fn,
@@ -54,6 +65,16 @@ def every_code(kind):
     codes = codes.where(codes.view(dtype).float().isfinite(), 0)
     table = torch.stack([codes.roll(row) for row in range(35)]).view(dtype)
     return Weights(kind, table, 2.0 ** torch.randint(-3, 3, (35, 2)))
+
+
+def _every_nibble(kind):
+    values = torch.stack([torch.arange(128).roll(row) * 37 for row in range(35)]).byte()
+    shape, factors = (35, kind.groups(256)), 2.0 ** torch.randint(-3, 3, (35, 1))
+    scales = 2.0 ** torch.randint(-9, 3, shape)  # E4M3's denormals among them
+    scales = scales.log2() + 127 if kind == MXFP4 else scales
+    zeros = torch.randint(16, shape).byte() if kind.has_zeros else None
+    order = torch.randperm(256).int() if kind == REORDERED else None
+    return Weights(kind, values, scales.to(SCALE_TYPES[kind.scale]), zeros, factors, order)
 
 
 def attend(backend, sequences, steps, kv_heads, head_size, mask=CAUSAL, rotated=None, norm=None):

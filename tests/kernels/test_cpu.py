@@ -7,7 +7,8 @@ from torch.testing import assert_close
 
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.backend import Norm, Routing
-from paceline.kernels.interface.formats import INT8
+from paceline.kernels.interface.formats import INT4, INT8, MXFP4
+from paceline.kernels.interface.quantization import quantize
 from paceline.kernels.interface.sizes import FIXED_POINT_SCALE
 from paceline.kernels.interface.weights import Weights
 from paceline.kernels.reference.backend import ReferenceBackend
@@ -40,10 +41,11 @@ def test_linear(backend, dtype, gated, rows):
     check_rows(backend, compute, torch.randn(rows, 37))
 
 
-@pytest.mark.parametrize("kind", drivers.EIGHT_BITS)
+@pytest.mark.parametrize("kind", drivers.QUANTISED)
 @pytest.mark.parametrize("rows", [*range(12), 23])
-def test_linear_in_eight_bits(backend, kind, rows):
+def test_linear_with_scales(backend, kind, rows):
     inputs, gated = [1, 37, 256, 301][rows % 4], rows % 3 == 0
+    inputs += inputs % 2 * (kind.bits == 4)
     matrix = weights(2 * 75, inputs)
 
     def compute(backend):
@@ -98,12 +100,35 @@ def test_int8_products_at_both_extremes_do_not_saturate(backend):
     assert torch.equal(backend.linear(127 * signs, matrix), 127 * 127 * signs @ signs.T)
 
 
-@pytest.mark.parametrize("kind", drivers.EIGHT_BITS)
+@pytest.mark.parametrize("kind", drivers.QUANTISED)
 def test_every_code_has_its_value(backend, kind):
     table = drivers.every_code(kind)
     packed, expected = backend.pack(table), REFERENCE.pack(table).data[0]
     assert torch.equal(backend.embed(packed, ints(range(35)), 1), expected)
     assert_close(backend.linear(torch.eye(256), packed), expected.T, atol=0, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "code", "zero", "value"),
+    [(INT4, 15, 0, 15), (INT4, 0, 15, -15), (MXFP4, 7, None, 6), (MXFP4, 15, None, -6)],
+)
+def test_4_bit_products_at_both_extremes_do_not_saturate(backend, kind, code, zero, value):
+    ones = torch.ones(1, 4).half() if kind == INT4 else torch.full((1, 4), 127).byte()
+    zeros = None if zero is None else torch.full((1, 4), zero).byte()
+    held = Weights(kind, torch.full((1, 64), 17 * code).byte(), ones, zeros, torch.ones(1, 1))
+    x = 127 * torch.cat([torch.ones(1, 128), -torch.ones(1, 128), torch.randn(9, 128).sign()])
+    x[-1, 5] = torch.inf
+    result = backend.linear(x, backend.pack(held))[:, 0]
+    assert torch.equal(result[:-1], value * x[:-1].sum(1))
+    assert result[-1].isnan()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_device_rounds_to_the_same_int4(backend, dtype):
+    matrix = weights(3, 70, 202, dtype=dtype) * torch.logspace(-4, 2, 202).to(dtype)
+    matrix[0, 0], matrix[0, 1] = 0, matrix[0, 1].abs()
+    ours, theirs = backend.quantize(matrix, INT4), quantize(matrix, INT4, matrix.device)
+    assert all(map(torch.equal, ours.by_row, theirs.by_row))
 
 
 def test_int8_sums_survive_extreme_rows(backend):
@@ -197,9 +222,10 @@ def test_a_row_of_nan_is_routed_to_real_experts(backend):
 
 
 @pytest.mark.parametrize("rows", [0, 1, 37])
-@pytest.mark.parametrize("kind", [None, *drivers.EIGHT_BITS])
+@pytest.mark.parametrize("kind", [None, *drivers.QUANTISED])
 @pytest.mark.parametrize(("size", "inner"), [(50, 21), (256, 128)])
 def test_experts_give_the_same_bits_however_they_are_split(backend, rows, kind, size, inner):
+    inner += inner % 2 * bool(kind and kind.bits == 4)
     gate_up, down = weights(8, 2 * inner, size), weights(8, size, inner)
     x = torch.randn(rows, size)
     routing = BASELINE.route(x, pack(BASELINE, weights(8, size)), 3)

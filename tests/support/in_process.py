@@ -28,6 +28,11 @@ def load_executor(folder, backend=None, dispatcher=None, rounding=None, slots=1)
     return Executor(model)
 
 
+def held_bytes(folder, rounding=None, dummy=False):
+    launch = Launch(model={"folder": str(folder), "dummy": dummy})
+    return load_model(launch, read_config(folder, rounding), CpuBackend(1), Alone()).weight_bytes
+
+
 def all_logits(executor, tokens):
     span = Span(width=len(tokens), tokens=tokens, prefill=True, output_rows=len(tokens))
     verify = Verify(spans=[span], blocks=[BlockChange(ids=range(KV_BLOCKS))])

@@ -1,6 +1,7 @@
 """The cases for a model: every kernel that it runs, at its widths and in its formats."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from paceline.kernels.interface.formats import BF16, FP16, WeightFormat
 from paceline.worker.proof import matrices, mixers, picks, rowwise
@@ -25,6 +26,10 @@ class Catalogue:
         return distinct([*self.mixers(), *self.mlps(), *self.tables(), *self.picks()])
 
     def mixers(self) -> Iterator[Case]:
+        plan = self._spec.weights
+        if plan.of_mixers != plan.of_layers:  # then some are quantised, or none
+            unquantised = replace(self._spec, weights=replace(plan, stored=None))
+            yield from Catalogue(unquantised, self._effort, half=self._unrounded == FP16).mixers()
         for mixer in dict.fromkeys(layer.mixer for layer in self._spec.layers):
             if isinstance(mixer, AttentionSpec):
                 yield from self._attention(mixer)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from paceline.kernels.interface.backend import Norm
 from paceline.kernels.interface.formats import FP16, WeightFormat
-from paceline.kernels.interface.quantization import quantize
+from paceline.kernels.interface.quantization import stand_in
 from paceline.kernels.interface.weights import Weights
 
 # Drawing every value of a large tensor would take seconds. With a prime period, no rows are alike.
@@ -34,7 +34,7 @@ def noise(
 def weights(name: str, shape: tuple[int, ...], kind: WeightFormat, device: torch.device) -> Weights:
     dtype = torch.float16 if kind == FP16 else torch.bfloat16
     values = noise(name, shape, device, shape[-1] ** -0.5, dtype)
-    return quantize(values, kind, device) if kind.group else Weights.of_floats(values)
+    return stand_in(values, kind) if kind.group else Weights.of_floats(values)
 
 
 def norm(shape: tuple[int, ...], device: torch.device) -> Norm:

@@ -57,13 +57,12 @@ class ModelSpec:
     def weight_bytes(self, ranks: int) -> int:
         """Over all ranks, roughly: one copy of the experts and head, and `ranks` of the rest."""
         hidden, formats = self.hidden_size, self.weights
-        layers = sum(
-            ranks * layer.mixer.weight_count(hidden) + layer.mlp.weight_count(hidden, ranks)
-            for layer in self.layers
-        )
+        mixers = ranks * sum(layer.mixer.weight_count(hidden) for layer in self.layers)
+        mlps = sum(layer.mlp.weight_count(hidden, ranks) for layer in self.layers)
         rows = self.vocab_size * (ranks + (ranks > 1 or not self.tied_head))
         tables = hidden * (rows + ranks * self.text_vocab_size)
         return int(
-            layers * formats.of_layers.bytes_per_weight
+            mixers * formats.of_mixers.bytes_per_weight
+            + mlps * formats.of_layers.bytes_per_weight
             + tables * formats.of_tables.bytes_per_weight
         )

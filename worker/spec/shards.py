@@ -62,7 +62,8 @@ def locate_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def has_half_weights(tensors: Mapping[str, StoredTensor]) -> bool:
-    return any(each.dtype == "F16" for each in tensors.values())
+    """Scales do not count: AWQ's and GPTQ's are fp16 whatever the model's type."""
+    return any(each.dtype == "F16" for name, each in tensors.items() if name.endswith("weight"))
 
 
 @contextmanager

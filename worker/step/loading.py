@@ -26,7 +26,7 @@ from paceline.worker.speculation.drafters.stepwise import DraftModel, Mtp
 from paceline.worker.speech.decoder import SpeechDecoder
 from paceline.worker.weights.checkpoint import Checkpoint
 from paceline.worker.weights.dummy import DummyTensors, dummy_reader
-from paceline.worker.weights.readers import reader_for
+from paceline.worker.weights.readers.registry import reader_for
 from paceline.worker.weights.tensors import TensorFiles
 
 _DRAFTERS: dict[type[DrafterSpec], Callable[[LoadContext, Any, Decoder], ModelDrafter]] = {

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from paceline.kernels.interface.backend import Backend, Matrix
 from paceline.kernels.interface.formats import FP32, WeightFormat
-from paceline.kernels.interface.quantization import quantize
 from paceline.kernels.interface.weights import Weights
 from paceline.proto.system.errors import StartupError
-from paceline.worker.weights.readers import Reader
+from paceline.worker.weights.readers.reader import Reader, Wanted
 from paceline.worker.weights.tensors import TensorFiles
 
 logger = logging.getLogger(__name__)
@@ -36,8 +35,24 @@ def join(
             raise StartupError(
                 f"tensor {name} is {kind} and {other} is not, but they form one matrix"
             )
-    scales = [part.scales for part in parts.values() if part.scales is not None]
-    return Weights(first.format, how([part.values for part in parts.values()]), how(scales))
+    return Weights.joined(list(parts.values()), how, _joined_order(parts, how is torch.stack))
+
+
+def _joined_order(parts: Mapping[str, Weights], stacked: bool) -> Tensor | None:
+    """Each matrix of a stack has an order of its own, but the rows of one matrix must agree."""
+    if all(part.order is None for part in parts.values()):
+        return None
+    orders = {
+        name: torch.arange(part.shape[2], dtype=torch.int32) if part.order is None else part.order
+        for name, part in parts.items()
+    }
+    if stacked:
+        return torch.stack(list(orders.values()))
+    name, first = next(iter(orders.items()))
+    for other, order in orders.items():
+        if not order.equal(first):
+            raise StartupError(f"{name} and {other} differ in g_idx, but they form one matrix")
+    return first
 
 
 class Checkpoint:
@@ -54,7 +69,12 @@ class Checkpoint:
 
     def first_of(self, names: Sequence[str]) -> str:
         """Of a tensor's possible names, the one that it has here."""
-        return next((name for name in names if name in self.tensors), names[0])
+        return next(filter(self.has, names), names[0])
+
+    def has(self, name: str) -> bool:
+        """In 16 bits, or under the name that some format gives its codes."""
+        packed = f"{name}_packed", f"{name}_blocks", f"{name.removesuffix('weight')}qweight"
+        return any(each in self.tensors for each in (name, *packed))
 
     def vector(self, name: str, *shape: int) -> Tensor:
         """Small weights, which stay in fp32."""
@@ -98,7 +118,9 @@ class Checkpoint:
 
     def pack(self, weights: Weights, gated: bool = False) -> Matrix:
         if self._rounding and not weights.format.group:
-            weights = quantize(weights.values, self._rounding, self._backend.device)
+            if self._rounding.bits == 4 and weights.shape[2] % 2:
+                raise StartupError(f"4 bits need an even number of inputs, not {weights.shape[2]}")
+            weights = self._backend.quantize(weights.values, self._rounding)
         return self._pack_as_it_is(weights, gated)
 
     def ignore_copy(self, name: str, original: str, shape: tuple[int, ...]) -> None:
@@ -114,7 +136,7 @@ class Checkpoint:
             self._narrowed = False
 
     def _read(self, name: str, shape: tuple[int, ...], keep: slice = _ALL) -> Weights:
-        return self._reader(self.tensors, name, shape, keep)
+        return self._reader(Wanted(self.tensors, name, shape, keep))
 
     def _pack_as_it_is(self, weights: Weights, gated: bool) -> Matrix:
         if weights.format == FP32:

@@ -6,10 +6,10 @@ import zlib
 import torch
 from torch import Tensor
 
-from paceline.kernels.interface.quantization import quantize
+from paceline.kernels.interface.quantization import stand_in
 from paceline.kernels.interface.weights import Weights
-from paceline.worker.spec.quantization import CheckpointFormat
-from paceline.worker.weights.readers import Reader, read_floats
+from paceline.worker.spec.stored.format import StoredFormat
+from paceline.worker.weights.readers.reader import Reader, Wanted, read_floats
 from paceline.worker.weights.tensors import TensorFiles
 
 _NEVER_QUANTISED = re.compile(r"embed|head|router|gate\.weight|in_proj_[ab]")
@@ -32,13 +32,15 @@ class DummyTensors(TensorFiles):
         return weights.uniform_(-bound, bound, generator=generator)
 
 
-def dummy_reader(stored: CheckpointFormat) -> Reader:
+def dummy_reader(stored: StoredFormat | None) -> Reader:
     """Quantises what a published checkpoint of that format would have."""
 
-    def read(tensors: TensorFiles, name: str, shape: tuple[int, ...], keep: slice) -> Weights:
-        weights = read_floats(tensors, name, shape, keep)
-        if not stored or _NEVER_QUANTISED.search(name):
+    def read(wanted: Wanted) -> Weights:
+        weights = read_floats(wanted)
+        if not stored or _NEVER_QUANTISED.search(wanted.name):
             return weights
-        return quantize(weights.values, stored.held_as, weights.values.device)
+        if stored.spares_attention and "_attn." in wanted.name:
+            return weights
+        return stand_in(weights.values, stored.held_as)
 
     return read

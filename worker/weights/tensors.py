@@ -60,11 +60,9 @@ class TensorFiles:
     def read(
         self, name: str, shape: tuple[int, ...], types: Sequence[torch.dtype] = FLOATS
     ) -> Tensor:
-        if name not in self._files:
-            raise StartupError(f"the checkpoint lacks tensor {name}")
+        tensor = self.peek(name)
         self._progress(1 - len(self._unread) / len(self._files))
         self._unread.discard(name)
-        tensor = map_tensor(name, self._files[name])
         if tensor.shape != shape:
             raise StartupError(
                 f"tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
@@ -72,6 +70,22 @@ class TensorFiles:
         if tensor.dtype not in types:
             raise StartupError(f"tensor {name} has the unsupported type {tensor.dtype}")
         return tensor
+
+    def peek(self, name: str) -> Tensor:
+        """Unchecked, and not counted as read."""
+        return map_tensor(name, self._stored(name))
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._stored(name).shape
+
+    def set_aside(self, *names: str) -> None:
+        """Any of them that it has."""
+        self._unread.difference_update(names)
+
+    def _stored(self, name: str) -> StoredTensor:
+        if name not in self._files:
+            raise StartupError(f"the checkpoint lacks tensor {name}")
+        return self._files[name]
 
     def finish(self, set_aside: tuple[str, ...] = ()) -> None:
         unused = sorted(

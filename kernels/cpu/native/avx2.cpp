@@ -33,6 +33,21 @@ inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
   return sums + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
+inline Ints widen_bytes(const char* from) {
+  return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+}
+
+inline Ints add_byte_products(Ints x, Ints weights, Ints sums) {
+  sums = (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)x));
+  asm("" : "+x"(sums));  // or the compiler regroups the additions, and runs out of registers
+  return sums;
+}
+
+inline Ints look_up(const uint8_t* table, Ints bytes) {
+  const __m128i row = _mm_load_si128(reinterpret_cast<const __m128i*>(table));
+  return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(row), (__m256i)bytes);
+}
+
 #include "ops/all.h"
 
 }  // namespace paceline::avx2

@@ -33,6 +33,22 @@ inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
   return sums + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
 
+inline Ints widen_bytes(const char* from) {
+  return (Ints)_mm512_maskz_cvtepu8_epi32(0xffff,
+                                          _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+
+inline Ints add_byte_products(Ints x, Ints weights, Ints sums) {
+  sums = (Ints)_mm512_add_epi16((__m512i)sums, _mm512_maddubs_epi16((__m512i)weights, (__m512i)x));
+  asm("" : "+v"(sums));  // or the compiler regroups the additions, and runs out of registers
+  return sums;
+}
+
+inline Ints look_up(const uint8_t* table, Ints bytes) {
+  const __m128i row = _mm_load_si128(reinterpret_cast<const __m128i*>(table));
+  return (Ints)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, row), (__m512i)bytes);
+}
+
 // As assembly, these two need no further build of every kernel.
 struct Vpdpbusd {
   static Ints add(Ints x, Ints weights, Ints sums) {
@@ -51,9 +67,12 @@ struct Vdpbf16ps {
 #include "ops/all.h"
 #include "ops/amx.h"
 
-const Kernels kVnniKernels = kKernelsWith<Products<Bf16Singles, Int8Quads<Vpdpbusd>>>;
-const Kernels kAmxKernels = kKernelsWith<Products<Bf16Singles, Int8Amx>>;
-const Kernels kBf16Kernels = kKernelsWith<Products<Bf16Pairs<Vdpbf16ps>, Int8Quads<Vpdpbusd>>>;
+template <class Bf16, class Int8 = Int8Quads<Vpdpbusd>>
+using WithVnni = Products<Bf16, Int8, NibbleQuads<Vpdpbusd>>;
+
+const Kernels kVnniKernels = kKernelsWith<WithVnni<Bf16Singles>>;
+const Kernels kAmxKernels = kKernelsWith<WithVnni<Bf16Singles, Int8Amx>>;
+const Kernels kBf16Kernels = kKernelsWith<WithVnni<Bf16Pairs<Vdpbf16ps>>>;
 
 }  // namespace paceline::avx512
 PACELINE_END_TARGET

@@ -24,7 +24,8 @@ constexpr int kBlockRows = 16;  // positions in one KV block
 
 constexpr int kScaleGroup = 128;  // inputs that share a scale, in an 8-bit matrix
 
-enum Format : int { kBf16, kFp16, kInt8, kFp8 };
+enum Format : int { kBf16, kFp16, kInt8, kFp8, kInt4, kFp4 };
+enum ScaleType : int { kFloatScales, kHalfScales, kE4m3Scales, kE8m0Scales };
 
 // One packed matrix, or a stack of them; see ops/panels.h for the layout.
 struct Matrix {
@@ -34,6 +35,19 @@ struct Matrix {
   int inputs;
   int format;
   bool gated;  // each output is silu(gate) * up, and takes two columns
+  // The rest matter only in 4 bits.
+  int group;
+  int scale_type;
+  bool has_zeros;
+  const int32_t* order;  // [count][inputs], or null
+};
+
+// See Weights in kernels/interface/weights.py.
+struct Unpacked {
+  const char* values;
+  const char* scales;
+  const uint8_t* zeros;
+  const float* factors;
 };
 
 // One layer's KV pool in fp16, and where a ragged batch's rows lie in it.
@@ -72,7 +86,9 @@ struct Adjustments {
 // kernels/interface/backend.py says what each one computes.
 struct Kernels {
   int64_t (*packed_size)(Pool&, Matrix);
-  void (*pack)(Pool&, const void* weights, const float* scales, Matrix);
+  void (*pack)(Pool&, Unpacked, Matrix);
+  void (*round_to_int4)(Pool&, const uint16_t* weights, int format, int rows, int inputs,
+                        uint8_t* values, uint16_t* scales, uint8_t* zeros, float* factors);
   void (*embed)(Pool&, Matrix, const int32_t* tokens, int rows, float scale, float* out);
   void (*rms_norm)(Pool&, const float* x, int rows, int size, const float* weight, float epsilon,
                    float* out);

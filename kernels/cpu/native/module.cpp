@@ -134,7 +134,8 @@ PYBIND11_MODULE(_native, module) {
     for (const auto& set : instruction_sets()) names.push_back(set.first);
     return names;
   });
-  bind_struct<Matrix, char*, int, int, int, int, bool>(module, "Matrix");
+  bind_struct<Matrix, char*, int, int, int, int, bool, int, int, bool, Indices>(module, "Matrix");
+  bind_struct<Unpacked, const char*, const char*, const uint8_t*, const float*>(module, "Unpacked");
   bind_struct<PagedRows, Halves, Halves, int, int, int, Indices, Indices, Indices, Indices>(
       module, "PagedRows");
   bind_struct<Adjustments, int, Indices, Indices, Indices, const float*, Indices, Indices>(
@@ -160,6 +161,7 @@ PYBIND11_MODULE(_native, module) {
   runner.def("exchange", &Runner::exchange);
   bind(runner, "packed_size", &Kernels::packed_size);
   bind(runner, "pack", &Kernels::pack);
+  bind(runner, "round_to_int4", &Kernels::round_to_int4);
   bind(runner, "embed", &Kernels::embed);
   bind(runner, "rms_norm", &Kernels::rms_norm);
   bind(runner, "linear", &Kernels::linear);

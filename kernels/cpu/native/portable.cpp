@@ -25,6 +25,26 @@ inline Shorts widen(const char* from) {
   return __builtin_convertvector(bytes, Shorts);
 }
 
+inline Ints widen_bytes(const char* from) {
+  uint8_t __attribute__((vector_size(kLanes))) bytes;
+  std::memcpy(&bytes, from, sizeof bytes);
+  return __builtin_convertvector(bytes, Ints);
+}
+
+inline Ints add_byte_products(Ints x, Ints weights, Ints sums) {
+  using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));
+  const Pairs low = (Pairs)((Shorts)((Pairs)x << 8) >> 8), high = (Pairs)((Shorts)x >> 8);
+  return (Ints)((Pairs)sums + low * ((Pairs)weights & 255) + high * ((Pairs)weights >> 8));
+}
+
+__attribute__((noinline)) inline Ints look_up(const uint8_t* table, Ints bytes) {
+  uint8_t each[sizeof bytes];
+  std::memcpy(each, &bytes, sizeof each);
+  for (uint8_t& byte : each) byte = table[byte];
+  std::memcpy(&bytes, each, sizeof each);
+  return bytes;
+}
+
 #if defined(__aarch64__) && PACELINE_LANES == 4
 
 inline Ints add_pair_products(Ints a, Ints b, Ints sums) {

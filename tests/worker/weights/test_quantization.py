@@ -1,4 +1,4 @@
-"""8-bit weights: int8 made at load, and FP8 checkpoints against transformers' reading of them."""
+"""Weights rounded at load, and FP8 checkpoints against transformers' reading of them."""
 
 import shutil
 from dataclasses import replace
@@ -9,22 +9,19 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from paceline.kernels.cpu.backend import CpuBackend
-from paceline.kernels.interface.formats import INT8
+from paceline.kernels.interface.formats import INT4, INT8
 from paceline.kernels.interface.quantization import dequantize, quantize
-from paceline.proto.control_pb2 import Launch
 from paceline.proto.system.errors import StartupError
-from paceline.worker.parallel.dispatch import Alone
-from paceline.worker.spec.families.registry import read_config
-from paceline.worker.step.loading import load_model
-from tests.checkpoints import FP8_CONFIG, WIDE, edit_json, edit_tensors, make_fp8, write_checkpoint
-from tests.support.in_process import TOKENS, all_logits, assert_matches_transformers, load_executor
+from tests.checkpoints import WIDE, edit_json, edit_tensors, make_fp8, write_checkpoint
+from tests.support.in_process import (
+    TOKENS,
+    all_logits,
+    assert_matches_transformers,
+    held_bytes,
+    load_executor,
+)
 
 QUERIES = "model.layers.0.self_attn.q_proj.weight"
-
-
-def held_bytes(folder, rounding=None, dummy=False):
-    launch = Launch(model={"folder": str(folder), "dummy": dummy})
-    return load_model(launch, read_config(folder, rounding), CpuBackend(1), Alone()).weight_bytes
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +50,21 @@ def test_int8_is_close_to_16_bits_in_about_half_the_memory(wide):
     # The weights' rounding may cost 3%, and the rows' is as large and independent of it.
     assert 0 < (exact - rounded).abs().median() < 0.03 * 2**0.5 * exact.std()
     assert held_bytes(wide, INT8) < 0.55 * held_bytes(wide)
+
+
+def test_int4_errs_less_than_rounding_each_group_to_its_largest_weight():
+    weights = torch.randn(64, 1024).bfloat16()
+    groups = weights.float().view(-1, 32)
+    steps = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
+    plainly = ((groups / steps).round().clamp(-8, 7) * steps - groups).square().sum()
+    rounded = CpuBackend(1).quantize(weights, INT4)
+    assert (dequantize(rounded) - weights).square().sum() < 0.82 * plainly
+
+
+def test_int4_is_near_16_bits_in_a_third_of_the_memory(wide):
+    exact, rounded = (all_logits(load_executor(wide, rounding=r), TOKENS) for r in (None, INT4))
+    assert 0 < (exact - rounded).abs().median() < 0.3 * exact.std()
+    assert held_bytes(wide, INT4) < 0.35 * held_bytes(wide)
 
 
 @pytest.mark.parametrize(
@@ -94,20 +106,7 @@ def test_faulty_fp8_tensors(fp8, edit, message):
         load_executor(fp8)
 
 
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"quant_method": "gptq", "bits": 4}, "only FP8 .* not quant_method 'gptq'"),
-        ({"quant_method": "compressed-tensors"}, "not quant_method 'compressed-tensors'"),
-        ({"load_in_4bit": True}, "load_in_4bit.*only FP8"),
-        ({"quant_method": "fp8", "activation_scheme": "static"}, "activation_scheme 'static'"),
-        ({**FP8_CONFIG, "weight_block_size": [64, 64]}, r"weight_block_size \[64, 64"),
-        ({**FP8_CONFIG, "fmt": "e5m2"}, "fmt 'e5m2'"),
-        (..., "unsupported type torch.float8_e4m3fn"),
-    ],
-    ids=str,
-)
-def test_other_quantisations_are_refused_by_name(fp8, config, message):
-    edit_json(fp8 / "config.json", quantization_config=config)
-    with pytest.raises(StartupError, match=message):
+def test_fp8_tensors_need_their_config(fp8):
+    edit_json(fp8 / "config.json", quantization_config=...)
+    with pytest.raises(StartupError, match=r"unsupported type torch\.float8_e4m3fn"):
         load_executor(fp8)

@@ -17,8 +17,11 @@ class GraniteMoe(MoeSettings):
 
     def layer(self, index: int) -> LayerSpec:
         experts = self.experts(
-            self.routing(names=(f"{_BLOCK}.router.layer.weight",)),
+            self.routing(names=(f"{_BLOCK}.router.layer.weight", f"{_BLOCK}.router.weight")),
             stacked=(f"{_BLOCK}.input_linear.weight", f"{_BLOCK}.output_linear.weight"),
+            separate=tuple(
+                f"{_BLOCK}.experts.{{}}.{x}_proj.weight" for x in ("gate", "up", "down")
+            ),
         )
         return LayerSpec(self.attention(scale=self.attention_multiplier), experts)
 

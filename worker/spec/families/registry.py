@@ -8,6 +8,7 @@ from paceline.proto.model.files import read_json
 from paceline.proto.system.errors import StartupError
 from paceline.worker.spec.families.settings import DecoderSettings, naming_the_setting
 from paceline.worker.spec.model import ModelSpec
+from paceline.worker.spec.stored.registry import with_quantization_config
 
 # A file of this folder, and its class.
 FAMILIES = {
@@ -36,6 +37,7 @@ def read_config(folder: Path, rounding: WeightFormat | None = None) -> ModelSpec
     family: type[DecoderSettings] = resolve_name(f"{__package__}.{entry}")
     # A model that also sees nests its text's settings, but the outer ones tie its head.
     text = raw.get("text_config")
+    raw = with_quantization_config({**text, **raw} if isinstance(text, dict) else raw, folder)
     with naming_the_setting():
-        spec = family.model_validate({**text, **raw} if isinstance(text, dict) else raw).describe()
+        spec = family.model_validate(raw).describe()
     return spec.rounded(rounding)

@@ -22,8 +22,9 @@ from paceline.kernels.interface.sizes import MAX_TOP_K
 from paceline.proto.system.errors import StartupError
 from paceline.worker.spec.layers import AttentionSpec, ExpertsSpec, LayerSpec, RoutingSpec
 from paceline.worker.spec.model import ModelSpec
-from paceline.worker.spec.quantization import CheckpointFormat, WeightPlan
+from paceline.worker.spec.quantization import WeightPlan
 from paceline.worker.spec.rope import Rope
+from paceline.worker.spec.stored.registry import QuantizationConfig
 
 
 @contextmanager
@@ -62,7 +63,7 @@ class DecoderSettings(BaseModel):
     rope_interleaved: Literal[False] = False
     use_sliding_window: Literal[False] = False
     sliding_window: None = None
-    quantization_config: CheckpointFormat = None
+    quantization_config: QuantizationConfig = None
 
     @model_validator(mode="before")
     @classmethod

@@ -3,14 +3,23 @@
 //   fma, load_halves, store_halves
 //   widen: a Shorts from as many signed bytes
 //   add_pair_products: to each 32-bit sum, the two products of its lane's 16-bit halves
+//   widen_bytes: an Ints from as many unsigned bytes
+//   add_byte_products: to each 16-bit sum, the two products of its signed and unsigned bytes
+//   look_up: each byte, which is under 16, in a table
 
 // clang-format off
 #include "vectors.h"
 #include "tile.h"
 #include "panels.h"
+#include "nibble_panels.h"
+#include "stacks.h"
 #include "packing.h"
+#include "rows.h"
+#include "nibble_products.h"
 #include "products.h"
 #include "strips.h"
+#include "nibble_strips.h"
+#include "rounding.h"
 #include "matmul.h"
 #include "norm.h"
 #include "rotary.h"
@@ -24,24 +33,10 @@
 
 // `With` is a Products.
 template <class With>
-constexpr Kernels kKernelsWith = {packed_size,
-                                  pack,
-                                  embed,
-                                  rms_norm,
-                                  linear<With>,
-                                  rotation,
-                                  attention,
-                                  route<With>,
-                                  experts<With>,
-                                  add_expert_sums,
-                                  argmax,
-                                  adjust,
-                                  sample,
-                                  logprobs,
-                                  norm_heads,
-                                  gate,
-                                  recur,
-                                  probe_read,
-                                  probe_multiply<With>};
+constexpr Kernels kKernelsWith = {
+    packed_size,     pack,     round_to_int4, embed,       rms_norm,
+    linear<With>,    rotation, attention,     route<With>, experts<With>,
+    add_expert_sums, argmax,   adjust,        sample,      logprobs,
+    norm_heads,      gate,     recur,         probe_read,  probe_multiply<With>};
 
 const Kernels kKernels = kKernelsWith<Products<>>;

@@ -67,13 +67,36 @@ void multiply_groups(Pool& pool, const float* const* x, const std::vector<RowGro
           Product::multiply_block(*x, prepared_pitch<Product>(stack), rows, strip_of(task), panels,
                                   stack, prefetch, products);
         });
-    by_tiles(Count<kMaxTileRows>{}, [&](auto x, int rows, Prefetch& prefetch, StripRows products) {
-      with_tile_rows(rows, [&](auto count) {
-        multiply_strip<decltype(count)::value, Product>(x, strip_of(task), panels, stack, prefetch,
-                                                        products);
+    constexpr int kMost = has_nibbles(Product::kFormat) ? kMaxNibbleRows : kMaxTileRows;
+    by_tiles(Count<kMost>{}, [&](auto x, int rows, Prefetch& prefetch, StripRows products) {
+      with_tile_rows<kMost>(rows, [&](auto count) {
+        constexpr int kRows = decltype(count)::value;
+        const char* strip = strip_of(task);
+        if constexpr (has_nibbles(Product::kFormat))
+          multiply_nibble_strip<kRows, Product>(x, strip, panels, stack, prefetch, products);
+        else
+          multiply_strip<kRows, Product>(x, strip, panels, stack, prefetch, products);
       });
     });
   });
+}
+
+// A copy of each row in the order of its matrix's columns, valid until this thread's next call.
+inline const float* reorder_rows(Pool& pool, const float* x, int rows,
+                                 const std::vector<int>* sources,
+                                 const std::vector<RowGroup>& groups, const Matrix& stack) {
+  static thread_local Scratch<float> scratch;
+  const int64_t size = stack.inputs;
+  float* const copies = scratch.at_least(rows * size);
+  pool.run(groups.size(), [&](int task) {
+    const RowGroup& group = groups[task];
+    const int32_t* order = stack.order + group.matrix * size;
+    for (int row = group.first_row; row < group.first_row + group.rows; ++row) {
+      const float* from = x + (sources ? (*sources)[row] : row) * size;
+      for (int k = 0; k < size; ++k) copies[row * size + k] = from[order[k]];
+    }
+  });
+  return copies;
 }
 
 // Row i of `out` is row `sources[i]` of x, or else row i, times the matrix of i's group.
@@ -81,6 +104,10 @@ template <class With>
 void multiply(Pool& pool, const float* x, int rows, const std::vector<int>* sources,
               const std::vector<RowGroup>& groups, const Matrix& stack, float scale, bool add,
               float* out) {
+  if (stack.order) {
+    rows = sources ? sources->size() : rows;
+    x = reorder_rows(pool, x, rows, std::exchange(sources, nullptr), groups, stack);
+  }
   With::with(stack.format, [&](auto product) {
     using Product = decltype(product);
     const auto inputs = prepare_rows<Product>(pool, x, rows, sources, stack);

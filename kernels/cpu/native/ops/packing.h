@@ -31,9 +31,9 @@ void pack_column(const char* from, int64_t inputs, int column, char* panel) {
   }
 }
 
-// `weights` is [count][outputs][inputs]; if gated, all gate rows come before all up rows.
-// `scales` is the same with groups for inputs. The matrix must be zeros.
-inline void pack(Pool& pool, const void* weights, const float* scales, Matrix matrix) {
+// If gated, all gate rows come before all up rows. The matrix must be zeros.
+inline void pack(Pool& pool, Unpacked weights, Matrix matrix) {
+  const float* scales = reinterpret_cast<const float*>(weights.scales);
   const int panels = strip_count(matrix) * kStripPanels, groups = group_count(matrix);
   const int64_t inputs = matrix.inputs, source_rows = matrix.outputs * (matrix.gated ? 2 : 1);
   const int64_t row_bytes = inputs * weight_bytes(matrix.format);
@@ -46,7 +46,11 @@ inline void pack(Pool& pool, const void* weights, const float* scales, Matrix ma
       if (output >= matrix.outputs) continue;
       const int64_t row = task / panels * source_rows + output +
                           (matrix.gated ? column / kLanes * matrix.outputs : 0);
-      const char* from = static_cast<const char*>(weights) + row * row_bytes;
+      if (has_nibbles(matrix.format)) {
+        pack_nibble_column(weights, row, matrix, column, to);
+        continue;
+      }
+      const char* from = weights.values + row * row_bytes;
       with_format(matrix.format, [&](auto format) {
         pack_column<decltype(format)::value>(from, inputs, column, to);
       });

@@ -1,4 +1,4 @@
-// The packed layout of weights.
+// The packed layout of weights of 16 and 8 bits.
 //
 // A panel holds two vectors of output columns, as a run of steps. In a gated matrix the first
 // vector is the gate and the second the matching up projection. A step has 32 bits for each column:
@@ -8,10 +8,6 @@
 //   fp8   four inputs, [input][vector][lane]
 // In 8 bits, each group of inputs comes after its fp32 scales, [vector][lane].
 // Columns and inputs past the matrix are zero.
-//
-// Four panels make a strip, the unit of work. A stack holds every strip's first panel, then every
-// second one, and so on: strip after strip then reads four long streams, which hardware prefetches
-// best.
 
 constexpr int kPanelColumns = 2 * kLanes;
 constexpr int kStripPanels = 4;
@@ -27,6 +23,7 @@ constexpr int16_t kLeastBf16 = (127 - 55) << 7;
 // E4M3 is fp16 with a shorter exponent, so moving its bits gives its value over this.
 constexpr float kFp8Shrinkage = 256;
 
+constexpr bool has_nibbles(int format) { return format >= kInt4; }
 constexpr bool has_scales(int format) { return format >= kInt8; }
 constexpr int weight_bytes(int format) { return has_scales(format) ? 1 : 2; }
 constexpr bool lies_in_words(int format) { return format == kBf16 || format == kInt8; }
@@ -34,25 +31,6 @@ constexpr bool lies_in_words(int format) { return format == kBf16 || format == k
 inline int group_count(const Matrix& matrix) { return ceil_div(matrix.inputs, kScaleGroup); }
 inline int step_count(const Matrix& matrix) {
   return ceil_div(matrix.inputs * weight_bytes(matrix.format), 4);
-}
-inline int64_t panel_bytes(const Matrix& matrix) {
-  return int64_t{kStepBytes} *
-         (step_count(matrix) + (has_scales(matrix.format) ? group_count(matrix) : 0));
-}
-inline int strip_outputs(const Matrix& matrix) { return kStripColumns / (matrix.gated ? 2 : 1); }
-inline int strip_count(const Matrix& matrix) {
-  return ceil_div(matrix.outputs, strip_outputs(matrix));
-}
-
-inline int64_t stream_bytes(const Matrix& stack) {
-  return stack.count * strip_count(stack) * panel_bytes(stack);
-}
-inline int64_t packed_size(Pool&, Matrix stack) { return kStripPanels * stream_bytes(stack); }
-
-// Panels are numbered through the whole stack, in order of their columns.
-inline char* panel_at(const Matrix& stack, int64_t panel) {
-  return stack.data + panel % kStripPanels * stream_bytes(stack) +
-         panel / kStripPanels * panel_bytes(stack);
 }
 
 // Where things lie in a panel, in bytes.
@@ -88,25 +66,4 @@ template <int Format = kFp8, class Body>
 PACELINE_INLINE void with_format(int format, Body body) {
   if (format == Format) return body(std::integral_constant<int, Format>{});
   if constexpr (Format > 0) with_format<Format - 1>(format, body);
-}
-
-// Reads embeddings out of the packed table, so that a tied head needs no second copy.
-inline void embed(Pool& pool, Matrix table, const int32_t* tokens, int rows, float scale,
-                  float* out) {
-  const int64_t size = table.inputs;
-  for_each_row(pool, rows, [&](int row) {
-    const int column = tokens[row] % kPanelColumns;
-    const char* panel = panel_at(table, tokens[row] / kPanelColumns);
-    with_format(table.format, [&](auto format) {
-      constexpr int kFormat = decltype(format)::value, kInputs = 4 / weight_bytes(kFormat);
-      for (int64_t k = 0; k < size; ++k) {
-        const Vec values = load_weights<kFormat>(panel + step_place(kFormat, k / kInputs),
-                                                 column / kLanes, k % kInputs);
-        float group_scale = 1;
-        if (has_scales(kFormat))
-          std::memcpy(&group_scale, panel + scale_place(column, k / kScaleGroup), sizeof(float));
-        out[row * size + k] = values[column % kLanes] * group_scale * scale;
-      }
-    });
-  });
 }

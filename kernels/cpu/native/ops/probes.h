@@ -44,7 +44,8 @@ double probe_multiply(Pool& pool, int tasks, int format) {
       each = Product::kProbeProducts;
     } else {
       run_chains<Product>(pool, tasks, kRounds);
-      each = 4.0 / weight_bytes(format) / Product::kParts * kLanes * kAccumulators;
+      each = 4.0 * kLanes * kAccumulators;
+      if constexpr (!has_nibbles(Product::kFormat)) each /= weight_bytes(format) * Product::kParts;
     }
   });
   return 2 * each * kRounds * tasks;

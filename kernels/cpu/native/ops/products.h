@@ -80,31 +80,16 @@ struct GroupHead {
 // Rounds each group of a row to [-127, 127], and stores the results as `Element`s.
 template <class Element>
 void round_to_int8(const float* from, int size, Element* to) {
-  typedef Element Narrow __attribute__((vector_size(sizeof(Element) * kLanes)));
   constexpr int kVectors = kScaleGroup / kLanes;
   const int groups = ceil_div(size, kScaleGroup);
   char* heads = reinterpret_cast<char*>(to + groups * kScaleGroup);
   for (int group = 0; group < groups; ++group) {
-    Vec values[kVectors];
-    Ints peaks = {};  // the bits of magnitudes are ordered as they are, with NaN above all
-    for (int v = 0, i = group * kScaleGroup; v < kVectors; ++v, i += kLanes) {
-      values[v] = load_first(from + i, size - i);
-      const Ints magnitude = (Ints)values[v] & 0x7fffffff;
-      peaks = magnitude > peaks ? magnitude : peaks;
-    }
-    const int32_t bits = fold(&peaks, [](auto a, auto b) { return a > b ? a : b; });
-    float peak;
-    std::memcpy(&peak, &bits, sizeof peak);
-    const bool finite = std::isfinite(peak);
-    const float unit = finite ? std::max(peak, 1e-30f) / 127 : peak - peak;
-    Ints totals = {};
+    const int first = group * kScaleGroup;
+    Ints rounded[kVectors], totals = {};
+    const float unit = round_vectors(from + first, size - first, rounded);
     for (int v = 0; v < kVectors; ++v) {
-      const Vec shifted =
-          fma(finite ? values[v] : Vec{}, splat(finite ? 1 / unit : 0), splat(kRounder));
-      const Ints rounded = (Ints)shifted - (Ints)splat(kRounder);
-      const Narrow narrow = __builtin_convertvector(rounded, Narrow);
-      std::memcpy(to + group * kScaleGroup + v * kLanes, &narrow, sizeof narrow);
-      totals += rounded;
+      store_as<Element>(to + first + v * kLanes, rounded[v]);
+      totals += rounded[v];
     }
     const GroupHead head{unit, -128 * fold(&totals, [](auto a, auto b) { return a + b; })};
     std::memcpy(heads + group * sizeof head, &head, sizeof head);
@@ -149,12 +134,14 @@ struct Int8Quads : Add {
 };
 
 // A processor's product for each format.
-template <class Bf16 = Bf16Singles, class Int8 = Int8Pairs>
+template <class Bf16 = Bf16Singles, class Int8 = Int8Pairs, class NibbleSums = NibbleHalves>
 struct Products {
   template <class Body>
   static PACELINE_INLINE void with(int format, Body body) {
     if (format == kBf16) return body(Bf16{});
     if (format == kInt8) return body(Int8{});
+    if (format == kInt4) return body(Nibbles<kInt4, NibbleSums>{});
+    if (format == kFp4) return body(Nibbles<kFp4, NibbleSums>{});
     if (format == kFp16) return body(WidenedFloats<kFp16>{});
     body(WidenedFloats<kFp8>{});
   }
@@ -168,8 +155,12 @@ constexpr bool kHasBlocks<Product, std::void_t<decltype(Product::kRowsAtOnce)>> 
 
 template <class Product>
 int64_t prepared_pitch(const Matrix& matrix) {
-  constexpr int kGroupWords = kScaleGroup * weight_bytes(Product::kFormat) / 4 * Product::kParts;
-  return row_pitch(group_count(matrix) * (kGroupWords + sizeof(GroupHead) / 4));
+  if constexpr (has_nibbles(Product::kFormat)) {
+    return row_pitch(ceil_div(matrix.inputs, kRunInputs) * sizeof(RoundedRun) / 4);
+  } else {
+    constexpr int kGroupWords = kScaleGroup * weight_bytes(Product::kFormat) / 4 * Product::kParts;
+    return row_pitch(group_count(matrix) * (kGroupWords + sizeof(GroupHead) / 4));
+  }
 }
 
 // Row i is row `sources[i]` of x, or else row i. They are valid until this thread's next call.

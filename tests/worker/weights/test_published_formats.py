@@ -1,0 +1,157 @@
+"""Each published format against its own library's reading of the same tensors."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+from paceline.kernels.interface.quantization import dequantize
+from paceline.proto.system.errors import StartupError
+from paceline.worker.spec.families.registry import read_config
+from paceline.worker.spec.shards import locate_tensors
+from paceline.worker.weights.readers.reader import Wanted
+from paceline.worker.weights.readers.registry import reader_for
+from paceline.worker.weights.tensors import TensorFiles
+from tests.checkpoints import WIDE, edit_json, edit_tensors, write_checkpoint
+from tests.support.in_process import TOKENS, all_logits, held_bytes, load_executor
+from tests.support.packers import PACKINGS
+
+QUERIES = "model.layers.0.self_attn.q_proj"
+# Every row uses every expert, so that no rounding sends one elsewhere.
+SIZES = {**WIDE, "num_hidden_layers": 1, "num_key_value_heads": 4, "num_experts": 3}
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    return [
+        write_checkpoint("qwen3_moe", tmp_path_factory.mktemp("wide"), stacked=stacked, **SIZES)
+        for stacked in (False, True)
+    ]
+
+
+@pytest.fixture
+def packed(originals, tmp_path):
+    def pack(name, stacked=False):
+        folder = shutil.copytree(originals[stacked], tmp_path / "packed")
+        return folder, PACKINGS[name].apply(folder)
+
+    return pack
+
+
+def read(folder, name, shape, keep=slice(None)):
+    reader = reader_for(read_config(folder).weights.stored)
+    return dequantize(reader(Wanted(TensorFiles(locate_tensors(folder)), name, shape, keep)))
+
+
+@pytest.mark.parametrize(
+    ("packing", "stacked"),
+    [(name, name == "mxfp4 blocks") for name in PACKINGS]
+    + [(name, True) for name in ("int4 with zeros", "fp8 by row", "nvfp4")],
+)
+def test_a_checkpoint_loads_as_its_library_reads_it(originals, packed, tmp_path, packing, stacked):
+    (folder, unpacked), original = packed(packing, stacked), originals[stacked]
+    for name, expected in unpacked.items():
+        # The libraries round each product to their own 16 bits.
+        for keep in slice(None), slice(1, 3), slice(0):
+            ours = read(folder, name, tuple(expected.shape), keep)
+            assert_close(ours, expected[keep].float(), rtol=2**-7, atol=0)
+
+    oracle = shutil.copytree(original, tmp_path / "oracle")
+    tensors = load_file(original / "model.safetensors") | unpacked
+    save_file({k: v.float().contiguous() for k, v in tensors.items()}, oracle / "model.safetensors")
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_pretrained(oracle, dtype=torch.float32)
+        expected = model(torch.tensor([TOKENS])).logits[0]
+    ours, unquantised = (all_logits(load_executor(each), TOKENS) for each in (folder, original))
+    assert (ours - expected).std() < 0.3 * (unquantised - expected).std()
+
+    saved, count = (
+        held_bytes(original) - held_bytes(folder),
+        sum(map(torch.numel, unpacked.values())),
+    )
+    assert saved > count * (0.95 if "fp8" in packing else 1.35)
+    assert held_bytes(folder, dummy=True) == pytest.approx(held_bytes(folder), rel=0.02)
+    planned = read_config(original).weight_bytes(1) - read_config(folder).weight_bytes(1)
+    assert planned == pytest.approx(saved, rel=0.04)
+
+
+def test_older_modelopt_folders_name_their_format_in_another_file(packed):
+    folder, _ = packed("modelopt")
+    before = all_logits(load_executor(folder), TOKENS)
+    edit_json(folder / "config.json", quantization_config=...)
+    stated = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "group_size": 16}
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": stated}))
+    cached = {"model.layers.0.self_attn.k_proj.k_scale": torch.tensor(1.0)}
+    edit_tensors(folder, lambda tensors: tensors.update(cached))
+    assert torch.equal(all_logits(load_executor(folder), TOKENS), before)
+
+
+def test_gptq_v2_stores_its_zeros_as_they_are(packed):
+    folder, unpacked = packed("gptq by row")
+    before = read(folder, name := f"{QUERIES}.weight", shape := tuple(unpacked[name].shape))
+    edit_tensors(folder, lambda tensors: tensors[f"{QUERIES}.qzeros"].add_(0x11111111))
+    assert not torch.equal(read(folder, name, shape), before)
+    config = PACKINGS["gptq by row"].config | {"checkpoint_format": "gptq_v2"}
+    edit_json(folder / "config.json", quantization_config=config)
+    assert torch.equal(read(folder, name, shape), before)
+
+
+@pytest.mark.parametrize(
+    ("packing", "part", "edit", "message"),
+    [
+        ("gptq", "qzeros", lambda t: t.zero_(), "qzeros is not what sym"),
+        ("gptq", "g_idx", lambda t: t[:3].fill_(1), "g_idx does not put 128 inputs in each"),
+        ("gptq", "g_idx", lambda t: t.copy_(t.flip(0)), "k_proj.weight differ in g_idx"),
+        ("gptq", "bias", lambda t: t.fill_(1), "no use for tensor .*q_proj.bias"),
+        ("int4", "weight_scale", lambda t: t[3].fill_(torch.inf), "weight_scale is not finite"),
+        ("nvfp4", "weight_global_scale", lambda t: t.zero_(), "global_scale is not finite"),
+        ("nvfp4", "weight_scale", lambda t: t.view(torch.uint8)[3].fill_(0x80), "a negative"),
+        ("mxfp4", "weight_scale", lambda t: t[3].fill_(255), "weight_scale holds NaN"),
+    ],
+)
+def test_faulty_tensors(packed, packing, part, edit, message):
+    folder, _ = packed(packing)
+    edit_tensors(folder, lambda tensors: edit(tensors[f"{QUERIES}.{part}"]))
+    with pytest.raises(StartupError, match=message):
+        load_executor(folder)
+
+
+def _with_weights(**changes):
+    config = PACKINGS["int4"].config
+    scheme = config["config_groups"]["group_0"]
+    return config | {"config_groups": {"one": scheme | {"weights": scheme["weights"] | changes}}}
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes' does not load; awq,"),
+        ({"load_in_4bit": True}, "load_in_4bit.*quant_method None"),
+        ({"quant_method": "gptq", "bits": 8}, "quantization_config.bits = 8"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 48}, "group_size = 48 .*16, 32 or 64"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "format = 'marlin'"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:x": {"bits": 8}}}, "dynamic = "),
+        ({"quant_method": "awq", "version": "gemv"}, "version = 'gemv'"),
+        ({"quant_method": "awq", "zero_point": False}, "zero_point = False"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo = 'W4A8_AWQ'"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "activation_scheme = 'static'"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "weight_block_size.0 = 64"),
+        ({"quant_method": "compressed-tensors"}, "config_groups"),
+        (_with_weights(num_bits=8), "int8 weights by group do not load"),
+        (_with_weights() | {"format": "marlin-24"}, "format = 'marlin-24'"),
+        (_with_weights() | {"transform_config": {"config_groups": {}}}, "transform_config = "),
+        (_with_weights() | {"sparsity_config": {"format": "sparse-bitmask"}}, "sparse-bitmask"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_variants_are_refused_by_name_from_the_config_alone(
+    originals, tmp_path, config, message
+):
+    shutil.copy(originals[0] / "config.json", tmp_path)
+    edit_json(tmp_path / "config.json", quantization_config=config)
+    with pytest.raises(StartupError, match=message):
+        read_config(tmp_path)

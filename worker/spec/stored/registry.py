@@ -1,0 +1,44 @@
+"""The quantised checkpoints that load. Each has a reader in worker/weights/readers."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from paceline.proto.model.files import MODELOPT_CONFIG, read_json
+from paceline.worker.spec.stored.compressed_tensors import CompressedTensors
+from paceline.worker.spec.stored.floats import BlockFp8, ModelOpt, Mxfp4
+from paceline.worker.spec.stored.format import StoredFormat
+from paceline.worker.spec.stored.integers import Awq, Gptq
+
+_METHODS: dict[str, type[StoredFormat]] = {
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": BlockFp8,
+    "gptq": Gptq,
+    "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
+}
+
+
+def _read(raw: Any) -> StoredFormat | None:
+    if raw is None:
+        return None
+    method = raw.get("quant_method") if isinstance(raw, dict) else None
+    if not isinstance(method, str) or method not in _METHODS:
+        raise ValueError(f"quant_method {method!r:.40} does not load; {', '.join(_METHODS)} do")
+    return _METHODS[method].model_validate(raw)
+
+
+QuantizationConfig = Annotated[StoredFormat | None, PlainValidator(_read)]
+"""None is plain floats."""
+
+
+def with_quantization_config(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Older folders from ModelOpt name their format only in a file of its own."""
+    stated = config.get("quantization_config") or {}
+    if isinstance(stated, dict) and "quant_method" not in stated:
+        own = read_json(folder / MODELOPT_CONFIG, optional=True).get("quantization")
+        if isinstance(own, dict):
+            return {**config, "quantization_config": {**own, "quant_method": "modelopt"}}
+    return config

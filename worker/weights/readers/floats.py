@@ -1,0 +1,82 @@
+"""FP8, MXFP4 and NVFP4, under the names that each producer gives their tensors."""
+
+import torch
+from torch import Tensor
+
+from paceline.kernels.interface.formats import FP8, MXFP4, NVFP4
+from paceline.kernels.interface.weights import Weights
+from paceline.proto.system.errors import StartupError
+from paceline.worker.weights.readers.reader import Wanted, finite, read_floats
+from paceline.worker.weights.tensors import FLOATS
+
+_E4M3 = torch.float8_e4m3fn
+_E4M3_NAN, _E8M0_NAN = 0x7F, 0xFF  # which the kernels would read as numbers
+
+
+def read_fp8(wanted: Wanted, scale_name: str, *, in_blocks: bool) -> Weights:
+    """Or floats, if that is what the tensor holds."""
+    values = wanted.by_row(wanted.name, inputs := wanted.shape[-1], *FLOATS, _E4M3)
+    if values.dtype in FLOATS:
+        return Weights.of_floats(values)
+    if _reaches(values.view(torch.int8), _E4M3_NAN) or _reaches(values.view(torch.uint8), 0xFF):
+        raise StartupError(f"tensor {wanted.name} holds NaN")
+    if in_blocks:
+        return Weights(FP8, values, _block_scales(wanted, scale_name))
+    scales = wanted.for_each_row(scale_name).repeat_interleave(FP8.groups(inputs), -1)
+    return Weights(FP8, values, scales)
+
+
+def _block_scales(wanted: Wanted, name: str) -> Tensor:
+    """A scale covers a square block, and the backends want one for each of its rows."""
+    shape, keep = wanted.shape, wanted.keep
+    scales = wanted.tensors.read(name, (*shape[:-2], *map(FP8.groups, shape[-2:])))
+    scales, blocks = finite(name, scales.float()), torch.arange(shape[-2]) // FP8.group
+    return scales[keep][:, blocks] if len(shape) > 2 else scales[blocks[keep]]
+
+
+def read_nvfp4(wanted: Wanted, values_name: str, factors: Tensor) -> Weights:
+    inputs, name = wanted.shape[-1], f"{wanted.name}_scale"
+    scales = wanted.by_row(name, NVFP4.groups(inputs), _E4M3)
+    if _reaches(scales.view(torch.uint8), _E4M3_NAN):
+        raise StartupError(f"tensor {name} holds NaN or a negative scale")
+    values = wanted.by_row(values_name, inputs // 2, torch.uint8)
+    return Weights(NVFP4, values, scales, factors=factors)
+
+
+def read_mxfp4(wanted: Wanted, values: Tensor, scale_name: str) -> Weights:
+    scales = wanted.by_row(scale_name, MXFP4.groups(wanted.shape[-1]), torch.uint8)
+    if _reaches(scales, _E8M0_NAN):
+        raise StartupError(f"tensor {scale_name} holds NaN")
+    return Weights(MXFP4, values, scales, factors=torch.ones(*scales.shape[:-1], 1))
+
+
+def _reaches(codes: Tensor, least: int) -> bool:
+    return codes.numel() > 0 and int(codes.max()) >= least
+
+
+def read_block_fp8(wanted: Wanted) -> Weights:
+    return read_fp8(wanted, f"{wanted.name}_scale_inv", in_blocks=True)
+
+
+def read_mxfp4_blocks(wanted: Wanted) -> Weights:
+    if (name := f"{wanted.name}_blocks") not in wanted.tensors:
+        return read_floats(wanted)
+    shape = *wanted.shape[:-1], MXFP4.groups(wanted.shape[-1]), MXFP4.group // 2
+    values = wanted.tensors.read(name, shape, [torch.uint8])[wanted.keep].flatten(-2)
+    return read_mxfp4(wanted, values[..., : wanted.shape[-1] // 2], f"{wanted.name}_scales")
+
+
+def read_modelopt(wanted: Wanted) -> Weights:
+    wanted.tensors.set_aside(*activation_scales(wanted))
+    if (name := f"{wanted.name}_scale_2") in wanted.tensors:
+        return read_nvfp4(wanted, wanted.name, wanted.for_each_row(name))
+    return read_fp8(wanted, f"{wanted.name}_scale", in_blocks=False)
+
+
+def activation_scales(wanted: Wanted) -> list[str]:
+    """They serve engines that round activations or the KV cache to a fixed scale."""
+    parent = wanted.module.rpartition(".")[0]
+    own = "input_scale", "input_global_scale", "input_zero_point", "output_scale"
+    cached = "q_scale", "k_scale", "v_scale", "k_zero_point", "v_zero_point"
+    names = [f"{wanted.module}{mark}{each}" for each in (*own, *cached) for mark in "._"]
+    return names + [f"{parent}.{each}" for each in cached]

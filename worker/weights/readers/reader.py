@@ -1,0 +1,52 @@
+"""What the readers of all checkpoint formats share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from paceline.kernels.interface.weights import Weights
+from paceline.proto.system.errors import StartupError
+from paceline.worker.weights.tensors import FLOATS, TensorFiles
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A matrix or a stack, by its name and shape in 16 bits."""
+
+    tensors: TensorFiles
+    name: str
+    shape: tuple[int, ...]
+    keep: slice  # of its first dimension
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    def by_row(self, name: str, columns: int, *types: torch.dtype) -> Tensor:
+        """The kept part of a tensor that has a row for each of ours."""
+        return self.tensors.read(name, (*self.shape[:-1], columns), types or FLOATS)[self.keep]
+
+    def for_each_row(self, name: str) -> Tensor:
+        """From a tensor with one number, or one for each matrix or row. [..., rows, 1] in fp32."""
+        *stack, rows, _ = self.shape
+        allowed = (), (1,), (1, 1), tuple(stack), (*stack, 1), (*stack, rows), (*stack, rows, 1)
+        found = self.tensors.shape_of(name)
+        numbers = self.tensors.read(name, found if found in allowed else allowed[-1]).float()
+        numbers = numbers.view(*numbers.shape, *[1] * (len(self.shape) - numbers.ndim))
+        return finite(name, numbers.expand(*stack, rows, 1)[self.keep]).contiguous()
+
+
+Reader = Callable[[Wanted], Weights]
+"""It checks every shape, and touches only the part to keep."""
+
+
+def read_floats(wanted: Wanted) -> Weights:
+    return Weights.of_floats(wanted.by_row(wanted.name, wanted.shape[-1]))
+
+
+def finite(name: str, scales: Tensor) -> Tensor:
+    if not scales.isfinite().all():
+        raise StartupError(f"tensor {name} is not finite")
+    return scales

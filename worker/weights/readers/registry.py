@@ -1,0 +1,31 @@
+"""A reader for each checkpoint format: from its tensors on disk to one `Weights`."""
+
+from functools import partial
+
+from paceline.worker.spec.stored.compressed_tensors import CompressedTensors
+from paceline.worker.spec.stored.floats import BlockFp8, ModelOpt, Mxfp4
+from paceline.worker.spec.stored.format import StoredFormat
+from paceline.worker.spec.stored.integers import Awq, Gptq
+from paceline.worker.weights.readers.compressed_tensors import read_compressed_tensors
+from paceline.worker.weights.readers.floats import read_block_fp8, read_modelopt, read_mxfp4_blocks
+from paceline.worker.weights.readers.integers import read_awq, read_gptq
+from paceline.worker.weights.readers.reader import Reader, read_floats
+
+
+def reader_for(stored: StoredFormat | None) -> Reader:
+    match stored:
+        case None:
+            return read_floats
+        case Awq():
+            return partial(read_awq, stored)
+        case BlockFp8():
+            return read_block_fp8
+        case CompressedTensors():
+            return partial(read_compressed_tensors, stored)
+        case Gptq():
+            return partial(read_gptq, stored)
+        case ModelOpt():
+            return read_modelopt
+        case Mxfp4():
+            return read_mxfp4_blocks
+    raise TypeError(f"{type(stored).__name__} has no reader")
