@@ -1,4 +1,4 @@
-"""Paceline beside llama.cpp and the machine's limits, in 16 bits and in 8."""
+"""Paceline beside llama.cpp and the machine's limits, in 16, 8 and 4 bits."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -12,19 +12,26 @@ from benchmarks.limits import Probe, summarise
 from benchmarks.loads import Loads
 from benchmarks.rounds import compare, print_header, print_row, ratio, speed
 from benchmarks.servers import Server, llama_cpp, paceline
-from paceline.kernels.interface.formats import BF16, INT8
+from paceline.kernels.interface.formats import BF16
+from paceline.worker.spec.quantization import ROUNDINGS
 
 _STREAMS = 1, 2, 4, 8, 16
 
 
-def _weights(options: Namespace) -> list[tuple[str, bool, Path | None]]:
-    return [("16-bit", False, options.gguf), ("int8", True, options.gguf_q8)]
+def _weights(options: Namespace) -> list[tuple[str, str, Path | None]]:
+    """Each one's label, its value of --quantization, and the peer's file."""
+    files = {
+        "none": options.gguf,
+        "int8": options.gguf_q8,
+        "int4": next(iter(options.gguf_q4), None),
+    }
+    return [(each.replace("none", "16-bit"), each, files[each]) for each in options.weights]
 
 
 @contextmanager
-def _servers(options: Namespace, int8: bool, gguf: Path | None) -> Iterator[dict[str, Server]]:
+def _servers(options: Namespace, rounding: str, gguf: Path | None) -> Iterator[dict[str, Server]]:
     with ExitStack() as stack:
-        flags = {"threads": options.threads, "quantization": "int8" if int8 else "none"}
+        flags = {"threads": options.threads, "quantization": rounding}
         servers: dict[str, Server] = {
             "Paceline": stack.enter_context(paceline(options.model, **flags))
         }
@@ -35,11 +42,11 @@ def _servers(options: Namespace, int8: bool, gguf: Path | None) -> Iterator[dict
 
 
 def peer(options: Namespace, loads: Loads) -> None:
-    for name, int8, gguf in _weights(options):
-        config = loads.config.rounded(INT8 if int8 else None)
-        probe = Probe(options.threads, INT8 if int8 else BF16)
+    for name, rounding, gguf in _weights(options):
+        config = loads.config.rounded(ROUNDINGS[rounding])
+        probe = Probe(options.threads, ROUNDINGS[rounding] or BF16)
         print_header(name, "Paceline", "llama.cpp", "Ratio", "Limit", "Share", "Of the best")
-        with _servers(options, int8, gguf) as servers:
+        with _servers(options, rounding, gguf) as servers:
             for load in (loads.decode, loads.batch, loads.prefill):
                 first = len(probe.samples)
                 figures = compare(servers, load, options.rounds, probe.sample)
@@ -63,11 +70,11 @@ def streams(options: Namespace, loads: Loads) -> None:
     """Over the whole wall time, prompts included."""
     groups = []
     print_header("Streams", *map(str, _STREAMS))
-    for name, int8, gguf in _weights(options):
-        config = loads.config.rounded(INT8 if int8 else None)
-        probe = Probe(options.threads, INT8 if int8 else BF16)
+    for name, rounding, gguf in _weights(options):
+        config = loads.config.rounded(ROUNDINGS[rounding])
+        probe = Probe(options.threads, ROUNDINGS[rounding] or BF16)
         curves: dict[str, list[float]] = {}
-        with _servers(options, int8, gguf) as servers:
+        with _servers(options, rounding, gguf) as servers:
             for count in _STREAMS:
                 load = replace(loads.batch, prompts=loads.chat[:count], streams=count)
                 probe.samples.clear()

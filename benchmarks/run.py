@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from benchmarks.divergence import divergence
 from benchmarks.draft_model import draft_model
 from benchmarks.features import lane, sampling, speculation
 from benchmarks.loads import Loads
@@ -16,10 +17,22 @@ from benchmarks.relay import router
 from benchmarks.speech import speech
 from paceline.cluster.planning.model_source import fetch_description
 from paceline.cluster.planning.resources import usable_cores
+from paceline.worker.spec.quantization import ROUNDINGS
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _IN_ORDER = (
-    *(peer, streams, long_context, pacing, speculation, draft_model, sampling, lane, router),
+    *(
+        peer,
+        streams,
+        divergence,
+        long_context,
+        pacing,
+        speculation,
+        draft_model,
+        sampling,
+        lane,
+        router,
+    ),
     *(ranks, memory, recovery, speech),
 )
 
@@ -31,13 +44,17 @@ def main() -> None:
     parser.add_argument("--llama-server", type=Path, help="a native build of llama.cpp's server")
     parser.add_argument("--gguf", type=Path, help="the same model in BF16 or F16, the faster")
     parser.add_argument("--gguf-q8", type=Path, help="and in Q8_0")
+    parser.add_argument(
+        "--gguf-q4", type=Path, nargs="+", default=[], help="and in Q4_0; the first is timed"
+    )
+    parser.add_argument("--weights", nargs="+", choices=ROUNDINGS, default=list(ROUNDINGS))
     parser.add_argument("--plots", type=Path, default=Path("build/plots"), help="their folder")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     options = parser.parse_args()
-    if bool(options.llama_server) != bool(options.gguf or options.gguf_q8):
-        parser.error("--llama-server goes with --gguf, --gguf-q8 or both")
+    if bool(options.llama_server) != bool(options.gguf or options.gguf_q8 or options.gguf_q4):
+        parser.error("--llama-server goes with --gguf, --gguf-q8 or --gguf-q4")
     loads = Loads(fetch_description(options.model))
     for part in options.only:
         parts[part](options, loads)

@@ -389,7 +389,7 @@ class DrafterSource(_message.Message):
     kind: _builtins.str
     """Its value of --speculate. Empty: n-grams alone."""
     folder: _builtins.str
-    """Empty for an MTP head, which is in the model's."""
+    """Empty for one that comes from the model's own."""
     def __init__(
         self,
         *,
@@ -570,6 +570,7 @@ class RankRole(_message.Message):
     PROVEN_FIELD_NUMBER: _builtins.int
     MEMORY_NODE_FIELD_NUMBER: _builtins.int
     ENFORCE_EAGER_FIELD_NUMBER: _builtins.int
+    SUFFIX_CACHE_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     threads: _builtins.int
     adaptive_drafts: _builtins.bool
@@ -579,6 +580,7 @@ class RankRole(_message.Message):
     """The NUMA node that its memory comes from."""
     enforce_eager: _builtins.bool
     """No graphs on a GPU, and no recorded passes on a CPU."""
+    suffix_cache: _builtins.bool
     @_builtins.property
     def cores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The cores that it keeps to. Empty: any."""
@@ -598,10 +600,11 @@ class RankRole(_message.Message):
         proven: _builtins.bool = ...,
         memory_node: _builtins.int | None = ...,
         enforce_eager: _builtins.bool = ...,
+        suffix_cache: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_node", b"_memory_node", "gpu", b"gpu", "memory_node", b"memory_node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_node", b"_memory_node", "adaptive_drafts", b"adaptive_drafts", "cores", b"cores", "enforce_eager", b"enforce_eager", "gpu", b"gpu", "memory_node", b"memory_node", "proven", b"proven", "rank", b"rank", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_node", b"_memory_node", "adaptive_drafts", b"adaptive_drafts", "cores", b"cores", "enforce_eager", b"enforce_eager", "gpu", b"gpu", "memory_node", b"memory_node", "proven", b"proven", "rank", b"rank", "suffix_cache", b"suffix_cache", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__memory_node: _TypeAlias = _typing.Literal["memory_node"]  # noqa: Y015
     _WhichOneofArgType__memory_node: _TypeAlias = _typing.Literal["_memory_node", b"_memory_node"]  # noqa: Y015

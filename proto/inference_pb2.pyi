@@ -149,7 +149,7 @@ class GenerateRequest(_message.Message):
     strict_schema: _builtins.bool
     """False: skip the keywords of json_schema that cannot be enforced. Unset: true, refuse them."""
     cache_salt: _builtins.str
-    """Only requests with the same salt share cached prefixes."""
+    """Only requests with the same salt share cached prefixes and earlier replies."""
     include_stop_str_in_output: _builtins.bool
     keep_special_tokens: _builtins.bool
     truncate_prompt_tokens: _builtins.int
@@ -847,7 +847,9 @@ class ServerInfoResponse(_message.Message):
     """The most tokens, prompt and reply together, that one request can have."""
     max_drafts: _builtins.int
     quantization: _builtins.str
-    """"none", "int8", "fp8", or "fp8+int8". Each gives tokens of its own."""
+    """"none", or the checkpoint's format ("fp8", "int4", "mxfp4", "nvfp4") and that of
+    --quantization ("int8", "int4"), joined by "+" if there are both. Each gives tokens of its own.
+    """
     revision: _builtins.str
     """The model's commit on the hub. Empty for a folder."""
     @_builtins.property

@@ -56,6 +56,7 @@ class Envelope(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     DRAFT_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
+    SHADOWPASS_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.int
     @_builtins.property
@@ -72,6 +73,8 @@ class Envelope(_message.Message):
     def draft(self) -> Global___Draft: ...
     @_builtins.property
     def drafts(self) -> Global___Drafts: ...
+    @_builtins.property
+    def shadowpass(self) -> Global___ShadowPass: ...
     def __init__(
         self,
         *,
@@ -82,13 +85,14 @@ class Envelope(_message.Message):
         result: Global___Result | None = ...,
         draft: Global___Draft | None = ...,
         drafts: Global___Drafts | None = ...,
+        shadowpass: Global___ShadowPass | None = ...,
         incarnation: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "draft", b"draft", "drafts", b"drafts", "plan", b"plan", "ready", b"ready", "result", b"result", "verdict", b"verdict", "verify", b"verify"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "draft", b"draft", "drafts", b"drafts", "plan", b"plan", "ready", b"ready", "result", b"result", "shadowpass", b"shadowpass", "verdict", b"verdict", "verify", b"verify"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "draft", b"draft", "drafts", b"drafts", "incarnation", b"incarnation", "plan", b"plan", "ready", b"ready", "result", b"result", "verdict", b"verdict", "verify", b"verify"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "draft", b"draft", "drafts", b"drafts", "incarnation", b"incarnation", "plan", b"plan", "ready", b"ready", "result", b"result", "shadowpass", b"shadowpass", "verdict", b"verdict", "verify", b"verify"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["ready", "plan", "verify", "verdict", "result", "draft", "drafts"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["ready", "plan", "verify", "verdict", "result", "draft", "drafts", "shadowpass"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -537,11 +541,11 @@ class Drafts(_message.Message):
 
     DRAFTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def drafts(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenIds]: ...
+    def drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___SpanDrafts]: ...
     def __init__(
         self,
         *,
-        drafts: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
+        drafts: _abc.Iterable[Global___SpanDrafts] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -550,6 +554,60 @@ class Drafts(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Drafts: _TypeAlias = Drafts  # noqa: Y015
+
+@_typing.final
+class SpanDrafts(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: _builtins.int
+    ODDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def odds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """For each, the drafter's guess at its log-odds, if it makes one."""
+
+    def __init__(
+        self,
+        *,
+        ids: _abc.Iterable[_builtins.int] | None = ...,
+        odds: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "odds", b"odds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SpanDrafts: _TypeAlias = SpanDrafts  # noqa: Y015
+
+@_typing.final
+class ShadowPass(_message.Message):
+    """Rank 0 to the workers, before a Verify: one pass of the 4-bit shadow. No Verdict follows it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERIFY_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    """How many passes have run since the last Verify."""
+    @_builtins.property
+    def verify(self) -> Global___Verify:
+        """Spans of one row. The first pass has the coming Verify's releases and blocks."""
+
+    def __init__(
+        self,
+        *,
+        verify: Global___Verify | None = ...,
+        index: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["verify", b"verify"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "verify", b"verify"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShadowPass: _TypeAlias = ShadowPass  # noqa: Y015
 
 @_typing.final
 class Verdict(_message.Message):

@@ -18,7 +18,7 @@ from paceline.proto.inference_pb2 import RankInfo
 from paceline.proto.model.grammars import GrammarCompiler, GrammarError
 from paceline.proto.protocol.encoding import private_path
 from paceline.proto.system.errors import StartupError
-from paceline.proto.wire_pb2 import Draft, Ready, Verdict, Verify
+from paceline.proto.wire_pb2 import Draft, Ready, ShadowPass, Verdict, Verify
 from paceline.worker.parallel.channel import Channel
 from paceline.worker.parallel.dispatch import (
     Alone,
@@ -34,23 +34,27 @@ from paceline.worker.proof.first_start import check_first_start
 from paceline.worker.runtime.cuda import open_gpu
 from paceline.worker.runtime.devices import SHARED_MEMORY, Device, open_cpu
 from paceline.worker.runtime.executor import Executor
+from paceline.worker.runtime.shadow import ShadowExecutor
 from paceline.worker.sampling.picker import Picker
 from paceline.worker.sampling.rule import PickRule
 from paceline.worker.spec.drafters.registry import read_drafter
 from paceline.worker.spec.families.registry import read_config
 from paceline.worker.spec.model import ModelSpec
 from paceline.worker.spec.quantization import ROUNDINGS
-from paceline.worker.speculation.counts import AdaptiveCounts, FixedCounts
+from paceline.worker.speculation.controller import AdaptiveCounts
+from paceline.worker.speculation.counts import FixedCounts
+from paceline.worker.speculation.drafters.drafter import Drafter, ModelSource
 from paceline.worker.speculation.drafters.ngram import NgramDrafter
 from paceline.worker.speculation.drafters.remote import RemoteDrafter
+from paceline.worker.speculation.drafters.shadow import ShadowDrafter
+from paceline.worker.speculation.drafters.suffix import SuffixDrafter
 from paceline.worker.speculation.speculator import Speculator
 from paceline.worker.speech.picker import SpeechPicker
 from paceline.worker.step.loading import load_model
 from paceline.worker.step.rank_zero import RankZero
-from paceline.worker.step.warm_up import make_executor
+from paceline.worker.step.warm_up import make_executor, make_shadow_executor
 
 _SHORTEST_UNJUDGED_MATCH = 3
-_SURE_MATCH = 6  # so long a match is used in place of a model's pass
 
 
 def run_rank(launch: Launch, report: Callable[[Report], None]) -> NoReturn:
@@ -59,7 +63,7 @@ def run_rank(launch: Launch, report: Callable[[Report], None]) -> NoReturn:
     rendezvous = Rendezvous(launch, report)
     spec = read_config(Path(launch.model.folder), ROUNDINGS.get(launch.model.rounding))
     try:
-        executor, ready = _load(launch, spec, rendezvous, report)
+        executor, shadow, ready = _load(launch, spec, rendezvous, report)
     except torch.OutOfMemoryError:
         raise StartupError(
             "the model does not fit: the GPU ran out of memory while loading or warming up; "
@@ -69,13 +73,13 @@ def run_rank(launch: Launch, report: Callable[[Report], None]) -> NoReturn:
     gc.freeze()  # or full collections would walk all of torch's objects in mid-step
     report(Report(warm=True))
     if launch.rank.rank == 0:
-        _run_rank_zero(launch, rendezvous, executor, ready)
-    _run_worker(rendezvous.orders, executor, ready)
+        _run_rank_zero(launch, rendezvous, executor, shadow, ready)
+    _run_worker(rendezvous.orders, executor, shadow, ready)
 
 
 def _load(
     launch: Launch, spec: ModelSpec, rendezvous: Rendezvous, report: Callable[[Report], None]
-) -> tuple[Executor, Ready]:
+) -> tuple[Executor, ShadowExecutor | None, Ready]:
     def advance(stage: str) -> None:
         report(Report(stage=stage))
 
@@ -86,19 +90,21 @@ def _load(
     if not launch.rank.proven:
         check_first_start(launch, spec, backend, partial(advance, "checking its kernels"))
     advance("loading")
-    model, drafter, weight_bytes = load_model(
+    model, drafter, weight_bytes, rounded = load_model(
         launch, spec, backend, dispatcher, lambda share: report(Report(loaded=share))
     )
     advance("waiting for the others")
     _wait_until_all_have_loaded(launch, rendezvous)
     advance("warming up")
-    executor = make_executor(model, device, launch.limits, drafter, partial(advance, "warming up"))
+    warming = partial(advance, "warming up")
+    executor = make_executor(model, device, launch.limits, drafter, warming)
+    shadow = rounded and make_shadow_executor(rounded, executor, device, launch.limits, warming)
     info = RankInfo(
         backend=backend.describe() + f", over {device.collectives}" * dispatcher.exchanges,
         weight_bytes=weight_bytes,
         kv_cache_tokens=model.caches.blocks * BLOCK_ROWS,
     )
-    return executor, Ready(ranks=[info], device_kind=device.kind)
+    return executor, shadow, Ready(ranks=[info], device_kind=device.kind)
 
 
 def _join_ranks(launch: Launch, device: Device, rendezvous: Rendezvous) -> Dispatcher:
@@ -126,17 +132,21 @@ def _wait_until_all_have_loaded(launch: Launch, rendezvous: Rendezvous) -> None:
 
 
 def _run_rank_zero(
-    launch: Launch, rendezvous: Rendezvous, executor: Executor, ready: Ready
+    launch: Launch,
+    rendezvous: Rendezvous,
+    executor: Executor,
+    shadow: ShadowExecutor | None,
+    ready: Ready,
 ) -> NoReturn:
     router = rendezvous.orders
     workers = [rendezvous.connect_to(rank) for rank in range(1, launch.limits.ranks)]
     picker = _make_picker(launch, executor.model.backend)
-    adaptive, remote = launch.rank.adaptive_drafts, None
-    shortest_match = 1 if adaptive else _SHORTEST_UNJUDGED_MATCH
-    if described := read_drafter(launch.drafter, executor.model.spec):
-        remote, shortest_match = RemoteDrafter(launch, described, executor, workers), _SURE_MATCH
-    counts = AdaptiveCounts() if adaptive else FixedCounts()
-    speculator = Speculator(NgramDrafter(shortest_match), remote, counts, picker)
+    model: ModelSource | None = None
+    if shadow:
+        model = ShadowDrafter(shadow, workers)
+    elif described := read_drafter(launch.drafter, executor.model.spec):
+        model = RemoteDrafter(launch, described, executor, workers)
+    speculator = _make_speculator(launch, model, picker)
     for rank, worker in enumerate(workers, 1):
         if (theirs := worker.receive(Ready)).device_kind != ready.device_kind:
             raise StartupError(
@@ -148,6 +158,14 @@ def _run_rank_zero(
     RankZero(executor, picker, speculator, router, workers).run()
 
 
+def _make_speculator(launch: Launch, model: ModelSource | None, picker: PickRule) -> Speculator:
+    adaptive = launch.rank.adaptive_drafts
+    copiers: list[Drafter] = [NgramDrafter(1 if adaptive else _SHORTEST_UNJUDGED_MATCH)]
+    if launch.rank.suffix_cache and launch.limits.max_drafts:
+        copiers.append(SuffixDrafter())
+    return Speculator(copiers, model, AdaptiveCounts() if adaptive else FixedCounts(), picker)
+
+
 def _make_picker(launch: Launch, backend: Backend) -> PickRule:
     if launch.model.HasField("speech"):
         return SpeechPicker(backend, launch.model.speech, launch.limits.max_num_seqs)
@@ -157,12 +175,18 @@ def _make_picker(launch: Launch, backend: Backend) -> PickRule:
     return Picker(backend, launch.model, grammars)
 
 
-def _run_worker(rank_zero: Channel, executor: Executor, ready: Ready) -> NoReturn:
+def _run_worker(
+    rank_zero: Channel, executor: Executor, shadow: ShadowExecutor | None, ready: Ready
+) -> NoReturn:
     rank_zero.send(ready)
     while True:
-        order: Draft | Verify = rank_zero.receive(Draft, Verify)  # type: ignore[assignment]
+        order: Draft | ShadowPass | Verify
+        order = rank_zero.receive(Draft, ShadowPass, Verify)  # type: ignore[assignment]
         if isinstance(order, Draft):
             rank_zero.send(executor.draft(order))
+        elif isinstance(order, ShadowPass):
+            assert shadow
+            shadow.run(order)
         else:
             executor.forward(order)
             executor.commit(order, rank_zero.receive(Verdict))

@@ -28,7 +28,7 @@ _SHOWN = 16
 def time_by_kernel(trial: Trial) -> None:
     launch = plan_launches(str(trial.shape), Settings(**trial.flags))[1]
     device = open_gpu(launch, trial.spec) if trial.on_gpu else open_cpu(launch)
-    model, drafter, _ = load_model(launch, trial.spec, device.backend, Alone())
+    model, drafter, *_ = load_model(launch, trial.spec, device.backend, Alone())
     executor = make_executor(model, device, launch.limits, drafter)
     for load in trial.one_stream, trial.ten_streams:
         _report(trial, load.name, executor, _decode_step(executor, load))

@@ -9,6 +9,7 @@ from paceline.proto.control_pb2 import DrafterSource
 from paceline.proto.model.files import read_json
 from paceline.proto.system.errors import StartupError
 from paceline.worker.spec.drafters.registry import KINDS
+from paceline.worker.spec.drafters.shadow import ShadowSpec
 from paceline.worker.spec.model import ModelSpec
 from paceline.worker.spec.shards import locate_tensors
 
@@ -24,6 +25,12 @@ def choose_drafter(
     return DrafterSource(kind=_kind_in_target(settings.speculate, target, tensors))
 
 
+def shadow_if_asked(settings: Settings, folder: Path, target: ModelSpec) -> ShadowSpec | None:
+    """The one drafter that is known, or refused, from the target's description alone."""
+    asked = settings.speculate is Speculation.SELF and settings.max_drafts
+    return ShadowSpec.read(folder, target) if asked else None
+
+
 def fetch_drafter(settings: Settings, drafter: DrafterSource) -> dict[str, str]:
     """Its weights, if it has a folder of its own. Returns their stamps."""
     if not (settings.draft_model and drafter.folder):
@@ -36,7 +43,8 @@ def fetch_drafter(settings: Settings, drafter: DrafterSource) -> dict[str, str]:
 def _kind_in_target(asked: Speculation, target: ModelSpec, tensors: Container[str] | None) -> str:
     held = [name for name, kind in KINDS.items() if kind.is_in_target(target, tensors)]
     if asked is Speculation.AUTO:
-        return held[0] if held and tensors is not None else ""
+        automatic = (name for name in held if KINDS[name].is_automatic and tensors is not None)
+        return next(automatic, "")
     if asked is Speculation.NGRAM:
         return ""
     if KINDS[asked].has_own_folder:

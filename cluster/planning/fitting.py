@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from paceline.cluster.planning.drafter_source import choose_drafter, fetch_drafter
+from paceline.cluster.planning.drafter_source import choose_drafter, fetch_drafter, shadow_if_asked
 from paceline.cluster.planning.gpus import describe_driver
 from paceline.cluster.planning.hardware import Hardware, choose_hardware
 from paceline.cluster.planning.limits import fit_limits
@@ -38,7 +38,8 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
     folder = fetch_description(model, settings.revision)
     stamps = stamp_files(folder, SMALL_FILES)
     spec = read_config(folder, ROUNDINGS[settings.quantization])
-    fit_limits(settings, hardware, spec, None)  # so that a refusal costs no long download
+    # So that a refusal costs no long download.
+    fit_limits(settings, hardware, spec, shadow_if_asked(settings, folder, spec))
     text_vocabulary = spec.text_vocab_size or spec.vocab_size
     described = describe_model(settings.served_model_name or model, folder, text_vocabulary)
     described.source, described.dummy = model, settings.load_format is LoadFormat.DUMMY
@@ -100,6 +101,9 @@ def _rank_roles(settings: Settings, hardware: Hardware) -> list[RankRole]:
         role = RankRole(threads=threads, cores=cores, adaptive_drafts=settings.adaptive_drafts)
         role.rank = settings.node_index * hardware.own_ranks + index
         role.enforce_eager = settings.enforce_eager
+        role.suffix_cache = (
+            settings.prefix_cache if settings.suffix_cache is None else settings.suffix_cache
+        )
         if hardware.numa:
             role.memory_node = hardware.numa[index].number
         if hardware.gpu:

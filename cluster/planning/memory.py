@@ -1,6 +1,6 @@
 """Where a rank's memory goes, worked out from the model's description alone."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from paceline.cluster.planning.hardware import Hardware
 from paceline.cluster.planning.settings import Settings
@@ -8,7 +8,6 @@ from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.system.errors import StartupError
 from paceline.worker.spec.caches import CachePlan
-from paceline.worker.spec.drafters.draft_model import DraftModelSpec
 from paceline.worker.spec.drafters.drafter import DrafterSpec
 from paceline.worker.spec.model import ModelSpec
 from paceline.worker.spec.step_memory import reserve_bytes
@@ -70,7 +69,7 @@ def budget_for(
     else:
         usable, running = hardware.usable_host_bytes(), _HOST_RUNTIME_BYTES
     weights = spec.weight_bytes(hardware.ranks) // hardware.ranks
-    weights += _drafter_bytes(drafter, hardware.ranks) if drafter else 0
+    weights += drafter.weight_bytes(hardware.ranks) if drafter else 0
     caches = CachePlan(spec.caches, drafter.caches if drafter else ())
     codec = _codec_bytes(hardware) if spec.codebooks and not settings.node_index else 0
     return Budget(usable, weights, caches.fixed_bytes(limits), running, caches.token_bytes, codec)
@@ -79,10 +78,3 @@ def budget_for(
 def _codec_bytes(hardware: Hardware) -> int:
     """It is on the first card alone, but the smallest pool sets the size of them all."""
     return _GPU_CODEC_BYTES if hardware.gpu else _HOST_CODEC_BYTES // hardware.own_ranks
-
-
-def _drafter_bytes(drafter: DrafterSpec, ranks: int) -> int:
-    if ranks > 1 or isinstance(drafter, DraftModelSpec):
-        return drafter.weight_bytes
-    # A lone rank has the target's whole head already, and the drafter borrows it.
-    return drafter.weight_bytes - replace(drafter.model, layers=(), tied_head=True).weight_bytes(1)

@@ -26,6 +26,9 @@ class Speculation(StrEnum):
     DRAFT = "draft"
     MTP = "mtp"
     DFLASH = "dflash"
+    DSPARK = "dspark"
+    EAGLE3 = "eagle3"
+    SELF = "self"
 
 
 class SchedulingPolicy(StrEnum):
@@ -136,10 +139,13 @@ class Settings(BaseModel):
     tls_key: str | None = Field(None, min_length=1, description="Its private key.")
     speculate: Speculation = Field(
         Speculation.AUTO,
-        description="auto is --draft-model, else the model's MTP head, else ngram.",
+        description="auto is --draft-model, else the model's MTP head, else ngram. "
+        "self drafts with a 4-bit copy of the model.",
     )
     draft_model: str | None = Field(
-        None, min_length=1, description="A smaller model or a DFlash drafter: a hub id or a folder."
+        None,
+        min_length=1,
+        description="A smaller model, or a DFlash, DSpark or EAGLE-3 drafter: a hub id or a folder.",
     )
     draft_revision: str | None = Field(
         None, min_length=1, description="As --revision, for --draft-model."
@@ -158,6 +164,9 @@ class Settings(BaseModel):
         SchedulingPolicy.FCFS, description="priority serves requests of lower `priority` first."
     )
     prefix_cache: bool = Field(True, description="Reuse the KV of prompts that start alike.")
+    suffix_cache: bool | None = Field(
+        None, description="Draft from earlier replies too. Default: as --prefix-cache."
+    )
     max_model_len: int | None = Field(
         None, ge=2, description="Prompt plus reply. Default: the model's context, if it fits."
     )

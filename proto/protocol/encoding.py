@@ -12,11 +12,21 @@ from google.protobuf.message import DecodeError
 
 from paceline.proto.control_pb2 import Launch
 from paceline.proto.system.errors import WireError
-from paceline.proto.wire_pb2 import Draft, Drafts, Envelope, Plan, Ready, Result, Verdict, Verify
+from paceline.proto.wire_pb2 import (
+    Draft,
+    Drafts,
+    Envelope,
+    Plan,
+    Ready,
+    Result,
+    ShadowPass,
+    Verdict,
+    Verify,
+)
 
 MAX_WIDTH = 32
 
-WireMessage = Ready | Plan | Verify | Verdict | Result | Draft | Drafts
+WireMessage = Ready | Plan | Verify | Verdict | Result | Draft | Drafts | ShadowPass
 M = TypeVar("M", bound=WireMessage)
 
 
@@ -99,6 +109,9 @@ class WireEnd:
 
     def _check(self, message: WireMessage) -> None:
         if isinstance(message, Ready | Draft | Drafts):
+            return
+        if isinstance(message, ShadowPass):
+            _check_verify(message.verify)
             return
         kind = type(message)
         if message.step != self._steps[kind]:

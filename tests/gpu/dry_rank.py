@@ -94,7 +94,8 @@ class DryRank:
             source = {"kind": drafter, "folder": folder}
             launch = Launch(model={"dummy": True}, limits=self.limits, drafter=source)
             self.drafter_spec = read_drafter(launch.drafter, spec)
-            self.model, self.drafter, _ = loading.load_model(launch, spec, self.backend, group)
+            loaded = loading.load_model(launch, spec, self.backend, group)
+            self.model, self.drafter, _, self.shadow = loaded
 
     @contextmanager
     def in_group(self):

@@ -37,10 +37,10 @@ def watch(folder):
                     print(json.dumps({**call, "logits": rows[span.slot]}), file=record)
         return made
 
-    def propose_and_swap(self, orders):
+    def propose_and_swap(self, orders, go_on):
         (folder / "histories").write_text(json.dumps({o.slot: o.tokens for o in orders}))
         scripts, swapped = json.loads((folder / "scripts").read_text()), []
-        for order, own in zip(orders, propose(self, orders), strict=True):
+        for order, own in zip(orders, propose(self, orders, go_on), strict=True):
             seen = len(order.tokens)
             truth = next((s["tokens"] for s in scripts if s["tokens"][:seen] == order.tokens), [])
             right = truth[seen:][: min(order.tokens[-1] % 4, len(own.tokens))]

@@ -19,7 +19,7 @@ class Attention:
 
     def __init__(self, load: LoadContext, spec: AttentionSpec, layer: str) -> None:
         self._spec, self._model, self._backend = spec, load.model, load.backend
-        self._rotary, self._pool = load.rotary(spec.rope), load.caches.kv(spec.cache)
+        self._rotary, self._pool = load.rotary(spec.rope), load.caches.kv(spec.cache, layer)
         prefix, size = f"{layer}self_attn.", spec.head_size
         sizes = {"q": spec.heads * size, "k": spec.kv_heads * size, "v": spec.kv_heads * size}
         self._load_projections(load, prefix, sizes)

@@ -1,5 +1,8 @@
 """The memory behind the caches that a rank's layers and drafter declare."""
 
+import sys
+from itertools import chain
+
 import torch
 from torch import Tensor
 
@@ -37,13 +40,17 @@ class HiddenPool:
 
 
 class Caches:
-    """One model's. Pools of blocks have no memory until `allocate`; state has it at once."""
+    """One model's. Pools of blocks have no memory until `allocate`; state has it at once.
+
+    A layer that asks a second time, as the shadow's do, gets the same.
+    """
 
     def __init__(self, backend: Backend, limits: Limits) -> None:
         self._backend, self._limits = backend, limits
         self._specs: list[CacheSpec] = []
         self._pools: list[KvPool | HiddenPool] = []
-        self._states: list[Tensor] = []
+        self._kv: dict[str, KvPool] = {}
+        self._states: dict[str, list[Tensor]] = {}
         self._drafters: Caches | None = None
         self.blocks = 0
         self._state_slots = limits.home_slots or limits.max_num_seqs
@@ -54,24 +61,30 @@ class Caches:
         self._drafters = Caches(self._backend, limits)
         return self._drafters
 
-    def kv(self, spec: KvSpec) -> KvPool:
-        self._specs.append(spec)
-        self._pools.append(pool := KvPool(spec))
-        return pool
+    def kv(self, spec: KvSpec, layer: str) -> KvPool:
+        if layer not in self._kv:
+            self._specs.append(spec)
+            self._pools.append(self._kv.setdefault(layer, KvPool(spec)))
+        return self._kv[layer]
 
     def hidden(self, spec: HiddenSpec) -> HiddenPool:
         self._specs.append(spec)
         self._pools.append(pool := HiddenPool(spec))
         return pool
 
-    def state(self, spec: StateSpec) -> list[Tensor]:
+    def state(self, spec: StateSpec, layer: str) -> list[Tensor]:
         """A tensor of each of its shapes, with an entry for each slot and then each snapshot."""
-        limits = self._limits
-        entries, device = self._state_slots + limits.snapshots, self._backend.device
-        pools = [torch.empty(entries, *s, device=device) for s in spec.shapes(limits.max_drafts)]
-        self._specs.append(spec)
-        self._states += pools
-        return pools
+        if layer not in self._states:
+            entries, device = self._state_slots + self._limits.snapshots, self._backend.device
+            shapes = spec.shapes(self._limits.max_drafts)
+            self._specs.append(spec)
+            self._states[layer] = [torch.empty(entries, *each, device=device) for each in shapes]
+        return self._states[layer]
+
+    @property
+    def most_pending_rows(self) -> int:
+        """That a slot may have run since its state was saved, as the rings hold no more."""
+        return self._limits.max_drafts + 1 if self._states else sys.maxsize
 
     @property
     def plan(self) -> CachePlan:
@@ -96,5 +109,5 @@ class Caches:
         self._copy_state(self._state_slots + snapshot, self.entry(slot))
 
     def _copy_state(self, source: int, target: int) -> None:
-        for pool in self._states:
+        for pool in chain(*self._states.values()):
             pool[target].copy_(pool[source])

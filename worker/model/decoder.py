@@ -31,7 +31,9 @@ class HiddenStateHook(Protocol):
 class Decoder:
     """One rank's share of a model, with its caches."""
 
-    def __init__(self, load: LoadContext) -> None:
+    def __init__(self, load: LoadContext, embedding: Matrix | None = None) -> None:
+        """It loads an embedding of its own, unless it is lent one."""
+        self._lent = embedding
         self.spec, self.backend, self.caches = load.model, load.backend, load.caches
         self.dispatcher, self.placement = load.dispatcher, load.dispatcher.placement
         self.hook: HiddenStateHook | None = None
@@ -81,14 +83,16 @@ class Decoder:
         """Returns the prefix of the layers' names."""
         spec, checkpoint = self.spec, load.checkpoint
         self._table = checkpoint.first_of([f"{each}embed_tokens.weight" for each in _PREFIXES])
-        self.embedding = checkpoint.matrix({self._table: spec.vocab_size}, spec.hidden_size)
+        self.embedding = self._lent or checkpoint.matrix(
+            {self._table: spec.vocab_size}, spec.hidden_size
+        )
         if spec.tied_head:
             checkpoint.ignore_copy(_HEAD, self._table, (spec.vocab_size, spec.hidden_size))
         return self._table.removesuffix("embed_tokens.weight")
 
     def _load_head(self, load: LoadContext, rows: range) -> Matrix:
         spec = self.spec
-        if spec.tied_head and len(rows) == spec.vocab_size:
+        if spec.tied_head and len(rows) == spec.vocab_size and not self._lent:
             return self.embedding
         shape = spec.vocab_size, spec.hidden_size
         return load.checkpoint.share(self._table if spec.tied_head else _HEAD, shape, rows)

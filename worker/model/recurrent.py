@@ -29,7 +29,7 @@ class GatedDelta:
             checkpoint.vector(f"{prefix}A_log", heads),
             checkpoint.vector(f"{prefix}dt_bias", heads),
             spec.key_heads,
-            *load.caches.state(spec.cache),
+            *load.caches.state(spec.cache, layer),
         )
 
     def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:

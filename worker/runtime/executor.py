@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from paceline.kernels.interface.sizes import BLOCK_ROWS
-from paceline.proto.inference_pb2 import TokenIds
 from paceline.proto.system.errors import WireError
 from paceline.proto.wire_pb2 import Draft, Drafts, DraftSpan, Span, Verdict, Verify
 from paceline.worker.model.batch import HostBatch
@@ -39,13 +38,13 @@ class Executor:
         self.unpadded = unpadded or Eager(model)
         self.model, self.graphs, self._drafter = model, graphs, drafter
         self.tables: dict[int, array[int]] = {}
-        self._positions: dict[int, int] = {}
-        self._accepted: dict[int, int] = {}
+        self.positions: dict[int, int] = {}
+        self.accepted: dict[int, int] = {}  # drafts of each slot's last verify
 
     def update_tables(self, message: Draft | Verify) -> None:
         """Safe to repeat."""
         for slot in message.releases:
-            for known in (self.tables, self._positions, self._accepted):
+            for known in (self.tables, self.positions, self.accepted):
                 known.pop(slot, None)
         for change in message.blocks:
             if max(change.ids, default=0) >= self.model.caches.blocks:
@@ -64,9 +63,11 @@ class Executor:
         except Exception:
             logger.exception("the drafter failed, so this step has none of its drafts")
             return Drafts()
-        pairs = zip(draft.spans, made, strict=True)
-        sound = (takewhile(lambda token: token >= 0, ids[: span.count]) for span, ids in pairs)
-        return Drafts(drafts=[TokenIds(ids=ids) for ids in sound])
+        drafts = Drafts()
+        for span, (ids, odds) in zip(draft.spans, made, strict=True):
+            sound = list(takewhile(lambda token: token >= 0, ids[: span.count]))
+            drafts.drafts.add(ids=sound, odds=odds[: len(sound)])
+        return drafts
 
     def forward(self, verify: Verify, feed: tuple[Tensor, list[int]] | None = None) -> Tensor:
         """On rank 0, the logits of all the spans' output rows.
@@ -75,7 +76,7 @@ class Executor:
         """
         self.update_tables(verify)
         for span in (spans := verify.spans[:]):
-            if (position := span.position) != self._positions.get(span.slot, position):
+            if (position := span.position) != self.positions.get(span.slot, position):
                 raise WireError(f"slot {span.slot} does not go on from its committed position")
             self._check_bounds(span, span.width)
         graphs = self.graphs if verify.bucket else None
@@ -106,11 +107,11 @@ class Executor:
 
     def commit(self, verify: Verify, verdict: Verdict) -> None:
         for span, rows in zip(verify.spans, verdict.committed_rows, strict=True):
-            self._positions[slot := span.slot] = span.position + rows
-            self._accepted[slot] = 0 if span.prefill else rows - 1
+            self.positions[slot := span.slot] = span.position + rows
+            self.accepted[slot] = 0 if span.prefill else rows - 1
 
     def _recurrence(self, span: Span) -> tuple[int, int]:
-        return self._accepted.get(span.slot, 0), span.width if span.prefill else 1
+        return self.accepted.get(span.slot, 0), span.width if span.prefill else 1
 
     def _feed(self, own: Tensor, counts: list[int], feed: tuple[Tensor, list[int]] | None) -> None:
         rank, own = self.model.placement.rank, own.view(-1, self.model.spec.ids_per_token)

@@ -5,7 +5,7 @@ extra layers of the target's blocks.
 """
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -13,10 +13,17 @@ from torch import Tensor
 from paceline.kernels.interface.backend import Backend, Sampling
 from paceline.kernels.interface.noise import noise_key
 from paceline.kernels.interface.transfers import Array
-from paceline.proto.wire_pb2 import DraftSpan
+from paceline.proto.wire_pb2 import Admission, DraftSpan
 from paceline.worker.model.batch import BlockTables
 from paceline.worker.model.decoder import HiddenStateHook
 from paceline.worker.runtime.drafter_passes import DrafterPasses
+
+
+class Drafted(NamedTuple):
+    """At least a span's count of tokens; -1 stands for none."""
+
+    tokens: Sequence[int]
+    odds: Sequence[float] = ()  # as in Proposal
 
 
 class ModelDrafter(HiddenStateHook, Protocol):
@@ -25,8 +32,15 @@ class ModelDrafter(HiddenStateHook, Protocol):
     passes: DrafterPasses
     catches_up: bool  # a span may have tokens before its anchor
 
-    def draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[list[int]]:
-        """For each span, at least its count of tokens; -1 stands for none."""
+    def draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[Drafted]: ...
+
+
+def draft_span(admission: Admission, position: int, tokens: Sequence[int], count: int) -> DraftSpan:
+    options = admission.parameters.options
+    sampling = {
+        name: getattr(options, name) for name in ("temperature", "top_p", "min_p", "top_k", "seed")
+    }
+    return DraftSpan(slot=admission.slot, position=position, tokens=tokens, count=count, **sampling)
 
 
 def sample_drafts(

@@ -54,6 +54,11 @@ class ModelSpec:
         """As --quantization makes it."""
         return replace(self, weights=replace(self.weights, rounding=rounding))
 
+    @property
+    def table_bytes(self) -> int:
+        """Of the embedding, or of a whole head."""
+        return int(self.vocab_size * self.hidden_size * self.weights.of_tables.bytes_per_weight)
+
     def weight_bytes(self, ranks: int) -> int:
         """Over all ranks, roughly: one copy of the experts and head, and `ranks` of the rest."""
         hidden, formats = self.hidden_size, self.weights

@@ -3,9 +3,13 @@
 Every proposal is scored, whether or not it was verified, so declining to draft costs no knowledge.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
 
 from paceline.proto.protocol.encoding import MAX_WIDTH
 from paceline.worker.speculation.drafters.drafter import Proposal
@@ -16,7 +20,7 @@ _POSITIONS = (0, 1, 2, 3, 5, 8, 16)
 # A sequence that copies and one that composes have little to teach each other.
 _FORMS = (0, 0.3, 0.6)
 _FORM_MEMORY = 0.95
-_COLUMN = [bisect_right(_POSITIONS, position) - 1 for position in range(MAX_WIDTH)]
+_ODDS = (-2, -1, 0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _PRIOR_TRIALS = 6
 _REMEMBERED_TRIALS = 400
 _SEQUENCE_MEMORY = 0.97
@@ -36,7 +40,7 @@ class _Rate:
 
 @dataclass
 class Record:
-    """One sequence's proposals that are still unrefuted, and its luck against the table."""
+    """One sequence's copies, or its model's drafts, that are still unrefuted, and its luck against the table."""
 
     running: list[tuple[list[_Rate], Sequence[int], int]] = field(default_factory=list)
     form: float = 0  # the share of its recent tokens that were proposed
@@ -50,29 +54,48 @@ class Record:
         return (self.hits + 2) / (self.expected_hits + 2) * (expected_misses + 2) / (misses + 2)
 
 
+def _by_position(match: int) -> list[_Rate]:
+    """At first, a draft is as likely as a match of that length is to go on."""
+    rates = [_Rate(1 - 2 / (match + at + 2) if match else _UNTRIED_MODEL) for at in _POSITIONS]
+    return [rates[bisect_right(_POSITIONS, position) - 1] for position in range(MAX_WIDTH)]
+
+
+def _class_of(odds: float) -> int:
+    return max(bisect_right(_ODDS, odds) - 1, 0)
+
+
 class Acceptance:
     def __init__(self) -> None:
-        # At first, a draft is as likely as a match of that length is to go on.
-        self._rates = [
-            [
-                [_Rate(1 - 2 / (start + at + 2) if start else _UNTRIED_MODEL) for at in _POSITIONS]
-                for start in _CONFIDENCES
-            ]
-            for _ in _FORMS
-        ]
+        self._rates = {
+            recalled: [[_by_position(start) for start in _CONFIDENCES] for _ in _FORMS]
+            for recalled in (False, True)
+        }
+        self._by_odds = [_Rate(1 / (1 + math.exp(-0.25 - start))) for start in _ODDS]
+        self._odds_seen = np.array([max(start, 0.5) for start in _ODDS])
+
+    def classes(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """For drafts that come with odds: the share of them in each class, and its acceptance."""
+        rates = np.array([rate.chance for rate in self._by_odds])
+        return self._odds_seen / self._odds_seen.sum(), rates
 
     def chances(self, record: Record, proposal: Proposal) -> Iterator[float]:
         """For each draft, the chance that it and all before it are right."""
-        rates, factor, chance = self._row(record, proposal), record.odds_factor, 1.0
+        rates, factor, chance = self._rates_of(record, proposal), record.odds_factor, 1.0
         for position in range(len(proposal.tokens)):
             if position >= proposal.certain:
-                rate = rates[_COLUMN[position]].chance
+                rate = rates[position].chance
                 chance *= rate * factor / (rate * factor + 1 - rate)
             yield chance
 
     def follow(self, record: Record, proposal: Proposal) -> None:
-        if proposal.tokens and not proposal.certain:
-            record.running.append((self._row(record, proposal), proposal.tokens, 0))
+        if not proposal.tokens or proposal.certain:
+            return
+        if proposal.odds:
+            self._odds_seen *= 1 - len(proposal.odds) / _REMEMBERED_TRIALS
+            np.add.at(self._odds_seen, list(map(_class_of, proposal.odds)), 1)
+            # Before a model has run, only the positions of its drafts are known.
+            self.follow(record, Proposal(proposal.tokens))
+        record.running.append((self._rates_of(record, proposal), proposal.tokens, 0))
 
     def observe(self, record: Record, token: int) -> None:
         record.form *= _FORM_MEMORY
@@ -83,14 +106,18 @@ class Acceptance:
         record.form += (1 - _FORM_MEMORY) * (tokens[position] == token)
         record.trials = record.trials * _SEQUENCE_MEMORY + 1
         record.hits = record.hits * _SEQUENCE_MEMORY + (tokens[position] == token)
-        expected = rates[_COLUMN[position]].chance
-        record.expected_hits = record.expected_hits * _SEQUENCE_MEMORY + expected
+        record.expected_hits = record.expected_hits * _SEQUENCE_MEMORY + rates[position].chance
         running, record.running = record.running, []
         for rates, tokens, position in running:
-            rates[_COLUMN[position]].observe(tokens[position] == token)
+            rates[position].observe(tokens[position] == token)
             if tokens[position] == token and position + 1 < len(tokens):
                 record.running.append((rates, tokens, position + 1))
 
-    def _row(self, record: Record, proposal: Proposal) -> list[_Rate]:
-        table = self._rates[bisect_right(_FORMS, record.form) - 1]
-        return table[max(bisect_right(_CONFIDENCES, proposal.confidence) - 1, 0)]
+    def _rates_of(self, record: Record, proposal: Proposal) -> list[_Rate]:
+        """One for each draft, or more."""
+        if proposal.odds:
+            return [self._by_odds[_class_of(odds)] for odds in proposal.odds]
+        form = bisect_right(_FORMS, record.form) - 1 if proposal.confidence else 0
+        return self._rates[proposal.recalled][form][
+            bisect_right(_CONFIDENCES, proposal.confidence) - 1
+        ]

@@ -28,9 +28,11 @@ class StepCost:
         self._covariance = _PRIOR_COVARIANCE.copy()
         self._last: tuple[int, float] | None = None
 
-    def ratios(self, rows: int, most_added: int) -> NDArray[np.float64]:
-        """The time with 0, 1, ... `most_added` more rows, over the time with none."""
-        logarithms = _octaves_below(rows + np.arange(most_added + 1)) @ self._powers.clip(0.02, 1)
+    def ratios(self, rows: int, most_added: int, each: int = 1) -> NDArray[np.float64]:
+        """The time with 0, 1, ... `most_added` times `each` more rows, over the time with none."""
+        logarithms = _octaves_below(rows + each * np.arange(most_added + 1)) @ self._powers.clip(
+            0.02, 1
+        )
         return np.asarray(np.exp2(logarithms - logarithms[0]))
 
     def observe(self, rows: int, seconds: float) -> None:

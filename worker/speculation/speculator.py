@@ -5,11 +5,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from paceline.proto.wire_pb2 import Plan
+from paceline.proto.wire_pb2 import Admission, Plan
 from paceline.worker.sampling.rule import PickRule
 from paceline.worker.speculation.counts import DraftCounts
-from paceline.worker.speculation.drafters.drafter import Drafter, DraftOrder, Proposal
-from paceline.worker.speculation.drafters.remote import RemoteDrafter
+from paceline.worker.speculation.drafters.drafter import Drafter, DraftOrder, ModelSource, Proposal
 
 logger = logging.getLogger(__name__)
 
@@ -18,29 +17,40 @@ class Speculator:
     """Rank 0's one source of drafts."""
 
     def __init__(
-        self, copier: Drafter, model: RemoteDrafter | None, counts: DraftCounts, picker: PickRule
+        self,
+        copiers: Sequence[Drafter],
+        model: ModelSource | None,
+        counts: DraftCounts,
+        picker: PickRule,
     ) -> None:
-        """The model is asked only for the slots for which the copier has nothing."""
+        """The model is asked only for the slots that have no copy as good."""
         self.counts = counts
-        self._copier, self._model, self._picker = copier, model, picker
+        self._copiers, self._model, self._picker = copiers, model, picker
 
     def begin(self, plan: Plan) -> None:
         for slot in plan.releases:
-            self._copier.release(slot)
+            for copier in self._copiers:
+                copier.release(slot)
             self.counts.release(slot)
         if self._model:
             self._model.begin(plan)
+
+    def admit(self, admission: Admission, tokens: Sequence[int]) -> None:
+        for copier in self._copiers:
+            copier.admit(admission, tokens)
 
     def draft(self, orders: Sequence[DraftOrder], rows: int, budget: int) -> dict[int, list[int]]:
         """Only the slots that have drafts. The step has `rows` rows without them."""
         proposals = self._propose_cheaply(orders)
         if self._model and (asked := self._worth_a_pass(orders, proposals, rows, budget)):
             started = time.perf_counter()
-            pairs = zip(asked, self._model.propose(asked), strict=True)
-            proposals |= {order.slot: proposal for order, proposal in pairs if proposal.tokens}
-            passes = 1 if self._model.one_pass else max(order.limit for order in asked)
-            seconds = (time.perf_counter() - started) / passes
-            self.counts.observe_pass(None if self._model.caught_up else seconds)
+            made = self._model.propose(asked, self.counts.worth_going_on)
+            seconds, passes = time.perf_counter() - started, self._model.timed_passes
+            self.counts.observe_pass(seconds / passes if passes else None)
+            for order, proposal in zip(asked, made, strict=True):
+                rivals = [proposals.pop(order.slot, None), proposal]
+                if offers := [each for each in rivals if each and each.tokens]:
+                    proposals[order.slot] = self.counts.best_of(order.slot, offers)
         drafts = {}
         for slot, count in self.counts.choose(proposals, rows, budget).items():
             tokens = proposals[slot].tokens[:count]
@@ -56,32 +66,36 @@ class Speculator:
 
     def _propose_cheaply(self, orders: Sequence[DraftOrder]) -> dict[int, Proposal]:
         awake = [order for order in orders if not self.counts.is_suspended(order.slot)]
+        proposals: dict[int, Proposal] = {}
         try:
-            pairs = zip(awake, self._copier.propose(awake), strict=True)
-            proposals = {order.slot: proposal for order, proposal in pairs if proposal.tokens}
+            for order, *copies in zip(
+                awake, *(each.propose(awake) for each in self._copiers), strict=True
+            ):
+                if offers := [each for each in copies if each.tokens]:
+                    proposals[order.slot] = self.counts.best_of(order.slot, offers)
         except Exception:
             logger.exception("the drafter failed, so this step has none of its drafts")
-            proposals = {}
         for order in orders:
             if forced := list(self._picker.forced_tokens(order.slot)[: order.limit]):
                 own = proposals.get(order.slot, Proposal())
                 tokens = own.tokens if list(own.tokens[: len(forced)]) == forced else forced
-                proposals[order.slot] = Proposal(tokens, own.confidence, certain=len(forced))
+                proposals[order.slot] = replace(own, tokens=tokens, certain=len(forced))
         return proposals
 
     def _worth_a_pass(
-        self, orders: Sequence[DraftOrder], proposals: dict[int, Proposal], rows: int, budget: int
+        self, orders: Sequence[DraftOrder], copies: dict[int, Proposal], rows: int, budget: int
     ) -> list[DraftOrder]:
         if self._model is None:
             return []
+        copying = self.counts.better_copied(copies, rows)
         rooms = {
             order.slot: room
             for order in orders
-            if order.slot not in proposals
+            if order.slot not in copying
             and not self.counts.is_suspended(order.slot)
             and (room := self._model.room(order))
         }
-        count = self.counts.worth_making(rooms, rows, budget, self._model.one_pass) if rooms else 0
+        count = self.counts.worth_making(rooms, rows, budget, self._model.pace) if rooms else 0
         return [
             replace(o, limit=min(count, rooms[o.slot])) for o in orders if count and o.slot in rooms
         ]

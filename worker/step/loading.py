@@ -19,6 +19,7 @@ from paceline.worker.spec.drafters.draft_model import DraftModelSpec
 from paceline.worker.spec.drafters.drafter import DrafterSpec
 from paceline.worker.spec.drafters.mtp import MtpSpec
 from paceline.worker.spec.drafters.registry import read_drafter
+from paceline.worker.spec.drafters.shadow import ShadowSpec
 from paceline.worker.spec.model import ModelSpec
 from paceline.worker.spec.shards import locate_tensors
 from paceline.worker.speculation.drafters.dflash import Dflash
@@ -39,7 +40,8 @@ _DRAFTERS: dict[type[DrafterSpec], Callable[[LoadContext, Any, Decoder], ModelDr
 class Loaded(NamedTuple):
     model: Decoder
     drafter: ModelDrafter | None
-    weight_bytes: int  # of both
+    weight_bytes: int  # of all three
+    shadow: Decoder | None = None
 
 
 def load_model(
@@ -51,16 +53,21 @@ def load_model(
 ) -> Loaded:
     checkpoint = _open(launch, launch.model.folder, spec, backend, progress)
     load = LoadContext(spec, checkpoint, backend, dispatcher, Caches(backend, launch.limits))
-    drafter, drafter_bytes = None, 0
+    drafter, shadow, drafter_bytes = None, None, 0
     with checkpoint.tensors.unchanged_throughout():
         model = (SpeechDecoder if spec.codebooks else Decoder)(load)
-        if described := read_drafter(launch.drafter, spec):
+        described = read_drafter(launch.drafter, spec)
+        if isinstance(described, ShadowSpec):
+            rounded = checkpoint.all_in(described.model.weights.of_layers)
+            shadow = Decoder(replace(load, checkpoint=rounded), model.embedding)
+            drafter_bytes = rounded.weight_bytes
+        elif described:
             drafter, drafter_bytes = _load_drafter(launch, described, load, model)
     checkpoint.finish(spec.unused)
     model.hook = drafter
     if model.placement.rank == 0 and spec.experts:
         model.expert_load = ExpertLoad(backend, model.placement, spec.experts)
-    return Loaded(model, drafter, checkpoint.weight_bytes + drafter_bytes)
+    return Loaded(model, drafter, checkpoint.weight_bytes + drafter_bytes, shadow)
 
 
 def _open(

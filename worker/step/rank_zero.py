@@ -143,7 +143,8 @@ class RankZero:
             del self._slots[slot]
             self._picker.release(slot)
         for admission in plan.admissions:
-            self._slots[admission.slot] = Slot(admission)
+            self._slots[admission.slot] = new = Slot(admission)
+            self._speculator.admit(admission, new.tokens)
             self._picker.admit(admission)
 
     def _sort_work(self, plan: Plan) -> tuple[list[tuple[Slot, Work]], _Verifies]:

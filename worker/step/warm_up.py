@@ -1,7 +1,9 @@
 """From loaded weights to an executor that will not compile, capture or allocate KV again."""
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,9 +17,10 @@ from paceline.proto.wire_pb2 import BlockChange, DraftSpan, Span, Verify
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.runtime.devices import Device
 from paceline.worker.runtime.executor import Executor
-from paceline.worker.runtime.graphs import Graphs, PassSizes
+from paceline.worker.runtime.graphs import Capture, Graphs, PassSizes
 from paceline.worker.runtime.model_drafter import ModelDrafter
 from paceline.worker.runtime.passes import Replays
+from paceline.worker.runtime.shadow import ShadowExecutor
 from paceline.worker.sampling.rows import SampledRows, ScoredRows
 from paceline.worker.spec.model import ModelSpec
 
@@ -31,6 +34,7 @@ def make_executor(
 ) -> Executor:
     """`progress` is called after each piece of work."""
     rehearsal, kv_blocks = _Rehearsal(model, drafter, limits, progress), limits.kv_blocks
+    model.caches.allocate(1)
     if device.spare_bytes is None:
         rehearsal.run_smallest()
     else:
@@ -43,18 +47,39 @@ def make_executor(
         )
     model.caches.allocate(kv_blocks)
     graphs = None
-    if record := device.capture:
-
-        def capture(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-            progress()
-            return record(forward)
-
+    if device.capture:
+        capture = _reporting(device.capture, progress)
         graphs = Graphs(model.backend, model.forward, PassSizes.of_steps(model, limits), capture)
         if drafter:
             drafter.passes.capture(limits, kv_blocks, capture)
     device.synchronize()
     replays = Replays(model, device.record) if device.record else None
     return Executor(model, graphs, drafter, replays)
+
+
+def make_shadow_executor(
+    shadow: Decoder, target: Executor, device: Device, limits: Limits, progress: Callable[[], None]
+) -> ShadowExecutor:
+    """Its passes are smaller than the target's, and fit in the memory kept back for those."""
+    sizes, graphs = PassSizes.of_steps(shadow, limits), None
+    # A pass has one row for each sequence.
+    buckets = sizes.buckets[: bisect_left(sizes.buckets, limits.max_num_seqs) + 1]
+    rehearsal = _Rehearsal(shadow, None, limits, progress)
+    rehearsal.run_steps(buckets[-1] if device.spare_bytes else 1)
+    if device.capture:
+        capture = _reporting(device.capture, progress)
+        graphs = Graphs(shadow.backend, shadow.forward, replace(sizes, buckets=buckets), capture)
+    device.synchronize()
+    replays = Replays(shadow, device.record) if device.record else None
+    return ShadowExecutor(target, shadow, graphs, replays)
+
+
+def _reporting(record: Capture, progress: Callable[[], None]) -> Capture:
+    def capture(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        progress()
+        return record(forward)
+
+    return capture
 
 
 def _least_of_all_ranks(model: Decoder, value: int) -> int:
@@ -96,11 +121,14 @@ class _Rehearsal:
     ) -> None:
         self._model, self._drafter, self._limits, self._progress = model, drafter, limits, progress
         self._table = array("i", [0] * (limits.max_num_batched_tokens // BLOCK_ROWS + 2))
-        model.caches.allocate(1)
 
     def run_smallest(self) -> None:
         self._step(1)
         self._draft(1, 1)
+
+    def run_steps(self, most_rows: int) -> None:
+        for rows in _sizes_up_to(most_rows):
+            self._step(rows, rows)
 
     def run_every_size(self) -> None:
         for rows in _sizes_up_to(self._limits.max_num_batched_tokens):

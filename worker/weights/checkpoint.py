@@ -9,6 +9,7 @@ from torch import Tensor
 
 from paceline.kernels.interface.backend import Backend, Matrix
 from paceline.kernels.interface.formats import FP32, WeightFormat
+from paceline.kernels.interface.quantization import dequantize
 from paceline.kernels.interface.weights import Weights
 from paceline.proto.system.errors import StartupError
 from paceline.worker.weights.readers.reader import Reader, Wanted
@@ -62,10 +63,17 @@ class Checkpoint:
         self, tensors: TensorFiles, reader: Reader, rounding: WeightFormat | None, backend: Backend
     ) -> None:
         """Matrices that are stored as floats are held in `rounding`, if there is one."""
+        self._rounds_all = False
         self.tensors, self._reader = tensors, reader
         self._rounding, self._backend = rounding, backend
         self._narrowed = False
         self.weight_bytes = 0
+
+    def all_in(self, rounding: WeightFormat) -> "Checkpoint":
+        """The same tensors again, of which the quantised ones are rounded too."""
+        again = Checkpoint(self.tensors, self._reader, rounding, self._backend)
+        again._rounds_all = True
+        return again
 
     def first_of(self, names: Sequence[str]) -> str:
         """Of a tensor's possible names, the one that it has here."""
@@ -117,6 +125,8 @@ class Checkpoint:
         return {name: self._read(name, (rows, inputs)) for name, rows in outputs.items()}
 
     def pack(self, weights: Weights, gated: bool = False) -> Matrix:
+        if self._rounds_all and weights.format.group:
+            weights = Weights.of_floats(dequantize(weights).bfloat16())
         if self._rounding and not weights.format.group:
             if self._rounding.bits == 4 and weights.shape[2] % 2:
                 raise StartupError(f"4 bits need an even number of inputs, not {weights.shape[2]}")

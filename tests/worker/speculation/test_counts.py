@@ -5,9 +5,10 @@ import random
 import numpy as np
 import pytest
 
+from paceline.worker.speculation.controller import AdaptiveCounts
 from paceline.worker.speculation.cost import StepCost
-from paceline.worker.speculation.counts import AdaptiveCounts, FixedCounts
-from paceline.worker.speculation.drafters.drafter import DraftOrder, Proposal
+from paceline.worker.speculation.counts import FixedCounts
+from paceline.worker.speculation.drafters.drafter import DraftOrder, Pace, Proposal
 from paceline.worker.speculation.drafters.ngram import NgramDrafter
 from paceline.worker.speculation.passes import PassCost
 
@@ -121,7 +122,7 @@ def test_the_budget_goes_to_the_surest_drafts():
 def test_a_model_is_run_only_while_it_pays(acceptance, pass_cost, least, most_passes):
     rng, counts, tokens, seconds, passes = random.Random(0), AdaptiveCounts(), 0, 0, 0
     while tokens < 2000:
-        made = 0 if counts.is_suspended(0) else counts.worth_making({0: 15}, 1, 512, False)
+        made = 0 if counts.is_suspended(0) else counts.worth_making({0: 15}, 1, 512, Pace.COUNTED)
         if made:
             counts.observe_pass(pass_cost)
         drafted = counts.choose({0: Proposal([1] * made)}, 1, 512).get(0, 0)

@@ -15,7 +15,7 @@ def test_a_dflash_block_stays_out_of_blocks_that_were_taken_back(llama, tmp_path
     launch = plan_launches(
         str(llama), Settings(device="cpu", draft_model=str(tmp_path / "drafter"))
     )[1]
-    model, drafter, _ = load_model(launch, read_config(llama), CpuBackend(1), Alone())
+    model, drafter, *_ = load_model(launch, read_config(llama), CpuBackend(1), Alone())
     model.caches.allocate(2)
     keys = drafter._attentions[0]._pool.cache.keys.zero_()
     drafter.draft([DraftSpan(position=13, tokens=[5], count=2)], {0: array("i", [0, 1])})

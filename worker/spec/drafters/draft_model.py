@@ -21,6 +21,5 @@ class DraftModelSpec(DrafterSpec):
         require_same("vocabulary", model.vocab_size, target.vocab_size)
         return cls(model)
 
-    @property
-    def weight_bytes(self) -> int:
+    def weight_bytes(self, ranks: int) -> int:
         return self.model.weight_bytes(1)

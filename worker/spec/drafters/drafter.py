@@ -16,6 +16,7 @@ class DrafterSpec:
 
     kind: ClassVar[str]  # its value of --speculate
     has_own_folder: ClassVar[bool] = True  # or else it comes from the target's checkpoint
+    is_automatic: ClassVar[bool] = True  # --speculate auto may choose it
     one_pass: ClassVar[bool] = False  # makes all of a span's drafts, from its anchor alone
     first_row: ClassVar[int] = 0  # the first position that it reads
 
@@ -44,10 +45,10 @@ class DrafterSpec:
     def caches(self) -> tuple[CacheSpec, ...]:
         return self.model.caches
 
-    @property
-    def weight_bytes(self) -> int:
-        """On each rank: its layers and a whole head, but no embedding of its own."""
-        return replace(self.model, tied_head=True).weight_bytes(1)
+    def weight_bytes(self, ranks: int) -> int:
+        """On each rank: its layers, and the target's whole head unless that rank has it already."""
+        borrowed = self.model.table_bytes * (ranks == 1)
+        return replace(self.model, tied_head=True).weight_bytes(1) - borrowed
 
 
 def require_same(what: str, ours: int, theirs: int) -> None:

@@ -7,11 +7,12 @@ from paceline.worker.spec.drafters.dflash import DflashSpec
 from paceline.worker.spec.drafters.draft_model import DraftModelSpec
 from paceline.worker.spec.drafters.drafter import DrafterSpec
 from paceline.worker.spec.drafters.mtp import MtpSpec
+from paceline.worker.spec.drafters.shadow import ShadowSpec
 from paceline.worker.spec.model import ModelSpec
 
 # In the order in which they are tried. Any folder passes for a draft model.
 KINDS: dict[str, type[DrafterSpec]] = {
-    spec.kind: spec for spec in (MtpSpec, DflashSpec, DraftModelSpec)
+    spec.kind: spec for spec in (MtpSpec, ShadowSpec, DflashSpec, DraftModelSpec)
 }
 
 

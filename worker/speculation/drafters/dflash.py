@@ -21,7 +21,7 @@ from paceline.worker.model.load_context import LoadContext
 from paceline.worker.model.norm import load_norm
 from paceline.worker.model.residual import Residual
 from paceline.worker.runtime.drafter_passes import MOST_CAPTURED_ROWS, DrafterPasses
-from paceline.worker.runtime.model_drafter import sample_drafts
+from paceline.worker.runtime.model_drafter import Drafted, sample_drafts
 from paceline.worker.spec.drafters.dflash import DflashSpec
 from paceline.worker.speculation.drafters.dflash2 import BlockFilter, Selector
 
@@ -58,11 +58,11 @@ class Dflash:
         for attention in self._attentions:
             attention.add_context(context, forward)
 
-    def draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[list[int]]:
+    def draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[Drafted]:
         # A few at a time, as every row of a block gets logits however few drafts are wanted.
         step = MOST_CAPTURED_ROWS // self._settings.block_size
         groups = (spans[first : first + step] for first in range(0, len(spans), step))
-        return [drafts for group in groups for drafts in self._draft(group, tables)]
+        return [Drafted(drafts) for group in groups for drafts in self._draft(group, tables)]
 
     def _forward(self, batch: Batch, carried: Tensor | None) -> Tensor:
         backend, scale = self._backend, self._settings.input_embedding_scale

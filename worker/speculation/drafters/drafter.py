@@ -1,8 +1,11 @@
-"""The seam for speculation. A drafter only suggests tokens, so it can never change a reply."""
+"""The seams for speculation. A drafter only suggests tokens, so it can never change a reply."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Protocol
+
+from paceline.proto.wire_pb2 import Admission, Plan
 
 
 @dataclass(slots=True)
@@ -21,13 +24,46 @@ class Proposal:
     tokens: Sequence[int] = ()
     confidence: int = 0  # the length of a match, or 0 for a model's
     certain: int = 0  # leading tokens that the request's rules force
+    recalled: bool = False  # the match is in an earlier reply
+    odds: Sequence[float] = ()  # a model's own guess at each token's log-odds, if it makes one
 
 
 class Drafter(Protocol):
-    """One that runs on rank 0 alone, from the tokens."""
+    """One that copies. It runs on rank 0 alone, from the tokens."""
+
+    def admit(self, admission: Admission, tokens: Sequence[int]) -> None:
+        """`tokens` is the slot's history, which goes on growing."""
 
     def propose(self, orders: Sequence[DraftOrder]) -> list[Proposal]:
         """For each order, up to `limit` tokens that may follow its history."""
 
     def release(self, slot: int) -> None:
         """Forgets the slot, whose next user is another sequence."""
+
+
+class Pace(Enum):
+    """How a model's passes make drafts."""
+
+    BLOCK = "all in one pass"
+    COUNTED = "one a pass, to a count that is fixed before the first"
+    WATCHED = "one a pass, and rank 0 sees each before it asks for the next"
+
+
+GoOn = Callable[[Mapping[int, Proposal]], Collection[int]]
+"""Of the slots that have these drafts so far, those for which another pass pays."""
+
+
+class ModelSource(Protocol):
+    """Rank 0's side of a model that drafts."""
+
+    pace: Pace
+    # Of the latest call. 0 if their time says nothing, as when it had much to catch up on.
+    timed_passes: int
+
+    def begin(self, plan: Plan) -> None:
+        """Sees every plan, whether or not anything is drafted."""
+
+    def room(self, order: DraftOrder) -> int:
+        """The most drafts that it can make for the order."""
+
+    def propose(self, orders: Sequence[DraftOrder], go_on: GoOn) -> list[Proposal]: ...

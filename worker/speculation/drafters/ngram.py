@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from paceline.proto.wire_pb2 import Admission
 from paceline.worker.speculation.drafters.drafter import DraftOrder, Proposal
 
 _TOKENS_A_STEP = 2048  # about 2 ms; a long prompt is indexed over several steps, with no drafts
@@ -65,6 +66,9 @@ class NgramDrafter:
     def __init__(self, shortest_match: int = 1) -> None:
         self._shortest_match = shortest_match
         self._indexes: defaultdict[int, SuffixAutomaton] = defaultdict(SuffixAutomaton)
+
+    def admit(self, admission: Admission, tokens: Sequence[int]) -> None:
+        pass
 
     def propose(self, orders: Sequence[DraftOrder]) -> list[Proposal]:
         spare = _TOKENS_A_STEP

@@ -8,9 +8,10 @@ from paceline.proto.protocol.encoding import MAX_WIDTH
 from paceline.proto.wire_pb2 import Admission, Draft, Drafts, DraftSpan, Plan
 from paceline.worker.parallel.channel import Channel
 from paceline.worker.runtime.executor import Executor
+from paceline.worker.runtime.model_drafter import draft_span
 from paceline.worker.spec.caches import StateSpec
 from paceline.worker.spec.drafters.drafter import DrafterSpec
-from paceline.worker.speculation.drafters.drafter import DraftOrder, Proposal
+from paceline.worker.speculation.drafters.drafter import DraftOrder, GoOn, Pace, Proposal
 
 
 class RemoteDrafter:
@@ -23,7 +24,7 @@ class RemoteDrafter:
         self.most_drafts, self.one_pass = spec.most_drafts(launch.limits.max_drafts), spec.one_pass
         # A drafter with recurrent state has no snapshots, so it reads every prompt whole.
         self._shares_blocks = not any(isinstance(cache, StateSpec) for cache in spec.caches)
-        self.caught_up = False  # the latest call had more than its usual work
+        self.pace, self.timed_passes = Pace.BLOCK if spec.one_pass else Pace.COUNTED, 0
         self._most_rows = launch.limits.max_num_batched_tokens
         self._admissions: dict[int, Admission] = {}
         self._read: dict[int, int] = {}  # rows of each slot that the drafter has cached
@@ -31,7 +32,6 @@ class RemoteDrafter:
         self._plan = Plan()
 
     def begin(self, plan: Plan) -> None:
-        """Sees every plan, whether or not anything is drafted."""
         self._plan = plan
         for slot in plan.releases:
             del self._admissions[slot]
@@ -49,7 +49,7 @@ class RemoteDrafter:
             return 0
         return max(min(order.limit, self.most_drafts, left), 0)
 
-    def propose(self, orders: Sequence[DraftOrder]) -> list[Proposal]:
+    def propose(self, orders: Sequence[DraftOrder], go_on: GoOn) -> list[Proposal]:
         changes = [work.blocks for work in self._plan.work if work.HasField("blocks")]
         own = Draft(releases=self._plan.releases, blocks=changes)
         self._executor.update_tables(own)
@@ -67,14 +67,15 @@ class RemoteDrafter:
                 )
         for home in filter(None, asked):
             self._workers[home - 1].send(asked[home])
-        tokens, self.caught_up = {}, False
+        proposals = {}
+        self.timed_passes = 1 if self.one_pass else max(order.limit for order in orders)
         for home, draft in sorted(asked.items()):
             made = self._workers[home - 1].receive(Drafts) if home else self._executor.draft(draft)
             # A drafter that failed gives nothing, and is sent the same rows again.
             for span, each in zip(draft.spans, made.drafts, strict=False):
-                tokens[span.slot] = list(each.ids)
+                proposals[span.slot] = Proposal(each.ids[:], odds=each.odds[:])
                 self._note_read(span, home)
-        return [Proposal(tokens.get(order.slot, ())) for order in orders]
+        return [proposals.get(order.slot, Proposal()) for order in orders]
 
     def _span(self, order: DraftOrder, most_rows: int) -> DraftSpan | None:
         """One that has far to catch up does so over several steps, and drafts in the last."""
@@ -82,19 +83,8 @@ class RemoteDrafter:
         tokens = order.tokens[start : start + most_rows]
         if not tokens:
             return None
-        options = self._admissions[order.slot].parameters.options
-        sampling = {
-            name: getattr(options, name) for name in ("temperature", "top_p", "min_p", "top_k")
-        }
         count = order.limit if start + len(tokens) == len(order.tokens) else 0
-        return DraftSpan(
-            slot=order.slot,
-            position=start,
-            tokens=tokens,
-            count=count,
-            seed=options.seed,
-            **sampling,
-        )
+        return draft_span(self._admissions[order.slot], start, tokens, count)
 
     def _rows_read(self, slot: int) -> int:
         if slot not in self._read:
@@ -109,4 +99,5 @@ class RemoteDrafter:
         end = self._read[span.slot] = span.position + len(span.tokens)
         table = self._executor.tables[span.slot]
         self._filled |= {(home, b) for b in table[span.position // BLOCK_ROWS : end // BLOCK_ROWS]}
-        self.caught_up |= len(span.tokens) > BLOCK_ROWS
+        if len(span.tokens) > BLOCK_ROWS:
+            self.timed_passes = 0

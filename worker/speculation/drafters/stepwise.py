@@ -20,7 +20,7 @@ from paceline.worker.model.load_context import LoadContext
 from paceline.worker.model.norm import load_norm
 from paceline.worker.model.residual import Residual
 from paceline.worker.runtime.drafter_passes import DrafterPasses
-from paceline.worker.runtime.model_drafter import sample_drafts
+from paceline.worker.runtime.model_drafter import Drafted, sample_drafts
 from paceline.worker.spec.drafters.draft_model import DraftModelSpec
 from paceline.worker.spec.drafters.mtp import MtpSpec
 
@@ -37,7 +37,7 @@ class Stepwise:
     def _before(self, spans: Sequence[DraftSpan], tables: BlockTables) -> Tensor | None:
         return None
 
-    def draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[list[int]]:
+    def draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[Drafted]:
         backend, picks = self._backend, []
         # The longest first, so that the spans still drafting are always the leading rows.
         ordered = sorted(spans, key=lambda span: -span.count)
@@ -62,7 +62,7 @@ class Stepwise:
         drafts = {
             s.slot: [int(each[i]) for each in passes[: s.count]] for i, s in enumerate(ordered)
         }
-        return [drafts[span.slot] for span in spans]
+        return [Drafted(drafts[span.slot]) for span in spans]
 
 
 class DraftModel(Stepwise):

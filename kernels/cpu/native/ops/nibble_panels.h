@@ -8,10 +8,23 @@
 constexpr int kRunInputs = 32;  // a row is rounded in runs of so many
 constexpr int kSectionInputs = 128;
 
+constexpr int bytes_of_scale(int type) { return type == kHalfScales ? 2 : 1; }
+
+// Turns a run-time type of scale into a compile-time one.
+template <int Format, class Body>
+PACELINE_INLINE void with_scale_type(int type, Body body) {
+  if constexpr (Format == kInt4)
+    body(std::integral_constant<int, kHalfScales>{});
+  else if (type == kE4m3Scales)
+    body(std::integral_constant<int, kE4m3Scales>{});
+  else
+    body(std::integral_constant<int, kE8m0Scales>{});
+}
+
 struct NibbleLayout {
   explicit NibbleLayout(const Matrix& matrix)
       : group_shift(__builtin_ctz(matrix.group)),
-        scale_bytes(matrix.scale_type == kHalfScales ? 2 : 1),
+        scale_bytes(bytes_of_scale(matrix.scale_type)),
         zeros_place((kSectionInputs >> group_shift) * scale_bytes * kPanelColumns),
         steps_place(round_up(
             zeros_place + matrix.has_zeros * (kSectionInputs >> group_shift) * kPanelColumns,

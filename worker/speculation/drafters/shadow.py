@@ -1,0 +1,91 @@
+"""Self-speculation: rank 0 leads all the ranks through the shadow's passes, one draft at a time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from paceline.kernels.interface.noise import gumbel
+from paceline.proto.protocol.encoding import most_rows_at_home
+from paceline.proto.wire_pb2 import Admission, DraftSpan, Plan, ShadowPass, Verify
+from paceline.worker.parallel.channel import Channel
+from paceline.worker.runtime.model_drafter import draft_key, draft_span, sample_drafts
+from paceline.worker.runtime.shadow import ShadowExecutor
+from paceline.worker.speculation.drafters.drafter import DraftOrder, GoOn, Pace, Proposal
+
+_RIVALS = 8  # the likeliest tokens, among which a pick's runner-up is sought
+_ODDS_PER_LOGIT = 2.5  # of lead over it; only a first guess, as the controller learns the rest
+
+
+class ShadowDrafter:
+    """It has nothing to catch up on, since it reads the target's caches."""
+
+    pace = Pace.WATCHED
+
+    def __init__(self, executor: ShadowExecutor, workers: Sequence[Channel]) -> None:
+        self._executor, self._workers = executor, workers
+        self._admissions: dict[int, Admission] = {}
+        self._plan, self.timed_passes = Plan(), 0
+
+    def begin(self, plan: Plan) -> None:
+        self._plan = plan
+        for slot in plan.releases:
+            del self._admissions[slot]
+        self._admissions |= {each.slot: each for each in plan.admissions}
+
+    def room(self, order: DraftOrder) -> int:
+        return min(order.limit, self._executor.most_passes(order.slot))
+
+    def propose(self, orders: Sequence[DraftOrder], go_on: GoOn) -> list[Proposal]:
+        made = {order.slot: Proposal() for order in orders}
+        live = [
+            draft_span(self._admissions[o.slot], len(o.tokens) - 1, o.tokens[-1:], o.limit)
+            for o in sorted(orders, key=lambda order: self._admissions[order.slot].home)
+        ]
+        self.timed_passes = 0
+        while live:
+            latest = [(made[span.slot].tokens or span.tokens)[-1] for span in live]
+            logits = self._run(live, latest, index := self.timed_passes)
+            self.timed_passes += 1
+            for span, (token, odds) in zip(live, self._pick(live, index, logits), strict=True):
+                if token >= 0:
+                    own = made[span.slot]
+                    own.tokens, own.odds = [*own.tokens, token], [*own.odds, odds]
+            able = [span for span in live if index < len(made[span.slot].tokens) < span.count]
+            chosen = go_on({span.slot: made[span.slot] for span in able}) if able else ()
+            live = [span for span in able if span.slot in chosen]
+        return list(made.values())
+
+    def _run(self, spans: Sequence[DraftSpan], tokens: Sequence[int], index: int) -> Tensor:
+        verify = Verify()
+        for span, token in zip(spans, tokens, strict=True):
+            row = verify.spans.add(slot=span.slot, width=1, tokens=[token], output_rows=1)
+            row.home, row.position = self._admissions[span.slot].home, span.position + index
+        if index == 0:
+            verify.releases.extend(self._plan.releases)
+            verify.blocks.extend(work.blocks for work in self._plan.work if work.HasField("blocks"))
+        if graphs := self._executor.graphs:
+            verify.bucket = graphs.bucket_for(most_rows_at_home(verify))
+        order = ShadowPass(verify=verify, index=index)
+        if self._workers:
+            self._workers[0].send_to_all(order, self._workers[1:])
+        return self._executor.run(order)
+
+    def _pick(
+        self, spans: Sequence[DraftSpan], index: int, logits: Tensor
+    ) -> list[tuple[int, float]]:
+        """Each draft, and odds that follow from how far the target's logits could differ."""
+        backend = self._executor.model.backend
+        picks = sample_drafts(backend, logits, [(span, index) for span in spans])
+        (rows,) = backend.upload([np.arange(len(spans), dtype=np.int32)])
+        best = backend.logprobs(logits, rows, picks, min(_RIVALS, logits.shape[1]))
+        drafts = []
+        for span, pick, rivals, scores in zip(
+            spans, *backend.download([picks, *best]).get(), strict=True
+        ):
+            if span.temperature:
+                noise = gumbel(draft_key(span, index), np.append(pick, rivals))
+                scores = scores + span.temperature * noise
+            lead = scores[0] - scores[1:][rivals != pick].max()
+            drafts.append((int(pick), _ODDS_PER_LOGIT * float(lead)))
+        return drafts

@@ -1,0 +1,116 @@
+"""Drafts from earlier replies: what followed the longest match of the history's end in one.
+
+The latest replies lie end to end in a ring, each after the end of its prompt. A table leads from
+the hashes of a few lengths of n-gram to where they last ended. It is only a hint: a match is
+checked against the ring and its owner, so nothing need be removed when the ring comes round.
+"""
+
+import hashlib
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import repeat
+
+import numpy as np
+
+from paceline.proto.wire_pb2 import Admission
+from paceline.worker.speculation.drafters.drafter import DraftOrder, Proposal
+
+STORED_TOKENS = 1 << 20  # 28 MiB, with the table
+_ENTRIES_PER_TOKEN = 4
+_LENGTHS = 3, 6, 12, 32
+_LONGEST = _LENGTHS[-1]
+_PIECE = 1024  # tokens that a step indexes, in about a millisecond
+_NOBODY = 0
+
+
+@dataclass(slots=True)
+class _Reader:
+    owner: int  # a digest of its cache_salt
+    tokens: Sequence[int]
+    prompt_length: int
+    # Its latest match: the history's length then, the place in the ring after it, and its length.
+    seen: int = 0
+    place: int = 0
+    length: int = 0
+
+
+class SuffixDrafter:
+    """A reply is stored when its slot is released. Requests see only their own salt's."""
+
+    def __init__(self, capacity: int = STORED_TOKENS) -> None:
+        self._tokens, self._owners = array("i", [0]) * capacity, array("q", [_NOBODY]) * capacity
+        self._places = array("i", [0]) * (_ENTRIES_PER_TOKEN * capacity)
+        self._end, self._is_empty = 1, True
+        self._unindexed: deque[range] = deque(maxlen=capacity // _LONGEST)
+        self._readers: dict[int, _Reader] = {}
+
+    def admit(self, admission: Admission, tokens: Sequence[int]) -> None:
+        parameters = admission.parameters
+        if parameters.options.max_drafts:
+            digest = hashlib.blake2b(parameters.options.cache_salt.encode(), digest_size=8).digest()
+            owner = int.from_bytes(digest, signed=True) | 1
+            self._readers[admission.slot] = _Reader(owner, tokens, parameters.prompt_length)
+
+    def release(self, slot: int) -> None:
+        reader = self._readers.pop(slot, None)
+        if reader and len(reader.tokens) > reader.prompt_length + 1:
+            first = max(reader.prompt_length - _LONGEST, 0)
+            self._store(reader.owner, reader.tokens[first : first + len(self._tokens) // 4])
+
+    def propose(self, orders: Sequence[DraftOrder]) -> list[Proposal]:
+        indexed = 0
+        while self._unindexed and indexed < _PIECE:
+            self._index(piece := self._unindexed.popleft())
+            indexed += len(piece)
+        if self._is_empty:
+            return [Proposal() for _ in orders]
+        return [self._propose(self._readers[order.slot], order.limit) for order in orders]
+
+    def _store(self, owner: int, tokens: Sequence[int]) -> None:
+        """A place that nobody owns lies at each end, so no match or draft runs into another."""
+        start = self._end if self._end + len(tokens) < len(self._tokens) else 1
+        end = start + len(tokens)
+        self._tokens[start:end] = array("i", tokens)
+        self._owners[start : end + 1] = array("q", [owner]) * len(tokens) + array("q", [_NOBODY])
+        self._unindexed += (range(at, min(at + _PIECE, end)) for at in range(start, end, _PIECE))
+        self._end, self._is_empty = end + 1, False
+
+    def _index(self, places: range) -> None:
+        table, owner = np.frombuffer(self._places, np.int32), self._owners[places.start]
+        for length in _LENGTHS:
+            first = max(places.start, length)
+            text = self._tokens[first - length : places.stop - 1].tolist()
+            grams = zip(repeat(owner), *(text[offset:] for offset in range(length)))
+            hashes = np.fromiter(map(hash, grams), np.int64)
+            table[hashes % len(table)] = np.arange(first, first + len(hashes))
+
+    def _propose(self, reader: _Reader, limit: int) -> Proposal:
+        tokens, place, length = reader.tokens, 0, 0
+        if reader.length:  # a match that goes on is kept, as the table knows only the latest place
+            place = reader.place + len(tokens) - reader.seen
+            length = self._match(reader, place)
+        for size in _LENGTHS:
+            if size > length:
+                other = self._places[hash((reader.owner, *tokens[-size:])) % len(self._places)]
+                if (found := self._match(reader, other)) >= size:
+                    place, length = other, found
+        length *= length >= _LENGTHS[0]
+        reader.seen, reader.place, reader.length = len(tokens), place, length
+        if not length:
+            return Proposal()
+        owners = self._owners[place : place + limit]
+        count = next((i for i, owner in enumerate(owners) if owner != reader.owner), len(owners))
+        return Proposal(self._tokens[place : place + count].tolist(), length, recalled=True)
+
+    def _match(self, reader: _Reader, place: int) -> int:
+        """How many of the history's last tokens come before that place in a reply of its salt."""
+        tokens, owner, owners, length = reader.tokens, reader.owner, self._owners, 0
+        if place < len(owners) and owners[place] == owner:
+            for length in range(min(_LONGEST, len(tokens))):
+                at = place - 1 - length
+                if self._tokens[at] != tokens[-1 - length] or owners[at] != owner:
+                    return length
+            length += 1
+        return length
