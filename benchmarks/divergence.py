@@ -68,7 +68,7 @@ def divergence(options: Namespace, loads: Loads) -> None:
 def _logprobs(
     options: Namespace, loads: Loads, rounding: WeightFormat | None, windows: list[list[int]]
 ) -> tuple[Tensor, int]:
-    """Of the scored rows, over the whole vocabulary, which no API gives. Also the weights' bytes."""
+    """Of the scored rows, over the whole vocabulary, which no API gives. Also the bytes held."""
     launch = plan_launches(options.model, Settings(device=DeviceKind.CPU))[1]
     loaded = load_model(
         launch, loads.config.rounded(rounding), CpuBackend(options.threads), Alone()

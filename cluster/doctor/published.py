@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from paceline.kernels.interface.formats import INT8
+from paceline.kernels.interface.formats import INT4, INT8
 from paceline.worker.proof.case import Case, Effort
 from paceline.worker.proof.catalogue import Catalogue
 from paceline.worker.spec.families.qwen import Qwen3Moe
 from paceline.worker.spec.families.qwen3_5 import Qwen35Moe
 from paceline.worker.spec.quantization import WeightPlan
-from paceline.worker.spec.stored.floats import BlockFp8
+from paceline.worker.spec.stored.floats import BlockFp8, ModelOpt, Mxfp4
 
 # Of each, only enough layers to have every kind.
 QWEN3_30B = Qwen3Moe.model_validate(
@@ -43,6 +43,7 @@ QWEN35_35B = Qwen35Moe.model_validate(
     }
 ).describe()
 _FP8 = WeightPlan(BlockFp8(quant_method="fp8", weight_block_size=(128, 128)))
+_FP4 = Mxfp4(quant_method="mxfp4"), ModelOpt(quant_method="modelopt", quant_algo="NVFP4")
 _MULTIPLYING = "linear", "add_linear", "route", "experts"
 
 
@@ -64,4 +65,10 @@ def published_cases(effort: Effort, *, half: bool = False) -> list[Case]:
         *Catalogue(QWEN3_30B.rounded(INT8), effort).all(),
         *fp8.mixers(),
         *fp8.mlps(),
+        *Catalogue(QWEN3_30B.rounded(INT4), effort).all(),
+        *(
+            case
+            for kind in _FP4
+            for case in Catalogue(replace(QWEN3_30B, weights=WeightPlan(kind)), effort).mlps()
+        ),
     ]

@@ -145,7 +145,7 @@ class Settings(BaseModel):
     draft_model: str | None = Field(
         None,
         min_length=1,
-        description="A smaller model, or a DFlash, DSpark or EAGLE-3 drafter: a hub id or a folder.",
+        description="A smaller model, or DFlash, DSpark or EAGLE-3: a hub id or a folder.",
     )
     draft_revision: str | None = Field(
         None, min_length=1, description="As --revision, for --draft-model."

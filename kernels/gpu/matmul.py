@@ -1,7 +1,7 @@
 """Rows of activations times weights, on tensor cores, summed in fp32.
 
 Weights take the tensor core's long side and rows its short one, so every tile shape uses the same
-kind of instruction, 16 inputs at a time. Narrower weights are scaled to 16 bits as a tile is loaded.
+kind of instruction, 16 inputs at a time. Narrow weights are scaled to 16 bits as a tile loads.
 
 A matrix with too few outputs to fill a GPU may have its inputs cut into *parts*, by its shape
 alone. Each part is one chain, and the parts are added in order: by one program in a large batch,

@@ -12,12 +12,14 @@ from paceline.proto.system.errors import StartupError
 from tests.checkpoints import VOCAB_SIZE, edit_json, write_checkpoint
 from tests.support.clusters import essence, running_cluster
 from tests.support.drafters import DflashOracle, DraftModelOracle, MtpOracle
+from tests.support.published_drafters import DsparkOracle, Eagle3Oracle
 
 rng = random.Random(0)
 SHARED = rng.choices(range(2, VOCAB_SIZE - 4), k=36)
 OPTIONS = {"max_tokens": 40, "ignore_eos": True}
 REQUESTS = [(SHARED + [token] * token, OPTIONS) for token in (2, 3, 4, 5)] + [([9], OPTIONS)]
 FLAGS = {"kv_cache_tokens": 112, "max_num_batched_tokens": 24, "adaptive_drafts": False}
+FLAGS["suffix_cache"] = False  # or a repeated request would need no model
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +40,10 @@ def make_drafter(kind, target, folder):
         return MtpOracle(target), {}
     if kind.startswith("dflash"):
         oracle = DflashOracle(target, folder, second=kind == "dflash2", causal=kind == "dflash")
+    elif kind.startswith("eagle3"):
+        oracle = Eagle3Oracle(target, folder, kind.removeprefix("eagle3 "))
+    elif kind.startswith("dspark"):
+        oracle = DsparkOracle(target, folder, kind.removeprefix("dspark "))
     else:
         oracle = DraftModelOracle(write_checkpoint(kind, folder))
     return oracle, {"draft_model": str(folder)}
@@ -61,6 +67,11 @@ def _half_kv(monkeypatch):
         ("mtp", 2, "buckets deferred"),
         ("dflash", 2, "buckets deferred"),
         ("dflash2", 1, ""),
+        ("eagle3 speculators", 3, "buckets deferred"),
+        ("eagle3 normed", 1, ""),
+        ("eagle3 original", 2, ""),
+        ("dspark speculators", 3, "buckets deferred"),
+        ("dspark deepspec", 1, ""),
         ("llama", 2, "deferred"),
         ("qwen3_5", 1, "buckets"),
     ],
@@ -73,14 +84,18 @@ def test_every_draft_is_the_oracles(hybrid, hybrid_replies, tmp_path, kind, rank
     with running_cluster(target, **flags) as cluster:
         pairs = zip(REQUESTS, hybrid_replies, strict=True)
         cluster.set_scripts([{"tokens": [*p, *r.choices[0].token_ids]} for (p, _), r in pairs])
-        replies = cluster.one_by_one(REQUESTS[:2]) + cluster.all_at_once(REQUESTS)
+        times = max(ranks - 1, 1)  # enough to crowd every home
+        replies = cluster.one_by_one(REQUESTS[:2]) + cluster.all_at_once(REQUESTS * times)
         assert list(map(essence, replies)) == list(
-            map(essence, hybrid_replies[:2] + hybrid_replies)
+            map(essence, hybrid_replies[:2] + hybrid_replies * times)
         )
         assert replies[1].usage.cached_tokens == 32
         assert cluster.metric("vllm:num_preemptions_total")
         assert cluster.metric("paceline:suspended_spans_total")
-        assert all(replies[0].usage.steps_by_accepted_drafts[:4])
+        steps = {
+            n for r in replies for n, count in enumerate(r.usage.steps_by_accepted_drafts) if count
+        }
+        assert steps == {0, 1, 2, 3}
         calls = [
             json.loads(line)
             for path in cluster.folder.glob("drafts-*")
@@ -90,7 +105,12 @@ def test_every_draft_is_the_oracles(hybrid, hybrid_replies, tmp_path, kind, rank
     errors, selected = [], Counter()
     for call in {str(call): call for call in calls}.values():
         tokens, drafts, logits = call["tokens"], call["drafts"], torch.tensor(call["logits"])
-        errors += (oracle.logits(tokens, drafts[:-1]) - logits).abs().amax(1).tolist()
+        expected = oracle.logits(tokens, drafts[:-1])
+        logits = logits[: len(expected)]
+        assert torch.equal(expected.isinf(), logits.isinf())
+        errors += (expected - logits).nan_to_num(0).abs().amax(1).tolist()
+        if kind.startswith("dspark"):
+            assert call["odds"] == pytest.approx(oracle.odds.tolist(), abs=0.02)
         if kind == "dflash2":
             selected[oracle.selected(tokens)[: len(drafts)] == drafts] += 1
         else:
@@ -146,3 +166,38 @@ def test_a_drafter_that_does_not_fit(llama, tmp_path, changes, message):
     refused = pytest.raises(StartupError, match=message)
     with refused, running_cluster(llama, draft_model=str(tmp_path / "drafter")):
         pass
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"markov_head_type": "rnn"}, "markov_head_type = 'rnn'"),
+        ({"aux_hidden_state_layer_ids": [1, 3]}, r"ids are \[1, 3\], but the target has 2"),
+        ({"speculators_model_type": "peagle"}, "'peagle'; dflash, dspark and eagle3 load"),
+    ],
+)
+def test_a_speculators_drafter_that_does_not_fit(llama, tmp_path, changes, message):
+    DsparkOracle(llama, tmp_path, "speculators")
+    edit_json(tmp_path / "config.json", **changes)
+    with (
+        pytest.raises(StartupError, match=message),
+        running_cluster(llama, draft_model=str(tmp_path)),
+    ):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("flags", "recalls"),
+    [
+        ({}, True),
+        ({"prefix_cache": False}, False),
+        ({"prefix_cache": False, "suffix_cache": True}, True),
+    ],
+)
+def test_a_retry_is_drafted_from_the_first_reply(granite, plain, flags, recalls):
+    sampled = OPTIONS | {"temperature": 5, "seed": 1}  # so that it never repeats itself
+    requests = [(SHARED, sampled | {"cache_salt": salt}) for salt in "aab"]
+    with running_cluster(granite, adaptive_drafts=False, **flags) as cluster:
+        replies = cluster.one_by_one(requests)
+    assert list(map(essence, replies)) == list(map(essence, plain.one_by_one(requests)))
+    assert [each.usage.accepted_draft_tokens for each in replies] == [0, 36 * recalls, 0]

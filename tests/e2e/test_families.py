@@ -39,6 +39,7 @@ def scripts_for(replies):
     [
         *((family, "16-bit") for family in sorted(FAMILIES.keys() - {"granitemoe", "llama"})),
         ("granitemoe", "int8"),
+        ("qwen3_5_moe", "int4"),
         ("qwen3_moe", "fp8"),
     ],
 )
@@ -46,7 +47,7 @@ def test_a_family_equals_plain(family, weights, tmp_path, request):
     folder = write_checkpoint(family, tmp_path)
     if weights == "fp8":
         make_fp8(folder)
-    start = partial(running_cluster, folder, quantization="int8" if weights == "int8" else "none")
+    start = partial(running_cluster, folder, quantization=weights if "int" in weights else "none")
     with start(plain=True) as plain:
         expected = record(plain, plain.one_by_one, REQUESTS)
         assert plain.client.server_info().quantization == weights.replace("16-bit", "none")

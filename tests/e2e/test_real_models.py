@@ -2,16 +2,19 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import jsonschema
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from paceline.cluster.cli.workload import read_workload
 from tests.support.clusters import essence, running_cluster
+from tests.support.packers import compressed
 
 pytestmark = [pytest.mark.real_model, pytest.mark.timeout(1800)]
 
@@ -92,6 +95,22 @@ def test_int8_keeps_the_perplexity_in_about_half_the_memory():
     assert rounded == pytest.approx(exact, rel=0.01)
     assert rounded != exact
     assert half <= 0.55 * whole
+
+
+def test_granite_packed_by_compressed_tensors_answers_and_equals_plain(tmp_path):
+    folder = shutil.copytree(snapshot_download(GRANITE), tmp_path / "packed")
+    (folder / "model.safetensors.index.json").unlink(missing_ok=True)
+    compressed("W4A16", "pack-quantized", group_size=32).apply(folder)
+    ask = {"role": "user", "content": "What is the capital of France?"}
+    requests = [(chat, {"max_tokens": 24}) for chat in ([SYSTEM, ask], *CHATS[:2], CHATS[-1])]
+    with running_cluster(folder, plain=True) as plain:
+        expected, info = plain.one_by_one(requests), plain.client.server_info()
+    with running_cluster(folder, ranks=2) as fast:
+        assert list(map(essence, fast.all_at_once(requests))) == list(map(essence, expected))
+    print(*(reply.choices[0].text for reply in expected), sep="\n")
+    assert "Paris" in expected[0].choices[0].text
+    assert info.quantization == "int4"
+    assert info.ranks[0].weight_bytes < 0.33 * 2.67e9
 
 
 def record(**properties):

@@ -20,8 +20,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from paceline.proto.inference_pb2 import GenerateRequest
-from paceline.proto.wire_pb2 import DraftSpan
+from paceline.proto.wire_pb2 import DraftSpan, Plan
 from paceline.worker.sampling.rows import SampledRows, ScoredRows
+from paceline.worker.speculation.drafters.drafter import DraftOrder
+from paceline.worker.speculation.drafters.shadow import ShadowDrafter
 from tests.gpu.dry_rank import DryRank
 from tests.gpu.recording import intercepted
 
@@ -80,6 +82,14 @@ def _serve_at_random(rank, rng):
     scored.add(range(up_to(spans)), rng.choice([0, 1, 16, 20]), rng.choice([(), [1]]))
     scored.score(backend, logits, sampled.pick(backend, logits, backend.argmax(logits)))
 
+    if rank.shadow:
+        rank.shadowing.tables.update(rank.tables([1] * spans))
+        drafter = ShadowDrafter(rank.shadowing, [])
+        drafter.begin(
+            Plan(admissions=[{"slot": s, "home": s % limits.ranks} for s in range(spans)])
+        )
+        with rank.in_group():
+            drafter.propose([DraftOrder(s, [0, 0], up_to(3)) for s in range(spans)], set)
     if rank.drafter:
         most = limits.max_num_batched_tokens // spans if rank.drafter.catches_up else 1
         behind = [up_to(most) for _ in range(spans)]

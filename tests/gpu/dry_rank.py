@@ -12,7 +12,8 @@ import torch
 
 from paceline.kernels.gpu.backend import GpuBackend
 from paceline.kernels.gpu.card import Card
-from paceline.kernels.interface.formats import INT8
+from paceline.kernels.interface.formats import INT4, INT8
+from paceline.kernels.interface.quantization import empty_weights
 from paceline.kernels.interface.transfers import Arrived
 from paceline.proto.control_pb2 import Launch, Limits
 from paceline.proto.protocol.encoding import most_rows_at_home
@@ -25,15 +26,20 @@ from paceline.worker.runtime.executor import Executor
 from paceline.worker.spec.drafters.registry import read_drafter
 from paceline.worker.spec.families.registry import read_config
 from paceline.worker.spec.quantization import WeightPlan
-from paceline.worker.spec.stored.floats import BlockFp8
+from paceline.worker.spec.stored.floats import BlockFp8, ModelOpt, Mxfp4
+from paceline.worker.spec.stored.integers import Gptq
 from paceline.worker.step import loading
-from paceline.worker.step.warm_up import make_executor
+from paceline.worker.step.warm_up import make_executor, make_shadow_executor
 from paceline.worker.weights.dummy import DummyTensors
 
 SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
-EIGHT_BITS = {
+QUANTISED = {
     "int8": WeightPlan(rounding=INT8),
     "fp8": WeightPlan(BlockFp8(quant_method="fp8", weight_block_size=(128, 128))),
+    "int4": WeightPlan(rounding=INT4),
+    "gptq": WeightPlan(Gptq(quant_method="gptq", bits=4)),
+    "mxfp4": WeightPlan(Mxfp4(quant_method="mxfp4")),
+    "nvfp4": WeightPlan(ModelOpt(quant_method="modelopt", quant_algo="NVFP4")),
 }
 LIMITS = {
     "max_num_seqs": 256,
@@ -61,6 +67,8 @@ DRAFTERS = {
         "num_key_value_heads": 8,
     },
 }
+DRAFTERS["dspark"] = DRAFTERS["dflash"] | {"block_size": 7, "enable_confidence_head": True}
+DRAFTERS["eagle3"] = DRAFTERS["dflash"] | {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}
 
 
 class Shapes(DummyTensors):
@@ -69,6 +77,9 @@ class Shapes(DummyTensors):
 
 
 class DryBackend(GpuBackend):
+    def quantize(self, values, target):
+        return empty_weights(values.shape, target, self.device)
+
     def download(self, tensors):
         return Arrived([torch.zeros(each.shape, dtype=each.dtype) for each in tensors])
 
@@ -81,8 +92,8 @@ class DryRank:
     ):
         spec = read_config(SHAPES / shape)
         spec = replace(spec, layers=spec.layers[:layers])
-        if weights in EIGHT_BITS:
-            spec, weights = replace(spec, weights=EIGHT_BITS[weights]), "bfloat16"
+        if weights in QUANTISED:
+            spec, weights = replace(spec, weights=QUANTISED[weights]), "bfloat16"
         self.backend = DryBackend(torch.device("meta"), getattr(torch, weights), Card.of(card))
         self.spec, self.limits = spec, Limits(**LIMITS | limits, ranks=ranks)
         group = SummedInTransit(Placement(rank, ranks), TorchTransport()) if ranks > 1 else Alone()
@@ -110,7 +121,12 @@ class DryRank:
 
         device = Device(self.backend, **{"capture": lambda f: f, "spare_bytes": run_each} | device)
         with self.in_group():
-            self.graphs = make_executor(self.model, device, self.limits, self.drafter).graphs
+            executor = make_executor(self.model, device, self.limits, self.drafter)
+            self.graphs = executor.graphs
+            if self.shadow:
+                self.shadowing = make_shadow_executor(
+                    self.shadow, executor, device, self.limits, lambda: None
+                )
 
     def step(self, *spans):
         """The logits. Each span is its home, its width and its output rows."""

@@ -24,14 +24,18 @@ MODELS = [
     f"{GRANITE}:float16::1",
     f"{GRANITE}:int8::1",
     f"{GRANITE}:fp8::1",
+    f"{GRANITE}:int4::1",
+    f"{GRANITE}:nvfp4::1",
+    f"{QWEN}:mxfp4:eagle3:1",
+    f"{QWEN}:gptq:dspark:1",
 ]
 # Triton 3.6 comes with torch 2.11, and 3.7.1 with 2.13.
 TARGETS = [(release, card) for release in ("3.6.0", "3.7.1", "3.9.0") for card in (80, 90)]
-# Between them, these have every kernel, format, drafter, release and card.
+# Between them, these have every kernel, width of weights, release and card.
 USUAL = {
     ("3.6.0", 90): [MODELS[0], MODELS[1]],
     ("3.7.1", 90): [MODELS[3], MODELS[6]],
-    ("3.9.0", 90): [MODELS[5]],
+    ("3.9.0", 90): [MODELS[5], MODELS[7]],
     ("3.9.0", 80): [MODELS[4]],
 }
 CHOSEN = dict.fromkeys(TARGETS, MODELS) if os.environ.get("EVERY_TARGET") else USUAL
@@ -68,7 +72,7 @@ def compiled():
 def test_tensor_cores_and_no_spills(compiled, release, card, model):
     kernels = compiled[release, card].result()[model]
     assert {kernel["name"] for kernel in kernels} > MULTIPLIERS | PICKS
-    assert any(kernel["widens"] for kernel in kernels) == ("8:" in model)
+    assert any(kernel["widens"] for kernel in kernels) == ("16:" not in model)
     for kernel in kernels:
         assert kernel["spilled"] == 0, kernel
         assert kernel["shared"] <= 163 << 10, kernel
@@ -86,7 +90,11 @@ def test_tensor_cores_and_no_spills(compiled, release, card, model):
 
 def test_serving_compiles_nothing_that_warm_up_did_not():
     models = [
-        *(f"{QWEN}:bfloat16:{drafter}" for drafter in ("dflash:8", "draft:1")),
+        *(
+            f"{QWEN}:bfloat16:{drafter}"
+            for drafter in ("dflash:8", "draft:1", "dspark:1", "eagle3:1")
+        ),
+        f"{HYBRID}:bfloat16:self:2",
         *(f"{HYBRID}:bfloat16:mtp:{ranks}" for ranks in (1, 8)),
     ]
     for model, variants in ask_triton("late", 90, models).items():

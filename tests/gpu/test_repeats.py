@@ -10,9 +10,9 @@ from torch.testing import assert_close
 
 from paceline.kernels.reference.backend import ReferenceBackend
 from tests.gpu.places import GPUS, needs_a_gpu
-from tests.kernels.drivers import EIGHT_BITS, mix, pack, weights
+from tests.kernels.drivers import QUANTISED, mix, pack, weights
 
-pytestmark = [pytest.mark.gpu_path, needs_a_gpu, pytest.mark.parametrize("kind", EIGHT_BITS)]
+pytestmark = [pytest.mark.gpu_path, needs_a_gpu, pytest.mark.parametrize("kind", QUANTISED)]
 REFERENCE = ReferenceBackend()
 REPEATS = 100 if GPUS else 2
 HIDDEN, QKV, HEADS, INNER = (2048, 5120, 4096, 768) if GPUS else (128, 48, 512, 16)

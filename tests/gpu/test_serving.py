@@ -98,28 +98,30 @@ def drafted(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "kind", ["mtp", "dflash2", *(pytest.param(k, marks=needs_a_gpu) for k in ("dflash", "llama"))]
+    "kind",
+    ["mtp", "dflash2", *(pytest.param(k, marks=needs_a_gpu) for k in ("dflash", "llama", "self"))],
 )
 @pytest.mark.timeout(120 if AT_SIZE else 900, func_only=True)
 def test_a_hybrid_drafts_with_each_model_drafter(drafted, kind, tmp_path):
     (target, requests, expected), folder = drafted, tmp_path / "drafter"
     if kind == "llama":
         write_checkpoint(kind, folder, **LONG_CONTEXT)
-    elif kind != "mtp":
+    elif kind.startswith("dflash"):
         DflashOracle(target, folder, second=kind == "dflash2", causal=kind == "dflash")
-    flags = {"draft_model": None if kind == "mtp" else str(folder), **(LARGE if AT_SIZE else SMALL)}
+    flags = {"draft_model": str(folder)} if folder.exists() else {"speculate": kind}
+    flags |= LARGE if AT_SIZE else SMALL
     with gpu_cluster(target, ranks=1, adaptive_drafts=False, **flags) as cluster:
         assert_equals_plain(record(cluster, cluster.all_at_once, requests), expected)
         assert cluster.metric("vllm:spec_decode_num_draft_tokens_total")
 
 
 @needs_a_gpu
-@pytest.mark.parametrize("weights", ["bf16", "int8", "fp8"])
+@pytest.mark.parametrize("weights", ["bf16", "int8", "fp8", "int4"])
 def test_large_steps_equal_plain(weights, tmp_path):
     model = write_checkpoint("qwen3_moe", tmp_path, **WIDE, **LONG_CONTEXT)
     if weights == "fp8":
         make_fp8(model)
-    flags = {"quantization": "int8" if weights == "int8" else "none", "kv_cache_tokens": 8192}
+    flags = {"quantization": weights if "int" in weights else "none", "kv_cache_tokens": 8192}
     expected = plain_run(model, LONG_REQUESTS, **flags)
     with gpu_cluster(model, ranks=1, prefix_cache=False, **LARGE, **flags) as cluster:
         assert cluster.client.server_info().quantization == weights.replace("bf16", "none")

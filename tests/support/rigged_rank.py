@@ -16,6 +16,7 @@ from paceline.worker import rank
 from paceline.worker.model.caches import Caches
 from paceline.worker.runtime.devices import SHARED_MEMORY, Device
 from paceline.worker.runtime.executor import Executor
+from paceline.worker.runtime.shadow import ShadowExecutor
 from paceline.worker.sampling.grammar import Grammar
 from paceline.worker.sampling.penalties import Penalties
 from paceline.worker.speculation.drafters.drafter import Proposal
@@ -157,6 +158,8 @@ FAULTS = {
     "poison": (Executor, "forward", hang_on_poison),
     "no-replay": (Executor, "_recurrence", lambda _, span: (0, span.width if span.prefill else 1)),
     "no-snapshots": (Caches, "restore", lambda *_: None),
+    "shadow-saves-state": (ShadowExecutor, "_recurrence", lambda *_: (0, 1)),
+    "shadow-overruns-ring": (ShadowExecutor, "most_passes", lambda *_: 31),
     "unrounded": (CpuBackend, "pack", pack_as_fp16),
     "deferred": (rank, "open_cpu", lambda launch: Device(DeferredBackend(), SHARED_MEMORY)),
     "buckets": (rank, "open_cpu", open_with_buckets),

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.speculation.counts import FixedCounts
-from paceline.worker.speculation.drafters import dflash, dflash2, stepwise
+from paceline.worker.speculation.drafters import dflash, dflash2, dspark, stepwise
 from paceline.worker.speculation.drafters.drafter import Proposal
 from paceline.worker.speculation.drafters.remote import RemoteDrafter
 from tests.support.substitution import substitute
@@ -34,7 +34,8 @@ def watch(folder):
             for span, drafts in zip(order.spans, made.drafts, strict=True):
                 if span.count:
                     call = {"tokens": histories[str(span.slot)], "drafts": list(drafts.ids)}
-                    print(json.dumps({**call, "logits": rows[span.slot]}), file=record)
+                    call |= {"odds": list(drafts.odds), "logits": rows[span.slot]}
+                    print(json.dumps(call), file=record)
         return made
 
     def propose_and_swap(self, orders, go_on):
@@ -54,6 +55,7 @@ def watch(folder):
 
     substitute(stepwise, "sample_drafts", sample_drafts)
     substitute(dflash, "sample_drafts", sample_drafts)
+    substitute(dspark, "sample_drafts", sample_drafts)
     substitute(dflash2.Selector, "walk", walk_block)
     substitute(Executor, "draft", draft_and_record)
     substitute(RemoteDrafter, "propose", propose_and_swap)

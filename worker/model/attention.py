@@ -55,7 +55,8 @@ class Attention:
     def _load_projections(self, load: LoadContext, prefix: str, sizes: dict[str, int]) -> None:
         spec, checkpoint, hidden = self._spec, load.checkpoint, load.model.hidden_size
         stored = sizes | {"q": sizes["q"] * (1 + spec.gated)}
-        parts = checkpoint.parts({f"{prefix}{x}_proj.weight": n for x, n in stored.items()}, hidden)
+        names = {f"{prefix}{x}_proj.weight": n for x, n in stored.items()}
+        parts = checkpoint.parts(names, spec.joined_rows * hidden)
         q, k, v = parts
         self._gate = None
         if spec.gated:

@@ -22,7 +22,7 @@ class HiddenStateHook(Protocol):
 
     @property
     def tapped_layers(self) -> tuple[int, ...]:
-        """Whose outputs it wants. The number of layers stands for the final norm."""
+        """Whose outputs it wants. -1 is the embedding, and the number of layers the final norm."""
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
         """Like the rest of the step, it may be captured in a graph."""
@@ -64,6 +64,8 @@ class Decoder:
         residual, forward = Residual(self.backend, self._embed(batch.tokens)), ForwardPass(batch)
         taps, last = self.hook.tapped_layers if self.hook else (), len(self._layers) - 1
         may_narrow, features = max(taps, default=-1) < last, {}
+        if -1 in taps:
+            features[-1] = residual.values().clone()
         with self.backend.queueing():
             for index, layer in enumerate(self._layers):
                 layer.forward(residual, forward, last=may_narrow and index == last)

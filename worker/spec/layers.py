@@ -27,6 +27,7 @@ class AttentionSpec:
     qk_norm: Literal["none", "each head", "all heads"] = "none"
     gated: bool = False  # each query head has a gate on its output
     takes_context: bool = False  # it also caches rows that have no queries
+    joined_rows: int = 1  # its input is so many hidden states, side by side
     spare_blocks: int = 0  # as in KvSpec
 
     @property
@@ -34,7 +35,8 @@ class AttentionSpec:
         return KvSpec(self.kv_heads, self.head_size, self.spare_blocks)
 
     def weight_count(self, hidden: int) -> int:
-        return ((2 + self.gated) * self.heads + 2 * self.kv_heads) * self.head_size * hidden
+        projected = ((1 + self.gated) * self.heads + 2 * self.kv_heads) * self.joined_rows
+        return (projected + self.heads) * self.head_size * hidden
 
     def work_bytes(self, rows: int) -> int:
         lanes = min(rows, MOST_SPLIT_ROWS) * LANES * self.heads * (self.head_size + 4)

@@ -40,7 +40,7 @@ class _Rate:
 
 @dataclass
 class Record:
-    """One sequence's copies, or its model's drafts, that are still unrefuted, and its luck against the table."""
+    """A sequence's unrefuted copies, or those drafts of its model, and their luck so far."""
 
     running: list[tuple[list[_Rate], Sequence[int], int]] = field(default_factory=list)
     form: float = 0  # the share of its recent tokens that were proposed

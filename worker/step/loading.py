@@ -17,12 +17,16 @@ from paceline.worker.runtime.model_drafter import ModelDrafter
 from paceline.worker.spec.drafters.dflash import DflashSpec
 from paceline.worker.spec.drafters.draft_model import DraftModelSpec
 from paceline.worker.spec.drafters.drafter import DrafterSpec
+from paceline.worker.spec.drafters.dspark import DsparkSpec
+from paceline.worker.spec.drafters.eagle3 import Eagle3Spec
 from paceline.worker.spec.drafters.mtp import MtpSpec
 from paceline.worker.spec.drafters.registry import read_drafter
 from paceline.worker.spec.drafters.shadow import ShadowSpec
 from paceline.worker.spec.model import ModelSpec
 from paceline.worker.spec.shards import locate_tensors
 from paceline.worker.speculation.drafters.dflash import Dflash
+from paceline.worker.speculation.drafters.dspark import Dspark
+from paceline.worker.speculation.drafters.eagle3 import Eagle3
 from paceline.worker.speculation.drafters.stepwise import DraftModel, Mtp
 from paceline.worker.speech.decoder import SpeechDecoder
 from paceline.worker.weights.checkpoint import Checkpoint
@@ -33,6 +37,8 @@ from paceline.worker.weights.tensors import TensorFiles
 _DRAFTERS: dict[type[DrafterSpec], Callable[[LoadContext, Any, Decoder], ModelDrafter]] = {
     DflashSpec: Dflash,
     DraftModelSpec: DraftModel,
+    DsparkSpec: Dspark,
+    Eagle3Spec: Eagle3,
     MtpSpec: Mtp,
 }
 

@@ -50,7 +50,10 @@ def test_a_sound_machine_and_a_model_that_is_only_a_config(doctor, granite, tmp_
         "80 GB cards +1 at the fewest",
         "ranks +2, on the CPU",
         "context +320 of the model's 512",
-        *(f"experts .*{kind} +ok" for kind in ("bf16", "fp16", "int8", "fp8")),
+        *(
+            f"experts .*{kind} +ok"
+            for kind in ("bf16", "fp16", "int8", "fp8", "int4", "mxfp4", "nvfp4")
+        ),
     ):
         assert re.search(f"^  {expected}", report, re.MULTILINE), expected
     assert "2 threads" in report

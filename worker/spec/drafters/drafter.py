@@ -45,10 +45,13 @@ class DrafterSpec:
     def caches(self) -> tuple[CacheSpec, ...]:
         return self.model.caches
 
+    @property
+    def layer_bytes(self) -> int:
+        return replace(self.model, tied_head=True).weight_bytes(1) - self.model.table_bytes
+
     def weight_bytes(self, ranks: int) -> int:
         """On each rank: its layers, and the target's whole head unless that rank has it already."""
-        borrowed = self.model.table_bytes * (ranks == 1)
-        return replace(self.model, tied_head=True).weight_bytes(1) - borrowed
+        return self.layer_bytes + self.model.table_bytes * (ranks > 1)
 
 
 def require_same(what: str, ours: int, theirs: int) -> None:

@@ -24,18 +24,17 @@ from paceline.worker.runtime.drafter_passes import MOST_CAPTURED_ROWS, DrafterPa
 from paceline.worker.runtime.model_drafter import Drafted, sample_drafts
 from paceline.worker.spec.drafters.dflash import DflashSpec
 from paceline.worker.speculation.drafters.dflash2 import BlockFilter, Selector
+from paceline.worker.speculation.drafters.vocabulary import DraftVocabulary
 
 
 class Dflash:
-    """It borrows the target's embedding and head."""
-
     catches_up = False
 
     def __init__(self, load: LoadContext, spec: DflashSpec, target: Decoder) -> None:
         settings, size = spec.settings, spec.model.hidden_size
         self.tapped_layers, self._settings = spec.tapped_layers, settings
         self._backend, self._caches = load.backend, load.caches
-        self._embedding, self._head = target.embedding, target.whole_head()
+        self._vocabulary = DraftVocabulary(load, settings.head_outputs, target)
         self._join = load.checkpoint.matrix({"fc.weight": size}, len(self.tapped_layers) * size)
         self._context_norm = load_norm(load, "hidden_norm.weight")
         self._layers: list[Layer] = []
@@ -62,17 +61,17 @@ class Dflash:
         # A few at a time, as every row of a block gets logits however few drafts are wanted.
         step = MOST_CAPTURED_ROWS // self._settings.block_size
         groups = (spans[first : first + step] for first in range(0, len(spans), step))
-        return [Drafted(drafts) for group in groups for drafts in self._draft(group, tables)]
+        return [drafts for group in groups for drafts in self._draft(group, tables)]
 
     def _forward(self, batch: Batch, carried: Tensor | None) -> Tensor:
         backend, scale = self._backend, self._settings.input_embedding_scale
-        residual = Residual(backend, backend.embed(self._embedding, batch.tokens, scale))
-        forward = ForwardPass(batch)
+        rows = backend.embed(self._vocabulary.embedding, batch.tokens, scale)
+        residual, forward = Residual(backend, rows), ForwardPass(batch)
         for layer in self._layers:
             layer.forward(residual, forward)
         return forward.narrow(residual.normed(self._norm))
 
-    def _draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[list[int]]:
+    def _draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[Drafted]:
         backend, settings = self._backend, self._settings
         masks, blocks, longer = [settings.mask_token_id] * (settings.block_size - 1), [], {}
         for span in spans:
@@ -84,14 +83,24 @@ class Dflash:
             own = tables[span.slot][: (span.position + span.count) // BLOCK_ROWS + 1]
             longer[span.slot] = own + array("i", range(spare, spare + settings.spare_blocks))
             blocks.append(
-                Span(slot=span.slot, position=span.position, tokens=tokens, output_rows=len(masks))
+                Span(
+                    slot=span.slot,
+                    position=span.position,
+                    tokens=tokens,
+                    output_rows=settings.block_drafts,
+                )
             )
         hidden = self.passes.run(blocks, longer)
-        logits = backend.linear(hidden, self._head, settings.output_multiplier)
+        logits = backend.linear(hidden, self._vocabulary.head, settings.output_multiplier)
         if cap := settings.final_logit_softcapping:
             logits = (logits / cap).tanh() * cap
+        return self._pick(spans, hidden, logits)
+
+    def _pick(self, spans: Sequence[DraftSpan], hidden: Tensor, logits: Tensor) -> list[Drafted]:
+        """From a row for each draft of each span."""
+        backend, logits = self._backend, self._vocabulary.of_target(logits)
         if self._selector:
-            return self._selector.walk(spans, hidden, logits)
-        rows = [(span, index) for span in spans for index in range(len(masks))]
+            return list(map(Drafted, self._selector.walk(spans, hidden, logits)))
+        rows = [(span, index) for span in spans for index in range(self._settings.block_drafts)]
         (picks,) = backend.download([sample_drafts(backend, logits, rows)]).get()
-        return list(picks.reshape(len(spans), -1).tolist())
+        return list(map(Drafted, picks.reshape(len(spans), -1).tolist()))

@@ -86,6 +86,6 @@ class ShadowDrafter:
             if span.temperature:
                 noise = gumbel(draft_key(span, index), np.append(pick, rivals))
                 scores = scores + span.temperature * noise
-            lead = scores[0] - scores[1:][rivals != pick].max()
+            lead = scores[0] - scores[1:].max(where=rivals != pick, initial=-np.inf)
             drafts.append((int(pick), _ODDS_PER_LOGIT * float(lead)))
         return drafts

@@ -1,4 +1,4 @@
-"""Drafters that make one token a pass: a smaller model, or the target's MTP head.
+"""Drafters that make one token a pass: a smaller model, the target's MTP head, or EAGLE-3.
 
 They do no work while a sequence drafts nothing. A span brings them up to date first, and the rows
 of their own drafts are overwritten by the next one.
@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.kernels.interface.backend import Backend, Matrix
+from paceline.kernels.interface.backend import Backend
 from paceline.proto.wire_pb2 import DraftSpan, Span
 from paceline.worker.model.batch import Batch, BlockTables, kv_row
+from paceline.worker.model.caches import HiddenPool
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.model.forward_pass import ForwardPass
 from paceline.worker.model.layer import Layer
@@ -31,8 +32,9 @@ class Stepwise:
     passes: DrafterPasses
     catches_up = True
     _backend: Backend
-    _head: Matrix
-    _logit_scale = 1.0
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def _before(self, spans: Sequence[DraftSpan], tables: BlockTables) -> Tensor | None:
         return None
@@ -48,8 +50,7 @@ class Stepwise:
         hidden = self.passes.run(rows, tables, self._before(ordered, tables))
         for index in range(ordered[0].count):
             live = [(span, index) for span in ordered[: len(hidden)]]
-            logits = backend.linear(hidden, self._head, self._logit_scale)
-            picks.append(sample_drafts(backend, logits, live))
+            picks.append(sample_drafts(backend, self._logits(hidden), live))
             rows = [
                 Span(slot=s.slot, position=s.position + len(s.tokens) + index, output_rows=1)
                 for s in ordered
@@ -78,14 +79,32 @@ class DraftModel(Stepwise):
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
         pass
 
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self._backend.linear(hidden, self._head, self._logit_scale)
 
-class Mtp(Stepwise):
+
+class OnHiddenStates(Stepwise):
     """Its row at position p joins token p with the target's hidden state at p - 1.
 
     So a block's rows depend on no later token and can be shared, and position 0 has no row. The
     target's hidden states are kept in the blocks too, for rows that it has yet to catch up on.
     """
 
+    _pool: HiddenPool
+
+    def _keep(self, batch: Batch, states: Tensor) -> None:
+        self._pool.states[batch.kv_rows] = states.half()
+
+    def _before(self, spans: Sequence[DraftSpan], tables: BlockTables) -> Tensor:
+        rows = [
+            kv_row(tables[span.slot], position - 1)
+            for span in spans
+            for position in range(span.position, span.position + len(span.tokens))
+        ]
+        return self._pool.states[self._backend.upload([np.array(rows, np.int32)])[0]]
+
+
+class Mtp(OnHiddenStates):
     def __init__(self, load: LoadContext, spec: MtpSpec, target: Decoder) -> None:
         self.tapped_layers, size = (len(target.spec.layers),), spec.model.hidden_size
         self._backend, self._embedding = load.backend, target.embedding
@@ -98,15 +117,10 @@ class Mtp(Stepwise):
         self.passes = DrafterPasses(load.backend, self._forward, carried_size=size)
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
-        self._pool.states[batch.kv_rows] = features[0].half()
+        self._keep(batch, features[0])
 
-    def _before(self, spans: Sequence[DraftSpan], tables: BlockTables) -> Tensor:
-        rows = [
-            kv_row(tables[span.slot], position - 1)
-            for span in spans
-            for position in range(span.position, span.position + len(span.tokens))
-        ]
-        return self._pool.states[self._backend.upload([np.array(rows, np.int32)])[0]]
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self._backend.linear(hidden, self._head)
 
     def _forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
         assert previous is not None

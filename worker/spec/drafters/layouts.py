@@ -1,0 +1,53 @@
+"""What the configs of DFlash, DSpark and EAGLE-3 drafters share, whoever wrote them."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from paceline.proto.protocol.encoding import MAX_WIDTH
+from paceline.proto.system.errors import StartupError
+from paceline.worker.spec.families.settings import DecoderSettings
+
+SPECULATORS_KIND = "speculators_model_type"
+
+
+def flatten(config: dict[str, Any]) -> dict[str, Any]:
+    """`speculators` nests the layers' settings, and z-lab the drafter's."""
+    for key in ("transformer_layer_config", "dflash_config"):
+        if isinstance(nested := config.get(key), dict):
+            config = config | nested
+    return config | {"window": config.get("sliding_window"), "use_sliding_window": False}
+
+
+class DrafterSettings(DecoderSettings):
+    """Of a flattened config.json."""
+
+    draft_vocab_size: PositiveInt | None = None  # if its head has only some of the tokens
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    window: int | None = Field(default=None, ge=MAX_WIDTH)
+
+    @model_validator(mode="after")
+    def _check_layer_types(self) -> Self:
+        kinds, layers = self.layer_types, self.num_hidden_layers
+        if kinds and (len(kinds) != layers or ("sliding_attention" in kinds and not self.window)):
+            raise ValueError("layer_types must name every layer, and sliding ones need a window")
+        return self
+
+    @property
+    def head_outputs(self) -> int:
+        return self.draft_vocab_size or self.vocab_size
+
+    def window_of(self, layer: int) -> int:
+        """0 for none."""
+        slides = self.layer_types and self.layer_types[layer] == "sliding_attention"
+        return (self.window or 0) if slides else 0
+
+
+def checked_taps(key: str, ids: Sequence[int], first: int, target_layers: int) -> tuple[int, ...]:
+    """As HiddenStateHook numbers them, from `ids` in which `first` is the first layer's output."""
+    if not -1 <= min(ids) - first <= max(ids) - first < target_layers:
+        raise StartupError(
+            f"the drafter's {key} are {list(ids)}, but the target has {target_layers} layers"
+        )
+    return tuple(each - first for each in ids)

@@ -1,0 +1,43 @@
+import torch
+from torch import Tensor
+
+from paceline.proto.system.errors import StartupError
+from paceline.worker.model.decoder import Decoder
+from paceline.worker.model.load_context import LoadContext
+
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+
+
+class DraftVocabulary:
+    """A drafter's embedding and head: its own where it has them, and else the target's."""
+
+    def __init__(self, load: LoadContext, head_outputs: int, target: Decoder) -> None:
+        checkpoint, size, self._tokens = (
+            load.checkpoint,
+            load.model.hidden_size,
+            load.model.vocab_size,
+        )
+        may_borrow, is_whole = size == target.spec.hidden_size, head_outputs == self._tokens
+        self.embedding = target.embedding
+        if checkpoint.has(_EMBEDDING) or not may_borrow:
+            self.embedding = checkpoint.matrix({_EMBEDDING: self._tokens}, size)
+        if checkpoint.has(_HEAD) or not (may_borrow and is_whole):
+            self.head = checkpoint.matrix({_HEAD: head_outputs}, size)
+        else:
+            self.head = target.whole_head()
+        self._ids = None if is_whole else self._load_ids(load, head_outputs)
+        checkpoint.tensors.set_aside("d2t", "t2d")
+
+    def of_target(self, logits: Tensor) -> Tensor:
+        """The head's logits by the target's ids, which key the noise that the two share."""
+        if self._ids is None:
+            return logits
+        whole = logits.new_full((len(logits), self._tokens), -torch.inf)
+        return whole.index_copy_(1, self._ids, logits)
+
+    def _load_ids(self, load: LoadContext, count: int) -> Tensor:
+        offsets = load.checkpoint.tensors.read("d2t", (count,), [torch.int32, torch.int64])
+        ids = offsets.long() + torch.arange(count, device=offsets.device)
+        if not 0 <= int(ids.min()) <= int(ids.max()) < self._tokens:
+            raise StartupError("tensor d2t leads outside the target's vocabulary")
+        return ids.to(load.backend.device)
