@@ -17,7 +17,7 @@ from torch import Tensor
 from benchmarks.loads import Loads
 from benchmarks.rounds import print_header, print_row
 from paceline.cluster.planning.fitting import plan_launches
-from paceline.cluster.planning.settings import DeviceKind, Settings
+from paceline.cluster.planning.settings import Settings
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.formats import INT4, INT8, WeightFormat
 from paceline.kernels.interface.sizes import BLOCK_ROWS
@@ -69,7 +69,7 @@ def _logprobs(
     options: Namespace, loads: Loads, rounding: WeightFormat | None, windows: list[list[int]]
 ) -> tuple[Tensor, int]:
     """Of the scored rows, over the whole vocabulary, which no API gives. Also the bytes held."""
-    launch = plan_launches(options.model, Settings(device=DeviceKind.CPU))[1]
+    launch = plan_launches(options.model, Settings.model_validate({"device": "cpu"}))[1]
     loaded = load_model(
         launch, loads.config.rounded(rounding), CpuBackend(options.threads), Alone()
     )

@@ -35,13 +35,8 @@ class Load:
 class Loads:
     def __init__(self, folder: Path) -> None:
         self.config = read_config(folder)
-        tokenizer, template = Tokenizer(folder), ChatTemplate(folder)
-
-        def prompts(name: str) -> list[list[int]]:
-            chats = cast(list[list[dict[str, str]]], read_workload(WORKLOADS / name))
-            return [tokenizer.encode_rendered(template.render([SYSTEM, *chat])) for chat in chats]
-
-        self.chat, self.edit = prompts("chat.jsonl"), prompts("edit.jsonl")
+        self._tokenizer, self._template = Tokenizer(folder), ChatTemplate(folder)
+        self.chat, self.edit = self.prompts("chat.jsonl"), self.prompts("edit.jsonl")
         self.decode = Load("decode", self.chat[:3], 1, REPLY_TOKENS, "decode_tokens_per_second")
         self.batch = Load("batch", self.chat, 16, REPLY_TOKENS, "output_tokens_per_second")
         self.prefill = Load(
@@ -55,6 +50,13 @@ class Loads:
             Load("edit, 16 streams", self.edit * 4, 16, 400, many, ignore_eos=False),
             Load("chat, 16 streams", self.chat, 16, REPLY_TOKENS, many, ignore_eos=False),
         ]
+
+    def prompts(self, workload: str) -> list[list[int]]:
+        chats = cast(list[list[dict[str, str]]], read_workload(WORKLOADS / workload))
+        return [self.render([SYSTEM, *chat]) for chat in chats]
+
+    def render(self, chat: list[dict[str, str]]) -> list[int]:
+        return self._tokenizer.encode_rendered(self._template.render([*chat]))
 
     def text(self, tokens: int) -> list[int]:
         """The workloads' prompts end to end, and round again if need be."""

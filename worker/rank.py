@@ -98,7 +98,9 @@ def _load(
     advance("warming up")
     warming = partial(advance, "warming up")
     executor = make_executor(model, device, launch.limits, drafter, warming)
-    shadow = rounded and make_shadow_executor(rounded, executor, device, launch.limits, warming)
+    shadow = None
+    if rounded:
+        shadow = make_shadow_executor(rounded, executor, device, launch.limits, warming)
     info = RankInfo(
         backend=backend.describe() + f", over {device.collectives}" * dispatcher.exchanges,
         weight_bytes=weight_bytes,

@@ -69,7 +69,7 @@ def _to_int4(weights: Tensor, device: torch.device) -> Weights:
         inverse = 1 / tried
         zero = (7.5 - (high + low) * 0.5 * inverse).round().clamp(0, 15)
         errors, least, most = torch.zeros_like(tried), -zero, 15 - zero
-        for column in chunk.split(1, 2):
+        for column in torch.split(chunk, 1, 2):
             miss = (column * inverse).round_().clamp_(least, most).mul_(tried).sub_(column)
             errors += miss.square_()
         best = errors.argmin(2, True)

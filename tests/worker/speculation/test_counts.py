@@ -137,3 +137,52 @@ def test_a_model_is_run_only_while_it_pays(acceptance, pass_cost, least, most_pa
         )
     assert tokens / seconds > least
     assert 0 < passes < most_passes
+
+
+def shadowed_speed_up(counts, streams, rng, cost=moe, pass_cost=0.33):
+    """Two drafts in three are sure, and the rest are right 3 times in 4 or half the time."""
+    slots, tokens, seconds = range(streams), 0, 0
+    for _ in range(400):
+        rooms = {slot: 15 for slot in slots if not counts.is_suspended(slot)}
+        most = counts.worth_making(rooms, streams, 512, Pace.WATCHED) if rooms else 0
+        made, live, passes = {slot: Proposal([], odds=[]) for slot in rooms}, list(rooms), 0
+        while live and passes < most:
+            passes += 1
+            for slot in live:
+                odds, chance = rng.choices([(5, 0.995), (1.6, 0.75), (0.2, 0.5)], [8, 3, 1])[0]
+                made[slot].tokens.append(int(rng.random() < chance))
+                made[slot].odds.append(odds)
+            live = counts.worth_going_on({slot: made[slot] for slot in live})
+        if passes:
+            counts.observe_pass(pass_cost * cost(streams))
+        chosen = counts.choose(made, streams, 512)
+        for slot in slots:
+            drafts = made[slot].tokens[: chosen[slot]] if chosen.get(slot) else []
+            kept = [*drafts, 0].index(0) + 1
+            counts.settle(slot, [1] * kept, len(drafts))
+            tokens += kept
+        counts.observe_step(rows := streams + sum(chosen.values()), cost(rows), prefill=False)
+        seconds += cost(rows) + passes * pass_cost * cost(streams)
+    return tokens / seconds / (streams / cost(streams))
+
+
+def test_a_shadow_stops_at_doubtful_drafts_and_gains_by_it():
+    adaptive, fixed = (
+        shadowed_speed_up(counts, 1, random.Random(0))
+        for counts in (AdaptiveCounts(), FixedCounts())
+    )
+    assert adaptive > 1.2 > 1 > fixed
+
+
+def test_a_shadow_rests_where_it_cannot_pay():
+    assert shadowed_speed_up(AdaptiveCounts(), 16, random.Random(0), pass_cost=0.6) > 0.98
+
+
+def test_a_long_match_comes_before_the_model_and_a_short_one_after():
+    counts = AdaptiveCounts()
+    shadowed_speed_up(counts, 1, random.Random(0))
+    long, short = Proposal([1] * 15, 32, recalled=True), Proposal([1] * 15, 1)
+    assert set(counts.better_copied({0: long}, 1)) == {0}
+    assert not counts.better_copied({0: short}, 1)
+    assert counts.best_of(0, [short, long]) is long
+    assert counts.best_of(0, [short, sure := Proposal([2] * 3, odds=[5] * 3)]) is sure

@@ -38,7 +38,7 @@ class Dspark(Dflash):
 
     def _pick(self, spans: Sequence[DraftSpan], hidden: Tensor, logits: Tensor) -> list[Drafted]:
         backend, picks, odds = self._backend, list[Tensor](), list[Tensor]()
-        hidden, logits = (each.unflatten(0, (len(spans), -1)) for each in (hidden, logits))
+        hidden, logits = (torch.unflatten(each, 0, (len(spans), -1)) for each in (hidden, logits))
         (previous,) = backend.upload([np.array([span.tokens[-1] for span in spans], np.int32)])
         for index in range(min(max(span.count for span in spans), logits.shape[1])):
             scores, evidence = logits[:, index].contiguous(), hidden[:, index]
