@@ -11,7 +11,7 @@ from benchmarks.rounds import compare, print_header, print_row, ratio, speed
 from benchmarks.servers import Paceline, paceline
 from paceline.cluster.client import Client, Options
 
-_FLAGS = {
+_FLAGS: dict[str, dict[str, object]] = {
     "off": {},
     "n-grams": {"speculate": "ngram"},
     "suffixes": {"speculate": "ngram", "suffix_cache": True},
@@ -32,7 +32,7 @@ def earlier_replies(options: Namespace, loads: Loads) -> None:
             "Tokens a second", "Off", "N-grams", "With replies", "Over off", "Over n-grams"
         )
         for load, temperature, seen in (retry, 0, True), (resampled, 0.8, True), (turns, 0, False):
-            figures = defaultdict(list)
+            figures = defaultdict[str, list[float]](list)
             for number in range(options.rounds):
                 sending = Options(cache_salt=f"{load.name} {number}", temperature=temperature)
                 if seen:

@@ -4,7 +4,7 @@ import base64
 import gettext
 import heapq
 import inspect
-import posixpath
+import shutil
 from argparse import Namespace
 from contextlib import ExitStack
 from pydoc_data.topics import topics
@@ -21,7 +21,7 @@ def _edits() -> list[str]:
     """Functions of the standard library, by turns with paragraphs of the language reference."""
     functions = [
         f"Rename the function {name} to run. {_ONLY}\n\n```python\n{source}```"
-        for module in (heapq, posixpath, base64, gettext)
+        for module in (heapq, shutil, base64, gettext)
         for name, function in inspect.getmembers(module, inspect.isfunction)
         if len(source := inspect.getsource(function)) in _SIZES
     ]

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from benchmarks.divergence import divergence
 from benchmarks.draft_model import draft_model
+from benchmarks.earlier_replies import earlier_replies
 from benchmarks.features import lane, sampling, speculation
+from benchmarks.held_out import held_out
 from benchmarks.loads import Loads
 from benchmarks.long_context import long_context
 from benchmarks.memory import memory
@@ -21,19 +23,8 @@ from paceline.worker.spec.quantization import ROUNDINGS
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _IN_ORDER = (
-    *(
-        peer,
-        streams,
-        divergence,
-        long_context,
-        pacing,
-        speculation,
-        draft_model,
-        sampling,
-        lane,
-        router,
-    ),
-    *(ranks, memory, recovery, speech),
+    *(peer, streams, divergence, long_context, pacing, speculation, held_out, earlier_replies),
+    *(draft_model, sampling, lane, router, ranks, memory, recovery, speech),
 )
 
 
