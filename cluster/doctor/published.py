@@ -43,7 +43,7 @@ QWEN35_35B = Qwen35Moe.model_validate(
     }
 ).describe()
 _FP8 = WeightPlan(BlockFp8(quant_method="fp8", weight_block_size=(128, 128)))
-_FP4 = Mxfp4(quant_method="mxfp4"), ModelOpt(quant_method="modelopt", quant_algo="NVFP4", ignore=())
+_FP4 = Mxfp4(quant_method="mxfp4"), ModelOpt(quant_method="modelopt", quant_algo="NVFP4")
 _MULTIPLYING = "linear", "add_linear", "route", "experts"
 
 

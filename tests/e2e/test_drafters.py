@@ -126,7 +126,8 @@ def test_a_draft_model_shares_the_targets_noise_and_stops_at_its_own_context(
     edit_json(twin / "config.json", max_position_embeddings=64)
     sampled = {"temperature": 1.5, "top_p": 0.9, "seed": 5, "ignore_eos": True, "max_tokens": 12}
     requests = [(list(range(2, 2 + length)), sampled) for length in (9, *range(54, 67))]
-    with running_cluster(granite, ranks=3, draft_model=str(twin), adaptive_drafts=False) as cluster:
+    flags = {"draft_model": str(twin), "adaptive_drafts": False, "suffix_cache": False}
+    with running_cluster(granite, ranks=3, **flags) as cluster:
         replies = cluster.all_at_once(requests)
     assert list(map(essence, replies)) == list(map(essence, plain.one_by_one(requests)))
     assert all(each.usage.accepted_draft_tokens == each.usage.draft_tokens for each in replies)

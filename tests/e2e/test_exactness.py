@@ -82,7 +82,9 @@ def test_with_a_drafter_right_for_every_j_of_k(fast, flags, plain_scripted):
         ]
     )
     assert_equals_plain(record(fast, fast.all_at_once, SCRIPTED), plain_scripted)
-    replies, logits = record(fast, fast.one_by_one, SCRIPTED)
+    # Each with a salt of its own, so that no earlier reply supplies drafts.
+    unseen = [(prompt, options | {"cache_salt": str(prompt)}) for prompt, options in SCRIPTED]
+    replies, logits = record(fast, fast.one_by_one, unseen)
     assert_equals_plain((replies, logits), plain_scripted)
     for (j, k), reply in zip(SCRIPTS, replies, strict=True):
         # The 33 tokens after the first come j + 1 at a time.

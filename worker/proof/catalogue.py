@@ -1,13 +1,15 @@
 """The cases for a model: every kernel that it runs, at its widths and in its formats."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from copy import copy
+from typing import Self
 
 from paceline.kernels.interface.formats import BF16, FP16, WeightFormat
 from paceline.worker.proof import matrices, mixers, picks, rowwise
 from paceline.worker.proof.case import Case, Effort, distinct
 from paceline.worker.spec.layers import AttentionSpec, DenseSpec, ExpertsSpec, GatedDeltaSpec
 from paceline.worker.spec.model import ModelSpec
+from paceline.worker.spec.stored.format import SHARED_EXPERT
 
 
 class Catalogue:
@@ -26,15 +28,17 @@ class Catalogue:
         return distinct([*self.mixers(), *self.mlps(), *self.tables(), *self.picks()])
 
     def mixers(self) -> Iterator[Case]:
-        plan = self._spec.weights
-        if plan.of_mixers != plan.of_layers:  # then some are quantised, or none
-            unquantised = replace(self._spec, weights=replace(plan, stored=None))
-            yield from Catalogue(unquantised, self._effort, half=self._unrounded == FP16).mixers()
-        for mixer in dict.fromkeys(layer.mixer for layer in self._spec.layers):
-            if isinstance(mixer, AttentionSpec):
-                yield from self._attention(mixer)
-            else:
-                yield from self._recurrence(mixer)
+        mixers = (layer.mixer for layer in self._spec.layers)
+        held = (
+            (mixer, self._spec.weights.of_part(i, mixer.module)) for i, mixer in enumerate(mixers)
+        )
+        for mixer, kind in dict.fromkeys(held):
+            own = self._with_layers_in(kind)
+            yield from (
+                own._attention(mixer)
+                if isinstance(mixer, AttentionSpec)
+                else own._recurrence(mixer)
+            )
 
     def mlps(self) -> Iterator[Case]:
         for mlp in dict.fromkeys(layer.mlp for layer in self._spec.layers):
@@ -50,6 +54,11 @@ class Catalogue:
     def picks(self) -> Iterator[Case]:
         spec = self._spec
         yield from picks.cases(self._effort.logit_rows, spec.vocab_size // spec.ids_per_token)
+
+    def _with_layers_in(self, kind: WeightFormat) -> Self:
+        other = copy(self)
+        other._layers = self._unrounded if kind == BF16 else kind
+        return other
 
     def _attention(self, spec: AttentionSpec) -> Iterator[Case]:
         rows, queries = self._rows, spec.heads * spec.head_size
@@ -91,7 +100,9 @@ class Catalogue:
         top_k, inner = min(spec.routing.top_k, count), effort.outputs(spec.inner_size)
         yield matrices.experts(rows, count, top_k, inner, hidden, self._layers)
         if spec.shared:
-            yield from self._dense(spec.shared)
+            layers = range(len(self._spec.layers))
+            for kind in dict.fromkeys(self._spec.weights.of_part(i, SHARED_EXPERT) for i in layers):
+                yield from self._with_layers_in(kind)._dense(spec.shared)
 
     def _linear(self, outputs: int, *, gated: bool = False) -> Case:
         outputs = self._effort.outputs(outputs)

@@ -5,7 +5,7 @@ roughly the most that a GPU holds while it runs some rows through one.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 from paceline.kernels.interface.sizes import LANES, MOST_SPLIT_ROWS
@@ -16,6 +16,8 @@ from paceline.worker.spec.rope import RopeSpec
 @dataclass(frozen=True)
 class AttentionSpec:
     """Grouped-query attention."""
+
+    module: ClassVar[str] = "self_attn"
 
     heads: int
     kv_heads: int
@@ -46,6 +48,8 @@ class AttentionSpec:
 @dataclass(frozen=True)
 class GatedDeltaSpec:
     """A short convolution, then a recurrence by the gated delta rule."""
+
+    module: ClassVar[str] = "linear_attn"
 
     key_heads: int
     value_heads: int

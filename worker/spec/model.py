@@ -1,11 +1,13 @@
 """A model's description, the same for every family."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from paceline.kernels.interface.formats import WeightFormat
 from paceline.worker.spec.caches import CacheSpec
 from paceline.worker.spec.layers import ExpertsSpec, LayerSpec
 from paceline.worker.spec.quantization import WeightPlan
+from paceline.worker.spec.stored.format import SHARED_EXPERT
 
 
 @dataclass(frozen=True)
@@ -61,13 +63,23 @@ class ModelSpec:
 
     def weight_bytes(self, ranks: int) -> int:
         """Over all ranks, roughly: one copy of the experts and head, and `ranks` of the rest."""
-        hidden, formats = self.hidden_size, self.weights
-        mixers = ranks * sum(layer.mixer.weight_count(hidden) for layer in self.layers)
-        mlps = sum(layer.mlp.weight_count(hidden, ranks) for layer in self.layers)
-        rows = self.vocab_size * (ranks + (ranks > 1 or not self.tied_head))
-        tables = hidden * (rows + ranks * self.text_vocab_size)
-        return int(
-            mixers * formats.of_mixers.bytes_per_weight
-            + mlps * formats.of_layers.bytes_per_weight
-            + tables * formats.of_tables.bytes_per_weight
-        )
+        tables = self.vocab_size * (ranks + (ranks > 1 or not self.tied_head))
+        tables += ranks * self.text_vocab_size
+        shared_out, on_each = self._layer_bytes
+        table_bytes = self.hidden_size * tables * self.weights.of_tables.bytes_per_weight
+        return int(shared_out + ranks * on_each + table_bytes)
+
+    @cached_property
+    def _layer_bytes(self) -> tuple[float, float]:
+        """Of what the ranks share out, and of what each of them holds."""
+        hidden, formats, shared_out, on_each = self.hidden_size, self.weights, 0.0, 0.0
+        for index, layer in enumerate(self.layers):
+            mixer, mlp, kind = layer.mixer, layer.mlp, formats.of_layers
+            on_each += (
+                mixer.weight_count(hidden) * formats.of_part(index, mixer.module).bytes_per_weight
+            )
+            shared_out += (experts := mlp.weight_count(hidden, 0)) * kind.bytes_per_weight
+            if isinstance(mlp, ExpertsSpec):
+                kind = formats.of_part(index, SHARED_EXPERT)
+            on_each += (mlp.weight_count(hidden, 1) - experts) * kind.bytes_per_weight
+        return shared_out, on_each

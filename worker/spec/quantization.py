@@ -26,9 +26,9 @@ class WeightPlan:
     def of_layers(self) -> WeightFormat:
         return self.stored.held_as if self.stored else self.of_tables
 
-    @property
-    def of_mixers(self) -> WeightFormat:
-        return self.of_tables if self.stored and self.stored.spares_attention else self.of_layers
+    def of_part(self, layer: int, part: str) -> WeightFormat:
+        """A mixer or a shared expert, which a checkpoint may leave wider than the rest."""
+        return (self.stored and self.stored.format_of(layer, part)) or self.of_tables
 
     @property
     def of_tables(self) -> WeightFormat:

@@ -61,7 +61,7 @@ def _by_position(match: int) -> list[_Rate]:
 
 
 def _class_of(odds: float) -> int:
-    return max(bisect_right(_ODDS, odds) - 1, 0)
+    return bisect_right(_ODDS, odds) - 1 if odds > _ODDS[0] else 0
 
 
 class Acceptance:

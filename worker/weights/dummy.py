@@ -8,10 +8,11 @@ from torch import Tensor
 
 from paceline.kernels.interface.quantization import stand_in
 from paceline.kernels.interface.weights import Weights
-from paceline.worker.spec.stored.format import StoredFormat
+from paceline.worker.spec.stored.format import PARTS, StoredFormat
 from paceline.worker.weights.readers.reader import Reader, Wanted, read_floats
 from paceline.worker.weights.tensors import TensorFiles
 
+_PART = re.compile(rf"layers\.(\d+)\.({'|'.join(PARTS)})\.")
 _NEVER_QUANTISED = re.compile(r"embed|head|router|gate\.weight|in_proj_[ab]")
 
 
@@ -39,8 +40,8 @@ def dummy_reader(stored: StoredFormat | None) -> Reader:
         weights = read_floats(wanted)
         if not stored or _NEVER_QUANTISED.search(wanted.name):
             return weights
-        if stored.spares_attention and "_attn." in wanted.name:
-            return weights
-        return stand_in(weights.values, stored.held_as)
+        part = _PART.search(wanted.name)
+        kind = stored.format_of(int(part[1]), part[2]) if part else stored.held_as
+        return stand_in(weights.values, kind) if kind else weights
 
     return read

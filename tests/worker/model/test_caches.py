@@ -21,7 +21,7 @@ BLOCKS = 7
 
 def held_bytes(caches):
     """But for the row that takes padding."""
-    tensors = list(caches._states)
+    tensors = [tensor for layer in caches._states.values() for tensor in layer]
     for pool in caches._pools:
         is_kv = isinstance(pool, KvPool)
         tensors += [pool.cache.keys, pool.cache.values] if is_kv else [pool.states[1:]]

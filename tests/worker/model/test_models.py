@@ -129,7 +129,7 @@ def test_a_truncated_file(granite_copy):
         ({"tie_word_embeddings": False}, "lacks tensor lm_head.weight"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"attention_bias": True}, "attention_bias"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config.*hqq"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type = 'longrope'"),
         ({"rope_parameters": "yes"}, "rope_parameters"),
         ({"hidden_size": ...}, "hidden_size"),

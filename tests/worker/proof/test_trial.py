@@ -17,7 +17,7 @@ from tests.support.broken_backends import nudge
 
 EFFORT = Effort(rows=20, logit_rows=7, context=48, max_drafts=3)
 METHODS = {name for name in vars(Backend) if not name.startswith("_")}
-KERNELS = sorted(METHODS - {"describe", "pack", "new_kv_cache"})
+KERNELS = sorted(METHODS - {"describe", "quantize", "pack", "new_kv_cache"})
 IN_PLACE = "gate", "norm_heads"
 
 

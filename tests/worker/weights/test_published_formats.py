@@ -155,3 +155,37 @@ def test_other_variants_are_refused_by_name_from_the_config_alone(
     edit_json(tmp_path / "config.json", quantization_config=config)
     with pytest.raises(StartupError, match=message):
         read_config(tmp_path)
+
+
+def _compressed(*ignore):
+    return PACKINGS["int4"].config | {"ignore": list(ignore)}
+
+
+_LAYER = "model.language_model.layers"
+_EXEMPTIONS = {"lm_head": {}, "-:.*attn.*": {}, "-:.*shared_expert.*": {}, "-:.*mtp.*": {}}
+_MIXED = {
+    f"{_LAYER}.0.linear_attn.out_proj": {"quant_algo": "FP8"},
+    f"{_LAYER}.0.mlp.shared_expert.down_proj": {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "bits"),
+    [
+        (_compressed("re:.*linear_attn.*"), (16, 4, 4)),
+        (_compressed("mtp.layers.1.self_attn.o_proj", "re:.*shared_expert_gate$"), (4, 4, 4)),
+        (_compressed(f"{_LAYER}.1.self_attn.o_proj"), (4, 16, 4)),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": _EXEMPTIONS}, (16, 16, 16)),
+        ({"quant_method": "awq", "modules_to_not_convert": ["model.layers.0."]}, (16, 4, 16)),
+        ({"quant_method": "awq", "modules_to_not_convert": ["mlp.gate", "self_attn"]}, (4, 16, 4)),
+        ({"quant_algo": "NVFP4", "ignore": [f"{_LAYER}.1.self_attn*"]}, (4, 16, 4)),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": _MIXED}, (8, 16, 4)),
+    ],
+)
+def test_planning_knows_which_parts_a_checkpoint_leaves_wider(hybrid, tmp_path, config, bits):
+    shutil.copy(hybrid / "config.json", tmp_path)
+    edit_json(tmp_path / "config.json", quantization_config=config)
+    plan = read_config(tmp_path).weights
+    parts = (0, "linear_attn"), (1, "self_attn"), (0, "mlp.shared_expert")
+    assert tuple(plan.of_part(*part).bits for part in parts) == bits
+    assert plan.of_layers.bits == 4

@@ -34,6 +34,7 @@ class Eagle3Settings(DrafterSettings):
     model_type: Literal["llama", "qwen3"] = "llama"
     target_hidden_size: PositiveInt | None = None
     eagle_aux_hidden_state_layer_ids: tuple[int, ...] | None = None
+    target_layer_ids: tuple[int, ...] | None = None  # DeepSpec's, which count layers' outputs
     eagle_config: _Nested | None = None
     norm_before_residual: bool = False
     norm_before_fc: bool = False
@@ -53,6 +54,8 @@ class Eagle3Settings(DrafterSettings):
             return checked_taps(_TAPS, self.eagle_aux_hidden_state_layer_ids, 1, layers)
         if outputs := self.eagle_config and self.eagle_config.eagle_aux_hidden_state_layer_ids:
             return checked_taps(_TAPS, outputs, 0, layers)
+        if self.target_layer_ids:
+            return checked_taps("target_layer_ids", self.target_layer_ids, 0, layers)
         return checked_taps(_TAPS, (2, layers // 2, layers - 3), 1, layers)
 
 

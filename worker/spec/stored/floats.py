@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BaseModel, Field
 
 from paceline.kernels.interface.formats import FP8, MXFP4, NVFP4, WeightFormat
 from paceline.worker.spec.stored.format import StoredFormat
@@ -15,7 +15,7 @@ class BlockFp8(StoredFormat):
     quant_method: Literal["fp8"]
     activation_scheme: Literal["dynamic"] = "dynamic"
     weight_block_size: tuple[Literal[128], Literal[128]]
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
 
     @property
     def held_as(self) -> WeightFormat:
@@ -31,21 +31,44 @@ class Mxfp4(StoredFormat):
     def held_as(self) -> WeightFormat:
         return MXFP4
 
-    @property
-    def spares_attention(self) -> bool:
-        return True
+    def format_of(self, layer: int, part: str) -> None:
+        return None
+
+
+_Algorithm = Literal["NVFP4", "W4A16_NVFP4", "FP8"]
+
+
+def _held_as(algorithm: str) -> WeightFormat:
+    return FP8 if algorithm == "FP8" else NVFP4
+
+
+class _Module(BaseModel):
+    quant_algo: _Algorithm
+    group_size: Literal[16] | None = None
 
 
 class ModelOpt(StoredFormat):
     quant_method: Literal["modelopt"]
-    quant_algo: Literal["NVFP4", "W4A16_NVFP4", "FP8"]
+    quant_algo: Literal[_Algorithm, "MIXED_PRECISION"]
     group_size: Literal[16] | None = None
-    ignore: tuple[str, ...] = Field((), validation_alias=AliasChoices("ignore", "exclude_modules"))
+    ignore: tuple[str, ...] | None = Field(
+        default=None, validation_alias=AliasChoices("ignore", "exclude_modules")
+    )
+    quantized_layers: dict[str, _Module] = Field(default_factory=dict)  # if they are mixed
 
     @property
     def held_as(self) -> WeightFormat:
-        return FP8 if self.quant_algo == "FP8" else NVFP4
+        kinds = (_held_as(each.quant_algo) for each in self.quantized_layers.values())
+        return (
+            NVFP4 if NVFP4 in kinds else FP8 if self.quantized_layers else _held_as(self.quant_algo)
+        )
 
     @property
     def exempt(self) -> Iterable[str]:
-        return self.ignore
+        return self.ignore or ()
+
+    def _format_of_module(self, names: list[str]) -> WeightFormat | None:
+        if not self.quantized_layers:
+            return super()._format_of_module(names)
+        listed = (self.quantized_layers[name] for name in names if name in self.quantized_layers)
+        return next((_held_as(each.quant_algo) for each in listed), None)

@@ -2,13 +2,20 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from fnmatch import translate
+from functools import cached_property
+from itertools import combinations
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from paceline.kernels.interface.formats import INT4_GROUPS, WeightFormat, int4
 
-_ATTENTION = re.compile(r"self_attn|\*attn")
+SHARED_EXPERT = "mlp.shared_expert"
+PARTS = {"self_attn": "o_proj", "linear_attn": "out_proj", SHARED_EXPERT: "down_proj"}
+"""Those that checkpoints often leave wider than their experts, each with a matrix of its own."""
+_ROOTS = "model.", "model.language_model.", "language_model.model."
 
 
 class StoredFormat(BaseModel):
@@ -28,9 +35,31 @@ class StoredFormat(BaseModel):
         """Names or patterns of the modules that it leaves in 16 bits."""
         return ()
 
-    @property
-    def spares_attention(self) -> bool:
-        return any(map(_ATTENTION.search, self.exempt))
+    def format_of(self, layer: int, part: str) -> WeightFormat | None:
+        """Of one of a layer's PARTS, as far as the config tells. None is 16 bits."""
+        names = [f"{root}layers.{layer}.{part}.{PARTS[part]}" for root in _ROOTS]
+        return self._format_of_module(names)
+
+    def _format_of_module(self, names: list[str]) -> WeightFormat | None:
+        plain, patterns = self._exemptions
+        # A plain name is the module, a parent of it, or any run of the words in its path.
+        paths = [name.split(".") for name in names]
+        runs = {".".join(p[i:j]) for p in paths for i, j in combinations(range(len(p) + 1), 2)}
+        matched = any(pattern.match(name) for pattern in patterns for name in names)
+        return None if matched or runs & plain else self.held_as
+
+    @cached_property
+    def _exemptions(self) -> tuple[set[str], list[re.Pattern[str]]]:
+        plain, patterns = set(), []
+        for rule in self.exempt:
+            if rule.startswith(("re:", "-:")):
+                with suppress(re.error):  # it bears only on an estimate of memory
+                    patterns.append(re.compile(rule.partition(":")[2]))
+            elif "*" in rule:
+                patterns.append(re.compile(translate(f"{rule}*")))
+            else:
+                plain.add(rule.strip("."))
+        return plain, patterns
 
 
 def int4_for(group_size: int, *, has_zeros: bool) -> WeightFormat:

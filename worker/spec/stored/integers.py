@@ -45,9 +45,11 @@ class Gptq(StoredFormat):
     @field_validator("dynamic", mode="before")
     @classmethod
     def _only_exemptions(cls, rules: Any) -> Any:
-        if isinstance(rules, dict) and not all(rule.startswith("-:") for rule in rules):
+        if not isinstance(rules, dict):
+            return rules or ()
+        if any(settings for rule, settings in rules.items() if not rule.startswith("-:")):
             raise ValueError("modules may be left out, but may not have settings of their own")
-        return tuple(rules) if isinstance(rules, dict) else rules or ()
+        return tuple(rule for rule in rules if rule.startswith("-:"))
 
     @property
     def held_as(self) -> WeightFormat:

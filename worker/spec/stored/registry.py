@@ -35,10 +35,11 @@ QuantizationConfig = Annotated[StoredFormat | None, PlainValidator(_read)]
 
 
 def with_quantization_config(config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Older folders from ModelOpt name their format only in a file of its own."""
-    stated = config.get("quantization_config") or {}
-    if isinstance(stated, dict) and "quant_method" not in stated:
-        own = read_json(folder / MODELOPT_CONFIG, optional=True).get("quantization")
-        if isinstance(own, dict):
-            return {**config, "quantization_config": {**own, "quant_method": "modelopt"}}
-    return config
+    """As today's writers would have it. Older ones used another key, or a file of their own."""
+    stated = config.get("quantization_config") or config.get("compression_config") or {}
+    if isinstance(stated, dict) and stated.get("quant_method", "modelopt") == "modelopt":
+        apart = read_json(folder / MODELOPT_CONFIG, optional=True)
+        for own in stated, stated.get("quantization"), apart.get("quantization"):
+            if isinstance(own, dict) and "quant_algo" in own:
+                return {**config, "quantization_config": {**own, "quant_method": "modelopt"}}
+    return {**config, "quantization_config": stated or None}

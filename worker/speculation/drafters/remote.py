@@ -1,5 +1,6 @@
 """Rank 0's side of a model drafter: asks each sequence's home, and knows how far each has read."""
 
+import logging
 from collections.abc import Sequence
 
 from paceline.kernels.interface.sizes import BLOCK_ROWS
@@ -12,6 +13,8 @@ from paceline.worker.runtime.model_drafter import draft_span
 from paceline.worker.spec.caches import StateSpec
 from paceline.worker.spec.drafters.drafter import DrafterSpec
 from paceline.worker.speculation.drafters.drafter import DraftOrder, GoOn, Pace, Proposal
+
+logger = logging.getLogger(__name__)
 
 
 class RemoteDrafter:
@@ -30,6 +33,11 @@ class RemoteDrafter:
         self._read: dict[int, int] = {}  # rows of each slot that the drafter has cached
         self._filled: set[tuple[int, int]] = set()  # (home, block) that it has cached whole
         self._plan = Plan()
+        if spec.model.context < launch.limits.max_model_len:
+            logger.warning(
+                "the drafter's context is %d tokens, and longer sequences get none of its drafts",
+                spec.model.context,
+            )
 
     def begin(self, plan: Plan) -> None:
         self._plan = plan

@@ -1,0 +1,26 @@
+import json
+
+import pytest
+
+from benchmarks.loads import SHAPES
+from paceline.worker.spec.drafters.eagle3 import Eagle3Spec
+from paceline.worker.spec.families.registry import read_config
+
+TAPS = "eagle_aux_hidden_state_layer_ids"
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {TAPS: [2, 24, 45]},
+        {"eagle_config": {TAPS: [1, 23, 44]}},
+        {"target_layer_ids": [1, 23, 44]},
+    ],
+)
+def test_each_writers_layer_ids_name_the_same_outputs(tmp_path, keys):
+    target = SHAPES / "qwen3-30b-a3b"
+    config = json.loads((target / "config.json").read_text())
+    config |= {"model_type": "llama", "num_hidden_layers": 1, "intermediate_size": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config | keys))
+    assert Eagle3Spec.read(tmp_path, read_config(target)).tapped_layers == (1, 23, 44)
