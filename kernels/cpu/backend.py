@@ -28,12 +28,11 @@ from paceline.kernels.interface.unfused import Unfused
 from paceline.kernels.interface.weights import Weights
 
 # As in native/kernels.h.
-_FORMATS = {"bf16": 0, "fp16": 1, "int8": 2, "fp8": 3, "int4": 4, "mxfp4": 5, "nvfp4": 5}
-_SCALE_TYPES = "fp32", "fp16", "e4m3", "e8m0"
+_FORMATS = "bf16", "fp16", "int8", "fp8", "int4", "mxfp4", "nvfp4"
 
 
 def format_number(kind: WeightFormat) -> int:
-    return _FORMATS[kind.name]
+    return _FORMATS.index(kind.name)
 
 
 def _rows_for(x: Tensor, matrix: Matrix) -> int:
@@ -76,8 +75,7 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
         outputs = rows // 2 if gated else rows
         order = None if weights.order is None else weights.order.clone()
         shape = count, outputs, inputs, format_number(kind), gated
-        scaling = kind.group, _SCALE_TYPES.index(kind.scale), kind.has_zeros
-        layout = *shape, *scaling, 0 if order is None else self._indices(order)
+        layout = *shape, kind.group, kind.has_zeros, 0 if order is None else self._indices(order)
         size = self._run.packed_size(self._native.Matrix(0, *layout))
         data = self._arena.allocate(size, torch.uint8)
         handle = self._native.Matrix(data.data_ptr(), *layout)

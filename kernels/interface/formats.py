@@ -34,7 +34,7 @@ FP8 = WeightFormat("fp8", 8, group=128)  # E4M3
 MXFP4 = WeightFormat("mxfp4", 4, group=32, scale="e8m0")  # E2M1
 NVFP4 = WeightFormat("nvfp4", 4, group=16, scale="e4m3")  # E2M1
 
-INT4_GROUPS = 16, 32, 64, 128
+INT4_GROUPS = 32, 64, 128
 
 
 def int4(group: int, *, has_zeros: bool) -> WeightFormat:

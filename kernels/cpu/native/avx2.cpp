@@ -37,9 +37,9 @@ inline Ints widen_bytes(const char* from) {
   return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
 }
 
+// As assembly, or the compiler regroups the additions and runs out of registers.
 inline Ints add_byte_products(Ints x, Ints weights, Ints sums) {
-  sums = (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)x));
-  asm("" : "+x"(sums));  // or the compiler regroups the additions, and runs out of registers
+  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16((__m256i)weights, (__m256i)x)));
   return sums;
 }
 

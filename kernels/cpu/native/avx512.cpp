@@ -38,9 +38,9 @@ inline Ints widen_bytes(const char* from) {
                                           _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
 
+// As assembly, or the compiler regroups the additions and runs out of registers.
 inline Ints add_byte_products(Ints x, Ints weights, Ints sums) {
-  sums = (Ints)_mm512_add_epi16((__m512i)sums, _mm512_maddubs_epi16((__m512i)weights, (__m512i)x));
-  asm("" : "+v"(sums));  // or the compiler regroups the additions, and runs out of registers
+  asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(_mm512_maddubs_epi16((__m512i)weights, (__m512i)x)));
   return sums;
 }
 

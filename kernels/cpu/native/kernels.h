@@ -24,8 +24,7 @@ constexpr int kBlockRows = 16;  // positions in one KV block
 
 constexpr int kScaleGroup = 128;  // inputs that share a scale, in an 8-bit matrix
 
-enum Format : int { kBf16, kFp16, kInt8, kFp8, kInt4, kFp4 };
-enum ScaleType : int { kFloatScales, kHalfScales, kE4m3Scales, kE8m0Scales };
+enum Format : int { kBf16, kFp16, kInt8, kFp8, kInt4, kMxfp4, kNvfp4 };
 
 // One packed matrix, or a stack of them; see ops/panels.h for the layout.
 struct Matrix {
@@ -37,7 +36,6 @@ struct Matrix {
   bool gated;  // each output is silu(gate) * up, and takes two columns
   // The rest matter only in 4 bits.
   int group;
-  int scale_type;
   bool has_zeros;
   const int32_t* order;  // [count][inputs], or null
 };

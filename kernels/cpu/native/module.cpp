@@ -134,7 +134,7 @@ PYBIND11_MODULE(_native, module) {
     for (const auto& set : instruction_sets()) names.push_back(set.first);
     return names;
   });
-  bind_struct<Matrix, char*, int, int, int, int, bool, int, int, bool, Indices>(module, "Matrix");
+  bind_struct<Matrix, char*, int, int, int, int, bool, int, bool, Indices>(module, "Matrix");
   bind_struct<Unpacked, const char*, const char*, const uint8_t*, const float*>(module, "Unpacked");
   bind_struct<PagedRows, Halves, Halves, int, int, int, Indices, Indices, Indices, Indices>(
       module, "PagedRows");

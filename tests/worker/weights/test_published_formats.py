@@ -132,7 +132,7 @@ def _with_weights(**changes):
         ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes' does not load; awq,"),
         ({"load_in_4bit": True}, "load_in_4bit.*quant_method None"),
         ({"quant_method": "gptq", "bits": 8}, "quantization_config.bits = 8"),
-        ({"quant_method": "gptq", "bits": 4, "group_size": 48}, "group_size = 48 .*16, 32 or 64"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 48}, "group_size = 48 .*32 or 64"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "format = 'marlin'"),
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:x": {"bits": 8}}}, "dynamic = "),
         ({"quant_method": "awq", "version": "gemv"}, "version = 'gemv'"),

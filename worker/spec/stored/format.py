@@ -68,7 +68,7 @@ def int4_for(group_size: int, *, has_zeros: bool) -> WeightFormat:
         return int4(group_size, has_zeros=has_zeros)
     if group_size == -1 or (group_size > 0 and group_size % INT4_GROUPS[-1] == 0):
         return int4(INT4_GROUPS[-1], has_zeros=has_zeros)
-    raise ValueError("a group must have 16, 32 or 64 inputs, a multiple of 128, or a whole row")
+    raise ValueError("a group must have 32 or 64 inputs, a multiple of 128, or a whole row")
 
 
 def _checked(group_size: int) -> int:

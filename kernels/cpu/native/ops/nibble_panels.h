@@ -8,23 +8,12 @@
 constexpr int kRunInputs = 32;  // a row is rounded in runs of so many
 constexpr int kSectionInputs = 128;
 
-constexpr int bytes_of_scale(int type) { return type == kHalfScales ? 2 : 1; }
-
-// Turns a run-time type of scale into a compile-time one.
-template <int Format, class Body>
-PACELINE_INLINE void with_scale_type(int type, Body body) {
-  if constexpr (Format == kInt4)
-    body(std::integral_constant<int, kHalfScales>{});
-  else if (type == kE4m3Scales)
-    body(std::integral_constant<int, kE4m3Scales>{});
-  else
-    body(std::integral_constant<int, kE8m0Scales>{});
-}
+constexpr int bytes_of_scale(int format) { return format == kInt4 ? 2 : 1; }
 
 struct NibbleLayout {
   explicit NibbleLayout(const Matrix& matrix)
       : group_shift(__builtin_ctz(matrix.group)),
-        scale_bytes(bytes_of_scale(matrix.scale_type)),
+        scale_bytes(bytes_of_scale(matrix.format)),
         zeros_place((kSectionInputs >> group_shift) * scale_bytes * kPanelColumns),
         steps_place(round_up(
             zeros_place + matrix.has_zeros * (kSectionInputs >> group_shift) * kPanelColumns,
@@ -56,10 +45,10 @@ alignas(16) constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24,
                                                 12, 11, 10, 9,  8,  6,  4,  0};
 
 // One vector of a group's scales.
-PACELINE_INLINE Vec load_scales(const char* from, int type) {
-  if (type == kHalfScales) return load_halves(reinterpret_cast<const uint16_t*>(from));
+PACELINE_INLINE Vec load_scales(const char* from, int format) {
+  if (format == kInt4) return load_halves(reinterpret_cast<const uint16_t*>(from));
   const Ints bytes = widen_bytes(from);
-  if (type == kE8m0Scales) return (Vec)(bytes << 23);
+  if (format == kMxfp4) return (Vec)(bytes << 23);
   // Read as normal, E4M3's denormals come out as half their value plus 2^-7.
   const Vec normal = (Vec)((bytes << 20) + (120 << 23)), denormal = normal + normal - 0x1p-6f;
   return denormal < normal ? denormal : normal;
@@ -78,7 +67,7 @@ inline void pack_nibble_column(const Unpacked& from, int64_t row, const Matrix& 
                                char* panel) {
   const NibbleLayout layout(matrix);
   const int64_t inputs = matrix.inputs, groups = ceil_div(inputs, matrix.group);
-  const float factor = from.factors[row] / (matrix.format == kFp4 ? 2 : 1);
+  const float factor = from.factors[row] / (matrix.format == kInt4 ? 1 : 2);
   std::memcpy(panel + 4 * column, &factor, sizeof factor);
   for (int64_t k = 0; k < inputs; k += kSectionInputs) {
     const int64_t count = std::min<int64_t>(kSectionInputs, inputs - k);
@@ -105,8 +94,8 @@ inline void read_nibble_column(const char* panel, const Matrix& matrix, int colu
   for (int k = 0; k < matrix.inputs; ++k) {
     const int code = uint8_t(panel[layout.word(column, k) + k % 4]) >> (k & 4) & 15;
     const int zero = matrix.has_zeros ? panel[layout.zero(column, k)] : kInt4Zero;
-    const int level = matrix.format == kFp4 ? kFp4Levels[code] - kFp4Zero : code - zero;
-    const Vec scales = load_scales(panel + layout.scale(column - lane, k), matrix.scale_type);
+    const int level = matrix.format == kInt4 ? code - zero : kFp4Levels[code] - kFp4Zero;
+    const Vec scales = load_scales(panel + layout.scale(column - lane, k), matrix.format);
     out[matrix.order ? matrix.order[k] : k] = level * scales[lane] * factor * scale;
   }
 }

@@ -57,7 +57,7 @@ struct Nibbles : Sums {
 
   static PACELINE_INLINE Ints weights(const char* step, int vector, int part) {
     const Words codes = (Words)load(step + vector * sizeof(Vec)) >> 4 * part & 0x0f0f0f0fu;
-    return Format == kFp4 ? look_up(kFp4Levels, (Ints)codes) : (Ints)codes;
+    return Format == kInt4 ? (Ints)codes : look_up(kFp4Levels, (Ints)codes);
   }
   static void prepare(const float* from, int size, float* to) {
     round_to_runs(from, size, reinterpret_cast<RoundedRun*>(to));

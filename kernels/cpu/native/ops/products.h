@@ -141,7 +141,8 @@ struct Products {
     if (format == kBf16) return body(Bf16{});
     if (format == kInt8) return body(Int8{});
     if (format == kInt4) return body(Nibbles<kInt4, NibbleSums>{});
-    if (format == kFp4) return body(Nibbles<kFp4, NibbleSums>{});
+    if (format == kMxfp4) return body(Nibbles<kMxfp4, NibbleSums>{});
+    if (format == kNvfp4) return body(Nibbles<kNvfp4, NibbleSums>{});
     if (format == kFp16) return body(WidenedFloats<kFp16>{});
     body(WidenedFloats<kFp8>{});
   }
