@@ -44,9 +44,9 @@ class AdaptiveCounts:
     def __init__(self) -> None:
         self._acceptance, self._cost = Acceptance(), StepCost()
         self._accounts: defaultdict[int, _Account] = defaultdict(_Account)
-        # By the octave of a step's rows, as a pass and a step do not grow alike.
-        self._pass_costs: defaultdict[int, PassCost] = defaultdict(PassCost)
-        self._passes = self._pass_costs[1]
+        # By the octaves of a step's rows and of a pass's, as the two do not grow alike.
+        self._pass_costs: defaultdict[tuple[int, int], PassCost] = defaultdict(PassCost)
+        self._passes = self._pass_costs[1, 1]
         self._stopping: Stopping | None = None
         self._planned_for, self._plan_age = (0, 0), 0  # rows and drafting sequences; steps
         self._model_speed = 1.0  # that the latest `worth_making` foresaw
@@ -81,9 +81,10 @@ class AdaptiveCounts:
     def worth_making(self, rooms: Mapping[int, int], rows: int, budget: int, pace: Pace) -> int:
         if not (most := min(max(rooms.values()), budget // len(rooms))):
             return 0
-        self._passes = self._pass_costs[rows.bit_length()]
+        self._passes = self._pass_costs[rows.bit_length(), len(rooms).bit_length()]
         if pace is Pace.WATCHED:
-            best, speed = most, self._plan_stopping(rows, len(rooms))
+            # One pass is enough to learn what passes cost.
+            best, speed = most if self._passes.timed else 1, self._plan_stopping(rows, len(rooms))
         else:
             best, speed = self._best_count(rooms, rows, most, pace)
         self._model_speed, best = max(speed, 1), best * (speed >= _MARGIN)
@@ -158,7 +159,9 @@ class AdaptiveCounts:
     def _plan_stopping(self, rows: int, drafting: int) -> float:
         """Returns the step's speed."""
         self._plan_age += 1
-        stale = self._plan_age > _STEPS_PER_PLAN or self._planned_for != (rows, drafting)
+        # A pass's cost is at first a guess, and a plan made on that must not outlive it.
+        patience = min(_STEPS_PER_PLAN, self._passes.timed // 2)
+        stale = self._plan_age > patience or self._planned_for != (rows, drafting)
         if stale or not self._stopping:
             # The sequences that draft bear the time of the whole step.
             share, times = drafting / rows, self._cost.ratios(rows, MAX_WIDTH // 2, drafting)

@@ -9,7 +9,7 @@ class PassCost:
     def __init__(self) -> None:
         self.ratio = _FIRST_GUESS  # of one pass, to a step with no drafts
         self._seconds: float | None = None
-        self._timed, self._idle, self._wait = 0, 0, _FIRST_WAIT
+        self.timed, self._idle, self._wait = 0, 0, _FIRST_WAIT
 
     def observe_pass(self, seconds: float | None) -> None:
         self._seconds = seconds
@@ -20,8 +20,8 @@ class PassCost:
         """What the step after the pass would have taken with no drafts, if that is known."""
         if self._seconds is not None and plain_seconds:
             measured = min(self._seconds / plain_seconds, 4 * self.ratio)  # against a stall
-            self._timed += 1
-            self.ratio += max(1 - _MEMORY, 1 / self._timed) * (measured - self.ratio)
+            self.timed += 1
+            self.ratio += max(1 - _MEMORY, 1 / self.timed) * (measured - self.ratio)
         self._seconds = None
 
     def is_time_to_probe(self, pays: bool) -> bool:

@@ -1,7 +1,6 @@
 """A step's drafts: what the drafters propose or the rules force, as many as pay and are legal."""
 
 import logging
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -43,10 +42,8 @@ class Speculator:
         """Only the slots that have drafts. The step has `rows` rows without them."""
         proposals = self._propose_cheaply(orders)
         if self._model and (asked := self._worth_a_pass(orders, proposals, rows, budget)):
-            started = time.perf_counter()
             made = self._model.propose(asked, self.counts.worth_going_on)
-            seconds, passes = time.perf_counter() - started, self._model.timed_passes
-            self.counts.observe_pass(seconds / passes if passes else None)
+            self.counts.observe_pass(self._model.pass_seconds)
             for order, proposal in zip(asked, made, strict=True):
                 rivals = [proposals.pop(order.slot, None), proposal]
                 if offers := [each for each in rivals if each and each.tokens]:

@@ -57,8 +57,8 @@ class ModelSource(Protocol):
     """Rank 0's side of a model that drafts."""
 
     pace: Pace
-    # Of the latest call. 0 if their time says nothing, as when it had much to catch up on.
-    timed_passes: int
+    # Of one pass over all the latest call's orders. None if it had much to catch up on.
+    pass_seconds: float | None
 
     def begin(self, plan: Plan) -> None:
         """Sees every plan, whether or not anything is drafted."""

@@ -1,6 +1,7 @@
 """Rank 0's side of a model drafter: asks each sequence's home, and knows how far each has read."""
 
 import logging
+import time
 from collections.abc import Sequence
 
 from paceline.kernels.interface.sizes import BLOCK_ROWS
@@ -27,7 +28,8 @@ class RemoteDrafter:
         self.most_drafts, self.one_pass = spec.most_drafts(launch.limits.max_drafts), spec.one_pass
         # A drafter with recurrent state has no snapshots, so it reads every prompt whole.
         self._shares_blocks = not any(isinstance(cache, StateSpec) for cache in spec.caches)
-        self.pace, self.timed_passes = Pace.BLOCK if spec.one_pass else Pace.COUNTED, 0
+        self.pace = Pace.BLOCK if spec.one_pass else Pace.COUNTED
+        self.pass_seconds: float | None = None
         self._most_rows = launch.limits.max_num_batched_tokens
         self._admissions: dict[int, Admission] = {}
         self._read: dict[int, int] = {}  # rows of each slot that the drafter has cached
@@ -58,6 +60,7 @@ class RemoteDrafter:
         return max(min(order.limit, self.most_drafts, left), 0)
 
     def propose(self, orders: Sequence[DraftOrder], go_on: GoOn) -> list[Proposal]:
+        started, caught_up = time.perf_counter(), False
         changes = [work.blocks for work in self._plan.work if work.HasField("blocks")]
         own = Draft(releases=self._plan.releases, blocks=changes)
         self._executor.update_tables(own)
@@ -76,13 +79,15 @@ class RemoteDrafter:
         for home in filter(None, asked):
             self._workers[home - 1].send(asked[home])
         proposals = {}
-        self.timed_passes = 1 if self.one_pass else max(order.limit for order in orders)
         for home, draft in sorted(asked.items()):
             made = self._workers[home - 1].receive(Drafts) if home else self._executor.draft(draft)
             # A drafter that failed gives nothing, and is sent the same rows again.
             for span, each in zip(draft.spans, made.drafts, strict=False):
                 proposals[span.slot] = Proposal(each.ids[:], odds=each.odds[:])
                 self._note_read(span, home)
+                caught_up |= len(span.tokens) > BLOCK_ROWS
+        passes = 1 if self.one_pass else max(order.limit for order in orders)
+        self.pass_seconds = None if caught_up else (time.perf_counter() - started) / passes
         return [proposals.get(order.slot, Proposal()) for order in orders]
 
     def _span(self, order: DraftOrder, most_rows: int) -> DraftSpan | None:
@@ -107,5 +112,3 @@ class RemoteDrafter:
         end = self._read[span.slot] = span.position + len(span.tokens)
         table = self._executor.tables[span.slot]
         self._filled |= {(home, b) for b in table[span.position // BLOCK_ROWS : end // BLOCK_ROWS]}
-        if len(span.tokens) > BLOCK_ROWS:
-            self.timed_passes = 0

@@ -1,5 +1,6 @@
 """Self-speculation: rank 0 leads all the ranks through the shadow's passes, one draft at a time."""
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,7 +26,8 @@ class ShadowDrafter:
     def __init__(self, executor: ShadowExecutor, workers: Sequence[Channel]) -> None:
         self._executor, self._workers = executor, workers
         self._admissions: dict[int, Admission] = {}
-        self._plan, self.timed_passes = Plan(), 0
+        self._plan = Plan()
+        self.pass_seconds: float | None = None
 
     def begin(self, plan: Plan) -> None:
         self._plan = plan
@@ -42,18 +44,19 @@ class ShadowDrafter:
             draft_span(self._admissions[o.slot], len(o.tokens) - 1, o.tokens[-1:], o.limit)
             for o in sorted(orders, key=lambda order: self._admissions[order.slot].home)
         ]
-        self.timed_passes = 0
+        started, index = time.perf_counter(), 0
         while live:
             latest = [(made[span.slot].tokens or span.tokens)[-1] for span in live]
-            logits = self._run(live, latest, index := self.timed_passes)
-            self.timed_passes += 1
+            logits = self._run(live, latest, index)
             for span, (token, odds) in zip(live, self._pick(live, index, logits), strict=True):
                 if token >= 0:
                     own = made[span.slot]
                     own.tokens, own.odds = [*own.tokens, token], [*own.odds, odds]
+            if index == 0:  # later passes have fewer sequences, and would make a pass seem cheap
+                self.pass_seconds = time.perf_counter() - started
             able = [span for span in live if index < len(made[span.slot].tokens) < span.count]
             chosen = go_on({span.slot: made[span.slot] for span in able}) if able else ()
-            live = [span for span in able if span.slot in chosen]
+            live, index = [span for span in able if span.slot in chosen], index + 1
         return list(made.values())
 
     def _run(self, spans: Sequence[DraftSpan], tokens: Sequence[int], index: int) -> Tensor:
