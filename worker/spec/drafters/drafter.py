@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from paceline.proto.system.errors import StartupError
-from paceline.worker.spec.caches import CacheSpec
+from paceline.worker.spec.caches import CacheSpec, HiddenSpec
 from paceline.worker.spec.model import ModelSpec
 
 
@@ -52,6 +52,20 @@ class DrafterSpec:
     def weight_bytes(self, ranks: int) -> int:
         """On each rank: its layers, and the target's whole head unless that rank has it already."""
         return self.layer_bytes + self.model.table_bytes * (ranks > 1)
+
+
+class OnHiddenStatesSpec(DrafterSpec):
+    """Each of its rows reads a hidden state that the target left at the position before."""
+
+    first_row = 1
+
+    @property
+    def hidden_states(self) -> HiddenSpec:
+        return HiddenSpec(self.model.hidden_size)
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return *self.model.caches, self.hidden_states
 
 
 def require_same(what: str, ours: int, theirs: int) -> None:

@@ -6,8 +6,7 @@ from pydantic import BaseModel, PositiveInt
 
 from paceline.kernels.interface.masks import AttentionMask
 from paceline.proto.model.files import read_json
-from paceline.worker.spec.caches import CacheSpec, HiddenSpec
-from paceline.worker.spec.drafters.drafter import DrafterSpec, require_same
+from paceline.worker.spec.drafters.drafter import OnHiddenStatesSpec, require_same
 from paceline.worker.spec.drafters.layouts import (
     SPECULATORS_KIND,
     DrafterSettings,
@@ -60,11 +59,10 @@ class Eagle3Settings(DrafterSettings):
 
 
 @dataclass(frozen=True)
-class Eagle3Spec(DrafterSpec):
+class Eagle3Spec(OnHiddenStatesSpec):
     """EAGLE-3, in the layout of `speculators` or in the original one."""
 
     kind = "eagle3"
-    first_row = 1
 
     settings: Eagle3Settings
     tapped_layers: tuple[int, ...]
@@ -84,14 +82,6 @@ class Eagle3Spec(DrafterSpec):
         read_size = settings.target_hidden_size or settings.hidden_size
         require_same("hidden size", read_size, target.hidden_size)
         return cls(model, settings, settings.tapped_layers(len(target.layers)))
-
-    @property
-    def hidden_states(self) -> HiddenSpec:
-        return HiddenSpec(self.model.hidden_size)
-
-    @property
-    def caches(self) -> tuple[CacheSpec, ...]:
-        return *self.model.caches, self.hidden_states
 
     def weight_bytes(self, ranks: int) -> int:
         """It has a head of its own, and is taken to have an embedding."""

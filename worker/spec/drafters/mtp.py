@@ -4,20 +4,18 @@ from pathlib import Path
 from typing import Self
 
 from paceline.kernels.interface.masks import AttentionMask
-from paceline.worker.spec.caches import CacheSpec, HiddenSpec
-from paceline.worker.spec.drafters.drafter import DrafterSpec
+from paceline.worker.spec.drafters.drafter import OnHiddenStatesSpec
 from paceline.worker.spec.layers import AttentionSpec
 from paceline.worker.spec.model import ModelSpec
 
 PREFIX = "mtp."
 
 
-class MtpSpec(DrafterSpec):
+class MtpSpec(OnHiddenStatesSpec):
     """The target's own multi-token prediction head, which is one layer."""
 
     kind = "mtp"
     has_own_folder = False
-    first_row = 1
 
     @classmethod
     def is_in_target(cls, target: ModelSpec, tensors: Container[str] | None) -> bool:
@@ -30,11 +28,3 @@ class MtpSpec(DrafterSpec):
         mixer = replace(target.mtp.mixer, mask=AttentionMask(first=cls.first_row))
         unused = tuple(prefix for prefix in target.unused if prefix != PREFIX)
         return cls(replace(target, layers=(replace(target.mtp, mixer=mixer),), unused=unused))
-
-    @property
-    def hidden_states(self) -> HiddenSpec:
-        return HiddenSpec(self.model.hidden_size)
-
-    @property
-    def caches(self) -> tuple[CacheSpec, ...]:
-        return *self.model.caches, self.hidden_states
