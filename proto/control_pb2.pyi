@@ -423,6 +423,8 @@ class Limits(_message.Message):
     MAX_WAITING_TOKENS_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
     HOME_SLOTS_FIELD_NUMBER: _builtins.int
+    WINDOW_ROWS_FIELD_NUMBER: _builtins.int
+    WINDOW_BLOCKS_FIELD_NUMBER: _builtins.int
     ranks: _builtins.int
     block_rows: _builtins.int
     kv_blocks: _builtins.int
@@ -441,6 +443,9 @@ class Limits(_message.Message):
     max_waiting_tokens: _builtins.int
     home_slots: _builtins.int
     """If not 0, slot s belongs to home s % ranks, which keeps state for at most so many."""
+    window_rows: _builtins.int
+    """The widest window of a layer, and the blocks of each rank's pool for such layers. 0 if none."""
+    window_blocks: _builtins.int
     @_builtins.property
     def chunks(self) -> Global___Chunks: ...
     def __init__(
@@ -461,10 +466,12 @@ class Limits(_message.Message):
         max_waiting_tokens: _builtins.int = ...,
         chunks: Global___Chunks | None = ...,
         home_slots: _builtins.int = ...,
+        window_rows: _builtins.int = ...,
+        window_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "chunks", b"chunks", "home_slots", b"home_slots", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "max_waiting_tokens", b"max_waiting_tokens", "ranks", b"ranks", "snapshots", b"snapshots", "step_seconds", b"step_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "chunks", b"chunks", "home_slots", b"home_slots", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "max_waiting_tokens", b"max_waiting_tokens", "ranks", b"ranks", "snapshots", b"snapshots", "step_seconds", b"step_seconds", "window_blocks", b"window_blocks", "window_rows", b"window_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

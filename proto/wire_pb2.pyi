@@ -339,20 +339,28 @@ class BlockChange(_message.Message):
     SLOT_FIELD_NUMBER: _builtins.int
     FIRST_FIELD_NUMBER: _builtins.int
     IDS_FIELD_NUMBER: _builtins.int
+    WINDOW_FIRST_FIELD_NUMBER: _builtins.int
+    WINDOW_IDS_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     first: _builtins.int
+    window_first: _builtins.int
+    """The same for its table in the window layers' pool, if there are any ids."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def window_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         slot: _builtins.int = ...,
         first: _builtins.int = ...,
         ids: _abc.Iterable[_builtins.int] | None = ...,
+        window_first: _builtins.int = ...,
+        window_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "ids", b"ids", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "ids", b"ids", "slot", b"slot", "window_first", b"window_first", "window_ids", b"window_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

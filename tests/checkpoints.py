@@ -6,6 +6,7 @@ python tests/checkpoints.py granitemoe DIR
 import json
 import re
 import sys
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -54,6 +55,16 @@ HYBRID = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
 }
+# For prompts several windows long, which no block or tile lines up with.
+WINDOWS = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
+SIGMOID = {"intermediate_size": 72, "moe_intermediate_size": 40, "num_experts_per_tok": 3}
+GROUPED = {**SIGMOID, "n_routed_experts": 12, "n_group": 4, "topk_group": 2}
+GROUPED |= {"routed_scaling_factor": 2.5, "first_k_dense_replace": 1}
+LATENT = {**GROUPED, "num_key_value_heads": 6, "q_lora_rank": 40, "kv_lora_rank": 48}
+LATENT |= {"qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 20}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+DEEPSEEK = {**LATENT, "rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0}}
+KIMI = {**DEEPSEEK, "n_group": 1, "topk_group": 1, "num_mtp_layers": 0, "rms_norm_eps": 1e-5}
 # Every family of text models, with sizes that suit most. Some need their own.
 USUAL = {"intermediate_size": 72, "shared_expert_intermediate_size": 24, **EXPERTS}
 FAMILIES = {name: USUAL for name in registry.FAMILIES if not name.startswith("higgs")} | {
@@ -80,6 +91,41 @@ FAMILIES = {name: USUAL for name in registry.FAMILIES if not name.startswith("hi
         "logits_scaling": 0.8,
         "tie_word_embeddings": True,
     },
+    "glm4_moe": {**GROUPED, "head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    "minimax_m2": {"intermediate_size": 40, "num_local_experts": 7, "num_experts_per_tok": 3}
+    | {"head_dim": 32, "rotary_dim": 16},
+    "hy_v3": {**SIGMOID, "num_experts": 7, "head_dim": 32},
+    "gpt_oss": {"intermediate_size": 64, "num_local_experts": 7, "num_experts_per_tok": 3}
+    | {"head_dim": 32, "swiglu_limit": 2.0, "rope_parameters": {**YARN, "truncate": False}}
+    | WINDOWS,
+    "deepseek_v3": DEEPSEEK,
+    "kimi_k2": KIMI,
+    "kimi_k25": KIMI,
+    "glm4_moe_lite": {**LATENT, "n_group": 1, "topk_group": 1, "v_head_dim": 40},
+    "mimo_v2_flash": {**SIGMOID, "n_routed_experts": 7, "num_key_value_heads": 1}
+    | {"head_dim": 48, "v_head_dim": 32, "mlp_layer_types": ["dense", "sparse"]}
+    | WINDOWS,
+    "gemma4": {"intermediate_size": 72, "moe_intermediate_size": 40, "enable_moe_block": True}
+    | {"num_experts": 7, "top_k_experts": 3, "hidden_size_per_layer_input": 0}
+    | {"head_dim": 16, "global_head_dim": 32, "num_global_key_value_heads": 1}
+    # A root that bf16 holds, so that transformers scales alike in any type.
+    | {"hidden_size": 144, "attention_k_eq_v": True, "final_logit_softcapping": 6.0}
+    | WINDOWS,
+}
+# The text's model_type in transformers, where it is not the family's.
+TEXT_TYPES = {name: f"{name}_text" for name in ("qwen3_5", "qwen3_5_moe", "gemma4")}
+TEXT_TYPES |= {"kimi_k2": "deepseek_v3", "kimi_k25": "deepseek_v3"}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "num_heads": 1, "intermediate_size": 8}
+_TOWER = {
+    "num_hidden_layers": 1,
+    "hidden_size": 16,
+    "intermediate_size": 8,
+    "num_attention_heads": 1,
+}
+TOWERS = {
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], _QWEN_TOWER | {"num_position_embeddings": 4}),
+    "gemma4": _TOWER | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 4},
+    "kimi_k25": _TOWER,
 }
 
 # For Qwen's families: several of FP8's blocks each way, and little padding in the panels.
@@ -121,6 +167,11 @@ def randomise_vectors(model):
     for name, weight in model.named_parameters():
         if weight.ndim == 1:
             weight.data.uniform_(*((-4, 0) if name.endswith("A_log") else (0.5, 1.5)))
+        if name.endswith(("sinks", "proj_bias")):
+            weight.data.normal_(0, 2 if name.endswith("sinks") else 0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            buffer.uniform_(0.6, 1.1)
 
 
 def write_checkpoint(
@@ -133,20 +184,19 @@ def write_checkpoint(
     sees=False,
     **settings,
 ):
-    """`stacked` keeps experts as they are in memory. `sees` adds a hybrid's vision tower."""
+    """`stacked` keeps experts as they are in memory. `sees` adds a vision tower."""
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    settings = {**SHARED, **FAMILIES[name], **settings}
-    if sees:
-        tower = {"depth": 1, "hidden_size": 16, "num_heads": 1, "intermediate_size": 8}
-        tower |= {"out_hidden_size": settings["hidden_size"], "num_position_embeddings": 4}
-        tied = {"tie_word_embeddings": settings.get("tie_word_embeddings", False)}
+    settings = deepcopy({**SHARED, **FAMILIES[name], **settings})
+    if sees or name == "kimi_k25":
+        tower = TOWERS[name] | {"out_hidden_size": settings["hidden_size"]}
+        tied = {"tie_word_embeddings": settings.get("tie_word_embeddings", name == "gemma4")}
         config = transformers.AutoConfig.for_model(
             name, text_config=settings, vision_config=tower, **tied
         )
         model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
-        config = transformers.AutoConfig.for_model(name + "_text" * ("3_5" in name), **settings)
+        config = transformers.AutoConfig.for_model(TEXT_TYPES.get(name, name), **settings)
         model = transformers.AutoModelForCausalLM.from_config(config)
     randomise_vectors(model)
     if "3_5" in name:  # most of its norms store their weights less 1
@@ -156,6 +206,8 @@ def write_checkpoint(
     model.bfloat16().to(dtype).save_pretrained(
         folder, max_shard_size=max_shard_size, save_original_format=not stacked
     )
+    if name == "kimi_k2":
+        edit_json(Path(folder) / "config.json", model_type=name)
     write_tokenizer(folder)
     return Path(folder)
 
@@ -197,4 +249,4 @@ if __name__ == "__main__":
 
         write_higgs(sys.argv[2])
     else:
-        write_checkpoint(*sys.argv[1:], sees="3_5" in sys.argv[1])
+        write_checkpoint(*sys.argv[1:], sees=sys.argv[1] in TOWERS)

@@ -4,7 +4,7 @@ from paceline.cluster.planning.settings import DeviceKind
 from paceline.kernels.cpu import _native
 from paceline.kernels.interface.formats import INT8
 from paceline.proto.control_pb2 import Chunks
-from paceline.worker.spec.layers import AttentionSpec, ExpertsSpec
+from paceline.worker.spec.layers import ExpertsSpec
 from paceline.worker.spec.model import ModelSpec
 
 # On a GPU, a few rows wake nearly as many experts as hundreds do, and a whole step is short.
@@ -25,8 +25,7 @@ def chunk_sizes(spec: ModelSpec, device: DeviceKind) -> Chunks:
         weights, used = weights + own, used + own
         if isinstance(mlp, ExpertsSpec):
             used -= (mlp.experts - mlp.routing.top_k) * 3 * mlp.inner_size * hidden
-        if isinstance(mixer, AttentionSpec):
-            attention += mixer.heads * mixer.head_size * _ATTENTION_COST * dots
+        attention += mixer.reach * _ATTENTION_COST * dots
     return Chunks(
         least_rows=width * dots * _LEAST_REUSE * weights // used,
         # A newcomer waits for such a chunk, so it grows less.

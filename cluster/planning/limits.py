@@ -10,6 +10,7 @@ from paceline.cluster.planning.memory import Budget, budget_for
 from paceline.cluster.planning.settings import DeviceKind, Settings, Speculation
 from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.proto.control_pb2 import Limits
+from paceline.proto.protocol.windows import blocks_for_chunks, blocks_for_one
 from paceline.proto.system.errors import StartupError
 from paceline.worker.spec.caches import CachePlan
 from paceline.worker.spec.drafters.drafter import DrafterSpec
@@ -20,7 +21,7 @@ _DEFAULT_SEQUENCES = {DeviceKind.CPU: 64, DeviceKind.CUDA: 256}  # for each rank
 _MOST_DEFAULT_SEQUENCES = 1024  # rank 0 holds the logits of them all
 _ROWS_PER_SEQUENCE = 4  # a full batch must leave room for drafts and prompts
 _DEFAULT_STEP_SECONDS = {DeviceKind.CPU: 300, DeviceKind.CUDA: 60}
-_HOST_STATE_BYTES = 4 << 30  # by default, a rank's recurrent state and its snapshots fit in this
+_HOST_STATE_BYTES = 4 << 30  # by default, a rank's recurrent state, or its windows, fit in this
 _KV_SHARE_OF_SPARE_MEMORY = 0.4
 
 
@@ -30,7 +31,11 @@ def fit_limits(
     """On a GPU it refuses only weights that cannot fit, as the ranks will measure the rest."""
     limits = asked_limits(settings, hardware, spec)
     budget_with = partial(budget_for, settings, hardware, spec, drafter)
-    if state_bytes := CachePlan(spec.caches).snapshot_bytes(limits.max_drafts):
+    if (caches := CachePlan(spec.caches)).window_rows:
+        limits.window_rows = caches.window_rows
+        room = _window_room(settings, hardware, budget_with(limits)) // caches.window_block_bytes
+        limits.window_blocks = _window_pool(limits, settings, room)
+    if state_bytes := caches.snapshot_bytes(limits.max_drafts):
         if settings.max_num_seqs:
             sequences = settings.max_num_seqs
         elif hardware.gpu:
@@ -99,6 +104,20 @@ def require_room(asked: int | None, budget: Budget) -> None:
         raise StartupError(
             f"--kv-cache-tokens {asked} does not fit: memory has room for {budget.kv_room}"
         )
+
+
+def _window_room(settings: Settings, hardware: Hardware, budget: Budget) -> int:
+    """In bytes. It leaves the full layers at least as much, and any KV that was asked for."""
+    asked = (settings.kv_cache_tokens or settings.max_model_len or 0) * budget.token_bytes
+    share = budget.spare // 2 if hardware.gpu else min(budget.spare // 4, _HOST_STATE_BYTES)
+    return min(share, budget.spare - asked)
+
+
+def _window_pool(limits: Limits, settings: Settings, room: int) -> int:
+    """Blocks for each of a rank's sequences, and as many for the prefix cache; or what fits."""
+    one, chunks = blocks_for_one(limits, limits.max_model_len), blocks_for_chunks(limits)
+    wanted = -(-limits.max_num_seqs // limits.ranks) * one * (1 + settings.prefix_cache)
+    return chunks + max(min(wanted, room - chunks), one)
 
 
 def _with_state_for(sequences: int, limits: Limits, settings: Settings) -> Limits:

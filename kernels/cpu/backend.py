@@ -16,13 +16,15 @@ from paceline.kernels.interface.backend import (
     KvCache,
     Matrix,
     Norm,
+    Router,
     Routing,
     Sampling,
 )
 from paceline.kernels.interface.formats import INT4, WeightFormat
+from paceline.kernels.interface.gates import SILU, Gate
 from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 from paceline.kernels.interface.quantization import empty_weights, quantize
-from paceline.kernels.interface.sizes import BLOCK_ROWS, MAX_TOP_K
+from paceline.kernels.interface.sizes import BLOCK_ROWS, MAX_GROUPS, MAX_TOP_K
 from paceline.kernels.interface.transfers import HostTransfers
 from paceline.kernels.interface.unfused import Unfused
 from paceline.kernels.interface.weights import Weights
@@ -70,29 +72,36 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
         self._run.round_to_int4(*source, values.numel() // inputs, inputs, *self._parts(rounded))
         return rounded
 
-    def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
+    def pack(
+        self, weights: Weights, gate: Gate | None = None, bias: Tensor | None = None
+    ) -> Matrix:
         (count, rows, inputs), kind = weights.shape, weights.format
-        outputs = rows // 2 if gated else rows
+        outputs = rows // 2 if gate else rows
         order = None if weights.order is None else weights.order.clone()
-        shape = count, outputs, inputs, format_number(kind), gated
-        layout = *shape, kind.group, kind.has_zeros, 0 if order is None else self._indices(order)
+        bias = None if bias is None else bias.reshape(count, rows).contiguous().clone()
+        shape = count, outputs, inputs, format_number(kind), gate is not None
+        nibbles = kind.group, kind.has_zeros, 0 if order is None else self._indices(order)
+        layout = *shape, *nibbles, self._if_any(bias), self._native.Gate(*gate or SILU)
         size = self._run.packed_size(self._native.Matrix(0, *layout))
         data = self._arena.allocate(size, torch.uint8)
         handle = self._native.Matrix(data.data_ptr(), *layout)
         self._run.pack(self._native.Unpacked(*self._parts(weights)), handle)
-        return Matrix(kind, data, count, outputs, inputs, gated, handle, order=order)
+        return Matrix(kind, data, count, outputs, inputs, gate, handle, order=order, bias=bias)
+
+    def _if_any(self, tensor: Tensor | None) -> int:
+        return 0 if tensor is None else self._address(tensor)
 
     def _parts(self, weights: Weights) -> list[int]:
         return [0 if each is None else self._address(each, each.dtype) for each in weights.by_row]
 
-    def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int) -> KvCache:
-        if head_size % 16:
-            raise ValueError(f"the head size, {head_size}, is not a multiple of 16")
-        size = 2 * blocks * kv_heads * head_size * BLOCK_ROWS
-        keys, values = (huge_zeros(size).view(torch.float16) for _ in range(2))
-        keys = keys.view(blocks, kv_heads, head_size, BLOCK_ROWS)
-        values = values.view(blocks, kv_heads, BLOCK_ROWS, head_size)
-        return KvCache(keys, values, kv_heads, head_size)
+    def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int, value_size: int) -> KvCache:
+        if head_size % 16 or value_size % 16:
+            raise ValueError(f"heads of {head_size} and {value_size} are not multiples of 16")
+        keys, values = (
+            huge_zeros(2 * blocks * kv_heads * BLOCK_ROWS * size).view(torch.float16)
+            for size in (head_size, value_size)
+        )
+        return KvCache(keys, values, kv_heads, head_size, value_size)
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         out = self._new(len(tokens), table.inputs)
@@ -125,6 +134,9 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> None:
         self._run.gate(self._address(x), *x.shape, self._address(gates), gates.shape[1], silu)
 
+    def soft_cap(self, x: Tensor, limit: float) -> None:
+        self._run.soft_cap(self._address(x), *x.shape, limit)
+
     def recur(self, x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
         _, heads, keys, values = rule.states.shape
         tensors = rule.filter, rule.log_rate, rule.step_bias, rule.states, rule.inputs
@@ -141,6 +153,13 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
         rows = _rows_for(x, matrix)
         out = self._new(rows, matrix.outputs)
         self._run.linear(self._address(x), rows, matrix.handle, scale, False, self._address(out))
+        return out
+
+    def linear_heads(self, x: Tensor, stack: Matrix) -> Tensor:
+        if x.shape[1] != stack.count * stack.inputs:
+            raise ValueError(f"rows of {x.shape[1]} are not {stack.count} heads of {stack.inputs}")
+        out = self._new(len(x), stack.count * stack.outputs)
+        self._run.linear_heads(self._address(x), len(x), stack.handle, self._address(out))
         return out
 
     def add_linear(
@@ -169,51 +188,59 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
         scale: float,
         mask: AttentionMask = CAUSAL,
         norm: Norm | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         if norm:
             self.norm_heads(qkv, 0, norm)
         rows, size = qkv.shape
-        heads = size // cache.head_size - 2 * cache.kv_heads
-        out = self._new(rows, heads * cache.head_size)
-        paged = self._native.PagedRows(
-            cache.keys.data_ptr(),
-            cache.values.data_ptr(),
-            cache.kv_heads,
-            cache.head_size,
-            len(metadata.table_starts),
-            self._indices(metadata.span_starts),
-            self._indices(metadata.positions),
-            self._indices(metadata.table_starts),
-            self._indices(metadata.blocks),
-        )
-        turning = self._address(rotation), rotation.shape[1]
-        seeing = mask.first, mask.window, mask.whole_span
-        self._run.attention(
-            self._address(qkv), heads, *turning, paged, scale, *seeing, self._address(out)
-        )
+        heads = (size - cache.kv_heads * cache.value_size) // cache.head_size - cache.kv_heads
+        out = self._new(rows, heads * cache.value_size)
+        where = self._address(rotation), rotation.shape[1], self._paged(cache, metadata)
+        seeing = mask.first, mask.window, mask.whole_span, self._if_any(sinks)
+        self._run.attention(self._address(qkv), heads, *where, scale, *seeing, self._address(out))
         return out
 
-    def route(
+    def latent_attention(
         self,
-        x: Tensor,
-        scorer: Matrix,
-        top_k: int,
-        padding: Tensor | None = None,
-        renormalise: bool = True,
-    ) -> Routing:
-        if not 0 < top_k <= min(MAX_TOP_K, scorer.outputs):
-            raise ValueError(f"cannot route to {top_k} of {scorer.outputs} experts")
-        rows = _rows_for(x, scorer)
+        queries: Tensor,
+        turned: Tensor,
+        latents: Tensor,
+        rotation: Tensor,
+        cache: KvCache,
+        metadata: AttentionMetadata,
+        scale: float,
+        first: int = 0,
+    ) -> Tensor:
+        out, rotated = self._new(*queries.shape), rotation.shape[1]
+        inputs = *map(self._address, (queries, turned, latents)), turned.shape[1] // rotated
+        where = self._address(rotation), rotated, self._paged(cache, metadata)
+        self._run.latent_attention(*inputs, *where, scale, first, self._address(out))
+        return out
+
+    def _paged(self, cache: KvCache, metadata: AttentionMetadata) -> object:
+        pools = cache.keys.data_ptr(), cache.values.data_ptr()
+        sizes = cache.kv_heads, cache.head_size, cache.value_size, len(metadata.table_starts)
+        where = metadata.span_starts, metadata.positions, metadata.table_starts, metadata.blocks
+        return self._native.PagedRows(*pools, *sizes, *map(self._indices, where))
+
+    def route(self, x: Tensor, router: Router, padding: Tensor | None = None) -> Routing:
+        count, top_k = router.experts, router.top_k
+        if not 0 < top_k <= min(MAX_TOP_K, count) or router.groups > MAX_GROUPS:
+            raise ValueError(f"cannot route to {top_k} of {count} in {router.groups} groups")
+        rows = _rows_for(x, router.scorer)
         experts, weights = self._new(rows, top_k, dtype=torch.int32), self._new(rows, top_k)
-        self._run.route(
-            self._address(x),
-            rows,
-            scorer.handle,
+        choosing = self._if_any(router.choice_bias), router.groups, router.kept_groups
+        handle = self._native.Router(
+            router.scorer.handle,
+            count,
             top_k,
-            renormalise,
-            0 if padding is None else self._indices(padding),
-            self._indices(experts),
-            self._address(weights),
+            router.renormalise,
+            *choosing,
+            self._if_any(router.scales),
+        )
+        padded = 0 if padding is None else self._indices(padding)
+        self._run.route(
+            self._address(x), rows, handle, padded, self._indices(experts), self._address(weights)
         )
         return Routing(experts, weights)
 

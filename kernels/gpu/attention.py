@@ -3,18 +3,23 @@
 Keys are dealt to *lanes* by absolute position, in runs. Each lane has its own running softmax, and
 the lanes are merged in order. A short span with a long context gives its lanes to separate
 programs, whatever else is in the batch; any other takes them in turn. One kernel does both, so the
-arithmetic is the same.
+arithmetic is the same. A window is short, so it has one lane, which starts at its first tile.
 """
 
 import math
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline.kernels.gpu.attention_inputs import plan_columns, rotate_and_store
+from paceline.kernels.gpu.attention_inputs import (
+    plan_columns,
+    rotate_and_store,
+    rotate_and_store_latents,
+)
 from paceline.kernels.gpu.card import Card
 from paceline.kernels.gpu.launching import launch, power_of_two
 from paceline.kernels.gpu.spans import span_of
@@ -24,9 +29,9 @@ from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 
 _BLOCK_ROWS = tl.constexpr(sizes.BLOCK_ROWS)
 _TILE = 64  # pairs of a row and a query head
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a lane with no keys changes nothing
 LANES, RUN = sizes.LANES, 256
-_MOST_SPLIT_ROWS = sizes.MOST_SPLIT_ROWS
 # The widest span to split: if that leaves room for all, and otherwise, so that verifies have it.
 _WIDEST_SPLIT, _WIDEST_VERIFY = 128, 32
 _ENOUGH_PROGRAMS = 1024
@@ -46,6 +51,16 @@ def _merge(
     return higher, mass * old + lane_mass * new, sums * old[:, None] + lane_sums * new[:, None]
 
 
+@triton.jit
+def _means(
+    peak: tl.tensor, mass: tl.tensor, sums: tl.tensor, sinks: tl.tensor, heads: tl.tensor
+) -> tl.tensor:
+    """A sink joins after every lane."""
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + heads) * _LOG2_E - peak)
+    return sums / mass[:, None]
+
+
 @triton.jit(do_not_specialize=["spans"])
 def _attend(
     queries: tl.tensor,
@@ -59,21 +74,28 @@ def _attend(
     plan: tl.tensor,
     out: tl.tensor,
     lanes: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
     TILE: tl.constexpr,
     LANES: tl.constexpr,
     RUN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TAIL: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    VALUE_PITCH: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
     FIRST: tl.constexpr,
     WINDOW: tl.constexpr,
     WHOLE_SPAN: tl.constexpr,
 ) -> None:
-    """Writes `out`; or for a split span, each lane's sums, peak and mass to `lanes`."""
+    """Writes `out`; or for a split span, each lane's sums, peak and mass to `lanes`.
+
+    A key is read as BLOCK values, and then TAIL more.
+    """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     first_items, first_splits, all_shares = plan_columns(plan, spans)
     kv_head, at = tl.program_id(1) % KV_HEADS, tl.arange(0, BLOCK)
@@ -87,13 +109,17 @@ def _attend(
         first_pair, first_lane = own // shares * TILE, own % shares
         pairs = tl.minimum(first_pair + tl.arange(0, TILE), pair_count - 1)
         heads = pairs // GROUP * HEADS + kv_head * GROUP + pairs % GROUP  # within the span
-        query_at = queries + start.to(tl.int64) * HEADS * SIZE + heads[:, None] * SIZE + at
-        query = tl.load(query_at, at[None, :] < SIZE, 0.0)
+        query_at = queries + start.to(tl.int64) * HEADS * SIZE + heads[:, None] * SIZE
+        query = tl.load(query_at + at, at[None, :] < SIZE, 0.0)
+        if TAIL:
+            query_tail = tl.load(query_at + BLOCK + tl.arange(0, TAIL))
         seen = tl.load(positions + start) + pairs // GROUP + 1
         earliest = seen - WINDOW
         if WHOLE_SPAN:
             seen = tl.zeros_like(seen) + tl.load(positions + start) + pair_count // GROUP
         end, table = tl.max(seen), blocks + tl.load(table_starts + span)
+        begin = tl.maximum(tl.min(earliest), FIRST) if WINDOW else FIRST
+        skipped = begin // TILE_KEYS * TILE_KEYS if WINDOW else 0
 
         peak, mass = tl.full((TILE,), _LOWEST, tl.float32), tl.zeros((TILE,), tl.float32)
         sums = tl.zeros((TILE, COLUMNS), tl.float32)
@@ -101,16 +127,19 @@ def _attend(
             lane_peak, lane_mass = tl.full((TILE,), _LOWEST, tl.float32), tl.zeros_like(mass)
             lane_sums = tl.zeros_like(sums)
             rest = tl.minimum(tl.maximum(end % (LANES * RUN) - lane * RUN, 0), RUN)
-            for done in range(0, end // (LANES * RUN) * RUN + rest, TILE_KEYS):
+            for done in range(skipped, end // (LANES * RUN) * RUN + rest, TILE_KEYS):
                 key_at = (done // RUN * LANES + lane) * RUN + done % RUN + tl.arange(0, TILE_KEYS)
                 valid = key_at < end
-                if FIRST:
-                    valid &= key_at >= FIRST
+                if FIRST + WINDOW:
+                    valid &= key_at >= begin
                 block = tl.load(table + key_at // _BLOCK_ROWS, valid, 0).to(tl.int64)
-                place = ((block * KV_HEADS + kv_head) * _BLOCK_ROWS + key_at % _BLOCK_ROWS) * SIZE
+                place = (block * KV_HEADS + kv_head) * _BLOCK_ROWS + key_at % _BLOCK_ROWS
                 known = valid[None, :] & (at < SIZE)[:, None]
-                key = tl.load(keys + place + at[:, None], known, 0.0)
-                scores = tl.where(key_at < seen[:, None], tl.dot(query, key) * scale, -float("inf"))
+                scores = tl.dot(query, tl.load(keys + place * SIZE + at[:, None], known, 0.0))
+                if TAIL:
+                    tail_at = keys + place * SIZE + BLOCK + tl.arange(0, TAIL)[:, None]
+                    scores = tl.dot(query_tail, tl.load(tail_at, valid[None, :], 0.0), scores)
+                scores = tl.where(key_at < seen[:, None], scores * scale, -float("inf"))
                 if FIRST:
                     scores = tl.where(key_at[None, :] >= FIRST, scores, -float("inf"))
                 if WINDOW:
@@ -118,22 +147,22 @@ def _attend(
                 higher = tl.maximum(lane_peak, tl.max(scores, 1))
                 kept, weights = tl.exp2(lane_peak - higher), tl.exp2(scores - higher[:, None])
                 lane_peak, lane_mass = higher, lane_mass * kept + tl.sum(weights, 1)
-                present = valid[:, None] & (columns < SIZE)[None, :]
-                value = tl.load(values + place[:, None] + columns, present, 0.0)
+                present = valid[:, None] & (columns < VALUE_SIZE)[None, :]
+                value = tl.load(values + place[:, None] * VALUE_PITCH + columns, present, 0.0)
                 lane_sums = tl.dot(weights.to(value.dtype), value, lane_sums * kept[:, None])
             peak, mass, sums = _merge(peak, mass, sums, lane_peak, lane_mass, lane_sums)
 
         real = first_pair + tl.arange(0, TILE) < pair_count
-        written = real[:, None] & (columns < SIZE)[None, :]
+        written = real[:, None] & (columns < VALUE_SIZE)[None, :]
         if shares == 1:
-            own_out = out + start.to(tl.int64) * HEADS * SIZE
-            tl.store(own_out + heads[:, None] * SIZE + columns, sums / mass[:, None], written)
+            out_at = out + start.to(tl.int64) * HEADS * VALUE_SIZE + heads[:, None] * VALUE_SIZE
+            tl.store(out_at + columns, _means(peak, mass, sums, sinks, heads % HEADS), written)
         else:
             first_head = tl.load(first_splits + span) * HEADS
-            record = lanes + ((first_head + heads) * LANES + first_lane) * (SIZE + 4)
+            record = lanes + ((first_head + heads) * LANES + first_lane) * (VALUE_SIZE + 4)
             tl.store(record[:, None] + columns, sums, written)
-            tl.store(record + SIZE, peak, real)
-            tl.store(record + SIZE + 1, mass, real)
+            tl.store(record + VALUE_SIZE, peak, real)
+            tl.store(record + VALUE_SIZE + 1, mass, real)
 
 
 @triton.jit(do_not_specialize=["spans"])
@@ -144,6 +173,7 @@ def _merge_lanes(
     spans: tl.tensor,
     plan: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -166,47 +196,107 @@ def _merge_lanes(
         lane_sums = tl.load(record[:, None] + at, at < SIZE, 0.0)
         peak, mass, sums = _merge(peak, mass, sums, lane_peak, lane_mass, lane_sums)
     out_at = out + (row.to(tl.int64) * HEADS + head)[:, None] * SIZE + at
-    tl.store(out_at, sums / mass[:, None], at < SIZE)
+    tl.store(out_at, _means(peak, mass, sums, sinks, head), at < SIZE)
 
 
-def attention(
-    qkv: Tensor,
-    rotation: Tensor,
-    cache: KvCache,
-    metadata: AttentionMetadata,
-    scale: float,
-    mask: AttentionMask,
-    norm: Norm | None,
-    card: Card,
-) -> Tensor:
-    rows, spans = len(qkv), len(metadata.table_starts)
-    size, kv_heads = cache.head_size, cache.kv_heads
-    heads, block = qkv.shape[1] // size - 2 * kv_heads, power_of_two(size)
-    queries, out = (cache.keys.new_empty(rows, heads * size) for _ in range(2))
-    if rows == 0:
+@dataclass(frozen=True)
+class Attention:
+    """One layer's launches for one batch."""
+
+    cache: KvCache
+    metadata: AttentionMetadata
+    scale: float
+    mask: AttentionMask
+    card: Card
+
+    def over_heads(
+        self, qkv: Tensor, rotation: Tensor, norm: Norm | None, sinks: Tensor | None
+    ) -> Tensor:
+        cache, rows = self.cache, len(qkv)
+        size, kv_heads, value_size = cache.head_size, cache.kv_heads, cache.value_size
+        heads = (qkv.shape[1] - kv_heads * value_size) // size - kv_heads
+        queries, where = cache.keys.new_empty(rows, heads, size), self._where()
+        norming = (norm.weight, norm.epsilon) if norm else (None, 0.0)
+        tensors = qkv, rotation, *norming, queries, cache.keys, cache.values, *where
+        shape = heads, kv_heads, size, _TILE, self._lanes, RUN, power_of_two(max(size, value_size))
+        arguments = *tensors, *self._splitting(queries), *shape, rotation.shape[1], value_size
+        launch(rotate_and_store, (rows, heads + kv_heads), *arguments, num_warps=1)
+        return self._attend(queries, cache.values, value_size, where, sinks)
+
+    def over_latents(
+        self, absorbed: Tensor, turning: Tensor, latents: Tensor, rotation: Tensor
+    ) -> Tensor:
+        pool, size, rotated = self.cache.keys, self.cache.head_size, rotation.shape[1]
+        rows, heads = len(latents), turning.shape[1] // rotated
+        queries, where = pool.new_empty(rows, heads, size), self._where()
+        tensors = absorbed, turning, latents, rotation, queries, pool, *where
+        shape = heads, size, _TILE, LANES, RUN, power_of_two(max(size - rotated, rotated)), rotated
+        arguments = *tensors, *self._splitting(queries), *shape
+        launch(rotate_and_store_latents, (rows, heads + 1), *arguments, num_warps=1)
+        return self._attend(queries, pool, size - rotated, where, None)
+
+    @property
+    def _lanes(self) -> int:
+        return 1 if self.mask.window else LANES
+
+    def _where(self) -> tuple[Any, ...]:
+        """It ends with the number of spans, and room for the plan."""
+        at, spans = self.metadata, len(self.metadata.table_starts)
+        plan = at.span_starts.new_empty(3 * (spans + 1))
+        return at.span_starts, at.positions, at.table_starts, at.blocks, spans, plan
+
+    def _splitting(self, queries: Tensor) -> tuple[int, int]:
+        """The widest span to split, and the rows that there is room for."""
+        if self.mask.whole_span or self.mask.window:
+            return 0, 0
+        rows, heads, size = queries.shape
+        room = min(rows, sizes.most_split_rows(heads, self.cache.value_size or size))
+        return _WIDEST_SPLIT if rows == room else _WIDEST_VERIFY, room
+
+    def _attend(
+        self,
+        queries: Tensor,
+        values: Tensor,
+        value_size: int,
+        where: tuple[Any, ...],
+        sinks: Tensor | None,
+    ) -> Tensor:
+        (rows, heads, size), kv_heads = queries.shape, self.cache.kv_heads
+        out = queries.new_empty(rows, heads * value_size)
+        if not (rows and heads):
+            return out
+        starts, positions, _, _, spans, plan = where
+        (widest, room), (block, tail) = self._splitting(queries), _in_two_powers(size)
+        value_block = power_of_two(value_size)
+        columns, keys, options = self._tile(block, value_block)
+        tiles = rows * (heads // kv_heads) // _TILE + spans
+        across = kv_heads * value_block // columns
+        grid = max(tiles, min(tiles * self._lanes, _ENOUGH_PROGRAMS // across)), across
+        lanes = out.new_empty(room or 1, heads, self._lanes, value_size + 4, dtype=torch.float32)
+        tensors = queries, self.cache.keys, values, *where, out, lanes, sinks
+        shape = heads, kv_heads, size, _TILE, self._lanes, RUN, block, tail
+        tile = value_size, values.shape[-1], keys, columns, *astuple(self.mask)
+        launch(_attend, grid, *tensors, self.scale * math.log2(math.e), *shape, *tile, **options)
+        if widest:
+            merging = lanes, starts, positions, spans, plan, out, sinks
+            constants = heads, value_size, value_block, LANES, RUN
+            launch(_merge_lanes, (room, heads), *merging, *constants, num_warps=1)
         return out
-    starts, positions = metadata.span_starts, metadata.positions
-    plan, room = starts.new_empty(3 * (spans + 1)), min(rows, _MOST_SPLIT_ROWS)
-    widest = 0 if mask.whole_span else _WIDEST_SPLIT if rows == room else _WIDEST_VERIFY
-    where = starts, positions, metadata.table_starts, metadata.blocks, spans, plan
-    shared = queries, cache.keys, cache.values, *where
-    shape = heads, kv_heads, size, block, _TILE, LANES, RUN
-    norming = (norm.weight, norm.epsilon) if norm else (None, 0.0)
-    inputs = qkv, rotation, *norming, *shared, widest, room, *shape, rotation.shape[1]
-    launch(rotate_and_store, (rows, heads + kv_heads), *inputs, num_warps=1)
-    if heads == 0:
-        return out
 
-    # Wider heads share their output among programs, or the sums would not fit in registers.
-    # Hopper has more to spare, as it multiplies straight from shared memory.
-    columns = min(block, 128 if card.capability == 90 and block <= 128 and mask == CAUSAL else 64)
-    tiles, across = rows * (heads // kv_heads) // _TILE + spans, kv_heads * block // columns
-    grid = max(tiles, min(tiles * LANES, _ENOUGH_PROGRAMS // across)), across
-    lanes = qkv.new_empty(room, heads, LANES, size + 4, dtype=torch.float32)
-    tile = *shape, 64 if block <= 64 else 32, columns, *astuple(mask)
-    arguments = *shared, out, lanes, scale * math.log2(math.e), *tile
-    launch(_attend, grid, *arguments, num_warps=4, num_stages=3)
-    if widest:
-        merging = lanes, starts, positions, spans, plan, out, heads, size, block, LANES, RUN
-        launch(_merge_lanes, (room, heads), *merging, num_warps=1)
-    return out
+    def _tile(self, block: int, value_block: int) -> tuple[int, int, dict[str, int]]:
+        """A program's columns of output, its keys at a time, and its options.
+
+        Wider heads share their output among programs, or the sums would not fit in registers.
+        Hopper has more to spare, as it multiplies straight from shared memory.
+        """
+        if block > 256:
+            return min(value_block, 128), 32, {"num_warps": 8, "num_stages": 2}
+        is_roomy = self.card.capability == 90 and block <= 128 and self.mask == CAUSAL
+        columns = min(value_block, 128 if is_roomy else 64)
+        return columns, 64 if block <= 64 else 32, {"num_warps": 4, "num_stages": 3}
+
+
+def _in_two_powers(size: int) -> tuple[int, int]:
+    """Powers of two that add up to a key's size; or else one that holds it, and 0."""
+    tail = size & -size
+    return (size - tail, tail) if size.bit_count() == 2 else (power_of_two(size), 0)

@@ -53,6 +53,21 @@ def _plan(
         items, splits = items + tl.sum(own), splits + tl.sum(wanted)
 
 
+@triton.jit
+def _is_finite(values: tl.tensor) -> tl.tensor:
+    return tl.min((tl.abs(values.to(tl.float32)) < float("inf")).to(tl.int32)) != 0
+
+
+@triton.jit
+def _turned(head: tl.tensor, angles: tl.tensor, at: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    own, partner = tl.load(head + at % SIZE), tl.load(head + (at + SIZE // 2) % SIZE)
+    cosine, sine = (
+        tl.load(angles + at % (SIZE // 2)),
+        tl.load(angles + SIZE // 2 + at % (SIZE // 2)),
+    )
+    return own * cosine + tl.where(at < SIZE // 2, -partner, partner) * sine
+
+
 @triton.jit(do_not_specialize=["spans", "widest", "room"])
 def rotate_and_store(
     qkv: tl.tensor,
@@ -73,15 +88,17 @@ def rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
     TILE: tl.constexpr,
     LANES: tl.constexpr,
     RUN: tl.constexpr,
+    BLOCK: tl.constexpr,
     ROTATED: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
 ) -> None:
     row, head, at = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
     inside, low = at < SIZE, at < ROTATED // 2
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE
+    own_row = qkv + row * ((HEADS + KV_HEADS) * SIZE + KV_HEADS * VALUE_SIZE)
+    source = own_row + head * SIZE
     own = tl.load(source + at, inside, 0.0)
     partner_at = (at + ROTATED // 2) % ROTATED
     partner = tl.load(source + partner_at)
@@ -104,10 +121,60 @@ def rotate_and_store(
         return
     position = tl.load(positions + row)
     block = tl.load(blocks + tl.load(table_starts + span) + position // _BLOCK_ROWS).to(tl.int64)
-    place = ((block * KV_HEADS + head - HEADS) * _BLOCK_ROWS + position % _BLOCK_ROWS) * SIZE + at
-    value = tl.load(source + KV_HEADS * SIZE + at, inside, 0.0).to(values.dtype.element_ty)
+    place = (block * KV_HEADS + head - HEADS) * _BLOCK_ROWS + position % _BLOCK_ROWS
+    value_at = own_row + (HEADS + KV_HEADS) * SIZE + (head - HEADS) * VALUE_SIZE + at
+    value = tl.load(value_at, at < VALUE_SIZE, 0.0).to(values.dtype.element_ty)
     # A tensor core cannot skip a masked value, and 0 times NaN would reach the rows before this
     # one. So a broken value is stored as 0, and its key as NaN.
-    sound = tl.min((tl.abs(value.to(tl.float32)) < float("inf")).to(tl.int32)) != 0
-    tl.store(keys + place, tl.where(sound, turned, float("nan")), inside)
-    tl.store(values + place, tl.where(sound, value, 0.0), inside)
+    sound = _is_finite(value)
+    tl.store(keys + place * SIZE + at, tl.where(sound, turned, float("nan")), inside)
+    tl.store(values + place * VALUE_SIZE + at, tl.where(sound, value, 0.0), at < VALUE_SIZE)
+
+
+@triton.jit(do_not_specialize=["spans", "widest", "room"])
+def rotate_and_store_latents(
+    absorbed: tl.tensor,
+    turning: tl.tensor,
+    latents: tl.tensor,
+    rotation: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    starts: tl.tensor,
+    positions: tl.tensor,
+    table_starts: tl.tensor,
+    blocks: tl.tensor,
+    spans: tl.tensor,
+    plan: tl.tensor,
+    widest: tl.tensor,
+    room: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    LANES: tl.constexpr,
+    RUN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROTATED: tl.constexpr,
+) -> None:
+    """The program after the heads' has the row's latent."""
+    LATENT: tl.constexpr = SIZE - ROTATED
+    row, head, at = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
+    angles = rotation + row * ROTATED
+    if head < HEADS:
+        own = row * HEADS + head
+        query = tl.load(absorbed + own * LATENT + at, at < LATENT)
+        tl.store(queries + own * SIZE + at, query, at < LATENT)
+        turned = _turned(turning + own * ROTATED, angles, at, ROTATED)
+        tl.store(queries + own * SIZE + LATENT + at, turned, at < ROTATED)
+        if (row == 0) & (head == 0):
+            _plan(plan, starts, positions, spans, widest, room, HEADS, TILE, LANES, RUN)
+        return
+    span = span_of(starts, spans, row)
+    if span == spans:
+        return
+    position = tl.load(positions + row)
+    block = tl.load(blocks + tl.load(table_starts + span) + position // _BLOCK_ROWS).to(tl.int64)
+    place = keys + (block * _BLOCK_ROWS + position % _BLOCK_ROWS) * SIZE + at
+    latent = tl.load(latents + row * SIZE + at, at < LATENT, 0.0).to(keys.dtype.element_ty)
+    key, sound = _turned(latents + row * SIZE + LATENT, angles, at, ROTATED), _is_finite(latent)
+    tl.store(place, tl.where(sound, latent, 0.0), at < LATENT)  # as with a value above
+    tl.store(place + LATENT, tl.where(sound, key, float("nan")), at < ROTATED)

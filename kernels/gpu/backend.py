@@ -13,6 +13,7 @@ from paceline.kernels.gpu import attention, experts, matmul, picks, recurrence, 
 from paceline.kernels.gpu import residual as adding
 from paceline.kernels.gpu.card import Card
 from paceline.kernels.gpu.launching import ceil_div, launch, long_row, whole_row
+from paceline.kernels.gpu.routing import route
 from paceline.kernels.gpu.transfers import CudaTransfers
 from paceline.kernels.interface.backend import (
     Adjustments,
@@ -21,10 +22,12 @@ from paceline.kernels.interface.backend import (
     KvCache,
     Matrix,
     Norm,
+    Router,
     Routing,
     Sampling,
 )
 from paceline.kernels.interface.formats import WeightFormat
+from paceline.kernels.interface.gates import Gate
 from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 from paceline.kernels.interface.quantization import quantize
 from paceline.kernels.interface.sizes import BLOCK_ROWS
@@ -46,28 +49,33 @@ class GpuBackend(CudaTransfers):
     def quantize(self, values: Tensor, target: WeightFormat) -> Weights:
         return quantize(values, target, self.device)
 
-    def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
+    def pack(
+        self, weights: Weights, gate: Gate | None = None, bias: Tensor | None = None
+    ) -> Matrix:
         count, rows, inputs = weights.shape
-        shape = count, rows // 2 if gated else rows, inputs, gated
+        shape = count, rows // 2 if gate else rows, inputs, gate
+        bias = None if bias is None else self._copy(bias)
         if not weights.format.group:
             held = Weights.of_floats(weights.values.to(self.device, self._dtype, copy=True))
-            return Matrix(held.format, held.values.contiguous(), *shape)
+            return Matrix(held.format, held.values.contiguous(), *shape, bias=bias)
         parts = *weights.by_row[1:], weights.order
-        rest = (None if each is None else self._copy(each) for each in parts)
-        return Matrix(weights.format, self._copy(weights.values), *shape, None, *rest)
+        scales, zeros, factors, order = (None if x is None else self._copy(x) for x in parts)
+        values = self._copy(weights.values)
+        return Matrix(weights.format, values, *shape, None, scales, zeros, factors, order, bias)
 
     def _copy(self, tensor: Tensor) -> Tensor:
         if tensor.dtype is torch.float8_e4m3fn:  # cards before sm_89 have no such type
             tensor = tensor.view(torch.int8)
         return tensor.to(self.device, copy=True).contiguous()
 
-    def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int) -> KvCache:
+    def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int, value_size: int) -> KvCache:
         keys = self._new(blocks, kv_heads, BLOCK_ROWS, head_size, dtype=self._dtype)
-        return KvCache(keys, torch.empty_like(keys), kv_heads, head_size)
+        values = self._new(blocks, kv_heads, BLOCK_ROWS, value_size, dtype=self._dtype)
+        return KvCache(keys, values, kv_heads, head_size, value_size)
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         out, row = self._new(len(tokens), table.inputs), whole_row(table.inputs)
-        arguments = *table.tensors, tokens, out, float(scale)
+        arguments = *table.tensors[:-1], tokens, out, float(scale)
         launch(rowwise.embed, (len(out),), *arguments, **matmul.format_of(table), **row)
         return out
 
@@ -85,6 +93,10 @@ class GpuBackend(CudaTransfers):
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> None:
         launch(rowwise.gate, (len(x),), x, gates, gates.shape[1], silu, **whole_row(x.shape[1]))
 
+    def soft_cap(self, x: Tensor, limit: float) -> None:
+        row = long_row(x.shape[1])
+        launch(rowwise.soft_cap, (len(x), ceil_div(row["SIZE"], row["BLOCK"])), x, limit, **row)
+
     def recur(self, x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
         return recurrence.recur(x, rule, metadata)
 
@@ -93,6 +105,9 @@ class GpuBackend(CudaTransfers):
         out = self._new(len(x), matrix.outputs, dtype=dtype)
         matmul.Product(x.to(self._dtype), matrix, self._card).into(out, scale)
         return out
+
+    def linear_heads(self, x: Tensor, stack: Matrix) -> Tensor:
+        return matmul.by_head(x.to(self._dtype), stack, self._card)
 
     def add_linear(
         self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float, then: Norm | None = None
@@ -134,21 +149,32 @@ class GpuBackend(CudaTransfers):
         scale: float,
         mask: AttentionMask = CAUSAL,
         norm: Norm | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        return attention.attention(qkv, rotation, cache, metadata, scale, mask, norm, self._card)
+        how = attention.Attention(cache, metadata, scale, mask, self._card)
+        return how.over_heads(qkv, rotation, norm, sinks)
 
-    def route(
+    def latent_attention(
         self,
-        x: Tensor,
-        scorer: Matrix,
-        top_k: int,
-        padding: Tensor | None = None,
-        renormalise: bool = True,
-    ) -> Routing:
+        queries: Tensor,
+        turned: Tensor,
+        latents: Tensor,
+        rotation: Tensor,
+        cache: KvCache,
+        metadata: AttentionMetadata,
+        scale: float,
+        first: int = 0,
+    ) -> Tensor:
+        how = attention.Attention(cache, metadata, scale, AttentionMask(first), self._card)
+        return how.over_latents(queries, turned, latents, rotation)
+
+    def route(self, x: Tensor, router: Router, padding: Tensor | None = None) -> Routing:
+        top_k, scorer = router.top_k, router.scorer
         chosen, weights = self._new(len(x), top_k, dtype=torch.int32), self._new(len(x), top_k)
         parts = matmul.Product(x.to(self._dtype), scorer, self._card, cut=True).in_parts()
-        arguments = parts, len(parts), padding, chosen, weights, top_k, renormalise
-        launch(experts.route, (len(x),), *arguments, **whole_row(scorer.outputs))
+        tensors = parts, len(parts), router.choice_bias, router.scales, padding, chosen, weights
+        rule = top_k, router.renormalise, router.groups, router.kept_groups, scorer.outputs
+        launch(route, (len(x),), *tensors, *rule, **whole_row(router.experts))
         return Routing(chosen, weights)
 
     def experts(

@@ -1,4 +1,4 @@
-"""Routing and grouped experts. A *choice* is one of a row's top-k.
+"""Grouped experts. A *choice* is one of a row's top-k.
 
 Which rows meet an expert is known only on the device, so no grid or buffer depends on it.
 """
@@ -9,43 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline.kernels.gpu.card import Card
-from paceline.kernels.gpu.keys import id_of, rank_keys
 from paceline.kernels.gpu.launching import ceil_div, launch, power_of_two
-from paceline.kernels.gpu.matmul import multiply_tile, sum_of_parts, tile_for
+from paceline.kernels.gpu.matmul import multiply_tile, tile_for
 from paceline.kernels.interface.backend import Matrix, Routing
 
 _SCAN = tl.constexpr(1024)
 _MOST_PROGRAMS_PER_EXPERT = 4
 _ROWS_OF_ONE_TILE = 16
-
-
-@triton.jit(do_not_specialize=["parts"])
-def route(
-    products: tl.tensor,
-    parts: tl.tensor,
-    padding: tl.tensor,
-    experts: tl.tensor,
-    weights: tl.tensor,
-    TOP_K: tl.constexpr,
-    RENORMALISE: tl.constexpr,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row, ids = tl.program_id(0), tl.arange(0, BLOCK)
-    values = tl.where(ids < SIZE, sum_of_parts(products, parts, SIZE, BLOCK), -float("inf"))
-    keys = tl.where(ids < SIZE, rank_keys(values, ids), -1)
-    places = tl.full((BLOCK,), TOP_K, tl.int32)
-    for place in range(TOP_K):
-        best = ids == id_of(tl.max(keys))
-        places, keys = tl.where(best, place, places), tl.where(best, -1, keys)
-    chosen = places < TOP_K
-    mass = tl.exp(values - tl.max(values))
-    if RENORMALISE:
-        mass = tl.where(chosen, mass, 0.0)
-    if padding is not None:
-        ids = tl.where(tl.load(padding + row) != 0, -1, ids)
-    tl.store(experts + row * TOP_K + places, ids, chosen)
-    tl.store(weights + row * TOP_K + places, mass / tl.sum(mass), chosen)
 
 
 @triton.jit(do_not_specialize=["first", "rows"])
@@ -77,6 +47,7 @@ def _grouped(
     zeros: tl.tensor,
     factors: tl.tensor,
     order: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     experts: tl.tensor,
     members: tl.tensor,
@@ -91,7 +62,7 @@ def _grouped(
     GROUP: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
@@ -116,7 +87,7 @@ def _grouped(
     if by_choice & (last != tl.program_id(2)):
         return
     outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    line = expert.to(tl.int64) * (OUTPUTS * (1 + GATED))
+    line = expert.to(tl.int64) * (OUTPUTS * (1 + (GATE is not None)))
     for start in range(tl.program_id(0) * TILE_ROWS, count, tl.num_programs(0) * TILE_ROWS):
         if members is None:
             own = choices
@@ -124,8 +95,8 @@ def _grouped(
             listed = start + tl.arange(0, TILE_ROWS)
             own = tl.load(members + expert * rows + listed, listed < count, -1)
         tile = multiply_tile(
-            x, tl.maximum(own, 0) // CHOICES_PER_X, stack, scales, zeros, factors, order,
-            line, outputs, 0, 1, FORMAT, GROUP, OUTPUTS, INPUTS, GATED, TILE_INPUTS,
+            x, tl.maximum(own, 0) // CHOICES_PER_X, stack, scales, zeros, factors, order, bias,
+            line, outputs, 0, 1, FORMAT, GROUP, OUTPUTS, INPUTS, GATE, TILE_INPUTS,
         )  # fmt: skip
         inside = (own >= 0)[None, :] & (outputs < OUTPUTS)[:, None]
         tl.store(out + own.to(tl.int64)[None, :] * OUTPUTS + outputs[:, None], tile, inside)

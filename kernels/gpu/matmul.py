@@ -37,7 +37,7 @@ def tile_for(matrix: Matrix, rows: int, card: Card) -> dict[str, Any]:
         **format_of(matrix),
         "OUTPUTS": matrix.outputs,
         "INPUTS": matrix.inputs,
-        "GATED": matrix.gated,
+        "GATE": matrix.gate and tuple(matrix.gate),
         "TILE_ROWS": tile_rows,
         "TILE_OUTPUTS": outputs // (1 + matrix.gated),
         "TILE_INPUTS": inputs,
@@ -58,6 +58,22 @@ def parts_of(matrix: Matrix) -> int:
 
 
 @triton.jit
+def _apply_gate(
+    gates: tl.tensor,
+    ups: tl.tensor,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
+) -> tl.tensor:
+    if LIMIT < 1e38:  # NaN passes it
+        gates = tl.where(gates > LIMIT, LIMIT, gates)
+        ups = tl.where(ups > LIMIT, LIMIT, tl.where(ups < -LIMIT, -LIMIT, ups))
+    bent = gates * (SLOPE + CUBIC * gates * gates) if CUBIC else gates * SLOPE
+    return gates / (1 + tl.exp(-bent)) * (ups + SHIFT)
+
+
+@triton.jit
 def multiply_tile(
     x: tl.tensor,
     rows: tl.tensor,
@@ -66,6 +82,7 @@ def multiply_tile(
     zeros: tl.tensor,
     factors: tl.tensor,
     order: tl.tensor,
+    bias: tl.tensor,
     first_line: tl.tensor,
     outputs: tl.tensor,
     part: tl.tensor,
@@ -74,10 +91,11 @@ def multiply_tile(
     GROUP: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> tl.tensor:
     """[outputs, rows], over one part of the inputs. Every one of `rows` must exist."""
+    GATED: tl.constexpr = GATE is not None
     lines = tl.minimum(outputs, OUTPUTS - 1)
     if GATED:
         lines = tl.interleave(lines, lines + OUTPUTS)
@@ -104,9 +122,11 @@ def multiply_tile(
                 by = tl.load(scales + lines * tl.cdiv(INPUTS, GROUP) + start // GROUP)
                 tile = (widen(tile, FORMAT) * by[:, None]).to(values.dtype)
         sums = tl.dot(tile, values, sums)
+    if bias is not None:
+        sums += tl.load(bias + lines, part == 0, 0.0)[:, None]
     if GATED:
         gates, ups = tl.split(sums.reshape(outputs.shape[0], 2, rows.shape[0]).permute(0, 2, 1))
-        sums = gates / (1 + tl.exp(-gates)) * ups
+        sums = _apply_gate(gates, ups, GATE[0], GATE[1], GATE[2], GATE[3])
     return sums
 
 
@@ -118,6 +138,7 @@ def _linear(
     zeros: tl.tensor,
     factors: tl.tensor,
     order: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     row_count: tl.tensor,
     scale: tl.tensor,
@@ -128,7 +149,7 @@ def _linear(
     GROUP: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
@@ -139,8 +160,8 @@ def _linear(
     tile = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
     for part in range(1 if APART else PARTS):
         tile += multiply_tile(
-            x, read, weights, scales, zeros, factors, order, 0, outputs, own + part,
-            PARTS, FORMAT, GROUP, OUTPUTS, INPUTS, GATED, TILE_INPUTS,
+            x, read, weights, scales, zeros, factors, order, bias, 0, outputs, own + part,
+            PARTS, FORMAT, GROUP, OUTPUTS, INPUTS, GATE, TILE_INPUTS,
         )  # fmt: skip
     tile *= scale
     corner = out + (own * row_count + tl.program_id(0) * TILE_ROWS).to(tl.int64) * OUTPUTS
@@ -151,15 +172,59 @@ def _linear(
     tl.store(at, tile, inside)
 
 
+@triton.jit(do_not_specialize=["row_count"])
+def _linear_heads(
+    x: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    factors: tl.tensor,
+    order: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    row_count: tl.tensor,
+    HEADS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATE: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+) -> None:
+    rows, head = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.program_id(2)
+    outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    own = tl.minimum(rows, row_count - 1) * HEADS + head
+    tile = multiply_tile(
+        x, own, weights, scales, zeros, factors, order, bias, head * OUTPUTS, outputs, 0,
+        1, FORMAT, GROUP, OUTPUTS, INPUTS, GATE, TILE_INPUTS,
+    )  # fmt: skip
+    inside = (rows < row_count)[None, :] & (outputs < OUTPUTS)[:, None]
+    tl.store(out + own.to(tl.int64)[None, :] * OUTPUTS + outputs[:, None], tile, inside)
+
+
+def by_head(x: Tensor, stack: Matrix, card: Card) -> Tensor:
+    """In 16 bits, since it only ever feeds another product."""
+    out, tile = x.new_empty(len(x), stack.count * stack.outputs), tile_for(stack, len(x), card)
+    grid = ceil_div(len(x), tile["TILE_ROWS"]), ceil_div(stack.outputs, tile["TILE_OUTPUTS"])
+    launch(_linear_heads, (*grid, stack.count), x, *stack.tensors, out, len(x), stack.count, **tile)
+    return out
+
+
 @triton.jit
 def sum_of_parts(
-    products: tl.tensor, parts: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
+    products: tl.tensor,
+    parts: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PITCH: tl.constexpr,
 ) -> tl.tensor:
     """Of what `Product.in_parts` gave, in a kernel that has a program for each row."""
     at, total = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(8):
         row = (part * tl.num_programs(0) + tl.program_id(0)).to(tl.int64)
-        total += tl.load(products + row * SIZE + at, at < tl.where(part < parts, SIZE, 0), 0.0)
+        total += tl.load(products + row * PITCH + at, at < tl.where(part < parts, SIZE, 0), 0.0)
     return total
 
 

@@ -76,7 +76,8 @@ def add_parts(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    _add(sum_of_parts(products, parts, SIZE, BLOCK) * scale, residual, weight, out, epsilon, SIZE)
+    added = sum_of_parts(products, parts, SIZE, BLOCK, SIZE) * scale
+    _add(added, residual, weight, out, epsilon, SIZE)
 
 
 @triton.jit

@@ -81,3 +81,11 @@ def gate(
     by = tl.load(gates + row * GATES + at % GATES)
     factor = (by if SILU else 1.0) / (1 + tl.exp(-by))
     tl.store(x + row * SIZE + at, tl.load(x + row * SIZE + at, at < SIZE) * factor, at < SIZE)
+
+
+@triton.jit
+def soft_cap(x: tl.tensor, limit: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    own = x + tl.program_id(0).to(tl.int64) * SIZE + at
+    grown = tl.exp(tl.load(own, at < SIZE) * (2 / limit))
+    tl.store(own, limit - 2 * limit / (grown + 1), at < SIZE)

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from paceline.kernels.interface.formats import WeightFormat
+from paceline.kernels.interface.gates import Gate
 from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 from paceline.kernels.interface.transfers import Transfers
 from paceline.kernels.interface.weights import Weights
@@ -25,17 +26,22 @@ class Matrix:
     count: int
     outputs: int
     inputs: int
-    gated: bool
+    gate: Gate | None
     handle: Any = None
     # As in Weights, unless they lie among the data.
     scales: Tensor | None = None
     zeros: Tensor | None = None
     factors: Tensor | None = None
     order: Tensor | None = None
+    bias: Tensor | None = None
+
+    @property
+    def gated(self) -> bool:
+        return self.gate is not None
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return self.data, self.scales, self.zeros, self.factors, self.order
+        return self.data, self.scales, self.zeros, self.factors, self.order, self.bias
 
     @property
     def nbytes(self) -> int:
@@ -49,7 +55,8 @@ class KvCache:
     keys: Tensor
     values: Tensor
     kv_heads: int
-    head_size: int
+    head_size: int  # of a key
+    value_size: int  # 0 for latents, each of which is its own value
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,24 @@ class DeltaRule:
     key_heads: int
     states: Tensor  # [entries, value heads, key size, value size]
     inputs: Tensor  # [entries, ring, channels + 2 * value heads]: the last rows, by position
+
+
+@dataclass(frozen=True)
+class Router:
+    """Rows take the experts with the best logits, and weigh them by a softmax.
+
+    With a `choice_bias`, they weigh them by their sigmoids, and take those whose sigmoid plus
+    bias is best, from the `kept_groups` groups whose two best sum highest.
+    """
+
+    scorer: Matrix  # if it has twice as many outputs as `experts`, its halves are added
+    experts: int
+    top_k: int
+    renormalise: bool = True  # over those taken; otherwise a softmax is over all
+    choice_bias: Tensor | None = None  # [experts]
+    groups: int = 1
+    kept_groups: int = 1
+    scales: Tensor | None = None  # [experts], by which the weights are then multiplied
 
 
 @dataclass(frozen=True)
@@ -124,10 +149,12 @@ class Backend(Transfers, Protocol):
     def quantize(self, values: Tensor, target: WeightFormat) -> Weights:
         """As the function of that name in quantization.py, on this device."""
 
-    def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
-        """Copies them. A gated matrix holds gate rows, then up rows, and yields silu(gate) * up."""
+    def pack(
+        self, weights: Weights, gate: Gate | None = None, bias: Tensor | None = None
+    ) -> Matrix:
+        """Copies them. With a `gate` they are gate rows, then up rows. A bias is fp32, by row."""
 
-    def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int) -> KvCache:
+    def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int, value_size: int) -> KvCache:
         """An uninitialised pool of `blocks` blocks of BLOCK_ROWS positions."""
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
@@ -141,6 +168,9 @@ class Backend(Transfers, Protocol):
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> None:
         """x *= sigmoid(gates), or silu(gates). A row has one gate for each column, or just one."""
 
+    def soft_cap(self, x: Tensor, limit: float) -> None:
+        """x = limit * tanh(x / limit)"""
+
     def recur(self, x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
         """Filters each span's rows, then scans them by the gated delta rule, from zeros at 0.
 
@@ -148,6 +178,9 @@ class Backend(Transfers, Protocol):
         """
 
     def linear(self, x: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor: ...
+
+    def linear_heads(self, x: Tensor, stack: Matrix) -> Tensor:
+        """A row has a head for each of the stack's matrices, and so has its result."""
 
     def add_linear(
         self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float, then: Norm | None = None
@@ -169,27 +202,36 @@ class Backend(Transfers, Protocol):
         scale: float,
         mask: AttentionMask = CAUSAL,
         norm: Norm | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Rotates queries and keys, caches keys and values, and attends causally.
 
         Each row of `qkv` is its query heads, key heads and value heads. It may be overwritten.
         There may be no query heads, and the rotation may cover only the start of a head.
         A `norm` has a weight for each query and key head, and comes before the rotation.
+        `sinks` gives each query head one more logit, which is not scaled and has no value.
+        A table's blocks behind a window are not read.
         """
 
-    def route(
+    def latent_attention(
         self,
-        x: Tensor,
-        scorer: Matrix,
-        top_k: int,
-        padding: Tensor | None = None,
-        renormalise: bool = True,
-    ) -> Routing:
-        """The `top_k` best experts, ties to the lowest id, and the softmax of their logits.
+        queries: Tensor,
+        turned: Tensor,
+        latents: Tensor,
+        rotation: Tensor,
+        cache: KvCache,
+        metadata: AttentionMetadata,
+        scale: float,
+        first: int = 0,
+    ) -> Tensor:
+        """Caches each row of `latents`, a latent and then a key, and attends from `first` on.
 
-        A row whose `padding` is not zero gets expert -1, which no rank holds. Unless it
-        is to `renormalise`, the softmax is over all the experts.
+        A head's part of `queries` meets the latents, and its part of `turned` meets the keys, both
+        rotated. Its result is a mean of latents. `turned` and `latents` may be overwritten.
         """
+
+    def route(self, x: Tensor, router: Router, padding: Tensor | None = None) -> Routing:
+        """Ties go to the lowest id. A row whose `padding` is not 0 gets -1, which no rank holds."""
 
     def experts(
         self, x: Tensor, routing: Routing, first: int, gate_up: Matrix, down: Matrix

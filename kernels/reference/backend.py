@@ -12,10 +12,12 @@ from paceline.kernels.interface.backend import (
     KvCache,
     Matrix,
     Norm,
+    Router,
     Routing,
     Sampling,
 )
 from paceline.kernels.interface.formats import FP32, WeightFormat
+from paceline.kernels.interface.gates import Gate
 from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 from paceline.kernels.interface.noise import gumbel
 from paceline.kernels.interface.quantization import dequantize, quantize
@@ -23,12 +25,14 @@ from paceline.kernels.interface.sizes import BLOCK_ROWS, FIXED_POINT_SCALE, MASS
 from paceline.kernels.interface.transfers import HostTransfers, InOrder
 from paceline.kernels.interface.unfused import Unfused
 from paceline.kernels.interface.weights import Weights
+from paceline.kernels.reference.attention import attend, rotate
 
 
-def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
-    cosine, sine = rotation[:, None].chunk(2, dim=-1)
-    low, high, rest = heads.tensor_split([cosine.shape[-1], 2 * cosine.shape[-1]], dim=-1)
-    return torch.cat([low * cosine - high * sine, high * cosine + low * sine, rest], dim=-1)
+def _in_strong_groups(scores: Tensor, router: Router) -> Tensor:
+    grouped = torch.unflatten(scores, 1, (router.groups, -1))
+    standings = grouped.sort(dim=2, descending=True).values[..., :2].sum(2)
+    places = standings.sort(dim=1, descending=True, stable=True).indices.argsort(1)
+    return grouped.where(places[..., None] < router.kept_groups, -torch.inf).flatten(1)
 
 
 def _delta_step(state: Tensor, window: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor]:
@@ -54,14 +58,18 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
     def quantize(self, values: Tensor, target: WeightFormat) -> Weights:
         return quantize(values, target, self.device)
 
-    def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
+    def pack(
+        self, weights: Weights, gate: Gate | None = None, bias: Tensor | None = None
+    ) -> Matrix:
         count, rows, inputs = weights.shape
         stack = dequantize(weights).reshape(weights.shape).clone()
-        return Matrix(FP32, stack, count, rows // 2 if gated else rows, inputs, gated)
+        own = None if bias is None else bias.reshape(count, rows).clone()
+        return Matrix(FP32, stack, count, rows // 2 if gate else rows, inputs, gate, bias=own)
 
-    def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int) -> KvCache:
+    def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int, value_size: int) -> KvCache:
         keys = torch.empty(blocks * BLOCK_ROWS, kv_heads, head_size, dtype=torch.float16)
-        return KvCache(keys, torch.empty_like(keys), kv_heads, head_size)
+        values = keys.new_empty(len(keys), kv_heads, value_size)
+        return KvCache(keys, values, kv_heads, head_size, value_size)
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         return table.data[0][tokens] * scale
@@ -75,6 +83,9 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
 
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> None:
         x *= gates.sigmoid() * (gates if silu else 1)
+
+    def soft_cap(self, x: Tensor, limit: float) -> None:
+        x[:] = limit * (x / limit).tanh()
 
     def recur(self, x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
         out, (width, _) = torch.empty(len(x), rule.states[0, :, 0].numel()), rule.filter.shape
@@ -104,6 +115,10 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
     def linear(self, x: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor:
         return self._multiply(x, matrix) * scale
 
+    def linear_heads(self, x: Tensor, stack: Matrix) -> Tensor:
+        heads = enumerate(x.chunk(stack.count, 1))
+        return torch.cat([self._multiply(head, stack, index) for index, head in heads], 1)
+
     def add_linear(
         self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float, then: Norm | None = None
     ) -> Tensor:
@@ -123,50 +138,54 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
         scale: float,
         mask: AttentionMask = CAUSAL,
         norm: Norm | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         if norm:
             self.norm_heads(qkv, 0, norm)
-        split = torch.unflatten(qkv, 1, (-1, cache.head_size))
-        heads = split.shape[1] - 2 * cache.kv_heads
-        queries, keys, values = split.tensor_split([heads, heads + cache.kv_heads], dim=1)
-        queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
-        out = torch.empty_like(queries)
-        for span, (start, end) in enumerate(pairwise(metadata.span_starts.tolist())):
-            if start == end:
-                continue
-            table, known = (
-                metadata.blocks[metadata.table_starts[span] :],
-                metadata.positions[end - 1] + 1,
-            )
-            positions = torch.arange(int(known))
-            kv_rows = table[positions // BLOCK_ROWS] * BLOCK_ROWS + positions % BLOCK_ROWS
-            cache.keys[kv_rows[start - end :]] = keys[start:end].half()
-            cache.values[kv_rows[start - end :]] = values[start:end].half()
-            for row in range(start, end if heads else start):
-                own = int(metadata.positions[row]) + 1
-                first = max(mask.first, own - mask.window if mask.window else 0)
-                seen = kv_rows[first : None if mask.whole_span else own]
-                past_keys, past_values = (
-                    pool[seen].float().repeat_interleave(heads // cache.kv_heads, dim=1)
-                    for pool in (cache.keys, cache.values)
-                )
-                scores = torch.einsum("hd,phd->hp", queries[row], past_keys) * scale
-                out[row] = torch.einsum("hp,phd->hd", scores.softmax(-1), past_values)
-        return out.flatten(1)
+        keyed, values = qkv.tensor_split([qkv.shape[1] - cache.kv_heads * cache.value_size], 1)
+        turned = rotate(torch.unflatten(keyed, 1, (-1, cache.head_size)), rotation)
+        queries, keys = turned.tensor_split([-cache.kv_heads], 1)
+        values = torch.unflatten(values, 1, (cache.kv_heads, -1))
+        pools = cache.keys, cache.values
+        return attend(queries, (keys, values), pools, metadata, scale, mask, sinks)
 
-    def route(
+    def latent_attention(
         self,
-        x: Tensor,
-        scorer: Matrix,
-        top_k: int,
-        padding: Tensor | None = None,
-        renormalise: bool = True,
-    ) -> Routing:
-        logits, experts = self._multiply(x, scorer).sort(dim=-1, descending=True, stable=True)
+        queries: Tensor,
+        turned: Tensor,
+        latents: Tensor,
+        rotation: Tensor,
+        cache: KvCache,
+        metadata: AttentionMetadata,
+        scale: float,
+        first: int = 0,
+    ) -> Tensor:
+        rotated = rotation.shape[1]
+        size = cache.head_size - rotated
+
+        def joined(plain: Tensor, turning: Tensor) -> Tensor:
+            turning = rotate(torch.unflatten(turning, 1, (-1, rotated)), rotation)
+            return torch.cat([torch.unflatten(plain, 1, (-1, size)), turning], 2)
+
+        keys, pools = joined(*latents.tensor_split([size], 1)), (cache.keys, cache.keys[..., :size])
+        new, mask = (keys, keys[..., :size]), AttentionMask(first)
+        return attend(joined(queries, turned), new, pools, metadata, scale, mask, None)
+
+    def route(self, x: Tensor, router: Router, padding: Tensor | None = None) -> Routing:
+        scores = torch.unflatten(self._multiply(x, router.scorer), 1, (-1, router.experts)).sum(1)
+        mass = scores.softmax(1)
+        if router.choice_bias is not None:
+            mass = scores.sigmoid()
+            scores = _in_strong_groups(mass + router.choice_bias, router)
+        experts = scores.sort(dim=1, descending=True, stable=True).indices[:, : router.top_k]
+        weights = mass.gather(1, experts)
+        if router.renormalise:
+            weights /= weights.sum(1, keepdim=True) + 1e-20
+        if router.scales is not None:
+            weights *= router.scales[experts]
         if padding is not None:
             experts[padding != 0] = -1
-        weights = logits[:, : top_k if renormalise else None].softmax(-1)[:, :top_k]
-        return Routing(experts[:, :top_k].int(), weights.contiguous())
+        return Routing(experts.int().contiguous(), weights)
 
     def experts(
         self, x: Tensor, routing: Routing, first: int, gate_up: Matrix, down: Matrix
@@ -232,7 +251,10 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
 
     def _multiply(self, x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:
         product = x @ matrix.data[index].T
-        if not matrix.gated:
+        if matrix.bias is not None:
+            product += matrix.bias[index]
+        if not matrix.gate:
             return product
-        gate, up = product.chunk(2, dim=-1)
-        return torch.nn.functional.silu(gate) * up
+        (gate, up), (slope, cubic, limit, shift) = product.chunk(2, dim=-1), matrix.gate
+        gate, up = gate.clamp_max(limit), up.clamp(-limit, limit)
+        return gate * (gate * (slope + cubic * gate * gate)).sigmoid() * (up + shift)

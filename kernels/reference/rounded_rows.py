@@ -7,6 +7,7 @@ from torch import Tensor
 
 from paceline.kernels.interface.backend import Matrix
 from paceline.kernels.interface.formats import BF16, INT8
+from paceline.kernels.interface.gates import Gate
 from paceline.kernels.interface.weights import Weights
 from paceline.kernels.reference.backend import ReferenceBackend
 
@@ -22,8 +23,10 @@ def _round_to_int8(x: Tensor, size: int) -> Tensor:
 
 
 class RoundedRows(ReferenceBackend):
-    def pack(self, weights: Weights, *, gated: bool = False) -> Matrix:
-        matrix = super().pack(weights, gated=gated)
+    def pack(
+        self, weights: Weights, gate: Gate | None = None, bias: Tensor | None = None
+    ) -> Matrix:
+        matrix = super().pack(weights, gate, bias)
         return replace(matrix, format=weights.format, order=weights.order)
 
     def _multiply(self, x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:

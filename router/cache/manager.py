@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from paceline.proto.wire_pb2 import Work
 from paceline.router.cache.allocation import Allocation
 
+# Templates end a prompt with a few tokens, such as <think>, that the next turn's will lack.
+GENERATION_PROMPT = 6
+
 
 class CacheManager(ABC):
     """One kind of cache on one home."""
@@ -13,6 +16,10 @@ class CacheManager(ABC):
     @abstractmethod
     def reusable(self, keys: Sequence[bytes]) -> int:
         """The most of these leading blocks that a new sequence could skip."""
+
+    def admits(self, most_rows: int) -> bool:
+        """Whether it can take on one more sequence, which may grow to so many rows."""
+        return True
 
     @abstractmethod
     def open(self, allocation: Allocation, shared_rows: int) -> None:
@@ -27,6 +34,9 @@ class CacheManager(ABC):
 
     def publish(self, allocation: Allocation, rows: int) -> None:  # noqa: B027
         """Later sequences may reuse so many leading rows."""
+
+    def advance(self, allocation: Allocation) -> None:  # noqa: B027
+        """More of its rows have settled, and have been published."""
 
     def close(self, allocation: Allocation) -> None:  # noqa: B027
         """Takes back whatever the allocation holds."""

@@ -24,6 +24,9 @@ class BlockPool:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_of
+
     def cached_prefix(self, keys: Sequence[bytes]) -> list[int]:
         return [self._block_of[key] for key in takewhile(self._block_of.__contains__, keys)]
 
@@ -39,7 +42,7 @@ class BlockPool:
             self._users[block] += 1
         return blocks
 
-    def give_back(self, blocks: Sequence[int]) -> None:
+    def give_back(self, blocks: Sequence[int], *, evict_first: bool = False) -> None:
         # Last block first, so that a prefix outlives its continuations.
         for block in reversed(blocks):
             self._users[block] -= 1
@@ -47,6 +50,7 @@ class BlockPool:
                 continue
             if block in self._key_of:
                 self._idle[block] = None
+                self._idle.move_to_end(block, last=not evict_first)
             else:
                 self._free.append(block)
 

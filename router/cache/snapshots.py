@@ -9,10 +9,7 @@ from collections.abc import Sequence
 
 from paceline.proto.wire_pb2 import Work
 from paceline.router.cache.allocation import Allocation
-from paceline.router.cache.manager import CacheManager
-
-# Templates end a prompt with a few tokens, such as <think>, that the next turn's will lack.
-_GENERATION_PROMPT = 6
+from paceline.router.cache.manager import GENERATION_PROMPT, CacheManager
 
 
 class SnapshotManager(CacheManager):
@@ -33,7 +30,7 @@ class SnapshotManager(CacheManager):
             self._cached.move_to_end(key)
             allocation.restore = self._cached[key]
         # Where it parts from an earlier prompt, and where the next turn can go on from.
-        last = (allocation.prefill_end - _GENERATION_PROMPT) // self._block_rows
+        last = (allocation.prefill_end - GENERATION_PROMPT) // self._block_rows
         allocation.cuts += shared_rows, last * self._block_rows
 
     def prepare(self, allocation: Allocation, work: Work) -> None:

@@ -14,6 +14,7 @@ from paceline.router.cache.blocks import BlockManager
 from paceline.router.cache.manager import CacheManager
 from paceline.router.cache.pool import BlockPool
 from paceline.router.cache.snapshots import SnapshotManager
+from paceline.router.cache.windows import WindowManager
 from paceline.router.scheduling.sequence import Sequence
 
 
@@ -23,6 +24,12 @@ class _Home:
         self.caches: list[CacheManager] = [self.blocks]
         if limits.snapshots and prefix_cache:
             self.caches.append(SnapshotManager(limits.snapshots, limits.block_rows))
+        if limits.window_blocks:
+            self.caches.append(WindowManager(limits))
+
+    def has_room(self, sequence: Sequence, reused: list[bytes]) -> bool:
+        admitted = all(cache.admits(sequence.max_rows) for cache in self.caches)
+        return admitted and self.blocks.has_room(reused, len(sequence.tokens))
 
     def reusable(self, keys: list[bytes]) -> list[bytes]:
         """The leading keys that every kind of cache can supply."""
@@ -71,7 +78,7 @@ class Allocator:
         keys, candidates = self._reusable_keys(sequence), []
         for home, load in loads.items():
             reused, slot = self._homes[home].reusable(keys), self._free_slot(home)
-            if slot is not None and self._homes[home].blocks.has_room(reused, tokens):
+            if slot is not None and self._homes[home].has_room(sequence, reused):
                 rows = len(reused) * block_rows
                 candidates.append((tokens - rows + load / 2, home, rows, slot))
         if not candidates:
@@ -87,6 +94,7 @@ class Allocator:
             rows=rows,
             row_limit=sequence.prefill_end,
             widest=1 + sequence.request.options.max_drafts,
+            most_rows=sequence.max_rows,
         )
         shared_rows = self._homes[home].blocks.reusable(keys) * block_rows
         for cache in self._homes[home].caches:
@@ -117,6 +125,10 @@ class Allocator:
             rows = min(allocation.rows, len(sequence.tokens) - 1)
             for cache in self._homes[allocation.home].caches:
                 cache.publish(allocation, rows)
+
+    def advance(self, allocation: Allocation) -> None:
+        for cache in self._homes[allocation.home].caches:
+            cache.advance(allocation)
 
     def close(self, allocation: Allocation) -> None:
         for cache in self._homes[allocation.home].caches:

@@ -319,4 +319,6 @@ class Scheduler:
         self.allocator.publish(sequence, allocation)
         if ended:
             self.remove(sequence)
+        else:
+            self.allocator.advance(allocation)
         return len(kept)

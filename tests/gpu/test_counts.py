@@ -66,7 +66,7 @@ def test_a_long_context_is_split_in_any_company(backend_class, monkeypatch, chun
     spans = [*range(129), 128 + chunk], positions, [], [0] * 129, [0] * 2048
     metadata = AttentionMetadata(*(ints(each).to(backend.device) for each in spans))
     qkv, rotation = (torch.zeros(len(positions), n, device=backend.device) for n in (48, 16))
-    backend.attention(qkv, rotation, backend.new_kv_cache(1, 1, 16), metadata, 1.0)
+    backend.attention(qkv, rotation, backend.new_kv_cache(1, 1, 16, 16), metadata, 1.0)
     items = plans[0][:130].diff().tolist()
     assert items == [32, *[1] * 126, 3, -(-chunk // 64)]
 

@@ -71,7 +71,7 @@ def test_every_code_has_its_value(backend, kind):
 @pytest.mark.parametrize("kind", drivers.QUANTISED)
 def test_experts_with_scales(backend, kind):
     gate_up, down, x = weights(3, 2 * 22, 150), weights(3, 150, 22), rounded(backend, 5, 150)
-    routing = REFERENCE.route(x, pack(REFERENCE, weights(3, 150)), 2)
+    routing = drivers.route(REFERENCE, x, weights(3, 150), 2)
 
     def compute(each):
         return mix(each, gate_up, down, [slice(0, 1), slice(1, 3)], kind)
@@ -118,7 +118,7 @@ def test_attention(backend, heads, kv_heads, size, monkeypatch):
         for name, value in {
             "LANES": 2,
             "RUN": 64,
-            "_MOST_SPLIT_ROWS": 48,
+            "sizes.MOST_SPLIT_ROWS": 48,
             "_WIDEST_VERIFY": 8,
         }.items():
             monkeypatch.setattr(f"paceline.kernels.gpu.attention.{name}", value)
@@ -149,14 +149,14 @@ def test_route(backend, experts, top_k, renormalise):
 
     def compute(each):
         def routed(x, padding):
-            routing = each.route(x, pack(each, scorer), top_k, padding, renormalise)
+            routing = drivers.route(each, x, scorer, top_k, padding, renormalise=renormalise)
             return torch.cat([100 * routing.experts, routing.weights], dim=1)
 
         return routed
 
     x = torch.cat([rounded(backend, 4, 48), torch.zeros(1, 48)])
     check_rows(backend, compute, x, ints([0, 0, 1, 0, 0]), parts=(1, 0, 3))
-    chosen = backend.route(x[:1] * torch.nan, pack(backend, scorer), top_k).experts
+    chosen = drivers.route(backend, x[:1] * torch.nan, scorer, top_k).experts
     assert len(set(chosen[0].tolist()) & set(range(experts))) == top_k
 
 
@@ -165,7 +165,7 @@ def test_experts_give_the_same_bits_however_they_are_split(backend, size, inner,
     gate_up = weights(8, 2 * inner, size, dtype=backend.dtype)
     down, x = weights(8, size, inner, dtype=backend.dtype), rounded(backend, rows, size)
     padding = (torch.arange(rows) == 2).int()
-    routing = REFERENCE.route(x, pack(REFERENCE, weights(8, size)), 3, padding)
+    routing = drivers.route(REFERENCE, x, weights(8, size), 3, padding)
     inputs = x, routing.experts, routing.weights
     parts = (1, 0, 2, *[140, 300, 600] * ON_GPU)
     check_rows(backend, lambda b: mix(b, gate_up, down, [slice(0, 8)]), *inputs, parts=parts)
@@ -178,7 +178,7 @@ def test_experts_give_the_same_bits_however_they_are_split(backend, size, inner,
 def test_a_lone_ranks_joined_launch_has_the_bits_of_several_ranks(backend, rows):
     x, norm = rounded(backend, rows, 50), Norm(torch.rand(50), 1e-5)
     stacks = pack(backend, weights(8, 42, 50), gated=True), pack(backend, weights(8, 50, 21))
-    routing = REFERENCE.route(x, pack(REFERENCE, weights(8, 50)), 3)
+    routing = drivers.route(REFERENCE, x, weights(8, 50), 3)
     joined, apart = x.clone(), x.clone()
     normed = backend.add_experts(joined, x, routing, *stacks, 0.5, norm)
     backend.add_expert_sums(apart, backend.experts(x, routing, 0, *stacks), 0.5)

@@ -12,10 +12,12 @@ from paceline.kernels.interface.backend import (
     AttentionMetadata,
     DeltaRule,
     Norm,
+    Router,
     Routing,
     Sampling,
 )
 from paceline.kernels.interface.formats import FP8, INT4, INT8, MXFP4, NVFP4, int4
+from paceline.kernels.interface.gates import SILU
 from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 from paceline.kernels.interface.quantization import stand_in
 from paceline.kernels.interface.weights import SCALE_TYPES, Weights
@@ -47,11 +49,16 @@ def weights(*shape, dtype=torch.bfloat16):
     return (torch.randn(shape) * shape[-1] ** -0.5).to(dtype)
 
 
-def pack(backend, matrix, kind=None, gated=False):
+def pack(backend, matrix, kind=None, gated=False, bias=None):
+    """`gated` may be a Gate."""
     held = stand_in(matrix, kind) if kind else Weights.of_floats(matrix)
     if kind == REORDERED:
         held = replace(held, order=matrix[..., 0, :].argsort(stable=True).int())
-    return backend.pack(held, gated=gated)
+    return backend.pack(held, SILU if gated is True else gated or None, bias)
+
+
+def route(backend, x, scorer, top_k, padding=None, **rule):
+    return backend.route(x, Router(pack(backend, scorer), len(scorer), top_k, **rule), padding)
 
 
 def every_code(kind):
@@ -83,7 +90,7 @@ def attend(backend, sequences, steps, kv_heads, head_size, mask=CAUSAL, rotated=
     A sequence with no rows in a step is an empty span, and every step has a padding row.
     """
     blocks = max(map(len, sequences)) // 16 + 1
-    cache = backend.new_kv_cache(blocks * len(sequences), kv_heads, head_size)
+    cache = backend.new_kv_cache(blocks * len(sequences), kv_heads, head_size, head_size)
     cache.keys.fill_(torch.nan)
     cache.values.fill_(torch.nan)
     tables = ints(range(blocks * len(sequences))).flip(0).view(blocks, -1).T.flatten()

@@ -208,7 +208,7 @@ def test_route(backend, experts, top_k, renormalise):
 
     def compute(backend):
         def routed(x):
-            routing = backend.route(x, pack(backend, scorer), top_k, None, renormalise)
+            routing = drivers.route(backend, x, scorer, top_k, renormalise=renormalise)
             return torch.cat([routing.experts, routing.weights], dim=1)
 
         return routed
@@ -217,7 +217,7 @@ def test_route(backend, experts, top_k, renormalise):
 
 
 def test_a_row_of_nan_is_routed_to_real_experts(backend):
-    routing = backend.route(torch.full((1, 8), torch.nan), pack(backend, weights(6, 8)), 3)
+    routing = drivers.route(backend, torch.full((1, 8), torch.nan), weights(6, 8), 3)
     assert routing.experts.tolist() == [[0, 1, 2]]
 
 
@@ -228,7 +228,7 @@ def test_experts_give_the_same_bits_however_they_are_split(backend, rows, kind, 
     inner += inner % 2 * bool(kind and kind.bits == 4)
     gate_up, down = weights(8, 2 * inner, size), weights(8, size, inner)
     x = torch.randn(rows, size)
-    routing = BASELINE.route(x, pack(BASELINE, weights(8, size)), 3)
+    routing = drivers.route(BASELINE, x, weights(8, size), 3)
 
     def compute(each):
         shares = [slice(5, 8), slice(0, 1), slice(1, 5)] if each is backend else [slice(0, 8)]

@@ -1,9 +1,10 @@
 """One rank's model inside the test's own process."""
 
+import json
 import random
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DeepseekV3ForCausalLM
 
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.proto.control_pb2 import Launch
@@ -39,10 +40,16 @@ def all_logits(executor, tokens):
     return executor.forward(verify)
 
 
+def load_in_transformers(folder, dtype=torch.float32, **options):
+    special = {"kimi_k2": DeepseekV3ForCausalLM, "kimi_k25": AutoModelForImageTextToText}
+    kind = json.loads((folder / "config.json").read_text())["model_type"]
+    return special.get(kind, AutoModelForCausalLM).from_pretrained(folder, dtype=dtype, **options)
+
+
 def assert_matches_transformers(folder, backend=None, oracle=None):
     """`oracle` is a folder for transformers, if it is not to read the same one."""
     wide, narrow = (
-        AutoModelForCausalLM.from_pretrained(oracle or folder, dtype=dtype, **options)
+        load_in_transformers(oracle or folder, dtype, **options)
         for dtype, options in ((torch.float32, {}), (torch.bfloat16, _ANY_SIZE))
     )
     with torch.no_grad():
@@ -55,6 +62,6 @@ def assert_matches_transformers(folder, backend=None, oracle=None):
     # The fp16 cache costs about 0.003. It may also flip a near-tie between two experts.
     assert expected.std() > 1
     assert unrounded.median() < 0.01
-    assert (unrounded > 0.05).sum() <= (2 if hasattr(wide.config, "num_experts_per_tok") else 0)
+    assert (unrounded > 0.05).sum() <= (2 if read_config(folder).experts else 0)
     served = errors(all_logits(load_executor(folder, backend), TOKENS))
     assert served.median() < errors(in_bf16).median()

@@ -5,9 +5,9 @@ from paceline.kernels.interface.formats import BF16
 from paceline.kernels.interface.weights import Weights
 
 
-def pack_as_fp16(backend, weights, *, gated=False, pack=CpuBackend.pack):
+def pack_as_fp16(backend, weights, gate=None, bias=None, *, pack=CpuBackend.pack):
     held = Weights.of_floats(weights.values.half()) if weights.format == BF16 else weights
-    return pack(backend, held, gated=gated)
+    return pack(backend, held, gate, bias)
 
 
 class UnroundedRows(CpuBackend):

@@ -21,27 +21,34 @@ class Attention:
         self._spec, self._model, self._backend = spec, load.model, load.backend
         self._rotary, self._pool = load.rotary(spec.rope), load.caches.kv(spec.cache, layer)
         prefix, size = f"{layer}self_attn.", spec.head_size
-        sizes = {"q": spec.heads * size, "k": spec.kv_heads * size, "v": spec.kv_heads * size}
+        values = spec.kv_heads * spec.cache.value_size
+        sizes = {"q": spec.heads * size, "k": spec.kv_heads * size, "v": values}
         self._load_projections(load, prefix, sizes)
         self._load_norms(load, prefix, sizes)
-        self._bias = None
-        if spec.qkv_bias:
-            vector = load.checkpoint.vector
-            self._bias = torch.cat([vector(f"{prefix}{x}_proj.bias", n) for x, n in sizes.items()])
+        self._sinks = (
+            load.checkpoint.vector(prefix + spec.sinks, spec.heads) if spec.sinks else None
+        )
+        self._scale = load.model.residual_scale * spec.value_scale
 
     def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:
         backend, spec, rotation = self._backend, self._spec, forward.rotation(self._rotary)
         qkv = backend.linear(x, self._qkv)
-        if self._bias is not None:
-            qkv += self._bias
-        for first, norm in self._wide_norms:
+        for first, norm in self._early_norms:
             backend.norm_heads(qkv, first, norm)
+        metadata = forward.window_metadata if self._pool.is_window else forward.metadata
         attended = backend.attention(
-            qkv, rotation, self._pool.cache, forward.metadata, spec.scale, spec.mask, self._norm
+            qkv,
+            rotation,
+            self._pool.cache,
+            metadata,
+            spec.scale,
+            spec.mask,
+            self._norm,
+            self._sinks,
         )
         if self._gate:
             backend.gate(attended, backend.linear(x, self._gate))
-        residual.add(backend.add_linear, attended, self._out, self._model.residual_scale)
+        residual.add(backend.add_linear, attended, self._out, self._scale)
 
     def add_context(self, x: Tensor, forward: ForwardPass) -> None:
         """Caches the keys and values of rows that have no queries."""
@@ -54,18 +61,28 @@ class Attention:
 
     def _load_projections(self, load: LoadContext, prefix: str, sizes: dict[str, int]) -> None:
         spec, checkpoint, hidden = self._spec, load.checkpoint, load.model.hidden_size
-        stored = sizes | {"q": sizes["q"] * (1 + spec.gated)}
-        names = {f"{prefix}{x}_proj.weight": n for x, n in stored.items()}
-        parts = checkpoint.parts(names, spec.joined_rows * hidden)
-        q, k, v = parts
+        q, k, v = (f"{prefix}{x}_proj.weight" for x in "qkv")
+        parts = checkpoint.parts(
+            {q: sizes["q"] * (1 + spec.gated), k: sizes["k"]}, inputs := spec.joined_rows * hidden
+        )
+        parts[v] = parts[k] if spec.values_from == "k" else checkpoint.read(v, (sizes["v"], inputs))
         self._gate = None
         if spec.gated:
             both, size = parts[q], spec.head_size
             self._gate = checkpoint.pack(both.select(lambda x: _half_of_each_head(x, size, 1)))
             parts[q] = both.select(lambda x: _half_of_each_head(x, size, 0))
-        self._qkv = checkpoint.pack(join(parts))
+
+        def bias(outputs: dict[str, int]) -> Tensor:
+            return torch.cat(
+                [checkpoint.bias(f"{prefix}{x}_proj.bias", n) for x, n in outputs.items()]
+            )
+
+        self._qkv = checkpoint.pack(join(parts), bias=bias(sizes) if spec.qkv_bias else None)
         self._kv = checkpoint.pack(join({k: parts[k], v: parts[v]})) if spec.takes_context else None
-        self._out = checkpoint.matrix({f"{prefix}o_proj.weight": hidden}, sizes["q"])
+        out = checkpoint.read(
+            f"{prefix}o_proj.weight", (hidden, spec.heads * spec.cache.value_size)
+        )
+        self._out = checkpoint.pack(out, bias=bias({"o": hidden}) if spec.out_bias else None)
 
     def _load_norms(self, load: LoadContext, prefix: str, sizes: dict[str, int]) -> None:
         kind, model = self._spec.qk_norm, load.model
@@ -78,9 +95,13 @@ class Attention:
             return Norm(torch.cat(rows), model.norm_epsilon)
 
         self._norm = self._key_norm = None
-        self._wide_norms = []  # each with its first column
+        self._early_norms = []  # each with its first column
         if kind == "each head":
             self._norm = norm("qk", self._spec.head_size)
             self._key_norm = Norm(self._norm.weight[self._spec.heads :].clone(), model.norm_epsilon)
         elif kind == "all heads":
-            self._wide_norms = [(0, norm("q", sizes["q"])), (sizes["q"], norm("k", sizes["k"]))]
+            self._early_norms = [(0, norm("q", sizes["q"])), (sizes["q"], norm("k", sizes["k"]))]
+        if self._spec.norms_values:
+            shape = self._spec.kv_heads, self._spec.cache.value_size
+            ones = Norm(torch.ones(shape, device=load.backend.device), model.norm_epsilon)
+            self._early_norms.append((sizes["q"] + sizes["k"], ones))

@@ -6,7 +6,7 @@ depends on the bucket alone. Padding rows are in no span, so they touch no KV, a
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -45,6 +45,7 @@ class BatchArrays(NamedTuple, Generic[T]):
     positions: T
     recurrence: T
     table_starts: T
+    window_starts: T  # as `table_starts`, for the tables of the windows' pool
     blocks: T  # last, so that in a graph's buffer its size moves no other
 
 
@@ -63,6 +64,7 @@ class Batch:
     tokens: Tensor
     kv_rows: Tensor  # -1 for padding
     metadata: AttentionMetadata
+    window_metadata: AttentionMetadata
     rows: SharedRows
     outputs: SharedRows  # the rows that need logits: `rows` itself if all do, as in a graph
     output_rows: Tensor  # which of this rank's need logits
@@ -79,6 +81,7 @@ class HostBatch:
         placement: Placement,
         recurrence: Callable[[Span], tuple[int, int, int]] = lambda _: (0, 0, 0),
         ids_per_token: int = 1,
+        window_tables: BlockTables | None = None,
     ) -> None:
         """`recurrence` gives a span's three numbers of that name in AttentionMetadata."""
         self._bucket = bucket
@@ -103,6 +106,9 @@ class HostBatch:
                 own.table_starts.append(len(blocks))
                 own.recurrence.extend(recurrence(span))
                 blocks += table
+                own.window_starts.append(len(blocks))
+                if window_tables:
+                    blocks += window_tables[span.slot]
         if bucket:
             self._pad(own, bucket, ids_per_token)
         arrays = BatchArrays[Array](*(np.array(each, np.int32) for each in own))
@@ -118,7 +124,8 @@ class HostBatch:
         else:
             rows, outputs = SharedRows(self.row_counts), SharedRows(self.output_counts)
             outputs = rows if outputs == rows else outputs
-        return Batch(own.tokens, own.kv_rows, metadata, rows, outputs, own.output_rows)
+        windows = replace(metadata, table_starts=own.window_starts)
+        return Batch(own.tokens, own.kv_rows, metadata, windows, rows, outputs, own.output_rows)
 
     def _pad(self, own: BatchArrays[list[int]], bucket: Bucket, ids_per_token: int) -> None:
         rows, spans = bucket
@@ -130,6 +137,7 @@ class HostBatch:
             (own.positions, rows, 0),
             (own.recurrence, 3 * spans, 0),
             (own.table_starts, spans, 0),
+            (own.window_starts, spans, 0),
         ):
             values += [filler] * (size - len(values))
         for count in self.row_counts:

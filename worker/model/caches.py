@@ -13,17 +13,17 @@ from paceline.worker.spec.caches import CachePlan, CacheSpec, HiddenSpec, KvSpec
 
 
 class KvPool:
-    """Its slots' spare blocks come after the router's."""
+    """Its slots' spare blocks come after the router's. A window's blocks have their own tables."""
 
     cache: KvCache
 
-    def __init__(self, spec: KvSpec) -> None:
-        self.spec = spec
+    def __init__(self, spec: KvSpec, is_window: bool) -> None:
+        self.spec, self.is_window = spec, is_window
 
     def allocate(self, backend: Backend, blocks: int, slots: int) -> None:
         spec = self.spec
         blocks += slots * spec.spare_blocks
-        self.cache = backend.new_kv_cache(blocks, spec.kv_heads, spec.head_size)
+        self.cache = backend.new_kv_cache(blocks, spec.kv_heads, spec.head_size, spec.value_size)
 
 
 class HiddenPool:
@@ -40,7 +40,7 @@ class HiddenPool:
 
 
 class Caches:
-    """One model's. Pools of blocks have no memory until `allocate`; state has it at once.
+    """One model's. The main pool of blocks has no memory until `allocate`; all else has.
 
     A layer that asks a second time, as the shadow's do, gets the same.
     """
@@ -52,7 +52,7 @@ class Caches:
         self._kv: dict[str, KvPool] = {}
         self._states: dict[str, list[Tensor]] = {}
         self._drafters: Caches | None = None
-        self.blocks = 0
+        self.blocks, self.window_blocks = 0, limits.window_blocks
         self._state_slots = limits.home_slots or limits.max_num_seqs
 
     def for_drafter(self) -> "Caches":
@@ -64,7 +64,11 @@ class Caches:
     def kv(self, spec: KvSpec, layer: str) -> KvPool:
         if layer not in self._kv:
             self._specs.append(spec)
-            self._pools.append(self._kv.setdefault(layer, KvPool(spec)))
+            pool = self._kv[layer] = KvPool(spec, bool(spec.window and self.window_blocks))
+            if pool.is_window:
+                pool.allocate(self._backend, self.window_blocks, 0)
+            else:
+                self._pools.append(pool)
         return self._kv[layer]
 
     def hidden(self, spec: HiddenSpec) -> HiddenPool:

@@ -12,9 +12,10 @@ from paceline.worker.model.layer import Layer
 from paceline.worker.model.load_context import LoadContext
 from paceline.worker.model.norm import load_norm
 from paceline.worker.model.residual import Residual
+from paceline.worker.model.sandwich import SandwichLayer
 
-_HEAD = "lm_head.weight"
-_PREFIXES = ("model.", "model.language_model.")
+_HEADS = ("lm_head.weight", "language_model.lm_head.weight")
+_PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 
 
 class HiddenStateHook(Protocol):
@@ -41,7 +42,9 @@ class Decoder:
         prefix = self._load_embedding(load)
         self._head = self._load_head(load, self.placement.own(self.spec.vocab_size))
         self._layers = [
-            Layer(load, layer, f"{prefix}layers.{index}.")
+            (SandwichLayer if layer.norms == "sandwich" else Layer)(
+                load, layer, f"{prefix}layers.{index}."
+            )
             for index, layer in enumerate(self.spec.layers)
         ]
         self._norm = load_norm(load, f"{prefix}norm.weight")
@@ -56,8 +59,13 @@ class Decoder:
     def logits(self, hidden: Tensor, counts: list[int]) -> Tensor:
         """Every rank computes its share of the vocabulary. Only rank 0 gets the whole."""
         rows = self.dispatcher.dispatch(hidden, counts)
-        part = self.backend.linear(rows, self._head, self.spec.logit_scale)
-        return self.dispatcher.gather_columns(part, self.spec.vocab_size)
+        return self.dispatcher.gather_columns(self.project(rows, self._head), self.spec.vocab_size)
+
+    def project(self, hidden: Tensor, head: Matrix) -> Tensor:
+        logits = self.backend.linear(hidden, head, self.spec.logit_scale)
+        if self.spec.logit_cap:
+            self.backend.soft_cap(logits, self.spec.logit_cap)
+        return logits
 
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden states of this rank's output rows."""
@@ -89,7 +97,7 @@ class Decoder:
             {self._table: spec.vocab_size}, spec.hidden_size
         )
         if spec.tied_head:
-            checkpoint.ignore_copy(_HEAD, self._table, (spec.vocab_size, spec.hidden_size))
+            checkpoint.ignore_copy(_HEADS[0], self._table, (spec.vocab_size, spec.hidden_size))
         return self._table.removesuffix("embed_tokens.weight")
 
     def _load_head(self, load: LoadContext, rows: range) -> Matrix:
@@ -97,4 +105,5 @@ class Decoder:
         if spec.tied_head and len(rows) == spec.vocab_size and not self._lent:
             return self.embedding
         shape = spec.vocab_size, spec.hidden_size
-        return load.checkpoint.share(self._table if spec.tied_head else _HEAD, shape, rows)
+        name = self._table if spec.tied_head else load.checkpoint.first_of(_HEADS)
+        return load.checkpoint.share(name, shape, rows)

@@ -13,6 +13,7 @@ class ForwardPass:
     def __init__(self, batch: Batch) -> None:
         self._batch, self._rotations = batch, dict[Rotary, Tensor]()
         self.metadata, self.rows = batch.metadata, batch.rows
+        self.window_metadata = batch.window_metadata
         self.expert_choices: list[Tensor] = []  # of each MoE layer, for all the ranks' rows
 
     def rotation(self, rotary: Rotary) -> Tensor:

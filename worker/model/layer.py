@@ -5,6 +5,7 @@ from torch import Tensor
 
 from paceline.worker.model.attention import Attention
 from paceline.worker.model.forward_pass import ForwardPass, Half
+from paceline.worker.model.latent import LatentAttention
 from paceline.worker.model.load_context import LoadContext
 from paceline.worker.model.mlp import Dense, Experts
 from paceline.worker.model.norm import load_norm
@@ -15,12 +16,14 @@ from paceline.worker.spec.layers import (
     DenseSpec,
     ExpertsSpec,
     GatedDeltaSpec,
+    LatentSpec,
     LayerSpec,
 )
 
 _HALVES: dict[type, Callable[[LoadContext, Any, str], Half]] = {
     AttentionSpec: Attention,
     GatedDeltaSpec: GatedDelta,
+    LatentSpec: LatentAttention,
     DenseSpec: Dense,
     ExpertsSpec: Experts,
 }

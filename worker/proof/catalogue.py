@@ -5,11 +5,17 @@ from copy import copy
 from typing import Self
 
 from paceline.kernels.interface.formats import BF16, FP16, WeightFormat
+from paceline.kernels.interface.gates import Gate
 from paceline.worker.proof import matrices, mixers, picks, rowwise
 from paceline.worker.proof.case import Case, Effort, distinct
-from paceline.worker.spec.layers import AttentionSpec, DenseSpec, ExpertsSpec, GatedDeltaSpec
+from paceline.worker.spec.layers import (
+    AttentionSpec,
+    DenseSpec,
+    ExpertsSpec,
+    GatedDeltaSpec,
+    LatentSpec,
+)
 from paceline.worker.spec.model import ModelSpec
-from paceline.worker.spec.stored.format import SHARED_EXPERT
 
 
 class Catalogue:
@@ -34,15 +40,23 @@ class Catalogue:
         )
         for mixer, kind in dict.fromkeys(held):
             own = self._with_layers_in(kind)
-            yield from (
-                own._attention(mixer)
-                if isinstance(mixer, AttentionSpec)
-                else own._recurrence(mixer)
-            )
+            match mixer:
+                case AttentionSpec():
+                    yield from own._attention(mixer)
+                case LatentSpec():
+                    yield from own._latent(mixer)
+                case GatedDeltaSpec():
+                    yield from own._recurrence(mixer)
 
     def mlps(self) -> Iterator[Case]:
-        for mlp in dict.fromkeys(layer.mlp for layer in self._spec.layers):
-            yield from self._experts(mlp) if isinstance(mlp, ExpertsSpec) else self._dense(mlp)
+        mlps, held = [layer.mlp for layer in self._spec.layers], []
+        for experts in dict.fromkeys(mlp for mlp in mlps if isinstance(mlp, ExpertsSpec)):
+            yield from self._experts(experts)
+        for index, mlp in enumerate(mlps):
+            if dense := mlp if isinstance(mlp, DenseSpec) else mlp.shared:
+                held.append((dense, self._spec.weights.of_part(index, dense.module)))
+        for dense, kind in dict.fromkeys(held):
+            yield from self._with_layers_in(kind)._dense(dense)
 
     def tables(self) -> Iterator[Case]:
         effort, hidden, vocabulary = self._effort, self._hidden, self._spec.vocab_size
@@ -50,6 +64,8 @@ class Catalogue:
         yield rowwise.rms_norm(self._rows, hidden)
         share = effort.outputs(max(vocabulary // effort.ranks, 2))
         yield matrices.head(effort.logit_rows, share, hidden, self._tables)
+        if self._spec.logit_cap:
+            yield rowwise.soft_cap(effort.logit_rows, share, self._spec.logit_cap)
 
     def picks(self) -> Iterator[Case]:
         spec = self._spec
@@ -62,7 +78,12 @@ class Catalogue:
 
     def _attention(self, spec: AttentionSpec) -> Iterator[Case]:
         rows, queries = self._rows, spec.heads * spec.head_size
-        yield self._linear(queries + 2 * spec.kv_heads * spec.head_size)
+        values = spec.cache.value_size
+        yield self._linear(
+            queries + spec.kv_heads * (spec.head_size + values), biased=spec.qkv_bias
+        )
+        if spec.norms_values:
+            yield rowwise.norm_heads(rows, spec.kv_heads, values)
         if spec.qk_norm == "all heads":
             yield rowwise.norm_heads(rows, 1, queries)
         yield rowwise.rotation(rows, self._spec.context, spec.rope)
@@ -70,7 +91,24 @@ class Catalogue:
         if spec.gated:
             yield self._linear(queries)
             yield rowwise.gate(rows, queries, queries)
-        yield self._add_linear(queries)
+        yield self._add_linear(spec.heads * values, spec.out_bias)
+
+    def _latent(self, spec: LatentSpec) -> Iterator[Case]:
+        effort, rows, latent = self._effort, self._rows, spec.latent_size
+        yield self._linear(spec.cache.head_size)
+        yield rowwise.norm_heads(rows, 1, latent)
+        if spec.query_rank:
+            yield self._linear(spec.query_rank)
+            yield rowwise.rms_norm(rows, spec.query_rank)
+        for size in spec.plain_size, spec.rotated_size:
+            outputs = effort.outputs(spec.heads * size)
+            yield matrices.linear(rows, outputs, spec.query_rank or self._hidden, self._layers)
+        heads = min(spec.heads, effort.most_experts or spec.heads)
+        for outputs, inputs in (latent, spec.plain_size), (spec.value_size, latent):
+            yield matrices.linear_heads(rows, heads, effort.outputs(outputs), inputs, self._tables)
+        yield rowwise.rotation(rows, self._spec.context, spec.rope)
+        yield mixers.latent_attention(rows, effort.context, spec)
+        yield self._add_linear(spec.heads * spec.value_size)
 
     def _recurrence(self, spec: GatedDeltaSpec) -> Iterator[Case]:
         rows, values = self._rows, spec.value_heads * spec.value_size
@@ -86,7 +124,7 @@ class Catalogue:
         yield self._add_linear(values)
 
     def _dense(self, spec: DenseSpec) -> Iterator[Case]:
-        yield self._linear(spec.inner_size, gated=True)
+        yield self._linear(spec.inner_size, spec.gate)
         if spec.output_gate:
             yield matrices.linear(self._rows, 1, self._hidden, self._unrounded)
             yield rowwise.gate(self._rows, spec.inner_size, 1)
@@ -98,16 +136,13 @@ class Catalogue:
         count = max(spec.experts // effort.ranks, spec.routing.top_k)
         count = min(count, effort.most_experts or count)
         top_k, inner = min(spec.routing.top_k, count), effort.outputs(spec.inner_size)
-        yield matrices.experts(rows, count, top_k, inner, hidden, self._layers)
-        if spec.shared:
-            layers = range(len(self._spec.layers))
-            for kind in dict.fromkeys(self._spec.weights.of_part(i, SHARED_EXPERT) for i in layers):
-                yield from self._with_layers_in(kind)._dense(spec.shared)
+        shape = count, top_k, inner, hidden
+        yield matrices.experts(rows, *shape, self._layers, spec.gate, spec.alternating)
 
-    def _linear(self, outputs: int, *, gated: bool = False) -> Case:
+    def _linear(self, outputs: int, gate: Gate | None = None, *, biased: bool = False) -> Case:
         outputs = self._effort.outputs(outputs)
-        return matrices.linear(self._rows, outputs, self._hidden, self._layers, gated)
+        return matrices.linear(self._rows, outputs, self._hidden, self._layers, gate, biased)
 
-    def _add_linear(self, inputs: int) -> Case:
+    def _add_linear(self, inputs: int, biased: bool = False) -> Case:
         outputs = self._effort.outputs(self._hidden)
-        return matrices.add_linear(self._rows, outputs, inputs, self._layers)
+        return matrices.add_linear(self._rows, outputs, inputs, self._layers, biased)

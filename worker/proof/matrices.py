@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from paceline.kernels.interface.backend import Backend, Norm, Routing
+from paceline.kernels.interface.backend import Backend, Matrix, Norm, Router, Routing
 from paceline.kernels.interface.formats import WeightFormat
+from paceline.kernels.interface.gates import SILU, Gate
 from paceline.kernels.interface.weights import Weights
 from paceline.worker.parallel.placement import Placement
 from paceline.worker.proof.case import Case, Run
@@ -28,14 +29,33 @@ def embed(rows: int, tokens: int, size: int, kind: WeightFormat) -> Case:
     return Case("embed", f"{tokens} x {size}, {kind.name}", rows, prepare, may_round=True)
 
 
-def linear(rows: int, outputs: int, inputs: int, kind: WeightFormat, gated: bool = False) -> Case:
+def linear(
+    rows: int,
+    outputs: int,
+    inputs: int,
+    kind: WeightFormat,
+    gate: Gate | None = None,
+    biased: bool = False,
+) -> Case:
     def prepare(backend: Backend) -> Run:
         held = weights("matrix", (outputs * (1 + gated), inputs), kind, backend.device)
-        matrix, x = backend.pack(held, gated=gated), noise("x", (rows, inputs), backend.device)
+        matrix = backend.pack(held, gate, _bias(held, biased))
+        x = noise("x", (rows, inputs), backend.device)
         return lambda part: [backend.linear(take(x, part), matrix)]
 
-    detail = f"{outputs} x {inputs}, {'gated, ' * gated}{kind.name}"
+    gated = gate is not None
+    detail = f"{outputs} x {inputs}, {'gated, ' * gated}{'biased, ' * biased}{kind.name}"
     return Case("linear", detail, rows, prepare, may_round=gated or kind.bits < 16)
+
+
+def linear_heads(rows: int, heads: int, outputs: int, inputs: int, kind: WeightFormat) -> Case:
+    def prepare(backend: Backend) -> Run:
+        stack = backend.pack(weights("stack", (heads, outputs, inputs), kind, backend.device))
+        x = noise("x", (rows, heads * inputs), backend.device)
+        return lambda part: [backend.linear_heads(take(x, part), stack)]
+
+    detail = f"{heads} of {outputs} x {inputs}, {kind.name}"
+    return Case("linear_heads", detail, rows, prepare, may_round=True)
 
 
 def head(rows: int, outputs: int, inputs: int, kind: WeightFormat) -> Case:
@@ -51,10 +71,13 @@ def head(rows: int, outputs: int, inputs: int, kind: WeightFormat) -> Case:
     return replace(whole, detail=f"{whole.detail}, the head", shared_out=shared_out)
 
 
-def add_linear(rows: int, outputs: int, inputs: int, kind: WeightFormat) -> Case:
+def add_linear(
+    rows: int, outputs: int, inputs: int, kind: WeightFormat, biased: bool = False
+) -> Case:
     def prepare(backend: Backend) -> Run:
         device = backend.device
-        matrix = backend.pack(weights("matrix", (outputs, inputs), kind, device))
+        held = weights("matrix", (outputs, inputs), kind, device)
+        matrix = backend.pack(held, None, _bias(held, biased))
         x, residuals = noise("x", (rows, inputs), device), _residuals(rows, outputs, device)
         then = norm((outputs,), device)
 
@@ -65,7 +88,7 @@ def add_linear(rows: int, outputs: int, inputs: int, kind: WeightFormat) -> Case
 
         return run
 
-    detail = f"{outputs} x {inputs}, {kind.name}"
+    detail = f"{outputs} x {inputs}, {'biased, ' * biased}{kind.name}"
     return Case("add_linear", detail, rows, prepare, may_round=True)
 
 
@@ -73,31 +96,50 @@ def route(rows: int, count: int, size: int, spec: RoutingSpec, kind: WeightForma
     def prepare(backend: Backend) -> Run:
         # On a coarse grid every sum is exact, so no rounding can turn a near tie.
         drawn = weights("scorer", (count, size), kind, backend.device)
-        scorer = backend.pack(drawn.select(lambda values: (values * 256).round() / 256))
+        coarse = drawn.select(lambda values: (values * 256).round() / 256)
+        scorer = backend.pack(coarse, None, _bias(coarse, bool(spec.bias)))
+        bias = noise("choice", (count,), backend.device, 0.1) if spec.choice_bias else None
+        is_scaled = spec.scale != 1 or spec.expert_scales
+        scales = norm((count,), backend.device).weight if is_scaled else None
+        rule = spec.top_k, spec.renormalise, bias, spec.groups, spec.kept_groups, scales
+        router = Router(scorer, count, *rule)
         x = (noise("x", (rows, size), backend.device) * 4).round() / 4
 
         def run(part: range) -> Sequence[Tensor]:
             # A small step is captured, and so says which of its rows are padding.
             padding = ints([0] * len(part), backend.device) if len(part) < rows else None
-            routing = backend.route(take(x, part), scorer, spec.top_k, padding, spec.renormalise)
+            routing = backend.route(take(x, part), router, padding)
             return routing.experts, routing.weights
 
         return run
 
-    return Case("route", f"{spec.top_k} of {count}, {size} wide, {kind.name}", rows, prepare)
+    detail = f"{spec.top_k} of {count}, {'by sigmoid, ' * bool(spec.choice_bias)}{size} wide"
+    return Case("route", f"{detail}, {kind.name}", rows, prepare)
 
 
-def experts(rows: int, count: int, top_k: int, inner: int, size: int, kind: WeightFormat) -> Case:
+def experts(
+    rows: int,
+    count: int,
+    top_k: int,
+    inner: int,
+    size: int,
+    kind: WeightFormat,
+    gate: Gate = SILU,
+    biased: bool = False,
+) -> Case:
     """`add_experts` on one rank, and `experts` with `add_expert_sums` on several."""
 
     def prepare(backend: Backend, shares: Sequence[range]) -> Run:
         device, then = backend.device, norm((size,), backend.device)
         gate_up = weights("gate and up", (count, 2 * inner, size), kind, device)
         down = weights("down", (count, size, inner), kind, device)
-        stacks = [
-            (backend.pack(_share(gate_up, share), gated=True), backend.pack(_share(down, share)))
-            for share in shares
-        ]
+
+        def pack(held: Weights, share: range, gate: Gate | None) -> Matrix:
+            bias = _bias(held, biased)
+            own = None if bias is None else take(bias, share)
+            return backend.pack(_share(held, share), gate, own)
+
+        stacks = [(pack(gate_up, share, gate), pack(down, share, None)) for share in shares]
         x, residuals = noise("x", (rows, size), device), _residuals(rows, size, device)
         chosen = _routing(rows, count, top_k, device)
 
@@ -115,7 +157,7 @@ def experts(rows: int, count: int, top_k: int, inner: int, size: int, kind: Weig
 
     return Case(
         "experts",
-        f"{top_k} of {count}, {inner} x {size}, {kind.name}",
+        f"{top_k} of {count}, {inner} x {size}, {'biased, ' * biased}{kind.name}",
         rows,
         lambda backend: prepare(backend, [range(count)]),
         (lambda backend: prepare(backend, _TWO_RANKS.shares(count))) if count > 1 else None,
@@ -129,6 +171,10 @@ def _add_and_norm(
 ) -> Tensor:
     """A step may norm in the same call or in the next, so some single rows take two."""
     return backend.rms_norm(add(None), then) if len(part) == 1 and part.start else add(then)
+
+
+def _bias(held: Weights, biased: bool) -> Tensor | None:
+    return noise("bias", held.values.shape[:-1], held.values.device) if biased else None
 
 
 def _share(held: Weights, share: range) -> Weights:

@@ -6,11 +6,11 @@ from itertools import accumulate, chain
 import torch
 from torch import Tensor
 
-from paceline.kernels.interface.backend import AttentionMetadata, Backend, DeltaRule, Norm
+from paceline.kernels.interface.backend import AttentionMetadata, Backend, DeltaRule
 from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.worker.proof.case import Case
 from paceline.worker.proof.inputs import ints, noise, norm, spans_of, take, within
-from paceline.worker.spec.layers import AttentionSpec, GatedDeltaSpec
+from paceline.worker.spec.layers import AttentionSpec, GatedDeltaSpec, LatentSpec
 
 _KV_TOLERANCE = 5e-3  # every backend's cache has 16 bits
 _ATTENTION_REFERENCE_ROWS = 10  # they reach into each span
@@ -19,11 +19,24 @@ _MOST_REPLAYED = 3
 
 def attention(rows: int, context: int, spec: AttentionSpec) -> Case:
     detail = f"{spec.heads} heads on {spec.kv_heads}, {spec.head_size} wide, context {context}"
+    detail += f", window {spec.mask.window}" * bool(spec.mask.window) + ", sinks" * bool(spec.sinks)
     return Case(
         "attention",
         detail,
         rows,
-        lambda backend: _Attention(backend, rows, context // BLOCK_ROWS, spec),
+        lambda backend: _Heads(backend, rows, context // BLOCK_ROWS, spec),
+        tolerance=_KV_TOLERANCE,
+        may_round=True,
+        reference_rows=_ATTENTION_REFERENCE_ROWS,
+    )
+
+
+def latent_attention(rows: int, context: int, spec: LatentSpec) -> Case:
+    return Case(
+        "latent_attention",
+        f"{spec.heads} heads, {spec.latent_size} + {spec.rotated_size} wide, context {context}",
+        rows,
+        lambda backend: _Latents(backend, rows, context // BLOCK_ROWS, spec),
         tolerance=_KV_TOLERANCE,
         may_round=True,
         reference_rows=_ATTENTION_REFERENCE_ROWS,
@@ -56,37 +69,86 @@ class _Attention:
     Rows from the middle of a span find those before them in the cache, so the batch runs first.
     """
 
-    def __init__(self, backend: Backend, rows: int, blocks: int, spec: AttentionSpec) -> None:
-        self._backend, self._spec, self._spans = backend, spec, spans_of(rows)
-        device, size, heads = backend.device, spec.head_size, spec.heads + spec.kv_heads
+    def __init__(
+        self,
+        backend: Backend,
+        rows: int,
+        blocks: int,
+        spec: AttentionSpec | LatentSpec,
+        queries: int,
+    ) -> None:
+        """A row of its inputs has so many values of queries, and then what is cached."""
+        self._backend, self._spans, device, kv = backend, spans_of(rows), backend.device, spec.cache
         self._frequencies = torch.tensor(spec.rope.frequencies, device=device)
-        self._norm = norm((heads, size), device) if spec.qk_norm == "each head" else None
-        self._qkv = noise("qkv", (rows, (heads + spec.kv_heads) * size), device)
+        cached = kv.kv_heads * (kv.head_size + kv.value_size)
+        self._inputs = noise("qkv", (rows, queries + cached), device)
         prefix, used = list(reversed(range(blocks))), blocks
         self._shared = [blocks, blocks // 2, 0, blocks][: len(self._spans)]
         self._tables = []
         for span, shared in zip(self._spans, self._shared, strict=True):
             own = range(used, used := used + -(-len(span) // BLOCK_ROWS))
             self._tables.append([*prefix[:shared], *own])
-        self._cache = backend.new_kv_cache(used, spec.kv_heads, size)
+        self._cache = backend.new_kv_cache(used, kv.kv_heads, kv.head_size, kv.value_size)
         if blocks:
-            kv = noise("context", (blocks * BLOCK_ROWS, 2 * spec.kv_heads * size), device)
-            self._attend(kv, [range(len(kv))], [prefix], None)
+            context = noise("context", (blocks * BLOCK_ROWS, cached), device)
+            self._fill(context, _metadata(device, [range(len(context))], [prefix]))
 
     def __call__(self, part: range) -> Sequence[Tensor]:
         positions = []
         for span, shared in zip(self._spans, self._shared, strict=True):
             own, first = within(span, part), shared * BLOCK_ROWS
             positions.append(range(first + own.start, first + own.stop))
-        return [self._attend(take(self._qkv, part), positions, self._tables, self._norm)]
+        metadata = _metadata(self._backend.device, positions, self._tables)
+        return [self._attend(take(self._inputs, part), metadata)]
 
-    def _attend(
-        self, qkv: Tensor, positions: list[range], tables: list[list[int]], heads: Norm | None
-    ) -> Tensor:
-        backend, spec = self._backend, self._spec
-        metadata = _metadata(backend.device, positions, tables)
-        rotation = backend.rotation(metadata.positions, self._frequencies)
-        return backend.attention(qkv, rotation, self._cache, metadata, spec.scale, spec.mask, heads)
+    def _rotation(self, metadata: AttentionMetadata) -> Tensor:
+        return self._backend.rotation(metadata.positions, self._frequencies)
+
+    def _fill(self, context: Tensor, metadata: AttentionMetadata) -> None:
+        raise NotImplementedError
+
+    def _attend(self, inputs: Tensor, metadata: AttentionMetadata) -> Tensor:
+        raise NotImplementedError
+
+
+class _Heads(_Attention):
+    def __init__(self, backend: Backend, rows: int, blocks: int, spec: AttentionSpec) -> None:
+        self._spec, shape = spec, (spec.heads + spec.kv_heads, spec.head_size)
+        self._norm = norm(shape, backend.device) if spec.qk_norm == "each head" else None
+        self._sinks = noise("sinks", (spec.heads,), backend.device, 3) if spec.sinks else None
+        super().__init__(backend, rows, blocks, spec, spec.heads * spec.head_size)
+
+    def _fill(self, context: Tensor, metadata: AttentionMetadata) -> None:
+        self._backend.attention(context, self._rotation(metadata), self._cache, metadata, 1.0)
+
+    def _attend(self, inputs: Tensor, metadata: AttentionMetadata) -> Tensor:
+        # Not the model's own scale, which may rely on its weights to keep the scores in range.
+        how = self._spec.head_size**-0.5, self._spec.mask, self._norm, self._sinks
+        return self._backend.attention(
+            inputs, self._rotation(metadata), self._cache, metadata, *how
+        )
+
+
+class _Latents(_Attention):
+    def __init__(self, backend: Backend, rows: int, blocks: int, spec: LatentSpec) -> None:
+        self._spec, size = spec, spec.cache.head_size
+        self._widths = [spec.heads * spec.latent_size, spec.heads * spec.rotated_size, size]
+        super().__init__(backend, rows, blocks, spec, spec.heads * size)
+
+    def _fill(self, context: Tensor, metadata: AttentionMetadata) -> None:
+        none = context.new_empty(len(context), 0)
+        self._run([none, none, context], metadata)
+
+    def _attend(self, inputs: Tensor, metadata: AttentionMetadata) -> Tensor:
+        return self._run(
+            [part.contiguous() for part in torch.split(inputs, self._widths, 1)], metadata
+        )
+
+    def _run(self, parts: list[Tensor], metadata: AttentionMetadata) -> Tensor:
+        (queries, turned, latents), scale = parts, self._spec.cache.head_size**-0.5
+        return self._backend.latent_attention(
+            queries, turned, latents, self._rotation(metadata), self._cache, metadata, scale
+        )
 
 
 class _Recurrence:

@@ -48,6 +48,19 @@ def gate(rows: int, size: int, gates_per_row: int, silu: bool = False) -> Case:
     return Case("gate", detail, rows, prepare)
 
 
+def soft_cap(rows: int, size: int, limit: float) -> Case:
+    def prepare(backend: Backend) -> Run:
+        x = noise("x", (rows, size), backend.device, limit)
+
+        def run(part: range) -> Sequence[Tensor]:
+            backend.soft_cap(own := take(x, part), limit)
+            return [own]
+
+        return run
+
+    return Case("soft_cap", f"{size} wide", rows, prepare)
+
+
 def rotation(rows: int, context: int, spec: RopeSpec) -> Case:
     def prepare(backend: Backend) -> Run:
         frequencies = torch.tensor(spec.frequencies, device=backend.device)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.proto.system.errors import WireError
-from paceline.proto.wire_pb2 import Draft, Drafts, DraftSpan, Span, Verdict, Verify
+from paceline.proto.wire_pb2 import BlockChange, Draft, Drafts, DraftSpan, Span, Verdict, Verify
 from paceline.worker.model.batch import HostBatch
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.runtime.graphs import Graphs
@@ -38,19 +38,29 @@ class Executor:
         self.unpadded = unpadded or Eager(model)
         self.model, self.graphs, self._drafter = model, graphs, drafter
         self.tables: dict[int, array[int]] = {}
+        self.window_tables: dict[int, array[int]] = {}  # entries behind a window are stale
         self.positions: dict[int, int] = {}
         self.accepted: dict[int, int] = {}  # drafts of each slot's last verify
 
     def update_tables(self, message: Draft | Verify) -> None:
         """Safe to repeat."""
         for slot in message.releases:
-            for known in (self.tables, self.positions, self.accepted):
+            for known in (self.tables, self.window_tables, self.positions, self.accepted):
                 known.pop(slot, None)
         for change in message.blocks:
             if max(change.ids, default=0) >= self.model.caches.blocks:
                 raise WireError(f"slot {change.slot} was given a block outside the pool")
             table = self.tables.setdefault(change.slot, array("i"))
             table[change.first :] = array("i", change.ids)
+            if change.window_ids:
+                self._extend_window(change)
+
+    def _extend_window(self, change: BlockChange) -> None:
+        if max(change.window_ids) >= self.model.caches.window_blocks:
+            raise WireError(f"slot {change.slot} was given a block outside the windows' pool")
+        table = self.window_tables.setdefault(change.slot, array("i"))
+        table.extend([0] * (change.window_first - len(table)))
+        table[change.window_first :] = array("i", change.window_ids)
 
     def draft(self, draft: Draft) -> Drafts:
         assert self._drafter
@@ -79,6 +89,9 @@ class Executor:
             if (position := span.position) != self.positions.get(span.slot, position):
                 raise WireError(f"slot {span.slot} does not go on from its committed position")
             self._check_bounds(span, span.width)
+            held = len(self.window_tables.get(span.slot, ())) * BLOCK_ROWS
+            if self.model.caches.window_blocks and position + span.width > held:
+                raise WireError(f"slot {span.slot} has rows beyond its window's blocks")
         graphs = self.graphs if verify.bucket else None
         if verify.bucket and (graphs is None or verify.bucket not in graphs.sizes.buckets):
             raise WireError(f"no graph was captured for {verify.bucket} rows")
@@ -90,6 +103,7 @@ class Executor:
             model.placement,
             lambda span: (model.caches.entry(span.slot), *self._recurrence(span)),
             model.spec.ids_per_token,
+            self.window_tables,
         )
         passes = graphs or self.unpadded
         batch = passes.upload(host)

@@ -50,6 +50,7 @@ class PassSizes:
     @classmethod
     def of_steps(cls, model: Decoder, limits: Limits) -> "PassSizes":
         table, ids = longest_table(limits, model.caches.blocks), model.spec.ids_per_token
+        table *= 2 if model.caches.window_blocks else 1
         return cls(buckets_for(limits), limits.max_num_seqs, table, model.placement, ids)
 
     def bucket(self, rows: int) -> Bucket:

@@ -27,7 +27,7 @@ class ShadowExecutor(Executor):
     ) -> None:
         super().__init__(shadow, graphs, unpadded=unpadded)
         self._target, self._index = target, 0
-        self.tables = target.tables
+        self.tables, self.window_tables = target.tables, target.window_tables
 
     def most_passes(self, slot: int) -> int:
         return self.model.caches.most_pending_rows - self._target.accepted.get(slot, 0)

@@ -1,16 +1,22 @@
 """What a layer is made of: a mixer, then an MLP. Tensor names are relative to the layer.
 
 `weight_count` leaves out norms, biases and routing matrices, which are small. `work_bytes` is
-roughly the most that a GPU holds while it runs some rows through one.
+roughly the most that a GPU holds while it runs some rows through one. A mixer's `reach` is its
+pairs of multiplies for each row and each earlier position, however far back.
 """
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from paceline.kernels.interface.gates import SILU, Gate
 from paceline.kernels.interface.masks import CAUSAL, AttentionMask
-from paceline.kernels.interface.sizes import LANES, MOST_SPLIT_ROWS
+from paceline.kernels.interface.sizes import LANES, most_split_rows
 from paceline.worker.spec.caches import KvSpec, StateSpec
 from paceline.worker.spec.rope import RopeSpec
+
+
+def _lane_floats(rows: int, heads: int, size: int) -> int:
+    return min(rows, most_split_rows(heads, size)) * LANES * heads * (size + 4)
 
 
 @dataclass(frozen=True)
@@ -26,23 +32,85 @@ class AttentionSpec:
     rope: RopeSpec
     mask: AttentionMask = CAUSAL
     qkv_bias: bool = False
+    out_bias: bool = False
     qk_norm: Literal["none", "each head", "all heads"] = "none"
+    sinks: str = ""  # the name of one more logit for each head
+    value_size: int = 0  # if it is not the head size
+    value_scale: float = 1.0
+    values_from: Literal["v", "k"] = "v"  # whose projection
+    norms_values: bool = False  # each head, with no weight
     gated: bool = False  # each query head has a gate on its output
     takes_context: bool = False  # it also caches rows that have no queries
     joined_rows: int = 1  # its input is so many hidden states, side by side
     spare_blocks: int = 0  # as in KvSpec
 
+    def __post_init__(self) -> None:
+        if self.head_size % 16:
+            raise ValueError(f"the head size, {self.head_size}, is not a multiple of 16")
+        if self.heads % self.kv_heads:
+            raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+
     @property
     def cache(self) -> KvSpec:
-        return KvSpec(self.kv_heads, self.head_size, self.spare_blocks)
+        sizes = self.kv_heads, self.head_size, self.value_size or self.head_size
+        return KvSpec(*sizes, self.mask.window, self.spare_blocks)
+
+    @property
+    def reach(self) -> int:
+        return 0 if self.mask.window else self.heads * (self.head_size + self.cache.value_size) // 2
 
     def weight_count(self, hidden: int) -> int:
-        projected = ((1 + self.gated) * self.heads + 2 * self.kv_heads) * self.joined_rows
-        return (projected + self.heads) * self.head_size * hidden
+        keyed = ((1 + self.gated) * self.heads + self.kv_heads) * self.head_size
+        values = self.cache.value_size
+        return ((keyed + self.kv_heads * values) * self.joined_rows + self.heads * values) * hidden
 
     def work_bytes(self, rows: int) -> int:
-        lanes = min(rows, MOST_SPLIT_ROWS) * LANES * self.heads * (self.head_size + 4)
-        return 4 * (rows * self.weight_count(1) + lanes)
+        lanes = _lane_floats(rows, self.heads, self.cache.value_size)
+        return 4 * (rows * self.weight_count(1) + lanes * (not self.mask.window))
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """Attention whose heads' keys and values all follow from one latent for each position."""
+
+    module: ClassVar[str] = "self_attn"
+
+    heads: int
+    query_rank: int  # if not 0, queries pass through so many values, and a norm
+    latent_size: int
+    plain_size: int  # of a head's query and key, before the part that is rotated
+    value_size: int
+    scale: float
+    rope: RopeSpec
+    rotates_neighbours: bool
+    mask: AttentionMask = CAUSAL
+
+    @property
+    def rotated_size(self) -> int:
+        return 2 * len(self.rope.frequencies)
+
+    @property
+    def cache(self) -> KvSpec:
+        return KvSpec(1, self.latent_size + self.rotated_size, 0)
+
+    @property
+    def reach(self) -> int:
+        return self.heads * (self.cache.head_size + self.latent_size) // 2
+
+    @property
+    def expansion_count(self) -> int:
+        """The weights from latents to heads, which no checkpoint's format narrows."""
+        return self.heads * (self.plain_size + self.value_size) * self.latent_size
+
+    def weight_count(self, hidden: int) -> int:
+        queries = self.heads * (self.plain_size + self.rotated_size) * (self.query_rank or hidden)
+        outer = self.query_rank + self.cache.head_size + self.heads * self.value_size
+        return queries + outer * hidden + self.expansion_count
+
+    def work_bytes(self, rows: int) -> int:
+        size = self.cache.head_size
+        head = 6 * (size + self.plain_size) + 2 * self.value_size
+        return rows * self.heads * head + 4 * _lane_floats(rows, self.heads, size)
 
 
 @dataclass(frozen=True)
@@ -50,6 +118,7 @@ class GatedDeltaSpec:
     """A short convolution, then a recurrence by the gated delta rule."""
 
     module: ClassVar[str] = "linear_attn"
+    reach: ClassVar[int] = 0
 
     key_heads: int
     value_heads: int
@@ -80,6 +149,11 @@ class DenseSpec:
     inner_size: int
     prefix: str = "mlp."
     output_gate: str = ""  # a matrix of one row, whose sigmoid scales the result
+    gate: Gate = SILU
+
+    @property
+    def module(self) -> str:
+        return self.prefix.removesuffix(".")
 
     def weight_count(self, hidden: int, ranks: int) -> int:
         """Over all the ranks."""
@@ -96,6 +170,13 @@ class RoutingSpec:
     top_k: int
     renormalise: bool = True  # the chosen experts' weights sum to 1
     names: tuple[str, ...] = ("mlp.gate.weight",)  # that its matrix may have
+    bias: str = ""  # of that matrix
+    # These are as in Router, where a choice bias makes it route by sigmoids.
+    choice_bias: str = ""
+    groups: int = 1
+    kept_groups: int = 1
+    scale: float = 1.0
+    expert_scales: str = ""
 
 
 @dataclass(frozen=True)
@@ -110,6 +191,9 @@ class ExpertsSpec:
     separate: tuple[str, ...] = tuple(
         f"mlp.experts.{{}}.{part}_proj.weight" for part in ("gate", "up", "down")
     )
+    gate: Gate = SILU
+    # As gpt-oss stacks them: gates and ups in turn, with biases, and in 16 bits with inputs first.
+    alternating: bool = False
 
     def weight_count(self, hidden: int, ranks: int) -> int:
         """Over all the ranks."""
@@ -121,9 +205,13 @@ class ExpertsSpec:
         return all_rows * (self.routing.top_k * (4 * hidden + 2 * self.inner_size) + 10 * hidden)
 
 
+MixerSpec = AttentionSpec | LatentSpec | GatedDeltaSpec
+
+
 @dataclass(frozen=True)
 class LayerSpec:
-    """One pre-norm layer."""
+    """In a sandwich, each part has a norm after it too."""
 
-    mixer: AttentionSpec | GatedDeltaSpec
+    mixer: MixerSpec
     mlp: DenseSpec | ExpertsSpec
+    norms: Literal["before", "sandwich"] = "before"

@@ -5,9 +5,25 @@ from functools import cached_property
 
 from paceline.kernels.interface.formats import WeightFormat
 from paceline.worker.spec.caches import CacheSpec
-from paceline.worker.spec.layers import ExpertsSpec, LayerSpec
+from paceline.worker.spec.layers import DenseSpec, ExpertsSpec, LatentSpec, LayerSpec
 from paceline.worker.spec.quantization import WeightPlan
-from paceline.worker.spec.stored.format import SHARED_EXPERT
+
+
+@dataclass(frozen=True)
+class MtpHead:
+    """The multi-token prediction layer that a checkpoint may hold. Names follow its prefix."""
+
+    layer: LayerSpec
+    prefix: str = "mtp."
+    layer_prefix: str = "layers.0."
+    token_norm: str = "pre_fc_norm_embedding"
+    hidden_norm: str = "pre_fc_norm_hidden"
+    join: str = "fc"
+    norm: str = "norm"
+    copies: tuple[str, ...] = ()  # of the target's tables, which serve in their place
+
+    def weight(self, module: str) -> str:
+        return f"{self.prefix}{module}.weight"
 
 
 @dataclass(frozen=True)
@@ -25,7 +41,8 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    mtp: LayerSpec | None = None  # the layer of the MTP head that a checkpoint may hold
+    logit_cap: float = 0.0  # if not 0, a tanh keeps logits within it
+    mtp: MtpHead | None = None
     # A speech model's vocabulary is all its codebooks' codes, and it reads text too.
     codebooks: int = 0
     text_vocab_size: int = 0
@@ -74,12 +91,13 @@ class ModelSpec:
         """Of what the ranks share out, and of what each of them holds."""
         hidden, formats, shared_out, on_each = self.hidden_size, self.weights, 0.0, 0.0
         for index, layer in enumerate(self.layers):
-            mixer, mlp, kind = layer.mixer, layer.mlp, formats.of_layers
-            on_each += (
-                mixer.weight_count(hidden) * formats.of_part(index, mixer.module).bytes_per_weight
-            )
-            shared_out += (experts := mlp.weight_count(hidden, 0)) * kind.bytes_per_weight
-            if isinstance(mlp, ExpertsSpec):
-                kind = formats.of_part(index, SHARED_EXPERT)
-            on_each += (mlp.weight_count(hidden, 1) - experts) * kind.bytes_per_weight
+            mixer, mlp = layer.mixer, layer.mlp
+            wide = mixer.expansion_count if isinstance(mixer, LatentSpec) else 0
+            kind = formats.of_part(index, mixer.module)
+            on_each += (mixer.weight_count(hidden) - wide) * kind.bytes_per_weight
+            on_each += wide * formats.of_tables.bytes_per_weight
+            shared_out += mlp.weight_count(hidden, 0) * formats.of_layers.bytes_per_weight
+            if dense := mlp if isinstance(mlp, DenseSpec) else mlp.shared:
+                kind = formats.of_part(index, dense.module)
+                on_each += dense.weight_count(hidden, 1) * kind.bytes_per_weight
         return shared_out, on_each

@@ -27,7 +27,7 @@ class WeightPlan:
         return self.stored.held_as if self.stored else self.of_tables
 
     def of_part(self, layer: int, part: str) -> WeightFormat:
-        """A mixer or a shared expert, which a checkpoint may leave wider than the rest."""
+        """A mixer or a dense MLP, which a checkpoint may leave wider than the rest."""
         return (self.stored and self.stored.format_of(layer, part)) or self.of_tables
 
     @property

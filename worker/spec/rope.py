@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Rope(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
     rope_theta: float = Field(gt=1)
     partial_rotary_factor: float = Field(gt=0, le=1)
     factor: PositiveFloat = 1.0
@@ -31,6 +31,8 @@ class Rope(BaseModel):
     beta_slow: PositiveFloat = 1.0
     truncate: bool = True
     attention_factor: PositiveFloat | None = None
+    mscale: NonNegativeFloat = 0.0
+    mscale_all_dim: NonNegativeFloat = 0.0
     # These deal the frequencies to an image's axes, which for text all have the same position.
     mrope_section: list[int] = []
     mrope_interleaved: bool = False
@@ -38,13 +40,28 @@ class Rope(BaseModel):
     def describe(self, head_size: int) -> RopeSpec:
         return RopeSpec(self._frequencies(head_size), self._amplitude())
 
+    @property
+    def score_scale(self) -> float:
+        """Latent attention rotates only a part of each head, so it scales whole scores too."""
+        return 1.0 if self.rope_type == "default" else self._sharpening(self.mscale_all_dim) ** 2
+
+    def _sharpening(self, weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(self.factor, 1))
+
     def _amplitude(self) -> float:
         if self.rope_type != "yarn":
             return 1.0
-        return self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
+        both = self.mscale and self.mscale_all_dim
+        over, under = (self.mscale, self.mscale_all_dim) if both else (1, 0)
+        return self.attention_factor or self._sharpening(over) / self._sharpening(under)
 
     def _frequencies(self, head_size: int) -> tuple[float, ...]:
         size = int(head_size * self.partial_rotary_factor)
+        if (
+            self.rope_type == "proportional"
+        ):  # a whole head's pairs, of which the slowest stand still
+            turning = (self.rope_theta ** (-2 * i / head_size) for i in range(size // 2))
+            return *(each / self.factor for each in turning), *[0.0] * (head_size // 2 - size // 2)
         frequencies = []
         for pair in range(size // 2):
             frequency = self.rope_theta ** (-2 * pair / size)

@@ -56,7 +56,7 @@ def locate_tensors(folder: Path) -> dict[str, StoredTensor]:
         if name not in held[shard]:
             raise StartupError(f"tensor {name} is not in {shard}, where the index puts it")
     for shard, tensors in held.items():
-        if unlisted := sorted(tensors.keys() - index.keys()):
+        if unlisted := sorted(name for name in tensors if name not in index):
             raise StartupError(f"tensor {unlisted[0]} is in {shard}, but not in the index")
     return {name: held[shard][name] for name, shard in index.items()}
 

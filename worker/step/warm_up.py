@@ -157,7 +157,8 @@ class _Rehearsal:
         tokens = [0] * rows * model.spec.ids_per_token
         span = Span(width=rows, tokens=tokens, prefill=True, output_rows=outputs)
         for span.home in range(model.placement.ranks):
-            verify = Verify(spans=[span], blocks=[BlockChange(ids=self._table)])
+            windows = self._table if model.caches.window_blocks else ()
+            verify = Verify(spans=[span], blocks=[BlockChange(ids=self._table, window_ids=windows)])
             self._pick(Executor(model).forward(verify))
             self._progress()
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from paceline.kernels.interface.backend import Backend, Matrix
 from paceline.kernels.interface.formats import FP32, WeightFormat
+from paceline.kernels.interface.gates import Gate
 from paceline.kernels.interface.quantization import dequantize
 from paceline.kernels.interface.weights import Weights
 from paceline.proto.system.errors import StartupError
@@ -16,8 +17,6 @@ from paceline.worker.weights.readers.reader import Reader, Wanted
 from paceline.worker.weights.tensors import TensorFiles
 
 logger = logging.getLogger(__name__)
-
-_ALL, _NOTHING = slice(None), slice(0)
 
 
 def join(
@@ -90,48 +89,60 @@ class Checkpoint:
         self.weight_bytes += vector.nbytes
         return vector
 
-    def matrix(self, parts: dict[str, int], inputs: int, *, gated: bool = False) -> Matrix:
+    def bias(self, name: str, *shape: int) -> Tensor:
+        """For `pack`."""
+        return self.tensors.read(name, shape).float()
+
+    def read(self, name: str, shape: tuple[int, ...], keep: range | None = None) -> Weights:
+        """With `keep`, some matrices of a stack or rows of a matrix. The rest is never touched."""
+        kept = slice(None) if keep is None else slice(keep.start, keep.stop)
+        return self._reader(Wanted(self.tensors, name, shape, kept))
+
+    def matrix(self, parts: dict[str, int], inputs: int, gate: Gate | None = None) -> Matrix:
         """Joins the named tensors, each with its number of outputs, into one matrix."""
-        return self.pack(join(self.parts(parts, inputs)), gated)
+        return self.pack(join(self.parts(parts, inputs)), gate)
 
     def matrices(self, parts: dict[str, int], inputs: int) -> list[Matrix]:
         """Like `matrix`, but cut wherever tensors with and without scales meet."""
         runs = groupby(self.parts(parts, inputs).items(), lambda part: part[1].format.group)
         return [self.pack(join(dict(run))) for _, run in runs]
 
-    def unrounded(self, name: str, outputs: int, inputs: int) -> Matrix:
+    def unrounded(self, weights: Weights, bias: Tensor | None = None) -> Matrix:
         """For a small matrix in which an error costs much, as when it changes a row's experts."""
-        return self._pack_as_it_is(self._read(name, (outputs, inputs)), False)
+        return self._pack_as_it_is(weights, None, bias)
 
     def share(
-        self, name: str, shape: tuple[int, ...], keep: range, *, gated: bool = False
+        self, name: str, shape: tuple[int, ...], keep: range, gate: Gate | None = None
     ) -> Matrix:
-        """Some matrices of a stack, or some rows of a matrix. The rest is never touched."""
-        return self.pack(self._read(name, shape, slice(keep.start, keep.stop)), gated)
+        return self.pack(self.read(name, shape, keep), gate)
 
-    def stack(self, patterns: Sequence[str], shape: tuple[int, ...], keep: range) -> Matrix:
-        """Like `share`, for matrices stored one by one. Two patterns are a gate and its up."""
+    def stack(
+        self, patterns: Sequence[str], shape: tuple[int, ...], keep: range, gate: Gate | None = None
+    ) -> Matrix:
+        """Like `share`, for matrices stored one by one. The others' own ranks check them."""
         kept = {}
         for index in range(shape[0]):
             names = [pattern.format(index) for pattern in patterns]
-            rows = _ALL if index in keep else _NOTHING
-            parts = {name: self._read(name, shape[1:], rows) for name in names}
             if index in keep:
-                kept[names[0]] = join(parts)
-        return self.pack(join(kept, torch.stack), len(patterns) == 2)
+                kept[names[0]] = join({name: self.read(name, shape[1:]) for name in names})
+            else:
+                self.tensors.set_aside_modules(name.removesuffix(".weight") for name in names)
+        return self.pack(join(kept, torch.stack), gate)
 
     def parts(self, outputs: dict[str, int], inputs: int) -> dict[str, Weights]:
         """For a layer that must rearrange them before it joins and packs them."""
-        return {name: self._read(name, (rows, inputs)) for name, rows in outputs.items()}
+        return {name: self.read(name, (rows, inputs)) for name, rows in outputs.items()}
 
-    def pack(self, weights: Weights, gated: bool = False) -> Matrix:
+    def pack(
+        self, weights: Weights, gate: Gate | None = None, bias: Tensor | None = None
+    ) -> Matrix:
         if self._rounds_all and weights.format.group:
             weights = Weights.of_floats(dequantize(weights).bfloat16())
         if self._rounding and not weights.format.group:
             if self._rounding.bits == 4 and weights.shape[2] % 2:
                 raise StartupError(f"4 bits need an even number of inputs, not {weights.shape[2]}")
             weights = self._backend.quantize(weights.values, self._rounding)
-        return self._pack_as_it_is(weights, gated)
+        return self._pack_as_it_is(weights, gate, bias)
 
     def ignore_copy(self, name: str, original: str, shape: tuple[int, ...]) -> None:
         read = self.tensors.read
@@ -145,12 +156,9 @@ class Checkpoint:
             logger.warning("the checkpoint's fp32 weights were rounded to bf16")
             self._narrowed = False
 
-    def _read(self, name: str, shape: tuple[int, ...], keep: slice = _ALL) -> Weights:
-        return self._reader(Wanted(self.tensors, name, shape, keep))
-
-    def _pack_as_it_is(self, weights: Weights, gated: bool) -> Matrix:
+    def _pack_as_it_is(self, weights: Weights, gate: Gate | None, bias: Tensor | None) -> Matrix:
         if weights.format == FP32:
             weights, self._narrowed = Weights.of_floats(weights.values.bfloat16()), True
-        matrix = self._backend.pack(weights, gated=gated)
+        matrix = self._backend.pack(weights, gate, bias)
         self.weight_bytes += matrix.nbytes
         return matrix

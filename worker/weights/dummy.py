@@ -2,17 +2,18 @@
 
 import re
 import zlib
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from paceline.kernels.interface.quantization import stand_in
 from paceline.kernels.interface.weights import Weights
-from paceline.worker.spec.stored.format import PARTS, StoredFormat
+from paceline.worker.spec.stored.format import StoredFormat
 from paceline.worker.weights.readers.reader import Reader, Wanted, read_floats
 from paceline.worker.weights.tensors import TensorFiles
 
-_PART = re.compile(rf"layers\.(\d+)\.({'|'.join(PARTS)})\.")
+_PART = re.compile(r"layers\.(\d+)\.(\w+_attn|mlp|mlp\.shared_\w+)\.\w+\.weight")
 _NEVER_QUANTISED = re.compile(r"embed|head|router|gate\.weight|in_proj_[ab]")
 
 
@@ -25,6 +26,8 @@ class DummyTensors(TensorFiles):
 
     def read(self, name: str, shape: tuple[int, ...], types: object = None) -> Tensor:
         weights = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+        if name.endswith((".bias", "_proj_bias")):
+            return weights.zero_()
         if len(shape) == 1:
             return weights.fill_(1)
         # Layers add little to a token's embedding, so rows stay unlike and spread over the experts.
@@ -37,6 +40,9 @@ def dummy_reader(stored: StoredFormat | None) -> Reader:
     """Quantises what a published checkpoint of that format would have."""
 
     def read(wanted: Wanted) -> Weights:
+        if len(wanted.shape) > 2:
+            one = read(replace(wanted, shape=wanted.shape[1:], keep=slice(None)))
+            return _rolled(one, range(wanted.shape[0])[wanted.keep])
         weights = read_floats(wanted)
         if not stored or _NEVER_QUANTISED.search(wanted.name):
             return weights
@@ -45,3 +51,10 @@ def dummy_reader(stored: StoredFormat | None) -> Reader:
         return stand_in(weights.values, kind) if kind else weights
 
     return read
+
+
+def _rolled(matrix: Weights, shifts: range) -> Weights:
+    """A stack of copies, each with its rows moved round. Drawing them all would take minutes."""
+    rows = matrix.shape[1]
+    order = (torch.tensor(shifts)[:, None] + torch.arange(rows)) % rows
+    return matrix.select(lambda each: each[order.to(each.device)])

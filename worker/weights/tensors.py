@@ -4,7 +4,7 @@ Invariant: every tensor is either read or set aside by name. One tensor's file p
 are mapped at a time, so loading needs little more memory than the result.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -50,6 +50,9 @@ class TensorFiles:
     ) -> None:
         self._files, self._progress = files, progress
         self._unread = set(files)
+        self._by_module: dict[str, list[str]] = {}
+        for name in files:
+            self._by_module.setdefault(name.rpartition(".")[0], []).append(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._files
@@ -81,6 +84,11 @@ class TensorFiles:
     def set_aside(self, *names: str) -> None:
         """Any of them that it has."""
         self._unread.difference_update(names)
+
+    def set_aside_modules(self, modules: Iterable[str]) -> None:
+        """Their weights, with whatever scales they have."""
+        for module in modules:
+            self.set_aside(*self._by_module.get(module, ()))
 
     def _stored(self, name: str) -> StoredTensor:
         if name not in self._files:

@@ -26,6 +26,11 @@ constexpr int kScaleGroup = 128;  // inputs that share a scale, in an 8-bit matr
 
 enum Format : int { kBf16, kFp16, kInt8, kFp8, kInt4, kMxfp4, kNvfp4 };
 
+// See kernels/interface/gates.py.
+struct Gate {
+  float slope, cubic, limit, shift;
+};
+
 // One packed matrix, or a stack of them; see ops/panels.h for the layout.
 struct Matrix {
   char* data;
@@ -33,11 +38,25 @@ struct Matrix {
   int outputs;
   int inputs;
   int format;
-  bool gated;  // each output is silu(gate) * up, and takes two columns
-  // The rest matter only in 4 bits.
+  bool gated;  // each output joins a gate and an up, and takes two columns
+  // These three matter only in 4 bits.
   int group;
   bool has_zeros;
   const int32_t* order;  // [count][inputs], or null
+  const float* bias;     // [count][the rows that it was packed from], or null
+  Gate gate;
+};
+
+constexpr int kMaxGroups = 32;
+
+// See Router in kernels/interface/backend.py.
+struct Router {
+  Matrix scorer;
+  int experts, top_k;
+  bool renormalise;
+  const float* choice_bias;
+  int groups, kept_groups;
+  const float* scales;
 };
 
 // See Weights in kernels/interface/weights.py.
@@ -54,6 +73,7 @@ struct PagedRows {
   uint16_t* values;  // [block][kv head][position][dimension]
   int kv_heads;
   int head_size;
+  int value_size;
   int spans;
   const int32_t* span_starts;   // [spans + 1] first row of each span
   const int32_t* positions;     // [rows]
@@ -94,9 +114,10 @@ struct Kernels {
   void (*rotation)(Pool&, const int32_t* positions, int rows, const float* frequencies, int count,
                    float* out);
   void (*attention)(Pool&, float* qkv, int heads, const float* rotation, int rotated, PagedRows,
-                    float scale, int first, int window, bool whole_span, float* out);
-  void (*route)(Pool&, const float* x, int rows, Matrix, int top_k, bool renormalise,
-                const int32_t* padding, int32_t* experts, float* weights);
+                    float scale, int first, int window, bool whole_span, const float* sinks,
+                    float* out);
+  void (*route)(Pool&, const float* x, int rows, Router, const int32_t* padding, int32_t* experts,
+                float* weights);
   void (*experts)(Pool&, const float* x, int rows, int top_k, const int32_t* experts,
                   const float* weights, int first, int count, Matrix gate_up, Matrix down,
                   int64_t* sums);
@@ -115,6 +136,11 @@ struct Kernels {
                 const int32_t* positions, const int32_t* orders, float* out);
   float (*probe_read)(Pool&, const float* data, int64_t count);
   double (*probe_multiply)(Pool&, int tasks, int format);
+  void (*linear_heads)(Pool&, const float* x, int rows, Matrix, float* out);
+  void (*latent_attention)(Pool&, const float* queries, float* turned, float* latents, int heads,
+                           const float* rotation, int rotated, PagedRows, float scale, int first,
+                           float* out);
+  void (*soft_cap)(Pool&, float* x, int rows, int size, float limit);
 };
 
 // clang-format off

@@ -126,6 +126,7 @@ PYBIND11_MODULE(_native, module) {
   using namespace paceline;
   using Halves = uint16_t*;
   using Indices = const int32_t*;
+  using Weights = const float*;
 
   module.def("keep_freed_memory", keep_freed_memory);
   module.def("bind_memory", bind_memory);
@@ -134,13 +135,15 @@ PYBIND11_MODULE(_native, module) {
     for (const auto& set : instruction_sets()) names.push_back(set.first);
     return names;
   });
-  bind_struct<Matrix, char*, int, int, int, int, bool, int, bool, Indices>(module, "Matrix");
+  bind_struct<Gate, float, float, float, float>(module, "Gate");
+  bind_struct<Matrix, char*, int, int, int, int, bool, int, bool, Indices, Weights, Gate>(module,
+                                                                                          "Matrix");
+  bind_struct<Router, Matrix, int, int, bool, Weights, int, int, Weights>(module, "Router");
   bind_struct<Unpacked, const char*, const char*, const uint8_t*, const float*>(module, "Unpacked");
-  bind_struct<PagedRows, Halves, Halves, int, int, int, Indices, Indices, Indices, Indices>(
+  bind_struct<PagedRows, Halves, Halves, int, int, int, int, Indices, Indices, Indices, Indices>(
       module, "PagedRows");
   bind_struct<Adjustments, int, Indices, Indices, Indices, const float*, Indices, Indices>(
       module, "Adjustments");
-  using Weights = const float*;
   bind_struct<DeltaRule, Weights, Weights, Weights, float*, float*, int, int, int, int, int, int>(
       module, "DeltaRule");
 
@@ -165,8 +168,10 @@ PYBIND11_MODULE(_native, module) {
   bind(runner, "embed", &Kernels::embed);
   bind(runner, "rms_norm", &Kernels::rms_norm);
   bind(runner, "linear", &Kernels::linear);
+  bind(runner, "linear_heads", &Kernels::linear_heads);
   bind(runner, "rotation", &Kernels::rotation);
   bind(runner, "attention", &Kernels::attention);
+  bind(runner, "latent_attention", &Kernels::latent_attention);
   bind(runner, "route", &Kernels::route);
   bind(runner, "experts", &Kernels::experts);
   bind(runner, "add_expert_sums", &Kernels::add_expert_sums);
@@ -176,6 +181,7 @@ PYBIND11_MODULE(_native, module) {
   bind(runner, "logprobs", &Kernels::logprobs);
   bind(runner, "norm_heads", &Kernels::norm_heads);
   bind(runner, "gate", &Kernels::gate);
+  bind(runner, "soft_cap", &Kernels::soft_cap);
   bind(runner, "recur", &Kernels::recur);
   bind(runner, "probe_read", &Kernels::probe_read);
   bind(runner, "probe_multiply", &Kernels::probe_multiply);

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from paceline.kernels.reference.backend import ReferenceBackend
 from paceline.proto.system.errors import StartupError
-from tests.checkpoints import FAMILIES, edit_json, edit_tensors, write_checkpoint
+from tests.checkpoints import FAMILIES, TOWERS, YARN, edit_json, edit_tensors, write_checkpoint
 from tests.support.in_process import TOKENS, all_logits, assert_matches_transformers, load_executor
 
 LLAMA3_ROPE = {
@@ -37,15 +37,23 @@ def test_logits_match_transformers(family, variant, tmp_path):
     assert_matches_transformers(write_checkpoint(family, tmp_path, **variant))
 
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
-
-
 @pytest.mark.parametrize(
     ("family", "variant"),
     [
         *((family, {}) for family in FAMILIES),
         *((family, {"stacked": True}) for family in ("mixtral", "qwen3_moe", "qwen3_5_moe")),
-        *((family, {"sees": True}) for family in ("qwen3_5", "qwen3_5_moe")),
+        *((family, {"sees": True}) for family in sorted(TOWERS.keys() - {"kimi_k25"})),
+        ("glm4_moe", {"use_qk_norm": False, "norm_topk_prob": False, "n_shared_experts": 2}),
+        (
+            "deepseek_v3",
+            {
+                "q_lora_rank": None,
+                "rope_interleave": False,
+                "num_attention_heads": 36,
+                "num_key_value_heads": 36,
+            },
+        ),
+        ("gemma4", {"attention_k_eq_v": False, "final_logit_softcapping": None}),
         ("qwen2_moe", {"mlp_only_layers": [0], "norm_topk_prob": True}),
         ("qwen2_moe", {"decoder_sparse_step": 2, "qkv_bias": False}),
         ("qwen3_moe", {"norm_topk_prob": False, "max_shard_size": "100kB"}),

@@ -5,10 +5,8 @@ from typing import Self
 
 from paceline.kernels.interface.masks import AttentionMask
 from paceline.worker.spec.drafters.drafter import OnHiddenStatesSpec
-from paceline.worker.spec.layers import AttentionSpec
+from paceline.worker.spec.layers import GatedDeltaSpec
 from paceline.worker.spec.model import ModelSpec
-
-PREFIX = "mtp."
 
 
 class MtpSpec(OnHiddenStatesSpec):
@@ -19,12 +17,15 @@ class MtpSpec(OnHiddenStatesSpec):
 
     @classmethod
     def is_in_target(cls, target: ModelSpec, tensors: Container[str] | None) -> bool:
-        return target.mtp is not None and (tensors is None or f"{PREFIX}fc.weight" in tensors)
+        head = target.mtp
+        return head is not None and (tensors is None or head.weight(head.join) in tensors)
 
     @classmethod
     def read(cls, folder: Path, target: ModelSpec) -> Self:
-        assert target.mtp
-        assert isinstance(target.mtp.mixer, AttentionSpec)
-        mixer = replace(target.mtp.mixer, mask=AttentionMask(first=cls.first_row))
-        unused = tuple(prefix for prefix in target.unused if prefix != PREFIX)
-        return cls(replace(target, layers=(replace(target.mtp, mixer=mixer),), unused=unused))
+        head = target.mtp
+        assert head
+        assert not isinstance(head.layer.mixer, GatedDeltaSpec)
+        mixer = replace(head.layer.mixer, mask=AttentionMask(first=cls.first_row))
+        unused = [prefix for prefix in target.unused if prefix != head.prefix]
+        unused += [head.prefix + name for name in head.copies]
+        return cls(replace(target, layers=(replace(head.layer, mixer=mixer),), unused=(*unused,)))

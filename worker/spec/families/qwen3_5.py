@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt
 from paceline.kernels.interface.sizes import MAX_CONV_KERNEL
 from paceline.worker.spec.families.settings import DecoderSettings, MoeSettings
 from paceline.worker.spec.layers import DenseSpec, ExpertsSpec, GatedDeltaSpec, LayerSpec
-from paceline.worker.spec.model import ModelSpec
+from paceline.worker.spec.model import ModelSpec, MtpHead
 
 
 class Qwen35(DecoderSettings):
@@ -49,7 +49,7 @@ class Qwen35(DecoderSettings):
         return replace(
             super().describe(),
             norm_offset=1.0,
-            mtp=self._attention_layer(),
+            mtp=MtpHead(self._attention_layer()),
             unused=("model.visual.", "mtp."),
         )
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 from paceline.kernels.interface.formats import WeightFormat
 from paceline.proto.model.files import read_json
@@ -12,9 +13,19 @@ from paceline.worker.spec.stored.registry import with_quantization_config
 
 # A file of this folder, and its class.
 FAMILIES = {
+    "deepseek_v3": "deepseek_v3:DeepseekV3",
+    "gemma4": "gemma4:Gemma4",
+    "glm4_moe": "glm4_moe:Glm4Moe",
+    "glm4_moe_lite": "deepseek_v3:DeepseekV3",
+    "gpt_oss": "gpt_oss:GptOss",
     "granitemoe": "granitemoe:GraniteMoe",
     "higgs_multimodal_qwen3": "higgs:Higgs",
+    "hy_v3": "hy_v3:Hy3",
+    "kimi_k2": "deepseek_v3:DeepseekV3",
+    "kimi_k25": "deepseek_v3:KimiK25",
     "llama": "llama:Llama",
+    "mimo_v2_flash": "mimo_v2_flash:MimoV2Flash",
+    "minimax_m2": "minimax_m2:MiniMaxM2",
     "mixtral": "mixtral:Mixtral",
     "olmoe": "olmoe:Olmoe",
     "qwen2": "qwen:Qwen2",
@@ -24,20 +35,41 @@ FAMILIES = {
     "qwen3_5": "qwen3_5:Qwen35",
     "qwen3_5_moe": "qwen3_5:Qwen35Moe",
 }
+_INDEXER = "an indexer that picks the keys to attend to"
+# Each with its name, and what it needs that no layer here has.
+UNSERVED = {
+    "deepseek_v32": ("DeepSeek-V3.2", _INDEXER),
+    "deepseek_v4": (
+        "DeepSeek-V4",
+        "compressed attention, an indexer, hyper-connections and hash routing",
+    ),
+    "glm_moe_dsa": ("GLM-5", _INDEXER),
+    "nemotron_h": ("Nemotron 3", "Mamba-2 layers, and experts with a squared ReLU"),
+}
 
 
 def read_config(folder: Path, rounding: WeightFormat | None = None) -> ModelSpec:
     raw = read_json(folder / "config.json")
-    entry = FAMILIES.get(str(raw.get("model_type")).removesuffix("_text"))
-    if entry is None:
+    family: type[DecoderSettings] = resolve_name(f"{__package__}.{_entry_for(raw)}")
+    # A model that also sees nests its text's settings, but the outer ones tie its head.
+    if isinstance(text := raw.get("text_config"), dict):
+        raw = text | {key: value for key, value in raw.items() if value is not None}
+    raw = with_quantization_config(raw, folder)
+    with naming_the_setting():
+        spec = family.model_validate(raw).describe()
+    return spec.rounded(rounding)
+
+
+def _entry_for(raw: dict[str, Any]) -> str:
+    kind = str(raw.get("model_type")).removesuffix("_text")
+    if raw.get("architectures") == ["MiniMaxM2ForCausalLM"]:
+        kind = "minimax_m2"  # its first release, and the copies made of that, say mixtral
+    if kind in UNSERVED:
+        name, needs = UNSERVED[kind]
+        raise StartupError(f"{name} ({kind}) is not supported: it needs {needs}")
+    if kind not in FAMILIES:
         raise StartupError(
             f"unknown architecture {raw.get('model_type')!r} in config.json; "
             f"supported: {', '.join(FAMILIES)}"
         )
-    family: type[DecoderSettings] = resolve_name(f"{__package__}.{entry}")
-    # A model that also sees nests its text's settings, but the outer ones tie its head.
-    text = raw.get("text_config")
-    raw = with_quantization_config({**text, **raw} if isinstance(text, dict) else raw, folder)
-    with naming_the_setting():
-        spec = family.model_validate(raw).describe()
-    return spec.rounded(rounding)
+    return FAMILIES[kind]

@@ -6,9 +6,10 @@ A setting that would change the arithmetic, and that the layers lack, admits one
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     AliasChoices,
     BaseModel,
     Field,
@@ -41,6 +42,17 @@ def naming_the_setting() -> Iterator[None]:
         raise StartupError(f"unsupported config.json: {error}") from None
 
 
+def _only(usual: object) -> AfterValidator:
+    """For a key that a few families widen, by declaring it again."""
+
+    def check(value: object) -> object:
+        if value != usual:
+            raise ValueError(f"this family takes only {usual}")
+        return value
+
+    return AfterValidator(check)
+
+
 class DecoderSettings(BaseModel):
     """A family is a subclass, which says what each of its layers is."""
 
@@ -58,22 +70,26 @@ class DecoderSettings(BaseModel):
     tie_word_embeddings: bool = False
     rope_parameters: Rope
     hidden_act: Literal["silu"] = "silu"
-    attention_bias: Literal[False] = False
+    attention_bias: Annotated[bool, _only(False)] = False
     mlp_bias: Literal[False] = False
     rope_interleaved: Literal[False] = False
     use_sliding_window: Literal[False] = False
-    sliding_window: None = None
+    sliding_window: Annotated[int | None, _only(None)] = None
     quantization_config: QuantizationConfig = None
 
     @model_validator(mode="before")
     @classmethod
     def _normalise(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
-        """Transformers 4 spelled RoPE as rope_theta and rope_scaling, 5 as rope_parameters."""
         if raw.get("use_sliding_window") is False:
             raw = {**raw, "sliding_window": None}
+        return {**raw, "rope_parameters": cls.whole_rope(raw)}
+
+    @classmethod
+    def whole_rope(cls, raw: Mapping[str, Any]) -> object:
+        """Transformers 4 spelled RoPE as rope_theta and rope_scaling, 5 as rope_parameters."""
         nested = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
         if not isinstance(nested, Mapping):
-            return {**raw, "rope_parameters": nested}
+            return nested
         rope: dict[str, Any] = {"rope_theta": 1e4, "partial_rotary_factor": 1, **cls.rope_defaults}
         # A user may have added rope_scaling beside rope_parameters, which still holds the theta.
         for source in (raw.get("rope_parameters"), raw):
@@ -83,15 +99,7 @@ class DecoderSettings(BaseModel):
         rope |= {key: value for key, value in nested.items() if value is not None}
         if "type" in rope:
             rope.setdefault("rope_type", rope.pop("type"))
-        return {**raw, "rope_parameters": rope}
-
-    @model_validator(mode="after")
-    def _check_heads(self) -> Self:
-        if self.head_size % 16:
-            raise ValueError(f"the head size, {self.head_size}, is not a multiple of 16")
-        if self.num_attention_heads % (self.num_key_value_heads or 1):
-            raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
-        return self
+        return rope
 
     @property
     def head_size(self) -> int:
@@ -125,7 +133,7 @@ class MoeSettings(DecoderSettings):
     """For a family that has experts."""
 
     num_experts: PositiveInt = Field(
-        validation_alias=AliasChoices("num_experts", "num_local_experts")
+        validation_alias=AliasChoices("num_experts", "num_local_experts", "n_routed_experts")
     )
     num_experts_per_tok: int = Field(ge=1, le=MAX_TOP_K)
 

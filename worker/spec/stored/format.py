@@ -12,9 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from paceline.kernels.interface.formats import INT4_GROUPS, WeightFormat, int4
 
-SHARED_EXPERT = "mlp.shared_expert"
-PARTS = {"self_attn": "o_proj", "linear_attn": "out_proj", SHARED_EXPERT: "down_proj"}
-"""Those that checkpoints often leave wider than their experts, each with a matrix of its own."""
+_LAST_MATRICES = {"self_attn": "o_proj", "linear_attn": "out_proj"}
 _ROOTS = "model.", "model.language_model.", "language_model.model."
 
 
@@ -36,8 +34,9 @@ class StoredFormat(BaseModel):
         return ()
 
     def format_of(self, layer: int, part: str) -> WeightFormat | None:
-        """Of one of a layer's PARTS, as far as the config tells. None is 16 bits."""
-        names = [f"{root}layers.{layer}.{part}.{PARTS[part]}" for root in _ROOTS]
+        """Of a layer's mixer or dense MLP, as far as the config tells. None is 16 bits."""
+        matrix = _LAST_MATRICES.get(part, "down_proj")
+        names = [f"{root}layers.{layer}.{part}.{matrix}" for root in _ROOTS]
         return self._format_of_module(names)
 
     def _format_of_module(self, names: list[str]) -> WeightFormat | None:

@@ -73,14 +73,14 @@ class DraftModel(Stepwise):
 
     def __init__(self, load: LoadContext, spec: DraftModelSpec, target: Decoder) -> None:
         model, self._backend = Decoder(load), load.backend
-        self._head, self._logit_scale = model.whole_head(), spec.model.logit_scale
+        self._head, self._model = model.whole_head(), model
         self.passes = DrafterPasses(load.backend, lambda batch, _: model.forward(batch))
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
         pass
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        return self._backend.linear(hidden, self._head, self._logit_scale)
+        return self._model.project(hidden, self._head)
 
 
 class OnHiddenStates(Stepwise):
@@ -109,11 +109,13 @@ class Mtp(OnHiddenStates):
         self.tapped_layers, size = (len(target.spec.layers),), spec.model.hidden_size
         self._backend, self._embedding = load.backend, target.embedding
         self._head, self._pool = target.whole_head(), load.caches.hidden(spec.hidden_states)
-        self._token_norm = load_norm(load, "mtp.pre_fc_norm_embedding.weight")
-        self._hidden_norm = load_norm(load, "mtp.pre_fc_norm_hidden.weight")
-        self._join = load.checkpoint.matrix({"mtp.fc.weight": size}, 2 * size)
-        self._layer = Layer(load, spec.model.layers[0], "mtp.layers.0.")
-        self._norm = load_norm(load, "mtp.norm.weight")
+        names = spec.model.mtp
+        assert names
+        self._token_norm = load_norm(load, names.weight(names.token_norm))
+        self._hidden_norm = load_norm(load, names.weight(names.hidden_norm))
+        self._join = load.checkpoint.matrix({names.weight(names.join): size}, 2 * size)
+        self._layer = Layer(load, spec.model.layers[0], names.prefix + names.layer_prefix)
+        self._norm = load_norm(load, names.weight(names.norm))
         self.passes = DrafterPasses(load.backend, self._forward, carried_size=size)
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:

@@ -29,9 +29,33 @@ def read_fp8(wanted: Wanted, scale_name: str, *, in_blocks: bool) -> Weights:
 def _block_scales(wanted: Wanted, name: str) -> Tensor:
     """A scale covers a square block, and the backends want one for each of its rows."""
     shape, keep = wanted.shape, wanted.keep
+    if (by_head := _scales_by_kv_head(wanted)) is not None:
+        return finite(name, by_head)[keep]
     scales = wanted.tensors.read(name, (*shape[:-2], *map(FP8.groups, shape[-2:])))
     scales, blocks = finite(name, scales.float()), torch.arange(shape[-2]) // FP8.group
     return scales[keep][:, blocks] if len(shape) > 2 else scales[blocks[keep]]
+
+
+def _scales_by_kv_head(wanted: Wanted) -> Tensor | None:
+    """MiMo's blocks start again at each KV head, and run on from its keys into its values.
+
+    That shows in keys with more scales than their rows need. A head's values have one scale.
+    """
+    parent, _, own = wanted.module.rpartition(".")
+    names, tensors = [f"{parent}.{x}_proj.weight" for x in "kv"], wanted.tensors
+    if own not in ("k_proj", "v_proj") or not all(f"{x}_scale_inv" in tensors for x in names):
+        return None
+    rows = [tensors.shape_of(name)[0] for name in names]
+    heads, groups = FP8.groups(rows[1]), FP8.groups(wanted.shape[-1])
+    key_blocks = heads * FP8.groups(key_size := rows[0] // heads)
+    if not FP8.groups(rows[0]) < key_blocks == (*tensors.shape_of(f"{names[0]}_scale_inv"), 0)[0]:
+        return None
+    parts = [
+        tensors.read(f"{name}_scale_inv", (blocks, groups)).float().view(heads, -1, groups)
+        for name, blocks in zip(names, (key_blocks, heads), strict=True)
+    ]
+    within = torch.arange(wanted.shape[0] // heads) + key_size * (own == "v_proj")
+    return torch.cat(parts, 1)[:, within // FP8.group].flatten(0, 1)
 
 
 def read_nvfp4(wanted: Wanted, values_name: str, factors: Tensor) -> Weights:

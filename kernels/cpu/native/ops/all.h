@@ -24,6 +24,8 @@
 #include "norm.h"
 #include "rotary.h"
 #include "attention.h"
+#include "latent.h"
+#include "routing.h"
 #include "experts.h"
 #include "picks.h"
 #include "sampling.h"
@@ -33,10 +35,28 @@
 
 // `With` is a Products.
 template <class With>
-constexpr Kernels kKernelsWith = {
-    packed_size,     pack,     round_to_int4, embed,       rms_norm,
-    linear<With>,    rotation, attention,     route<With>, experts<With>,
-    add_expert_sums, argmax,   adjust,        sample,      logprobs,
-    norm_heads,      gate,     recur,         probe_read,  probe_multiply<With>};
+constexpr Kernels kKernelsWith = {packed_size,
+                                  pack,
+                                  round_to_int4,
+                                  embed,
+                                  rms_norm,
+                                  linear<With>,
+                                  rotation,
+                                  attention,
+                                  route<With>,
+                                  experts<With>,
+                                  add_expert_sums,
+                                  argmax,
+                                  adjust,
+                                  sample,
+                                  logprobs,
+                                  norm_heads,
+                                  gate,
+                                  recur,
+                                  probe_read,
+                                  probe_multiply<With>,
+                                  linear_heads<With>,
+                                  latent_attention,
+                                  soft_cap};
 
 const Kernels kKernels = kKernelsWith<Products<>>;

@@ -1,40 +1,9 @@
-// Routing, the experts themselves, and their order-free sum.
+// The experts, and their order-free sum.
 //
 // Each weighted expert output is truncated to 64-bit fixed point before it is added, so any split
 // of the experts over ranks gives the same total. The last column counts terms that do not fit.
 
-constexpr int kMaxTopK = 32;
 constexpr float kTermLimit = 0x1p26f;
-
-template <class With>
-void route(Pool& pool, const float* x, int rows, Matrix router, int top_k, bool renormalise,
-           const int32_t* padding, int32_t* experts, float* weights) {
-  static thread_local Scratch<float> scratch;
-  const int count = router.outputs;
-  float* logits = scratch.at_least(size_t{1} * rows * count);
-  linear<With>(pool, x, rows, router, 1.0f, false, logits);
-  for_each_row(pool, rows, [&](int64_t row) {
-    // An insertion sort of the best so far. Only a strictly larger logit overtakes, so ties go to
-    // the lowest id, and a row of NaN still names real experts.
-    float best[kMaxTopK];
-    int32_t* chosen = experts + row * top_k;
-    for (int expert = 0; expert < count; ++expert) {
-      const float logit = logits[row * count + expert];
-      int place = std::min(expert, top_k);
-      for (; place > 0 && logit > best[place - 1]; --place)
-        if (place < top_k) best[place] = best[place - 1], chosen[place] = chosen[place - 1];
-      if (place < top_k) best[place] = logit, chosen[place] = expert;
-    }
-    const float peak = best[0];
-    float total = exponentiate(best, top_k, 1.0f);
-    if (!renormalise)
-      total = ordered_sum(count, [&](int i) {
-        return exp(load_first(logits + row * count + i, count - i, -kInfinity) - peak);
-      });
-    for (int i = 0; i < top_k; ++i) weights[row * top_k + i] = best[i] / total;
-    if (padding && padding[row]) std::fill_n(chosen, top_k, -1);
-  });
-}
 
 // Few processors convert floats to 64-bit integers in vectors, so a term is cut, exactly, into
 // its whole part and two 16-bit fractions, and each is summed in 32 bits.

@@ -14,12 +14,28 @@ inline void add_row_groups(std::vector<RowGroup>& groups, int matrix, int first_
     groups.push_back({matrix, first_row + done, std::min(kMaxRows, rows - done)});
 }
 
-// Writes one row of a strip: out = product * scale, on top of `out` if `add`.
-inline void finish_row(const float* products, bool gated, int outputs, float scale, bool add,
-                       float* out) {
+// NaN passes the limits.
+PACELINE_INLINE Vec apply_gate(const Gate& gate, Vec value, Vec up) {
+  const Vec limit = splat(gate.limit);
+  value = value > limit ? limit : value;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  const Vec slope = gate.cubic ? gate.slope + gate.cubic * value * value : splat(gate.slope);
+  return value / (1.0f + exp(-value * slope)) * (up + gate.shift);
+}
+
+// Writes one row of a strip: out = (product + bias) * scale, on top of `out` if `add`.
+inline void finish_row(const float* products, const Matrix& stack, const float* bias, int outputs,
+                       float scale, bool add, float* out) {
+  const bool gated = stack.gated;
+  const Gate gate = stack.gate;
   for (int i = 0; i < outputs; i += kLanes) {
     Vec value = load(products + (gated ? 2 * i : i));
-    if (gated) value = value / (1.0f + exp(-value)) * load(products + 2 * i + kLanes);
+    if (bias) value += load_first(bias + i, outputs - i);
+    if (gated) {
+      Vec up = load(products + 2 * i + kLanes);
+      if (bias) up += load_first(bias + stack.outputs + i, outputs - i);
+      value = apply_gate(gate, value, up);
+    }
     value *= scale;
     if (add) value += load_first(out + i, outputs - i);
     store_first(out + i, outputs - i, value);
@@ -43,6 +59,8 @@ void multiply_groups(Pool& pool, const float* const* x, const std::vector<RowGro
     const int first_output = task % strips * strip_outputs(stack);
     const int outputs = std::min(strip_outputs(stack), stack.outputs - first_output);
     const int panels = ceil_div(outputs * kStripPanels, strip_outputs(stack));
+    const int64_t first_bias = int64_t{group.matrix} * stack.outputs * (1 + stack.gated);
+    const float* bias = stack.bias ? stack.bias + first_bias + first_output : nullptr;
     // Cuts the group into even tiles of at most `most` rows, for multiply(x, rows, ...).
     const auto by_tiles = [&](auto most, auto multiply) {
       const int tiles = ceil_div(group.rows, most());
@@ -57,7 +75,7 @@ void multiply_groups(Pool& pool, const float* const* x, const std::vector<RowGro
             __builtin_prefetch(to + r * stack.outputs + i, 0, 2);
         multiply(x + first, rows, prefetch, products);
         for (int64_t r = 0; r < rows; ++r)
-          finish_row(products[r], stack.gated, outputs, scale, add, to + r * stack.outputs);
+          finish_row(products[r], stack, bias, outputs, scale, add, to + r * stack.outputs);
       }
     };
     if constexpr (kHasBlocks<Product>)
@@ -121,4 +139,23 @@ void linear(Pool& pool, const float* x, int rows, Matrix matrix, float scale, bo
   std::vector<RowGroup> groups;
   add_row_groups(groups, 0, 0, rows);
   multiply<With>(pool, x, rows, nullptr, groups, matrix, scale, add, out);
+}
+
+// A row has a head for each matrix of the stack.
+template <class With>
+void linear_heads(Pool& pool, const float* x, int rows, Matrix stack, float* out) {
+  static thread_local Scratch<float> scratch;
+  const int64_t heads = stack.count, size = stack.outputs;
+  std::vector<RowGroup> groups;
+  std::vector<int> sources;
+  for (int head = 0; head < heads; ++head) {
+    add_row_groups(groups, head, head * rows, rows);
+    for (int row = 0; row < rows; ++row) sources.push_back(row * heads + head);
+  }
+  float* const by_head = scratch.at_least(rows * heads * size);
+  multiply<With>(pool, x, rows * heads, &sources, groups, stack, 1.0f, false, by_head);
+  for_each_row(pool, rows, [&](int64_t row) {
+    for (int64_t head = 0; head < heads; ++head)
+      std::copy_n(by_head + (head * rows + row) * size, size, out + (row * heads + head) * size);
+  });
 }

@@ -48,3 +48,13 @@ inline void adjust(Pool& pool, const float* logits, int size, Adjustments change
     }
   });
 }
+
+inline void soft_cap(Pool& pool, float* x, int rows, int size, float limit) {
+  for_each_row(pool, rows, [&](int64_t row) {
+    for (int i = 0; i < size; i += kLanes) {
+      float* at = x + row * size + i;
+      const Vec grown = exp(load_first(at, size - i) * (2 / limit));
+      store_first(at, size - i, limit - 2 * limit / (grown + 1.0f));
+    }
+  });
+}
