@@ -218,6 +218,7 @@ class PickParameters(_message.Message):
     NEWLINE_IDS_FIELD_NUMBER: _builtins.int
     GRAMMAR_HAS_CALLS_FIELD_NUMBER: _builtins.int
     CALL_OPENERS_FIELD_NUMBER: _builtins.int
+    ANSWER_HEAD_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     grammar: _builtins.str
     """In llguidance's format. Empty: none."""
@@ -239,6 +240,10 @@ class PickParameters(_message.Message):
     def call_openers(self) -> _containers.RepeatedCompositeFieldContainer[Global___CallOpener]:
         """If there are any, the grammar waits for one of them, and then reads the reply from its start."""
 
+    @_builtins.property
+    def answer_head(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """These must follow the thinking block's end, and are no part of the answer."""
+
     def __init__(
         self,
         *,
@@ -250,10 +255,11 @@ class PickParameters(_message.Message):
         newline_ids: _abc.Iterable[_builtins.int] | None = ...,
         grammar_has_calls: _builtins.bool = ...,
         call_openers: _abc.Iterable[Global___CallOpener] | None = ...,
+        answer_head: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_openers", b"call_openers", "codebooks", b"codebooks", "grammar", b"grammar", "grammar_has_calls", b"grammar_has_calls", "newline_ids", b"newline_ids", "options", b"options", "prompt_length", b"prompt_length", "thinking", b"thinking"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_head", b"answer_head", "call_openers", b"call_openers", "codebooks", b"codebooks", "grammar", b"grammar", "grammar_has_calls", b"grammar_has_calls", "newline_ids", b"newline_ids", "options", b"options", "prompt_length", b"prompt_length", "thinking", b"thinking"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

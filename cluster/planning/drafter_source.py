@@ -7,6 +7,7 @@ from paceline.cluster.planning.model_source import fetch_description, fetch_weig
 from paceline.cluster.planning.settings import Settings, Speculation
 from paceline.proto.control_pb2 import DrafterSource
 from paceline.proto.model.files import read_json
+from paceline.proto.model.vocabulary import ordinary_tokens
 from paceline.proto.system.errors import StartupError
 from paceline.worker.spec.drafters.registry import KINDS
 from paceline.worker.spec.drafters.shadow import ShadowSpec
@@ -64,10 +65,7 @@ def _from_its_own_folder(
     if asked not in (Speculation.AUTO, found.kind):
         raise StartupError(f"--speculate is {asked}, but --draft-model is of the kind {found.kind}")
     found.read(folder, target)  # before its weights are downloaded
-    ours, theirs = (
-        read_json(each / "tokenizer.json", optional=True).get("model")
-        for each in (folder, targets_folder)
-    )
-    if ours and theirs and ours.get("vocab") != theirs.get("vocab"):
+    ours, theirs = ordinary_tokens(folder), ordinary_tokens(targets_folder)
+    if ours and theirs and ours != theirs:
         raise StartupError("the drafter's vocabulary has other tokens than the target's")
     return DrafterSource(kind=found.kind, folder=str(folder))

@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from paceline.cluster.planning.hub import download
@@ -51,13 +52,15 @@ def describe_model(name: str, folder: Path, vocab_size: int) -> Model:
         name=name,
         folder=str(folder),
         vocab_size=vocab_size,
-        eos_ids=_eos_ids(folder, added, vocab_size),
+        eos_ids=_eos_ids(folder, added, vocab_size, chat_format.enders),
         thinking=chat_format.thinking,
         tool_call=chat_format.tool_call,
     )
 
 
-def _eos_ids(folder: Path, added: dict[str, int], vocab_size: int) -> list[int]:
+def _eos_ids(
+    folder: Path, added: dict[str, int], vocab_size: int, enders: Sequence[str]
+) -> list[int]:
     """The union of every place where a checkpoint may declare its end of sequence."""
     ids: set[object] = set()
     config = read_json(folder / "config.json")
@@ -65,5 +68,5 @@ def _eos_ids(folder: Path, added: dict[str, int], vocab_size: int) -> list[int]:
     for source in (config, config.get("text_config") or {}, generation):
         declared = source.get("eos_token_id")
         ids.update(declared if isinstance(declared, list) else [declared])
-    ids.add(added.get(special_token_texts(folder).get("eos_token", "")))
+    ids.update(map(added.get, [special_token_texts(folder).get("eos_token", ""), *enders]))
     return sorted(each for each in ids if isinstance(each, int) and 0 <= each < vocab_size)

@@ -9,11 +9,13 @@ from paceline.proto.system.errors import StartupError
 from paceline.proto.system.text import NotText, decode_text
 
 MODELOPT_CONFIG = "hf_quant_config.json"
+TOKENIZER, TIKTOKEN = "tokenizer.json", "tiktoken.model"
 DESCRIPTION_FILES = (
     MODELOPT_CONFIG,
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
+    TOKENIZER,
+    TIKTOKEN,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",

@@ -6,7 +6,7 @@ from pathlib import Path
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from paceline.proto.control_pb2 import Model
-from paceline.proto.model.files import read_text
+from paceline.proto.model.vocabulary import tokenizer_description
 from paceline.proto.system.errors import StartupError
 
 SMALL_GRAMMAR_CHARACTERS = 8192  # up to this, it does not queue behind larger ones
@@ -61,7 +61,7 @@ class GrammarCompiler:
     def tokenizer(self) -> LLTokenizer:
         model = self._model
         try:
-            description = read_text(Path(model.folder) / "tokenizer.json")
+            description = tokenizer_description(Path(model.folder))
             return LLTokenizer(description.lstrip(), model.vocab_size, list(model.eos_ids) or None)
         except (StartupError, ValueError) as error:
             raise GrammarError(f"grammars cannot use this model's tokenizer: {error}") from None

@@ -1,6 +1,6 @@
 """Which part of a reply a token is in. Rank 0 masks by this, and the router reads by it.
 
-A reply is a thinking block, if any, then a few newlines, then the answer.
+A reply is a thinking block, if any, then a fixed head or a few newlines, then the answer.
 """
 
 from typing import NamedTuple
@@ -27,6 +27,7 @@ class Place(NamedTuple):
     shaped: bool  # a grammar or a required call binds the answer
     newlines: int = 0  # that may yet come before the answer, and are no part of it
     opening: Tokens = _ANSWER_START  # the last tokens, as far as they begin a call's opener
+    head: Tokens = ()  # that must yet come before the answer
 
 
 class ReplyParts:
@@ -36,6 +37,7 @@ class ReplyParts:
         self._open, self._close = thinking.open, thinking.close
         self._call = call.open if parameters.grammar_has_calls else None
         self.newlines = tuple(parameters.newline_ids)
+        self._head = tuple(parameters.answer_head)
         self._openers = {
             _ANSWER_START * opener.leading + tuple(opener.tokens)
             for opener in parameters.call_openers
@@ -53,14 +55,16 @@ class ReplyParts:
         """After any other token the place is the same, and nothing joins. None if any may move."""
         if place.thinking == THINKING_OPEN:
             return self._ends_thinking
-        rests = not (place.shaped or place.newlines or place.opening)
+        rests = not (place.shaped or place.newlines or place.opening or place.head)
         return self._starts_openers if rests and place.thinking != THINKING_AHEAD else None
 
     def after(self, place: Place, token: int) -> tuple[Place, Tokens]:
         """The next place, and what joins the shaped answer: this token, a whole opener or none."""
+        if place.head:
+            return place._replace(head=place.head[1:]), ()
         if place.thinking == THINKING_OPEN:
             if token == self._close:
-                return Place(THINKING_CLOSED, place.shaped, MOST_NEWLINES), ()
+                return Place(THINKING_CLOSED, place.shaped, MOST_NEWLINES, head=self._head), ()
             if token != self._call:
                 return place, ()
         elif place.thinking == THINKING_AHEAD and token == self._open:

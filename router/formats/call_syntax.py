@@ -1,7 +1,7 @@
 """What the ways of writing one call have in common, for reading them and for their grammars."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from paceline.router.core.errors import InvalidRequest
@@ -11,6 +11,8 @@ from paceline.router.core.json_input import parse_json
 JSON_STYLE = {"whitespace_flexible": True, "whitespace_pattern": r"[\x20\x0A\x09]{1,32}"}
 # As templates show the arguments of earlier calls.
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANY_OBJECT = {"x-guidance": ONE_LINE, "type": "object"}
+NAME_PATTERN = r"[A-Za-z0-9_.:/-]{1,128}"  # of a tool
 
 
 class CallPiece(NamedTuple):
@@ -33,6 +35,10 @@ class CallReader(Protocol):
 
     def push(self, text: str) -> Iterator[CallPiece]: ...
 
+    def mark(self, spelling: str) -> Iterable[CallPiece]:
+        """One of the format's `inner_markers` has come, as a token and not merely as text."""
+        return self.push(spelling)
+
     def close(self) -> Iterator[CallPiece]:
         """The model is done, so whatever it left open ends here."""
 
@@ -46,6 +52,10 @@ def json_or(text: str, fallback: Any) -> Any:
 
 def lark_literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def lark_token(token: int) -> str:
+    return f"<[{token}]>"
 
 
 def lark_json(schema: dict[str, Any]) -> str:

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from paceline.proto.control_pb2 import Markers
-from paceline.proto.wire_pb2 import Thinking
+from paceline.proto.wire_pb2 import PickParameters, Thinking
 from paceline.router.core.request import Request
 from paceline.router.formats.events import Event, Text, merged
+from paceline.router.formats.history import Message
+from paceline.router.formats.tokenizer import Tokenizer
 from paceline.router.formats.tool_set import ToolSet
 
 AddedTokens = Mapping[str, int]  # ids by spelling
@@ -29,6 +31,7 @@ class ReplyReader:
     def __init__(self) -> None:
         self.calls = 0
         self.left_call_open = False
+        self.in_header = False  # its text reaches no client, so it holds no stop string
         self.reasoning_tokens = 0
         self._events: list[Event] = []
 
@@ -62,6 +65,7 @@ class ChatFormat(ABC):
     tool_call: Markers | None = None
     takes_tools = False
     marks_calls = True  # if not, the marker is optional, and a required call needs none
+    enders: Sequence[str] = ()  # tokens that end a turn, whether or not the checkpoint lists them
 
     @abstractmethod
     def __init__(self, added: AddedTokens, template: str) -> None: ...
@@ -69,6 +73,31 @@ class ChatFormat(ABC):
     @classmethod
     @abstractmethod
     def matches(cls, added: AddedTokens, template: str) -> bool: ...
+
+    def template_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+        """With the usual switches under this template's names. It refuses what cannot be had."""
+        return given
+
+    def template_messages(self, messages: list[Message], tools: list[Message]) -> list[Message]:
+        """As this template must have them. The ones given are left unchanged."""
+        return messages
+
+    def lead_in(self, prompt: str) -> str:
+        """What the model would write before it thinks, for a reply under a grammar or a budget.
+
+        The ranks expect none of that, so it joins the prompt.
+        """
+        return ""
+
+    def fit_rules(
+        self,
+        parameters: PickParameters,
+        prompt: Sequence[int],
+        tools: ToolSet | None,
+        tokenizer: Tokenizer,
+    ) -> None:
+        """The last word on a request's rules, if an answer does not simply follow thinking."""
+        return
 
     @abstractmethod
     def calls_as_text(self, calls: list[dict[str, Any]]) -> str:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from paceline.router.formats.call_syntax import (
-    ONE_LINE,
+    ANY_OBJECT,
     CallPiece,
+    CallReader,
     json_or,
     lark_json,
     lark_literal,
@@ -13,21 +14,20 @@ from paceline.router.formats.call_syntax import (
 
 _ARGUMENTS = ("arguments", "parameters")
 _KEYS = ("name", "type", "id", *_ARGUMENTS)
-_ANY_OBJECT = {"x-guidance": ONE_LINE, "type": "object"}
 _CLOSERS = {"{": "}", "[": "]"}
 
 
 def json_call_rules(rule: str, heads: list[str], schema: dict[str, Any] | None) -> list[str]:
     """`heads` are the ways to write all before the arguments. No schema allows any object."""
     head = " | ".join(map(lark_literal, heads))
-    return [f'{rule}: ({head}) {rule}_of "}}"', f"{rule}_of: {lark_json(schema or _ANY_OBJECT)}"]
+    return [f'{rule}: ({head}) {rule}_of "}}"', f"{rule}_of: {lark_json(schema or ANY_OBJECT)}"]
 
 
-class JsonCalls:
+class JsonCalls(CallReader):
     """Objects with a name and arguments, in either order, alone or in a list."""
 
     def __init__(self, spelled_marker: str = "") -> None:
-        self.strayed = False
+        self._strayed = False
         self._preludes, self._prelude = (spelled_marker + "[", "["), ""
         self._closers: list[str] = []  # of the open brackets, the call's own first
         self._in_string = self._escaped = False
@@ -36,6 +36,10 @@ class JsonCalls:
     @property
     def in_call(self) -> bool:
         return self._named
+
+    @property
+    def strayed(self) -> bool:
+        return self._strayed
 
     def _start_call(self) -> None:
         self._key: str | None = None
@@ -50,7 +54,7 @@ class JsonCalls:
                 self._closers.append("}")
             elif not (self.strayed or character.isspace()):
                 self._prelude += character
-                self.strayed = not any(each.startswith(self._prelude) for each in self._preludes)
+                self._strayed = not any(each.startswith(self._prelude) for each in self._preludes)
         yield from self._give_arguments()
 
     def close(self) -> Iterator[CallPiece]:
@@ -80,7 +84,7 @@ class JsonCalls:
         value, self._value = json_or(self._value, None), ""
         if separator == ":":
             self._key = str(value)
-            self.strayed |= self._key not in _KEYS
+            self._strayed |= self._key not in _KEYS
             return
         if self._key == "name" and value and isinstance(value, str) and not self._named:
             self._named = True
@@ -89,7 +93,7 @@ class JsonCalls:
             self._arguments += value  # the model wrote its JSON as a string
         self._key = None
         if separator == "}":
-            self.strayed |= not self._named
+            self._strayed |= not self._named
             self._arguments = self._arguments or ("" if self._has_arguments else "{}")
             yield from self._give_arguments()
             self._closers.clear()

@@ -7,10 +7,10 @@ from typing import Any
 from paceline.proto.control_pb2 import Markers
 from paceline.proto.wire_pb2 import THINKING_AHEAD, THINKING_CLOSED, THINKING_OPEN, Thinking
 from paceline.router.core.request import Request
-from paceline.router.formats.call_syntax import CallReader, lark_json
+from paceline.router.formats.call_syntax import CallReader, lark_json, lark_token
 from paceline.router.formats.chat_format import AddedTokens, ChatFormat, ReplyReader, SpelledOpener
 from paceline.router.formats.json_calls import JsonCalls, json_call_rules
-from paceline.router.formats.marked_reader import MarkedReader, Unmarked
+from paceline.router.formats.marked_reader import MarkedReader, Quirks, Unmarked
 from paceline.router.formats.tool_set import ToolSet
 
 
@@ -19,13 +19,17 @@ class MarkedFormat(ChatFormat):
 
     call_openers: Sequence[str] = ("<tool_call>", "<|tool_call|>")  # the first that it has
     call_closer = "</tool_call>"
+    think_markers: tuple[str, ...] = ("<think>", "</think>")
+    thinking_label = ""  # text at the start of the thinking block that is no part of it
+    inner_markers: Sequence[str] = ()  # tokens that divide a call, for `CallReader.mark`
     unmarked: Unmarked | None = None
 
     def __init__(self, added: AddedTokens, template: str) -> None:
-        self._template = template
+        self._added, self._template = added, template
         self._opener = next((each for each in self.call_openers if each in added), "")
-        if "<think>" in added and "</think>" in added:
-            self.thinking = Markers(open=added["<think>"], close=added["</think>"])
+        opener, closer = self.think_markers
+        if opener in added and closer in added:
+            self.thinking = Markers(open=added[opener], close=added[closer])
         if self._opener:
             self.tool_call = Markers(open=added[self._opener], close=added.get(self.call_closer))
             self.takes_tools = "tools" in template
@@ -33,6 +37,11 @@ class MarkedFormat(ChatFormat):
     @classmethod
     def matches(cls, added: AddedTokens, template: str) -> bool:
         return True
+
+    @classmethod
+    def _has_tokens(cls, added: AddedTokens) -> bool:
+        needed = (cls.call_openers[0], cls.call_closer, *cls.inner_markers)
+        return all(each in added for each in needed)
 
     def calls_as_text(self, calls: list[dict[str, Any]]) -> str:
         return json.dumps(calls, ensure_ascii=False)
@@ -71,13 +80,21 @@ class MarkedFormat(ChatFormat):
         return "\n".join([f"start: {' | '.join(starts)}", *rules])
 
     def reader(self, request: Request, tools: ToolSet | None) -> ReplyReader:
-        return MarkedReader(self, request, tools, self._call_reader, self.unmarked)
+        return MarkedReader(self, request, tools, self._call_reader, self._quirks(request.prompt))
+
+    def _quirks(self, prompt: Sequence[int]) -> Quirks:
+        inner = frozenset(self._added[each] for each in self.inner_markers)
+        return Quirks(self.unmarked, inner, self.thinking_label)
+
+    def _token(self, spelling: str) -> str:
+        """In Lark."""
+        return lark_token(self._added[spelling])
 
     @property
     def _marker(self) -> str:
         """In Lark."""
         assert self.tool_call
-        return f"<[{self.tool_call.open}]>"
+        return lark_token(self.tool_call.open)
 
     def _call_reader(self, tools: ToolSet) -> CallReader:
         return JsonCalls()

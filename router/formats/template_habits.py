@@ -5,13 +5,13 @@ its history holds, so each template is tried once on samples, and messages are r
 A conversation that the template can show is left as it is.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from paceline.router.core.errors import InvalidRequest
+from paceline.router.formats.chat_format import ChatFormat
+from paceline.router.formats.history import Message
 from paceline.router.formats.template import ChatTemplate
-
-Message = dict[str, Any]
 
 _TOOL = {"name": "sample", "description": "A sample.", "parameters": {"properties": {}}}
 
@@ -19,15 +19,14 @@ _TOOL = {"name": "sample", "description": "A sample.", "parameters": {"propertie
 class TemplateHabits:
     """What one template can show, and how to recast the rest."""
 
-    def __init__(
-        self, template: ChatTemplate, calls_as_text: Callable[[list[dict[str, Any]]], str]
-    ) -> None:
-        self._template, self._calls_as_text = template, calls_as_text
+    def __init__(self, template: ChatTemplate, chat_format: ChatFormat) -> None:
+        self._template, self._format = template, chat_format
         self._system = self._shows("system", "user")
         self._later_system = self._shows("user", "assistant", "system", "user")
         self._calls = self._shows("user", 1, "tool")
         self._several_calls = self._shows("user", 2, "tool", "tool")
-        self._results = self._calls or self._shows("user", "assistant", "tool")
+        self._stray_results = self._shows("user", "assistant", "tool")
+        self._results = self._calls or self._stray_results
         self._repeats = self._shows("user", "user", "assistant", "assistant", "user")
         self._blanks = self._shows("user", "assistant", "user", blank=True)
         # These two by whether tools are on offer, which some templates put in the first turn.
@@ -38,7 +37,16 @@ class TemplateHabits:
             for on in (False, True)
         ]
 
-    def recast(self, messages: list[Message], tools: bool) -> list[Message]:
+    def render(self, messages: list[Message], arguments: dict[str, Any]) -> str:
+        return self._render(self._recast(messages, arguments["tools"] is not None), arguments)
+
+    def _render(self, messages: list[Message], arguments: dict[str, Any]) -> str:
+        suited = self._format.template_messages(messages, arguments["tools"] or [])
+        return self._template.render(suited, arguments)
+
+    def _recast(self, messages: list[Message], tools: bool) -> list[Message]:
+        if not self._stray_results:
+            messages = list(_without_stray_results(messages))
         messages = [part for each in self._with_one_system(messages) for part in self._parts(each)]
         start = int(messages[0]["role"] == "system")
         roles = [message["role"] for message in messages[start:]]
@@ -63,9 +71,9 @@ class TemplateHabits:
     def _parts(self, message: Message) -> Iterator[Message]:
         calls = message.get("tool_calls", [])
         if message["role"] == "tool" and not self._results:
-            yield {"role": "user", "content": message["content"]}
+            yield _as_users(message)
         elif calls and not self._calls:
-            text = self._calls_as_text([call["function"] for call in calls])
+            text = self._format.calls_as_text([call["function"] for call in calls])
             kept = {key: value for key, value in message.items() if key != "tool_calls"}
             yield kept | {"content": message["content"] + text}
         elif len(calls) > 1 and not self._several_calls:
@@ -91,10 +99,23 @@ class TemplateHabits:
                 messages.append({"role": "assistant", "content": "", "tool_calls": calls})
         offered = [{"type": "function", "function": _TOOL}] if tools else None
         try:
-            text = self._template.render(messages, {"tools": offered})
+            text = self._render(messages, {"tools": offered})
         except InvalidRequest:
             return False
         return all(mark in text for mark in marks)
+
+
+def _as_users(result: Message) -> Message:
+    return {"role": "user", "content": result["content"]}
+
+
+def _without_stray_results(messages: list[Message]) -> Iterator[Message]:
+    """Those that follow no call become the user's."""
+    called = False
+    for message in messages:
+        if message["role"] != "tool":
+            called = "tool_calls" in message
+        yield _as_users(message) if message["role"] == "tool" and not called else message
 
 
 def _alternating(messages: list[Message]) -> list[Message]:

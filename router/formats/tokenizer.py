@@ -7,30 +7,31 @@ from pathlib import Path
 
 import tokenizers
 
-from paceline.proto.model.files import read_json, read_text
+from paceline.proto.model.vocabulary import (
+    LETTER_OF_BYTE,
+    added_tokens,
+    tokenizer_description,
+    vocabulary_file,
+)
 from paceline.proto.system.errors import StartupError
 
 # A Unicode noncharacter, reserved for just such internal use. See `escape`.
 _BREAK = "\ufdd0"
-# Byte-level vocabularies spell a printable byte as itself, and the others as the letters from 256.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
+_BYTE_OF = {letter: byte for byte, letter in LETTER_OF_BYTE.items()}
 
 
 def read_added_tokens(folder: Path, vocab_size: int) -> dict[str, int]:
     """Ids by spelling, of those that the model can write."""
-    tokens = read_json(folder / "tokenizer.json", optional=True).get("added_tokens", [])
+    tokens = added_tokens(folder)
     return {token["content"]: token["id"] for token in tokens if token["id"] < vocab_size}
 
 
 def _load(folder: Path) -> tokenizers.Tokenizer:
-    description = read_text(folder / "tokenizer.json")
+    description = tokenizer_description(folder)
     try:
         loaded = tokenizers.Tokenizer.from_str(description)
     except Exception as error:  # the library raises nothing narrower
-        raise StartupError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
+        raise StartupError(f"cannot read {vocabulary_file(folder)}: {error}") from None
     loaded.no_truncation()
     loaded.no_padding()
     return loaded
@@ -54,7 +55,7 @@ class Tokenizer:
     """Text to ids and back. An `optional` one that is absent has a token for each byte."""
 
     def __init__(self, folder: Path, *, optional: bool = False) -> None:
-        absent = optional and not (folder / "tokenizer.json").exists()
+        absent = optional and not vocabulary_file(folder).exists()
         self._inner = _bytes_only() if absent else _load(folder)
         added = self._inner.get_added_tokens_decoder()
         self._added = frozenset(added)

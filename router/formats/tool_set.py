@@ -8,11 +8,11 @@ from typing import Any, Self
 from paceline.proto.inference_pb2 import Chat
 from paceline.router.core.errors import InvalidRequest, check_count
 from paceline.router.core.json_input import parse_object
-from paceline.router.formats.call_syntax import ONE_LINE
+from paceline.router.formats.call_syntax import NAME_PATTERN, ONE_LINE
 from paceline.router.formats.schemas.enforceable import enforceable
 
 MAX_TOOLS = 256
-_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+_NAME = re.compile(NAME_PATTERN)
 _ONLY_A_SHELL = {"type", "properties", "required", "title", "description"}
 _CHOICES = ("auto", "none", "required")
 

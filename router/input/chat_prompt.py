@@ -9,9 +9,10 @@ from paceline.proto.inference_pb2 import Chat, ChatMessage, ToolCall
 from paceline.router.core.errors import InvalidRequest, check_count
 from paceline.router.core.json_input import parse_object
 from paceline.router.formats.call_syntax import json_or
+from paceline.router.formats.history import Message
 from paceline.router.formats.registry import choose_format
 from paceline.router.formats.template import ChatTemplate
-from paceline.router.formats.template_habits import Message, TemplateHabits
+from paceline.router.formats.template_habits import TemplateHabits
 from paceline.router.formats.tokenizer import Tokenizer, read_added_tokens
 from paceline.router.formats.tool_set import ToolSet, read_tools
 
@@ -26,7 +27,7 @@ class ChatPrompts:
         self.template = ChatTemplate(folder)
         added = read_added_tokens(folder, model.vocab_size)
         self.format = choose_format(added, self.template.source)
-        self._habits = TemplateHabits(self.template, self.format.calls_as_text)
+        self._habits = TemplateHabits(self.template, self.format)
 
     def render(self, chat: Chat) -> tuple[str, ToolSet | None]:
         """The text is for `Tokenizer.encode_rendered`."""
@@ -39,13 +40,10 @@ class ChatPrompts:
             if name in _RESERVED or name.endswith("_token"):
                 raise InvalidRequest(f"chat_template_kwargs cannot set {name:.40}")
         arguments = self._escape({**arguments, "tools": tools.described if tools else None})
+        arguments = self.format.template_arguments(arguments)
         messages = list(map(self._message, chat.messages))
-        render = self._render_unfinished if chat.continue_final_message else self._render
+        render = self._render_unfinished if chat.continue_final_message else self._habits.render
         return render(messages, arguments), tools
-
-    def _render(self, messages: list[Message], arguments: dict[str, Any]) -> str:
-        recast = self._habits.recast(messages, tools=arguments["tools"] is not None)
-        return self.template.render(recast, arguments)
 
     def _render_unfinished(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         """Up to the end of the last message's content, which a tag finds in the text."""
@@ -56,7 +54,7 @@ class ChatPrompts:
             )
         tag = secrets.token_hex()
         messages[-1]["content"] += f"{tag} "
-        text, found, rest = self._render(messages, arguments).rpartition(tag)
+        text, found, rest = self._habits.render(messages, arguments).rpartition(tag)
         if not found:
             raise InvalidRequest(
                 "continue_final_message: the chat template does not show that message's content",

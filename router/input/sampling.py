@@ -55,7 +55,9 @@ def normalise_options(
     for bias in options.logit_bias.values():
         _check_range("a logit_bias", bias, -100, 100)
     if options.HasField("thinking_token_budget") and not model.HasField("thinking"):
-        raise InvalidRequest("thinking_token_budget needs a model with <think> and </think> tokens")
+        raise InvalidRequest(
+            "thinking_token_budget needs a model with thinking tokens, such as <think>"
+        )
     if options.require_tool_call and not model.HasField("tool_call"):
         raise InvalidRequest("require_tool_call needs a model with a tool call token")
     if len(options.cache_salt) > MAX_SALT_CHARACTERS:

@@ -56,7 +56,8 @@ class Validator:
         self.check_ids("logit_bias", raw.logit_bias)
         defaults = {} if raw.ignore_generation_config else self.defaults.sampling
         options = normalise_options(raw, self._model, defaults)
-        prompt, tools = self._prompt(raw)
+        grammar = grammar_source(raw)
+        prompt, tools = self._prompt(raw, bool(grammar))
         options.max_tokens = self.lengths.fit_reply(raw, len(prompt))
         if (usual := self.defaults.max_tokens) and not raw.HasField("max_tokens"):
             options.max_tokens = min(options.max_tokens, max(usual, raw.min_tokens))
@@ -76,7 +77,7 @@ class Validator:
         parameters = PickParameters(
             options=options,
             prompt_length=len(prompt),
-            grammar=grammar_source(raw),
+            grammar=grammar,
             newline_ids=self.tokenizer.newline_ids,
         )
         chat_format = self.chats.format
@@ -84,6 +85,7 @@ class Validator:
             tools = enforce_tools(tools, raw, parameters, chat_format, self.tokenizer)
         if parameters.call_openers or not (parameters.grammar and raw.grammar_from_first_token):
             parameters.thinking = chat_format.thinking_after(prompt, self.tokenizer.special_ids)
+        chat_format.fit_rules(parameters, prompt, tools, self.tokenizer)
         stop_ids = frozenset(
             [*raw.stop_token_ids, *(() if raw.ignore_eos else self._model.eos_ids)]
         )
@@ -95,11 +97,14 @@ class Validator:
             tools=tools,
         )
 
-    def _prompt(self, raw: GenerateRequest) -> tuple[list[int], ToolSet | None]:
+    def _prompt(self, raw: GenerateRequest, has_grammar: bool) -> tuple[list[int], ToolSet | None]:
         tools, to_truncate = None, raw.HasField("truncate_prompt_tokens")
         check_text = partial(self.lengths.check_prompt, to_truncate=to_truncate)
         if raw.HasField("chat"):
             text, tools = self.chats.render(raw.chat)
+            binds_calls = raw.require_tool_call or (tools and (tools.required or tools.strict))
+            if has_grammar or binds_calls or raw.HasField("thinking_token_budget"):
+                text += self.chats.format.lead_in(text)
             check_text(text)
             prompt = self.tokenizer.encode_rendered(text)
         elif raw.text:

@@ -48,6 +48,12 @@ class Detokenizer:
         """What is left at the end: a replacement mark for each unfinished character."""
         return self._tokenizer.decode(self._window, True)[self._given :]
 
+    def end_part(self) -> str:
+        """Like `flush`, but more may follow, and none of it finishes a character from before."""
+        if rest := self.flush():
+            self._window, self._given, self._boundary = [], 0, 0
+        return rest
+
     def _restart(self, context: list[int]) -> bool:
         text = self._tokenizer.decode(context, True)
         if not text or text.startswith(_UNFINISHED) or text.endswith(_UNFINISHED):

@@ -67,8 +67,12 @@ class TextReply(Reply):
             self._finish(stopped)
 
     def _add_text(self, token: int) -> None:
-        text = self._stops.push(self._detokenizer.push(token), self.length > self._min_tokens)
-        if self._reader.is_marker(token):
+        may_stop = self.length > self._min_tokens and not self._reader.in_header
+        is_marker = self._reader.is_marker(token)
+        # A budget may end thinking in the middle of a character, and a special token has no text.
+        unfinished = self._detokenizer.end_part() if is_marker else ""
+        text = self._stops.push(unfinished + self._detokenizer.push(token), may_stop)
+        if is_marker:
             # A stop string can be a marker's spelling, but cannot reach past one.
             text += self._stops.flush()
             spelling = self._tokenizer.spelling(token)

@@ -51,7 +51,11 @@ class Chats:
         if style in _RENAMED:
             vocabulary = folder / "tokenizer.json"
             vocabulary.write_text(vocabulary.read_text().replace(*_RENAMED[style]))
-        self.style, self.model = style, describe_model("", folder, VOCAB_SIZE)
+        self.style = style
+        self.load(folder, VOCAB_SIZE)
+
+    def load(self, folder, vocab_size):
+        self.model = describe_model("", folder, vocab_size)
         self.validator = Validator(
             self.model, Limits(block_rows=16, kv_blocks=999, max_model_len=9999)
         )
@@ -66,12 +70,15 @@ class Chats:
 
     def read(self, written, **options):
         """The reply's joined stream, which must equal the reply taken at once."""
-        tokens = [*(self.encode(written) if isinstance(written, str) else written), EOS]
+        tokens = self.encode(written) if isinstance(written, str) else written
+        tokens = [*tokens, self.model.eos_ids[0]]
         request = self.request(**options)
         whole, streamed = (TextReply(request, self.tokenizer) for _ in range(2))
         whole.commit(Outcome(tokens=tokens))
         self.pieces = []
         for token in tokens:
+            if streamed.ended:
+                break
             streamed.commit(Outcome(tokens=[token]))
             self.pieces.append(GenerateResponse(choices=[streamed.take().flattened()]))
         delta, self.reasoning_tokens = whole.take(), whole.reasoning_tokens

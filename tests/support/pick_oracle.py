@@ -85,7 +85,10 @@ class Oracle:
         ends = [closer, call] if parameters.grammar_has_calls else [closer]
         if thinking == THINKING_OPEN and (found := [rest.index(t) for t in ends if t in rest]):
             closes = rest[min(found)] == closer
-            gap, rest = _gap(parameters, rest[min(found) + closes :], closes)
+            rest, head = rest[min(found) + closes :], parameters.answer_head[:] * closes
+            if len(rest) < len(head):
+                return torch.arange(model.vocab_size) == head[len(rest)]
+            gap, rest = _gap(parameters, rest[len(head) :], closes)
             thinking = THINKING_CLOSED
         if thinking != THINKING_OPEN and (start := _first_call(parameters, rest)) is not None:
             thinking, shaped, rest = THINKING_CLOSED, True, rest[start:]

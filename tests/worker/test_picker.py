@@ -16,6 +16,7 @@ from tests.checkpoints import EOS, VOCAB_SIZE
 from tests.support.chats import HELLO, ONE_CALL, STRICT, Chats
 from tests.support.features import CALL, END_CALL, END_THINK, NEWLINE, THINK, TOOLS, draw_request
 from tests.support.picker_bench import Bench
+from tests.support.published_chats import needs_templates, write_text_files
 
 
 @pytest.fixture
@@ -23,9 +24,9 @@ def bench(granite):
     return Bench(describe_model("tiny", granite, VOCAB_SIZE))
 
 
-def random_logits(tokens):
+def random_logits(tokens, size=VOCAB_SIZE):
     generator = torch.Generator().manual_seed(hash(tuple(tokens)) % 2**32)
-    return (torch.randn(VOCAB_SIZE, generator=generator) * 8).round() / 4
+    return (torch.randn(size, generator=generator) * 8).round() / 4
 
 
 def run_against_the_oracle(bench, rng, asked, options, wish=()):
@@ -36,7 +37,7 @@ def run_against_the_oracle(bench, rng, asked, options, wish=()):
     prompt, parameters, truth = list(request.prompt), request.parameters, list(request.prompt)
 
     def logits_after(tokens):
-        logits = random_logits(tokens)
+        logits = random_logits(tokens, bench.model.vocab_size)
         logits[list(wish[len(tokens) - len(prompt) :][:1])] += 99
         return logits
 
@@ -89,6 +90,18 @@ def test_every_pick_around_a_call_is_the_oracles(granite_copy, style):
         options = {"tools": STRICT, "temperature": 1, "seed": 1, **rng.choice(choices)}
         events += run_against_the_oracle(bench, rng, HELLO, options, wish)
     assert min(events["accepted"], events["forced"]) > 10
+
+
+@needs_templates
+@pytest.mark.parametrize("rule", [{}, {"json_object": True}], ids=str)
+def test_every_pick_around_the_head_of_an_answer_is_the_oracles(tmp_path, rule):
+    write_text_files("gpt-oss", tmp_path)
+    (tmp_path / "config.json").write_text("{}")
+    bench, rng = Bench(describe_model("tiny", tmp_path, VOCAB_SIZE + 7)), random.Random(0)
+    options = {"thinking_token_budget": 4, "temperature": 1, "seed": 1, **rule}
+    wishes = [bench.encode(text) for text in ("", "a<|end|>", "a<|end|>\n<|start|>")]
+    events = sum((run_against_the_oracle(bench, rng, HELLO, options, w) for w in wishes), Counter())
+    assert min(events["accepted"], events["forced"]) > 5
 
 
 @pytest.mark.parametrize("style", ONE_CALL)

@@ -133,6 +133,8 @@ class Constraints:
             if state.thought == self._budget:
                 return Legal(False, (self._close,))
             return Legal(True, less=self._enders if place.shaped else less)
+        if place.head:
+            return Legal(False, place.head[:1])
         plus: Tokens = (self._open,) if place.thinking == THINKING_AHEAD else ()
         plus += self._parts.newlines if place.newlines else ()
         if state.owes_call:

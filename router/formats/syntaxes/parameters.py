@@ -1,20 +1,24 @@
-"""A parameter of an XML call, where a string goes bare and only the schema tells it from JSON."""
+"""A parameter between tags, where a string goes bare and only the schema tells it from JSON."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from paceline.router.core.errors import InvalidRequest
-from paceline.router.formats.call_syntax import json_or, lark_json, lark_literal
+from paceline.router.formats.call_syntax import (
+    CallPiece,
+    json_or,
+    lark_json,
+    lark_literal,
+    lark_token,
+)
 from paceline.router.formats.tool_set import ToolSet
 
 Schema = dict[str, Any]
 
-_END = lark_literal("\n</parameter>\n")
-_NO_END_WITHIN = r"~/(?s:.*)\n<\/parameter>(?s:.*)/"
 # Qwen's templates print Python's spellings, so the models write them too.
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
 _NULLS = ("null", "None")
@@ -37,20 +41,25 @@ class Parameter:
     required: bool = False
     strict: bool = False
 
-    def rules(self, rule: str) -> list[str]:
-        """Lark that defines `rule`: the value and its closing tag."""
-        if not self._is_bare:
+    def rules(self, rule: str, end: str | int) -> list[str]:
+        """Lark that defines `rule`: the value and its `end`, which is a line's or a token."""
+        closer = lark_literal(end + "\n") if isinstance(end, str) else lark_token(end)
+        if not self.is_bare:
             shared = {k: v for k, v in self.tool.items() if k in ("$defs", "definitions")}
             schema = {"x-guidance": self.tool["x-guidance"], **shared, **self.schema}
-            return [f"{rule}: {rule}_json {_END}", f"{rule}_json: {lark_json(schema)}"]
+            return [f"{rule}: {rule}_json {closer}", f"{rule}_json: {lark_json(schema)}"]
         options = ["/(?s:.)*/"]
         if self._is_only_text:
             options = [pattern for each in self._alternatives for pattern in _text_patterns(each)]
-        return [f"{rule}[suffix={_END}]: ({' | '.join(options)}) & {_NO_END_WITHIN}"]
+        text = " | ".join(options)
+        if isinstance(end, int):
+            return [f"{rule}: {rule.upper()} {closer}", f"{rule.upper()}: {text}"]
+        within = end.replace("\n", r"\n").replace("/", r"\/")
+        return [f"{rule}[suffix={closer}]: ({text}) & ~/(?s:.*){within}(?s:.*)/"]
 
     def as_json(self, text: str, enforced: bool) -> str:
         """Text that could be a string stays one, unless it spells another type that is allowed."""
-        if enforced and not self._is_bare:
+        if enforced and not self.is_bare:
             return text
         spelled = _PYTHON.get(text.strip(), text.strip())
         value = json_or(spelled, _NOT_JSON)
@@ -60,6 +69,10 @@ class Parameter:
         if value is not _NOT_JSON and not is_listed and (fits or "string" not in self._types):
             return spelled
         return json.dumps(text, ensure_ascii=False)
+
+    @property
+    def may_be_text(self) -> bool:
+        return "string" in self._types or not all(map(_types_of, self._alternatives))
 
     @cached_property
     def _schemas(self) -> list[Schema]:
@@ -86,9 +99,9 @@ class Parameter:
         return all(map(_types_of, self._alternatives)) and self._types - {"null"} == {"string"}
 
     @cached_property
-    def _is_bare(self) -> bool:
+    def is_bare(self) -> bool:
         if not self.strict:
-            return "string" in self._types or not all(map(_types_of, self._alternatives))
+            return self.may_be_text
         for each in self._schemas:
             narrows = _types_of(each) or each.keys() & {"minLength", "maxLength"}
             if each.keys() & _NOT_FOR_BARE_TEXT or bool(narrows) == _leads_on(each):
@@ -96,7 +109,51 @@ class Parameter:
         return self._is_only_text and len(self._schemas) < _MOST_SCHEMAS
 
 
-ANY_TEXT = Parameter({"type": "string"}, {})
+_ANY_TEXT = Parameter({"type": "string"}, {})
+
+
+class OpenCall:
+    """Writes a call's arguments as JSON, a whole parameter at a time."""
+
+    def __init__(self, tools: ToolSet, name: str) -> None:
+        self.enforced = name in tools.enforced
+        self._parameters, self._separator = parameters_of(tools, name), "{"
+
+    def parameter(self, key: str) -> Parameter:
+        return self._parameters.get(key) or Parameter({}, {})
+
+    def add_text(self, key: str, text: str) -> CallPiece:
+        return self.add_json(key, self.parameter(key).as_json(text, self.enforced))
+
+    def add_json(self, key: str, value: str) -> CallPiece:
+        separator, self._separator = self._separator, ", "
+        return CallPiece(arguments=f"{separator}{json.dumps(key, ensure_ascii=False)}: {value}")
+
+    def end(self) -> CallPiece:
+        return CallPiece(arguments="{}" if self._separator == "{" else "}")
+
+
+def parameter_rules(
+    rule: str,
+    tools: ToolSet,
+    name: str,
+    head: Callable[[str], str],
+    any_head: str,
+    end: str | int,
+    gap: str = "",
+) -> tuple[str, list[str]]:
+    """Lark for a call's parameters, and the rules that it refers to.
+
+    `head` gives all before the value of a key, `any_head` of any key, and `gap` follows each `end`.
+    """
+    if name not in tools.enforced:
+        return f"({any_head} {rule}_any {gap})*", _ANY_TEXT.rules(f"{rule}_any", end)
+    _check_enforceable(tools, name)
+    rules, parts = [], []
+    for index, (key, parameter) in enumerate(parameters_of(tools, name).items()):
+        rules += parameter.rules(value := f"{rule}_{index}", end)
+        parts.append(f"({head(key)} {value} {gap}){'' if parameter.required else '?'}")
+    return " ".join(parts), rules
 
 
 def parameters_of(tools: ToolSet, name: str) -> dict[str, Parameter]:
@@ -113,7 +170,7 @@ def parameters_of(tools: ToolSet, name: str) -> dict[str, Parameter]:
     }
 
 
-def check_enforceable(tools: ToolSet, name: str) -> None:
+def _check_enforceable(tools: ToolSet, name: str) -> None:
     """A tag's grammar knows its own parameter alone."""
     tool = tools.enforced[name]
     causes = sorted((tool.keys() | _own(tool).keys()) & _NOT_FOR_TAGS)

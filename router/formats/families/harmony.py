@@ -1,0 +1,125 @@
+"""gpt-oss's Harmony: a reply is several messages, each with a header that names its channel."""
+
+import json
+from collections.abc import Sequence, Set
+from typing import Any
+
+from paceline.proto.control_pb2 import Markers
+from paceline.proto.wire_pb2 import THINKING_OPEN, THINKING_UNSPECIFIED, PickParameters, Thinking
+from paceline.router.core.errors import InvalidRequest
+from paceline.router.core.request import Request
+from paceline.router.formats.call_syntax import ANY_OBJECT, lark_json, lark_literal, lark_token
+from paceline.router.formats.chat_format import AddedTokens, ChatFormat, ReplyReader, SpelledOpener
+from paceline.router.formats.families.harmony_history import one_call_each, shown_tool
+from paceline.router.formats.families.harmony_reader import HarmonyReader, HarmonyTokens
+from paceline.router.formats.history import Message
+from paceline.router.formats.thinking_switch import check_effort, require_thinking
+from paceline.router.formats.tokenizer import Tokenizer
+from paceline.router.formats.tool_set import ToolSet
+
+_SPELLINGS = [f"<|{name}|>" for name in HarmonyTokens._fields]
+_ASSISTANT = "<|start|>assistant"
+_ANALYSIS = "<|channel|>analysis<|message|>"
+_FINAL = f"{_ASSISTANT}<|channel|>final<|message|>"
+
+
+class HarmonyFormat(ChatFormat):
+    """Under a grammar or a budget, the prompt opens an analysis message as the thinking block.
+
+    One more message follows it: the answer, or a call.
+    """
+
+    marks_calls = False
+    enders = ("<|return|>", "<|call|>")
+
+    def __init__(self, added: AddedTokens, template: str) -> None:
+        tokens = self._tokens = HarmonyTokens(*(added[each] for each in _SPELLINGS))
+        # No one token opens the block, so the ranks are never told that it lies ahead.
+        self.thinking = Markers(open=tokens.end, close=tokens.end)
+        self.tool_call = Markers(open=tokens.start, close=tokens.call)
+        self.takes_tools = "tools" in template
+
+    @classmethod
+    def matches(cls, added: AddedTokens, template: str) -> bool:
+        return all(each in added for each in _SPELLINGS) and "<|channel|>" in template
+
+    def template_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+        require_thinking(given)
+        check_effort(given.get("reasoning_effort", "medium"), ("low", "medium", "high"))
+        if given.get("builtin_tools"):
+            raise InvalidRequest("builtin_tools are not supported; offer them as functions")
+        return given | {"tools": given["tools"] and list(map(shown_tool, given["tools"]))}
+
+    def template_messages(self, messages: list[Message], tools: list[Message]) -> list[Message]:
+        return list(one_call_each(messages))
+
+    def calls_as_text(self, calls: list[dict[str, Any]]) -> str:
+        return json.dumps(calls, ensure_ascii=False)
+
+    def lead_in(self, prompt: str) -> str:
+        if prompt.endswith(("<|end|>", *self.enders)):
+            return _ASSISTANT + _ANALYSIS
+        return _ANALYSIS if prompt.endswith(_ASSISTANT) else ""
+
+    def thinking_after(self, prompt: Sequence[int], special_ids: Set[int]) -> Thinking.ValueType:
+        return THINKING_UNSPECIFIED  # without rules the ranks need not know; see `fit_rules`
+
+    def fit_rules(
+        self,
+        parameters: PickParameters,
+        prompt: Sequence[int],
+        tools: ToolSet | None,
+        tokenizer: Tokenizer,
+    ) -> None:
+        options = parameters.options
+        has_budget = options.HasField("thinking_token_budget")
+        if options.require_tool_call:
+            raise InvalidRequest("require_tool_call needs a chat with tools for this model")
+        if not (parameters.grammar or has_budget):
+            return
+        analysis = tokenizer.encode_rendered(_ANALYSIS)
+        if list(prompt[-len(analysis) :]) != analysis:
+            self._check_without_analysis(parameters, prompt)
+            return
+        if options.grammar_from_first_token:
+            raise InvalidRequest("grammar_from_first_token: this model's reply starts by reasoning")
+        parameters.thinking = THINKING_OPEN
+        del parameters.newline_ids[:]
+        del parameters.call_openers[
+            :
+        ]  # any header may address a tool, so each is under the grammar
+        if tools is None:
+            parameters.answer_head.extend(tokenizer.encode_rendered(_FINAL))
+        elif not parameters.grammar:  # or it could go on in a second analysis message
+            parameters.grammar, parameters.grammar_has_calls = self.call_grammar(tools, None), True
+
+    def spelled_openers(self, tools: ToolSet) -> list[SpelledOpener]:
+        return []
+
+    def call_grammar(self, tools: ToolSet, answer: dict[str, Any] | None) -> str:
+        start, channel, constrain, message = map(lark_token, self._tokens[:4])
+        rules, options = [], []
+        for index, name in enumerate(tools.callable):
+            to = lark_literal(f" to=functions.{name}")
+            header = f'({to} {channel} "commentary" | {channel} "commentary" {to})'
+            options.append(f'{header} (" " {constrain}? "json")? {message} call{index}')
+            rules.append(f"call{index}: {lark_json(tools.enforced.get(name, ANY_OBJECT))}")
+        if not tools.required:
+            options.append(f'{channel} "final" {message} answer')
+            rules.append(f"answer: {'/(?s:.*)/' if answer is None else lark_json(answer)}")
+        return "\n".join([f'start: {start} "assistant" ({" | ".join(options)})', *rules])
+
+    def reader(self, request: Request, tools: ToolSet | None) -> ReplyReader:
+        return HarmonyReader(self._tokens, request, tools)
+
+    def _check_without_analysis(self, parameters: PickParameters, prompt: Sequence[int]) -> None:
+        """A structured output then holds from the first token, as it must in a continued answer."""
+        if parameters.grammar_has_calls:
+            raise InvalidRequest(
+                "this model's calls cannot be enforced within a message that is continued", "tools"
+            )
+        has_budget = parameters.options.HasField("thinking_token_budget")
+        if has_budget and not self._tokens.end_within_message(prompt):
+            raise InvalidRequest(
+                f"thinking_token_budget needs a chat, or a prompt that ends with {_ANALYSIS}"
+            )

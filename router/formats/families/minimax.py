@@ -1,0 +1,36 @@
+"""MiniMax-M2: <invoke name="NAME"><parameter name="KEY">..., all between one pair of markers."""
+
+from typing import Any
+
+from paceline.router.formats.call_syntax import CallReader
+from paceline.router.formats.chat_format import AddedTokens
+from paceline.router.formats.marked import MarkedFormat
+from paceline.router.formats.syntaxes.xml import XmlCalls, XmlSyntax
+from paceline.router.formats.thinking_switch import switch_thinking
+from paceline.router.formats.tool_set import ToolSet
+
+_SYNTAX = XmlSyntax("invoke", " name=", quote='"')
+
+
+class MiniMaxFormat(MarkedFormat):
+    """The prompt always opens the thinking block."""
+
+    call_openers = ("<minimax:tool_call>",)
+    call_closer = "</minimax:tool_call>"
+    enders = ("[e~[",)
+
+    @classmethod
+    def matches(cls, added: AddedTokens, template: str) -> bool:
+        return cls._has_tokens(added) and _SYNTAX.opener in template
+
+    def template_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+        return switch_thinking(given, self._template)
+
+    def _call_reader(self, tools: ToolSet) -> CallReader:
+        return XmlCalls(_SYNTAX, tools)
+
+    def _call_rules(self, rule: str, name: str, tools: ToolSet) -> list[str]:
+        return _SYNTAX.call_rules(rule, name, tools)
+
+    def _around_calls(self) -> tuple[str, str, str]:
+        return '"\\n" call "\\n"', 'call "\\n"', self._token(self.call_closer)

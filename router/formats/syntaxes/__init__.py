@@ -1,0 +1,1 @@
+"""Ways to write a call that several families share, or that are long: readers and grammars."""
