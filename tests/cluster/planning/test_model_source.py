@@ -12,6 +12,7 @@ from paceline.proto.system.errors import StartupError
 from paceline.router.formats.template import ChatTemplate
 from paceline.router.formats.tokenizer import Tokenizer
 from tests.support.hub import MODEL, running_hub
+from tests.support.published_chats import byte_level, ranks_of, write_ranks
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 2669283096\n"
 
@@ -40,6 +41,14 @@ def test_a_revision_is_resolved_to_its_commit(hub, granite, llama):
     assert plan(granite).model.revision == ""
     with pytest.raises(StartupError, match="--revision is for a hub id"):
         plan(granite, revision="v1")
+
+
+def test_a_tiktoken_vocabulary_is_downloaded(hub, granite_copy):
+    (granite_copy / "tokenizer.json").unlink()
+    write_ranks(granite_copy, ranks := ranks_of(byte_level()), ["[EOS]"])
+    hub.push(granite_copy)
+    model = plan().model
+    assert Tokenizer(Path(model.folder)).encode("[EOS]") == [len(ranks)] == model.eos_ids[1:]
 
 
 def test_a_cache_that_was_filled_by_commit_serves_offline(hub, granite, monkeypatch):

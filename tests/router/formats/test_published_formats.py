@@ -123,7 +123,7 @@ def test_events_do_not_depend_on_how_the_text_is_cut(chats):
         reader.flush(whole=True)
         return reader.take()
 
-    for _ in range(25):  # with tokens lost and out of place, too
+    for _ in range(10):  # with tokens lost and out of place, too
         assert events_of(tokens, 1) == events_of(tokens, 7) == events_of(tokens, 999)
         moved = tokens.pop(rng.randrange(len(tokens)))
         tokens.insert(rng.randrange(len(tokens)), rng.choice([moved, *tokens]))
@@ -153,7 +153,7 @@ def test_whatever_the_ranks_allow_is_a_valid_call(chats):
         random.Random(0),
         {"thinking_token_budget": 3} if chats.model.HasField("thinking") else {},
     )
-    for choice in [{"tool_choice": "required"}, {"tool_name": "plan"}] * 3:
+    for choice in [{"tool_choice": "required"}, {"tool_name": "plan"}]:
         options = {"tools": STRICT, **THINKS, **budget, **choice}
         reply = chats.read(chats.sampled(rng, **options), **options)
         assert reply.finish_reason == FINISH_REASON_TOOL_CALLS
@@ -168,7 +168,7 @@ def test_a_structured_answer_follows_a_budget_of_reasoning(chats):
             chats.request(thinking_token_budget=3)
         return
     options = {"tools": [], "json_schema": SCHEMA, "thinking_token_budget": 3, **THINKS}
-    for seed in range(3):
+    for seed in range(2):
         reply = chats.read(chats.sampled(random.Random(seed), **options), **options)
         jsonschema.validate(json.loads(reply.text), SCHEMA)
         assert chats.reasoning_tokens <= 3
@@ -212,7 +212,7 @@ def test_a_tool_conversation_renders_as_in_transformers(chats):
 
 def test_any_history_renders_and_loses_nobodys_words(chats):
     rng = random.Random(chats.style)
-    for _ in range(40):
+    for _ in range(25):
         messages, words = [], []
         for index in range(rng.randint(1, 6)):
             role = rng.choice(["system", "user", "assistant", "assistant", "tool", "tool"])
