@@ -208,8 +208,16 @@ def write_checkpoint(
     )
     if name == "kimi_k2":
         edit_json(Path(folder) / "config.json", model_type=name)
+    if name == "kimi_k25":
+        edit_tensors(Path(folder), name_kimis_layers)
     write_tokenizer(folder)
     return Path(folder)
+
+
+def name_kimis_layers(tensors):
+    """As published. Transformers saves them under the name of the vision tower's."""
+    for name in [name for name in tensors if name.startswith("language_model.model.blocks.")]:
+        tensors[name.replace(".blocks.", ".layers.", 1)] = tensors.pop(name)
 
 
 def edit_tensors(folder, edit):

@@ -4,7 +4,7 @@ import json
 import random
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DeepseekV3ForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DeepseekV3Config
 
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.proto.control_pb2 import Launch
@@ -41,9 +41,11 @@ def all_logits(executor, tokens):
 
 
 def load_in_transformers(folder, dtype=torch.float32, **options):
-    special = {"kimi_k2": DeepseekV3ForCausalLM, "kimi_k25": AutoModelForImageTextToText}
-    kind = json.loads((folder / "config.json").read_text())["model_type"]
-    return special.get(kind, AutoModelForCausalLM).from_pretrained(folder, dtype=dtype, **options)
+    raw = json.loads((folder / "config.json").read_text())
+    if raw["model_type"] == "kimi_k2":  # it converts tensors by a model_type that it knows
+        options["config"] = DeepseekV3Config.from_dict(raw | {"model_type": "deepseek_v3"})
+    auto = AutoModelForImageTextToText if raw["model_type"] == "kimi_k25" else AutoModelForCausalLM
+    return auto.from_pretrained(folder, dtype=dtype, **options)
 
 
 def assert_matches_transformers(folder, backend=None, oracle=None):
