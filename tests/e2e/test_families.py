@@ -1,12 +1,14 @@
-"""Every family equals plain bit for bit, and recurrent state survives all that can befall it."""
+"""Every family equals plain bit for bit: its caches survive all that can befall them."""
 
 import random
 from functools import partial
 
 import pytest
 
+from paceline.proto.protocol.windows import blocks_for_chunks, blocks_for_one
 from tests.checkpoints import FAMILIES, VOCAB_SIZE, make_fp8, write_checkpoint
 from tests.support.clusters import assert_equals_plain, record, running_cluster
+from tests.support.faults import restarts
 
 rng = random.Random(1)
 SHARED = rng.choices(range(2, VOCAB_SIZE), k=40)
@@ -21,6 +23,9 @@ REQUESTS += [(SHARED[:17], {"max_tokens": 45, "stop_token_ids": range(0, VOCAB_S
 PATTERN = [(3, 6), (0, 0), (0, 5), (7, 7)]
 FLAGS = {"kv_cache_tokens": 144, "max_num_batched_tokens": 40, "adaptive_drafts": False}
 RANKS = {"qwen2": [3], "qwen3": [2], "qwen3_5": [2], "qwen3_5_moe": [1, 2, 3]}
+RANKS |= {"gpt_oss": [2], "hy_v3": [2], "mimo_v2_flash": [2]}
+# They have DeepSeek's layers under other names, so they are left to `make test-ranks`.
+RANKS |= {"kimi_k2": [], "kimi_k25": [], "glm4_moe_lite": []}
 
 
 def scripts_for(replies):
@@ -44,6 +49,9 @@ def scripts_for(replies):
     ],
 )
 def test_a_family_equals_plain(family, weights, tmp_path, request):
+    every_count = request.config.getoption("--every-rank-count")
+    if not (counts := [1, 2, 3] if every_count else RANKS.get(family, [3])):
+        pytest.skip("only with --every-rank-count")
     folder = write_checkpoint(family, tmp_path)
     if weights == "fp8":
         make_fp8(folder)
@@ -51,10 +59,10 @@ def test_a_family_equals_plain(family, weights, tmp_path, request):
     with start(plain=True) as plain:
         expected = record(plain, plain.one_by_one, REQUESTS)
         assert plain.client.server_info().quantization == weights.replace("16-bit", "none")
-    every_count = request.config.getoption("--every-rank-count")
-    for ranks in [1, 2, 3] if every_count else RANKS.get(family, [3]):
+    for ranks in counts:
         faults = "buckets busy-device" if ranks == 2 else ""
-        with start(ranks=ranks, max_drafts=7, faults=f"deferred {faults}", **FLAGS) as fast:
+        rigs = f"deferred scripted-death {faults}"
+        with start(ranks=ranks, max_drafts=7, faults=rigs, **FLAGS) as fast:
             fast.set_scripts(scripts_for(expected[0]))
             warm = record(fast, fast.one_by_one, REQUESTS)
             assert_equals_plain(warm, expected)
@@ -62,11 +70,34 @@ def test_a_family_equals_plain(family, weights, tmp_path, request):
             steps = list(warm[0][0].usage.steps_by_accepted_drafts)
             # A fed step has no drafts, and one follows the step without.
             assert all(steps[right] for right in ((3, 7) if faults else (0, 3, 7)))
+            (fast.folder / "die-after").write_text("15")
             replies, logits = record(fast, fast.all_at_once, REQUESTS * 2)
             assert_equals_plain((replies, logits), (expected[0] * 2, expected[1]))
+            assert restarts(fast) == 1
             assert fast.metric("vllm:num_preemptions_total")
             assert fast.metric("paceline:over_runs_total")
             fast.assert_clean()
+
+
+def with_windows_for_two(launch):
+    launch.limits.window_blocks = blocks_for_chunks(launch.limits)
+    launch.limits.window_blocks += 2 * blocks_for_one(launch.limits, 512)
+
+
+def test_windows_pass_their_blocks_on_and_leave_no_trace(tmp_path):
+    """The prompts are 20 windows long, and the pool holds fewer rows than one of them."""
+    folder, long = write_checkpoint("gpt_oss", tmp_path), rng.choices(range(2, VOCAB_SIZE), k=420)
+    requests = [(long[:n], {"max_tokens": 30, "ignore_eos": True}) for n in (420, 400, 410, 90)]
+    with running_cluster(folder, plain=True) as plain:
+        expected = record(plain, plain.one_by_one, requests)
+    flags = {"max_num_batched_tokens": 40, "speculate": "self", "adaptive_drafts": False}
+    with running_cluster(folder, edit=with_windows_for_two, max_drafts=4, **flags) as fast:
+        assert fast.supervisor.wait_until_serving().limits.window_blocks * 16 < 400
+        assert_equals_plain(record(fast, fast.all_at_once, requests), expected)
+        prompt, options = requests[3]
+        fast.client.generate(prompt, **options)
+        assert fast.client.generate(prompt, **options).usage.cached_tokens == 80
+        assert fast.metric("vllm:spec_decode_num_accepted_tokens_total")
 
 
 @pytest.mark.parametrize("fault", ["no-replay", "no-snapshots"])

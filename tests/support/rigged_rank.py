@@ -126,7 +126,7 @@ def open_interpreter(launch):
 
 
 def commit_or_die(executor, countdown, *arguments, commit=Executor.commit):
-    if countdown.exists():
+    if executor.model.placement.rank == executor.model.placement.ranks - 1 and countdown.exists():
         if not (steps := int(countdown.read_text())):
             countdown.unlink()
             os._exit(1)

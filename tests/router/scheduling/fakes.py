@@ -67,7 +67,7 @@ class FakeRanks:
 
     def __init__(self, limits, rng):
         self.limits, self.rng, self.slots, self.cells = limits, rng, {}, {}
-        self.snapshots = {}
+        self.snapshots, self.window_cells = {}, {}
 
     def step(self, plan):
         for slot in plan.releases:
@@ -76,7 +76,7 @@ class FakeRanks:
             assert new.slot not in self.slots
             assert not self.limits.home_slots or new.slot % self.limits.ranks == new.home
             state = {"tokens": list(new.tokens), "rows": new.cached_rows, "table": [], "state": []}
-            self.slots[new.slot] = SimpleNamespace(admission=new, **state)
+            self.slots[new.slot] = SimpleNamespace(admission=new, window={}, **state)
         rows = sum(work.prefill_rows or 1 for work in plan.work) + plan.draft_budget
         assert rows <= self.limits.max_num_batched_tokens
         # Like the real ranks: every restore, then the pass, then every snapshot.
@@ -97,11 +97,15 @@ class FakeRanks:
     def cell(self, slot, row):
         return slot.admission.home, slot.table[row // BLOCK], row % BLOCK
 
+    def window_cell(self, slot, row):
+        return slot.admission.home, slot.window[row // BLOCK], row % BLOCK
+
     def run(self, work, draft_budget):
         slot = self.slots[work.slot]
         if work.HasField("blocks"):
             assert work.blocks.first <= len(slot.table)
             slot.table[work.blocks.first :] = work.blocks.ids
+            slot.window.update(enumerate(work.blocks.window_ids, work.blocks.window_first))
         room = work.row_limit - slot.rows
         is_slow = slot.admission.parameters.grammar and not work.prefill_rows
         if room <= 0 or (is_slow and self.rng.random() < 0.3):
@@ -117,9 +121,15 @@ class FakeRanks:
             slot.tokens.append(next_token(slot.tokens))
         for row in range(slot.rows):
             assert self.cells[self.cell(slot, row)] == slot.tokens[: row + 1]
+        window = self.limits.window_rows
+        for row in range(max(slot.rows + 1 - window, 0), slot.rows):
+            seen = self.window_cells.get(self.window_cell(slot, row))
+            assert seen == slot.tokens[: row + 1], "a window holds another's row"
         for row in range(slot.rows, slot.rows + width):
-            kept = row < slot.rows + committed
-            self.cells[self.cell(slot, row)] = slot.tokens[: row + 1] if kept else "rejected"
+            written = slot.tokens[: row + 1] if row < slot.rows + committed else "rejected"
+            self.cells[self.cell(slot, row)] = written
+            if window:
+                self.window_cells[self.window_cell(slot, row)] = written
         if self.limits.snapshots:
             assert slot.state == slot.tokens[: slot.rows], "the recurrent state is wrong"
         slot.rows += committed

@@ -5,7 +5,9 @@ from collections import Counter, deque
 
 import pytest
 
+from paceline.proto.protocol.windows import blocks_for_chunks, blocks_for_one
 from paceline.router.cache.snapshots import SnapshotManager
+from paceline.router.cache.windows import WindowManager
 from paceline.router.scheduling.policy import ArrivalOrder, PriorityOrder
 from paceline.router.scheduling.quarantine import MOST_STRIKES
 from paceline.router.scheduling.scheduler import Scheduler
@@ -19,23 +21,37 @@ from tests.router.scheduling.fakes import (
 )
 
 
+def check_pool(pool, tables):
+    used = Counter(block for table in tables for block in table)
+    assert sorted([*pool._free, *pool._idle, *used]) == list(range(pool.size))
+    assert pool._users == [used[block] for block in range(pool.size)]
+
+
 def check_accounts(scheduler, limits):
     allocations = [sequence.allocation for sequence in scheduler.running]
     slots = scheduler.allocator.free_slots + [each.slot for each in allocations]
     assert sorted(slots) == list(range(limits.max_num_seqs))
-    for home, pool in enumerate(scheduler.allocator.pools):
-        used = Counter(block for each in allocations if each.home == home for block in each.blocks)
-        assert sorted([*pool._free, *pool._idle, *used]) == list(range(pool.size))
-        assert pool._users == [used[block] for block in range(pool.size)]
-    for _, *others in (home.caches for home in scheduler.allocator._homes):
-        for snapshots in others:
+    for index, home in enumerate(scheduler.allocator._homes):
+        there = [each for each in allocations if each.home == index]
+        check_pool(home.blocks.pool, [each.blocks for each in there])
+        kinds = {type(cache): cache for cache in home.caches}
+        if windows := kinds.get(WindowManager):
+            check_pool(windows.pool, [each.window.blocks for each in there])
+        if snapshots := kinds.get(SnapshotManager):
             known = [*snapshots._free, *snapshots._taking, *snapshots._cached.values()]
             assert sorted(known) == list(range(limits.snapshots)), "a snapshot is lost"
             assert scheduler._in_flight or not snapshots._taking
 
 
-def simulate(seed, policy, recurrent):
-    rng = random.Random(seed)
+def add_windows(limits, rng):
+    """With room for as few as one sequence, so that a claim that is too small runs it dry."""
+    limits.window_rows, limits.max_drafts = rng.choice([1, 4, 5, 7, 14]), 9
+    one = blocks_for_one(limits, 12 * BLOCK)
+    limits.window_blocks = blocks_for_chunks(limits) + one * rng.choice([1, 2, 6, 12])
+
+
+def simulate(seed, policy, cache="blocks"):
+    rng, recurrent = random.Random(seed), cache == "snapshots"
     limits = make_limits(
         ranks=rng.randint(1, 3),
         kv_blocks=rng.choice([12, 16, 40]),
@@ -44,6 +60,8 @@ def simulate(seed, policy, recurrent):
         home_slots=6 * (recurrent and seed % 7 > 0),
         chunks={"least_rows": 4, "most_rows": rng.choice([0, 5]), "doubling_context": 30},
     )
+    if cache == "windows":
+        add_windows(limits, rng)
     scheduler = Scheduler(
         limits,
         policy,
@@ -100,9 +118,9 @@ def simulate(seed, policy, recurrent):
 
 
 @pytest.mark.parametrize("policy", [ArrivalOrder(), PriorityOrder()], ids=["fcfs", "priority"])
-@pytest.mark.parametrize("recurrent", [False, True], ids=["blocks", "snapshots"])
-def test_nothing_leaks_starves_or_reads_stale_rows(policy, recurrent):
-    runs = [simulate(seed, policy, recurrent) for seed in range(60)]
+@pytest.mark.parametrize("cache", ["blocks", "snapshots", "windows"])
+def test_nothing_leaks_starves_or_reads_stale_rows(policy, cache):
+    runs = [simulate(seed, policy, cache) for seed in range(60)]
     for event in ("preemptions", "over_runs", "cached_tokens"):
         assert sum(getattr(totals, event) for totals in runs) > 100
     assert sum(totals.accepted[1] for totals in runs) > 100
@@ -138,7 +156,7 @@ def test_no_flood_starves_a_long_prompt_or_a_bad_priority(monkeypatch):
 def test_the_simulation_notices_when_over_runs_are_kept(monkeypatch):
     monkeypatch.setattr(Scheduler, "_is_over_run", staticmethod(lambda span: False))
     with pytest.raises(AssertionError):
-        simulate(1, ArrivalOrder(), recurrent=False)
+        simulate(1, ArrivalOrder())
 
 
 def first_blocks_key(self, allocation, rows):
@@ -155,4 +173,15 @@ def first_blocks_key(self, allocation, rows):
 def test_the_simulation_notices_bad_snapshots(monkeypatch, method, fault, complaint):
     monkeypatch.setattr(SnapshotManager, method, fault)
     with pytest.raises(AssertionError, match=complaint):
-        simulate(1, ArrivalOrder(), recurrent=True)
+        simulate(1, ArrivalOrder(), "snapshots")
+
+
+def test_the_simulation_notices_a_window_that_is_freed_too_soon(monkeypatch):
+    before = WindowManager._before
+
+    def short(self, rows):
+        return before(self, rows)[1:]
+
+    monkeypatch.setattr(WindowManager, "_before", short)
+    with pytest.raises((AssertionError, KeyError)):
+        [simulate(seed, ArrivalOrder(), "windows") for seed in range(10)]

@@ -14,6 +14,7 @@ from paceline.worker.spec.caches import CachePlan
 from paceline.worker.spec.drafters.registry import read_drafter
 from paceline.worker.spec.families.registry import read_config
 from paceline.worker.step.loading import load_model
+from tests.checkpoints import write_checkpoint
 from tests.support.drafters import DflashOracle, MtpOracle
 
 BLOCKS = 7
@@ -22,7 +23,7 @@ BLOCKS = 7
 def held_bytes(caches):
     """But for the row that takes padding."""
     tensors = [tensor for layer in caches._states.values() for tensor in layer]
-    for pool in caches._pools:
+    for pool in {*caches._pools, *caches._kv.values()}:
         is_kv = isinstance(pool, KvPool)
         tensors += [pool.cache.keys, pool.cache.values] if is_kv else [pool.states[1:]]
     own = sum(tensor.nbytes for tensor in tensors)
@@ -50,3 +51,14 @@ def test_the_plan_is_what_is_allocated(hybrid, tmp_path, kind):
     planned = plan.fixed_bytes(launch.limits) + BLOCKS * BLOCK_ROWS * plan.token_bytes
     assert held_bytes(caches) == planned
     assert caches.plan.token_bytes == plan.token_bytes
+
+
+@pytest.mark.parametrize("family", ["gemma4", "mimo_v2_flash", "deepseek_v3"])
+def test_so_it_is_for_windows_and_latents(tmp_path, family):
+    folder = write_checkpoint(family, tmp_path)
+    launch = plan_launches(str(folder), Settings(device="cpu", max_num_seqs=3))[1]
+    spec = read_config(folder)
+    caches, plan = load_model(launch, spec, CpuBackend(1), Alone()).model.caches, CachePlan(spec.caches)
+    caches.allocate(BLOCKS)
+    planned = plan.fixed_bytes(launch.limits) + BLOCKS * BLOCK_ROWS * plan.token_bytes
+    assert held_bytes(caches) == planned
