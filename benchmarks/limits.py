@@ -51,10 +51,11 @@ class Machine:
         """The longer of reading a step's weights and multiplying them. Attention is left out."""
         head = config.vocab_size * config.hidden_size
         weights, products = config.weights.of_tables.bytes_per_weight * head, output_rows * head
-        for layer in config.layers:
+        for index, layer in enumerate(config.layers):
             mixer, expert, experts, top_k = layer_sizes(layer, config.hidden_size)
             woken = experts * chance_woken(top_k / experts, rows)
-            weights += config.weights.of_layers.bytes_per_weight * (mixer + woken * expert)
+            weights += config.weights.of_part(index, layer.mixer.module).bytes_per_weight * mixer
+            weights += config.weights.of_layers.bytes_per_weight * woken * expert
             products += rows * (mixer + top_k * expert)
         return max(weights / self.bytes_per_second, 2 * products / self.operations_per_second)
 

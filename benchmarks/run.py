@@ -14,6 +14,7 @@ from benchmarks.memory import memory
 from benchmarks.pacing import pacing
 from benchmarks.peer import peer, streams
 from benchmarks.ranks import ranks
+from benchmarks.real_size import real_size
 from benchmarks.recovery import recovery
 from benchmarks.relay import router
 from benchmarks.speech import speech
@@ -24,7 +25,7 @@ from paceline.worker.spec.quantization import ROUNDINGS
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _IN_ORDER = (
     *(peer, streams, divergence, long_context, pacing, speculation, held_out, earlier_replies),
-    *(draft_model, sampling, lane, router, ranks, memory, recovery, speech),
+    *(draft_model, sampling, lane, router, ranks, memory, real_size, recovery, speech),
 )
 
 

@@ -57,10 +57,14 @@ class Paceline:
             if each.name == "paceline:step_seconds_total"
         }
 
+    def statuses(self) -> list[str]:
+        """The router's status file, then the ranks'."""
+        children = self.supervisor.children
+        return [Path(f"/proc/{child.process.pid}/status").read_text() for child in children]
+
     def memory(self, field: str) -> int:
-        return memory_field(
-            Path(f"/proc/{self.supervisor.children[1].process.pid}/status").read_text(), field
-        )
+        """Rank 0's."""
+        return memory_field(self.statuses()[1], field)
 
     def run(self, load: Load) -> Summary:
         async def drive() -> Summary:

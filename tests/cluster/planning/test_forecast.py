@@ -96,3 +96,13 @@ def test_a_codecs_memory_is_not_given_to_kv(higgs, monkeypatch):
     monkeypatch.setattr(f"{module}.usable_memory", lambda: 3 * 10**9)
     with pytest.raises(StartupError, match=r"3\.2 GB for the codec"):
         forecast.fit(Hardware(1))
+
+
+def test_gpt_oss_holds_nearly_twice_the_long_contexts_for_its_windows(tmp_path):
+    whole = shutil.copytree(SHAPES / "gpt-oss-20b", tmp_path / "whole")
+    edit_json(whole / "config.json", layer_types=["full_attention"] * 24)
+    ours, without = (
+        Forecast(str(folder), Settings()).fit(ONE_CARD)
+        for folder in (SHAPES / "gpt-oss-20b", whole)
+    )
+    assert 1.85 < ours.kv_tokens / without.kv_tokens < 2

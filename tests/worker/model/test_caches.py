@@ -58,7 +58,10 @@ def test_so_it_is_for_windows_and_latents(tmp_path, family):
     folder = write_checkpoint(family, tmp_path)
     launch = plan_launches(str(folder), Settings(device="cpu", max_num_seqs=3))[1]
     spec = read_config(folder)
-    caches, plan = load_model(launch, spec, CpuBackend(1), Alone()).model.caches, CachePlan(spec.caches)
+    caches, plan = (
+        load_model(launch, spec, CpuBackend(1), Alone()).model.caches,
+        CachePlan(spec.caches),
+    )
     caches.allocate(BLOCKS)
     planned = plan.fixed_bytes(launch.limits) + BLOCKS * BLOCK_ROWS * plan.token_bytes
     assert held_bytes(caches) == planned
