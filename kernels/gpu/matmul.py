@@ -69,7 +69,7 @@ def _apply_gate(
     if LIMIT < 1e38:  # NaN passes it
         gates = tl.where(gates > LIMIT, LIMIT, gates)
         ups = tl.where(ups > LIMIT, LIMIT, tl.where(ups < -LIMIT, -LIMIT, ups))
-    bent = gates * (SLOPE + CUBIC * gates * gates) if CUBIC else gates * SLOPE
+    bent = gates * (SLOPE + CUBIC * gates * gates) if CUBIC != 0 else gates * SLOPE
     return gates / (1 + tl.exp(-bent)) * (ups + SHIFT)
 
 
@@ -123,7 +123,7 @@ def multiply_tile(
                 tile = (widen(tile, FORMAT) * by[:, None]).to(values.dtype)
         sums = tl.dot(tile, values, sums)
     if bias is not None:
-        sums += tl.load(bias + lines, part == 0, 0.0)[:, None]
+        sums += tl.where(part == 0, tl.load(bias + lines), 0.0)[:, None]
     if GATED:
         gates, ups = tl.split(sums.reshape(outputs.shape[0], 2, rows.shape[0]).permute(0, 2, 1))
         sums = _apply_gate(gates, ups, GATE[0], GATE[1], GATE[2], GATE[3])
