@@ -29,6 +29,12 @@ MTP_NAMES = {
     "mtp_block": "layers.0",
     "post_norm": "norm",
 }
+HY3_NAMES = {
+    "post_norm": "final_layernorm",
+    "mlp.gate.": "mlp.router.gate.",
+    "e_score_correction_bias": "expert_bias",
+    "shared_experts": "shared_mlp",
+}
 
 
 def load_target(folder):
@@ -39,7 +45,36 @@ def in_bf16(module):
     randomise_vectors(module)
     for weight in module.parameters():
         weight.data = weight.data.bfloat16().float()
+    for name, buffer in module.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(buffer.bfloat16())
     return {name: weight.bfloat16() for name, weight in module.state_dict().items()}
+
+
+def _as_qwens(head, config, target):
+    parts = ((*name.split(".", 1), weight) for name, weight in head.items())
+    return {f"mtp.{MTP_NAMES[part]}.{rest}": weight for part, rest, weight in parts}
+
+
+def _as_one_more_layer(head, config, target):
+    """As DeepSeek, GLM and Hy3 publish it. The first two repeat the target's tables there."""
+    layer = {name.removeprefix("mtp_block."): weight for name, weight in head.items()}
+    gates, ups = layer.pop("mlp.experts.gate_up_proj").chunk(2, 1)
+    for part, stack in {
+        "gate": gates,
+        "up": ups,
+        "down": layer.pop("mlp.experts.down_proj"),
+    }.items():
+        layer |= {f"mlp.experts.{i}.{part}_proj.weight": each for i, each in enumerate(stack)}
+    if config.model_type == "hy_v3":
+        renames = HY3_NAMES
+    else:
+        renames = {"post_norm": "shared_head.norm"}
+        layer["embed_tokens.weight"] = target["model.embed_tokens.weight"]
+        layer["shared_head.head.weight"] = target["lm_head.weight"]
+    for old, new in renames.items():
+        layer = {name.replace(old, new): weight for name, weight in layer.items()}
+    return {f"model.layers.{config.num_hidden_layers}.{k}": v.clone() for k, v in layer.items()}
 
 
 class MtpOracle:
@@ -54,9 +89,8 @@ class MtpOracle:
         for weight in self.head.parameters():
             weight.data.normal_(0, 0.15)
         tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
-        for name, weight in in_bf16(self.head).items():
-            part, rest = name.split(".", 1)
-            tensors[f"mtp.{MTP_NAMES[part]}.{rest}"] = weight
+        as_published = _as_qwens if config.model_type.startswith("qwen") else _as_one_more_layer
+        tensors |= as_published(in_bf16(self.head), config, tensors)
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
     @torch.no_grad()

@@ -16,7 +16,7 @@ from paceline.worker.spec.shards import locate_tensors
 from paceline.worker.weights.readers.reader import Wanted
 from paceline.worker.weights.readers.registry import reader_for
 from paceline.worker.weights.tensors import TensorFiles
-from tests.checkpoints import WIDE, edit_json, edit_tensors, write_checkpoint
+from tests.checkpoints import FP8_CONFIG, WIDE, edit_json, edit_tensors, write_checkpoint
 from tests.support.in_process import TOKENS, all_logits, held_bytes, load_executor
 from tests.support.packers import PACKINGS
 
@@ -138,7 +138,8 @@ def _with_weights(**changes):
         ({"quant_method": "awq", "version": "gemv"}, "version = 'gemv'"),
         ({"quant_method": "awq", "zero_point": False}, "zero_point = False"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo = 'W4A8_AWQ'"),
-        ({"quant_method": "fp8", "activation_scheme": "static"}, "activation_scheme = 'static'"),
+        (FP8_CONFIG | {"activation_scheme": "static"}, "activation_scheme = 'static'"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt = 'e5m2'"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "weight_block_size.0 = 64"),
         ({"quant_method": "compressed-tensors"}, "config_groups"),
         (_with_weights(num_bits=8), "int8 weights by group do not load"),
@@ -178,6 +179,7 @@ _MIXED = {
         ({"quant_method": "gptq", "bits": 4, "dynamic": _EXEMPTIONS}, (16, 16, 16)),
         ({"quant_method": "awq", "modules_to_not_convert": ["model.layers.0."]}, (16, 4, 16)),
         ({"quant_method": "awq", "modules_to_not_convert": ["mlp.gate", "self_attn"]}, (4, 16, 4)),
+        (FP8_CONFIG | {"ignored_layers": [f"{_LAYER}.1.self_attn.o_proj"]}, (8, 16, 8)),
         ({"quant_algo": "NVFP4", "ignore": [f"{_LAYER}.1.self_attn*"]}, (4, 16, 4)),
         ({"quant_algo": "MIXED_PRECISION", "quantized_layers": _MIXED}, (8, 16, 4)),
     ],
@@ -188,4 +190,4 @@ def test_planning_knows_which_parts_a_checkpoint_leaves_wider(hybrid, tmp_path, 
     plan = read_config(tmp_path).weights
     parts = (0, "linear_attn"), (1, "self_attn"), (0, "mlp.shared_expert")
     assert tuple(plan.of_part(*part).bits for part in parts) == bits
-    assert plan.of_layers.bits == 4
+    assert plan.of_layers.bits == (8 if config.get("quant_method") == "fp8" else 4)

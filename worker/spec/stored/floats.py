@@ -9,17 +9,30 @@ from paceline.kernels.interface.formats import FP8, MXFP4, NVFP4, WeightFormat
 from paceline.worker.spec.stored.format import StoredFormat
 
 
-class BlockFp8(StoredFormat):
-    """FP8 in square blocks."""
+class Fp8(StoredFormat):
+    """FP8 with one scale for each matrix."""
 
     quant_method: Literal["fp8"]
-    activation_scheme: Literal["dynamic"] = "dynamic"
-    weight_block_size: tuple[Literal[128], Literal[128]]
+    activation_scheme: Literal["dynamic", "static"] = "dynamic"
     fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
+    ignored_layers: tuple[str, ...] | None = Field(
+        default=None, validation_alias=AliasChoices("ignored_layers", "modules_to_not_convert")
+    )
 
     @property
     def held_as(self) -> WeightFormat:
         return FP8
+
+    @property
+    def exempt(self) -> Iterable[str]:
+        return self.ignored_layers or ()
+
+
+class BlockFp8(Fp8):
+    """FP8 in square blocks."""
+
+    activation_scheme: Literal["dynamic"] = "dynamic"
+    weight_block_size: tuple[Literal[128], Literal[128]]
 
 
 class Mxfp4(StoredFormat):

@@ -7,7 +7,7 @@ from pydantic import PlainValidator
 
 from paceline.proto.model.files import MODELOPT_CONFIG, read_json
 from paceline.worker.spec.stored.compressed_tensors import CompressedTensors
-from paceline.worker.spec.stored.floats import BlockFp8, ModelOpt, Mxfp4
+from paceline.worker.spec.stored.floats import BlockFp8, Fp8, ModelOpt, Mxfp4
 from paceline.worker.spec.stored.format import StoredFormat
 from paceline.worker.spec.stored.integers import Awq, Gptq
 
@@ -27,6 +27,8 @@ def _read(raw: Any) -> StoredFormat | None:
     method = raw.get("quant_method") if isinstance(raw, dict) else None
     if not isinstance(method, str) or method not in _METHODS:
         raise ValueError(f"quant_method {method!r:.40} does not load; {', '.join(_METHODS)} do")
+    if method == "fp8" and raw.get("weight_block_size") is None:
+        return Fp8.model_validate(raw)
     return _METHODS[method].model_validate(raw)
 
 

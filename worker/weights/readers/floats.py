@@ -82,6 +82,11 @@ def read_block_fp8(wanted: Wanted) -> Weights:
     return read_fp8(wanted, f"{wanted.name}_scale_inv", in_blocks=True)
 
 
+def read_tensor_fp8(wanted: Wanted) -> Weights:
+    wanted.tensors.set_aside(*activation_scales(wanted))
+    return read_fp8(wanted, f"{wanted.name}_scale", in_blocks=False)
+
+
 def read_mxfp4_blocks(wanted: Wanted) -> Weights:
     if (name := f"{wanted.name}_blocks") not in wanted.tensors:
         return read_floats(wanted)
@@ -103,4 +108,5 @@ def activation_scales(wanted: Wanted) -> list[str]:
     own = "input_scale", "input_global_scale", "input_zero_point", "output_scale"
     cached = "q_scale", "k_scale", "v_scale", "k_zero_point", "v_zero_point"
     names = [f"{wanted.module}{mark}{each}" for each in (*own, *cached) for mark in "._"]
-    return names + [f"{parent}.{each}" for each in cached]
+    tencents = "q.scale", "k_cache.scale", "v_cache.scale"
+    return names + [f"{parent}.{each}" for each in (*cached, *tencents)]

@@ -3,11 +3,16 @@
 from functools import partial
 
 from paceline.worker.spec.stored.compressed_tensors import CompressedTensors
-from paceline.worker.spec.stored.floats import BlockFp8, ModelOpt, Mxfp4
+from paceline.worker.spec.stored.floats import BlockFp8, Fp8, ModelOpt, Mxfp4
 from paceline.worker.spec.stored.format import StoredFormat
 from paceline.worker.spec.stored.integers import Awq, Gptq
 from paceline.worker.weights.readers.compressed_tensors import read_compressed_tensors
-from paceline.worker.weights.readers.floats import read_block_fp8, read_modelopt, read_mxfp4_blocks
+from paceline.worker.weights.readers.floats import (
+    read_block_fp8,
+    read_modelopt,
+    read_mxfp4_blocks,
+    read_tensor_fp8,
+)
 from paceline.worker.weights.readers.integers import read_awq, read_gptq
 from paceline.worker.weights.readers.reader import Reader, read_floats
 
@@ -22,6 +27,8 @@ def reader_for(stored: StoredFormat | None) -> Reader:
             return read_block_fp8
         case CompressedTensors():
             return partial(read_compressed_tensors, stored)
+        case Fp8():
+            return read_tensor_fp8
         case Gptq():
             return partial(read_gptq, stored)
         case ModelOpt():
