@@ -79,10 +79,15 @@ class ModelSpec:
         return int(self.vocab_size * self.hidden_size * self.weights.of_tables.bytes_per_weight)
 
     def weight_bytes(self, ranks: int) -> int:
-        """Over all ranks, roughly: one copy of the experts and head, and `ranks` of the rest."""
+        """Over all ranks, roughly: one copy of the experts and head, and `ranks` of the rest.
+
+        Each rank counts as the one with the most experts, since that one must fit too.
+        """
         tables = self.vocab_size * (ranks + (ranks > 1 or not self.tied_head))
         tables += ranks * self.text_vocab_size
         shared_out, on_each = self._layer_bytes
+        if experts := self.experts:
+            shared_out *= (experts + -experts % ranks) / experts
         table_bytes = self.hidden_size * tables * self.weights.of_tables.bytes_per_weight
         return int(shared_out + ranks * on_each + table_bytes)
 

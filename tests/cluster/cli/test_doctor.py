@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from paceline.cluster.cli import app
-from paceline.cluster.doctor import machine, promise, published
+from paceline.cluster.doctor import examination, machine, promise, published
 from paceline.cluster.planning.forecast import H100
 from paceline.proto.system.errors import StartupError
 from paceline.worker.proof.case import Effort
@@ -80,6 +80,33 @@ def test_a_model_that_does_not_fit_still_gets_the_proof_and_its_cards(doctor, mo
     assert status == 1
     assert re.fullmatch(r"error: the model does not fit: .*61\.0 GB .*16\.0 GB is free\n", error)
     assert re.search(r"80 GB cards +1 at the fewest.*sample .* ok", report, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights", "cards", "for_a_long_context"),
+    [
+        ("gpt-oss-20b", "13.7 GB, mxfp4", 1, 1),
+        ("gemma-4-26b-a4b", "50.5 GB, 16-bit", 1, 1),
+        ("glm-4.7-flash", "59.9 GB, 16-bit", 1, 1),
+        ("glm-4.5-air", "213.7 GB, 16-bit", 4, 4),
+        ("minimax-m2.7", "237.0 GB, fp8", 4, 4),
+        ("mimo-v2-flash", "319.6 GB, fp8", 6, 6),
+        ("hy3", "589.9 GB, 16-bit", 13, 14),
+        ("kimi-k2.5", "593.9 GB, int4", 13, 14),
+        ("deepseek-v3", "694.7 GB, fp8", 22, 16),
+        ("glm-4.5", "705.4 GB, 16-bit", 27, 32),
+        ("kimi-k2", "1061.1 GB, fp8", 21, 22),
+    ],
+)
+def test_the_figures_that_the_docs_give_for_published_models(
+    doctor, shape, weights, cards, for_a_long_context, monkeypatch
+):
+    monkeypatch.setattr(examination, "show_machine", lambda: None)
+    monkeypatch.setattr(examination, "prove_promise", lambda _: None)
+    long_context = "--max-model-len", 32768, "--speculate", "ngram"
+    for flags, fewest in ((), cards), (long_context, for_a_long_context):
+        _, report, _ = doctor(SHAPES / shape, *flags)
+        assert re.search(f"weights +{weights}\n.*cards +{fewest} at the fewest", report, re.DOTALL)
 
 
 def test_a_model_that_cannot_be_read(doctor, tmp_path):
