@@ -61,7 +61,7 @@ def _with_bias(
     checkpoint: Checkpoint, name: str, shape: tuple[int, int, int], own: range
 ) -> tuple[Weights, Tensor]:
     count, outputs, inputs = shape
-    bias = checkpoint.bias(f"{name}_bias", count, outputs)[own.start : own.stop]
+    bias = checkpoint.tensors.read(f"{name}_bias", (count, outputs))[own.start : own.stop].float()
     if name not in checkpoint.tensors:
         return checkpoint.read(name, shape, own), bias
     stored = checkpoint.tensors.read(name, (count, inputs, outputs))[own.start : own.stop]

@@ -4,6 +4,7 @@ Invariant: every tensor is either read or set aside by name. One tensor's file p
 are mapped at a time, so loading needs little more memory than the result.
 """
 
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
@@ -16,6 +17,8 @@ from paceline.worker.spec.shards import StoredTensor, unchanged_throughout
 FLOATS = torch.bfloat16, torch.float16, torch.float32
 # Old checkpoints store these, though they follow from the config.
 _DERIVED = ("rotary_emb.inv_freq",)
+# A report is a message to the supervisor, which also takes it as a sign of life.
+_REPORT_SHARE, _REPORT_SECONDS = 0.001, 0.25
 _TYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
@@ -50,6 +53,7 @@ class TensorFiles:
     ) -> None:
         self._files, self._progress = files, progress
         self._unread = set(files)
+        self._next_share = self._next_time = 0.0
         self._by_module: dict[str, list[str]] = {}
         for name in files:
             self._by_module.setdefault(name.rpartition(".")[0], []).append(name)
@@ -64,7 +68,7 @@ class TensorFiles:
         self, name: str, shape: tuple[int, ...], types: Sequence[torch.dtype] = FLOATS
     ) -> Tensor:
         tensor = self.peek(name)
-        self._progress(1 - len(self._unread) / len(self._files))
+        self._report()
         self._unread.discard(name)
         if tensor.shape != shape:
             raise StartupError(
@@ -89,6 +93,12 @@ class TensorFiles:
         """Their weights, with whatever scales they have."""
         for module in modules:
             self.set_aside(*self._by_module.get(module, ()))
+
+    def _report(self) -> None:
+        share, now = 1 - len(self._unread) / len(self._files), time.monotonic()
+        if share >= self._next_share or now >= self._next_time:
+            self._next_share, self._next_time = share + _REPORT_SHARE, now + _REPORT_SECONDS
+            self._progress(share)
 
     def _stored(self, name: str) -> StoredTensor:
         if name not in self._files:
