@@ -8,6 +8,7 @@ from benchmarks.draft_model import draft_model
 from benchmarks.earlier_replies import earlier_replies
 from benchmarks.features import lane, sampling, speculation
 from benchmarks.held_out import held_out
+from benchmarks.loading import loading
 from benchmarks.loads import Loads
 from benchmarks.long_context import long_context
 from benchmarks.memory import memory
@@ -25,7 +26,7 @@ from paceline.worker.spec.quantization import ROUNDINGS
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _IN_ORDER = (
     *(peer, streams, divergence, long_context, pacing, speculation, held_out, earlier_replies),
-    *(draft_model, sampling, lane, router, ranks, memory, real_size, recovery, speech),
+    *(draft_model, sampling, lane, router, ranks, memory, real_size, loading, recovery, speech),
 )
 
 

@@ -6,6 +6,8 @@ from paceline.cluster.planning.hardware import choose_hardware
 from paceline.cluster.planning.settings import Settings
 from paceline.proto.system.errors import StartupError
 
+_USUAL_CONTEXT = 32768
+
 
 def show_fit(model: str, forecast: Forecast, settings: Settings) -> None:
     """Raises the reason if it does not."""
@@ -15,7 +17,10 @@ def show_fit(model: str, forecast: Forecast, settings: Settings) -> None:
     line("weights", f"{gigabytes(spec.weight_bytes(1))}, {kind}")
     if drafter:
         line("drafter", drafter.kind)
-    line("80 GB cards", _describe_fewest(forecast.on_fewest(H100)))
+    line("80 GB cards", _describe_fewest(fewest := forecast.on_fewest(H100)))
+    if fewest and fewest.context < (usual := min(_USUAL_CONTEXT, fewest.limits.max_model_len)):
+        roomy = forecast.on_fewest(H100, usual)
+        line("", f"for a context of {usual:,}: {_describe_fewest(roomy)}")
     try:
         hardware = choose_hardware(settings)
         fit = forecast.fit(hardware)

@@ -62,11 +62,12 @@ class Forecast:
             )
         return fit
 
-    def on_fewest(self, gpu: Gpu) -> Fit | None:
-        """None if no number of such cards holds it."""
+    def on_fewest(self, gpu: Gpu, context: int = 0) -> Fit | None:
+        """None if no number of such cards holds it, with at least that context."""
         for cards in range(1, MOST_RANKS + 1):
             with suppress(StartupError):
-                return self.fit(Hardware(cards, gpu=gpu))
+                if (fit := self.fit(Hardware(cards, gpu=gpu))).context >= context:
+                    return fit
         return None
 
 

@@ -30,6 +30,7 @@ class Budget:
     running: int  # steps, graphs and libraries
     token_bytes: int
     codec: int = 0  # its share of a speech model's other processes
+    drafter: int = 0  # its part of `weights`
 
     @property
     def spare(self) -> int:
@@ -48,9 +49,14 @@ class Budget:
             need = f"each of {hardware.ranks} rank(s) needs"
             have = f"--gpu-memory-utilization leaves it {self.usable / 1e9:.1f} GB"
         codec = f", {ranks * self.codec / 1e9:.1f} GB for the codec" if self.codec else ""
+        drafter = (
+            f" ({ranks * self.drafter / 1e9:.1f} GB of them the drafter's, "
+            "which --speculate ngram saves)"
+        )
         return StartupError(
             f"the model does not fit: {need} {ranks * self.weights / 1e9:.1f} GB for weights"
-            f"{codec} and {ranks * to_run / 1e9:.1f} GB to run, and {have}"
+            f"{drafter if self.drafter else ''}{codec} "
+            f"and {ranks * to_run / 1e9:.1f} GB to run, and {have}"
         )
 
 
@@ -69,10 +75,11 @@ def budget_for(
     else:
         usable, running = hardware.usable_host_bytes(), _HOST_RUNTIME_BYTES
     weights = spec.weight_bytes(hardware.ranks) // hardware.ranks
-    weights += drafter.weight_bytes(hardware.ranks) if drafter else 0
+    drafters = drafter.weight_bytes(hardware.ranks) if drafter else 0
     caches = CachePlan(spec.caches, drafter.caches if drafter else ())
     codec = _codec_bytes(hardware) if spec.codebooks and not settings.node_index else 0
-    return Budget(usable, weights, caches.fixed_bytes(limits), running, caches.token_bytes, codec)
+    state = caches.fixed_bytes(limits)
+    return Budget(usable, weights + drafters, state, running, caches.token_bytes, codec, drafters)
 
 
 def _codec_bytes(hardware: Hardware) -> int:

@@ -109,6 +109,13 @@ def test_the_figures_that_the_docs_give_for_published_models(
         assert re.search(f"weights +{weights}\n.*cards +{fewest} at the fewest", report, re.DOTALL)
 
 
+def test_a_context_too_short_to_use_gets_a_second_answer(doctor, monkeypatch):
+    monkeypatch.setattr(examination, "prove_promise", lambda _: None)
+    _, report, error = doctor(SHAPES / "hy3")
+    assert re.search(r"context of 2,912\n +for a context of 32,768: \d+ at the fewest", report)
+    assert "GB of them the drafter's, which --speculate ngram saves" in error
+
+
 def test_a_model_that_cannot_be_read(doctor, tmp_path):
     status, _, error = doctor(tmp_path)
     assert (status, error) == (1, f"error: config.json is missing from {tmp_path}\n")

@@ -13,7 +13,7 @@ from tests.support.in_process import TOKENS, all_logits, load_executor
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 # Those whose layers call torch between two kernels.
 WITH_TORCH = {
-    "bias": lambda folder: write_checkpoint("qwen2", folder),
+    "sandwich": lambda folder: write_checkpoint("gemma4", folder),
     "yarn": lambda folder: write_checkpoint("qwen3", folder, rope_parameters=YARN),
     "fp8 hybrid": lambda folder: make_fp8(write_checkpoint("qwen3_5_moe", folder, **WIDE)),
 }
