@@ -268,7 +268,7 @@ class Attention:
         starts, positions, _, _, spans, plan = where
         (widest, room), (block, tail) = self._splitting(queries), _in_two_powers(size)
         value_block = power_of_two(value_size)
-        columns, keys, options = self._tile(block, value_block)
+        columns, keys, options = self._tile(size, value_block)
         tiles = rows * (heads // kv_heads) // _TILE + spans
         across = kv_heads * value_block // columns
         grid = max(tiles, min(tiles * self._lanes, _ENOUGH_PROGRAMS // across)), across
@@ -283,17 +283,17 @@ class Attention:
             launch(_merge_lanes, (room, heads), *merging, *constants, num_warps=1)
         return out
 
-    def _tile(self, block: int, value_block: int) -> tuple[int, int, dict[str, int]]:
+    def _tile(self, size: int, value_block: int) -> tuple[int, int, dict[str, int]]:
         """A program's columns of output, its keys at a time, and its options.
 
         Wider heads share their output among programs, or the sums would not fit in registers.
         Hopper has more to spare, as it multiplies straight from shared memory.
         """
-        if block > 256:
-            return min(value_block, 128), 32, {"num_warps": 8, "num_stages": 2}
-        is_roomy = self.card.capability == 90 and block <= 128 and self.mask == CAUSAL
+        if size > 256:  # with more keys, a tile would outgrow the smaller cards' shared memory
+            return min(value_block, 128), 16, {"num_warps": 8, "num_stages": 2}
+        is_roomy = self.card.capability == 90 and size <= 128 and self.mask == CAUSAL
         columns = min(value_block, 128 if is_roomy else 64)
-        return columns, 64 if block <= 64 else 32, {"num_warps": 4, "num_stages": 3}
+        return columns, 64 if size <= 64 else 32, {"num_warps": 4, "num_stages": 3}
 
 
 def _in_two_powers(size: int) -> tuple[int, int]:
