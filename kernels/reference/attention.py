@@ -41,10 +41,8 @@ def attend(
             own = int(metadata.positions[row]) + 1
             first = max(mask.first, own - mask.window if mask.window else 0)
             seen = kv_rows[first : None if mask.whole_span else own]
-            keys, values = (
-                pool[seen].float().repeat_interleave(heads // kv_heads, dim=1) for pool in pools
-            )
-            scores = torch.einsum("hd,phd->hp", queries[row], keys) * scale
-            masses = torch.cat([sunk, scores], 1).softmax(1)[:, 1:]
-            out[row] = torch.einsum("hp,phd->hd", masses, values)
+            keys, values = (pool[seen].float().transpose(0, 1) for pool in pools)
+            scores = queries[row].reshape(kv_heads, heads // kv_heads, -1) @ keys.mT * scale
+            masses = torch.cat([sunk, scores.flatten(0, 1)], 1).softmax(1)[:, 1:]
+            out[row] = (torch.unflatten(masses, 0, (kv_heads, -1)) @ values).flatten(0, 1)
     return out.flatten(1)
