@@ -12,6 +12,8 @@ from filelock import FileLock
 from paceline.kernels.cpu import _native
 from paceline.kernels.cpu.backend import CpuBackend
 
+pytest.register_assert_rewrite("tests.kernels.checks")
+
 SOURCES = Path(__file__).parents[2] / "kernels/cpu/native"
 SETS = _native.instruction_sets()
 

@@ -17,7 +17,7 @@ from paceline.kernels.interface.backend import (
     Sampling,
 )
 from paceline.kernels.interface.formats import FP8, INT4, INT8, MXFP4, NVFP4, int4
-from paceline.kernels.interface.gates import SILU
+from paceline.kernels.interface.gates import GELU, SILU, Gate
 from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 from paceline.kernels.interface.quantization import stand_in
 from paceline.kernels.interface.weights import SCALE_TYPES, Weights
@@ -32,6 +32,12 @@ FOUR_BITS = [
     pytest.param(REORDERED, id="reordered"),
 ]
 QUANTISED = [*(pytest.param(kind, id=kind.name) for kind in (INT8, FP8)), *FOUR_BITS]
+CLAMPED = Gate(1.702, limit=1.0, shift=1.0)  # as gpt-oss's, with a limit that many values reach
+GATES = [
+    pytest.param(SILU, id="silu"),
+    pytest.param(GELU, id="gelu"),
+    pytest.param(CLAMPED, id="clamped"),
+]
 SAMPLING_SETTINGS = [
     (temperature, top_p, min_p, top_k)
     for temperature in (0, 0.3, 1, 100)
@@ -84,42 +90,77 @@ def _every_nibble(kind):
     return Weights(kind, values, scales.to(SCALE_TYPES[kind.scale]), zeros, factors, order)
 
 
-def attend(backend, sequences, steps, kv_heads, head_size, mask=CAUSAL, rotated=None, norm=None):
-    """Feeds each sequence's qkv in the chunks that `steps` gives, into a pool full of NaN.
+def attend(
+    backend,
+    sequences,
+    steps,
+    kv_heads,
+    head_size,
+    mask=CAUSAL,
+    rotated=None,
+    norm=None,
+    *,
+    value_size=None,
+    sinks=None,
+):
+    def run(qkv, *where):
+        return backend.attention(qkv, *where, 0.2, mask, norm, sinks)
 
-    A sequence with no rows in a step is an empty span, and every step has a padding row.
+    sizes = kv_heads, head_size, value_size or head_size
+    return _feed(backend, run, sequences, steps, sizes, rotated or head_size, mask.window)
+
+
+def attend_latents(backend, sequences, steps, latent, rotated, first=0):
+    """A row has its heads' parts for the latents, their parts for the keys, a latent and a key."""
+    size = latent + rotated
+    heads = sequences[0].shape[1] // size - 1
+
+    def run(rows, *where):
+        parts = rows.split([heads * latent, heads * rotated, size], 1)
+        return backend.latent_attention(*(each.contiguous() for each in parts), *where, 0.1, first)
+
+    return _feed(backend, run, sequences, steps, (1, size, 0), rotated)
+
+
+def _feed(backend, run, sequences, steps, sizes, rotated, window=0):
+    """Gives `run` each sequence's rows in the chunks that `steps` gives, and a pool full of NaN.
+
+    A sequence with no rows in a step is an empty span, and every step has a padding row. Blocks
+    behind a window are freed: their places in a table name one that stays NaN.
     """
     blocks = max(map(len, sequences)) // 16 + 1
-    cache = backend.new_kv_cache(blocks * len(sequences), kv_heads, head_size, head_size)
+    freed = blocks * len(sequences)
+    cache = backend.new_kv_cache(freed + 1, *sizes)
     cache.keys.fill_(torch.nan)
     cache.values.fill_(torch.nan)
-    tables = ints(range(blocks * len(sequences))).flip(0).view(blocks, -1).T.flatten()
-    table_starts = ints(range(0, len(tables), blocks))
-    frequencies = 1e4 ** -torch.linspace(0, 1, (rotated or head_size) // 2)
+    tables = ints(range(freed)).flip(0).view(blocks, -1).T.contiguous()
+    table_starts = ints(range(0, freed, blocks))
+    frequencies = 1e4 ** -torch.linspace(0, 1, rotated // 2)
     done, outputs = [0] * len(sequences), [[] for _ in sequences]
     for widths in steps:
         spans = [range(start, start + rows) for start, rows in zip(done, widths, strict=True)]
+        for table, start in zip(tables, done, strict=True):
+            table[: max(start + 1 - window, 0) // 16 if window else 0] = freed
         positions = ints([*(position for span in spans for position in span), 0])
         metadata = AttentionMetadata(
-            ints([0, *accumulate(widths)]), positions, ints([]), table_starts, tables
+            ints([0, *accumulate(widths)]), positions, ints([]), table_starts, tables.flatten()
         )
         rows = [each[span.start : span.stop] for each, span in zip(sequences, spans, strict=True)]
-        qkv = torch.cat([*rows, sequences[0][:1] * torch.nan])
-        out = backend.attention(
-            qkv, backend.rotation(positions, frequencies), cache, metadata, 0.2, mask, norm
-        )
+        batch = torch.cat([*rows, sequences[0][:1] * torch.nan])
+        out = run(batch, backend.rotation(positions, frequencies), cache, metadata)
         for output, rows in zip(outputs, out[:-1].split(widths), strict=True):
             output.append(rows)
         done = [span.stop for span in spans]
     return torch.cat([rows for output in outputs for rows in output])
 
 
-def mix(backend, gate_up, down, shares, kind=None):
+def mix(backend, gate_up, down, shares, kind=None, gate=SILU, biases=None):
     """The experts' sum for rows and their routing, with the experts split into `shares`."""
-    stacks = [
-        (share.start, pack(backend, gate_up[share], kind, True), pack(backend, down[share], kind))
-        for share in shares
-    ]
+    stacks = []
+    for share in shares:
+        inner, outer = (each[share] for each in biases) if biases else (None, None)
+        first = pack(backend, gate_up[share], kind, gate, inner)
+        stacks.append((share.start, first, pack(backend, down[share], kind, False, outer)))
 
     def mixed(x, experts, weights):
         sums = [backend.experts(x, Routing(experts, weights), *stack) for stack in stacks]
@@ -127,6 +168,11 @@ def mix(backend, gate_up, down, shares, kind=None):
         return residual
 
     return mixed
+
+
+def capped(backend, x):
+    backend.soft_cap(x := x.clone(), 30.0)
+    return x
 
 
 def sampling(settings, keys):

@@ -12,20 +12,9 @@ from paceline.kernels.interface.quantization import quantize
 from paceline.kernels.interface.sizes import FIXED_POINT_SCALE
 from paceline.kernels.interface.weights import Weights
 from paceline.kernels.reference.backend import ReferenceBackend
-from paceline.kernels.reference.rounded_rows import RoundedRows
 from tests.kernels import drivers
+from tests.kernels.checks import REFERENCE, check_rows
 from tests.kernels.drivers import BASELINE, attend, ints, mix, pack, weights
-
-REFERENCE = RoundedRows()
-
-
-def check_rows(backend, compute, *inputs, atol=1e-5):
-    """`compute(backend)` gives a function of tensors that all have one row for each result row."""
-    together = compute(backend)(*inputs)
-    assert_close(together, compute(REFERENCE)(*inputs), atol=atol, rtol=1e-5)
-    alone = compute(BASELINE)
-    for row in range(len(together)):
-        assert torch.equal(together[row : row + 1], alone(*(x[row : row + 1] for x in inputs)))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
