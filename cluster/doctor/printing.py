@@ -6,7 +6,7 @@ def heading(title: str) -> None:
 
 
 def line(label: str, text: str) -> None:
-    print(f"  {label:<15}{text}", flush=True)
+    print(f"  {label:<14} {text}", flush=True)
 
 
 def gigabytes(size: int) -> str:

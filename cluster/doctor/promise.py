@@ -60,7 +60,7 @@ def _try_cases(backend: Backend, cases: Iterable[Case], repeats: int) -> list[st
             return [*failures, f"{case.name} could not run: {in_one_line(crash)}"]
         else:
             seconds = time.monotonic() - started
-            line(case.kernel, f"{case.detail:<44}ok  error {error:.0e} {seconds:5.1f} s")
+            line(case.kernel, f"{case.detail:<43} ok  error {error:.0e} {seconds:5.1f} s")
     return failures
 
 

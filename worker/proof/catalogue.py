@@ -132,7 +132,10 @@ class Catalogue:
 
     def _experts(self, spec: ExpertsSpec) -> Iterator[Case]:
         effort, rows, hidden = self._effort, self._rows, self._hidden
-        yield matrices.route(rows, spec.experts, hidden, spec.routing, self._unrounded)
+        routing = rows, spec.experts, hidden, spec.routing, self._unrounded
+        yield matrices.route(*routing)
+        if spec.routing.choice_bias:  # some of these are stored in fp32, which no config says
+            yield matrices.route(*routing, halves=True)
         count = max(spec.experts // effort.ranks, spec.routing.top_k)
         count = min(count, effort.most_experts or count)
         top_k, inner = min(spec.routing.top_k, count), effort.outputs(spec.inner_size)

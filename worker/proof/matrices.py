@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline.kernels.interface.backend import Backend, Matrix, Norm, Router, Routing
 from paceline.kernels.interface.formats import WeightFormat
-from paceline.kernels.interface.gates import SILU, Gate
+from paceline.kernels.interface.gates import GELU, SILU, Gate
 from paceline.kernels.interface.weights import Weights
 from paceline.worker.parallel.placement import Placement
 from paceline.worker.proof.case import Case, Run
@@ -44,7 +44,7 @@ def linear(
         return lambda part: [backend.linear(take(x, part), matrix)]
 
     gated = gate is not None
-    detail = f"{outputs} x {inputs}, {'gated, ' * gated}{'biased, ' * biased}{kind.name}"
+    detail = f"{outputs} x {inputs}, {_gating(gate)}{'biased, ' * biased}{kind.name}"
     return Case("linear", detail, rows, prepare, may_round=gated or kind.bits < 16)
 
 
@@ -92,10 +92,14 @@ def add_linear(
     return Case("add_linear", detail, rows, prepare, may_round=True)
 
 
-def route(rows: int, count: int, size: int, spec: RoutingSpec, kind: WeightFormat) -> Case:
+def route(
+    rows: int, count: int, size: int, spec: RoutingSpec, kind: WeightFormat, halves: bool = False
+) -> Case:
+    """With `halves`, as for a router that is stored in fp32."""
+
     def prepare(backend: Backend) -> Run:
         # On a coarse grid every sum is exact, so no rounding can turn a near tie.
-        drawn = weights("scorer", (count, size), kind, backend.device)
+        drawn = weights("scorer", (count * (1 + halves), size), kind, backend.device)
         coarse = drawn.select(lambda values: (values * 256).round() / 256)
         scorer = backend.pack(coarse, None, _bias(coarse, bool(spec.bias)))
         bias = noise("choice", (count,), backend.device, 0.1) if spec.choice_bias else None
@@ -113,8 +117,9 @@ def route(rows: int, count: int, size: int, spec: RoutingSpec, kind: WeightForma
 
         return run
 
-    detail = f"{spec.top_k} of {count}, {'by sigmoid, ' * bool(spec.choice_bias)}{size} wide"
-    return Case("route", f"{detail}, {kind.name}", rows, prepare)
+    detail = f"{spec.top_k} of {count}, {'by sigmoid, ' * bool(spec.choice_bias)}"
+    detail += f"{spec.kept_groups} of {spec.groups} groups, " * (spec.groups > 1)
+    return Case("route", f"{detail}{size} wide, {kind.name}{' twice' * halves}", rows, prepare)
 
 
 def experts(
@@ -155,9 +160,10 @@ def experts(
 
         return run
 
+    features = _gating(gate) * (gate != SILU) + "biased, " * biased
     return Case(
         "experts",
-        f"{top_k} of {count}, {inner} x {size}, {'biased, ' * biased}{kind.name}",
+        f"{top_k} of {count}, {inner} x {size}, {features}{kind.name}",
         rows,
         lambda backend: prepare(backend, [range(count)]),
         (lambda backend: prepare(backend, _TWO_RANKS.shares(count))) if count > 1 else None,
@@ -171,6 +177,10 @@ def _add_and_norm(
 ) -> Tensor:
     """A step may norm in the same call or in the next, so some single rows take two."""
     return backend.rms_norm(add(None), then) if len(part) == 1 and part.start else add(then)
+
+
+def _gating(gate: Gate | None) -> str:
+    return {None: "", SILU: "gated, ", GELU: "gated by GELU, "}.get(gate, "gated and clamped, ")
 
 
 def _bias(held: Weights, biased: bool) -> Tensor | None:

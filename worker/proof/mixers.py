@@ -18,7 +18,8 @@ _MOST_REPLAYED = 3
 
 
 def attention(rows: int, context: int, spec: AttentionSpec) -> Case:
-    detail = f"{spec.heads} heads on {spec.kv_heads}, {spec.head_size} wide, context {context}"
+    sizes = " and ".join(map(str, dict.fromkeys([spec.head_size, spec.cache.value_size])))
+    detail = f"{spec.heads} heads on {spec.kv_heads}, {sizes} wide, context {context}"
     detail += f", window {spec.mask.window}" * bool(spec.mask.window) + ", sinks" * bool(spec.sinks)
     return Case(
         "attention",

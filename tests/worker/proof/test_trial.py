@@ -1,10 +1,12 @@
 """The proof passes for the real kernels, and fails for a fault in any one of them."""
 
+from functools import cache
 from itertools import count
 
 import pytest
 import torch
 
+from paceline.cluster.doctor.published import published_cases
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.backend import Backend, Routing
 from paceline.kernels.interface.formats import INT8
@@ -13,12 +15,15 @@ from paceline.worker.proof.case import Effort
 from paceline.worker.proof.catalogue import Catalogue
 from paceline.worker.proof.trial import Trial
 from paceline.worker.spec.families.registry import read_config
+from tests.checkpoints import write_checkpoint
 from tests.support.broken_backends import nudge
 
 EFFORT = Effort(rows=20, logit_rows=7, context=48, max_drafts=3)
 METHODS = {name for name in vars(Backend) if not name.startswith("_")}
 KERNELS = sorted(METHODS - {"describe", "quantize", "pack", "new_kv_cache"})
-IN_PLACE = "gate", "norm_heads"
+IN_PLACE = "gate", "norm_heads", "soft_cap"
+# A family that runs each kernel that the hybrid does not.
+USERS = {"latent_attention": "deepseek_v3", "linear_heads": "deepseek_v3", "soft_cap": "gemma4"}
 
 
 def prove(backend, spec):
@@ -46,13 +51,28 @@ def with_fault(kernel, spoil):
 
 
 @pytest.fixture(scope="module")
-def spec(hybrid):
-    return read_config(hybrid)
+def spec_of(tmp_path_factory):
+    return cache(lambda name: read_config(write_checkpoint(name, tmp_path_factory.mktemp(name))))
+
+
+@pytest.fixture
+def spec(spec_of, request):
+    """Of a model that runs the test's kernel."""
+    kernel = request.getfixturevalue("kernel") if "kernel" in request.fixturenames else None
+    return spec_of(USERS.get(kernel, "qwen3_5_moe"))
 
 
 @pytest.mark.parametrize("rounding", [None, INT8])
-def test_the_cpu_kernels_pass(spec, rounding):
-    prove(CpuBackend(1), spec.rounded(rounding))
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_moe", "deepseek_v3", "gemma4", "gpt_oss", "mimo_v2_flash"]
+)
+def test_the_cpu_kernels_pass(spec_of, family, rounding):
+    prove(CpuBackend(1), spec_of(family).rounded(rounding))
+
+
+def test_the_doctor_tries_every_kernel():
+    joined = {"add_experts", "add_expert_sums"}  # which the experts' case runs
+    assert {case.kernel for case in published_cases(EFFORT)} == set(KERNELS) - joined
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
