@@ -1,9 +1,9 @@
 """Asks Triton, with no GPU, about a rank's kernels. It prints a JSON line for each model.
 
-python -m tests.gpu.compiling describe|late|cold CAPABILITY SHAPE:WEIGHTS:DRAFTER:RANKS...
+python -m tests.gpu.compiling describe|one_row|late|cold CAPABILITY SHAPE:WEIGHTS:DRAFTER:RANKS...
 
-`describe` compiles all that warm-up launches. `late` lists what serving would still compile,
-and `cold` what it would after a warm-up of one row.
+`describe` compiles all that warm-up launches, and `one_row` only a step of one row. `late` lists
+what serving would still compile, and `cold` what it would after a warm-up of one row.
 """
 
 import json
@@ -49,7 +49,7 @@ def _code_of(kernel):
     }
 
 
-def describe(rank):
+def describe(rank, work=DryRank.warm_up):
     kernels = {}
 
     def compile_only(function, grid, arguments, options):
@@ -58,8 +58,14 @@ def describe(rank):
             kernels[kernel.hash] = kernel, bool(options.get("GROUP"))
 
     with intercepted(compile_only):
-        rank.warm_up()
+        work(rank)
     return [{**_code_of(kernel), "widens": widens} for kernel, widens in kernels.values()]
+
+
+def _one_row(rank):
+    with intercepted(lambda *_: None):
+        rank.warm_up(capture=None, spare_bytes=None)
+    rank.step((0, 1, 1))
 
 
 def _serve_at_random(rank, rng):
@@ -122,6 +128,7 @@ def late(rank, **device):
 
 QUESTIONS = {
     "describe": describe,
+    "one_row": partial(describe, work=_one_row),
     "late": late,
     "cold": partial(late, capture=None, spare_bytes=None),
 }

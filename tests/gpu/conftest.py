@@ -8,6 +8,8 @@ from paceline.kernels.interface.backend import DeltaRule, KvCache, Matrix
 from paceline.kernels.interface.masks import AttentionMask
 from paceline.kernels.interface.weights import Weights
 
+pytest.register_assert_rewrite("tests.gpu.checks")
+
 STAYING = KvCache | Matrix | DeltaRule | AttentionMask | Weights
 
 
@@ -33,7 +35,7 @@ class FromHost:
         def call(*arguments, **options):
             on_device = moved(arguments, self.backend.device)
             result = getattr(self.backend, name)(*on_device, **options)
-            if name.startswith("add_") or name in ("norm_heads", "gate"):
+            if name.startswith("add_") or name in ("norm_heads", "gate", "soft_cap"):
                 arguments[0].copy_(on_device[0])
             return moved(result, "cpu")
 

@@ -88,12 +88,15 @@ class DryRank:
     """`shape` names a published one, or is a folder. Use it inside `recording.intercepted`."""
 
     def __init__(
-        self, shape, weights="bfloat16", drafter="", ranks=1, *, rank=0, layers=4, card=90, **limits
+        self, shape, weights="bfloat16", drafter="", ranks=1, *, rank=0, layers=0, card=90, **limits
     ):
         spec = read_config(SHAPES / shape)
-        spec = replace(spec, layers=spec.layers[:layers])
+        every_kind = 1 + max(map(spec.layers.index, spec.layers))
+        spec = replace(spec, layers=spec.layers[: layers or max(every_kind, 4)])
         if weights in QUANTISED:
             spec, weights = replace(spec, weights=QUANTISED[weights]), "bfloat16"
+        elif weights == "published":
+            weights = "bfloat16"
         self.backend = DryBackend(torch.device("meta"), getattr(torch, weights), Card.of(card))
         self.spec, self.limits = spec, Limits(**LIMITS | limits, ranks=ranks)
         group = SummedInTransit(Placement(rank, ranks), TorchTransport()) if ranks > 1 else Alone()

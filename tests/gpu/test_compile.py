@@ -28,16 +28,33 @@ MODELS = [
     f"{GRANITE}:nvfp4::1",
     f"{QWEN}:mxfp4:eagle3:1",
     f"{QWEN}:gptq:dspark:1",
+    GPT_OSS := "gpt-oss-20b:published::1",
+    GEMMA := "gemma-4-26b-a4b:bfloat16::1",
+    DEEPSEEK := "deepseek-v3:published:mtp:8",
+    FLASH := "glm-4.7-flash:bfloat16::1",
+    "mimo-v2-flash:published::8",
+    "glm-4.5-air:bfloat16:mtp:4",
+    "minimax-m2.7:published::4",
+    "hy3:bfloat16::8",
+    "kimi-k2.5:published::8",
 ]
 # Triton 3.6 comes with torch 2.11, and 3.7.1 with 2.13.
 TARGETS = [(release, card) for release in ("3.6.0", "3.7.1", "3.9.0") for card in (80, 90)]
-# Between them, these have every kernel, width of weights, release and card.
+# Between them, these have every width of weights, release and card.
 USUAL = {
     ("3.6.0", 90): [MODELS[0], MODELS[1]],
     ("3.7.1", 90): [MODELS[3], MODELS[6]],
     ("3.9.0", 90): [MODELS[5], MODELS[7]],
     ("3.9.0", 80): [MODELS[4]],
 }
+# For the kernels and branches that those lack, one row is enough, and far quicker.
+ONE_ROW = [
+    ("3.6.0", 90, GPT_OSS),
+    ("3.7.1", 90, GEMMA),
+    ("3.7.1", 90, DEEPSEEK),
+    ("3.9.0", 86, FLASH),
+]
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 163 << 10}
 CHOSEN = dict.fromkeys(TARGETS, MODELS) if os.environ.get("EVERY_TARGET") else USUAL
 MULTIPLIERS = {"_linear", "_grouped", "_attend"}
 PICKS = {"_peaks", "_argmax", "copy_masked", "edit", "_survey", "_decide", "logprobs"}
@@ -72,15 +89,30 @@ def compiled():
 def test_tensor_cores_and_no_spills(compiled, release, card, model):
     kernels = compiled[release, card].result()[model]
     assert {kernel["name"] for kernel in kernels} > MULTIPLIERS | PICKS
+    check_code(kernels, release, card, model)
+
+
+@pytest.mark.usefixtures("compiled")  # which installs the releases
+@pytest.mark.parametrize(("release", "card", "model"), ONE_ROW)
+def test_sinks_biases_gates_groups_wide_heads_and_latents(release, card, model):
+    kernels = ask_triton("one_row", card, [model], release)[model]
+    assert {kernel["name"] for kernel in kernels} > MULTIPLIERS
+    check_code(kernels, release, card, model)
+
+
+def check_code(kernels, release, card, model):
     assert any(kernel["widens"] for kernel in kernels) == ("16:" not in model)
     for kernel in kernels:
         assert kernel["spilled"] == 0, kernel
-        assert kernel["shared"] <= 163 << 10, kernel
+        assert kernel["shared"] <= SHARED_BYTES[card], kernel
         if kernel["name"] == "_scan":  # all else is done before it, for every row at once
             assert kernel["special_functions"] == 0, kernel
-        if kernel["name"] in MULTIPLIERS:
+        if kernel["name"] in {*MULTIPLIERS, "_linear_heads"}:
             # One kind of instruction for every tile, or a batch could change a row's bits.
             assert kernel["tensor_core"] == ["wgmma.mma_async" if card == 90 else "mma.sync"]
+        if (
+            kernel["name"] in MULTIPLIERS
+        ):  # a head's inputs may be one tile, with nothing to overlap
             if kernel["widens"] and card == 90 and release != "3.9.0":
                 # Their ptxas may overwrite the registers of a multiply that is still running.
                 assert kernel["waits"] == [0], kernel
@@ -96,6 +128,7 @@ def test_serving_compiles_nothing_that_warm_up_did_not():
         ),
         f"{HYBRID}:bfloat16:self:2",
         *(f"{HYBRID}:bfloat16:mtp:{ranks}" for ranks in (1, 8)),
+        *(GPT_OSS, GEMMA, DEEPSEEK),
     ]
     for model, variants in ask_triton("late", 90, models).items():
         assert variants["warm"] > 30, model

@@ -26,7 +26,14 @@ def launches_of(shape, rows, *, ranks=1, layers=4):
 
 @pytest.mark.parametrize(
     ("shape", "rows", "ranks", "each_layer"),
-    [(QWEN, 1, 1, 11), (QWEN, 32, 1, 12), (QWEN, 1, 8, 14), (HYBRID, 1, 1, 18.75)],
+    [
+        (QWEN, 1, 1, 11),
+        (QWEN, 32, 1, 12),
+        (QWEN, 1, 8, 14),
+        (HYBRID, 1, 1, 18.75),
+        ("gpt-oss-20b", 1, 1, 10.5),
+        ("deepseek-v3", 1, 8, 25),
+    ],
 )
 def test_launches_a_step(shape, rows, ranks, each_layer):
     four, eight = (len(launches_of(shape, rows, ranks=ranks, layers=n)) for n in (4, 8))
@@ -94,6 +101,9 @@ def test_equal_counts_are_exchanged_without_copies():
         (HYBRID, "mtp", 1, {"max_num_seqs": 8}, 2),
         (HYBRID, "mtp", 8, {"max_num_seqs": 32}, 3.5),
         ("granite-3.1-1b-a400m", "", 2, {"max_num_batched_tokens": 16384}, 3),
+        ("gpt-oss-20b", "", 1, {}, 3),
+        ("gemma-4-26b-a4b", "", 2, {}, 4),
+        ("deepseek-v3", "mtp", 8, {}, 9),
     ],
 )
 def test_the_reserve_is_small_and_planning_foresees_it(shape, drafter, ranks, limits, most_gb):

@@ -6,36 +6,13 @@ from torch.testing import assert_close
 
 from paceline.kernels.interface.backend import Norm, Routing
 from paceline.kernels.interface.noise import noise_key
-from paceline.kernels.reference.backend import ReferenceBackend
+from tests.gpu.checks import ON_GPU, REFERENCE, assert_near, check_rows, rounded, shorten_lanes
 from tests.kernels import drivers
 from tests.kernels.drivers import attend, ints, mix, pack, rough_logits, sampling, weights
 
 pytestmark = pytest.mark.gpu_path
-REFERENCE = ReferenceBackend()
-ON_GPU = torch.cuda.is_available()
 # Sizes that fill no tile; and, where they cost no time, those of a real model.
 SIZES = [(75, 200), *[(4096, 2048), (768, 1024)] * ON_GPU]
-
-
-def rounded(backend, *shape):
-    return torch.randn(shape).to(backend.dtype).float()
-
-
-def assert_near(backend, actual, expected):
-    """Within a few roundings to the backend's 16 bits."""
-    tolerance = 4 * torch.finfo(backend.dtype).eps
-    assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance, equal_nan=True)
-
-
-def check_rows(backend, compute, *inputs, parts=(1, 0, 17, 40)):
-    """The whole batch, and then parts of it small enough to get other tiles."""
-    function = compute(backend)
-    together, first = function(*inputs), 0
-    assert_near(backend, together, compute(REFERENCE)(*inputs).float())
-    for rows in parts:
-        part = function(*(x[first : first + rows].clone() for x in inputs))
-        assert torch.equal(part, together[first : first + rows])
-        first += rows
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -114,14 +91,7 @@ def test_embed_norm_and_rotation(backend, size):
     ("heads", "kv_heads", "size"), [(2, 2, 16), (7, 1, 80), (2, 1, 256), *[(32, 4, 128)] * ON_GPU]
 )
 def test_attention(backend, heads, kv_heads, size, monkeypatch):
-    if not ON_GPU:  # so that a short sequence goes round the lanes
-        for name, value in {
-            "LANES": 2,
-            "RUN": 64,
-            "sizes.MOST_SPLIT_ROWS": 48,
-            "_WIDEST_VERIFY": 8,
-        }.items():
-            monkeypatch.setattr(f"paceline.kernels.gpu.attention.{name}", value)
+    shorten_lanes(monkeypatch)
     longest = 8300 if ON_GPU and size == 16 else 700 if ON_GPU else 140
     lengths = [longest, 1, 9]
     sequences = [torch.randn(n, (heads + 2 * kv_heads) * size) for n in lengths]

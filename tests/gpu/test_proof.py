@@ -1,5 +1,6 @@
 """The proof of `paceline doctor` on the Triton kernels, at sizes that the interpreter affords."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from paceline.worker.proof.catalogue import Catalogue
 from paceline.worker.proof.first_start import check_first_start
 from paceline.worker.proof.trial import Trial
 from paceline.worker.spec.families.registry import read_config
+from tests.checkpoints import write_checkpoint
 
 pytestmark = pytest.mark.gpu_path
 EFFORT = Effort(rows=10, logit_rows=2, context=32, max_drafts=3, most_outputs=32, most_experts=2)
@@ -29,6 +31,16 @@ def test_every_kernel_passes_in_bf16(hybrid, backend_class):
     prove(backend_class(torch.bfloat16), Catalogue(spec, EFFORT).all())
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "gemma4"])
+def test_the_other_kernels_pass_in_bf16(family, backend_class, tmp_path):
+    spec = read_config(
+        write_checkpoint(family, tmp_path, num_attention_heads=2, num_key_value_heads=2)
+    )
+    cases = Catalogue(spec, replace(EFFORT, rows=2, context=16)).all()
+    marks = "sinks|biased|sigmoid|GELU|^latent|^linear_heads|^soft_cap"
+    prove(backend_class(torch.bfloat16), [case for case in cases if re.search(marks, case.name)])
+
+
 def test_eight_bit_experts_pass_in_fp16(granite, backend_class):
     spec = read_config(granite, INT8)
     prove(backend_class(torch.float16), Catalogue(spec, replace(EFFORT, rows=3), half=True).mlps())
@@ -43,6 +55,9 @@ def test_eight_bit_experts_pass_in_fp16(granite, backend_class):
         # The experts meet every rank's padding, and the head meets the rows of a scored prompt.
         ("qwen3-30b-a3b", "bfloat16", {"ranks": 8, "max_num_batched_tokens": 256}),
         ("qwen3-30b-a3b", "bfloat16", {"max_num_seqs": 8, "max_drafts": 0}),
+        ("gpt-oss-20b", "published", {}),
+        ("gemma-4-26b-a4b", "bfloat16", {}),
+        ("deepseek-v3", "published", {"ranks": 8}),
     ],
 )
 def test_a_first_start_tries_every_tile_that_serving_uses(shape, weights, flags, monkeypatch):

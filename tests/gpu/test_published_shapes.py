@@ -1,4 +1,4 @@
-"""Two published shapes, with random weights, start with default flags and keep the promise."""
+"""Published shapes, with random weights, start with default flags and keep the promise."""
 
 import random
 import shutil
@@ -16,12 +16,12 @@ pytestmark = [
     pytest.mark.gpu_path,
     pytest.mark.timeout(200),  # a first start compiles every kernel, one at a time
     needs_a_gpu,
-    pytest.mark.parametrize("name", ["qwen3-30b-a3b", "qwen3.5-35b-a3b"]),
 ]
+qwens = pytest.mark.parametrize("name", ["qwen3-30b-a3b", "qwen3.5-35b-a3b"])
 # For a rehearsal.
 NARROW = {"vocab_size": 400, "hidden_size": 64, "moe_intermediate_size": 16, "num_hidden_layers": 4}
 NARROW |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
-NARROW |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+NARROW |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "global_head_dim": 32}
 # Decode alone; a captured prefill; an eager one; and more than one step.
 PROMPT_TOKENS = 1, 40, 700, 1500, *[5000] * bool(GPUS)
 OPTIONS = {"max_tokens": 24, "ignore_eos": True, "logprobs": 2}
@@ -30,7 +30,7 @@ SAMPLED = {"temperature": 1, "top_p": 0.9, "top_k": 50, "seed": 1}
 
 def shape_of(name, folder, **changes):
     shape = shutil.copytree(SHAPES / name, folder / name)
-    edit_json(shape / "config.json", **(NARROW if REHEARSAL else changes))
+    edit_json(shape / "config.json", **(NARROW if REHEARSAL else {}) | changes)
     return shape
 
 
@@ -49,11 +49,20 @@ def assert_alone_equals_together(shape, **flags):
     assert list(map(essence, together)) == list(map(essence, alone))
 
 
+@qwens
 def test_four_layers_with_no_prefix_cache(name, tmp_path):
     shape = shape_of(name, tmp_path, num_hidden_layers=4)
     assert_alone_equals_together(shape, ranks=1, kv_cache_tokens=16384, prefix_cache=False)
 
 
+@pytest.mark.parametrize("name", ["gpt-oss-20b", "gemma-4-26b-a4b", "glm-4.7-flash"])
+def test_windows_and_latents_in_two_layers(name, tmp_path):
+    kinds = {"layer_types": ["sliding_attention", "full_attention"]} if "glm" not in name else {}
+    shape = shape_of(name, tmp_path, num_hidden_layers=2, **kinds)
+    assert_alone_equals_together(shape, ranks=1, kv_cache_tokens=16384, prefix_cache=False)
+
+
+@qwens
 def test_the_whole_model(name, tmp_path):
     shape = shape_of(name, tmp_path)
     weights = read_config(shape).weight_bytes(1)

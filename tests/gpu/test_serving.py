@@ -19,6 +19,7 @@ from paceline.worker.spec.families.registry import read_config
 from paceline.worker.step.loading import load_model
 from paceline.worker.step.warm_up import make_executor
 from tests.checkpoints import VOCAB_SIZE, WIDE, make_fp8, write_checkpoint
+from tests.gpu.checks import REFERENCE, one_type
 from tests.gpu.places import AT_SIZE, GPUS, gpu_cluster, needs_a_gpu
 from tests.support.clusters import assert_equals_plain, essence, record, running_cluster
 from tests.support.drafters import DflashOracle, MtpOracle
@@ -39,6 +40,8 @@ if AT_SIZE:
 # Sent one by one to a LARGE cluster, each of these prompts is a step. They reach every tile, a
 # graph up to 768 rows and none beyond, and spans too wide to split. The last takes two steps.
 LARGE = {"max_num_seqs": 32, "max_drafts": 3, "max_num_batched_tokens": 2048}
+# Windows, sinks and biases; latents and routing in groups; norms after each part, and a cap.
+OTHER_LAYERS = ["gpt_oss", "deepseek_v3", "gemma4"]
 LONG_CONTEXT = {"max_position_embeddings": 4096}
 LONG_REQUESTS = [
     (
@@ -86,6 +89,26 @@ def test_a_tiny_moe_is_close_to_the_cpu(request, family, rounding, backend):
     epsilon = torch.finfo(torch.bfloat16 if rounding else backend.dtype).eps
     # The median, as a rounding can send a row to another expert.
     assert (ours - theirs).abs().amax(1).median() < 50 * epsilon
+
+
+@one_type
+@pytest.mark.parametrize("family", OTHER_LAYERS)
+def test_other_layers_are_near_the_reference(family, backend, tmp_path):
+    folder, tokens = write_checkpoint(family, tmp_path), list(range(20, 60 if GPUS else 23))
+    ours, theirs = (
+        all_logits(load_executor(folder, each), tokens).cpu()
+        for each in (backend.backend, REFERENCE)
+    )
+    assert (ours - theirs).abs().amax(1).median() < 50 * torch.finfo(backend.dtype).eps
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("family", OTHER_LAYERS)
+def test_other_layers_in_large_steps_equal_plain(family, tmp_path):
+    model = write_checkpoint(family, tmp_path, **LONG_CONTEXT)
+    expected = plain_run(model, LONG_REQUESTS, kv_cache_tokens=8192)
+    with gpu_cluster(model, ranks=1, prefix_cache=False, kv_cache_tokens=8192, **LARGE) as cluster:
+        assert_equals_plain(record(cluster, cluster.all_at_once, LONG_REQUESTS), expected)
 
 
 @pytest.fixture(scope="module")

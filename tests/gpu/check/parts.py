@@ -22,7 +22,8 @@ def _pytest(*arguments, workers=0):
 
 
 def _kernels(options):
-    files = (f"tests/gpu/test_{name}.py" for name in ("doctors_cases", "repeats", "kernels"))
+    names = "doctors_cases", "repeats", "kernels", "gates", "routing", "attention_kinds"
+    files = (f"tests/gpu/test_{name}.py" for name in names)
     return [
         Step("each kernel; 8 bits 100 times", _pytest(*files, "--timeout=120", workers=8), 240),
         Step("paceline doctor", [sys.executable, TARGET / "bin/paceline", "doctor"], 130),
