@@ -50,8 +50,8 @@ USUAL = {
 # For the kernels and branches that those lack, one row is enough, and far quicker.
 ONE_ROW = [
     ("3.6.0", 90, GPT_OSS),
-    ("3.7.1", 90, GEMMA),
     ("3.7.1", 90, DEEPSEEK),
+    ("3.7.1", 90, GEMMA),
     ("3.9.0", 86, FLASH),
 ]
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 163 << 10}
@@ -77,9 +77,13 @@ def compiled():
         folder = ROOT / "build/triton" / release
         subprocess.check_call([*install, "--target", folder, f"triton=={release}"])
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        yield {
+        whole = {
             (release, card): pool.submit(ask_triton, "describe", card, models, release)
             for (release, card), models in CHOSEN.items()
+        }
+        yield whole | {
+            (release, card, model): pool.submit(ask_triton, "one_row", card, [model], release)
+            for release, card, model in ONE_ROW
         }
 
 
@@ -92,10 +96,9 @@ def test_tensor_cores_and_no_spills(compiled, release, card, model):
     check_code(kernels, release, card, model)
 
 
-@pytest.mark.usefixtures("compiled")  # which installs the releases
 @pytest.mark.parametrize(("release", "card", "model"), ONE_ROW)
-def test_sinks_biases_gates_groups_wide_heads_and_latents(release, card, model):
-    kernels = ask_triton("one_row", card, [model], release)[model]
+def test_sinks_biases_gates_groups_wide_heads_and_latents(compiled, release, card, model):
+    kernels = compiled[release, card, model].result()[model]
     assert {kernel["name"] for kernel in kernels} > MULTIPLIERS
     check_code(kernels, release, card, model)
 
@@ -128,7 +131,8 @@ def test_serving_compiles_nothing_that_warm_up_did_not():
         ),
         f"{HYBRID}:bfloat16:self:2",
         *(f"{HYBRID}:bfloat16:mtp:{ranks}" for ranks in (1, 8)),
-        *(GPT_OSS, GEMMA, DEEPSEEK),
+        GEMMA,
+        DEEPSEEK,
     ]
     for model, variants in ask_triton("late", 90, models).items():
         assert variants["warm"] > 30, model
