@@ -15,6 +15,7 @@ from paceline.cluster.supervisor.leader import Supervisor
 from paceline.cluster.supervisor.logs import start_logging
 from paceline.cluster.supervisor.node import Node
 from paceline.proto.control_pb2 import Serving
+from paceline.proto.protocol.windows import most_long_sequences
 from paceline.router.api.addresses import listen
 
 logger = logging.getLogger(__name__)
@@ -70,6 +71,9 @@ def wait_until_serving(node: Node, settings: Settings) -> Serving | None:
             "step_timeout": limits.step_seconds,
         }
         logger.info("limits", extra=fitted)
+        if (long := most_long_sequences(limits)) < limits.max_num_seqs:
+            advice = "memory limits the sequences that may fill a window; --max-num-seqs insists"
+            logger.warning(advice, extra={"sequences": long})
     return serving
 
 

@@ -114,10 +114,14 @@ def _window_room(settings: Settings, hardware: Hardware, budget: Budget) -> int:
 
 
 def _window_pool(limits: Limits, settings: Settings, room: int) -> int:
-    """Blocks for each of a rank's sequences, and as many for the prefix cache; or what fits."""
+    """Blocks for each of a rank's sequences, and as many for the prefix cache; or what fits.
+
+    What --max-num-seqs asks for is never cut, so that memory too small for it is refused.
+    """
     one, chunks = blocks_for_one(limits, limits.max_model_len), blocks_for_chunks(limits)
-    wanted = -(-limits.max_num_seqs // limits.ranks) * one * (1 + settings.prefix_cache)
-    return chunks + max(min(wanted, room - chunks), one)
+    running = -(-limits.max_num_seqs // limits.ranks) * one
+    wanted, least = running * (1 + settings.prefix_cache), running if settings.max_num_seqs else one
+    return chunks + max(min(wanted, room - chunks), least)
 
 
 def _with_state_for(sequences: int, limits: Limits, settings: Settings) -> Limits:

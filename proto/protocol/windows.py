@@ -15,3 +15,12 @@ def blocks_for_one(limits: Limits, most_rows: int) -> int:
 def blocks_for_chunks(limits: Limits) -> int:
     """Of all the prompts together."""
     return -(-_PLANS_IN_FLIGHT * limits.max_num_batched_tokens // limits.block_rows)
+
+
+def most_long_sequences(limits: Limits) -> int:
+    """That can run at once, if each may fill a window. Shorter ones claim less."""
+    if not limits.window_blocks:
+        return limits.max_num_seqs
+    claimable = limits.window_blocks - blocks_for_chunks(limits)
+    on_each = claimable // blocks_for_one(limits, limits.max_model_len)
+    return min(on_each * limits.ranks, limits.max_num_seqs)

@@ -11,6 +11,7 @@ from paceline.cluster.planning.forecast import H100, Forecast
 from paceline.cluster.planning.hardware import Hardware
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.identity import difference, identity_of
+from paceline.proto.protocol.windows import most_long_sequences
 from paceline.proto.system.errors import StartupError
 from tests.checkpoints import edit_json
 from tests.support.nvidia import pretend_gpus
@@ -106,3 +107,13 @@ def test_gpt_oss_holds_nearly_twice_the_long_contexts_for_its_windows(tmp_path):
         for folder in (SHAPES / "gpt-oss-20b", whole)
     )
     assert 1.85 < ours.kv_tokens / without.kv_tokens < 2
+
+
+def test_sequences_that_were_asked_for_get_their_windows_or_a_refusal():
+    def fit(**flags):
+        return Forecast(str(SHAPES / "gemma-4-26b-a4b"), Settings(**flags)).fit(ONE_CARD)
+
+    assert most_long_sequences(fit().limits) == 43
+    assert most_long_sequences(fit(max_num_seqs=64).limits) == 64
+    with pytest.raises(StartupError, match="does not fit"):
+        fit(max_num_seqs=128)

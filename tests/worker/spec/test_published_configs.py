@@ -1,6 +1,7 @@
 """What the published config.json files come to, in each of their spellings."""
 
 import json
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -27,6 +28,7 @@ PARAMETERS = {
     "kimi-k2": 1026.41,
     "kimi-k2.5": 1026.41,
 }
+SHOWN_BY_TENSORS = "num_key_value_heads", "first_k_dense_replace"  # so a wrong guess is refused
 
 
 def published(shape):
@@ -129,3 +131,23 @@ def test_a_family_that_is_not_served_is_told_what_it_lacks(spec_of, kind, messag
 def test_an_indexer_is_refused_under_deepseek_v3s_name_too(spec_of):
     with pytest.raises(StartupError, match="index_topk = 2048"):
         spec_of(published("deepseek-v3") | {"index_topk": 2048})
+
+
+@pytest.mark.parametrize("shape", sorted(PARAMETERS.keys() - {"kimi-k2", "kimi-k2.5", "glm-4.5"}))
+def test_an_absent_key_is_refused_or_means_what_it_does_in_transformers(shape, spec_of):
+    whole = published(shape)
+    whole = {**whole.get("text_config", whole), "quantization_config": None, "architectures": None}
+    differing = []
+    for absent in whole.keys() - {"model_type", *SHOWN_BY_TENSORS}:
+        config = {key: value for key, value in whole.items() if key != absent}
+        try:
+            ours = spec_of(config)
+        except StartupError:
+            continue
+        theirs = spec_of(transformers.AutoConfig.for_model(**deepcopy(config)).to_dict())
+        # These change no logit.
+        if replace(ours, context=0, mtp=None, unused=()) != replace(
+            theirs, context=0, mtp=None, unused=()
+        ):
+            differing.append(absent)
+    assert not differing

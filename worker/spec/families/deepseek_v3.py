@@ -5,13 +5,17 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from paceline.kernels.interface.sizes import MAX_GROUPS
 from paceline.worker.spec.families.sigmoid_moe import SigmoidMoeSettings
 from paceline.worker.spec.layers import LatentSpec
 from paceline.worker.spec.model import ModelSpec
 
 
 class DeepseekV3(SigmoidMoeSettings):
-    rms_norm_eps: PositiveFloat = 1e-6
+    # These models disagree on their defaults, so there are none.
+    rms_norm_eps: PositiveFloat
+    n_group: int = Field(ge=1, le=MAX_GROUPS)
+    topk_group: PositiveInt
     routed_scaling_factor: PositiveFloat
     q_lora_rank: PositiveInt | None
     kv_lora_rank: int = Field(gt=0, multiple_of=16)

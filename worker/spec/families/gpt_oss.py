@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import PositiveFloat, PositiveInt
 
@@ -16,6 +16,12 @@ class GptOss(WindowSettings, MoeSettings):
     attention_bias: bool = True
     swiglu_alpha: PositiveFloat = 1.702
     swiglu_limit: PositiveFloat = 7.0
+
+    @classmethod
+    def whole_rope(cls, raw: Mapping[str, Any]) -> object:
+        if not (raw.get("rope_scaling") or raw.get("rope_parameters")):
+            raise ValueError("rope_scaling is missing")
+        return super().whole_rope(raw)
 
     def layer(self, index: int) -> LayerSpec:
         biased = self.attention_bias
