@@ -76,6 +76,26 @@ class Launch(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class EditedFilesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     RUNTIME_FOLDER_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
@@ -86,6 +106,7 @@ class Launch(_message.Message):
     NETWORK_FIELD_NUMBER: _builtins.int
     LOGGING_FIELD_NUMBER: _builtins.int
     STAMPS_FIELD_NUMBER: _builtins.int
+    EDITED_FILES_FIELD_NUMBER: _builtins.int
     runtime_folder: _builtins.str
     """A private folder for the sockets and the rendezvous file."""
     incarnation: _builtins.int
@@ -110,6 +131,10 @@ class Launch(_message.Message):
     def stamps(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """By path, of the files that planning read. The supervisor checks and clears them."""
 
+    @_builtins.property
+    def edited_files(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By name, what flags have made of the model's small files. The supervisor writes and clears them."""
+
     def __init__(
         self,
         *,
@@ -123,10 +148,11 @@ class Launch(_message.Message):
         network: Global___Network | None = ...,
         logging: Global___Logging | None = ...,
         stamps: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        edited_files: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["drafter", b"drafter", "limits", b"limits", "logging", b"logging", "model", b"model", "network", b"network", "rank", b"rank", "role", b"role", "router", b"router"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafter", b"drafter", "incarnation", b"incarnation", "limits", b"limits", "logging", b"logging", "model", b"model", "network", b"network", "rank", b"rank", "role", b"role", "router", b"router", "runtime_folder", b"runtime_folder", "stamps", b"stamps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafter", b"drafter", "edited_files", b"edited_files", "incarnation", b"incarnation", "limits", b"limits", "logging", b"logging", "model", b"model", "network", b"network", "rank", b"rank", "role", b"role", "router", b"router", "runtime_folder", b"runtime_folder", "stamps", b"stamps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_role: _TypeAlias = _typing.Literal["router", "rank"]  # noqa: Y015
     _WhichOneofArgType_role: _TypeAlias = _typing.Literal["role", b"role"]  # noqa: Y015
@@ -208,6 +234,9 @@ class Model(_message.Message):
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     GENERATION_CONFIG_FIELD_NUMBER: _builtins.int
+    OTHER_NAMES_FIELD_NUMBER: _builtins.int
+    TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     vocab_size: _builtins.int
@@ -225,6 +254,10 @@ class Model(_message.Message):
     """The hub commit that is served. Empty for a folder."""
     generation_config: _builtins.bool
     """Requests take their sampling defaults from generation_config.json."""
+    template_kwargs: _builtins.str
+    """A JSON object, which a chat's own template_kwargs override."""
+    seed: _builtins.int
+    """Of the seeds that requests without one are given."""
     @_builtins.property
     def eos_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -234,6 +267,10 @@ class Model(_message.Message):
     @_builtins.property
     def speech(self) -> Global___Speech:
         """Set for a model that speaks."""
+
+    @_builtins.property
+    def other_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Requests may use these too."""
 
     def __init__(
         self,
@@ -252,12 +289,17 @@ class Model(_message.Message):
         quantization: _builtins.str = ...,
         revision: _builtins.str = ...,
         generation_config: _builtins.bool = ...,
+        other_names: _abc.Iterable[_builtins.str] | None = ...,
+        template_kwargs: _builtins.str = ...,
+        seed: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed", "speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dummy", b"dummy", "eos_ids", b"eos_ids", "folder", b"folder", "generation_config", b"generation_config", "half_weights", b"half_weights", "name", b"name", "quantization", b"quantization", "revision", b"revision", "rounding", b"rounding", "source", b"source", "speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "dummy", b"dummy", "eos_ids", b"eos_ids", "folder", b"folder", "generation_config", b"generation_config", "half_weights", b"half_weights", "name", b"name", "other_names", b"other_names", "quantization", b"quantization", "revision", b"revision", "rounding", b"rounding", "seed", b"seed", "source", b"source", "speech", b"speech", "template_kwargs", b"template_kwargs", "thinking", b"thinking", "tool_call", b"tool_call", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
+    _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
 
@@ -523,6 +565,8 @@ class RouterRole(_message.Message):
     PACE_PREFILL_FIELD_NUMBER: _builtins.int
     HTTP_SOCKET_FIELD_NUMBER: _builtins.int
     SCHEDULING_POLICY_FIELD_NUMBER: _builtins.int
+    ALLOWED_ORIGINS_FIELD_NUMBER: _builtins.int
+    PRIVATE_FIELD_NUMBER: _builtins.int
     host: _builtins.str
     grpc_port: _builtins.int
     http_port: _builtins.int
@@ -535,10 +579,14 @@ class RouterRole(_message.Message):
     http_socket: _builtins.int
     """The descriptor of a socket that listens on http_port already. It follows the Launch."""
     scheduling_policy: _builtins.str
+    private: _builtins.bool
+    """Both APIs listen on Unix sockets in the runtime folder, and on no port."""
     @_builtins.property
     def codec_command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Starts a speech model's codec, given its role and the model's folder."""
 
+    @_builtins.property
+    def allowed_origins(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -554,10 +602,12 @@ class RouterRole(_message.Message):
         pace_prefill: _builtins.bool = ...,
         http_socket: _builtins.int | None = ...,
         scheduling_policy: _builtins.str = ...,
+        allowed_origins: _abc.Iterable[_builtins.str] | None = ...,
+        private: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "http_socket", b"http_socket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "api_key", b"api_key", "codec_command", b"codec_command", "grpc_port", b"grpc_port", "host", b"host", "http_port", b"http_port", "http_socket", b"http_socket", "pace_prefill", b"pace_prefill", "prefix_cache", b"prefix_cache", "run_ahead", b"run_ahead", "scheduling_policy", b"scheduling_policy", "tls_cert", b"tls_cert", "tls_key", b"tls_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "allowed_origins", b"allowed_origins", "api_key", b"api_key", "codec_command", b"codec_command", "grpc_port", b"grpc_port", "host", b"host", "http_port", b"http_port", "http_socket", b"http_socket", "pace_prefill", b"pace_prefill", "prefix_cache", b"prefix_cache", "private", b"private", "run_ahead", b"run_ahead", "scheduling_policy", b"scheduling_policy", "tls_cert", b"tls_cert", "tls_key", b"tls_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__http_socket: _TypeAlias = _typing.Literal["http_socket"]  # noqa: Y015
     _WhichOneofArgType__http_socket: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket"]  # noqa: Y015

@@ -7,13 +7,17 @@ from typing import Annotated
 
 import typer
 
+from paceline.cluster.cli.batch.command import run_batch
 from paceline.cluster.cli.bench import bench
+from paceline.cluster.cli.chat import chat
 from paceline.cluster.cli.doctor import doctor
 from paceline.cluster.cli.generate import generate
+from paceline.cluster.cli.openai_server import ServerError
 from paceline.cluster.cli.serve import serve
 from paceline.cluster.cli.speak import speak
 from paceline.cluster.cli.startup import console
 from paceline.cluster.cli.text_input import BadInput
+from paceline.cluster.cli.vllm_command import VllmCommand
 from paceline.cluster.client import (
     PacelineError,
 )
@@ -27,7 +31,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, speak, bench, doctor):
+for launcher in (serve, run_batch):
+    app.command(cls=VllmCommand)(launcher)
+for command in (generate, chat, speak, bench, doctor):
     app.command()(command)
 
 
@@ -44,7 +50,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         app()
-    except (StartupError, ClusterFailed, PacelineError, BadInput) as error:
+    except (StartupError, ClusterFailed, PacelineError, ServerError, BadInput) as error:
         flush_logs()
         console.print(f"error: {error}")
         sys.exit(1)

@@ -15,6 +15,7 @@ from paceline.cluster.cli.settings_flags import with_settings_flags
     "load_format",
     "quantization",
     "revision",
+    "hf_overrides",
     "speculate",
     "draft_model",
     "draft_revision",

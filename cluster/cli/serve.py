@@ -19,7 +19,10 @@ def serve(
     model: Annotated[str, typer.Argument(help="A hub id, or a folder of safetensors.")],
     **flags: Any,
 ) -> None:
-    """Start a cluster, or one node of it, and serve until interrupted. SIGTERM drains it."""
+    """Start a cluster, or one node of it, and serve until interrupted. SIGTERM drains it.
+
+    It also takes the flags of `vllm serve`, and --config with a YAML file of flags.
+    """
     signal.signal(signal.SIGTERM, _leave_at_once)
     settings = read_settings(**flags)
     try:

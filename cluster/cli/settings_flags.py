@@ -1,6 +1,7 @@
 """Makes a command's flags from the fields of Settings."""
 
 import inspect
+import json
 from collections.abc import Callable
 
 import typer
@@ -8,7 +9,7 @@ import typer
 from paceline.cluster.planning.settings import OTHER_VARIABLES, Settings
 
 _Command = Callable[..., None]
-_READ_AS = {"ranks": str | None}  # typer takes no union, so Settings reads these
+_METAVARS: dict[type, str] = {dict: "JSON", tuple: "LIST"}
 
 
 def with_settings_flags(*names: str) -> Callable[[_Command], _Command]:
@@ -26,9 +27,15 @@ def with_settings_flags(*names: str) -> Callable[[_Command], _Command]:
 def _flag(name: str) -> inspect.Parameter:
     field, own = Settings.model_fields[name], f"PACELINE_{name.upper()}"
     variables = [own, OTHER_VARIABLES[name]] if name in OTHER_VARIABLES else own
-    return inspect.Parameter(
-        name,
-        inspect.Parameter.KEYWORD_ONLY,
-        annotation=_READ_AS.get(name, field.annotation),
-        default=typer.Option(field.default, help=field.description, envvar=variables),
+    metavar = _METAVARS.get(type(field.default))
+    option = typer.Option(
+        json.dumps(field.default) if metavar else field.default,
+        help=field.description,
+        envvar=variables,
+        metavar=metavar,
+        show_default=not metavar,
+        hidden=not field.description,
     )
+    # Typer takes no union or mapping, so Settings reads those.
+    kind = str | None if metavar or name == "ranks" else field.annotation
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=option)

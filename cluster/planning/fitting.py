@@ -1,9 +1,13 @@
 """Turns the settings and a model into the launches of a node's processes."""
 
+import json
+import logging
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from paceline.cluster.planning.drafter_source import choose_drafter, fetch_drafter, shadow_if_asked
+from paceline.cluster.planning.edits import described, edited_files, takes_defaults
 from paceline.cluster.planning.gpus import describe_driver
 from paceline.cluster.planning.hardware import Hardware, choose_hardware
 from paceline.cluster.planning.limits import fit_limits
@@ -16,15 +20,18 @@ from paceline.cluster.planning.model_source import (
     fetch_weights,
 )
 from paceline.cluster.planning.resources import usable_cores
-from paceline.cluster.planning.settings import GenerationConfig, LoadFormat, Settings
+from paceline.cluster.planning.settings import LoadFormat, Settings
 from paceline.cluster.planning.topology import check_topology
-from paceline.proto.control_pb2 import Launch, Limits, RankRole, RouterRole
+from paceline.proto.control_pb2 import Launch, Limits, Model, RankRole, RouterRole
 from paceline.proto.system.errors import StartupError
 from paceline.worker.spec.drafters.registry import read_drafter
 from paceline.worker.spec.families.registry import read_config
+from paceline.worker.spec.model import ModelSpec
 from paceline.worker.spec.quantization import ROUNDINGS
 from paceline.worker.spec.shards import has_half_weights, locate_tensors
 from paceline.worker.spec.stamps import stamp_files
+
+logger = logging.getLogger(__name__)
 
 _CODEC_COMMAND = sys.executable, "-P", "-m", "paceline.worker.speech.codec_process"
 _CORES_PER_CODEC_THREAD = 4
@@ -32,42 +39,65 @@ _CORES_PER_CODEC_THREAD = 4
 
 def plan_launches(model: str, settings: Settings) -> list[Launch]:
     """The router's launch, then those of this node's ranks."""
+    for flag, remark in settings.remarks.items():
+        level = logging.INFO if remark else logging.WARNING
+        logger.log(level, "%s: %s", flag, remark or "no effect, as it tunes a part of vLLM's own")
     router = router_role(settings)
     check_topology(settings)
     hardware = choose_hardware(settings)
     folder = fetch_description(model, settings.revision)
     stamps = stamp_files(folder, SMALL_FILES)
-    spec = read_config(folder, ROUNDINGS[settings.quantization])
-    # So that a refusal costs no long download.
-    fit_limits(settings, hardware, spec, shadow_if_asked(settings, folder, spec))
-    text_vocabulary = spec.text_vocab_size or spec.vocab_size
-    described = describe_model(settings.served_model_name or model, folder, text_vocabulary)
-    described.source, described.dummy = model, settings.load_format is LoadFormat.DUMMY
-    described.rounding, described.quantization = settings.quantization, spec.weights.name
-    described.generation_config = settings.generation_config is GenerationConfig.AUTO
-    described.revision, tensors = commit_of(model, folder), None
-    if spec.codebooks or not described.dummy:  # a codec is never a dummy
+    with described(folder, edited := edited_files(folder, settings)) as seen:
+        spec = read_config(seen, ROUNDINGS[settings.quantization])
+        with suppress(StartupError):  # the overrides may be what makes it readable
+            if settings.hf_overrides and spec == read_config(folder, spec.weights.rounding):
+                logger.warning("--hf-overrides changes nothing in the model's layers or context")
+        # So that a refusal costs no long download.
+        fit_limits(settings, hardware, spec, shadow_if_asked(settings, folder, spec))
+        served = _served(model, seen, spec, settings)
+    served.folder, served.revision, tensors = str(folder), commit_of(model, folder), None
+    if spec.codebooks or not served.dummy:  # a codec is never a dummy
         stamps |= fetch_weights(model, folder)
-    if not described.dummy:
+    if not served.dummy:
         tensors = locate_tensors(folder)
-        described.half_weights = has_half_weights(tensors)
+        served.half_weights = has_half_weights(tensors)
     drafter = choose_drafter(settings, folder, spec, tensors)
     if drafter.folder:
         stamps |= stamp_files(Path(drafter.folder), SMALL_FILES)
     limits, _ = fit_limits(settings, hardware, spec, read_drafter(drafter, spec))
-    if not described.dummy:
+    if not served.dummy:
         stamps |= fetch_drafter(settings, drafter)
     if books := spec.codebooks:
-        described.speech.codebooks, described.speech.codes = books, spec.vocab_size // books
+        served.speech.codebooks, served.speech.codes = books, spec.vocab_size // books
         threads = max(usable_cores() // _CORES_PER_CODEC_THREAD, 1)
         arguments = books, hardware.device, threads
         router.codec_command.extend([*_CODEC_COMMAND, *map(str, arguments)])
-    shared = Launch(model=described, limits=limits, logging=settings.logging, stamps=stamps)
+    shared = Launch(
+        model=served, limits=limits, logging=settings.logging, stamps=stamps, edited_files=edited
+    )
     launches = [Launch(router=router)]
     launches += [Launch(drafter=drafter, rank=role) for role in _rank_roles(settings, hardware)]
     for launch in launches:
         launch.MergeFrom(shared)
     return launches
+
+
+def _served(model: str, folder: Path, spec: ModelSpec, settings: Settings) -> Model:
+    text_vocabulary = spec.text_vocab_size or spec.vocab_size
+    served = describe_model(settings.served_model_name or model, folder, text_vocabulary)
+    served.MergeFrom(
+        Model(
+            source=model,
+            dummy=settings.load_format is LoadFormat.DUMMY,
+            rounding=settings.quantization,
+            quantization=spec.weights.name,
+            generation_config=takes_defaults(settings),
+            other_names=settings.other_model_names,
+            template_kwargs=json.dumps(settings.default_chat_template_kwargs),
+            seed=settings.seed,
+        )
+    )
+    return served
 
 
 def router_role(settings: Settings) -> RouterRole:
@@ -82,6 +112,7 @@ def router_role(settings: Settings) -> RouterRole:
         run_ahead=settings.run_ahead,
         pace_prefill=settings.pace_prefill,
         scheduling_policy=settings.scheduling_policy,
+        allowed_origins=settings.allowed_origins,
         api_key=settings.api_key or "",
         tls_cert=settings.tls_cert or "",
         tls_key=settings.tls_key or "",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.cluster.planning.drafter_source import choose_drafter
+from paceline.cluster.planning.edits import described, edited_files
 from paceline.cluster.planning.gpus import Gpu
 from paceline.cluster.planning.hardware import Hardware
 from paceline.cluster.planning.limits import fit_limits, require_room
@@ -42,7 +43,8 @@ class Forecast:
 
     def __init__(self, model: str, settings: Settings) -> None:
         self._settings, folder = settings, fetch_description(model, settings.revision)
-        self.spec = read_config(folder, ROUNDINGS[settings.quantization])
+        with described(folder, edited_files(folder, settings)) as seen:
+            self.spec = read_config(seen, ROUNDINGS[settings.quantization])
         tensors = None if settings.load_format is LoadFormat.DUMMY else _tensor_names(folder)
         source = choose_drafter(settings, folder, self.spec, tensors)
         self.drafter = read_drafter(source, self.spec)

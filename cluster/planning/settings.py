@@ -1,9 +1,19 @@
 """Every setting of a cluster, once: the flags of `paceline serve` are made from this class."""
 
+import json
+import re
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+)
 
 from paceline.proto.control_pb2 import Logging
 from paceline.proto.protocol.encoding import MAX_WIDTH
@@ -49,14 +59,6 @@ class Quantization(StrEnum):
     INT4 = "int4"
 
 
-class GenerationConfig(StrEnum):
-    """The values of --generation-config. `vllm` is vLLM's word for `none`."""
-
-    NONE = "none"
-    AUTO = "auto"
-    VLLM = "vllm"
-
-
 class LogFormat(StrEnum):
     """The values of --log-format."""
 
@@ -71,8 +73,9 @@ class LogLevel(StrEnum):
     ERROR = "error"
 
 
-# A LeaderWorkerSet sets these in each of its pods.
 OTHER_VARIABLES = {
+    "api_key": "VLLM_API_KEY",
+    # A LeaderWorkerSet sets these in each of its pods.
     "nodes": "LWS_GROUP_SIZE",
     "node_index": "LWS_WORKER_INDEX",
     "leader": "LWS_LEADER_ADDRESS",
@@ -87,6 +90,30 @@ Ranks = Annotated[
     Annotated[int, Field(ge=1, le=MOST_RANKS), Tag("count")]
     | Annotated[Literal["numa"], Tag("word")],
     Discriminator(_kind_of_ranks),
+]
+
+
+def _from_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _from_list(value: Any) -> Any:
+    """A JSON list, or words with commas between them."""
+    if not isinstance(value, str) or value.lstrip().startswith("["):
+        return _from_json(value)
+    return [each.strip() for each in value.split(",") if each.strip()]
+
+
+def _as_browsers_send_it(origin: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/*\s]+", origin := origin.lower().rstrip("/")):
+        raise ValueError("an origin is * or a scheme and host, such as http://localhost:3000")
+    return origin
+
+
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_from_list)]
+Origins = Annotated[
+    tuple[Annotated[str, AfterValidator(_as_browsers_send_it)], ...], BeforeValidator(_from_list)
 ]
 
 
@@ -117,9 +144,23 @@ class Settings(BaseModel):
         Quantization.NONE,
         description="Rounds 16-bit weights at load. A quantised checkpoint needs no flag.",
     )
-    generation_config: GenerationConfig = Field(
-        GenerationConfig.NONE,
-        description="auto takes sampling defaults from the model's generation_config.json.",
+    generation_config: str = Field(
+        "none",
+        description="auto takes sampling defaults from the model's generation_config.json, "
+        "and a folder from its own.",
+    )
+    override_generation_config: JsonObject = Field(
+        {}, description='Sampling defaults that win over those, such as {"temperature": 0.5}.'
+    )
+    hf_overrides: JsonObject = Field({}, description="Keys that replace those of config.json.")
+    chat_template: str | None = Field(
+        None, min_length=1, description="A Jinja file, or its text, in place of the model's."
+    )
+    default_chat_template_kwargs: JsonObject = Field(
+        {}, description='For every chat, such as {"enable_thinking": false}. A request\'s own win.'
+    )
+    seed: int | None = Field(
+        None, ge=0, lt=2**63, description="From which requests without a seed get theirs, in turn."
     )
     revision: str | None = Field(
         None, min_length=1, description="A hub model's branch, tag or commit. Default: main."
@@ -131,6 +172,10 @@ class Settings(BaseModel):
     )
     served_model_name: str | None = Field(
         None, description="The name in the APIs and metrics. Default: MODEL."
+    )
+    other_model_names: Names = Field((), description="Further names that requests may use.")
+    allowed_origins: Origins = Field(
+        (), description="Of the web pages that may call the HTTP API, or *. Default: none."
     )
     api_key: str | None = Field(
         None, min_length=1, description="Both ports then ask for it, except for probes and metrics."
@@ -219,7 +264,16 @@ class Settings(BaseModel):
     )
     log_format: LogFormat = Field(LogFormat.TEXT, description="text is key=value pairs.")
     log_level: LogLevel = Field(LogLevel.INFO, description="info has a line for each request.")
+    # No flag, but for the log: what each of vLLM's comes to. None if it has no effect.
+    remarks: JsonObject = {}
 
     @property
     def logging(self) -> Logging:
         return Logging(level=self.log_level, json=self.log_format is LogFormat.JSON)
+
+
+_OF_A_SERVER = (
+    *("host", "grpc_port", "http_port", "allowed_origins", "api_key", "tls_cert", "tls_key"),
+    *("nodes", "node_index", "leader", "cluster_secret", "node_timeout", "drain_timeout"),
+)
+ENGINE_FIELDS = tuple(name for name in Settings.model_fields if name not in _OF_A_SERVER)

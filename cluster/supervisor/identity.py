@@ -1,13 +1,15 @@
 """What nodes must share for their ranks to give the same bits, and how they differ if not."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 
+from paceline.cluster.planning.model_source import SMALL_FILES
 from paceline.cluster.planning.settings import Settings
 from paceline.kernels.cpu import _native
-from paceline.proto.control_pb2 import Launch
+from paceline.proto.control_pb2 import Launch, Model
 from paceline.worker.spec.shards import find_shards
 
 
@@ -23,10 +25,31 @@ def identity_of(rank: Launch, settings: Settings) -> dict[str, str]:
         "--device": "cuda" if rank.rank.HasField("gpu") else "cpu",
         "GPU": rank.rank.gpu.name or "none",
         "--enforce-eager": str(rank.rank.enforce_eager and rank.rank.HasField("gpu")),
+        "--hf-overrides": json.dumps(settings.hf_overrides, sort_keys=True),
         "--nodes": str(settings.nodes),
         "--quantization": settings.quantization,
         "--ranks": str(rank.limits.ranks),
     }
+
+
+def replies_fingerprint(rank: Launch, settings: Settings) -> str:
+    """Changes with whatever can change a reply, and not with ranks, drafts or other speed-ups."""
+    folder, model = Path(rank.model.folder), Model()
+    model.CopyFrom(rank.model)
+    model.folder = model.source = ""
+    # Not the fitted pool, which follows the free memory.
+    context = min(rank.limits.max_model_len, settings.kv_cache_tokens or rank.limits.max_model_len)
+    facts = version("paceline"), rank.rank.gpu.name, context, sorted(rank.edited_files.items())
+    small = (folder / name for name in SMALL_FILES)
+    return _digest(
+        [
+            repr(facts).encode(),
+            model.SerializeToString(deterministic=True),
+            *(path.read_bytes() for path in small if path.exists()),
+            # A hub's commit stands for the weights.
+            *_model_parts(folder, model.dummy or bool(model.revision)),
+        ]
+    )
 
 
 def difference(leader: Mapping[str, str], follower: Mapping[str, str]) -> str:
@@ -47,8 +70,10 @@ def _digest(parts: Iterable[bytes]) -> str:
 def _build_parts() -> Iterator[bytes]:
     """Sources, as two compilations of one release differ in their bytes."""
     yield _native.SOURCE_DIGEST.encode()
+    root = Path(__file__).parents[2]
+    yield (root / "__init__.py").read_bytes()
     for package in ("cluster", "kernels", "proto", "router", "worker"):
-        for path in sorted((Path(__file__).parents[2] / package).rglob("*.py")):
+        for path in sorted((root / package).rglob("*.py")):
             yield path.read_bytes()
 
 

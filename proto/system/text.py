@@ -13,13 +13,19 @@ class NotText(ValueError):
     """Its message reads on from the name of the input."""
 
 
-def decode_text(data: bytes) -> str:
-    """UTF-8, or what a byte-order mark says. Any kind of line end becomes a newline."""
+def encoding_of(data: bytes) -> str:
+    """UTF-8, or what a byte-order mark says. The first four bytes are enough."""
     encoding = next((name for marks, name in _MARKS.items() if data.startswith(marks)), "utf-8")
     if encoding == "utf-8" and b"\0" in data:
         raise NotText(
             "has zero bytes, so it is binary, or UTF-16 with no byte-order mark; save it as UTF-8"
         )
+    return encoding
+
+
+def decode_text(data: bytes) -> str:
+    """Any kind of line end becomes a newline."""
+    encoding = encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

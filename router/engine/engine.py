@@ -20,6 +20,7 @@ from paceline.router.core.errors import (
     InvalidRequest,
     NotReady,
     RequestError,
+    UnknownModel,
 )
 from paceline.router.core.off_loop import OffLoop
 from paceline.router.engine.lane import Lane
@@ -89,6 +90,12 @@ class Engine:
             revision=self.model.revision,
         )
 
+    def check_model(self, name: str) -> None:
+        """A request that names none means this one."""
+        if name and name not in (served := self.model.name, *self.model.other_names):
+            message = f"that model is not served here: {served!r} is, and not {name!a:.80}"
+            raise UnknownModel(message, "model")
+
     async def start(self) -> None:
         log_model(self.model)
         if self._speaker:
@@ -138,10 +145,12 @@ class Engine:
         *requests: GenerateRequest | SpeakRequest,
         arrived: float = 0,
         check: Callable[[list[Generation]], None] = lambda _: None,
+        clamp: bool = False,
     ) -> AsyncIterator[list[Generation]]:
         """Starts all the requests, or refuses them all, as `check` may once it has seen them.
 
-        `arrived` is when their first byte came, if that was before now.
+        `arrived` is when their first byte came, if that was before now. With `clamp`, a
+        `max_tokens` that the context cannot hold is lowered.
         """
         arrived = arrived or time.monotonic()
         choices = sum(min(getattr(raw, "n", 0) or 1, MAX_CHOICES) for raw in requests)
@@ -150,7 +159,7 @@ class Engine:
             self._check_open()
             with self._room.party(choices) as party:
                 for raw in requests:
-                    self._room.seat(party, await self._accept(raw))
+                    self._room.seat(party, await self._accept(raw, clamp))
                 check(party)
                 started, now = party, time.monotonic()
                 for generation in started:
@@ -202,12 +211,12 @@ class Engine:
         if not self._ranks:
             raise NotReady("the model is still loading")
 
-    async def _accept(self, raw: GenerateRequest | SpeakRequest) -> Generation:
+    async def _accept(self, raw: GenerateRequest | SpeakRequest, clamp: bool) -> Generation:
         if isinstance(raw, SpeakRequest):
             return await self.speaker.accept(raw, self.off_loop)
 
         def prepare() -> tuple[TextRequest, Generation]:
-            request = self.validator.validate(raw)
+            request = self.validator.validate(raw, clamp=clamp)
             replies = (TextReply(each, self.validator.tokenizer) for each in request.choices())
             return request, Generation(replies, self.limits.max_unread_bytes)
 

@@ -66,6 +66,12 @@ class ChatFormat(ABC):
     takes_tools = False
     marks_calls = True  # if not, the marker is optional, and a required call needs none
     enders: Sequence[str] = ()  # tokens that end a turn, whether or not the checkpoint lists them
+    # Its names in vLLM, for --tool-call-parser and --reasoning-parser.
+    call_parsers: tuple[str, ...] = ("hermes", "qwen3_json")
+    reasoning_parsers: tuple[str, ...] = (
+        *("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "hy_v3", "kimi_k2", "mimo"),
+        "minimax_m2",
+    )
 
     @abstractmethod
     def __init__(self, added: AddedTokens, template: str) -> None: ...

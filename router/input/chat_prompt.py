@@ -6,6 +6,7 @@ from typing import Any
 
 from paceline.proto.control_pb2 import Model
 from paceline.proto.inference_pb2 import Chat, ChatMessage, ToolCall
+from paceline.proto.system.errors import StartupError
 from paceline.router.core.errors import InvalidRequest, check_count
 from paceline.router.core.json_input import parse_object
 from paceline.router.formats.call_syntax import json_or
@@ -28,6 +29,11 @@ class ChatPrompts:
         added = read_added_tokens(folder, model.vocab_size)
         self.format = choose_format(added, self.template.source)
         self._habits = TemplateHabits(self.template, self.format)
+        try:
+            self._usual = _read_arguments(model.template_kwargs)
+            self.format.template_arguments(dict(self._usual))
+        except InvalidRequest as error:
+            raise StartupError(f"--default-chat-template-kwargs: {error}") from None
 
     def render(self, chat: Chat) -> tuple[str, ToolSet | None]:
         """The text is for `Tokenizer.encode_rendered`."""
@@ -35,10 +41,7 @@ class ChatPrompts:
             raise InvalidRequest("the prompt is empty: chat has no messages", "messages")
         check_count("messages", chat.messages, MAX_MESSAGES)
         tools = read_tools(chat, self.format.takes_tools)
-        arguments = parse_object("chat_template_kwargs", chat.template_kwargs or "{}")
-        for name in arguments:
-            if name in _RESERVED or name.endswith("_token"):
-                raise InvalidRequest(f"chat_template_kwargs cannot set {name:.40}")
+        arguments = self._usual | _read_arguments(chat.template_kwargs)
         arguments = self._escape({**arguments, "tools": tools.described if tools else None})
         arguments = self.format.template_arguments(arguments)
         messages = list(map(self._message, chat.messages))
@@ -86,6 +89,14 @@ class ChatPrompts:
         if isinstance(value, list):
             return list(map(self._escape, value))
         return self._tokenizer.escape(value) if isinstance(value, str) else value
+
+
+def _read_arguments(text: str) -> dict[str, Any]:
+    arguments = parse_object("chat_template_kwargs", text or "{}")
+    for name in arguments:
+        if name in _RESERVED or name.endswith("_token"):
+            raise InvalidRequest(f"chat_template_kwargs cannot set {name:.40}")
+    return arguments
 
 
 def _call(call: ToolCall) -> dict[str, Any]:

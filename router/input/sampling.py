@@ -1,6 +1,5 @@
 """Checks how a request wants its tokens picked, and fills in the defaults."""
 
-import secrets
 from collections.abc import Mapping
 
 from paceline.proto.control_pb2 import Model
@@ -43,9 +42,8 @@ def normalise_options(
     options.ClearField("prompt")
     options.ClearField("structured_output")
     options.DiscardUnknownFields()
-    # 53 bits, so that a reported seed survives any JSON reader.
     given = {field.name for field, _ in options.ListFields()}
-    for name, default in {**_DEFAULTS, **defaults, "seed": secrets.randbits(53)}.items():
+    for name, default in {**_DEFAULTS, **defaults}.items():
         if name not in given:
             setattr(options, name, default)
     for name, (least, most) in _RANGES.items():

@@ -1,5 +1,6 @@
 """The one validator behind every API. Nothing that it has not checked reaches the scheduler."""
 
+import random
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
@@ -36,12 +37,17 @@ class Validator:
         self.chats = ChatPrompts(model, self.tokenizer)
         self.lengths, self.defaults = Lengths(limits), read_defaults(model)
         self._model, self._limits = model, limits
+        self._seeds = random.Random(model.seed) if model.HasField("seed") else random.SystemRandom()
 
     @property
     def max_length(self) -> int:
         return self.lengths.context
 
-    def validate(self, raw: GenerateRequest) -> TextRequest:
+    def fresh_seed(self) -> int:
+        """Of 53 bits, so that it survives any JSON reader."""
+        return self._seeds.getrandbits(53)
+
+    def validate(self, raw: GenerateRequest, *, clamp: bool = False) -> TextRequest:
         """May take long on a long prompt, so it is called off the event loop."""
         if self._model.HasField("speech"):
             raise InvalidRequest("this model only speaks; use Speak or /v1/audio/speech")
@@ -56,9 +62,10 @@ class Validator:
         self.check_ids("logit_bias", raw.logit_bias)
         defaults = {} if raw.ignore_generation_config else self.defaults.sampling
         options = normalise_options(raw, self._model, defaults)
+        options.seed = raw.seed if raw.HasField("seed") else self.fresh_seed()
         grammar = grammar_source(raw)
         prompt, tools = self._prompt(raw, bool(grammar))
-        options.max_tokens = self.lengths.fit_reply(raw, len(prompt))
+        options.max_tokens = self.lengths.fit_reply(raw, len(prompt), clamp=clamp)
         if (usual := self.defaults.max_tokens) and not raw.HasField("max_tokens"):
             options.max_tokens = min(options.max_tokens, max(usual, raw.min_tokens))
         if raw.min_tokens > options.max_tokens:

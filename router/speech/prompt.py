@@ -47,7 +47,7 @@ class SpeechPrompts:
             )
         given = {f.name: value for f, value in raw.ListFields() if f.name in _SHARED_FIELDS}
         asked = GenerateRequest(**given, logprobs=0 if raw.logprobs else None)
-        return normalise_options(asked, self._model, {})
+        return normalise_options(asked, self._model, {"seed": self._validator.fresh_seed()})
 
     def request(
         self, raw: SpeakRequest, options: GenerateRequest, frames: Sequence[Sequence[int]]

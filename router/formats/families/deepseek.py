@@ -36,6 +36,7 @@ _FENCED_HEAD = re.compile(rf"\s*function\s*{SEPARATOR}\s*({NAME_PATTERN})[\s{SEP
 class DeepSeekFormat(MarkedFormat):
     """V3.1 writes NAME, a separator and JSON. Before it: "function", that, NAME and fenced JSON."""
 
+    call_parsers = ("deepseek_v3", "deepseek_v31")
     call_openers = (_marker("tool calls begin"),)
     call_closer = _marker("tool calls end")
     inner_markers = _MARKERS

@@ -12,6 +12,8 @@ from paceline.router.formats.tool_set import ToolSet
 class GemmaFormat(MarkedFormat):
     """A turn goes on past its calls' results, so the model stops by opening the first of them."""
 
+    call_parsers = ("gemma4",)
+    reasoning_parsers = ("gemma4",)
     call_openers = ("<|tool_call>",)
     call_closer = "<tool_call|>"
     think_markers = ("<|channel>", "<channel|>")

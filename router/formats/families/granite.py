@@ -19,6 +19,7 @@ _TOOLS_ROLE = "<|start_of_role|>tools<|end_of_role|>"  # 3.0 and 3.3 have anothe
 class GraniteFormat(MarkedFormat):
     """A reply's calls are one JSON list."""
 
+    call_parsers = ("granite",)
     unmarked = Unmarked(re.compile(r"[\s<\[{]"), leading=True, spelled_marker=_SPELLED_MARKER)
 
     @classmethod

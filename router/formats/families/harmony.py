@@ -29,6 +29,8 @@ class HarmonyFormat(ChatFormat):
     One more message follows it: the answer, or a call.
     """
 
+    call_parsers = ("openai",)
+    reasoning_parsers = ("openai_gptoss",)
     marks_calls = False
     enders = ("<|return|>", "<|call|>")
 

@@ -17,6 +17,8 @@ _OTHER_MARKERS = ("<tool_calls>", "</tool_calls>", "<tool_sep>")
 class HyFormat(MarkedFormat):
     """The preview's markers are plain. The release's have a suffix, as in <think:opensource>."""
 
+    call_parsers = ("hy_v3",)
+
     def __init__(self, added: AddedTokens, template: str) -> None:
         suffix = _suffix(added, template)
         opener, self.call_closer, self._separator = _spelled(_OTHER_MARKERS, suffix)

@@ -26,6 +26,7 @@ _HEAD = re.compile(rf"\s*(?:functions\.)?({NAME_PATTERN}?)(?::[0-9]+)?\s*{SEPARA
 class KimiFormat(MarkedFormat):
     """Only its id names a call's tool. The number in it counts the whole conversation's calls."""
 
+    call_parsers = ("kimi_k2",)
     call_openers = ("<|tool_calls_section_begin|>",)
     call_closer = "<|tool_calls_section_end|>"
     inner_markers = _MARKERS

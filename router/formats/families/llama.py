@@ -17,6 +17,7 @@ _HEADS = ('{"name": "', '{"type": "function", "name": "')
 class LlamaFormat(MarkedFormat):
     """An answer that starts as a JSON object, and names an offered tool, is a call."""
 
+    call_parsers = ("llama3_json",)
     call_openers = ("<|python_tag|>",)
     marks_calls = False
     unmarked = Unmarked(re.compile(r"[\s{]"), leading=True)

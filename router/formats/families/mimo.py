@@ -12,6 +12,7 @@ _UNPADDED_EXAMPLE = re.compile(r"<parameter=\w+>\w")
 class MimoFormat(QwenCoderFormat):
     """A value keeps the newlines at its ends."""
 
+    call_parsers = ("mimo", "qwen3_xml", "qwen3_coder")
     syntax = XmlSyntax()
 
     @classmethod

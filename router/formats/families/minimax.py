@@ -15,6 +15,7 @@ _SYNTAX = XmlSyntax("invoke", " name=", quote='"')
 class MiniMaxFormat(MarkedFormat):
     """The prompt always opens the thinking block."""
 
+    call_parsers = ("minimax_m2",)
     call_openers = ("<minimax:tool_call>",)
     call_closer = "</minimax:tool_call>"
     enders = ("[e~[",)

@@ -13,6 +13,7 @@ from paceline.router.formats.tool_set import ToolSet
 class QwenCoderFormat(MarkedFormat):
     """A call is XML, with a tag for each parameter. The models sometimes forget the markers."""
 
+    call_parsers: tuple[str, ...] = ("qwen3_coder", "qwen3_xml")
     syntax = XmlSyntax(padding="\n")
     unmarked = Unmarked(re.compile("<"), leading=False)
 

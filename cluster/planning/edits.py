@@ -1,0 +1,85 @@
+"""The flags that stand in for parts of a model's small files. The user's files never change."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from paceline.cluster.planning.model_source import SMALL_FILES
+from paceline.cluster.planning.settings import Settings
+from paceline.proto.model.files import read_json, read_text
+from paceline.proto.system.errors import StartupError
+
+_CONFIG, _GENERATION, _TEMPLATE = "config.json", "generation_config.json", "chat_template.jinja"
+_NO_DEFAULTS = "none", "vllm"
+
+
+def edited_files(folder: Path, settings: Settings) -> dict[str, str]:
+    """Their new text, by name."""
+    files = {}
+    if settings.hf_overrides:
+        files[_CONFIG] = json.dumps(_overridden(read_json(folder / _CONFIG), settings.hf_overrides))
+    if settings.chat_template:
+        files[_TEMPLATE] = _template(settings.chat_template)
+    source = settings.generation_config
+    if settings.override_generation_config or source not in ("auto", *_NO_DEFAULTS):
+        own = read_json(folder / _GENERATION, optional=True)
+        chosen = own if source == "auto" else {} if source in _NO_DEFAULTS else _defaults(source)
+        ends = {"eos_token_id": own.get("eos_token_id")}
+        files[_GENERATION] = json.dumps(ends | chosen | settings.override_generation_config)
+    return files
+
+
+def takes_defaults(settings: Settings) -> bool:
+    """Whether requests get theirs from generation_config.json, as edited."""
+    overridden = bool(settings.override_generation_config)
+    return overridden or settings.generation_config not in _NO_DEFAULTS
+
+
+@contextmanager
+def described(folder: Path, edited: Mapping[str, str]) -> Iterator[Path]:
+    """A folder that has the small files as the ranks will see them."""
+    if not edited:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for name in SMALL_FILES:
+            if name in edited:
+                Path(copy, name).write_text(edited[name], "utf-8")
+            elif (folder / name).exists():
+                Path(copy, name).symlink_to(folder / name)
+        try:
+            yield Path(copy)
+        except StartupError as error:
+            raise type(error)(str(error).replace(copy, str(folder))) from None
+
+
+def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    if "rope_parameters" in overrides:
+        config = config | {"rope_scaling": None}  # its older name, which would win
+    changed = config | dict(overrides)
+    inner, change = config.get("text_config"), overrides.get("text_config")
+    if isinstance(inner, dict) and isinstance(change, dict):
+        changed["text_config"] = _overridden(inner, change)
+    return changed
+
+
+def _template(given: str) -> str:
+    return given if "{{" in given or "{%" in given else _read(given, "--chat-template")
+
+
+def _defaults(folder: str) -> dict[str, Any]:
+    if not (path := Path(folder).expanduser() / _GENERATION).is_file():
+        raise StartupError(
+            f"--generation-config {folder} is not none, auto or a folder with {_GENERATION}"
+        )
+    return read_json(path)
+
+
+def _read(path: str, flag: str) -> str:
+    try:
+        return read_text(Path(path).expanduser().absolute())
+    except StartupError as error:
+        raise StartupError(f"{flag}: {error}") from None

@@ -1,0 +1,42 @@
+"""From --speculative-config to our settings."""
+
+from typing import Any
+
+from paceline.cluster.planning.vllm.values import Refused, parsed
+
+_METHODS: dict[str, dict[str, Any]] = {
+    "ngram": {"speculate": "ngram"},
+    "ngram_gpu": {"speculate": "ngram"},
+    "suffix": {"speculate": "ngram", "suffix_cache": True},
+    "draft_model": {"speculate": "draft"},
+    **{name: {"speculate": name} for name in ("mtp", "eagle3", "dflash", "dspark")},
+}
+_RENAMED = {
+    "model": "draft_model",
+    "revision": "draft_revision",
+    "num_speculative_tokens": "max_drafts",
+}
+# The controller learns what these set.
+_TUNING = (
+    *("prompt_lookup_", "suffix_decoding_", "draft_tensor_parallel_size", "disable_by_batch_size"),
+    *("enforce_eager", "attention_backend", "moe_backend", "num_speculative_tokens_per_batch_size"),
+)
+
+
+def read_speculation(value: Any) -> tuple[dict[str, Any], list[str]]:
+    """The settings, and the keys that have no effect here."""
+    if not isinstance(config := parsed(value), dict):
+        raise Refused('it must be a JSON object, such as {"method": "ngram"}')
+    config = {key: each for key, each in config.items() if each is not None}
+    if config.get("model") in ("ngram", "[ngram]"):
+        config["method"] = config.pop("model").strip("[]")
+    method = str(config.pop("method", ""))
+    method = "mtp" if method.endswith("_mtp") else method
+    tuning = [key for key in config if key.startswith(_TUNING)]
+    faults = [f"{key} is not supported" for key in config if key not in (*_RENAMED, *tuning)]
+    if method and method not in _METHODS:
+        faults.append(f"the method must be one of {', '.join(_METHODS)}")
+    if faults:
+        raise Refused(f"{'; '.join(faults)}. --speculate and --draft-model have what there is")
+    renamed = {ours: config[theirs] for theirs, ours in _RENAMED.items() if theirs in config}
+    return _METHODS.get(method, {}) | renamed, tuning

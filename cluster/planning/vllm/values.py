@@ -1,0 +1,28 @@
+"""Values as vLLM's users write them, on a command line or in Python."""
+
+import json
+import re
+from typing import Any
+
+_POWERS = {"k": 1, "m": 2, "g": 3}
+
+
+class Refused(Exception):
+    """A flag cannot do what it says. The message says what to use instead."""
+
+
+def parsed(value: Any) -> Any:
+    """The JSON that a word holds, or else the word."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        return {"True": True, "False": False}.get(value, value)
+
+
+def count(value: Any) -> int:
+    """32k is 32,000, and 32K is 32,768."""
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([kmg])|(\d+)([KMG]?)", str(value).strip())):
+        raise Refused(f"{value!s:.40} is not a count, such as 8, 32k or 32K")
+    if found[1]:
+        return int(float(found[1]) * 1000 ** _POWERS[found[2]])
+    return int(int(found[3]) * 1024 ** _POWERS.get(found[4].lower(), 0))
