@@ -25,7 +25,6 @@ from paceline.router.api.held_bytes import HeldBytes
 from paceline.router.core import errors
 from paceline.router.engine.request_log import request_id
 
-_COMMENT = b": keep-alive\n\n"
 _STATUSES: dict[type, int] = {
     errors.InvalidRequest: 400,
     errors.DeadEnd: 400,
@@ -42,6 +41,10 @@ _STATUSES: dict[type, int] = {
 }
 
 
+def _comment() -> bytes:
+    return b": keep-alive\n\n"
+
+
 @dataclass(frozen=True)
 class HttpError:
     """A refusal or failure, before any API has framed it."""
@@ -50,10 +53,11 @@ class HttpError:
     code: str
     message: str
     field: str | None = None
+    cause: errors.RequestError | None = None
 
     @classmethod
     def of(cls, error: errors.RequestError) -> Self:
-        return cls(error.look_up(_STATUSES), error.code, str(error), error.field)
+        return cls(error.look_up(_STATUSES), error.code, str(error), error.field, error)
 
 
 class Framing(Protocol):
@@ -81,6 +85,7 @@ class Exchange:
         self.arrived = self._last_sent = time.monotonic()
         self._send, self._streaming, self._ended = send, False, False
         self._of_events = asyncio.Event()
+        self._filler: Callable[[], bytes] = _comment
 
     async def answer(self, body: Any, status: int = 200) -> None:
         data = body if isinstance(body, bytes) else to_json(body)
@@ -99,9 +104,9 @@ class Exchange:
             await self._start(200, {**kind, "cache-control": "no-cache", "x-accel-buffering": "no"})
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
-    def expect_events(self) -> None:
-        """From now on a silence is filled with comments, the first of which starts the stream."""
-        self._last_sent = time.monotonic()
+    def expect_events(self, filler: Callable[[], bytes] = _comment) -> None:
+        """From now on `filler` breaks each silence, and may thereby start the stream."""
+        self._last_sent, self._filler = time.monotonic(), filler
         self._of_events.set()
 
     async def keep_alive(self) -> None:
@@ -110,7 +115,7 @@ class Exchange:
             if (wait := self._last_sent + KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
             else:
-                await self.stream(_COMMENT)
+                await self.stream(self._filler())
 
     async def end(self, data: bytes = b"") -> None:
         self._ended = True

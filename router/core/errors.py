@@ -35,6 +35,8 @@ class ContextOverflow(InvalidRequest):
     """Agents compact their history when they see this code, or OpenAI's words for it."""
 
     code = "context_length_exceeded"
+    tokens: int | None = None  # the prompt's, if they were counted and alone are too many
+    most_tokens = 0
 
 
 class TooLarge(InvalidRequest):

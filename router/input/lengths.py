@@ -42,25 +42,27 @@ class Lengths:
             raise InvalidRequest(f"{name} is {kept}; it must be -1, or 1 or more", name)
         return prompt[-kept:]
 
-    def fit_reply(self, raw: GenerateRequest, prompt_tokens: int) -> int:
-        """The most tokens that the reply may have."""
+    def fit_reply(self, raw: GenerateRequest, prompt_tokens: int, *, clamp: bool = False) -> int:
+        """The most tokens that the reply may have. With `clamp`, it may ask for more than fit."""
         if (room := self.context - prompt_tokens) < 1:
-            raise self._overflow(
+            overflow = self._overflow(
                 f"However, your messages resulted in {prompt_tokens} tokens and the reply needs "
                 "at least one"
             )
+            overflow.tokens, overflow.most_tokens = prompt_tokens, self.context - 1
+            raise overflow
         if not raw.HasField("max_tokens"):
             return room
         if raw.max_tokens == 0:
             raise InvalidRequest("max_tokens must be at least 1", "max_tokens")
-        if raw.max_tokens > room:
+        if raw.max_tokens > room and not clamp:
             raise self._overflow(
                 f"However, you requested {prompt_tokens + raw.max_tokens} tokens ({prompt_tokens} "
                 f"in the messages, {raw.max_tokens} in the completion). The prompt and max_tokens "
                 f"make {prompt_tokens + raw.max_tokens}",
                 "max_tokens",
             )
-        return raw.max_tokens
+        return min(raw.max_tokens, room)
 
     def _bytes(self, least: int) -> int:
         return max(least, _BYTES_PER_TOKEN * self.context)

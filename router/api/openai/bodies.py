@@ -166,17 +166,15 @@ class Named(Strict):
     model: str = ""
 
 
-class Sampled(Named):
-    """Those of its fields that GenerateRequest has too are copied there."""
+class Sampling(Named):
+    """What every HTTP API takes under these names."""
 
-    max_tokens: int | None = None
     min_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
-    n: int | None = None
     logit_bias: dict[int, float] | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
@@ -192,12 +190,10 @@ class Sampled(Named):
     cache_salt: str | None = None
     allowed_token_ids: Items[int] | None = None
     truncate_prompt_tokens: int | None = None
-    prompt_logprobs: int | None = None
     require_tool_call: bool | None = None
     grammar_from_first_token: bool | None = None
     ignore_generation_config: bool = False
     skip_special_tokens: bool = True
-    response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
     # As gRPC has them. llama.cpp's and SGLang's clients send them here too.
     json_schema: dict[str, Any] | str | None = None
@@ -206,7 +202,6 @@ class Sampled(Named):
     choice: Items[str] | None = None
     grammar: str | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
 
     def take_defaults(self, defaults: Mapping[str, float]) -> None:
@@ -217,15 +212,28 @@ class Sampled(Named):
         self.ignore_generation_config = True
 
 
-class Conversation(Named):
-    messages: Items[Message] = []
-    tools: Items[Tool] = []
-    tool_choice: str | Tool = ""
-    parallel_tool_calls: bool | None = None
+class Sampled(Sampling):
+    """Those of its fields that GenerateRequest has too are copied there."""
+
+    max_tokens: int | None = None
+    n: int | None = None
+    prompt_logprobs: int | None = None
+    response_format: ResponseFormat = ResponseFormat()
+    stream_options: StreamOptions = StreamOptions()
+
+
+class Templating(Named):
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     documents: Items[dict[str, Any]] = []
+
+
+class Conversation(Templating):
+    messages: Items[Message] = []
+    tools: Items[Tool] = []
+    tool_choice: str | Tool = ""
+    parallel_tool_calls: bool | None = None
     reasoning_effort: str = ""
 
 

@@ -1,7 +1,6 @@
 """OpenAI's routes, and vLLM's beside them, over the same engine as gRPC."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import Awaitable
 from functools import partial
@@ -16,6 +15,7 @@ from paceline.router.api.http_exchange import Exchange, Handler
 from paceline.router.api.openai import bodies, sizes, speech, translation
 from paceline.router.api.openai.framing import DONE, OpenAiFraming, as_events
 from paceline.router.api.openai.long_json import to_long_json
+from paceline.router.api.openai.reading import read_body
 from paceline.router.api.openai.replies import (
     ChatDialect,
     CompletionDialect,
@@ -24,14 +24,11 @@ from paceline.router.api.openai.replies import (
     prompt_logprobs,
     totals,
 )
-from paceline.router.core.errors import InvalidRequest, UnknownModel
 from paceline.router.engine.build import build_of
 from paceline.router.engine.engine import Engine
 from paceline.router.output.generation import Generation
 
 _MOST_BYTES_ON_THE_LOOP = 4096
-
-B = TypeVar("B", bound=bodies.Named)
 
 
 class OpenAiApi:
@@ -59,14 +56,16 @@ class OpenAiApi:
         ]
 
     async def _chat(self, exchange: Exchange) -> None:
-        body = await self._read(bodies.ChatBody, exchange)
+        body = await read_body(self._engine, bodies.ChatBody, exchange)
         translate = partial(translation.chat_request, body)
         request = await self._engine.off_loop(translate, len(exchange.body))
         await self._generate(exchange, body, [request], ChatDialect(body, self._tokenizer))
 
     async def _complete(self, exchange: Exchange) -> None:
-        body, tokenizer = await self._read(bodies.CompletionBody, exchange), self._tokenizer
-        body.seed = secrets.randbits(53) if body.seed is None else body.seed  # one for the batch
+        body = await read_body(self._engine, bodies.CompletionBody, exchange)
+        tokenizer = self._tokenizer
+        if body.seed is None:  # one for the batch
+            body.seed = self._engine.validator.fresh_seed()
 
         def translate() -> list[GenerateRequest]:
             requests = translation.completion_requests(body, self._engine.validator)
@@ -124,23 +123,24 @@ class OpenAiApi:
             await exchange.answer(await engine.off_loop(render, size))
 
     async def _speak(self, exchange: Exchange) -> None:
-        await speech.answer(self._engine, exchange, await self._read(speech.SpeechBody, exchange))
+        body = await read_body(self._engine, speech.SpeechBody, exchange)
+        await speech.answer(self._engine, exchange, body)
 
     async def _models(self, exchange: Exchange) -> None:
-        await exchange.answer({"object": "list", "data": [self._card()]})
+        names = self._engine.model.name, *self._engine.model.other_names
+        await exchange.answer({"object": "list", "data": list(map(self._card, names))})
 
     async def _model(self, exchange: Exchange) -> None:
-        self._check_model(exchange.path["model"])
-        await exchange.answer(self._card())
+        self._engine.check_model(name := exchange.path["model"])
+        await exchange.answer(self._card(name or self._engine.model.name))
 
     async def _tokenize(self, exchange: Exchange) -> None:
-        body, validator = await self._read(bodies.TokenizeBody, exchange), self._engine.validator
+        body = await read_body(self._engine, bodies.TokenizeBody, exchange)
+        validator = self._engine.validator
 
         def tokenize() -> bytes:
             if body.messages:
-                text, _ = validator.chats.render(translation.chat_of(body))
-                validator.lengths.check_text(len(text.encode()))
-                tokens = self._tokenizer.encode_rendered(text)
+                tokens = translation.chat_tokens(body, validator)
             else:
                 validator.lengths.check_text(len(body.prompt.encode()))
                 tokens = self._tokenizer.encode(body.prompt, add_bos=body.add_special_tokens)
@@ -153,7 +153,7 @@ class OpenAiApi:
         await exchange.answer(await self._engine.off_loop(tokenize, len(exchange.body)))
 
     async def _detokenize(self, exchange: Exchange) -> None:
-        body = await self._read(bodies.DetokenizeBody, exchange)
+        body = await read_body(self._engine, bodies.DetokenizeBody, exchange)
 
         def detokenize() -> bytes:
             self._engine.validator.check_ids("tokens", body.tokens)
@@ -168,35 +168,14 @@ class OpenAiApi:
         template = self._engine.validator.chats.template.source or None
         await exchange.answer({**self._special_tokens, "chat_template": template})
 
-    async def _read(self, kind: type[B], exchange: Exchange) -> B:
-        body = await self._engine.off_loop(lambda: kind.read(exchange.body), len(exchange.body))
-        self._check_model(body.model)
-        if isinstance(body, bodies.Sampled):
-            body.take_defaults(self._engine.validator.defaults.sampling)
-            if header := exchange.headers.get("x-vllm-priority"):  # from a gateway, so it wins
-                body.priority = _priority(header)
-        return body
-
-    def _check_model(self, name: str) -> None:
-        if name and name != (served := self._engine.model.name):
-            message = f"that model is not served here: {served!r} is, and not {name!a:.80}"
-            raise UnknownModel(message, "model")
-
-    def _card(self) -> Json:
+    def _card(self, name: str) -> Json:
         return {
-            "id": self._engine.model.name,
+            "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "paceline",
             "max_model_len": self._engine.validator.max_length,
         }
-
-
-def _priority(header: str) -> int:
-    try:
-        return int(header)
-    except ValueError:
-        raise InvalidRequest("X-Vllm-Priority must be an integer", "priority") from None
 
 
 T = TypeVar("T")

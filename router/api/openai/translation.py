@@ -120,6 +120,13 @@ def chat_of(body: Conversation) -> Chat:
     return chat
 
 
+def chat_tokens(body: Conversation, validator: Validator) -> list[int]:
+    """Whether or not the context holds them."""
+    text, _ = validator.chats.render(chat_of(body))
+    validator.lengths.check_text(len(text.encode()))
+    return validator.tokenizer.encode_rendered(text)
+
+
 def chat_request(body: ChatBody) -> GenerateRequest:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")

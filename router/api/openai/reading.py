@@ -1,0 +1,27 @@
+"""From an exchange to its body, with what the server and a gateway add to it."""
+
+from typing import TypeVar
+
+from paceline.router.api.http_exchange import Exchange
+from paceline.router.api.openai.bodies import Named, Sampling
+from paceline.router.core.errors import InvalidRequest
+from paceline.router.engine.engine import Engine
+
+B = TypeVar("B", bound=Named)
+
+
+async def read_body(engine: Engine, kind: type[B], exchange: Exchange) -> B:
+    body = await engine.off_loop(lambda: kind.read(exchange.body), len(exchange.body))
+    engine.check_model(body.model)
+    if isinstance(body, Sampling):
+        body.take_defaults(engine.validator.defaults.sampling)
+        if header := exchange.headers.get("x-vllm-priority"):  # from a gateway, so it wins
+            body.priority = _priority(header)
+    return body
+
+
+def _priority(header: str) -> int:
+    try:
+        return int(header)
+    except ValueError:
+        raise InvalidRequest("X-Vllm-Priority must be an integer", "priority") from None
