@@ -8,9 +8,11 @@ from collections.abc import Callable
 import uvloop
 
 from paceline.proto.control_pb2 import Launch, Order, Report
+from paceline.router.api.anthropic.routes import AnthropicApi
 from paceline.router.api.grpc_server import GrpcServer
 from paceline.router.api.http_server import HttpServer
 from paceline.router.api.openai.routes import OpenAiApi
+from paceline.router.api.responses.routes import ResponsesApi
 from paceline.router.engine.engine import Engine
 from paceline.router.engine.service import Port, Service
 from paceline.router.input.validation import Validator
@@ -42,7 +44,11 @@ def run_router(
     async def serve() -> None:
         engine = make_engine(launch)
         ports: list[Port] = [
-            HttpServer(engine, launch.router, [OpenAiApi(engine)]),
+            HttpServer(
+                engine,
+                launch.router,
+                [OpenAiApi(engine), ResponsesApi(engine), AnthropicApi(engine)],
+            ),
             GrpcServer(engine, launch.router),
         ]
         gc.freeze()  # or full collections would walk every imported object in mid-stream

@@ -19,6 +19,7 @@ from paceline.proto.control_pb2 import RouterRole
 from paceline.proto.system.network import join_address
 from paceline.router.api.access import BODY_SECONDS, MAX_REQUEST_BYTES, RETRY_AFTER_SECONDS
 from paceline.router.api.addresses import listen
+from paceline.router.api.anthropic.framing import MESSAGES_PATH, AnthropicFraming
 from paceline.router.api.http_exchange import HttpError
 from paceline.router.api.http_server import make_uvicorn
 from paceline.router.api.openai.framing import OpenAiFraming
@@ -44,7 +45,8 @@ async def _answer(scope: Scope, receive: Receive, send: Send) -> None:
             _log(request_id(headers.get("x-request-id", "")), time.monotonic(), refusal)
         error = HttpError.of(refusal)
         retry = {"retry-after": str(RETRY_AFTER_SECONDS)}
-        response = JSONResponse(OpenAiFraming().error_body(error), error.status, retry)
+        framing = AnthropicFraming if scope["path"].startswith(MESSAGES_PATH) else OpenAiFraming
+        response = JSONResponse(framing().error_body(error), error.status, retry)
     response.headers["connection"] = "close"  # or a pooled client would never reach the router
     with suppress(ClientDisconnect, TimeoutError):
         read = 0  # closing on an unread body would reset the connection, and lose the answer

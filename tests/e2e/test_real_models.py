@@ -1,12 +1,16 @@
 """Published checkpoints against transformers in fp32: `make test-models`."""
 
+import asyncio
 import json
 import math
 import shutil
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import agents
+import anthropic
 import jsonschema
+import openai
 import pytest
 import torch
 from huggingface_hub import snapshot_download
@@ -131,19 +135,84 @@ SCHEMAS = [
 ]
 
 
-def test_a_hundred_replies_fit_their_schemas():
+@pytest.fixture(scope="module")
+def served():
+    """For the last tests alone, so that it is never in memory beside another."""
+    with running_cluster(GRANITE, kv_cache_tokens=16384) as cluster:
+        yield cluster
+
+
+def test_a_hundred_replies_fit_their_schemas(served):
     schemas = SCHEMAS * 20
     requests = [
         (CHATS[seed % 6], {"json_schema": schema, "temperature": seed % 3 / 2, "seed": seed})
         for seed, schema in enumerate(schemas)
     ]
-    with running_cluster(GRANITE, kv_cache_tokens=16384) as cluster:
-        replies = cluster.all_at_once(requests)
-        ask = {"role": "user", "content": "Ann is 30. Give her name and age as JSON."}
-        free = cluster.client.generate([SYSTEM, ask], json_object=True, max_tokens=40)
+    replies = served.all_at_once(requests)
+    ask = {"role": "user", "content": "Ann is 30. Give her name and age as JSON."}
+    free = served.client.generate([SYSTEM, ask], json_object=True, max_tokens=40)
     for schema, reply in zip(schemas, replies, strict=True):
         jsonschema.validate(json.loads(reply.choices[0].text), schema)
     # Where the schema leaves the keys open, masking the model's white space would garble them.
     assert list(json.loads(free.choices[0].text)) == ["name", "age"]
     assert len({reply.choices[0].text for reply in replies}) > 50
     print(*(reply.choices[0].text for reply in replies[:10]), sep="\n")
+
+
+ERRAND = "Call a tool if one can help. Once you have its result, answer the user in plain words."
+QUESTION = "What is the weather in Paris?"
+FORECAST = "It is 17 degrees and raining in Paris."
+
+
+def test_the_agents_sdk_and_anthropics_run_the_same_tool_loop(served):
+    agents.set_tracing_disabled(True)  # or it would send its traces to OpenAI
+    cities = []
+
+    @agents.function_tool
+    def get_weather(city: str) -> str:
+        """Gives the current weather in a city."""
+        cities.append(city)
+        return FORECAST
+
+    async def whole_and_streamed():
+        async with openai.AsyncOpenAI(base_url=f"{served.url}/v1", api_key="unused") as client:
+            agent = agents.Agent(
+                name="Forecaster",
+                instructions=ERRAND,
+                model=agents.OpenAIResponsesModel(GRANITE, client),
+                model_settings=agents.ModelSettings(temperature=0, max_tokens=100),
+                tools=[get_weather],
+            )
+            whole = await agents.Runner.run(agent, QUESTION, max_turns=4)
+            streamed = agents.Runner.run_streamed(agent, QUESTION, max_turns=4)
+            async for _ in streamed.stream_events():
+                pass
+            return whole, streamed
+
+    whole, streamed = asyncio.run(whole_and_streamed())
+    print(*whole.to_input_list(), streamed.context_wrapper.usage, sep="\n")
+    assert cities == ["Paris", "Paris"]
+    assert "17" in whole.final_output
+    assert streamed.final_output == whole.final_output
+    assert streamed.context_wrapper.usage.input_tokens_details.cached_tokens > 0
+
+    tool = {"name": get_weather.name, "description": get_weather.description, "strict": True}
+    tool["input_schema"] = get_weather.params_json_schema
+    asked = {"model": GRANITE, "system": ERRAND, "tools": [tool], "max_tokens": 32_000}
+    # As Claude Code asks, though Granite does not think.
+    asked["thinking"] = {"type": "enabled", "budget_tokens": 31_999}
+    history = [{"role": "user", "content": QUESTION}]
+    with anthropic.Anthropic(base_url=served.url, api_key="unused") as claude:
+
+        def reply():
+            greedy = {"temperature": 0}
+            with claude.messages.stream(**asked, messages=history, extra_body=greedy) as stream:
+                print(message := stream.get_final_message())
+            history.append({"role": "assistant", "content": message.content})
+            return message.content[-1]
+
+        call = reply()
+        assert (call.name, call.input) == ("get_weather", {"city": "Paris"})
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": FORECAST}
+        history.append({"role": "user", "content": [result]})
+        assert reply().text == whole.final_output

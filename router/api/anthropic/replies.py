@@ -1,0 +1,104 @@
+"""A turn as a message: its blocks, and the events that build them."""
+
+import hashlib
+from collections.abc import Iterator
+
+from pydantic_core import to_json
+
+from paceline.proto import inference_pb2
+from paceline.router.api.anthropic.bodies import MessagesBody
+from paceline.router.api.openai.replies import Json
+from paceline.router.api.turns.writer import TurnWriter
+from paceline.router.formats.call_syntax import json_or
+from paceline.router.formats.events import Call, Event, Reasoning, Text
+
+_STOP_REASONS = {
+    inference_pb2.FINISH_REASON_STOP: "end_turn",
+    inference_pb2.FINISH_REASON_LENGTH: "max_tokens",
+    inference_pb2.FINISH_REASON_TOOL_CALLS: "tool_use",
+}
+
+
+class MessageWriter(TurnWriter):
+    """A call's input is sent once it is whole: it must be an object, or the SDK raises."""
+
+    def __init__(self, body: MessagesBody, request_id: str, model: str) -> None:
+        super().__init__(body)
+        self._id, self._model = request_id, model
+        self._blocks: list[Json] = []
+
+    def reply(self) -> Json:
+        return {
+            "id": f"msg_{self._id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self._model,
+            "content": list(self._blocks),
+            **self._ending(),
+            "usage": self._usage(),
+            **self._extensions(),
+        }
+
+    def first_events(self) -> list[Json]:
+        return [{"type": "message_start", "message": self.reply()}]
+
+    def last_events(self) -> list[Json]:
+        ending: Json = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        if self._returns_ids:
+            ending["token_ids"] = list(self._tokens.token_ids)
+        return [ending, {"type": "message_stop"}]
+
+    def keep_alive_event(self) -> Json:
+        return {"type": "ping"}
+
+    def _opened(self, part: Event) -> Iterator[Json]:
+        yield self._event("start", content_block=_block(part))
+
+    def _grown(self, more: Event) -> Iterator[Json]:
+        if isinstance(more, Text):
+            yield self._delta("text", text=more.text)
+        elif isinstance(more, Reasoning):
+            yield self._delta("thinking", thinking=more.text)
+
+    def _closed(self, part: Event, last: bool) -> Iterator[Json]:
+        block = _block(part)
+        if isinstance(part, Reasoning):
+            yield self._delta("signature", signature=block["signature"])
+        elif isinstance(part, Call):
+            yield self._delta("input_json", partial_json=to_json(block["input"]).decode())
+        yield self._event("stop")
+        self._blocks.append(block)
+
+    def _event(self, stage: str, **fields: Json) -> Json:
+        return {"type": f"content_block_{stage}", "index": len(self._blocks), **fields}
+
+    def _delta(self, kind: str, **fields: str) -> Json:
+        return self._event("delta", delta={"type": f"{kind}_delta", **fields})
+
+    def _ending(self) -> Json:
+        if stop := self._tokens.stop_string:
+            return {"stop_reason": "stop_sequence", "stop_sequence": stop}
+        return {"stop_reason": _STOP_REASONS.get(self._tokens.finish_reason), "stop_sequence": None}
+
+    def _usage(self) -> Json:
+        assert self.generation
+        usage = self.generation.usage()
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        }
+
+
+def _block(part: Event) -> Json:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    if isinstance(part, Reasoning):
+        # Some clients drop thinking that has no signature. It is never checked.
+        signature = hashlib.sha256(part.text.encode()).hexdigest() if part.text else ""
+        return {"type": "thinking", "thinking": part.text, "signature": signature}
+    values = json_or(part.text, None)
+    values = values if isinstance(values, dict) else {}  # as a chat's history would show them
+    return {"type": "tool_use", "id": part.id, "name": part.name, "input": values}

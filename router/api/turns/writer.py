@@ -1,0 +1,93 @@
+"""Cuts a reply's events into parts, and leaves their spelling to an API.
+
+Invariant: a whole reply takes the same path as a stream, so the two cannot differ.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from pydantic_core import to_json
+
+from paceline.proto.inference_pb2 import Choice
+from paceline.router.api.openai.replies import Json
+from paceline.router.api.turns.body import TurnBody
+from paceline.router.formats.events import Call, Event
+from paceline.router.output.generation import Generation
+from paceline.router.output.reply import Delta
+
+
+def as_named_events(events: Iterable[Json]) -> bytes:
+    """Anthropic's SDK skips an event that has no name."""
+    return b"".join(
+        b"event: %b\ndata: %b\n\n" % (event["type"].encode(), to_json(event)) for event in events
+    )
+
+
+class TurnWriter(ABC):
+    """A part is a run of text or of reasoning, or one call."""
+
+    def __init__(self, body: TurnBody) -> None:
+        self.streams, self._returns_ids = body.stream, body.return_token_ids
+        self.generation: Generation | None = None  # until the request is accepted
+        self._tokens = Choice()  # the ids so far, and how they ended
+        self._part: Event | None = None
+        self._texts: list[str] = []
+
+    def add(self, delta: Delta) -> list[Json]:
+        """The stream's events for the engine's."""
+        self._tokens.MergeFrom(delta.tokens)
+        made: list[Json] = []
+        for event in delta.events:
+            starts_call = isinstance(event, Call) and event.name
+            if starts_call or type(event) is not type(self._part):
+                made += self._end_part(last=False)
+                self._part = replace(event, text="")
+                made += self._opened(self._part)
+            if event.text:
+                self._texts.append(event.text)
+                made += self._grown(event)
+        if self._tokens.finish_reason:
+            made += self._end_part(last=True)
+        return made
+
+    def spell(self, events: list[Json]) -> bytes:
+        return as_named_events(events)
+
+    def _end_part(self, last: bool) -> Iterator[Json]:
+        if self._part is not None:
+            yield from self._closed(replace(self._part, text="".join(self._texts)), last)
+        self._part, self._texts = None, []
+
+    def _extensions(self) -> Json:
+        """Paceline's own fields of a reply."""
+        if self.generation is None:
+            return {}
+        fields: Json = {"seed": self.generation.request.options.seed}
+        if self._returns_ids:
+            fields["prompt_token_ids"] = list(self.generation.request.prompt)
+            fields["token_ids"] = list(self._tokens.token_ids)
+        return fields
+
+    @abstractmethod
+    def reply(self) -> Json:
+        """The top-level object, with the parts that have ended."""
+
+    @abstractmethod
+    def first_events(self) -> list[Json]: ...
+
+    @abstractmethod
+    def last_events(self) -> list[Json]: ...
+
+    @abstractmethod
+    def keep_alive_event(self) -> Json: ...
+
+    @abstractmethod
+    def _opened(self, part: Event) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _grown(self, more: Event) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _closed(self, part: Event, last: bool) -> Iterator[Json]:
+        """`part` has all its text."""
