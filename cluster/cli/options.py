@@ -14,11 +14,12 @@ from paceline.cluster.client import (
     Client,
     Options,
 )
+from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import DeviceKind, Quantization, Settings
+from paceline.cluster.supervisor.logs import start_logging
 from paceline.proto.system.errors import StartupError
 
 MAX_UINT32 = 2**32 - 1
-_OWN_CLUSTER = {"grpc_port": 0, "http_port": 0, "log_level": "warning"}
 
 
 def _refuse_a_url(address: str) -> str:
@@ -41,6 +42,9 @@ TopP = Annotated[float | None, typer.Option(help="Sample from this share of the 
 JsonSchema = Annotated[Path | None, typer.Option(help="A file with a schema for the reply.")]
 Seed = Annotated[
     int | None, typer.Option(min=-(2**63), max=2**63 - 1, help="Default: a random one.")
+]
+MaxTokens = Annotated[
+    int | None, typer.Option(min=1, max=MAX_UINT32, help="Default: as many as fit.")
 ]
 OwnModel = Annotated[
     str | None, typer.Option(help="Start a cluster on this model instead of using --address.")
@@ -72,7 +76,8 @@ def connected(
     tls = read_authorities(tls_ca)
     with ExitStack() as stack:
         if model:
-            address = stack.enter_context(
-                own_cluster(model, read_settings(**flags, **_OWN_CLUSTER))
-            )
+            settings = read_settings(**flags, log_level="warning")
+            start_logging("supervisor", settings.logging)
+            cluster = stack.enter_context(own_cluster(plan_launches(model, settings), settings))
+            address, tls = cluster.serving.grpc_address, False
         yield stack.enter_context(Client(address, api_key=api_key, tls=tls))

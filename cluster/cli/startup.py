@@ -1,8 +1,9 @@
 """Starting a cluster in front of a person: progress, the fitted limits and the addresses."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 from rich.console import Console
 from rich.progress import Progress
@@ -14,12 +15,14 @@ from paceline.cluster.supervisor.follower import Follower
 from paceline.cluster.supervisor.leader import Supervisor
 from paceline.cluster.supervisor.logs import start_logging
 from paceline.cluster.supervisor.node import Node
-from paceline.proto.control_pb2 import Serving
+from paceline.proto.control_pb2 import Launch, Serving
 from paceline.proto.protocol.windows import most_long_sequences
 from paceline.router.api.addresses import listen
 
 logger = logging.getLogger(__name__)
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_SECONDS_TO_NOTICE = 5
 
 
 @contextmanager
@@ -43,13 +46,30 @@ def running_node(model: str, settings: Settings) -> Iterator[Node]:
             yield leader
 
 
+@dataclass(frozen=True)
+class OwnCluster:
+    node: Node
+    serving: Serving
+
+    @property
+    def most_open(self) -> int:
+        """Enough requests to fill every slot as it frees, and too few to fill the queue."""
+        return min(2 * self.serving.limits.max_num_seqs, self.serving.limits.max_waiting)
+
+    def raise_if_failed(self) -> None:
+        """After a lost connection, whose cause only the supervisor knows."""
+        with suppress(TimeoutError):
+            self.node.wait(_SECONDS_TO_NOTICE)
+
+
 @contextmanager
-def own_cluster(model: str, settings: Settings) -> Iterator[str]:
-    """For one command. Yields its gRPC address."""
-    with running_node(model, settings) as node:
+def own_cluster(launches: Sequence[Launch], settings: Settings) -> Iterator[OwnCluster]:
+    """For one command or script. It opens no port, and leaves this process's logging alone."""
+    launches[0].router.private = True
+    with Supervisor(launches, settings) as node:
         if (serving := wait_until_serving(node, settings)) is None:
             raise ClusterFailed("the cluster ended before it served")
-        yield serving.grpc_address
+        yield OwnCluster(node, serving)
 
 
 def wait_until_serving(node: Node, settings: Settings) -> Serving | None:
@@ -83,7 +103,7 @@ def _progress_bars(node: Node, wanted: bool) -> Iterator[None]:
         yield
         return
     logged, bars = node.on_progress, {}
-    with Progress(console=console, transient=True) as progress:
+    with Progress(console=console, transient=True, redirect_stdout=False) as progress:
 
         def show(rank: int, share: float) -> None:
             if rank not in bars:

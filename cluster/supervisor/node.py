@@ -60,9 +60,9 @@ class Node:
         """Safe in a signal handler."""
         self._draining = True
 
-    def wait(self) -> None:
+    def wait(self, timeout: float | None = None) -> None:
         """Returns once the cluster has drained, or raises why it ended."""
-        self._ended.result()
+        self._ended.result(timeout)
 
     def _open(self) -> None:
         """Once the model is pinned, and before the first tick."""
@@ -100,6 +100,8 @@ class Node:
         fcntl.flock(descriptor, fcntl.LOCK_SH)  # systemd clears old files, unless they are locked
         for launch in self._launches:
             launch.runtime_folder = folder
+            if launch.router.private:
+                launch.router.host = folder
         self._originals = pin_models(self._launches, Path(folder))
 
     def _reports(self) -> Iterator[tuple[Child, Report]]:

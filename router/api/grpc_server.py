@@ -1,5 +1,8 @@
 """The gRPC port: both services, with the standard health and reflection."""
 
+import os
+from urllib.parse import quote
+
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -17,7 +20,7 @@ from paceline.router.api.access import (
     MAX_REQUEST_BYTES,
     read_tls_files,
 )
-from paceline.router.api.addresses import listen, resolve
+from paceline.router.api.addresses import UNIX, listen, private_path, resolve
 from paceline.router.api.grpc_api import Inference
 from paceline.router.api.grpc_intake import Intake
 from paceline.router.api.vllm_api import VllmEngine
@@ -47,6 +50,27 @@ _OPTIONS = [
 ]
 
 
+def _bind(server: grpc.aio.Server, role: RouterRole) -> str:
+    # One address, or gRPC would be content with any of a name's that is free.
+    bound = join_address(resolve(role.host)[1], role.grpc_port)
+    try:
+        if role.tls_cert:
+            credentials = grpc.ssl_server_credentials([read_tls_files(role)])
+            port = server.add_secure_port(bound, credentials)
+        else:
+            port = server.add_insecure_port(bound)
+    except RuntimeError as error:
+        listen(role.host, role.grpc_port, "--grpc-port").close()  # says why, unlike gRPC
+        raise StartupError(str(error)) from None
+    return join_address(role.host, port)
+
+
+def _bind_privately(server: grpc.aio.Server, role: RouterRole) -> str:
+    address = UNIX + quote(os.fsencode(private_path(role, "grpc")))  # gRPC reads it as a URI
+    server.add_insecure_port(address)
+    return address
+
+
 class GrpcServer:
     """It binds its port when it is made, so that a taken one stops the start at once."""
 
@@ -59,18 +83,7 @@ class GrpcServer:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         names = [*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
-        # One address, or gRPC would be content with any of a name's that is free.
-        bound = join_address(resolve(role.host)[1], role.grpc_port)
-        try:
-            if role.tls_cert:
-                credentials = grpc.ssl_server_credentials([read_tls_files(role)])
-                port = server.add_secure_port(bound, credentials)
-            else:
-                port = server.add_insecure_port(bound)
-        except RuntimeError as error:
-            listen(role.host, role.grpc_port, "--grpc-port").close()  # says why, unlike gRPC
-            raise StartupError(str(error)) from None
-        self._address = join_address(role.host, port)
+        self._address = (_bind_privately if role.private else _bind)(server, role)
 
     def add_address(self, serving: Serving) -> None:
         serving.grpc_address = self._address

@@ -13,6 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
@@ -21,7 +22,7 @@ from starlette.types import ASGIApp
 from paceline.proto.control_pb2 import RouterRole, Serving
 from paceline.proto.system.network import join_address
 from paceline.router.api.access import DEAF_SECONDS, read_tls_files
-from paceline.router.api.addresses import http_listener
+from paceline.router.api.addresses import UNIX, http_listener
 from paceline.router.api.held_bytes import HeldBytes
 from paceline.router.api.http_connection import LimitedConnection
 from paceline.router.api.http_exchange import Endpoint, Framing, Handler, HttpError, Refused
@@ -58,7 +59,8 @@ def _make_app(engine: Engine, role: RouterRole, apis: Sequence[HttpApi]) -> Star
         refusal = UnknownRoute(f"{request.method} {path:.80} is not a route: {error.detail}")
         name = request_id(request.headers.get("x-request-id", ""))
         engine.record_refusal(name, time.monotonic(), refusal)
-        body = apis[0].framing.error_body(HttpError.of(refusal))
+        owners = (api for api in apis for _, above, _ in api.routes() if path.startswith(above))
+        body = next(owners, apis[0]).framing.error_body(HttpError.of(refusal))
         return JSONResponse(body, error.status_code, error.headers)
 
     routes = [Route("/health", health), Route("/live", live), Route("/metrics", metrics)]
@@ -86,6 +88,9 @@ def make_uvicorn(
 
     if role.tls_cert:
         read_tls_files(role)
+    if origins := list(role.allowed_origins):
+        exposed = "x-request-id", "retry-after"
+        app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=exposed)
     config = uvicorn.Config(
         app,
         http=cast(Any, partial(LimitedConnection, refuse)),
@@ -101,12 +106,15 @@ def make_uvicorn(
 
 
 class HttpServer:
-    """The first of its APIs also answers for paths that none of them has."""
+    """The first of its APIs also answers for paths that are under none of their routes."""
 
     def __init__(self, engine: Engine, role: RouterRole, apis: Sequence[HttpApi]) -> None:
         app = _make_app(engine, role, apis)
         self._server = make_uvicorn(app, role, apis[0].framing, engine.record_refusal)
         self._socket = http_listener(role)
+        if role.private:
+            self._address = UNIX + self._socket.getsockname()
+            return
         self._address = join_address(role.host, self._socket.getsockname()[1])
         if sys.platform == "linux":  # accepted connections inherit it
             self._socket.setsockopt(socket.SOL_TCP, socket.TCP_USER_TIMEOUT, 1000 * DEAF_SECONDS)
