@@ -4,11 +4,11 @@ from typing import Annotated
 import typer
 
 from paceline.cluster.cli.options import (
-    MAX_UINT32,
     Address,
     ApiKey,
     DeviceChoice,
     JsonSchema,
+    MaxTokens,
     OwnModel,
     OwnQuantization,
     OwnRanks,
@@ -28,7 +28,7 @@ from paceline.cluster.client import (
     Prompt,
 )
 from paceline.cluster.planning.settings import DeviceKind, Quantization
-from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH
+from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH, GenerateResponse
 
 
 def generate(
@@ -44,9 +44,7 @@ def generate(
     chat: Annotated[
         bool, typer.Option("--chat/--raw", help="Use the chat template, or continue the text.")
     ] = True,
-    max_tokens: Annotated[
-        int | None, typer.Option(min=1, max=MAX_UINT32, help="Default: as many as fit.")
-    ] = None,
+    max_tokens: MaxTokens = None,
     stop: Annotated[list[str] | None, typer.Option(help="End before this text.")] = None,
     temperature: Temperature = 0,
     top_p: TopP = None,
@@ -71,13 +69,17 @@ def generate(
         _print_reply(client, messages if chat else text, options)
 
 
+def show_piece(piece: GenerateResponse) -> None:
+    console.print(piece.choices[0].reasoning, style="dim", end="")
+    print(piece.choices[0].text, end="", flush=True)
+
+
 def _print_reply(client: Client, prompt: Prompt, options: Options) -> None:
     times, seeds = [time.perf_counter()], []
     for piece in client.stream(prompt, **options):
         seeds.append(piece.seed)
         times.append(time.perf_counter())
-        console.print(piece.choices[0].reasoning, style="dim", end="")
-        print(piece.choices[0].text, end="", flush=True)
+        show_piece(piece)
     print(flush=True)
     usage = piece.usage
     facts = [f"{usage.prompt_tokens} prompt tokens in {times[1] - times[0]:.2f} s"]

@@ -22,6 +22,7 @@ class Progress:
     prompt_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
+    uncounted_tokens: int = 0  # of a server whose messages do not say how many they hold
 
 
 @dataclass
@@ -67,7 +68,12 @@ async def run_load(
             async for progress in send(prompt):
                 trace.messages.append((time.perf_counter(), progress))
 
-    await asyncio.gather(*(one_stream() for _ in range(min(streams, len(prompts)))))
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(min(streams, len(prompts))):
+                tasks.create_task(one_stream())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
     return summarise(traces)
 
 
@@ -81,13 +87,14 @@ def summarise(traces: Sequence[Trace]) -> Summary:
     gaps = [later - earlier for each in times for earlier, later in pairwise(each)] or [0.0]
     # The tokens of a stream's first message took no measurable decode time.
     untimed = sum(next(p.tokens for _, p in trace.messages if p.tokens) for trace in traces)
+    tokens = total("tokens") + total("uncounted_tokens")
     return Summary(
         requests=len(traces),
         seconds=seconds,
         prompt_tokens=total("prompt_tokens"),
-        output_tokens=total("tokens"),
-        output_tokens_per_second=total("tokens") / seconds,
-        decode_tokens_per_second=(total("tokens") - untimed) / (sum(gaps) or 1),
+        output_tokens=tokens,
+        output_tokens_per_second=tokens / seconds,
+        decode_tokens_per_second=(tokens - untimed) / sum(gaps) if sum(gaps) else 0.0,
         prefill_tokens_per_second=total("prompt_tokens") / sum(first_tokens),
         first_token_ms_p50=1000 * float(np.percentile(first_tokens, 50)),
         first_token_ms_p99=1000 * float(np.percentile(first_tokens, 99)),

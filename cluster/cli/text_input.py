@@ -1,10 +1,17 @@
 """Text from arguments, standard input and files: exactly what was meant, or a refusal."""
 
+import codecs
+import io
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from paceline.proto.system.text import NotText, decode_text
+from paceline.proto.system.text import NotText, decode_text, encoding_of
+
+# surrogateescape would do, but for UTF-16.
+_MARK_BAD_BYTES = "paceline.mark"
+codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", getattr(error, "end", 0)))
 
 
 class BadInput(Exception):
@@ -34,6 +41,17 @@ def read_text(path: Path) -> str:
         return _decode(path.read_bytes(), str(path))
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def filled_lines(file: io.BufferedReader, name: str) -> Iterator[str]:
+    """Stripped, and as they arrive. One with undecodable bytes cannot be encoded again."""
+    try:
+        encoding = encoding_of(file.peek(4)[:4])
+    except NotText as error:
+        raise BadInput(f"{name} {error}") from None
+    with io.TextIOWrapper(file, encoding, _MARK_BAD_BYTES) as lines:
+        # Joined files have a byte-order mark at each seam.
+        yield from filter(None, (line.removeprefix("\ufeff").strip() for line in lines))
 
 
 def read_authorities(path: Path | None) -> bytes | bool:

@@ -9,6 +9,13 @@ from pydantic import BaseModel, Field, ValidationError
 from paceline.cluster.cli.text_input import BadInput, read_text
 from paceline.cluster.client import Prompt
 
+# Each is one token after a space, in the usual vocabularies.
+_WORDS = (
+    "the of and to in is that for it with as was on be by at this have from or one had not but "
+    "what all were when we there can an your which their said if do will each about how up out "
+    "them then she many some so these would other into has more her two like him see time could"
+)
+
 
 class _Message(BaseModel):
     role: Literal["system", "user", "assistant", "tool"]
@@ -51,3 +58,9 @@ def _parse(text: str, where: str) -> Prompt:
 def random_prompts(count: int, tokens: int, vocab_size: int) -> list[Prompt]:
     """Unseeded, so that a second run does not find them in the prefix cache."""
     return [random.choices(range(vocab_size), k=tokens) for _ in range(count)]
+
+
+def random_texts(count: int, words: int) -> list[Prompt]:
+    """For a server whose vocabulary is unknown."""
+    choices = _WORDS.split()
+    return [" ".join(random.choices(choices, k=words)) for _ in range(count)]
