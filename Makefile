@@ -105,6 +105,8 @@ lint: setup
 	for made in build/stubs/paceline/proto/*_pb2*; do cmp $$made proto/$${made##*/} || exit 1; done
 	mkdir -p build/typing/paceline
 	ln -sfn $(addprefix ../../../,cluster kernels proto router worker) build/typing/paceline/
+	@# Under another name, as import-linter finds the folders only in a namespace.
+	ln -sfn ../../../__init__.py build/typing/paceline/root.py
 	$(BIN)/mypy -p paceline -p benchmarks
 	PYTHONPATH=build/typing $(BIN)/lint-imports --no-logo --no-cache
 

@@ -12,13 +12,14 @@ SOURCES = sorted(glob("kernels/cpu/native/*.cpp"))
 HEADERS = sorted(glob("kernels/cpu/native/**/*.h", recursive=True))
 # Nodes compare it when they meet.
 DIGEST = sha256(b"".join(Path(name).read_bytes() for name in SOURCES + HEADERS)).hexdigest()
+FOLDERS = [
+    name
+    for top in ("cluster", "kernels", "proto", "router", "worker")
+    for name in (top, *(f"{top}.{inner}" for inner in find_packages(top)))
+]
 
 setup(
-    packages=[
-        f"paceline.{name}"
-        for top in ("cluster", "kernels", "proto", "router", "worker")
-        for name in (top, *(f"{top}.{inner}" for inner in find_packages(top)))
-    ],
+    packages=["paceline", *(f"paceline.{name}" for name in FOLDERS)],
     ext_modules=[
         Pybind11Extension(
             "paceline.kernels.cpu._native",

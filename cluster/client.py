@@ -25,7 +25,7 @@ from paceline.proto.inference_pb2_grpc import InferenceStub
 __all__ = ["AsyncClient", "Client", "Options", "PacelineError", "Prompt", "SpeechOptions"]
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 _SPEAKS_HTTP_1 = re.compile("Expected SETTINGS frame|http1.x server|missing selected ALPN")
 
 
@@ -94,9 +94,9 @@ class Client:
         tls: bool | bytes = False,
     ) -> None:
         self._channel = (
-            grpc.secure_channel(address, _credentials(tls), _CHANNEL_OPTIONS)
+            grpc.secure_channel(address, _credentials(tls), CHANNEL_OPTIONS)
             if tls
-            else grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+            else grpc.insecure_channel(address, CHANNEL_OPTIONS)
         )
         self._stub, self._key = InferenceStub(self._channel), _key(api_key)
 
@@ -148,9 +148,9 @@ class AsyncClient:
         tls: bool | bytes = False,
     ) -> None:
         self._channel = (
-            grpc.aio.secure_channel(address, _credentials(tls), _CHANNEL_OPTIONS)
+            grpc.aio.secure_channel(address, _credentials(tls), CHANNEL_OPTIONS)
             if tls
-            else grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+            else grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
         )
         self._stub, self._key = InferenceStub(self._channel), _key(api_key)
 

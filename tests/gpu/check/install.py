@@ -8,6 +8,7 @@ from pathlib import Path
 
 TARGET = Path("build/gpu").absolute()
 _PACKAGES = "cluster", "kernels", "proto", "router", "worker"
+_FILES = "pyproject.toml", "setup.py", "__init__.py"
 _SUFFIXES = ".py", ".pyi", ".proto", ".cpp", ".h"
 
 
@@ -16,7 +17,7 @@ def _digest(wheels):
     sources = [each for top in _PACKAGES for each in Path(top).rglob("*")]
     sources = sorted(each for each in sources if each.suffix in _SUFFIXES)
     digest = sha256(f"{sys.executable} {sys.version}".encode())
-    for path in Path("pyproject.toml"), Path("setup.py"), *sources, *wheels:
+    for path in *map(Path, _FILES), *sources, *wheels:
         digest.update(bytes(path) + sha256(path.read_bytes()).digest())
     return digest.hexdigest()
 

@@ -1,0 +1,189 @@
+"""A model for one script: a cluster with no port, behind vLLM's `LLM`."""
+
+import os
+import random
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import count
+from typing import Any, Self, TypeVar
+
+import grpc
+from tqdm.auto import tqdm
+
+from paceline.cluster.cli.startup import own_cluster
+from paceline.cluster.client import CHANNEL_OPTIONS, PacelineError
+from paceline.cluster.offline.feeding import responses
+from paceline.cluster.offline.outputs import Job, RequestOutput
+from paceline.cluster.offline.prompts import (
+    Messages,
+    Prompt,
+    as_conversations,
+    as_prompts,
+    chat_request,
+    completion_request,
+)
+from paceline.cluster.offline.sampling_params import SamplingParams, request_of
+from paceline.cluster.planning.fitting import plan_launches
+from paceline.cluster.planning.vllm.translation import settings_from
+from paceline.proto.inference_pb2 import GenerateRequest
+from paceline.proto.inference_pb2_grpc import InferenceStub
+from paceline.router.core.errors import InvalidRequest
+from paceline.router.input.validation import Validator
+
+T = TypeVar("T")
+_Params = SamplingParams | Sequence[SamplingParams] | None
+_Bar = bool | Callable[..., Any]
+
+_USUAL_FLAGS = {"generation_config": "auto", "log_level": "warning"}
+_SEED_BITS = 53  # as the server's
+
+
+class LLM:
+    """`flags` are those of `paceline serve`, or vLLM's. Its processes end when it does."""
+
+    def __init__(self, model: str | os.PathLike[str], **flags: Any) -> None:
+        model = os.fspath(model)
+        settings = settings_from(model, _USUAL_FLAGS | flags)
+        launches = plan_launches(model, settings)
+        with ExitStack() as stack:
+            self._cluster = stack.enter_context(own_cluster(launches, settings))
+            serving = self._cluster.serving
+            # The router's own, so that a bad prompt is refused before any other is computed.
+            self._validator = Validator(launches[0].model, serving.limits)
+            channel = grpc.insecure_channel(serving.grpc_address, CHANNEL_OPTIONS)
+            self._stub = InferenceStub(stack.enter_context(channel))
+            self._held = stack.pop_all()
+        self._finalizer = weakref.finalize(self, _release, self._held, os.getpid())
+        self._seeds, self._numbers = random.Random(settings.seed), count()
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: _Params = None,
+        *,
+        use_tqdm: _Bar = True,
+        priority: int | Sequence[int] | None = None,
+        **unsupported: Any,
+    ) -> list[RequestOutput]:
+        """Continues each prompt. The results are in their order."""
+        _refuse(unsupported)
+        given = as_prompts(prompts)
+        return self._run(given, completion_request, sampling_params, priority, use_tqdm)
+
+    def chat(
+        self,
+        messages: Messages | Iterable[Messages],
+        sampling_params: _Params = None,
+        use_tqdm: _Bar = True,
+        *,
+        priority: int | Sequence[int] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: Any,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of a list."""
+        _refuse(unsupported)
+        read = partial(
+            chat_request,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return self._run(as_conversations(messages), read, sampling_params, priority, use_tqdm)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The checkpoint's, which apply when none are passed."""
+        sampling, max_tokens = self._validator.defaults
+        length: dict[str, Any] = {"max_tokens": max_tokens} if max_tokens else {}
+        return SamplingParams(**{**sampling, **length})
+
+    def close(self) -> None:
+        if self._finalizer.detach():
+            self._held.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(
+        self,
+        prompts: list[T],
+        read: Callable[[T], GenerateRequest],
+        params: _Params,
+        priority: int | Sequence[int] | None,
+        use_tqdm: _Bar,
+    ) -> list[RequestOutput]:
+        if not self._finalizer.alive:
+            raise RuntimeError("this LLM has been closed")
+        params = self.get_default_sampling_params() if params is None else params
+        all_params = _for_each(params, len(prompts), "sampling_params")
+        priorities = _for_each(priority or 0, len(prompts), "priority")
+        jobs = []
+        for index, prompt in enumerate(prompts):
+            try:
+                jobs.append(self._job(read(prompt), all_params[index], priorities[index]))
+            except (InvalidRequest, ValueError) as error:
+                raise ValueError(f"prompt {index}: {error}") from None
+        try:
+            return self._complete(jobs, use_tqdm)
+        except PacelineError as error:
+            if error.code == grpc.StatusCode.INVALID_ARGUMENT:
+                raise ValueError(str(error)) from None
+            if error.code == grpc.StatusCode.UNAVAILABLE:
+                self._cluster.raise_if_failed()
+            raise
+
+    def _job(self, request: GenerateRequest, params: SamplingParams, priority: int) -> Job:
+        request.MergeFrom(request_of(params))
+        request.priority = priority
+        if not request.HasField("seed"):  # here, as the order of arrival may vary
+            request.seed = self._seeds.getrandbits(_SEED_BITS)
+        # Unlike a server, vLLM's LLM lets a reply that cannot fit run to the context's end.
+        request.ClearField("max_tokens")
+        prompt = list(self._validator.validate(request).prompt)
+        room = self._validator.max_length - len(prompt)
+        request.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        tokenizer = self._validator.tokenizer
+        return Job(next(self._numbers), request, prompt, tokenizer, params.detokenize)
+
+    def _complete(self, jobs: list[Job], use_tqdm: _Bar) -> list[RequestOutput]:
+        outputs: dict[int, RequestOutput] = {}
+        make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
+        ended = responses(self._stub, [job.request for job in jobs], self._cluster.most_open)
+        bar = make_bar(total=len(jobs), desc="Processed prompts", dynamic_ncols=True)
+        with closing(ended), closing(bar):
+            for index, response in ended:
+                outputs[index] = jobs[index].output(response)
+                bar.update(1)
+        return [outputs[index] for index in range(len(jobs))]
+
+
+def _refuse(arguments: Mapping[str, Any]) -> None:
+    if given := [name for name, value in arguments.items() if value is not None]:
+        hint = "; give chat_template to LLM()" * ("chat_template" in given)
+        raise TypeError(f"not supported: {', '.join(given)}{hint}")
+
+
+def _for_each(given: T | Sequence[T], prompts: int, name: str) -> Sequence[T]:
+    if not isinstance(given, Sequence):
+        return [given] * prompts
+    if len(given) != prompts:
+        raise ValueError(f"{name} has {len(given)} entries, for {prompts} prompts")
+    return given
+
+
+def _release(held: ExitStack, owner: int) -> None:
+    if os.getpid() != owner:
+        return  # a fork's copy
+    if threading.current_thread() is threading.main_thread():
+        held.close()
+    else:  # the collector may be running on one of the threads that closing waits for
+        threading.Thread(target=held.close, daemon=False).start()

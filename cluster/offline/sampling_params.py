@@ -1,0 +1,97 @@
+"""How a script asks for its tokens, under vLLM's names and defaults."""
+
+import json
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from paceline.proto.inference_pb2 import GenerateRequest
+from paceline.router.api.fields import set_field
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """The shape of the answer. Exactly one of these is set."""
+
+    json: str | Mapping[str, Any] | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """Its ranges are checked when it is used."""
+
+    n: int = 1
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # only slow tokenizers heed it, in vLLM too
+    structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None
+    max_drafts: int | None = None
+
+    def clone(self) -> Self:
+        return deepcopy(self)
+
+
+_COPIED = [
+    each.name
+    for each in fields(SamplingParams)
+    if each.name in GenerateRequest.DESCRIPTOR.fields_by_name
+]
+
+
+def request_of(params: SamplingParams) -> GenerateRequest:
+    """All but the prompt."""
+    if not isinstance(params, SamplingParams):
+        raise TypeError(f"expected paceline.SamplingParams, not {type(params).__name__}")
+    values = {name: getattr(params, name) for name in _COPIED}
+    values["stop"] = [params.stop] if isinstance(params.stop, str) else params.stop
+    values |= {name: None for name in ("top_k", "seed") if values[name] == -1}
+    if params.structured_outputs is not None:
+        values |= _shape(params.structured_outputs)
+    request = GenerateRequest(
+        keep_special_tokens=not params.skip_special_tokens, ignore_generation_config=True
+    )
+    for name, value in values.items():
+        if value is not None:
+            set_field(request, name, value)
+    return request
+
+
+def _shape(asked: StructuredOutputsParams) -> dict[str, Any]:
+    if not isinstance(asked, StructuredOutputsParams):
+        raise TypeError("structured_outputs must be a paceline.StructuredOutputsParams")
+    kinds = {
+        "json_schema": json.dumps(asked.json) if isinstance(asked.json, Mapping) else asked.json,
+        "regex": asked.regex,
+        "choice": None if asked.choice is None else {"values": asked.choice},
+        "grammar": asked.grammar,
+        "json_object": asked.json_object or None,
+    }
+    if sum(value is not None for value in kinds.values()) != 1:
+        raise ValueError(
+            "structured_outputs needs one of json, regex, choice, grammar, json_object"
+        )
+    return kinds

@@ -1,0 +1,170 @@
+"""`from paceline import LLM`, held to gRPC, and how its processes end."""
+
+import asyncio
+import json
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from paceline import LLM, SamplingParams, StructuredOutputsParams
+from paceline.proto.system.errors import StartupError
+from tests.support.chats import HELLO
+from tests.support.clusters import wait_until
+from tests.support.features import CALL, SCHEMA, TOOLS
+from tests.support.servers import is_gone
+
+FLAGS = {"device": "cpu", "threads": 1, "kv_cache_tokens": 4096}
+SCRIPT = f"""
+import logging, sys, psutil
+from paceline import LLM
+
+llm = LLM(sys.argv[1], **{FLAGS})
+assert not logging.root.handlers and "torch" not in sys.modules
+print("up", flush=True)
+input()
+"""
+
+
+@pytest.fixture(scope="module")
+def llm(granite, tmp_path_factory):
+    folder = shutil.copytree(granite, tmp_path_factory.mktemp("llm") / "model")
+    (folder / "generation_config.json").write_text('{"top_k": 1, "max_new_tokens": 7}')
+    handlers = list(logging.root.handlers)
+    limits = {"max_waiting": 4, "max_waiting_tokens": 400, "max_model_len": 400}
+    with LLM(folder, tensor_parallel_size=2, trust_remote_code=True, **FLAGS, **limits) as running:
+        assert logging.root.handlers == handlers
+        yield running
+    with pytest.raises(RuntimeError, match="closed"):
+        running.generate("Hi")
+
+
+def test_more_prompts_than_may_wait_equal_grpc_in_order(llm, plain, capsys):
+    prompts = ["The dog " * (1 + seed % 12) for seed in range(24)]
+    params = [SamplingParams(seed=seed, n=1 + seed % 3, max_tokens=5) for seed in range(24)]
+    for result, prompt, each in zip(llm.generate(prompts, params), prompts, params, strict=True):
+        reply = plain.client.generate(prompt, seed=each.seed, n=each.n, max_tokens=5, temperature=1)
+        assert (result.prompt, len(result.prompt_token_ids)) == (prompt, reply.usage.prompt_tokens)
+        expected = [(choice.text, list(choice.token_ids)) for choice in reply.choices]
+        assert [(output.text, output.token_ids) for output in result.outputs] == expected
+    assert "24/24" in capsys.readouterr().err
+
+
+def test_logprobs_and_token_prompts_under_a_running_loop(llm, plain, capsys):
+    async def cell():
+        params = SamplingParams(temperature=0, logprobs=2, prompt_logprobs=1)
+        return llm.generate({"prompt_token_ids": [5, 6, 7]}, params, use_tqdm=False)
+
+    (result,) = asyncio.run(cell())
+    reply = plain.client.generate([5, 6, 7], max_tokens=16, logprobs=2, prompt_logprobs=1)
+    (output,), entries = result.outputs, reply.choices[0].logprobs
+    tops = [{token: each.logprob for token, each in at.items()} for at in output.logprobs]
+    assert tops == [dict(zip(each.top_ids, each.top_logprobs, strict=True)) for each in entries]
+    assert output.logprobs[0][output.token_ids[0]].rank == 1
+    assert output.cumulative_logprob == sum(each.logprob for each in entries)
+    assert result.prompt is result.prompt_logprobs[0] is None
+    assert result.prompt_logprobs[2][7].logprob == reply.prompt_logprobs[1].logprob
+    assert not capsys.readouterr().err
+
+
+def test_a_chat_with_tools_equals_http_and_keeps_the_markers_in_its_text(llm, plain):
+    tools = [{"type": "function", "function": {**TOOLS[1], "strict": True}}]
+    options = {"seed": 1, "max_tokens": 60, "logit_bias": {CALL: 100}}
+    first, second = llm.chat([HELLO, HELLO], SamplingParams(**options), tools=tools)
+    body = {"messages": HELLO, "tools": tools, "return_token_ids": True, **options}
+    reply = plain.post("/v1/chat/completions", **body).json()
+    (output,), (choice,) = first.outputs, reply["choices"]
+    assert (first.prompt_token_ids, first.outputs) == (reply["prompt_token_ids"], second.outputs)
+    assert output.token_ids == choice["token_ids"]
+    assert output.message["tool_calls"] == choice["message"]["tool_calls"]
+    assert output.text.startswith("<tool_call>")
+    assert "Hi" in first.prompt
+
+
+def test_structured_outputs_stops_and_the_end_of_the_context(llm):
+    def output(**options):
+        return llm.chat(
+            HELLO, SamplingParams(seed=2, max_tokens=999, thinking_token_budget=2, **options)
+        )[0].outputs[0]
+
+    shaped = output(structured_outputs=StructuredOutputsParams(json=SCHEMA))
+    assert list(json.loads(shaped.message["content"])) == SCHEMA["required"]
+    assert (shaped.finish_reason, shaped.stop_reason) == ("stop", None)
+    stopped = output(structured_outputs=StructuredOutputsParams(choice=["one two"]), stop=" t")
+    assert stopped.text.endswith("</think>one")
+    assert (stopped.message["content"], stopped.stop_reason) == ("one", " t")
+    assert output(ignore_eos=True).finish_reason == "length"
+
+
+def test_the_checkpoints_defaults_apply_only_without_params(llm, plain):
+    greedy = plain.client.generate("The dog", max_tokens=7).choices[0]
+    assert llm.generate("The dog")[0].outputs[0].token_ids == list(greedy.token_ids)
+    (result,) = llm.generate("The dog", SamplingParams())
+    sampled = plain.client.generate("The dog", max_tokens=16, temperature=1, seed=result.seed)
+    assert result.outputs[0].token_ids == list(sampled.choices[0].token_ids)
+
+
+def test_refusals_name_their_cause(llm, granite):
+    with pytest.raises(TypeError, match="bad_words"):
+        SamplingParams(bad_words=["x"])
+    with pytest.raises(TypeError, match="lora_request"):
+        llm.generate("Hi", lora_request=object())
+    with pytest.raises(ValueError, match=r"prompt 1: .*context holds 400"):
+        llm.generate(["Hi", [5] * 400])
+    with pytest.raises(ValueError, match="prompt 0: multi_modal_data"):
+        llm.generate({"prompt": "Hi", "multi_modal_data": {}})
+    with pytest.raises(ValueError, match=r"prompt 0: .*max-waiting"):
+        llm.generate("Hi", SamplingParams(n=5))
+    with pytest.raises(ValueError, match="2 entries, for 1 prompts"):
+        llm.generate("Hi", [SamplingParams()] * 2)
+    with pytest.raises(StartupError, match=r"(?s)enable-lora.*port"):
+        LLM(granite, enable_lora=True, port=1)
+    assert llm.generate([], lora_request=None) == []
+
+
+def test_ctrl_c_in_a_call_leaves_it_usable(llm):
+    class Interrupting:
+        def __init__(self, **_):
+            self.update = lambda _: signal.raise_signal(signal.SIGINT)
+            self.close = lambda: None
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    expected = llm.generate("Hi")[0].outputs
+    params = [
+        SamplingParams(max_tokens=1),
+        *[SamplingParams(max_tokens=None, ignore_eos=True)] * 99,
+    ]
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate(["Hi"] * 100, params, use_tqdm=Interrupting)
+    signal.signal(signal.SIGINT, before)
+    assert llm.generate("Hi")[0].outputs == expected
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("llm.generate('Hi')", 0),
+        ("del llm; assert not psutil.Process().children()", 0),
+        ("psutil.Process().kill()", -signal.SIGKILL),
+    ],
+    ids=["exit", "collected", "killed"],
+)
+def test_a_script_with_no_guard_opens_no_port_and_leaves_nothing(
+    granite, tmp_path_factory, ending, status
+):
+    folder = tmp_path_factory.mktemp("a %41")  # gRPC reads the socket's path as a URI
+    (script := folder / "script.py").write_text(SCRIPT + ending)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    environment = {**os.environ, "TMPDIR": str(folder)}
+    with psutil.Popen([sys.executable, script, granite], env=environment, **pipes) as process:
+        assert process.stdout.readline() == "up\n"
+        children = process.children(recursive=True)
+        assert not [port for each in (process, *children) for port in each.net_connections()]
+        process.communicate("\n", timeout=60)
+    assert process.returncode == status
+    wait_until(lambda: all(map(is_gone, children)) and not list(folder.glob("paceline-*")), 30)
