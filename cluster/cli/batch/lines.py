@@ -83,7 +83,8 @@ def _fill(line: Line, text: str, seed: int | None) -> None:
         raise InvalidRequest("a batch cannot stream; leave out stream")
     if url in _SAMPLED_ROUTES and body.get("seed") is None:
         # Not from its place, so that a file can be split or sorted.
-        digest = sha256(json.dumps([seed or 0, line.custom_id, url, body]).encode()).digest()
+        content = [seed or 0, line.custom_id, url, body | {"seed": None}]
+        digest = sha256(json.dumps(content, sort_keys=True).encode()).digest()
         body["seed"] = int.from_bytes(digest) % 2**_SEED_BITS
     line.url, line.body = (
         url,

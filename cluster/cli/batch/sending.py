@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import httpx
 
@@ -36,9 +37,16 @@ async def send_all(
             while unwritten:
                 await write_those_ended(at_least_one=True)
         finally:
+            asyncio.get_running_loop().set_exception_handler(_ignore_late_wakeups)
             for task in unwritten:
                 task.cancel()
             await asyncio.gather(*unwritten, return_exceptions=True)
+
+
+def _ignore_late_wakeups(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """On a Unix socket, anyio may still wake a reader that has just been cancelled."""
+    if not isinstance(context.get("exception"), asyncio.InvalidStateError):
+        loop.default_exception_handler(context)
 
 
 async def _result(connections: Connections, line: Line) -> bytes:
