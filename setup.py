@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
 
 ParallelCompile().install()
 SOURCES = sorted(glob("kernels/cpu/native/*.cpp"))
@@ -18,7 +19,16 @@ FOLDERS = [
     for name in (top, *(f"{top}.{inner}" for inner in find_packages(top)))
 ]
 
+
+class BuildPython(build_py):
+    def find_package_modules(self, package, package_dir):
+        """Of the checkout's own scripts, such as this one, none belongs to the package."""
+        found = super().find_package_modules(package, package_dir)
+        return [each for each in found if package != "paceline" or each[1] == "__init__"]
+
+
 setup(
+    cmdclass={"build_py": BuildPython},
     packages=["paceline", *(f"paceline.{name}" for name in FOLDERS)],
     ext_modules=[
         Pybind11Extension(

@@ -46,6 +46,7 @@ def test_an_installed_package_serves(source, granite, plain, tmp_path):
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert str(home) in run(python, "-c", "import paceline.worker.rank as r; print(r.__file__)")
+    assert not (packages / "paceline/setup.py").exists()
     flags = ["--model", granite, "--ranks", "2", "--max-tokens", "6"]
     expected = plain.client.generate([{"role": "user", "content": "Hi"}], max_tokens=6)
     assert run("env/bin/paceline", "generate", "Hi", *flags) == expected.choices[0].text + "\n"
