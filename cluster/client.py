@@ -1,7 +1,7 @@
 """A small typed client for paceline.v1, sync and async."""
 
 import re
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, Unpack
 
@@ -19,6 +19,8 @@ from paceline.proto.inference_pb2 import (
     ServerInfoRequest,
     ServerInfoResponse,
     SpeakResponse,
+    VerifyRequest,
+    VerifyResponse,
 )
 from paceline.proto.inference_pb2_grpc import InferenceStub
 
@@ -123,6 +125,19 @@ class Client:
         request = make_speak_request(text, options)
         return _relay(lambda: self._stub.Speak(request, timeout=timeout, metadata=self._key))
 
+    def verify(
+        self,
+        prompt: Prompt,
+        token_ids: Sequence[int],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[Options],
+    ) -> VerifyResponse:
+        """Whether `generate` would give these tokens."""
+        request = VerifyRequest(request=make_request(prompt, options), token_ids=token_ids)
+        with _plain_errors():
+            return self._stub.Verify(request, timeout=timeout, metadata=self._key)
+
     def server_info(self, *, timeout: float | None = None) -> ServerInfoResponse:
         with _plain_errors():
             return self._stub.ServerInfo(ServerInfoRequest(), timeout=timeout, metadata=self._key)
@@ -173,6 +188,18 @@ class AsyncClient:
     ) -> AsyncGenerator[SpeakResponse]:
         request = make_speak_request(text, options)
         return _relay_async(lambda: self._stub.Speak(request, timeout=timeout, metadata=self._key))
+
+    async def verify(
+        self,
+        prompt: Prompt,
+        token_ids: Sequence[int],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[Options],
+    ) -> VerifyResponse:
+        request = VerifyRequest(request=make_request(prompt, options), token_ids=token_ids)
+        with _plain_errors():
+            return await self._stub.Verify(request, timeout=timeout, metadata=self._key)
 
     async def server_info(self, *, timeout: float | None = None) -> ServerInfoResponse:
         with _plain_errors():

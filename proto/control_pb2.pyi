@@ -237,6 +237,7 @@ class Model(_message.Message):
     OTHER_NAMES_FIELD_NUMBER: _builtins.int
     TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     vocab_size: _builtins.int
@@ -258,6 +259,8 @@ class Model(_message.Message):
     """A JSON object, which a chat's own template_kwargs override."""
     seed: _builtins.int
     """Of the seeds that requests without one are given."""
+    digest: _builtins.str
+    """Of all that decides its replies, but for the kind of device."""
     @_builtins.property
     def eos_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -292,10 +295,11 @@ class Model(_message.Message):
         other_names: _abc.Iterable[_builtins.str] | None = ...,
         template_kwargs: _builtins.str = ...,
         seed: _builtins.int | None = ...,
+        digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed", "speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "dummy", b"dummy", "eos_ids", b"eos_ids", "folder", b"folder", "generation_config", b"generation_config", "half_weights", b"half_weights", "name", b"name", "other_names", b"other_names", "quantization", b"quantization", "revision", b"revision", "rounding", b"rounding", "seed", b"seed", "source", b"source", "speech", b"speech", "template_kwargs", b"template_kwargs", "thinking", b"thinking", "tool_call", b"tool_call", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "digest", b"digest", "dummy", b"dummy", "eos_ids", b"eos_ids", "folder", b"folder", "generation_config", b"generation_config", "half_weights", b"half_weights", "name", b"name", "other_names", b"other_names", "quantization", b"quantization", "revision", b"revision", "rounding", b"rounding", "seed", b"seed", "source", b"source", "speech", b"speech", "template_kwargs", b"template_kwargs", "thinking", b"thinking", "tool_call", b"tool_call", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015

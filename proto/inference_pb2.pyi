@@ -479,8 +479,11 @@ class GenerateResponse(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     """Repeats the reply. In a stream, only on the first message, like prompt_logprobs."""
+    system_fingerprint: _builtins.str
+    """With the same one, the same request and seed give the same tokens. On the first message."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]: ...
     @_builtins.property
@@ -496,16 +499,77 @@ class GenerateResponse(_message.Message):
         usage: Global___Usage | None = ...,
         seed: _builtins.int | None = ...,
         prompt_logprobs: _abc.Iterable[Global___Logprobs] | None = ...,
+        system_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "choices", b"choices", "prompt_logprobs", b"prompt_logprobs", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "choices", b"choices", "prompt_logprobs", b"prompt_logprobs", "seed", b"seed", "system_fingerprint", b"system_fingerprint", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class VerifyRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    system_fingerprint: _builtins.str
+    """The reply's. If it is given and is not the server's, the call is refused."""
+    @_builtins.property
+    def request(self) -> Global___GenerateRequest:
+        """Of one choice, with its seed unless it is greedy."""
+
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The reply's, with any token that ended it."""
+
+    def __init__(
+        self,
+        *,
+        request: Global___GenerateRequest | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        system_fingerprint: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "system_fingerprint", b"system_fingerprint", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VerifyRequest: _TypeAlias = VerifyRequest  # noqa: Y015
+
+@_typing.final
+class VerifyResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERIFIED_FIELD_NUMBER: _builtins.int
+    FIRST_MISMATCH_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    verified: _builtins.bool
+    first_mismatch: _builtins.int
+    """An index into token_ids. It is their number if the reply was cut short."""
+    system_fingerprint: _builtins.str
+    def __init__(
+        self,
+        *,
+        verified: _builtins.bool = ...,
+        first_mismatch: _builtins.int | None = ...,
+        system_fingerprint: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_first_mismatch", b"_first_mismatch", "first_mismatch", b"first_mismatch"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_mismatch", b"_first_mismatch", "first_mismatch", b"first_mismatch", "system_fingerprint", b"system_fingerprint", "verified", b"verified"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__first_mismatch: _TypeAlias = _typing.Literal["first_mismatch"]  # noqa: Y015
+    _WhichOneofArgType__first_mismatch: _TypeAlias = _typing.Literal["_first_mismatch", b"_first_mismatch"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__first_mismatch) -> _WhichOneofReturnType__first_mismatch | None: ...
+
+Global___VerifyResponse: _TypeAlias = VerifyResponse  # noqa: Y015
 
 @_typing.final
 class Choice(_message.Message):
@@ -773,13 +837,15 @@ class SpeakResponse(_message.Message):
     AUDIO_FIELD_NUMBER: _builtins.int
     SAMPLE_RATE_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     audio: _builtins.bytes
     """Mono, 16-bit, little-endian. It may trail the frames."""
     sample_rate: _builtins.int
-    """These two only on the first message."""
+    """These three only on the first message."""
     seed: _builtins.int
+    system_fingerprint: _builtins.str
     finish_reason: Global___FinishReason.ValueType
     """These two only on the last. LENGTH: the speech was cut at max_tokens."""
     @_builtins.property
@@ -800,12 +866,13 @@ class SpeakResponse(_message.Message):
         audio: _builtins.bytes = ...,
         sample_rate: _builtins.int = ...,
         seed: _builtins.int | None = ...,
+        system_fingerprint: _builtins.str = ...,
         finish_reason: Global___FinishReason.ValueType = ...,
         usage: Global___Usage | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "audio", b"audio", "finish_reason", b"finish_reason", "frames", b"frames", "rows", b"rows", "sample_rate", b"sample_rate", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "audio", b"audio", "finish_reason", b"finish_reason", "frames", b"frames", "rows", b"rows", "sample_rate", b"sample_rate", "seed", b"seed", "system_fingerprint", b"system_fingerprint", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
@@ -840,6 +907,7 @@ class ServerInfoResponse(_message.Message):
     RANKS_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     version: _builtins.str
     vocab_size: _builtins.int
@@ -852,6 +920,8 @@ class ServerInfoResponse(_message.Message):
     """
     revision: _builtins.str
     """The model's commit on the hub. Empty for a folder."""
+    system_fingerprint: _builtins.str
+    """Empty until the ranks are ready."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankInfo]:
         """Empty until the ranks are ready."""
@@ -867,10 +937,11 @@ class ServerInfoResponse(_message.Message):
         ranks: _abc.Iterable[Global___RankInfo] | None = ...,
         quantization: _builtins.str = ...,
         revision: _builtins.str = ...,
+        system_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "model", b"model", "quantization", b"quantization", "ranks", b"ranks", "revision", b"revision", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "model", b"model", "quantization", b"quantization", "ranks", b"ranks", "revision", b"revision", "system_fingerprint", b"system_fingerprint", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

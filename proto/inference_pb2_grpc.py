@@ -49,6 +49,11 @@ class InferenceStub:
                 request_serializer=paceline_dot_proto_dot_inference__pb2.SpeakRequest.SerializeToString,
                 response_deserializer=paceline_dot_proto_dot_inference__pb2.SpeakResponse.FromString,
                 _registered_method=True)
+        self.Verify = channel.unary_unary(
+                '/paceline.v1.Inference/Verify',
+                request_serializer=paceline_dot_proto_dot_inference__pb2.VerifyRequest.SerializeToString,
+                response_deserializer=paceline_dot_proto_dot_inference__pb2.VerifyResponse.FromString,
+                _registered_method=True)
         self.ServerInfo = channel.unary_unary(
                 '/paceline.v1.Inference/ServerInfo',
                 request_serializer=paceline_dot_proto_dot_inference__pb2.ServerInfoRequest.SerializeToString,
@@ -80,6 +85,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Verify(self, request, context):
+        """Whether this model made a reply. Every position is checked, as a prompt is read.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ServerInfo(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -103,6 +115,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Speak,
                     request_deserializer=paceline_dot_proto_dot_inference__pb2.SpeakRequest.FromString,
                     response_serializer=paceline_dot_proto_dot_inference__pb2.SpeakResponse.SerializeToString,
+            ),
+            'Verify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Verify,
+                    request_deserializer=paceline_dot_proto_dot_inference__pb2.VerifyRequest.FromString,
+                    response_serializer=paceline_dot_proto_dot_inference__pb2.VerifyResponse.SerializeToString,
             ),
             'ServerInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.ServerInfo,
@@ -191,6 +208,33 @@ class Inference:
             '/paceline.v1.Inference/Speak',
             paceline_dot_proto_dot_inference__pb2.SpeakRequest.SerializeToString,
             paceline_dot_proto_dot_inference__pb2.SpeakResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Verify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/paceline.v1.Inference/Verify',
+            paceline_dot_proto_dot_inference__pb2.VerifyRequest.SerializeToString,
+            paceline_dot_proto_dot_inference__pb2.VerifyResponse.FromString,
             options,
             channel_credentials,
             insecure,

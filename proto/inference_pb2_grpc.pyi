@@ -37,6 +37,8 @@ class InferenceStub:
     """The reply as it is made. Each message holds only what is new."""
     Speak: _grpc.UnaryStreamMultiCallable[_inference_pb2.SpeakRequest, _inference_pb2.SpeakResponse]
     """For a speech model: codes and audio, as they are made."""
+    Verify: _grpc.UnaryUnaryMultiCallable[_inference_pb2.VerifyRequest, _inference_pb2.VerifyResponse]
+    """Whether this model made a reply. Every position is checked, as a prompt is read."""
     ServerInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ServerInfoRequest, _inference_pb2.ServerInfoResponse]
 
 @_typing.type_check_only
@@ -48,6 +50,8 @@ class InferenceAsyncStub(InferenceStub):
     """The reply as it is made. Each message holds only what is new."""
     Speak: _aio.UnaryStreamMultiCallable[_inference_pb2.SpeakRequest, _inference_pb2.SpeakResponse]  # type: ignore[assignment]
     """For a speech model: codes and audio, as they are made."""
+    Verify: _aio.UnaryUnaryMultiCallable[_inference_pb2.VerifyRequest, _inference_pb2.VerifyResponse]  # type: ignore[assignment]
+    """Whether this model made a reply. Every position is checked, as a prompt is read."""
     ServerInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.ServerInfoRequest, _inference_pb2.ServerInfoResponse]  # type: ignore[assignment]
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
@@ -74,6 +78,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.SpeakResponse], _abc.AsyncIterator[_inference_pb2.SpeakResponse]]:
         """For a speech model: codes and audio, as they are made."""
+
+    @_abc_1.abstractmethod
+    def Verify(
+        self,
+        request: _inference_pb2.VerifyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.VerifyResponse, _abc.Awaitable[_inference_pb2.VerifyResponse]]:
+        """Whether this model made a reply. Every position is checked, as a prompt is read."""
 
     @_abc_1.abstractmethod
     def ServerInfo(

@@ -106,8 +106,11 @@ class Ready(_message.Message):
 
     RANKS_FIELD_NUMBER: _builtins.int
     DEVICE_KIND_FIELD_NUMBER: _builtins.int
+    ARCHITECTURE_FIELD_NUMBER: _builtins.int
     device_kind: _builtins.str
     """Ranks on different kinds would not give the same bits."""
+    architecture: _builtins.str
+    """As much of that kind as decides the bits, for the fingerprint."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.RankInfo]: ...
     def __init__(
@@ -115,10 +118,11 @@ class Ready(_message.Message):
         *,
         ranks: _abc.Iterable[_inference_pb2.RankInfo] | None = ...,
         device_kind: _builtins.str = ...,
+        architecture: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_kind", b"device_kind", "ranks", b"ranks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "device_kind", b"device_kind", "ranks", b"ranks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -219,6 +223,7 @@ class PickParameters(_message.Message):
     GRAMMAR_HAS_CALLS_FIELD_NUMBER: _builtins.int
     CALL_OPENERS_FIELD_NUMBER: _builtins.int
     ANSWER_HEAD_FIELD_NUMBER: _builtins.int
+    CLAIMED_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     grammar: _builtins.str
     """In llguidance's format. Empty: none."""
@@ -244,6 +249,10 @@ class PickParameters(_message.Message):
     def answer_head(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """These must follow the thinking block's end, and are no part of the answer."""
 
+    @_builtins.property
+    def claimed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """A reply to verify. Prefill chunks may run on through these tokens, and pick at each."""
+
     def __init__(
         self,
         *,
@@ -256,10 +265,11 @@ class PickParameters(_message.Message):
         grammar_has_calls: _builtins.bool = ...,
         call_openers: _abc.Iterable[Global___CallOpener] | None = ...,
         answer_head: _abc.Iterable[_builtins.int] | None = ...,
+        claimed: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_head", b"answer_head", "call_openers", b"call_openers", "codebooks", b"codebooks", "grammar", b"grammar", "grammar_has_calls", b"grammar_has_calls", "newline_ids", b"newline_ids", "options", b"options", "prompt_length", b"prompt_length", "thinking", b"thinking"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_head", b"answer_head", "call_openers", b"call_openers", "claimed", b"claimed", "codebooks", b"codebooks", "grammar", b"grammar", "grammar_has_calls", b"grammar_has_calls", "newline_ids", b"newline_ids", "options", b"options", "prompt_length", b"prompt_length", "thinking", b"thinking"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -702,6 +712,7 @@ class Outcome(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     SUSPENDED_FIELD_NUMBER: _builtins.int
     DEAD_END_FIELD_NUMBER: _builtins.int
+    CHECKABLE_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     committed_rows: _builtins.int
     drafted: _builtins.int
@@ -713,6 +724,10 @@ class Outcome(_message.Message):
     """Its drafts did not pay, so it makes none for a while."""
     dead_end: _builtins.bool
     """The error comes from the request's own rules."""
+    checkable: _builtins.int
+    """So many more of the claimed tokens may be checked by prefill chunks. Then a "continue" waits
+    for the rules of the next ones.
+    """
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -732,10 +747,11 @@ class Outcome(_message.Message):
         prompt_logprobs: _abc.Iterable[_inference_pb2.Logprobs] | None = ...,
         suspended: _builtins.bool = ...,
         dead_end: _builtins.bool = ...,
+        checkable: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed_rows", b"committed_rows", "complete", b"complete", "dead_end", b"dead_end", "drafted", b"drafted", "epoch", b"epoch", "error", b"error", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "suspended", b"suspended", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkable", b"checkable", "committed_rows", b"committed_rows", "complete", b"complete", "dead_end", b"dead_end", "drafted", b"drafted", "epoch", b"epoch", "error", b"error", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "suspended", b"suspended", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

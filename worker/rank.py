@@ -106,7 +106,8 @@ def _load(
         weight_bytes=weight_bytes,
         kv_cache_tokens=model.caches.blocks * BLOCK_ROWS,
     )
-    return executor, shadow, Ready(ranks=[info], device_kind=device.kind)
+    ready = Ready(ranks=[info], device_kind=device.kind, architecture=device.architecture)
+    return executor, shadow, ready
 
 
 def _join_ranks(launch: Launch, device: Device, rendezvous: Rendezvous) -> Dispatcher:

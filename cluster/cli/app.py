@@ -17,6 +17,7 @@ from paceline.cluster.cli.serve import serve
 from paceline.cluster.cli.speak import speak
 from paceline.cluster.cli.startup import console
 from paceline.cluster.cli.text_input import BadInput
+from paceline.cluster.cli.verify import verify
 from paceline.cluster.cli.vllm_command import VllmCommand
 from paceline.cluster.client import (
     PacelineError,
@@ -28,12 +29,13 @@ from paceline.proto.system.errors import StartupError
 app = typer.Typer(
     help="Serve mixture-of-experts language models. No speed-up ever changes a token.",
     no_args_is_help=True,
+    rich_markup_mode=None,  # whose tables would cut the names of flags
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for launcher in (serve, run_batch):
+for launcher in (serve, run_batch, doctor):
     app.command(cls=VllmCommand)(launcher)
-for command in (generate, chat, speak, bench, doctor):
+for command in (generate, chat, speak, verify, bench):
     app.command()(command)
 
 

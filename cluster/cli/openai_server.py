@@ -77,7 +77,7 @@ class OpenAiServer:
                     raise ServerError(f"{reply.url} does not stream")
                 async for data in _event_data(reply):
                     if (chunk := json.loads(data)).get("error"):
-                        raise ServerError(f"{reply.url} failed in mid-stream: {_cause(data)}")
+                        raise ServerError(f"{reply.url} failed in mid-stream: {cause_of(data)}")
                     yield chunk
 
     def sender(self, fields: Mapping[str, Any]) -> Callable[[Prompt], AsyncIterator[Progress]]:
@@ -135,12 +135,12 @@ def _has_output(choice: Mapping[str, Any], is_first: bool) -> bool:
 
 async def _check(reply: httpx.Response, advice: str = "") -> None:
     if not reply.is_success:
-        status, cause = reply.status_code, _cause(await reply.aread())
+        status, cause = reply.status_code, cause_of(await reply.aread())
         advice = "; see --api-key" if status in (401, 403) else advice
         raise ServerError(f"{reply.url} answered {status}: {cause}{advice}", status)
 
 
-def _cause(body: bytes) -> str:
+def cause_of(body: bytes) -> str:
     try:
         text = str(json.loads(body)["error"]["message"])
     except (ValueError, LookupError, TypeError):

@@ -32,7 +32,9 @@ Address = Annotated[
     str,
     typer.Option(metavar="HOST:PORT", help="A running server's gRPC port.", callback=_refuse_a_url),
 ]
-ApiKey = Annotated[str | None, typer.Option(envvar="PACELINE_API_KEY", help="The server's key.")]
+ApiKey = Annotated[
+    str | None, typer.Option(envvar=["PACELINE_API_KEY", "VLLM_API_KEY"], help="The server's key.")
+]
 TlsCa = Annotated[
     Path | None,
     typer.Option(exists=True, dir_okay=False, help="Use TLS, and trust this PEM certificate."),

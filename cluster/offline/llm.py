@@ -50,7 +50,7 @@ class LLM:
         launches = plan_launches(model, settings)
         with ExitStack() as stack:
             self._cluster = stack.enter_context(own_cluster(launches, settings))
-            serving = self._cluster.serving
+            serving, self._folder = self._cluster.serving, launches[0].model.folder
             # The router's own, so that a bad prompt is refused before any other is computed.
             self._validator = Validator(launches[0].model, serving.limits)
             channel = grpc.insecure_channel(serving.grpc_address, CHANNEL_OPTIONS)
@@ -87,6 +87,8 @@ class LLM:
         **unsupported: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list."""
+        if unsupported.get("chat_template_content_format") in ("auto", "string"):
+            del unsupported["chat_template_content_format"]
         _refuse(unsupported)
         read = partial(
             chat_request,
@@ -102,6 +104,12 @@ class LLM:
         sampling, max_tokens = self._validator.defaults
         length: dict[str, Any] = {"max_tokens": max_tokens} if max_tokens else {}
         return SamplingParams(**{**sampling, **length})
+
+    def get_tokenizer(self) -> Any:
+        """Transformers' own, as in vLLM, so that package must be installed."""
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self._folder)
 
     def close(self) -> None:
         if self._finalizer.detach():

@@ -46,6 +46,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int = field(compare=False)
     seed: int
+    system_fingerprint: str
     finished: bool = True
 
 
@@ -70,6 +71,7 @@ class Job:
             outputs=list(map(self._completion, response.choices)),
             num_cached_tokens=response.usage.cached_tokens,
             seed=response.seed,
+            system_fingerprint=response.system_fingerprint,
         )
 
     def _completion(self, choice: Choice) -> CompletionOutput:

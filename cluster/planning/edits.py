@@ -13,6 +13,7 @@ from paceline.proto.model.files import read_json, read_text
 from paceline.proto.system.errors import StartupError
 
 _CONFIG, _GENERATION, _TEMPLATE = "config.json", "generation_config.json", "chat_template.jinja"
+_ROPE_KEYS = "rope_theta", "partial_rotary_factor"  # which newer configs nest
 _NO_DEFAULTS = "none", "vllm"
 
 
@@ -59,7 +60,11 @@ def described(folder: Path, edited: Mapping[str, str]) -> Iterator[Path]:
 def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     if "rope_parameters" in overrides:
         config = config | {"rope_scaling": None}  # its older name, which would win
-    changed = config | dict(overrides)
+    of_rope = {key: overrides[key] for key in _ROPE_KEYS if key in overrides}
+    nested = (
+        key for key in ("rope_parameters", "rope_scaling") if isinstance(config.get(key), dict)
+    )
+    changed = config | {key: config[key] | of_rope for key in nested} | dict(overrides)
     inner, change = config.get("text_config"), overrides.get("text_config")
     if isinstance(inner, dict) and isinstance(change, dict):
         changed["text_config"] = _overridden(inner, change)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from paceline.cluster.planning.drafter_source import choose_drafter, fetch_drafter, shadow_if_asked
 from paceline.cluster.planning.edits import described, edited_files, takes_defaults
+from paceline.cluster.planning.fingerprint import model_digest
 from paceline.cluster.planning.gpus import describe_driver
 from paceline.cluster.planning.hardware import Hardware, choose_hardware
 from paceline.cluster.planning.limits import fit_limits
@@ -72,6 +73,8 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
         threads = max(usable_cores() // _CORES_PER_CODEC_THREAD, 1)
         arguments = books, hardware.device, threads
         router.codec_command.extend([*_CODEC_COMMAND, *map(str, arguments)])
+    with described(folder, edited) as seen:
+        served.digest = model_digest(served, seen)
     shared = Launch(
         model=served, limits=limits, logging=settings.logging, stamps=stamps, edited_files=edited
     )
@@ -85,6 +88,7 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
 def _served(model: str, folder: Path, spec: ModelSpec, settings: Settings) -> Model:
     text_vocabulary = spec.text_vocab_size or spec.vocab_size
     served = describe_model(settings.served_model_name or model, folder, text_vocabulary)
+    date = {"template_date": settings.template_date} if settings.template_date else {}
     served.MergeFrom(
         Model(
             source=model,
@@ -93,7 +97,7 @@ def _served(model: str, folder: Path, spec: ModelSpec, settings: Settings) -> Mo
             quantization=spec.weights.name,
             generation_config=takes_defaults(settings),
             other_names=settings.other_model_names,
-            template_kwargs=json.dumps(settings.default_chat_template_kwargs),
+            template_kwargs=json.dumps(settings.default_chat_template_kwargs | date),
             seed=settings.seed,
         )
     )

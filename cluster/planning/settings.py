@@ -2,6 +2,7 @@
 
 import json
 import re
+from datetime import date
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
@@ -110,6 +111,10 @@ def _as_browsers_send_it(origin: str) -> str:
     return origin
 
 
+def _as_a_day(text: str) -> str:
+    return date.fromisoformat(text).isoformat()
+
+
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_from_list)]
 Origins = Annotated[
@@ -158,6 +163,9 @@ class Settings(BaseModel):
     )
     default_chat_template_kwargs: JsonObject = Field(
         {}, description='For every chat, such as {"enable_thinking": false}. A request\'s own win.'
+    )
+    template_date: Annotated[str, AfterValidator(_as_a_day)] | None = Field(
+        None, description="YYYY-MM-DD, which chat templates then take for today."
     )
     seed: int | None = Field(
         None, ge=0, lt=2**63, description="From which requests without a seed get theirs, in turn."

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 
-from paceline.cluster.planning.model_source import SMALL_FILES
+from paceline.cluster.planning.digests import weight_digests
 from paceline.cluster.planning.settings import Settings
 from paceline.kernels.cpu import _native
-from paceline.proto.control_pb2 import Launch, Model
-from paceline.worker.spec.shards import find_shards
+from paceline.proto.control_pb2 import Launch
 
 
 def identity_of(rank: Launch, settings: Settings) -> dict[str, str]:
@@ -32,24 +31,14 @@ def identity_of(rank: Launch, settings: Settings) -> dict[str, str]:
     }
 
 
-def replies_fingerprint(rank: Launch, settings: Settings) -> str:
-    """Changes with whatever can change a reply, and not with ranks, drafts or other speed-ups."""
-    folder, model = Path(rank.model.folder), Model()
-    model.CopyFrom(rank.model)
-    model.folder = model.source = ""
+def batch_identity(rank: Launch, settings: Settings) -> str:
+    """Changes with whatever can change a result, and not with ranks, drafts or other speed-ups."""
+    model = rank.model
     # Not the fitted pool, which follows the free memory.
     context = min(rank.limits.max_model_len, settings.kv_cache_tokens or rank.limits.max_model_len)
-    facts = version("paceline"), rank.rank.gpu.name, context, sorted(rank.edited_files.items())
-    small = (folder / name for name in SMALL_FILES)
-    return _digest(
-        [
-            repr(facts).encode(),
-            model.SerializeToString(deterministic=True),
-            *(path.read_bytes() for path in small if path.exists()),
-            # A hub's commit stands for the weights.
-            *_model_parts(folder, model.dummy or bool(model.revision)),
-        ]
-    )
+    names = model.name, *model.other_names
+    facts = version("paceline"), rank.rank.gpu.name, context, model.digest, names, settings.seed
+    return _digest([repr(facts).encode()])
 
 
 def difference(leader: Mapping[str, str], follower: Mapping[str, str]) -> str:
@@ -78,7 +67,6 @@ def _build_parts() -> Iterator[bytes]:
 
 
 def _model_parts(folder: Path, dummy: bool) -> Iterator[bytes]:
-    """Every byte, as stamps mean nothing on another machine. A lone node never asks."""
+    """Every byte, as stamps mean nothing on another machine."""
     yield (folder / "config.json").read_bytes()
-    for shard in () if dummy else find_shards(folder).values():
-        yield shard.hashed().digest.encode()
+    yield from map(str.encode, () if dummy else weight_digests(folder))

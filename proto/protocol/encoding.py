@@ -123,7 +123,10 @@ class WireEnd:
             _check_verdict(message, self._verify)
         elif isinstance(message, Result):
             _require(
-                all(o.drafted < MAX_WIDTH >= len(o.tokens) for o in message.outcomes),
+                all(
+                    o.drafted < MAX_WIDTH and len(o.tokens) <= max(MAX_WIDTH, o.committed_rows)
+                    for o in message.outcomes
+                ),
                 "an outcome has more tokens or drafts than a span can",
             )
         self._steps[kind] += 1

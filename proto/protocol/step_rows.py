@@ -2,7 +2,7 @@
 
 from paceline.proto.control_pb2 import Limits
 
-MOST_SCORED_ROWS = 256  # of prompts whose logprobs were asked for
+MOST_SCORED_ROWS = 256  # of prompts whose logprobs were asked for, and of replies to verify
 _ROWS_WORTH_DRAFTING = 512
 # A paced chunk and the streams beside it. A larger step outlasts the launching of its kernels.
 _ROWS_WORTH_CAPTURING = 768

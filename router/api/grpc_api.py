@@ -10,9 +10,12 @@ from paceline.proto.inference_pb2 import (
     ServerInfoRequest,
     ServerInfoResponse,
     SpeakRequest,
+    VerifyRequest,
+    VerifyResponse,
 )
 from paceline.router.api.grpc_status import Context, as_call
 from paceline.router.engine.engine import Engine
+from paceline.router.engine.verification import verify
 from paceline.router.output.generation import Generation
 from paceline.router.output.reply import Delta
 
@@ -23,6 +26,7 @@ def _response(generation: Generation, deltas: list[Delta], *, first: bool) -> Ge
         delta.flattened(response.choices.add())
     if first:
         response.seed = generation.request.options.seed
+        response.system_fingerprint = generation.fingerprint
         response.prompt_logprobs.extend(generation.replies[0].prompt_logprobs)
     if generation.ended and not generation.error:
         response.usage.CopyFrom(generation.usage())
@@ -50,6 +54,10 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         async with self._serve(request, context) as generation:
             async for piece in self._engine.speaker.pieces(generation, request.codes_only):
                 await context.write(piece)
+
+    async def Verify(self, request: VerifyRequest, context: Context) -> VerifyResponse:
+        async with as_call(self._engine, context) as name:
+            return await verify(self._engine, name, request)
 
     async def ServerInfo(self, request: ServerInfoRequest, context: Context) -> ServerInfoResponse:
         return self._engine.info()

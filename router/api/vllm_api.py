@@ -43,6 +43,9 @@ class VllmEngine:
                     lambda: read_request(request), request.ByteSize()
                 )
                 async with self._engine.serve(name, ours) as (started,):
+                    # vLLM's messages have no field for it.
+                    fingerprint = "x-system-fingerprint", started.fingerprint
+                    await context.send_initial_metadata((fingerprint,))
                     aborted.add_done_callback(lambda _: self._engine.fail(started, Aborted("")))
                     await self._relay(started, request.stream, context)
         finally:

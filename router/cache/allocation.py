@@ -28,7 +28,7 @@ class Allocation:
     epoch: int
     home: int
     keys: BlockKeys
-    prefill_end: int  # where its prefill ends, as at admission
+    prefill_end: int  # where its prefill ends; it moves on through a reply that is verified
     rows: int  # settled in the cache
     row_limit: int  # of the latest plan
     widest: int  # the most rows that one verify can add

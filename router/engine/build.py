@@ -1,6 +1,11 @@
+import hashlib
 from importlib.metadata import version
 
 from paceline.proto.control_pb2 import Model
+
+
+def fingerprint_of(model: Model, architecture: str) -> str:
+    return f"fp_{hashlib.sha256(f'{model.digest} {architecture}'.encode()).hexdigest()[:32]}"
 
 
 def build_of(model: Model) -> dict[str, str]:

@@ -13,7 +13,13 @@ from itertools import islice
 from typing import NoReturn
 
 from paceline.proto.control_pb2 import Limits, Model
-from paceline.proto.inference_pb2 import GenerateRequest, RankInfo, ServerInfoResponse, SpeakRequest
+from paceline.proto.inference_pb2 import (
+    GenerateRequest,
+    RankInfo,
+    ServerInfoResponse,
+    SpeakRequest,
+    VerifyRequest,
+)
 from paceline.proto.wire_pb2 import Result
 from paceline.router.core.errors import (
     GenerationFailed,
@@ -23,6 +29,7 @@ from paceline.router.core.errors import (
     UnknownModel,
 )
 from paceline.router.core.off_loop import OffLoop
+from paceline.router.engine.build import fingerprint_of
 from paceline.router.engine.lane import Lane
 from paceline.router.engine.metrics import Metrics
 from paceline.router.engine.request_log import log_model, log_request
@@ -32,6 +39,7 @@ from paceline.router.input.grammar_gate import GrammarGate
 from paceline.router.input.sampling import MAX_CHOICES
 from paceline.router.input.text_request import TextRequest
 from paceline.router.input.validation import Validator
+from paceline.router.output.checked_reply import CheckedReply
 from paceline.router.output.generation import Generation
 from paceline.router.output.text_reply import TextReply
 from paceline.router.scheduling.quarantine import MOST_STRIKES
@@ -40,6 +48,8 @@ from paceline.router.scheduling.sequence import Sequence
 from paceline.router.speech.speaker import Speaker
 
 _READERS_AT_A_TIME = 2
+
+Asked = GenerateRequest | SpeakRequest | VerifyRequest
 
 
 class Engine:
@@ -56,6 +66,7 @@ class Engine:
         self.model, self.limits = model, limits
         self.validator, self.scheduler, self._speaker = validator, scheduler, speaker
         self.state = State()
+        self.fingerprint = ""  # until the ranks have said what they run on
         self._room = WaitingRoom(limits, scheduler)
         self.metrics = Metrics(model, limits, scheduler, self.state, self._room)
         self.off_loop = OffLoop()
@@ -88,6 +99,7 @@ class Engine:
             ranks=self._ranks,
             quantization=self.model.quantization,
             revision=self.model.revision,
+            system_fingerprint=self.fingerprint,
         )
 
     def check_model(self, name: str) -> None:
@@ -104,7 +116,9 @@ class Engine:
     async def run_ranks(self, lane: Lane, on_warm: Callable[[], Awaitable[None]]) -> None:
         """Steps one incarnation's ranks, until they fail or this is cancelled. Closes `lane`."""
         try:
-            self._ranks = list((await lane.wait_for_ranks()).ranks)
+            ready = await lane.wait_for_ranks()
+            self._ranks = list(ready.ranks)
+            self.fingerprint = fingerprint_of(self.model, ready.architecture)
             self.limits.kv_blocks = self._ranks[0].kv_cache_tokens // self.limits.block_rows
             self.scheduler.allocator.empty_caches()
             self.state.set_warm(True)
@@ -142,7 +156,7 @@ class Engine:
     async def serve(
         self,
         request_id: str,
-        *requests: GenerateRequest | SpeakRequest,
+        *requests: Asked,
         arrived: float = 0,
         check: Callable[[list[Generation]], None] = lambda _: None,
         clamp: bool = False,
@@ -160,6 +174,8 @@ class Engine:
             with self._room.party(choices) as party:
                 for raw in requests:
                     self._room.seat(party, await self._accept(raw, clamp))
+                for generation in party:
+                    generation.fingerprint = self.fingerprint
                 check(party)
                 started, now = party, time.monotonic()
                 for generation in started:
@@ -211,18 +227,23 @@ class Engine:
         if not self._ranks:
             raise NotReady("the model is still loading")
 
-    async def _accept(self, raw: GenerateRequest | SpeakRequest, clamp: bool) -> Generation:
+    async def _accept(self, raw: Asked, clamp: bool) -> Generation:
         if isinstance(raw, SpeakRequest):
             return await self.speaker.accept(raw, self.off_loop)
 
         def prepare() -> tuple[TextRequest, Generation]:
-            request = self.validator.validate(raw, clamp=clamp)
-            replies = (TextReply(each, self.validator.tokenizer) for each in request.choices())
+            if isinstance(raw, VerifyRequest):
+                request = self.validator.validate_claim(raw)
+            else:
+                request = self.validator.validate(raw, clamp=clamp)
+            kind = CheckedReply if request.parameters.claimed else TextReply
+            replies = (kind(each, self.validator.tokenizer) for each in request.choices())
             return request, Generation(replies, self.limits.max_unread_bytes)
 
         request, generation = await self.off_loop(prepare, raw.ByteSize())
         if grammar := request.parameters.grammar:
-            field = "tools" if request.tools else raw.WhichOneof("structured_output")
+            asked = raw.request if isinstance(raw, VerifyRequest) else raw
+            field = "tools" if request.tools else asked.WhichOneof("structured_output")
             grammar = await self._grammars.let_in(str(field), grammar)
             for sequence in generation.sequences:
                 sequence.request.parameters.grammar = grammar

@@ -1,7 +1,7 @@
 """Chat templates, rendered in a sandbox with the conventions that transformers set for them."""
 
 import json
-from datetime import datetime
+from datetime import date, datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -43,6 +43,17 @@ def _read_source(folder: Path) -> str | None:
     return source
 
 
+def pinned_date(arguments: dict[str, Any]) -> date | None:
+    """The day that a template is to take for today."""
+    try:
+        given = arguments.get("template_date")
+        return None if given is None else date.fromisoformat(given)
+    except (ValueError, TypeError):
+        raise InvalidRequest(
+            "template_date must be a day, as YYYY-MM-DD", "template_date"
+        ) from None
+
+
 class ChatTemplate:
     """The model's own program from messages to a prompt's text."""
 
@@ -67,8 +78,10 @@ class ChatTemplate:
     ) -> str:
         if self._template is None:
             raise InvalidRequest("this model has no chat template; send text or token ids")
+        defaults: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
+        if pinned := pinned_date(arguments or {}):
+            defaults["strftime_now"] = pinned.strftime
         try:
-            defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
             return self._template.render({**defaults, **(arguments or {}), "messages": messages})
         except Exception as error:  # a template is a program, and can raise anything
             raise InvalidRequest(f"the chat template refused the messages: {error}") from None

@@ -12,7 +12,7 @@ from paceline.router.core.json_input import parse_object
 from paceline.router.formats.call_syntax import json_or
 from paceline.router.formats.history import Message
 from paceline.router.formats.registry import choose_format
-from paceline.router.formats.template import ChatTemplate
+from paceline.router.formats.template import ChatTemplate, pinned_date
 from paceline.router.formats.template_habits import TemplateHabits
 from paceline.router.formats.tokenizer import Tokenizer, read_added_tokens
 from paceline.router.formats.tool_set import ToolSet, read_tools
@@ -96,6 +96,7 @@ def _read_arguments(text: str) -> dict[str, Any]:
     for name in arguments:
         if name in _RESERVED or name.endswith("_token"):
             raise InvalidRequest(f"chat_template_kwargs cannot set {name:.40}")
+    pinned_date(arguments)
     return arguments
 
 

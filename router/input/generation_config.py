@@ -18,11 +18,11 @@ class Defaults(NamedTuple):
     max_tokens: int = 0  # 0: as many as fit
 
 
-def read_defaults(model: Model) -> Defaults:
+def read_defaults(model: Model, folder: Path) -> Defaults:
     """A bad one stops the start, or every request would get the blame."""
     if not model.generation_config:
         return Defaults({})
-    path = Path(model.folder) / "generation_config.json"
+    path = folder / "generation_config.json"
     config = read_json(path, optional=True)
     sampling = {name: config[name] for name in _NAMES.split() if config.get(name) is not None}
     if sampling.get("top_k") == -1:

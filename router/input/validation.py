@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from paceline.proto.control_pb2 import Limits, Model
-from paceline.proto.inference_pb2 import GenerateRequest
+from paceline.proto.inference_pb2 import GenerateRequest, VerifyRequest
 from paceline.proto.wire_pb2 import PickParameters
 from paceline.router.core.errors import InvalidRequest, check_count
 from paceline.router.core.request import token_bytes
@@ -35,7 +35,7 @@ class Validator:
     def __init__(self, model: Model, limits: Limits) -> None:
         self.tokenizer = Tokenizer(Path(model.folder), optional=model.dummy)
         self.chats = ChatPrompts(model, self.tokenizer)
-        self.lengths, self.defaults = Lengths(limits), read_defaults(model)
+        self.lengths, self.defaults = Lengths(limits), read_defaults(model, Path(model.folder))
         self._model, self._limits = model, limits
         self._seeds = random.Random(model.seed) if model.HasField("seed") else random.SystemRandom()
 
@@ -103,6 +103,26 @@ class Validator:
             chat_format=chat_format if raw.HasField("chat") else None,
             tools=tools,
         )
+
+    def validate_claim(self, raw: VerifyRequest) -> TextRequest:
+        asked = GenerateRequest()
+        asked.CopyFrom(raw.request)
+        if asked.n > 1:
+            raise InvalidRequest(
+                "token_ids are of one choice; give choice i seed + i, and n 1", "n"
+            )
+        if not raw.token_ids:
+            raise InvalidRequest("token_ids is empty; give the reply's", "token_ids")
+        self.check_ids("token_ids", raw.token_ids)
+        asked.ClearField("logprobs")
+        asked.ClearField("prompt_logprobs")
+        asked.max_drafts = 0
+        request = self.validate(asked)
+        if request.options.temperature and not asked.HasField("seed"):
+            raise InvalidRequest("a sampled reply needs the seed that came with it", "seed")
+        # One past the limit is enough to show that there are too many.
+        request.parameters.claimed.extend(raw.token_ids[: request.options.max_tokens + 1])
+        return request
 
     def _prompt(self, raw: GenerateRequest, has_grammar: bool) -> tuple[list[int], ToolSet | None]:
         tools, to_truncate = None, raw.HasField("truncate_prompt_tokens")

@@ -22,6 +22,7 @@ class Generation:
         self.request = self.replies[0].request
         # The others start once the first has put the prompt in the prefix cache.
         self.held = self.sequences[1:]
+        self.fingerprint = ""  # of the server, when it was accepted
         self.news = asyncio.Event()
         self.error: RequestError | None = None
         self.streams = True  # if not, its reader wants to hear of the end alone

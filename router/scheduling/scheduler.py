@@ -321,4 +321,7 @@ class Scheduler:
             self.remove(sequence)
         else:
             self.allocator.advance(allocation)
+            if outcome.checkable:
+                end = min(allocation.rows + outcome.checkable, sequence.max_rows)
+                allocation.prefill_end = self.allocator.grow(allocation, end)
         return len(kept)

@@ -81,7 +81,9 @@ class Sequence:
 
     @property
     def needs_scores(self) -> bool:
-        return self.scored_rows < len(self.request.prompt) - 1
+        """Whether each row of its next chunk has logits."""
+        is_checking = self.generated and self.request.parameters.claimed
+        return bool(is_checking) or self.scored_rows < len(self.request.prompt) - 1
 
     @property
     def reusable_rows(self) -> int:

@@ -79,6 +79,7 @@ class Speaker:
     ) -> AsyncIterator[SpeakResponse]:
         undelay, frames, heard = Undelay(self._ids), list[list[int]](), 0
         response = SpeakResponse(seed=generation.request.options.seed, sample_rate=SAMPLE_RATE)
+        response.system_fingerprint = generation.fingerprint
         async for (delta,) in generation.pieces():
             choice = delta.tokens
             for index, row in enumerate(self._ids.rows_of(choice.token_ids)):

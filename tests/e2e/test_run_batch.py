@@ -11,7 +11,7 @@ from paceline.cluster.cli.batch.lines import read_lines
 from paceline.cluster.cli.text_input import BadInput
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
-from paceline.cluster.supervisor.identity import replies_fingerprint
+from paceline.cluster.supervisor.identity import batch_identity
 from tests.support.chats import HELLO
 from tests.support.clusters import PACELINE, wait_until
 from tests.support.commands import assert_refused, run
@@ -98,7 +98,7 @@ def test_another_runs_output_is_left_as_it_is(granite_copy, whole, tmp_path):
 
     def assert_kept(cause, lines=LINES, written=whole[:-9], **flags):
         settings = Settings(device="cpu", kv_cache_tokens=4096, served_model_name="tiny", **flags)
-        fingerprint = replies_fingerprint(plan_launches(str(granite_copy), settings)[-1], settings)
+        fingerprint = batch_identity(plan_launches(str(granite_copy), settings)[-1], settings)
         output.write_bytes(written)
         with pytest.raises(BadInput, match=cause), opened_output(output) as opened:
             opened.skip_finished(read_lines(lines, fingerprint, settings.seed))

@@ -23,7 +23,7 @@ def migrated(granite, tmp_path_factory):
     flags = [
         *("--served-model-name", "one", "two", "-tp", 2, "--trust-remote-code", "--seed", 5),
         *("--chat-template", template, "--default-chat-template-kwargs", '{"greeting": "The"}'),
-        *("--hf-overrides", '{"rope_parameters": {"rope_theta": 50}}', "--attention-backend", "X"),
+        *("--hf-overrides", '{"rope_theta": 50}', "--attention-backend", "X"),
         *("--override-generation-config", '{"temperature": 0, "max_new_tokens": 30}'),
         *("--allowed-origins", json.dumps([PAGE]), "--port", 0),
     ]

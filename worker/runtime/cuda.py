@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import torch
@@ -40,6 +41,7 @@ def open_gpu(launch: Launch, spec: ModelSpec) -> Device:
         None if launch.rank.enforce_eager or role.shared else GraphCapture(),
         partial(_spare_bytes, role.memory_utilization),
         kind=card.name,
+        architecture=f"sm_{card.major}{card.minor}, Triton {version('triton')}",
         synchronize=torch.cuda.synchronize,
         reduces_in_transit=not role.shared,
     )

@@ -28,6 +28,7 @@ class Device:
     # The bytes left for KV, once the most that each of these functions holds is kept back.
     spare_bytes: Callable[[Sequence[Callable[[], None]]], int] | None = None
     kind: str = "cpu"  # every instruction set gives the same bits
+    architecture: str = "cpu"  # as in Ready
     synchronize: Callable[[], None] = lambda: None
     reduces_in_transit: bool = False  # its collectives gather and sum as quickly as they send
     record: Record | None = None

@@ -15,6 +15,7 @@ from paceline.kernels.interface.backend import Backend
 from paceline.proto.control_pb2 import Model
 from paceline.proto.model.grammars import GrammarCompiler, GrammarError
 from paceline.proto.wire_pb2 import Admission, Outcome
+from paceline.worker.sampling.claim import ClaimedRow
 from paceline.worker.sampling.constraints import Constraints, ConstraintState
 from paceline.worker.sampling.rows import SampledRows, ScoredRows
 from paceline.worker.sampling.rule import PendingPicks, PickOrder, committed_rows
@@ -35,8 +36,18 @@ class VerifyRows:
     error: str = ""  # of the last of those rows
 
 
+@dataclass
+class ClaimRows:
+    """An order's rows, in a reply that is being verified."""
+
+    parameters: SlotPicks
+    first: int
+    rows: list[ClaimedRow]
+
+
 _SimpleRow = tuple[SlotPicks, PickOrder, int]
 """The usual case, kept cheap: one row, with at most a temperature and a few barred tokens."""
+_Rows = VerifyRows | ClaimRows | _SimpleRow
 
 
 class Picker:
@@ -52,8 +63,8 @@ class Picker:
     def release(self, slot: int) -> None:
         self._slots.pop(slot).cancel()
 
-    def any_grammar(self, slots: Sequence[int]) -> bool:
-        return any(self._slots[slot].has_grammar for slot in slots)
+    def bars_feeding(self, slots: Sequence[int]) -> bool:
+        return any(self._slots[slot].is_watched for slot in slots)
 
     def unready(self, slots: Sequence[int], patience: float) -> set[int]:
         jobs = {job: slot for slot in slots if (job := self._slots[slot].job)}
@@ -85,7 +96,7 @@ class Picker:
         # On a device that is still busy, skipping work is not worth waiting for.
         early = backend.download([best])
         known_best = early.get()[0].tolist() if early.ready() else None
-        verifies: list[VerifyRows | _SimpleRow] = []
+        verifies: list[_Rows] = []
         row = 0
         for order in orders:
             own = self._slots[order.slot]
@@ -94,6 +105,8 @@ class Picker:
                 if own.temperature or (notable and (not known_best or known_best[row] in notable)):
                     _sample_if_needed(own, row, sampled)
                 verifies.append((own, order, row))
+            elif own.claim and order.picks:
+                verifies.append(_add_claimed_rows(own.prepared(), order.rows, row, sampled))
             else:
                 verifies.append(verify := VerifyRows(own, order, row + len(order.scored)))
                 _add_rows(verify, known_best, sampled, scored)
@@ -107,6 +120,18 @@ def _sample_if_needed(own: SlotPicks, row: int, sampled: SampledRows) -> None:
     mask = own.constraints.mask()
     if own.temperature or mask is not None:
         sampled.add(row, own.options, own.next_key(), None, mask)
+
+
+def _add_claimed_rows(own: SlotPicks, count: int, first: int, sampled: SampledRows) -> ClaimRows:
+    assert own.claim
+    ready = own.claim.rows
+    rows = [ready.popleft() for _ in range(min(count, len(ready)))]  # none, if its grammar failed
+    for at, row in enumerate(rows, first):
+        edits = own.penalties.edits() if own.penalties else None
+        if own.temperature or edits or row.mask is not None:
+            sampled.add(at, own.options, own.key_after(row.made), edits, row.mask)
+        own.count(row.token)
+    return ClaimRows(own, first, rows)
 
 
 def _add_rows(
@@ -167,7 +192,7 @@ class _Pending:
     def __init__(
         self,
         backend: Backend,
-        verifies: list[VerifyRows | _SimpleRow],
+        verifies: list[_Rows],
         results: list[Tensor],
         scored: ScoredRows,
     ) -> None:
@@ -182,9 +207,31 @@ class _Pending:
         best, picks, *self._scores = self._download.get()
         self._best, self._picks = best.tolist(), picks.tolist()
         return [
-            self._commit(each) if isinstance(each, VerifyRows) else self._commit_simple(*each)
+            self._commit_simple(*each)
+            if isinstance(each, tuple)
+            else self._commit(each)
+            if isinstance(each, VerifyRows)
+            else self._commit_claim(each)
             for each in self._verifies
         ]
+
+    def _commit_claim(self, claimed: ClaimRows) -> Outcome:
+        """The picks, up to the first that differs."""
+        own, outcome = claimed.parameters, Outcome()
+        if not claimed.rows:
+            assert own.claim
+            failure = own.claim.failure
+            return Outcome(error=describe_failure(failure) if failure else own.error, dead_end=True)
+        for at, row in enumerate(claimed.rows, claimed.first):
+            if (pick := self._picks[at]) < 0:
+                outcome.dead_end = self._best[at] >= 0
+                outcome.error = NO_LEGAL_TOKEN if outcome.dead_end else NOT_FINITE
+                return outcome
+            outcome.tokens.append(pick)
+            if pick != row.token:
+                return outcome
+        outcome.complete, outcome.checkable = row.completes, own.prepare_claim()
+        return outcome
 
     def _commit_simple(self, own: SlotPicks, order: PickOrder, row: int) -> Outcome:
         if (token := self._picks[row]) < 0:

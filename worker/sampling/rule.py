@@ -44,7 +44,8 @@ class PickRule(Protocol):
 
     def release(self, slot: int) -> None: ...
 
-    def any_grammar(self, slots: Sequence[int]) -> bool: ...
+    def bars_feeding(self, slots: Sequence[int]) -> bool:
+        """Whether one of them needs its pick read before its next step starts."""
 
     def unready(self, slots: Sequence[int], patience: float) -> set[int]:
         """Those whose next pick would hold up the step. If all would, it waits so many seconds."""

@@ -12,6 +12,7 @@ from paceline.kernels.interface.noise import noise_key
 from paceline.proto.control_pb2 import Model
 from paceline.proto.model.grammars import SMALL_GRAMMAR_CHARACTERS, GrammarCompiler, GrammarError
 from paceline.proto.wire_pb2 import Admission
+from paceline.worker.sampling.claim import Claim
 from paceline.worker.sampling.constraints import Constraints
 from paceline.worker.sampling.grammar import Grammar
 from paceline.worker.sampling.penalties import Penalties, has_penalties
@@ -49,8 +50,12 @@ class SlotPicks:
             self.options.temperature,
             self.options.HasField("logprobs"),
         )
-        self.is_simple = not (self.has_grammar or self.penalties or self.wants_logprobs)
         reply = admission.tokens[parameters.prompt_length :]
+        self.claim = None
+        if parameters.claimed:
+            self.claim = Claim(parameters.claimed[len(reply) :], self.constraints)
+        self.is_watched = self.has_grammar or bool(self.claim)
+        self.is_simple = not (self.is_watched or self.penalties or self.wants_logprobs)
         for token in reply:
             self.count(token)
         self.job: Future[None] | None = None
@@ -60,13 +65,17 @@ class SlotPicks:
             self.job = starts.submit(self._start, parameters.grammar, reply)
         else:
             self._follow(reply)
+            self.prepare_claim()
 
     @property
     def takes_drafts(self) -> bool:
         return not (self._wary_steps or self.error)
 
     def next_key(self) -> int:
-        return noise_key(self.options.seed, self.prompt_length + self.constraints.state.made)
+        return self.key_after(self.constraints.state.made)
+
+    def key_after(self, made: int) -> int:
+        return noise_key(self.options.seed, self.prompt_length + made)
 
     def prepared(self) -> Self:
         """Waits for its job."""
@@ -89,6 +98,17 @@ class SlotPicks:
             if self._wary_steps:
                 self.job = self._threads.masks.submit(self._prepare_mask)
 
+    def prepare_claim(self) -> int:
+        """Returns how many of its rows are ready. A grammar's next ones are left to a job."""
+        if not self.claim:
+            return 0
+        if not self.has_grammar:
+            self.claim.prepare()
+        elif not self.claim.rows:
+            self.job = self._threads.masks.submit(self.claim.prepare)
+            return 0
+        return len(self.claim.rows)
+
     def cancel(self) -> None:
         if self.job:
             self.job.cancel()
@@ -96,7 +116,10 @@ class SlotPicks:
     def _start(self, source: str, reply: Sequence[int]) -> None:
         self.constraints.grammar = Grammar(self._threads.grammars, source)
         self._follow(reply)
-        self._prepare_mask()
+        if self.claim:
+            self.claim.prepare(1)  # or slow masks would hold up the start of other grammars
+        else:
+            self._prepare_mask()
 
     def _follow(self, reply: Sequence[int]) -> None:
         for token in reply:

@@ -1,7 +1,7 @@
 """What a GPU's rank will keep back for its steps, estimated before there is a rank to measure."""
 
 from paceline.proto.control_pb2 import Limits
-from paceline.proto.protocol.step_rows import most_captured_rows, most_logit_rows, most_picked_rows
+from paceline.proto.protocol.step_rows import most_captured_rows, most_logit_rows
 from paceline.worker.spec.drafters.drafter import DrafterSpec
 from paceline.worker.spec.model import ModelSpec
 
@@ -18,7 +18,7 @@ def reserve_bytes(spec: ModelSpec, drafter: DrafterSpec | None, limits: Limits) 
         most_captured_rows(limits),
     )
     # Rank 0 holds them twice while it joins the ranks' shares, and copies those that it samples.
-    copies = logits + logits // limits.ranks if limits.ranks > 1 else most_picked_rows(limits)
+    copies = logits + logits // limits.ranks * (limits.ranks > 1)
     models = [spec, drafter.model] if drafter else [spec]
     eager = max(4 * spec.vocab_size * (logits + copies), *(_pass(m, rows, rows) for m in models))
     captured = _pass(spec, bucket, bucket * limits.ranks)

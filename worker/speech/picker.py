@@ -35,7 +35,7 @@ class SpeechPicker:
     def release(self, slot: int) -> None:
         del self._wants_logprobs[slot]
 
-    def any_grammar(self, slots: Sequence[int]) -> bool:
+    def bars_feeding(self, slots: Sequence[int]) -> bool:
         return False
 
     def unready(self, slots: Sequence[int], patience: float) -> set[int]:

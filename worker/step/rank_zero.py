@@ -116,7 +116,9 @@ class RankZero:
             drafts = self._speculator.draft(_draft_orders(verifies, budget), rows, budget)
             spans += [slot.verify_span(drafts.get(slot.number)) for slot, _ in verifies]
             self._announce(step, spans, fed=False)
-            step.may_feed = not (drafts or prefills or self._picker.any_grammar(_numbers(verifies)))
+            step.may_feed = not (
+                drafts or prefills or self._picker.bars_feeding(_numbers(verifies))
+            )
         with step.timing("forward"):
             return self._executor.forward(step.verify)
 
@@ -201,7 +203,7 @@ class RankZero:
                     slot.stuck = True
                 committed_rows.append(kept := prefill or added or 1)
                 outcome.epoch, outcome.committed_rows = slot.epoch, kept
-                if drafted := len(order.drafts):
+                if drafted := 0 if prefill else len(order.drafts):
                     outcome.drafted = drafted
                 if slot.max_drafts:
                     counts.settle(slot.number, tokens, drafted)

@@ -17,6 +17,7 @@ class Slot:
         self.tokens = list(pack(new.tokens, self._codebooks))
         self.position = new.cached_rows  # rows in the cache
         self.stuck = False  # its pick failed or its reply is complete, so it has no next token
+        self._claimed, self._prompt_length = parameters.claimed[:], parameters.prompt_length
         # The prompt's rows whose logprobs are wanted.
         self._unscored = range(new.scored_rows, parameters.prompt_length - 1)
         self._decode = Span(slot=new.slot, home=new.home, width=1, tokens=[0], output_rows=1)
@@ -26,6 +27,9 @@ class Slot:
     def extend(self, ids: Sequence[int]) -> int:
         """Returns how many positions that adds."""
         self.tokens += (new := pack(ids, self._codebooks) if self._codebooks else ids)
+        if self._claimed and new:
+            made = len(self.tokens) - self._prompt_length
+            self.stuck = made == len(self._claimed) or new[-1] != self._claimed[made - 1]
         return len(new)
 
     def room(self, work: Work) -> int:
@@ -35,8 +39,10 @@ class Slot:
         start, end = self.position, self.position + work.prefill_rows
         unscored = self._unscored
         scored = self.tokens[max(start, unscored.start) + 1 : min(end, unscored.stop) + 1]
-        order = PickOrder(self.number, scored, end == len(self.tokens))
-        span = self._span(end - start, order)
+        known, prompt = len(self.tokens), self._prompt_length
+        claimed = self._claimed[known - prompt : max(end, known) - prompt]
+        order = PickOrder(self.number, scored, end >= known, claimed)
+        span = self._span(min(end, known) - start, order)
         span.prefill = True
         for name in ("restore", "snapshot"):
             if work.HasField(name):

@@ -11,7 +11,7 @@ from torch import Tensor
 from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.inference_pb2 import GenerateRequest
-from paceline.proto.protocol.step_rows import most_logit_rows, most_picked_rows
+from paceline.proto.protocol.step_rows import most_logit_rows
 from paceline.proto.system.errors import StartupError
 from paceline.proto.wire_pb2 import BlockChange, DraftSpan, Span, Verify
 from paceline.worker.model.decoder import Decoder
@@ -167,7 +167,7 @@ class _Rehearsal:
         if self._model.placement.rank:
             return
         sampled, scored = SampledRows(), ScoredRows()
-        for row in range(min(len(logits), most_picked_rows(self._limits)) * ids):
+        for row in range(len(logits) * ids):
             sampled.add(row, GenerateRequest(), 0, None, None)
         scored.add(range(1), 1)
         logits = logits.view(len(logits) * ids, -1)

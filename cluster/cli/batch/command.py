@@ -18,7 +18,7 @@ from paceline.cluster.cli.text_input import BadInput
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import ENGINE_FIELDS, LogLevel
 from paceline.cluster.supervisor.children import ClusterFailed
-from paceline.cluster.supervisor.identity import replies_fingerprint
+from paceline.cluster.supervisor.identity import batch_identity
 from paceline.cluster.supervisor.logs import start_logging
 
 _SECONDS_BETWEEN_LOGGED_BARS = 10
@@ -27,6 +27,8 @@ _SECONDS_BETWEEN_LOGGED_BARS = 10
 def _local(path: str) -> str:
     if "://" in path:
         raise BadInput(f"{path} is a URL; run-batch takes files and pipes")
+    if path == "-":
+        raise BadInput("for a dash, give /dev/stdin or /dev/stdout")
     return path
 
 
@@ -59,7 +61,7 @@ def run_batch(
             launches = plan_launches(model, settings)
             if (source := context.get_parameter_source("log_level")) and source.name == "DEFAULT":
                 launches[0].logging.level = LogLevel.WARNING  # or requests would bury the bar
-            fingerprint = replies_fingerprint(launches[-1], settings)
+            fingerprint = batch_identity(launches[-1], settings)
             lines = read_lines(requests.lines(), fingerprint, settings.seed)
             first, kept = output.skip_finished(lines), output.lines
             if first:

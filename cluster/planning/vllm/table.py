@@ -37,18 +37,20 @@ class Fixed(NamedTuple):
     """A thing that no flag changes here."""
 
     fact: str
-    values: tuple[object, ...] = (True,)  # that ask for just that; if none, any does
+    values: tuple[object, ...] = ()  # that agree with it; if none are listed, any is accepted
 
 
-_TEXT_ONLY = Fixed("only text is served", ())
+_TEXT_ONLY = Fixed("only text is served")
 ALWAYS = {
     "enable_expert_parallel": Fixed("the ranks always share out the experts"),
-    "trust_remote_code": Fixed("no checkpoint's code is ever needed, or run", ()),
+    "trust_remote_code": Fixed("no checkpoint's code is ever needed, or run"),
     "enable_auto_tool_choice": Fixed("tool calls are always read; send tool_choice none for none"),
     "exclude_tools_when_tool_choice_none": Fixed("tool_choice none always hides the tools"),
-    "enable_chunked_prefill": Fixed("prompts come in chunks; see --max-num-batched-tokens"),
+    "enable_chunked_prefill": Fixed(
+        "prompts come in chunks; see --max-num-batched-tokens", (True,)
+    ),
     "headless": Fixed("only node 0 ever serves"),
-    "kv_cache_dtype": Fixed("KV is always in 16 bits", ("auto", "float16")),
+    "kv_cache_dtype": Fixed("KV is always in fp16; use auto", ("auto", "float16")),
     "block_size": Fixed("a block always has 16 tokens", (16,)),
     "pipeline_parallel_size": Fixed("every rank runs all the layers; use --ranks", (1,)),
     "decode_context_parallel_size": Fixed("a sequence's KV is on one rank; use --ranks", (1,)),
@@ -73,7 +75,7 @@ ALWAYS = {
     "disable_uvicorn_access_log": Fixed("there is no access log; see --log-level"),
     "disable_log_stats": Fixed("statistics are in /metrics, and never in the log"),
     "disable_log_requests": Fixed("no prompt is ever logged; see --log-level"),
-    "enable_log_requests": Fixed("--log-level info has a line for each, without its text", ()),
+    "enable_log_requests": Fixed("--log-level info has a line for each, without its text"),
     **dict.fromkeys(
         ["language_model_only", "limit_mm_per_prompt", "skip_mm_profiling"], _TEXT_ONLY
     ),

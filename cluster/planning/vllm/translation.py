@@ -101,6 +101,8 @@ class _Translation:
             if values and parsed(value) not in values:
                 raise Refused(fact)
             self.remarks[flag_of(name)] = fact
+        elif name in INSTEAD and parsed(value) is False:
+            self.remarks[flag_of(name)] = "it is always off"
         elif name in TUNING:
             self.remarks[flag_of(name)] = None
         elif name in _RANK_FACTORS:

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from paceline.proto.inference_pb2 import Choice, GenerateRequest
 from paceline.proto.model.files import special_token_texts
 from paceline.router.api.http_exchange import Exchange, Handler
-from paceline.router.api.openai import bodies, sizes, speech, translation
+from paceline.router.api.openai import bodies, sizes, speech, translation, verify
 from paceline.router.api.openai.framing import DONE, OpenAiFraming, as_events
 from paceline.router.api.openai.long_json import to_long_json
 from paceline.router.api.openai.reading import read_body
@@ -39,7 +39,6 @@ class OpenAiApi:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._tokenizer = engine, engine.validator.tokenizer
         self._started = int(time.time())
-        self._version = {**build_of(engine.model), "model": engine.model.name}
         self._special_tokens = special_token_texts(Path(engine.model.folder))
 
     def routes(self) -> list[tuple[str, str, Handler]]:
@@ -47,12 +46,13 @@ class OpenAiApi:
             ("POST", "/v1/chat/completions", self._chat),
             ("POST", "/v1/completions", self._complete),
             ("POST", "/v1/audio/speech", self._speak),
+            ("POST", "/v1/verify", partial(verify.answer, self._engine)),
             ("GET", "/v1/models", self._models),
             ("GET", "/v1/models/{model:path}", self._model),
             ("POST", "/tokenize", self._tokenize),
             ("POST", "/detokenize", self._detokenize),
             ("GET", "/tokenizer_info", self._tokenizer_info),
-            ("GET", "/version", lambda exchange: exchange.answer(self._version)),
+            ("GET", "/version", self._version),
         ]
 
     async def _chat(self, exchange: Exchange) -> None:
@@ -93,6 +93,7 @@ class OpenAiApi:
                 "created": int(time.time()),
                 "model": self._engine.model.name,
                 "seed": generations[0].request.options.seed,
+                "system_fingerprint": generations[0].fingerprint,
             }
             first = {**head}
             if body.return_token_ids and isinstance(body, bodies.ChatBody):
@@ -125,6 +126,11 @@ class OpenAiApi:
     async def _speak(self, exchange: Exchange) -> None:
         body = await read_body(self._engine, speech.SpeechBody, exchange)
         await speech.answer(self._engine, exchange, body)
+
+    async def _version(self, exchange: Exchange) -> None:
+        model, fingerprint = self._engine.model, self._engine.fingerprint or None
+        named = {"model": model.name, "system_fingerprint": fingerprint}
+        await exchange.answer(build_of(model) | named)
 
     async def _models(self, exchange: Exchange) -> None:
         names = self._engine.model.name, *self._engine.model.other_names

@@ -79,6 +79,7 @@ async def answer(engine: Engine, exchange: Exchange, body: SpeechBody) -> None:
     request = await engine.off_loop(lambda: _request(body), len(exchange.body))
     async with engine.serve(exchange.id, request, arrived=exchange.arrived) as (generation,):
         exchange.reply_headers["x-seed"] = str(generation.request.options.seed)
+        exchange.reply_headers["x-system-fingerprint"] = generation.fingerprint
         pieces = engine.speaker.pieces(generation, codes_only=False)
         header = wav_header() if kind == "wav" else b""
         if body.stream_format == "sse":

@@ -64,6 +64,7 @@ class TurnWriter(ABC):
         if self.generation is None:
             return {}
         fields: Json = {"seed": self.generation.request.options.seed}
+        fields["system_fingerprint"] = self.generation.fingerprint
         if self._returns_ids:
             fields["prompt_token_ids"] = list(self.generation.request.prompt)
             fields["token_ids"] = list(self._tokens.token_ids)

@@ -113,6 +113,23 @@ def test_the_line_wins_over_a_config_file_and_that_over_variables(
         launch(f"MODEL --config {path}")
 
 
+def test_a_config_files_words_stay_as_written(launch, tmp_path):
+    lines = ["model: other", "api-key: 0123", "served-model-name: 3.10", "speculate: off"]
+    lines += ["enable-lora: false", "disable-log-stats: no", "revision:"]
+    lines += ["default-chat-template-kwargs: {day: 2024-01-01}"]
+    (path := tmp_path / "a.yaml").write_text("\n".join(lines))
+    found = launch(f"--config {path} --default-chat-template-kwargs.a 1 --trust-remote-code MODEL")
+    assert len(found.pop("remarks")) == 3
+    assert found == {
+        **{"api_key": "0123", "served_model_name": "3.10", "speculate": "off"},
+        "default_chat_template_kwargs": {"day": "2024-01-01", "a": 1},
+    }
+    path.write_text("api-key:")
+    for line, cause in (f"--config {path}", "empty api-key"), ("--model other", "given twice"):
+        with pytest.raises(BadInput, match=cause):
+            launch(f"MODEL {line}")
+
+
 def test_vllms_variable_sets_the_key(launch, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "theirs")
     assert launch("MODEL") == {"api_key": "theirs"}
@@ -123,7 +140,7 @@ def test_vllms_variable_sets_the_key(launch, monkeypatch):
 def test_one_run_names_all_that_are_refused_and_no_secret(launch):
     causes = {
         "-pp 2": "--pipeline-parallel-size: .*use --ranks",
-        "--kv-cache-dtype fp8": "--kv-cache-dtype: KV is always in 16 bits",
+        "--kv-cache-dtype fp8": "--kv-cache-dtype: KV is always in fp16",
         "--enable-lora": "--enable-lora: merge",
         "--hf-token hf_secret": "--hf-token: set HF_TOKEN",
         "--api-key secret1 secret2": "--api-key: there is one key",

@@ -1,0 +1,40 @@
+"""All that decides a model's replies, but for the kind of device, which the ranks report."""
+
+import hashlib
+import json
+from importlib.metadata import version
+from pathlib import Path
+
+from paceline.cluster.planning.digests import weight_digests
+from paceline.kernels.interface.arithmetic import ARITHMETIC_VERSION, KV_TYPE
+from paceline.proto.control_pb2 import Model
+from paceline.proto.model.files import MODELOPT_CONFIG, read_json
+from paceline.proto.model.vocabulary import vocabulary_file
+from paceline.router.formats.template import ChatTemplate
+from paceline.router.input.generation_config import read_defaults
+
+_SETTINGS = "config.json", MODELOPT_CONFIG, "tokenizer_config.json", "special_tokens_map.json"
+
+
+def model_digest(model: Model, description: Path) -> str:
+    """`description` has the small files as the flags have edited them."""
+    vocabulary = vocabulary_file(description)
+    has_files = model.HasField("speech") or not model.dummy  # a codec is never a dummy
+    facts = {
+        "weights": weight_digests(Path(model.folder)) if has_files else [],
+        "dummy": model.dummy,
+        "format": model.quantization,
+        "settings": [read_json(description / name, optional=True) for name in _SETTINGS],
+        "kv": KV_TYPE,
+        "tokenizer": vocabulary.exists() and _digest(vocabulary.read_bytes()),
+        "template": [ChatTemplate(description).source, json.loads(model.template_kwargs or "{}")],
+        "ends": list(model.eos_ids),
+        "sampling": read_defaults(model, description),
+        "grammars": version("llguidance"),
+        "arithmetic": ARITHMETIC_VERSION,
+    }
+    return _digest(json.dumps(facts, sort_keys=True).encode())
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

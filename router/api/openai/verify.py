@@ -1,0 +1,55 @@
+"""/v1/verify: the body of a chat or a completion, with the tokens of its reply."""
+
+from paceline.proto.inference_pb2 import VerifyRequest
+from paceline.router.api.fields import set_field
+from paceline.router.api.http_exchange import Exchange
+from paceline.router.api.openai import translation
+from paceline.router.api.openai.bodies import ChatBody, CompletionBody, Items, Named
+from paceline.router.api.openai.reading import read_body
+from paceline.router.core.errors import InvalidRequest
+from paceline.router.core.json_input import parse_object
+from paceline.router.engine.engine import Engine
+from paceline.router.engine.verification import verify
+
+
+class _Claim(Named):
+    token_ids: Items[int]
+    system_fingerprint: str = ""
+
+
+class _OfChat(ChatBody, _Claim):
+    pass
+
+
+class _OfCompletion(CompletionBody, _Claim):
+    pass
+
+
+async def answer(engine: Engine, exchange: Exchange) -> None:
+    size = len(exchange.body)
+    body: _OfChat | _OfCompletion
+    if await engine.off_loop(lambda: parse_object("the body", exchange.body).get("messages"), size):
+        body = await read_body(engine, _OfChat, exchange)
+    else:
+        body = await read_body(engine, _OfCompletion, exchange)
+
+    def translate() -> VerifyRequest:
+        if isinstance(body, _OfChat):
+            asked = [translation.chat_request(body)]
+        else:
+            asked = translation.completion_requests(body, engine.validator)
+        if len(asked) > 1:
+            raise InvalidRequest("token_ids are of one reply, so give one prompt", "prompt")
+        request = VerifyRequest(request=asked[0], system_fingerprint=body.system_fingerprint)
+        set_field(request, "token_ids", body.token_ids)
+        return request
+
+    request = await engine.off_loop(translate, size)
+    found = await verify(engine, exchange.id, request, exchange.arrived)
+    await exchange.answer(
+        {
+            "verified": found.verified,
+            "first_mismatch": None if found.verified else found.first_mismatch,
+            "system_fingerprint": found.system_fingerprint,
+        }
+    )

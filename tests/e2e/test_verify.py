@@ -1,0 +1,143 @@
+"""A reply verifies if and only if plain decoding makes it."""
+
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from paceline.cluster.client import PacelineError
+from tests.checkpoints import VOCAB_SIZE, write_checkpoint
+from tests.support.clusters import running_cluster
+from tests.support.commands import run
+from tests.support.faults import restarts
+from tests.support.features import TOOLS, draw_request
+
+LONG = {"max_tokens": 300, "ignore_eos": True, "temperature": 1, "seed": 1, "top_p": 0.9}
+LONG_REQUESTS = [
+    ([5, 6, 7], LONG),
+    ([8] * 40, LONG | {"frequency_penalty": 0.3, "regex": "[a-z ]*"}),
+    ([9], LONG | {"temperature": 0}),
+]
+
+
+def mismatch(cluster, prompt, tokens, options):
+    found = cluster.client.verify(prompt, tokens, **options)
+    assert found.verified != found.HasField("first_mismatch")
+    return None if found.verified else found.first_mismatch
+
+
+def claims(plain, requests, rng):
+    """True ones and false ones, each with the position at which it must fail."""
+    for prompt, options in requests:
+        with suppress(PacelineError):  # a dead end
+            tokens = list(plain.client.generate(prompt, **options).choices[0].token_ids)
+            changed, at = tokens.copy(), rng.randrange(len(tokens))
+            changed[at] = (changed[at] + rng.randrange(1, VOCAB_SIZE)) % VOCAB_SIZE
+            yield (prompt, tokens, options), None
+            yield (prompt, changed, options), at
+            yield (prompt, [*tokens, 7, 7], options), len(tokens)
+            if at:
+                yield (prompt, tokens[:at], options), at
+
+
+def assert_judged_rightly(cluster, cases):
+    with ThreadPoolExecutor(6) as pool:
+        found = list(pool.map(lambda case: mismatch(cluster, *case[0]), cases))
+    assert found == [expected for _, expected in cases]
+    cluster.assert_clean()
+
+
+def test_every_feature(cluster, plain):
+    rng = random.Random(0)
+    drawn = [(prompt, options | {"n": 1}) for prompt, options in map(draw_request, [rng] * 120)]
+    cases = list(claims(plain, drawn + LONG_REQUESTS, rng))
+    assert len(cases) > 350
+    assert_judged_rightly(cluster, cases)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss"])
+def test_through_preemption_and_a_killed_rank(family, tmp_path):
+    folder = write_checkpoint(family, tmp_path)
+    with running_cluster(folder, plain=True) as plain:
+        cases = list(claims(plain, LONG_REQUESTS, random.Random(1)))
+    flags = {"kv_cache_tokens": 400, "max_num_batched_tokens": 48, "faults": "scripted-death"}
+    with running_cluster(folder, **flags) as small:
+        (small.folder / "die-after").write_text("12")
+        assert_judged_rightly(small, cases)
+        assert restarts(small) == 1
+        assert small.metric("vllm:num_preemptions_total")
+
+
+@pytest.mark.parametrize(("prompt", "options"), LONG_REQUESTS)
+def test_it_takes_a_few_steps_and_not_one_for_each_token(plain, prompt, options):
+    tokens = plain.client.generate(prompt, **options).choices[0].token_ids
+    before = plain.metric("paceline:steps_total")
+    assert mismatch(plain, prompt, tokens, options) is None
+    assert plain.metric("paceline:steps_total") - before < 20 < len(tokens) / 10
+
+
+def test_another_seed_or_format_fails(granite, plain):
+    prompt, options = LONG_REQUESTS[0]
+    with running_cluster(granite, quantization="int8") as rounded:
+        tokens = rounded.client.generate(prompt, **options).choices[0].token_ids
+        assert mismatch(rounded, prompt, tokens, options) is None
+        assert mismatch(rounded, prompt, tokens, options | {"seed": 2}) is not None
+    assert mismatch(plain, prompt, tokens, options) is not None
+
+
+def with_reply(cluster, path, **body):
+    reply = cluster.post(path, **body, return_token_ids=True).json()
+    told = {name: reply[name] for name in ("seed", "system_fingerprint")}
+    return body | told | {"token_ids": reply["choices"][0]["token_ids"]}
+
+
+@pytest.fixture(scope="module")
+def bodies(cluster):
+    tools = [{"type": "function", "function": TOOLS[0]}]
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools, "max_tokens": 60}
+    return [
+        with_reply(cluster, "/v1/completions", prompt="The sky", logprobs=2, ignore_eos=True),
+        with_reply(cluster, "/v1/chat/completions", **chat, tool_choice="required"),
+    ]
+
+
+def test_over_http(cluster, bodies):
+    for body in bodies:
+        passed = {"verified": True, "first_mismatch": None}
+        ours = {"system_fingerprint": body["system_fingerprint"]}
+        assert cluster.post("/v1/verify", **body, stream=True).json() == passed | ours
+        short = cluster.post("/v1/verify", **body | {"token_ids": body["token_ids"][:3]})
+        assert short.json() == {"verified": False, "first_mismatch": 3, **ours}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"seed": None}, "needs the seed"),
+        ({"token_ids": []}, "token_ids is empty"),
+        ({"token_ids": None}, "token_ids is not valid"),
+        ({"token_ids": [-1]}, "token_ids is out of range"),
+        ({"token_ids": [VOCAB_SIZE]}, "outside the vocabulary"),
+        ({"n": 2}, "seed + i"),
+        ({"prompt": ["a", "b"]}, "give one prompt"),
+        ({"system_fingerprint": "fp_other"}, "another system_fingerprint"),
+    ],
+)
+def test_refusals(cluster, bodies, change, cause):
+    refused = cluster.post("/v1/verify", **bodies[0] | change)
+    assert refused.status_code == 400
+    assert cause in refused.json()["error"]["message"]
+
+
+def test_the_command(cluster, granite, bodies, tmp_path):
+    lines = list(map(json.dumps, bodies))
+    (path := tmp_path / "replies.jsonl").write_text("\r\n\r\n".join(lines), "utf-16")
+    result = run("verify", path, "--model", granite)
+    assert (result.returncode, result.stderr) == (0, "2 verified, 0 failed, 0 refused\n")
+    path.write_text("\n".join(["{", json.dumps(bodies[0] | {"seed": 0}), lines[1]]))
+    result = run("verify", path, "--url", cluster.url)
+    assert result.returncode == 1
+    verdicts = [line.split()[1].rstrip(":") for line in result.stdout.splitlines()]
+    assert verdicts == ["refused", "failed", "verified"]
