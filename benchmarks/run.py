@@ -6,6 +6,7 @@ from pathlib import Path
 from benchmarks.divergence import divergence
 from benchmarks.draft_model import draft_model
 from benchmarks.earlier_replies import earlier_replies
+from benchmarks.exactness import exactness, verification
 from benchmarks.features import lane, sampling, speculation
 from benchmarks.held_out import held_out
 from benchmarks.loading import loading
@@ -27,6 +28,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _IN_ORDER = (
     *(peer, streams, divergence, long_context, pacing, speculation, held_out, earlier_replies),
     *(draft_model, sampling, lane, router, ranks, memory, real_size, loading, recovery, speech),
+    *(exactness, verification),
 )
 
 

@@ -9,9 +9,11 @@ import typer
 from rich import print as print_table
 from rich.table import Table
 
+from paceline.cluster.cli.exactness import Changes, count_changes
 from paceline.cluster.cli.http_connections import Connections, allow_many_sockets
 from paceline.cluster.cli.load import Summary, paceline_sender, run_load
 from paceline.cluster.cli.openai_server import (
+    DEFAULT_URL,
     OpenAiServer,
     ServerError,
     base_url,
@@ -23,7 +25,6 @@ from paceline.cluster.cli.options import (
     Address,
     ApiKey,
     JsonSchema,
-    Temperature,
     TlsCa,
     TopP,
     sampling,
@@ -36,6 +37,8 @@ from paceline.cluster.client import (
     AsyncClient,
     Prompt,
 )
+
+_EXACTNESS_STREAMS = 16
 
 
 def bench(
@@ -58,7 +61,20 @@ def bench(
         Path | None,
         typer.Option(help='JSON lines with "messages" or "prompt". Default: random ones.'),
     ] = None,
-    streams: Annotated[int, typer.Option(min=1, max=4096, help="Requests open at once.")] = 1,
+    exactness: Annotated[
+        bool,
+        typer.Option(
+            "--exactness",
+            help="Time nothing: send seeded requests alone and under load, and count the replies "
+            "that change. It uses --url, by default on this machine's port 8000.",
+        ),
+    ] = False,
+    streams: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=4096, help="Open requests. Default: 1; 16 for --exactness."
+        ),
+    ] = None,
     requests: Annotated[
         int | None,
         typer.Option(min=1, max=10**6, help="Default: the whole workload, or 4 for each stream."),
@@ -68,19 +84,25 @@ def bench(
     ] = 32,
     max_tokens: Annotated[int, typer.Option(min=1, max=MAX_UINT32, help="In each reply.")] = 64,
     ignore_eos: Annotated[bool, typer.Option(help="Make every reply --max-tokens long.")] = True,
-    temperature: Temperature = 0,
+    temperature: Annotated[
+        float | None, typer.Option(help="Default: 0, which is greedy; 1 for --exactness.")
+    ] = None,
     top_p: TopP = None,
     json_schema: JsonSchema = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Load a running server, and report its throughput and latency."""
+    url = url or (DEFAULT_URL if exactness else None)
     if url and address != DEFAULT_ADDRESS:
-        raise BadInput("give --address or --url, not both")
+        raise BadInput("give --address or --url, not both; --exactness needs --url")
+    at_once = streams or (_EXACTNESS_STREAMS if exactness else 1)
+    if exactness and at_once == 1:
+        raise BadInput("--exactness needs a load, so --streams must be 2 or more")
     if not url and (served_model_name or chat):
         raise BadInput("--served-model-name and --chat go with --url")
     prompts, tls = read_workload(workload) if workload else [], read_authorities(tls_ca)
-    count = requests or (max(len(prompts), streams) if prompts else 4 * streams)
-    options = sampling(temperature, top_p, json_schema)
+    count = requests or (max(len(prompts), at_once) if prompts else 4 * at_once)
+    options = sampling(float(exactness) if temperature is None else temperature, top_p, json_schema)
     options.update({"max_tokens": max_tokens, "ignore_eos": ignore_eos})
 
     async def over_grpc() -> Summary:
@@ -88,9 +110,9 @@ def bench(
             vocab_size = (await client.server_info()).vocab_size
             chosen = prompts or random_prompts(count, prompt_tokens, vocab_size)
             send = paceline_sender(client, options)
-            return await run_load(send, list(islice(cycle(chosen), count)), streams)
+            return await run_load(send, list(islice(cycle(chosen), count)), at_once)
 
-    async def over_http(url: str) -> Summary:
+    async def over_http(url: str) -> Summary | Changes:
         chosen = prompts or random_texts(count, prompt_tokens)
         chosen = list(map(_as_chat, chosen)) if chat else chosen
         key = {"authorization": f"Bearer {api_key}"} if api_key else {}
@@ -99,9 +121,11 @@ def bench(
             server = OpenAiServer(connections)
             fields = {"model": served_model_name or await server.first_model()}
             fields = await _accepted_fields(server, fields | fields_of(options), chosen[0])
-            connections.reserve(min(streams, count))
-            send = server.sender(fields)
-            return await run_load(send, list(islice(cycle(chosen), count)), streams)
+            connections.reserve(min(at_once, count))
+            chosen = list(islice(cycle(chosen), count))
+            if exactness:
+                return await count_changes(server, fields, chosen, at_once)
+            return await run_load(server.sender(fields), chosen, at_once)
 
     figures = dataclasses.asdict(asyncio.run(over_http(url) if url else over_grpc()))
     if as_json:

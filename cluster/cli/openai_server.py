@@ -13,6 +13,7 @@ from paceline.cluster.cli.text_input import BadInput
 from paceline.cluster.client import Options, Prompt
 from paceline.proto.system.errors import in_one_line
 
+DEFAULT_URL = "http://127.0.0.1:8000"
 _OUTPUT_KEYS = "content", "reasoning", "reasoning_content", "tool_calls"
 _LONGEST_QUOTE = 300
 
@@ -124,6 +125,15 @@ async def _event_data(reply: httpx.Response) -> AsyncIterator[bytes]:
         for line in lines:
             if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
                 yield data
+
+
+def output_of(choice: Mapping[str, Any]) -> str:
+    """A chunk's text, reasoning and arguments, run together."""
+    delta = choice.get("delta") or {}
+    calls = (each.get("function") or {} for each in delta.get("tool_calls") or ())
+    parts = choice.get("text"), delta.get("reasoning") or delta.get("reasoning_content")
+    texts = *parts, delta.get("content"), *(each.get("arguments") for each in calls)
+    return "".join(filter(None, texts))
 
 
 def _has_output(choice: Mapping[str, Any], is_first: bool) -> bool:

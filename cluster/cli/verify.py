@@ -11,7 +11,7 @@ import typer
 
 from paceline.cluster.cli.batch.files import opened_input
 from paceline.cluster.cli.http_connections import Connections
-from paceline.cluster.cli.openai_server import ServerError, base_url, cause_of
+from paceline.cluster.cli.openai_server import DEFAULT_URL, ServerError, base_url, cause_of
 from paceline.cluster.cli.options import ApiKey, TlsCa, read_settings
 from paceline.cluster.cli.settings_flags import with_settings_flags
 from paceline.cluster.cli.startup import console, own_cluster
@@ -34,9 +34,7 @@ def verify(
     file: Annotated[
         Path, typer.Argument(help="JSON lines: each a request, with its seed and token_ids.")
     ],
-    url: Annotated[str, typer.Option(help="A running server's HTTP port.")] = (
-        "http://127.0.0.1:8000"
-    ),
+    url: Annotated[str, typer.Option(help="A running server's HTTP port.")] = DEFAULT_URL,
     api_key: ApiKey = None,
     tls_ca: TlsCa = None,
     model: Annotated[

@@ -1,5 +1,7 @@
 """A reply that is held to the tokens that a client claims for it."""
 
+from copy import copy
+
 from paceline.proto.inference_pb2 import FINISH_REASON_STOP
 from paceline.proto.wire_pb2 import Outcome
 from paceline.router.core.errors import DeadEnd
@@ -21,7 +23,8 @@ class CheckedReply(TextReply):
         # Rank 0 sends no pick after one that differs.
         picks, at = outcome.tokens, self.length + len(outcome.tokens) - 1
         if differs := bool(picks) and picks[-1] != self._claimed[at]:
-            del picks[-1]
+            outcome = copy(outcome)
+            del outcome.tokens[-1]
         kept, ended = super()._commit(outcome)
         is_whole = self.length == len(self._claimed)
         if self.error and not isinstance(self.error, DeadEnd):

@@ -154,7 +154,12 @@ def hang_on_poison(executor, verify, *feed, forward=Executor.forward):
     return forward(executor, verify, *feed)
 
 
+def scale_by_batch(executor, verify, *feed, forward=Executor.forward):
+    return forward(executor, verify, *feed) * (1 + 1e-5 * len(verify.spans))
+
+
 FAULTS = {
+    "scaled-by-batch": (Executor, "forward", scale_by_batch),
     "poison": (Executor, "forward", hang_on_poison),
     "no-replay": (Executor, "_recurrence", lambda _, span: (0, span.width if span.prefill else 1)),
     "no-snapshots": (Caches, "restore", lambda *_: None),

@@ -76,7 +76,7 @@ class FakeRanks:
             assert new.slot not in self.slots
             assert not self.limits.home_slots or new.slot % self.limits.ranks == new.home
             state = {"tokens": list(new.tokens), "rows": new.cached_rows, "table": [], "state": []}
-            self.slots[new.slot] = SimpleNamespace(admission=new, window={}, **state)
+            self.slots[new.slot] = SimpleNamespace(admission=new, window={}, ready=0, **state)
         rows = sum(work.prefill_rows or 1 for work in plan.work) + plan.draft_budget
         assert rows <= self.limits.max_num_batched_tokens
         # Like the real ranks: every restore, then the pass, then every snapshot.
@@ -115,7 +115,7 @@ class FakeRanks:
         committed = work.prefill_rows or self.rng.randint(1, width)
         known = len(slot.tokens)
         assert width <= room
-        assert slot.rows + (work.prefill_rows or 1) <= known
+        assert slot.rows + (work.prefill_rows or 1) <= max(known, slot.ready)
         assert work.prefill_rows or slot.rows == known - 1
         while len(slot.tokens) <= slot.rows + committed:
             slot.tokens.append(next_token(slot.tokens))
@@ -136,4 +136,8 @@ class FakeRanks:
         slot.state = slot.tokens[: slot.rows]
         epoch = slot.admission.epoch
         tokens, drafted = slot.tokens[known:], 0 if work.prefill_rows else width - 1
-        return Outcome(epoch=epoch, committed_rows=committed, tokens=tokens, drafted=drafted)
+        outcome = Outcome(epoch=epoch, committed_rows=committed, tokens=tokens, drafted=drafted)
+        if tokens and slot.admission.parameters.claimed:
+            slot.ready = max(slot.ready, slot.rows + self.rng.choice([0, 0, 3, 20]))
+            outcome.checkable = slot.ready - slot.rows
+        return outcome

@@ -84,6 +84,8 @@ def simulate(seed, policy, cache="blocks"):
                 "grammar": rng.choice(["", "g"]),
             }
             live.append(make_sequence(prompt, length, rng.choice([0, 3, 9]), [STOP], **options))
+            if not live[-1].request.options.max_drafts and arrivals % 2:
+                live[-1].request.parameters.claimed.append(1)  # the fakes ask only if it has any
             scheduler.add(live[-1])
         elif action < 0.17 and live:
             cancelled = live.pop(rng.randrange(len(live)))
