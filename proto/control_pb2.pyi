@@ -34,7 +34,11 @@ class _CauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Cause.ValueType
     CAUSE_BROKEN_PROMISE: _Cause.ValueType  # 5
     """A rank's kernels failed their check. It is always fatal."""
     CAUSE_MODEL_CHANGED: _Cause.ValueType  # 6
-    """The weights are no longer those that the server started with. It is always fatal."""
+    """The weights are no longer those that the server started with. It is fatal, unless a reload
+    can follow.
+    """
+    CAUSE_RELOAD: _Cause.ValueType  # 50
+    """No fault: the ranks make way for other weights."""
 
 class Cause(_Cause, metaclass=_CauseEnumTypeWrapper): ...
 
@@ -47,7 +51,11 @@ CAUSE_CANNOT_START: Cause.ValueType  # 4
 CAUSE_BROKEN_PROMISE: Cause.ValueType  # 5
 """A rank's kernels failed their check. It is always fatal."""
 CAUSE_MODEL_CHANGED: Cause.ValueType  # 6
-"""The weights are no longer those that the server started with. It is always fatal."""
+"""The weights are no longer those that the server started with. It is fatal, unless a reload
+can follow.
+"""
+CAUSE_RELOAD: Cause.ValueType  # 50
+"""No fault: the ranks make way for other weights."""
 Global___Cause: _TypeAlias = Cause  # noqa: Y015
 
 @_typing.final
@@ -161,6 +169,32 @@ class Launch(_message.Message):
 Global___Launch: _TypeAlias = Launch  # noqa: Y015
 
 @_typing.final
+class RoutesShape(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYERS_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    layers: _builtins.int
+    """Those that have experts."""
+    top_k: _builtins.int
+    experts: _builtins.int
+    def __init__(
+        self,
+        *,
+        layers: _builtins.int = ...,
+        top_k: _builtins.int = ...,
+        experts: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts", "layers", b"layers", "top_k", b"top_k"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RoutesShape: _TypeAlias = RoutesShape  # noqa: Y015
+
+@_typing.final
 class Network(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -238,6 +272,8 @@ class Model(_message.Message):
     TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
+    ROUTES_FIELD_NUMBER: _builtins.int
+    LOGPROBS_MODE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     vocab_size: _builtins.int
@@ -261,6 +297,8 @@ class Model(_message.Message):
     """Of the seeds that requests without one are given."""
     digest: _builtins.str
     """Of all that decides its replies, but for the kind of device."""
+    logprobs_mode: _builtins.str
+    """For requests that name none."""
     @_builtins.property
     def eos_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -274,6 +312,10 @@ class Model(_message.Message):
     @_builtins.property
     def other_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Requests may use these too."""
+
+    @_builtins.property
+    def routes(self) -> Global___RoutesShape:
+        """Set if requests may ask for their routed experts."""
 
     def __init__(
         self,
@@ -296,10 +338,12 @@ class Model(_message.Message):
         template_kwargs: _builtins.str = ...,
         seed: _builtins.int | None = ...,
         digest: _builtins.str = ...,
+        routes: Global___RoutesShape | None = ...,
+        logprobs_mode: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed", "speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "routes", b"routes", "seed", b"seed", "speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "digest", b"digest", "dummy", b"dummy", "eos_ids", b"eos_ids", "folder", b"folder", "generation_config", b"generation_config", "half_weights", b"half_weights", "name", b"name", "other_names", b"other_names", "quantization", b"quantization", "revision", b"revision", "rounding", b"rounding", "seed", b"seed", "source", b"source", "speech", b"speech", "template_kwargs", b"template_kwargs", "thinking", b"thinking", "tool_call", b"tool_call", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "digest", b"digest", "dummy", b"dummy", "eos_ids", b"eos_ids", "folder", b"folder", "generation_config", b"generation_config", "half_weights", b"half_weights", "logprobs_mode", b"logprobs_mode", "name", b"name", "other_names", b"other_names", "quantization", b"quantization", "revision", b"revision", "rounding", b"rounding", "routes", b"routes", "seed", b"seed", "source", b"source", "speech", b"speech", "template_kwargs", b"template_kwargs", "thinking", b"thinking", "tool_call", b"tool_call", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
@@ -571,6 +615,7 @@ class RouterRole(_message.Message):
     SCHEDULING_POLICY_FIELD_NUMBER: _builtins.int
     ALLOWED_ORIGINS_FIELD_NUMBER: _builtins.int
     PRIVATE_FIELD_NUMBER: _builtins.int
+    TRAINING_ROUTES_FIELD_NUMBER: _builtins.int
     host: _builtins.str
     grpc_port: _builtins.int
     http_port: _builtins.int
@@ -585,6 +630,7 @@ class RouterRole(_message.Message):
     scheduling_policy: _builtins.str
     private: _builtins.bool
     """Both APIs listen on Unix sockets in the runtime folder, and on no port."""
+    training_routes: _builtins.bool
     @_builtins.property
     def codec_command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Starts a speech model's codec, given its role and the model's folder."""
@@ -608,10 +654,11 @@ class RouterRole(_message.Message):
         scheduling_policy: _builtins.str = ...,
         allowed_origins: _abc.Iterable[_builtins.str] | None = ...,
         private: _builtins.bool = ...,
+        training_routes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "http_socket", b"http_socket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "allowed_origins", b"allowed_origins", "api_key", b"api_key", "codec_command", b"codec_command", "grpc_port", b"grpc_port", "host", b"host", "http_port", b"http_port", "http_socket", b"http_socket", "pace_prefill", b"pace_prefill", "prefix_cache", b"prefix_cache", "private", b"private", "run_ahead", b"run_ahead", "scheduling_policy", b"scheduling_policy", "tls_cert", b"tls_cert", "tls_key", b"tls_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "allowed_origins", b"allowed_origins", "api_key", b"api_key", "codec_command", b"codec_command", "grpc_port", b"grpc_port", "host", b"host", "http_port", b"http_port", "http_socket", b"http_socket", "pace_prefill", b"pace_prefill", "prefix_cache", b"prefix_cache", "private", b"private", "run_ahead", b"run_ahead", "scheduling_policy", b"scheduling_policy", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "training_routes", b"training_routes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__http_socket: _TypeAlias = _typing.Literal["http_socket"]  # noqa: Y015
     _WhichOneofArgType__http_socket: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket"]  # noqa: Y015
@@ -714,26 +761,80 @@ class Order(_message.Message):
 
     RESTART_FIELD_NUMBER: _builtins.int
     DRAIN_SECONDS_FIELD_NUMBER: _builtins.int
+    RELOADED_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     drain_seconds: _builtins.float
     @_builtins.property
     def restart(self) -> Global___Fault:
         """The fault's incarnation is gone, and the next is on its way."""
+
+    @_builtins.property
+    def reloaded(self) -> Global___Reloaded:
+        """The one answer to a Reload."""
+
+    @_builtins.property
+    def model(self) -> Global___Model:
+        """With a restart: what the next incarnation loads."""
 
     def __init__(
         self,
         *,
         restart: Global___Fault | None = ...,
         drain_seconds: _builtins.float = ...,
+        reloaded: Global___Reloaded | None = ...,
+        model: Global___Model | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drain_seconds", b"drain_seconds", "restart", b"restart"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drain_seconds", b"drain_seconds", "model", b"model", "reloaded", b"reloaded", "restart", b"restart"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drain_seconds", b"drain_seconds", "restart", b"restart"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drain_seconds", b"drain_seconds", "model", b"model", "reloaded", b"reloaded", "restart", b"restart"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["restart", "drain_seconds"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["restart", "drain_seconds", "reloaded"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
 Global___Order: _TypeAlias = Order  # noqa: Y015
+
+@_typing.final
+class Reload(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FOLDER_FIELD_NUMBER: _builtins.int
+    folder: _builtins.str
+    """Empty: the folder that the present weights came from."""
+    def __init__(
+        self,
+        *,
+        folder: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reload: _TypeAlias = Reload  # noqa: Y015
+
+@_typing.final
+class Reloaded(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUCCESS_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    success: _builtins.bool
+    message: _builtins.str
+    def __init__(
+        self,
+        *,
+        success: _builtins.bool = ...,
+        message: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "success", b"success"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reloaded: _TypeAlias = Reloaded  # noqa: Y015
 
 @_typing.final
 class Fault(_message.Message):
@@ -775,6 +876,7 @@ class Report(_message.Message):
     STAGE_FIELD_NUMBER: _builtins.int
     LISTENING_FIELD_NUMBER: _builtins.int
     EXCUSED_RESTARTS_FIELD_NUMBER: _builtins.int
+    RELOAD_FIELD_NUMBER: _builtins.int
     loaded: _builtins.float
     """The share of its weights that a rank has loaded, from 0 to 1."""
     store_port: _builtins.int
@@ -791,6 +893,10 @@ class Report(_message.Message):
     def serving(self) -> Global___Serving: ...
     @_builtins.property
     def fault(self) -> Global___Fault: ...
+    @_builtins.property
+    def reload(self) -> Global___Reload:
+        """The router asks for one at a time."""
+
     def __init__(
         self,
         *,
@@ -803,12 +909,13 @@ class Report(_message.Message):
         stage: _builtins.str = ...,
         listening: _builtins.bool = ...,
         excused_restarts: _builtins.int = ...,
+        reload: Global___Reload | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "excused_restarts", b"excused_restarts", "fault", b"fault", "listening", b"listening", "loaded", b"loaded", "serving", b"serving", "stage", b"stage", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "excused_restarts", b"excused_restarts", "fault", b"fault", "listening", b"listening", "loaded", b"loaded", "reload", b"reload", "serving", b"serving", "stage", b"stage", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "excused_restarts", b"excused_restarts", "fault", b"fault", "listening", b"listening", "loaded", b"loaded", "serving", b"serving", "stage", b"stage", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "excused_restarts", b"excused_restarts", "fault", b"fault", "listening", b"listening", "loaded", b"loaded", "reload", b"reload", "serving", b"serving", "stage", b"stage", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["loaded", "serving", "fault", "store_port", "warm", "drained", "stage", "listening", "excused_restarts"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["loaded", "serving", "fault", "store_port", "warm", "drained", "stage", "listening", "excused_restarts", "reload"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -886,6 +993,27 @@ class Heartbeat(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class PreparedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___Prepared: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___Prepared | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NODE_FIELD_NUMBER: _builtins.int
     IDENTITY_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
@@ -894,6 +1022,7 @@ class Heartbeat(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     KV_ROOM_FIELD_NUMBER: _builtins.int
+    PREPARED_FIELD_NUMBER: _builtins.int
     node: _builtins.int
     run: _builtins.int
     """Of the latest Directive. No rank of an earlier one is left on the node."""
@@ -911,6 +1040,10 @@ class Heartbeat(_message.Message):
     def progress(self) -> _containers.MessageMap[_builtins.int, Global___Progress]:
         """By rank."""
 
+    @_builtins.property
+    def prepared(self) -> _containers.MessageMap[_builtins.int, Global___Prepared]:
+        """By the id of the Directive's weights, once the node has checked and hashed them."""
+
     def __init__(
         self,
         *,
@@ -922,16 +1055,69 @@ class Heartbeat(_message.Message):
         draining: _builtins.bool = ...,
         progress: _abc.Mapping[_builtins.int, Global___Progress] | None = ...,
         kv_room: _builtins.int | None = ...,
+        prepared: _abc.Mapping[_builtins.int, Global___Prepared] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_kv_room", b"_kv_room", "fault", b"fault", "kv_room", b"kv_room"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_kv_room", b"_kv_room", "draining", b"draining", "fault", b"fault", "identity", b"identity", "incarnation", b"incarnation", "kv_room", b"kv_room", "node", b"node", "progress", b"progress", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_kv_room", b"_kv_room", "draining", b"draining", "fault", b"fault", "identity", b"identity", "incarnation", b"incarnation", "kv_room", b"kv_room", "node", b"node", "prepared", b"prepared", "progress", b"progress", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__kv_room: _TypeAlias = _typing.Literal["kv_room"]  # noqa: Y015
     _WhichOneofArgType__kv_room: _TypeAlias = _typing.Literal["_kv_room", b"_kv_room"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_room) -> _WhichOneofReturnType__kv_room | None: ...
 
 Global___Heartbeat: _TypeAlias = Heartbeat  # noqa: Y015
+
+@_typing.final
+class Weights(_message.Message):
+    """Of one reload."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    FOLDER_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    folder: _builtins.str
+    """As the trainer gave it."""
+    identity: _builtins.str
+    """The leader's, once every node has agreed."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        folder: _builtins.str = ...,
+        identity: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder", "id", b"id", "identity", b"identity"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Weights: _TypeAlias = Weights  # noqa: Y015
+
+@_typing.final
+class Prepared(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDENTITY_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    identity: _builtins.str
+    """Of the config and every byte of the weights. Empty after an error."""
+    error: _builtins.str
+    def __init__(
+        self,
+        *,
+        identity: _builtins.str = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "identity", b"identity"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Prepared: _TypeAlias = Prepared  # noqa: Y015
 
 @_typing.final
 class Directive(_message.Message):
@@ -944,6 +1130,9 @@ class Directive(_message.Message):
     LIMITS_FIELD_NUMBER: _builtins.int
     STORE_PORT_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
+    SERVED_FIELD_NUMBER: _builtins.int
+    CANDIDATE_FIELD_NUMBER: _builtins.int
+    ON_TRIAL_FIELD_NUMBER: _builtins.int
     run: _builtins.int
     """Tells one start of the leader from the next."""
     incarnation: _builtins.int
@@ -951,8 +1140,17 @@ class Directive(_message.Message):
     """0 until the follower is to start its ranks."""
     end: _builtins.str
     """The follower is to exit: with this error, or with success if it is empty."""
+    on_trial: _builtins.bool
     @_builtins.property
     def limits(self) -> Global___Limits: ...
+    @_builtins.property
+    def served(self) -> Global___Weights:
+        """Unset until a reload has succeeded."""
+
+    @_builtins.property
+    def candidate(self) -> Global___Weights:
+        """Of the reload under way, and whether this incarnation loads them."""
+
     def __init__(
         self,
         *,
@@ -961,10 +1159,13 @@ class Directive(_message.Message):
         limits: Global___Limits | None = ...,
         store_port: _builtins.int = ...,
         end: _builtins.str | None = ...,
+        served: Global___Weights | None = ...,
+        candidate: Global___Weights | None = ...,
+        on_trial: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "end", b"end", "limits", b"limits"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "candidate", b"candidate", "end", b"end", "limits", b"limits", "served", b"served"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "end", b"end", "incarnation", b"incarnation", "limits", b"limits", "run", b"run", "store_port", b"store_port"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "candidate", b"candidate", "end", b"end", "incarnation", b"incarnation", "limits", b"limits", "on_trial", b"on_trial", "run", b"run", "served", b"served", "store_port", b"store_port"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__end: _TypeAlias = _typing.Literal["end"]  # noqa: Y015
     _WhichOneofArgType__end: _TypeAlias = _typing.Literal["_end", b"_end"]  # noqa: Y015

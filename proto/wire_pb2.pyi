@@ -139,9 +139,12 @@ class Plan(_message.Message):
     ADMISSIONS_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
     DRAFT_BUDGET_FIELD_NUMBER: _builtins.int
+    FORGET_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     draft_budget: _builtins.int
     """Rows that the step's drafts may share."""
+    forget: _builtins.bool
+    """The prefix cache was reset. After the releases, drafters forget all earlier sequences."""
     @_builtins.property
     def releases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -156,10 +159,11 @@ class Plan(_message.Message):
         admissions: _abc.Iterable[Global___Admission] | None = ...,
         work: _abc.Iterable[Global___Work] | None = ...,
         draft_budget: _builtins.int = ...,
+        forget: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "draft_budget", b"draft_budget", "releases", b"releases", "step", b"step", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "draft_budget", b"draft_budget", "forget", b"forget", "releases", b"releases", "step", b"step", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -224,6 +228,7 @@ class PickParameters(_message.Message):
     CALL_OPENERS_FIELD_NUMBER: _builtins.int
     ANSWER_HEAD_FIELD_NUMBER: _builtins.int
     CLAIMED_FIELD_NUMBER: _builtins.int
+    PROCESSED_LOGPROBS_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     grammar: _builtins.str
     """In llguidance's format. Empty: none."""
@@ -233,6 +238,8 @@ class PickParameters(_message.Message):
     """0 for text."""
     grammar_has_calls: _builtins.bool
     """The grammar is that of a chat's tool calls, so a call's marker also ends a thinking block."""
+    processed_logprobs: _builtins.bool
+    """Logprobs are of the sampler's distribution."""
     @_builtins.property
     def options(self) -> _inference_pb2.GenerateRequest:
         """Validated, with its defaults filled in, and without its prompt or structured output."""
@@ -266,10 +273,11 @@ class PickParameters(_message.Message):
         call_openers: _abc.Iterable[Global___CallOpener] | None = ...,
         answer_head: _abc.Iterable[_builtins.int] | None = ...,
         claimed: _abc.Iterable[_builtins.int] | None = ...,
+        processed_logprobs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_head", b"answer_head", "call_openers", b"call_openers", "claimed", b"claimed", "codebooks", b"codebooks", "grammar", b"grammar", "grammar_has_calls", b"grammar_has_calls", "newline_ids", b"newline_ids", "options", b"options", "prompt_length", b"prompt_length", "thinking", b"thinking"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_head", b"answer_head", "call_openers", b"call_openers", "claimed", b"claimed", "codebooks", b"codebooks", "grammar", b"grammar", "grammar_has_calls", b"grammar_has_calls", "newline_ids", b"newline_ids", "options", b"options", "processed_logprobs", b"processed_logprobs", "prompt_length", b"prompt_length", "thinking", b"thinking"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -713,6 +721,8 @@ class Outcome(_message.Message):
     SUSPENDED_FIELD_NUMBER: _builtins.int
     DEAD_END_FIELD_NUMBER: _builtins.int
     CHECKABLE_FIELD_NUMBER: _builtins.int
+    ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
+    ROUTED_FROM_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     committed_rows: _builtins.int
     drafted: _builtins.int
@@ -728,6 +738,9 @@ class Outcome(_message.Message):
     """So many more of the claimed tokens may be checked by prefill chunks. Then a "continue" waits
     for the rules of the next ones.
     """
+    routed_experts: _builtins.bytes
+    """If the request asked: the experts of the committed rows, and the first of those rows."""
+    routed_from: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -748,10 +761,12 @@ class Outcome(_message.Message):
         suspended: _builtins.bool = ...,
         dead_end: _builtins.bool = ...,
         checkable: _builtins.int = ...,
+        routed_experts: _builtins.bytes = ...,
+        routed_from: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkable", b"checkable", "committed_rows", b"committed_rows", "complete", b"complete", "dead_end", b"dead_end", "drafted", b"drafted", "epoch", b"epoch", "error", b"error", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "suspended", b"suspended", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkable", b"checkable", "committed_rows", b"committed_rows", "complete", b"complete", "dead_end", b"dead_end", "drafted", b"drafted", "epoch", b"epoch", "error", b"error", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "routed_experts", b"routed_experts", "routed_from", b"routed_from", "suspended", b"suspended", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

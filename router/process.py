@@ -10,10 +10,13 @@ import uvloop
 from paceline.proto.control_pb2 import Launch, Order, Report
 from paceline.router.api.anthropic.routes import AnthropicApi
 from paceline.router.api.grpc_server import GrpcServer
-from paceline.router.api.http_server import HttpServer
+from paceline.router.api.http_server import HttpApi, HttpServer
 from paceline.router.api.openai.routes import OpenAiApi
 from paceline.router.api.responses.routes import ResponsesApi
+from paceline.router.api.training import TrainingApi
 from paceline.router.engine.engine import Engine
+from paceline.router.engine.pausing import Pauser
+from paceline.router.engine.reloading import Reloads
 from paceline.router.engine.service import Port, Service
 from paceline.router.input.validation import Validator
 from paceline.router.scheduling.policy import POLICIES
@@ -43,16 +46,17 @@ def run_router(
 
     async def serve() -> None:
         engine = make_engine(launch)
+        pauser, reloads = Pauser(engine), Reloads(engine, report)
+        apis: list[HttpApi] = [OpenAiApi(engine), ResponsesApi(engine), AnthropicApi(engine)]
+        if launch.router.training_routes:
+            apis.append(TrainingApi(engine, pauser, reloads))
         ports: list[Port] = [
-            HttpServer(
-                engine,
-                launch.router,
-                [OpenAiApi(engine), ResponsesApi(engine), AnthropicApi(engine)],
-            ),
+            HttpServer(engine, launch.router, apis),
             GrpcServer(engine, launch.router),
         ]
         gc.freeze()  # or full collections would walk every imported object in mid-stream
-        await Service(engine, launch, report, ports).run(lambda: asyncio.to_thread(next_order))
+        service = Service(engine, launch, report, ports, pauser, reloads)
+        await service.run(lambda: asyncio.to_thread(next_order))
 
     # Not uvloop.run, which after an error would wait for the thread that waits for orders.
     uvloop.new_event_loop().run_until_complete(serve())

@@ -21,6 +21,7 @@ from paceline.cluster.planning.model_source import (
     fetch_weights,
 )
 from paceline.cluster.planning.resources import usable_cores
+from paceline.cluster.planning.routed_experts import routes_shape
 from paceline.cluster.planning.settings import LoadFormat, Settings
 from paceline.cluster.planning.topology import check_topology
 from paceline.proto.control_pb2 import Launch, Limits, Model, RankRole, RouterRole
@@ -53,6 +54,8 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
         with suppress(StartupError):  # the overrides may be what makes it readable
             if settings.hf_overrides and spec == read_config(folder, spec.weights.rounding):
                 logger.warning("--hf-overrides changes nothing in the model's layers or context")
+        if spec.codebooks and settings.enable_training_routes:
+            raise StartupError("--enable-training-routes is not for a speech model")
         # So that a refusal costs no long download.
         fit_limits(settings, hardware, spec, shadow_if_asked(settings, folder, spec))
         served = _served(model, seen, spec, settings)
@@ -99,6 +102,8 @@ def _served(model: str, folder: Path, spec: ModelSpec, settings: Settings) -> Mo
             other_names=settings.other_model_names,
             template_kwargs=json.dumps(settings.default_chat_template_kwargs | date),
             seed=settings.seed,
+            logprobs_mode=settings.logprobs_mode,
+            routes=routes_shape(spec, settings),
         )
     )
     return served
@@ -108,6 +113,8 @@ def router_role(settings: Settings) -> RouterRole:
     """As far as it does not depend on the model."""
     if bool(settings.tls_cert) != bool(settings.tls_key):
         raise StartupError("--tls-cert and --tls-key go together")
+    if settings.enable_training_routes and not settings.api_key:
+        raise StartupError("--enable-training-routes needs --api-key")
     return RouterRole(
         host=settings.host,
         grpc_port=settings.grpc_port,
@@ -120,6 +127,7 @@ def router_role(settings: Settings) -> RouterRole:
         api_key=settings.api_key or "",
         tls_cert=settings.tls_cert or "",
         tls_key=settings.tls_key or "",
+        training_routes=settings.enable_training_routes,
     )
 
 

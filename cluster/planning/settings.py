@@ -47,6 +47,11 @@ class SchedulingPolicy(StrEnum):
     PRIORITY = "priority"
 
 
+class LogprobsMode(StrEnum):
+    RAW = "raw_logprobs"
+    PROCESSED = "processed_logprobs"
+
+
 class LoadFormat(StrEnum):
     AUTO = "auto"
     DUMMY = "dummy"
@@ -157,6 +162,13 @@ class Settings(BaseModel):
     override_generation_config: JsonObject = Field(
         {}, description='Sampling defaults that win over those, such as {"temperature": 0.5}.'
     )
+    logprobs_mode: LogprobsMode = Field(
+        LogprobsMode.RAW,
+        description="For requests that name none: the model's own logprobs, or the sampler's.",
+    )
+    enable_return_routed_experts: bool = Field(
+        False, description="Lets a request ask for each token's experts. Needs --api-key."
+    )
     hf_overrides: JsonObject = Field({}, description="Keys that replace those of config.json.")
     chat_template: str | None = Field(
         None, min_length=1, description="A Jinja file, or its text, in place of the model's."
@@ -187,6 +199,9 @@ class Settings(BaseModel):
     )
     api_key: str | None = Field(
         None, min_length=1, description="Both ports then ask for it, except for probes and metrics."
+    )
+    enable_training_routes: bool = Field(
+        False, description="HTTP routes that pause the server and reload weights. Needs --api-key."
     )
     tls_cert: str | None = Field(None, min_length=1, description="A PEM chain, for both ports.")
     tls_key: str | None = Field(None, min_length=1, description="Its private key.")
@@ -283,5 +298,6 @@ class Settings(BaseModel):
 _OF_A_SERVER = (
     *("host", "grpc_port", "http_port", "allowed_origins", "api_key", "tls_cert", "tls_key"),
     *("nodes", "node_index", "leader", "cluster_secret", "node_timeout", "drain_timeout"),
+    "enable_training_routes",
 )
 ENGINE_FIELDS = tuple(name for name in Settings.model_fields if name not in _OF_A_SERVER)

@@ -17,6 +17,7 @@ from paceline.cluster.planning.settings import Settings
 from paceline.cluster.planning.topology import address_towards, find_leader, leader_address
 from paceline.cluster.supervisor.child import HEARTBEAT_SECONDS
 from paceline.cluster.supervisor.children import ClusterFailed, silence_seconds
+from paceline.cluster.supervisor.followed_weights import FollowedWeights
 from paceline.cluster.supervisor.identity import identity_of
 from paceline.cluster.supervisor.node import Node
 from paceline.cluster.supervisor.spawning import Spawn
@@ -70,6 +71,8 @@ class _Line:
 class Follower(Node):
     """The supervisor of a node other than 0: it runs the ranks that the leader directs."""
 
+    _weights: FollowedWeights  # once the model is pinned
+
     def __init__(
         self, launches: Sequence[Launch], settings: Settings, spawn: Spawn | None = None
     ) -> None:
@@ -81,6 +84,9 @@ class Follower(Node):
         self._line: _Line | None = None
         self._joined = self._started = False
         self._heard, self._sent_at = time.monotonic(), 0.0
+
+    def _open(self) -> None:
+        self._weights = FollowedWeights(self._launches, self._settings, self._originals)
 
     def _tick(self) -> bool:
         if self._line is None and (network := find_leader(self._settings, self._limits)):
@@ -139,10 +145,11 @@ class Follower(Node):
             heartbeat.run, heartbeat.incarnation = directive.run, directive.incarnation
             heartbeat.ClearField("fault")
             self._started, self._sent_at = False, 0
-        if directive.store_port and not self._started:
+        self._weights.follow(directive, heartbeat)
+        if directive.store_port and not self._started and (ranks := self._weights.ranks(directive)):
             self._started, network.store_port = True, directive.store_port
             network.own_host = address_towards(network.leader_host)
-            self._start_ranks(self._launches[1:], directive.incarnation, self._limits, network)
+            self._start_ranks(ranks, directive.incarnation, self._limits, network)
 
     def _fail(self, fault: Fault) -> None:
         logger.warning("ending this node's ranks", extra={"cause": fault.description})

@@ -16,10 +16,10 @@ def identity_of(rank: Launch, settings: Settings) -> dict[str, str]:
     dummy, drafter = rank.model.dummy, rank.drafter
     drafts = drafter.kind or "none"
     if drafter.folder:
-        drafts += f" {_digest(_model_parts(Path(drafter.folder), dummy))}"
+        drafts += f" {model_identity(Path(drafter.folder), dummy)}"
     return {
         "build": f"{version('paceline')} {_digest(_build_parts())}, torch {version('torch')}",
-        "model": _digest(_model_parts(Path(rank.model.folder), dummy)),
+        "model": model_identity(Path(rank.model.folder), dummy),
         "drafter": drafts,
         "--device": "cuda" if rank.rank.HasField("gpu") else "cpu",
         "GPU": rank.rank.gpu.name or "none",
@@ -29,6 +29,10 @@ def identity_of(rank: Launch, settings: Settings) -> dict[str, str]:
         "--quantization": settings.quantization,
         "--ranks": str(rank.limits.ranks),
     }
+
+
+def model_identity(folder: Path, dummy: bool) -> str:
+    return _digest(_model_parts(folder, dummy))
 
 
 def batch_identity(rank: Launch, settings: Settings) -> str:

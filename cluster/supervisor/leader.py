@@ -20,6 +20,7 @@ from paceline.cluster.supervisor.children import Child, ClusterFailed
 from paceline.cluster.supervisor.first_start import FirstStart
 from paceline.cluster.supervisor.membership import Membership
 from paceline.cluster.supervisor.node import Node
+from paceline.cluster.supervisor.reloading import Reloader
 from paceline.cluster.supervisor.spawning import Spawn
 from paceline.proto import control_pb2
 from paceline.proto.control_pb2 import Directive, Fault, Launch, Order, Report, Serving
@@ -35,6 +36,8 @@ _RESTART_SECONDS, _RESTART_SLOWDOWN = 300, 3
 
 class Supervisor(Node):
     """Node 0's."""
+
+    _reloader: Reloader  # once the model is pinned
 
     def __init__(
         self, launches: Sequence[Launch], settings: Settings, spawn: Spawn | None = None
@@ -62,6 +65,9 @@ class Supervisor(Node):
         return self._serving.result() if self._serving.done() else self._ended.result()
 
     def _open(self) -> None:
+        self._reloader = Reloader(
+            self._launches, self._settings, self._originals, self._directive, self._order
+        )
         self._children.start(self._launches[0])
 
     def _tick(self) -> bool:
@@ -71,6 +77,10 @@ class Supervisor(Node):
             if not self._draining and (asked := self._membership.draining(self._directive)):
                 logger.info("a node is leaving", extra={"node": asked[0]})
                 self._draining = True
+        if self._reloader.start_trial(self._membership):
+            reload = Fault(incarnation=self._directive.incarnation, cause=control_pb2.CAUSE_RELOAD)
+            reload.description = "the weights are being reloaded"
+            self._replace_ranks(reload)
         if self._waiting_since and not self._codec_comes_first:
             self._start_when_all_are_present(self._waiting_since)
         if self._loading_since:
@@ -130,6 +140,8 @@ class Supervisor(Node):
             self.on_listening()
         elif report.HasField("serving"):
             self._note_warm(report.serving)
+        elif report.HasField("reload"):
+            self._reloader.begin(report.reload.folder)
         elif report.excused_restarts:
             for _ in range(min(report.excused_restarts, len(self._restarts))):
                 self._restarts.pop()
@@ -144,6 +156,7 @@ class Supervisor(Node):
         self._loading_since = None
         if self._serving.done():
             logger.info("the ranks are warm again", extra={"seconds": round(seconds, 1)})
+            self._reloader.note_warm()
             return
         self._most_loading_seconds = _RESTART_SECONDS + _RESTART_SLOWDOWN * seconds
         self._directive.limits.kv_blocks = serving.limits.kv_blocks
@@ -153,20 +166,35 @@ class Supervisor(Node):
     def _restart(self, fault: Fault) -> None:
         if fault.incarnation != self._directive.incarnation:
             return
+        if self._reloader.abandon_trial(fault.description):
+            fault.cause = control_pb2.CAUSE_RELOAD
+            self._replace_ranks(fault)
+            return
         if fault.cause == control_pb2.CAUSE_BROKEN_PROMISE:
             raise BrokenPromise(fault.description)
         if fault.cause == control_pb2.CAUSE_MODEL_CHANGED:
-            raise ModelChanged(fault.description)
+            self._wait_for_a_reload(fault)
+            return
         if not self._serving.done():
             self._first_start.allow_retry(fault)
         elif fault.cause == control_pb2.CAUSE_CANNOT_START:
             fault.cause = control_pb2.CAUSE_DIED  # perhaps the last one's memory is not yet free
         self._spend_restart(fault.description)
+        self._replace_ranks(fault)
+
+    def _wait_for_a_reload(self, fault: Fault) -> None:
+        if not (self._settings.enable_training_routes and self._serving.done()):
+            raise ModelChanged(fault.description)
+        self._replace_ranks(fault)
+        self._waiting_since = None  # so none are started
+        self._reloader.note_old_files_gone()
+
+    def _replace_ranks(self, fault: Fault) -> None:
         self._directive.incarnation += 1
         self._directive.store_port = 0
         fields = {"cause": fault.description, "incarnation": self._directive.incarnation}
         logger.warning("restarting the ranks", extra=fields)
-        self._order(Order(restart=fault))
+        self._order(Order(restart=fault, model=self._launches[1].model))
         self._children.kill()
         for path in Path(self._launches[0].runtime_folder).glob(f"{fault.incarnation}-*"):
             path.unlink(missing_ok=True)

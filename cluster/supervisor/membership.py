@@ -27,6 +27,7 @@ from paceline.proto.control_pb2 import (
     Launch,
     Limits,
     Network,
+    Prepared,
     Progress,
 )
 from paceline.proto.system.errors import StartupError
@@ -81,6 +82,15 @@ class Membership:
         """Of the followers' ranks."""
         heartbeats = self._current(directive).values()
         return {rank: each.progress[rank] for each in heartbeats for rank in each.progress}
+
+    def prepared(self, weights_id: int) -> dict[int, Prepared | None]:
+        """What each follower has made of a reload's folder. None while it is at work."""
+        return {
+            node: member.heartbeat.prepared.get(weights_id)
+            if (member := self._members.get(node))
+            else Prepared(error="the supervisor is absent")
+            for node in range(1, self._settings.nodes)
+        }
 
     def absence(self, directive: Directive) -> str:
         """Why the ranks cannot start yet, if they cannot."""
@@ -142,7 +152,7 @@ class Membership:
 
     def _hear(self, peer: bytes, heartbeat: Heartbeat, directive: Directive) -> None:
         known, now = self._members.get(heartbeat.node), time.monotonic()
-        if refusal := self._mismatch(heartbeat) or self._shortage(heartbeat, directive):
+        if refusal := self._mismatch(heartbeat, directive) or self._shortage(heartbeat, directive):
             if known and known.peer == peer:
                 del self._members[heartbeat.node]
             self._refusals[heartbeat.node] = refusal
@@ -155,7 +165,11 @@ class Membership:
                 logger.info("a node joined", extra={"node": heartbeat.node})
             self._members[heartbeat.node] = _Member(peer, heartbeat, now)
 
-    def _mismatch(self, heartbeat: Heartbeat) -> str:
+    def _mismatch(self, heartbeat: Heartbeat, directive: Directive) -> str:
+        if directive.served.id:  # its own weights no longer count, and it checks the new ones
+            return difference(
+                self._identity, {**heartbeat.identity, "model": self._identity["model"]}
+            )
         mismatch = difference(self._identity, heartbeat.identity)
         if self._revision and heartbeat.identity.get("model") != self._identity["model"]:
             return f"{mismatch}; the leader serves --revision {self._revision}"

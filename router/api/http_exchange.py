@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from pydantic_core import to_json
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, QueryParams
 from starlette.types import Receive, Scope, Send
 
 from paceline.proto.control_pb2 import RouterRole
@@ -80,6 +80,7 @@ class Exchange:
     def __init__(self, scope: Scope, send: Send) -> None:
         self.headers, self.body = Headers(scope=scope), b""
         self.path: dict[str, str] = scope.get("path_params", {})
+        self.query = QueryParams(scope.get("query_string", b""))
         self.id = request_id(self.headers.get("x-request-id", ""))
         self.reply_headers: dict[str, str] = {}  # they override the usual ones, but for an error
         self.arrived = self._last_sent = time.monotonic()

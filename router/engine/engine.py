@@ -71,7 +71,7 @@ class Engine:
         self.metrics = Metrics(model, limits, scheduler, self.state, self._room)
         self.off_loop = OffLoop()
         self._grammars = GrammarGate(model)
-        self._wakeup = asyncio.Event()
+        self.wakeup = asyncio.Event()  # the scheduler may have a new plan
         self._generations: dict[Sequence, Generation] = {}
         self._to_wake: dict[Generation, None] = {}
         self._has_news = asyncio.Event()
@@ -88,6 +88,10 @@ class Engine:
         if self._speaker is None:
             raise InvalidRequest("this model writes text, and cannot speak")
         return self._speaker
+
+    @property
+    def open_generations(self) -> list[Generation]:
+        return [each for each in dict.fromkeys(self._generations.values()) if not each.ended]
 
     def info(self) -> ServerInfoResponse:
         return ServerInfoResponse(
@@ -123,7 +127,7 @@ class Engine:
             self.scheduler.allocator.empty_caches()
             self.state.set_warm(True)
             await on_warm()
-            await lane.run(self.scheduler, self._wakeup, self._settled)
+            await lane.run(self.scheduler, self.wakeup, self._settled)
         finally:
             lane.close()
             self._lose_ranks()
@@ -170,12 +174,13 @@ class Engine:
         choices = sum(min(getattr(raw, "n", 0) or 1, MAX_CHOICES) for raw in requests)
         started, failure = list[Generation](), None
         try:
-            self._check_open()
+            self.check_open()
             with self._room.party(choices) as party:
                 for raw in requests:
                     self._room.seat(party, await self._accept(raw, clamp))
+                replies = [reply for generation in party for reply in generation.replies]
                 for generation in party:
-                    generation.fingerprint = self.fingerprint
+                    generation.fingerprint, generation.answered_together = self.fingerprint, replies
                 check(party)
                 started, now = party, time.monotonic()
                 for generation in started:
@@ -205,12 +210,16 @@ class Engine:
             generation.fail(error)
             self._stop(generation)
 
+    def abort(self, generation: Generation) -> None:
+        generation.abort()
+        self._stop(generation)
+
     def _stop(self, generation: Generation) -> None:
         generation.held = []
         for sequence in generation.sequences:
             self._generations.pop(sequence, None)
             self.scheduler.remove(sequence)
-        self._wakeup.set()
+        self.wakeup.set()
 
     def _lose_ranks(self) -> None:
         self.state.set_warm(False)
@@ -221,7 +230,7 @@ class Engine:
                 self._blamed_restarts += MOST_STRIKES
                 self.fail(self._generations[sequence], GenerationFailed(cause))
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self.state.draining:
             raise NotReady("the server is shutting down")
         if not self._ranks:
@@ -253,7 +262,7 @@ class Engine:
         for sequence in sequences:
             self._generations[sequence] = generation
             self.scheduler.add(sequence)
-        self._wakeup.set()
+        self.wakeup.set()
 
     def _settled(self, result: Result, changed: dict[Sequence, int]) -> None:
         self.metrics.observe_step(result)

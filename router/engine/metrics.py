@@ -20,7 +20,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from paceline.proto.control_pb2 import Limits, Model
-from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH
+from paceline.proto.inference_pb2 import FINISH_REASON_ABORT, FINISH_REASON_LENGTH
 from paceline.proto.wire_pb2 import Result, Timings
 from paceline.router.core import errors
 from paceline.router.engine import metric_table
@@ -105,7 +105,7 @@ class Metrics(Collector):
         """Counts the sequences that did not finish, and speech, which finishes with its audio."""
         failed = generation.error and not isinstance(generation.error, errors.Aborted)
         for sequence, reply in zip(generation.sequences, generation.replies, strict=True):
-            if generation.owes_audio or not reply.finish_reason:
+            if generation.owes_audio or reply.finish_reason in (0, FINISH_REASON_ABORT):
                 self._endings["error" if failed else "abort"] += 1
             elif reply.needs_audio:
                 self._observe_finish(reply, sequence.times)

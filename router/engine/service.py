@@ -13,6 +13,8 @@ from paceline.proto.control_pb2 import Cause, Fault, Launch, Order, Report, Serv
 from paceline.proto.system.errors import WireError
 from paceline.router.engine.engine import Engine
 from paceline.router.engine.lane import Lane
+from paceline.router.engine.pausing import Pauser
+from paceline.router.engine.reloading import Reloads
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +43,11 @@ class Service:
         launch: Launch,
         report: Callable[[Report], None],
         ports: Sequence[Port] = (),
+        pauser: Pauser | None = None,
+        reloads: Reloads | None = None,
     ) -> None:
         self._engine, self._launch, self._report, self._ports = engine, launch, report, ports
+        self._pauser, self._reloads = pauser or Pauser(engine), reloads or Reloads(engine, report)
         engine.excuse_restarts = lambda count: report(Report(excused_restarts=count))
 
     async def run(self, next_order: Callable[[], Awaitable[Order]]) -> NoReturn:
@@ -57,9 +62,13 @@ class Service:
             ranks = tasks.create_task(self._run_ranks())
             while True:
                 order = await next_order()
+                if order.HasField("reloaded"):
+                    self._reloads.finish(order.reloaded)
+                    continue
                 if not order.HasField("restart"):
                     tasks.create_task(self._drain(order.drain_seconds, serving))
                     continue
+                self._reloads.note_restart(order)
                 ranks.cancel()
                 await asyncio.wait([ranks])
                 cause = Cause.Name(order.restart.cause).removeprefix("CAUSE_").lower()
@@ -101,6 +110,7 @@ class Service:
 
     async def _drain(self, seconds: float, serving: list[asyncio.Task[None]]) -> None:
         self._engine.state.draining = True
+        self._pauser.resume()
         await self._set_ready(False)
         if cut := await self._engine.drain(seconds):
             logger.warning("--drain-timeout has passed", extra={"requests_cut": cut})

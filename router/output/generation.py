@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 
 from paceline.proto.inference_pb2 import Usage
-from paceline.router.core.errors import RequestError, TooMuchUnread
+from paceline.router.core.errors import NotReady, RequestError, TooMuchUnread
 from paceline.router.output.reply import Delta, Reply
 from paceline.router.scheduling.sequence import Sequence
 
@@ -20,9 +20,12 @@ class Generation:
         self.replies = list(replies)  # like `sequences`, in order of choice
         self.sequences = [Sequence(reply.request, reply) for reply in self.replies]
         self.request = self.replies[0].request
+        self.answered_together = self.replies  # and so under one fingerprint
         # The others start once the first has put the prompt in the prefix cache.
         self.held = self.sequences[1:]
-        self.fingerprint = ""  # of the server, when it was accepted
+        self.fingerprint = ""  # of the weights that made its first token, or are to
+        self._reloaded = ""  # of the latest weights, if they came after that token
+        self._latest_of: dict[int, str] = {}  # by choice, once it has reported a change
         self.news = asyncio.Event()
         self.error: RequestError | None = None
         self.streams = True  # if not, its reader wants to hear of the end alone
@@ -31,6 +34,8 @@ class Generation:
         self._running = len(self.sequences)
         self._unread: set[int] = set()
         self._most_unread, self._unread_bytes = most_unread, 0
+        prompt_rows = len(self.request.prompt) - 1
+        self._route_bytes = prompt_rows * sum(reply.route_bytes for reply in self.replies)
 
     @property
     def ended(self) -> bool:
@@ -46,17 +51,48 @@ class Generation:
         self.news.set()
         self.cut_short.set()
 
+    def abort(self) -> None:
+        """Ends every choice with the tokens that it has."""
+        if self.request.parameters.claimed:  # half a check is no verdict
+            self.fail(NotReady("a pause aborted the verification"))
+            return
+        for choice, reply in enumerate(self.replies):
+            if not reply.ended:
+                reply.abort()
+                self.note(choice, 0)
+        self.news.set()
+
+    def change_weights(self, fingerprint: str) -> None:
+        """All further tokens are of these weights. None of its sequences may be running."""
+        if fingerprint == (self._reloaded or self.fingerprint):
+            return
+        if any(reply.length for reply in self.answered_together):
+            self._reloaded = fingerprint
+        else:
+            self.fingerprint = fingerprint
+        for sequence, reply in zip(self.sequences, self.replies, strict=True):
+            if not reply.length:
+                sequence.forget_scores()
+                reply.prompt_logprobs.clear()
+
     def note(self, choice: int, tokens: int) -> None:
         """The choice has new tokens, or an error."""
         reply = self.replies[choice]
+        if tokens and self._reloaded not in ("", self._latest_of.get(choice, self.fingerprint)):
+            self._latest_of[choice] = self._reloaded
+            reply.note_weight_change(reply.length - tokens, self._reloaded)
         self._unread.add(choice)
         self._unread_bytes += tokens * reply.token_bytes
+        self._route_bytes += tokens * reply.route_bytes
         self._running -= reply.ended
         self.error = self.error or reply.error
-        if self._unread_bytes > self._most_unread:
+        if self._unread_bytes + self._route_bytes > self._most_unread:
+            advice = "stream it, and read as it comes"
+            if self._route_bytes:
+                advice = "routed experts are unread until it ends"
             self.error = TooMuchUnread(
                 f"over {self._most_unread} bytes of the reply were unread (--max-unread-bytes); "
-                "stream it, and read as it comes"
+                + advice
             )
 
     async def pieces(self) -> AsyncIterator[list[Delta]]:
@@ -95,6 +131,9 @@ class Generation:
 
     def _take(self) -> list[Delta]:
         deltas = [self.replies[choice].take() for choice in sorted(self._unread)]
+        for reply in (self.replies[choice] for choice in self._unread if self._route_bytes):
+            rows = len(self.request.prompt) + reply.length - 1
+            self._route_bytes -= reply.ended * rows * reply.route_bytes
         self._unread.clear()
         self._unread_bytes = 0
-        return [delta for delta in deltas if delta.tokens.token_ids]
+        return [delta for delta in deltas if delta.tokens.token_ids or delta.tokens.finish_reason]

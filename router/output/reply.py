@@ -4,7 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from paceline.proto.inference_pb2 import Choice, FinishReason, Logprobs
+from paceline.proto.inference_pb2 import FINISH_REASON_ABORT, Choice, FinishReason, Logprobs
 from paceline.proto.wire_pb2 import Outcome
 from paceline.router.core.errors import GenerationFailed, RequestError
 from paceline.router.core.request import Request, token_bytes
@@ -38,6 +38,7 @@ class Reply(ABC):
     """A sequence's output stage: it says which tokens count, and keeps them until they are read."""
 
     needs_audio = False  # after its last token, before the request is done
+    route_bytes = 0  # for each token of the prompt and the reply, unread until it ends
 
     def __init__(self, request: Request) -> None:
         options = request.options
@@ -69,6 +70,14 @@ class Reply(ABC):
 
     @abstractmethod
     def _commit(self, outcome: Outcome) -> Kept: ...
+
+    def abort(self) -> None:
+        if not self.length:
+            self.prompt_logprobs.clear()  # they may cover only a part of the prompt
+        self.finish_reason = self._unread.finish_reason = FINISH_REASON_ABORT
+
+    def note_weight_change(self, token_index: int, fingerprint: str) -> None:
+        self._unread.weight_changes.add(token_index=token_index, system_fingerprint=fingerprint)
 
     def take(self) -> Delta:
         tokens, self._unread = self._unread, Choice()

@@ -10,6 +10,7 @@ from paceline.proto.inference_pb2 import (
     FINISH_REASON_STOP,
     FINISH_REASON_TOOL_CALLS,
 )
+from paceline.proto.protocol.routes import row_bytes
 from paceline.proto.wire_pb2 import Outcome
 from paceline.router.core.errors import DeadEnd, GenerationFailed
 from paceline.router.formats.chat_format import ReplyReader
@@ -17,6 +18,7 @@ from paceline.router.formats.events import Event
 from paceline.router.formats.tokenizer import Tokenizer
 from paceline.router.input.text_request import TextRequest
 from paceline.router.output.reply import Reply
+from paceline.router.output.routes import Routes
 from paceline.router.output.text import Detokenizer, StopFinder
 from paceline.router.scheduling.sequence import Kept
 
@@ -32,6 +34,8 @@ class TextReply(Reply):
         self._detokenizer = Detokenizer(tokenizer, request.prompt, options.keep_special_tokens)
         self._stops = StopFinder(tuple(options.stop), options.include_stop_str_in_output)
         self._reader = chat_format.reader(request, request.tools) if chat_format else ReplyReader()
+        self._routes = Routes(request.routes) if request.routes else None
+        self.route_bytes = row_bytes(request.routes) if request.routes else 0
 
     @property
     def reasoning_tokens(self) -> int:
@@ -48,9 +52,25 @@ class TextReply(Reply):
         del tokens[self.length - before :]
         if self._wants_logprobs:
             self._unread.logprobs.extend(outcome.logprobs[: len(tokens)])
+        if self._routes:
+            self._routes.add(outcome, has_picked=before > 0)
+        if self.finish_reason:
+            self._hand_over_routes()
         if outcome.error and not self.ended:
             self.error = (DeadEnd if outcome.dead_end else GenerationFailed)(outcome.error)
         return tokens, self.ended
+
+    def abort(self) -> None:
+        rest = self._stops.push(self._detokenizer.flush(), False)
+        self._reader.write(rest + self._stops.flush())
+        self._reader.flush(whole=False)
+        super().abort()
+        self._hand_over_routes()
+
+    def _hand_over_routes(self) -> None:
+        if self._routes and self.length:
+            rows = len(self.request.prompt) + self.length - 1
+            self._unread.routed_experts = self._routes.take_npy(rows)
 
     def _take_events(self) -> list[Event]:
         return self._reader.take()

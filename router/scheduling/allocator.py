@@ -58,7 +58,7 @@ class Allocator:
         return (size - sum(pool.available for pool in self.pools)) / (size or 1)
 
     def empty_caches(self) -> None:
-        """For ranks that have just started, at the limits' sizes. No allocation may be open."""
+        """Makes them anew, at the limits' sizes. No allocation may be open."""
         self._homes = self._empty_homes()
 
     def cached_rows(self, sequence: Sequence) -> int:

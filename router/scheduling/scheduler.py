@@ -22,6 +22,7 @@ from paceline.router.cache.allocation import Allocation
 from paceline.router.scheduling.allocator import Allocator
 from paceline.router.scheduling.chunks import ChunkSizes
 from paceline.router.scheduling.fairness import Ageing, Overtaking
+from paceline.router.scheduling.halt import Halt
 from paceline.router.scheduling.policy import Policy
 from paceline.router.scheduling.quarantine import Quarantine
 from paceline.router.scheduling.sequence import Sequence
@@ -70,6 +71,9 @@ class Scheduler:
         self.waiting: list[Sequence] = []  # both in order of place
         self.running: list[Sequence] = []
         self.totals = Totals()
+        self.halts: set[Halt] = set()
+        self.admissible: set[Sequence] | None = None  # if not all that wait are
+        self._drafters_must_forget = False
         self._limits, self._policy = limits, policy
         self._run_ahead, self._paced = run_ahead, pace_prefill
         self._chunks, self._quarantine = ChunkSizes(limits, pace_prefill), Quarantine()
@@ -78,6 +82,10 @@ class Scheduler:
         self._in_flight: deque[list[_PlannedSpan]] = deque()
         self._releases: list[int] = []
         self._arrivals, self._steps = count(), count()
+
+    @property
+    def is_stepping(self) -> bool:
+        return bool(self._in_flight)
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
@@ -95,19 +103,27 @@ class Scheduler:
     def lose_ranks(self) -> list[Sequence]:
         """Drops the plans in flight and all that the ranks held. Returns who was running."""
         spans = (span for plan in self._in_flight for span in plan if not self._is_over_run(span))
-        self._quarantine.blame(dict.fromkeys(span.sequence for span in spans))
+        if Halt.RELOAD not in self.halts:
+            self._quarantine.blame(dict.fromkeys(span.sequence for span in spans))
         stopped = list(self.running)
-        for sequence in stopped:
-            self._preempt(sequence)
         self._in_flight.clear()
-        self._releases, self._steps = [], count()
+        self.reset_caches()
+        self._releases, self._steps, self._drafters_must_forget = [], count(), False
+        return stopped
+
+    def reset_caches(self) -> None:
+        """Preempts everything, and keeps nothing to reuse. No plan may be in flight."""
+        for sequence in list(self.running):
+            self._preempt(sequence)
         self.allocator.empty_caches()
+        self._drafters_must_forget = True
         for sequence in self.waiting:
             sequence.uncached_rows = len(sequence.tokens)
-        return stopped
 
     def plan(self) -> Plan | None:
         """The next step, or None until a result or an arrival changes something."""
+        if self.halts:
+            return None
         suspects = self._quarantine.suspects
         if len(self._in_flight) > (self._run_ahead and not self._holds_back and not suspects):
             return None
@@ -131,6 +147,8 @@ class Scheduler:
         plan = Plan(
             step=next(self._steps), releases=releases, admissions=admissions, draft_budget=budget
         )
+        if self._drafters_must_forget:
+            plan.forget, self._drafters_must_forget = True, False
         add_work = plan.work.add
         for span in spans:
             span.work = add_work()
@@ -220,9 +238,10 @@ class Scheduler:
     def _prompts(self) -> list[Sequence]:
         """Those with rows to read, in order of place. The waiting ones only if a slot is free."""
         prompts = [s for s in self.running if s.allocation and s.allocation.prefill_left]
-        return (
-            sorted(prompts + self.waiting, key=_BY_PLACE) if self.allocator.free_slots else prompts
-        )
+        waiting = self.waiting
+        if self.admissible is not None:
+            waiting = [each for each in waiting if each in self.admissible]
+        return sorted(prompts + waiting, key=_BY_PLACE) if self.allocator.free_slots else prompts
 
     def _prefill(
         self, decoding: list[_PlannedSpan], short_homes: set[int]

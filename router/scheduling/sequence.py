@@ -51,15 +51,18 @@ class Sequence:
         self.owed_rows = 0  # that later prompts have had in its place
         self.allocation: Allocation | None = None
         self.cached_tokens: int | None = None  # at the first admission
-        # Leading rows of the prompt that need no logprobs.
-        scores = request.options.HasField("prompt_logprobs")
-        self.scored_rows = 0 if scores else len(request.prompt) - 1
+        self.forget_scores()
         self.drafted = 0
         self.accepted: Counter[int] = Counter()  # steps, by drafts accepted
         self.crashes = 0  # of the ranks, while it was running
         self.preemptions = 0
         self.strikes, self.clear_at = 0, 0  # crashes that it may have caused, and until what length
         self.times = Times()
+
+    def forget_scores(self) -> None:
+        # Leading rows of the prompt that need no logprobs.
+        scores = self.request.options.HasField("prompt_logprobs")
+        self.scored_rows = 0 if scores else len(self.request.prompt) - 1
 
     @property
     def place(self) -> tuple[float, int]:
@@ -87,5 +90,7 @@ class Sequence:
 
     @property
     def reusable_rows(self) -> int:
-        """Rows that the prefix cache may supply: all but those whose logits are needed."""
+        """Rows that the prefix cache may supply: all but those whose logits or experts are due."""
+        if self.request.options.return_routed_experts and not self.generated:
+            return 0
         return min(self.scored_rows + self.generated, max(self.prefill_end - 1, 0))

@@ -31,6 +31,9 @@ class Speculator:
             for copier in self._copiers:
                 copier.release(slot)
             self.counts.release(slot)
+        if plan.forget:
+            for copier in self._copiers:
+                copier.forget()
         if self._model:
             self._model.begin(plan)
 

@@ -7,7 +7,7 @@ from pydantic_core import to_json
 
 from paceline.proto import inference_pb2
 from paceline.router.api.anthropic.bodies import MessagesBody
-from paceline.router.api.openai.replies import Json
+from paceline.router.api.openai.replies import Json, weight_changes
 from paceline.router.api.turns.writer import TurnWriter
 from paceline.router.formats.call_syntax import json_or
 from paceline.router.formats.events import Call, Event, Reasoning, Text
@@ -16,6 +16,7 @@ _STOP_REASONS = {
     inference_pb2.FINISH_REASON_STOP: "end_turn",
     inference_pb2.FINISH_REASON_LENGTH: "max_tokens",
     inference_pb2.FINISH_REASON_TOOL_CALLS: "tool_use",
+    inference_pb2.FINISH_REASON_ABORT: "abort",
 }
 
 
@@ -44,6 +45,9 @@ class MessageWriter(TurnWriter):
 
     def last_events(self) -> list[Json]:
         ending: Json = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        if self.generation:  # a reload may have come since the first event
+            ending["system_fingerprint"] = self.generation.fingerprint
+        ending |= weight_changes(self._tokens)
         if self._returns_ids:
             ending["token_ids"] = list(self._tokens.token_ids)
         return [ending, {"type": "message_stop"}]

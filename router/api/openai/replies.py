@@ -1,7 +1,8 @@
 """A generation's choices as OpenAI frames them, whole or as a stream's chunks."""
 
+from base64 import b64encode
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ _FINISH_REASONS = {
     inference_pb2.FINISH_REASON_STOP: "stop",
     inference_pb2.FINISH_REASON_LENGTH: "length",
     inference_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
+    inference_pb2.FINISH_REASON_ABORT: "abort",
 }
 
 
@@ -29,18 +31,34 @@ class Dialect(Protocol):
     def choice(self, generation: Generation, choice: Choice, index: int, first: bool) -> Json: ...
 
 
+def weight_changes(choice: Choice) -> Json:
+    """The field, if there were any."""
+    changes = [
+        {"token_index": each.token_index, "system_fingerprint": each.system_fingerprint}
+        for each in choice.weight_changes
+    ]
+    return {"weight_changes": changes} if changes else {}
+
+
 def _common(body: Sampled, choice: Choice, index: int) -> Json:
     common = {"index": index, "finish_reason": _FINISH_REASONS.get(choice.finish_reason)}
+    common |= weight_changes(choice)
     if matched := choice.WhichOneof("matched_stop"):
         common["stop_reason"] = getattr(choice, matched)
+    if routes := choice.routed_experts:
+        common["routed_experts"] = b64encode(routes).decode()
     return {**common, "token_ids": list(choice.token_ids)} if body.return_token_ids else common
+
+
+def _speller(body: Sampled, tokenizer: Tokenizer) -> Callable[[int], str]:
+    return "token_id:{}".format if body.return_tokens_as_token_ids else tokenizer.spelling
 
 
 class ChatDialect:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: Sampled, tokenizer: Tokenizer) -> None:
-        self._body, self._tokenizer = body, tokenizer
+        self._body, self._tokenizer, self._spell = body, tokenizer, _speller(body, tokenizer)
 
     def choice(self, generation: Generation, choice: Choice, index: int, first: bool) -> Json:
         stream = self._body.stream
@@ -72,7 +90,7 @@ class ChatDialect:
 
     def _token(self, token: int, logprob: float) -> Json:
         return {
-            "token": self._tokenizer.spelling(token),
+            "token": self._spell(token),
             "logprob": max(logprob, _LOWEST_LOGPROB),
             "bytes": list(self._tokenizer.bytes_of(token)),
         }
@@ -108,7 +126,7 @@ class CompletionDialect:
         return made
 
     def _logprobs(self, entries: Sequence[Logprobs], index: int) -> Json:
-        spell, offsets, tops = self._tokenizer.spelling, [], []
+        spell, offsets, tops = _speller(self._body, self._tokenizer), [], []
         for entry in entries:
             offsets.append(self._offsets[index])
             data = self._tokenizer.bytes_of(entry.token_id)

@@ -104,6 +104,7 @@ class OpenAiApi:
             wholes = await _all([generation.whole() for generation in generations])
 
             def render() -> bytes:
+                first["system_fingerprint"] = generations[0].fingerprint
                 choices = [
                     dialect.choice(
                         generations[at],
@@ -212,6 +213,8 @@ async def _stream(
 
     def render(offset: int, generation: Generation, choices: list[Choice]) -> bytes:
         events = []
+        for head in heads:  # a reload may have come before the first token
+            head["system_fingerprint"] = generation.fingerprint
         for choice in choices:
             index = offset + choice.index
             sent[index] += len(choice.token_ids)

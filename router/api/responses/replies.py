@@ -4,7 +4,12 @@ import time
 from collections.abc import Iterator
 from itertools import count
 
-from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS, Usage
+from paceline.proto.inference_pb2 import (
+    FINISH_REASON_ABORT,
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_TOOL_CALLS,
+    Usage,
+)
 from paceline.router.api.http_exchange import HttpError
 from paceline.router.api.openai.framing import OpenAiFraming
 from paceline.router.api.openai.replies import Json
@@ -14,6 +19,7 @@ from paceline.router.api.turns.writer import TurnWriter, as_named_events
 from paceline.router.formats.events import Call, Event, Reasoning, Text
 
 _REPEATED = {"instructions", "max_output_tokens", "temperature", "top_p", "reasoning", "text"}
+_CUT_SHORT = {FINISH_REASON_LENGTH: "max_output_tokens", FINISH_REASON_ABORT: "abort"}
 
 
 class ResponseWriter(TurnWriter):
@@ -46,7 +52,9 @@ class ResponseWriter(TurnWriter):
             "status": status,
             "error": error and {"code": error.code, "message": error.message},
             "incomplete_details": (
-                {"reason": "max_output_tokens"} if status == "incomplete" else None
+                {"reason": _CUT_SHORT[self._tokens.finish_reason]}
+                if status == "incomplete"
+                else None
             ),
             "output": list(self._items),
             "usage": ended and _usage(ended.usage()),
@@ -78,7 +86,7 @@ class ResponseWriter(TurnWriter):
             return "failed"
         if not (reason := self._tokens.finish_reason):
             return "in_progress"
-        return "incomplete" if reason == FINISH_REASON_LENGTH else "completed"
+        return "incomplete" if reason in _CUT_SHORT else "completed"
 
     def _opened(self, part: Event) -> Iterator[Json]:
         yield self._item_event("added", self._item(part, "in_progress"))
@@ -97,7 +105,7 @@ class ResponseWriter(TurnWriter):
     def _closed(self, part: Event, last: bool) -> Iterator[Json]:
         reason = self._tokens.finish_reason
         is_call = isinstance(part, Call)
-        cut = reason != FINISH_REASON_TOOL_CALLS if is_call else reason == FINISH_REASON_LENGTH
+        cut = reason != FINISH_REASON_TOOL_CALLS if is_call else reason in _CUT_SHORT
         item = self._item(part, "incomplete" if last and cut else "completed")
         if isinstance(part, Text):
             yield self._event(part, "output_text.done", text=part.text, logprobs=[])

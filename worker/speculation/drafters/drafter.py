@@ -40,6 +40,9 @@ class Drafter(Protocol):
     def release(self, slot: int) -> None:
         """Forgets the slot, whose next user is another sequence."""
 
+    def forget(self) -> None:
+        """Drops whatever it has kept of released slots."""
+
 
 class Pace(Enum):
     """How a model's passes make drafts."""

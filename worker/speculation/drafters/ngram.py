@@ -80,6 +80,9 @@ class NgramDrafter:
                 index.append(token)
         return [self._propose(order) for order in orders]
 
+    def forget(self) -> None:
+        """It keeps nothing of a released slot."""
+
     def release(self, slot: int) -> None:
         self._indexes.pop(slot, None)
 

@@ -43,6 +43,8 @@ class RemoteDrafter:
 
     def begin(self, plan: Plan) -> None:
         self._plan = plan
+        if plan.forget:
+            self._filled.clear()
         for slot in plan.releases:
             del self._admissions[slot]
             self._read.pop(slot, None)

@@ -59,6 +59,11 @@ class SuffixDrafter:
             first = max(reader.prompt_length - _LONGEST, 0)
             self._store(reader.owner, reader.tokens[first : first + len(self._tokens) // 4])
 
+    def forget(self) -> None:
+        self._owners = array("q", [_NOBODY]) * len(self._owners)
+        self._end, self._is_empty = 1, True
+        self._unindexed.clear()
+
     def propose(self, orders: Sequence[DraftOrder]) -> list[Proposal]:
         indexed = 0
         while self._unindexed and indexed < _PIECE:
