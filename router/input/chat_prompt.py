@@ -31,7 +31,7 @@ class ChatPrompts:
         self._habits = TemplateHabits(self.template, self.format)
         try:
             self._usual = _read_arguments(model.template_kwargs)
-            self.format.template_arguments(dict(self._usual))
+            self.format.template_arguments({**self._usual, "tools": None})
         except InvalidRequest as error:
             raise StartupError(f"--default-chat-template-kwargs: {error}") from None
 
