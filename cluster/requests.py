@@ -39,6 +39,8 @@ class Options(TypedDict, total=False):
     penalize_since_tool_call: bool | None
     logprobs: int | None
     prompt_logprobs: int | None
+    logprobs_mode: str | None
+    return_routed_experts: bool | None
     min_tokens: int | None
     thinking_token_budget: int | None
     require_tool_call: bool | None

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from paceline.cluster.planning.fitting import plan_launches, router_role
+from paceline.cluster.planning.routed_experts import check_routes_have_a_key
 from paceline.cluster.planning.settings import LogFormat, Settings
 from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.cluster.supervisor.follower import Follower
@@ -38,6 +39,7 @@ def running_node(model: str, settings: Settings) -> Iterator[Node]:
         logger.info("listening", extra={"http": early.address})
         # The router binds this one, and should not find it taken after a long download.
         listen(settings.host, settings.grpc_port, "--grpc-port").close()
+        check_routes_have_a_key(settings)
         launches = plan_launches(model, settings)
         launches[0].router.http_socket = early.socket.fileno()
         leader = Supervisor(launches, settings)

@@ -15,6 +15,7 @@ from paceline.router.formats.tool_set import ToolSet
 from paceline.router.input.chat_prompt import ChatPrompts
 from paceline.router.input.generation_config import read_defaults
 from paceline.router.input.lengths import Lengths
+from paceline.router.input.rollouts import routes_wanted, wants_processed_logprobs
 from paceline.router.input.sampling import (
     MAX_BIASES,
     normalise_options,
@@ -93,6 +94,7 @@ class Validator:
         if parameters.call_openers or not (parameters.grammar and raw.grammar_from_first_token):
             parameters.thinking = chat_format.thinking_after(prompt, self.tokenizer.special_ids)
         chat_format.fit_rules(parameters, prompt, tools, self.tokenizer)
+        parameters.processed_logprobs = wants_processed_logprobs(parameters, self._model)
         stop_ids = frozenset(
             [*raw.stop_token_ids, *(() if raw.ignore_eos else self._model.eos_ids)]
         )
@@ -102,6 +104,7 @@ class Validator:
             stop_ids=stop_ids,
             chat_format=chat_format if raw.HasField("chat") else None,
             tools=tools,
+            routes=routes_wanted(parameters, self._model, self._limits),
         )
 
     def validate_claim(self, raw: VerifyRequest) -> TextRequest:
@@ -116,6 +119,7 @@ class Validator:
         self.check_ids("token_ids", raw.token_ids)
         asked.ClearField("logprobs")
         asked.ClearField("prompt_logprobs")
+        asked.ClearField("return_routed_experts")
         asked.max_drafts = 0
         request = self.validate(asked)
         if request.options.temperature and not asked.HasField("seed"):

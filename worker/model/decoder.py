@@ -12,6 +12,7 @@ from paceline.worker.model.layer import Layer
 from paceline.worker.model.load_context import LoadContext
 from paceline.worker.model.norm import load_norm
 from paceline.worker.model.residual import Residual
+from paceline.worker.model.routing_log import RoutingLog
 from paceline.worker.model.sandwich import SandwichLayer
 
 _HEADS = ("lm_head.weight", "language_model.lm_head.weight")
@@ -39,6 +40,8 @@ class Decoder:
         self.dispatcher, self.placement = load.dispatcher, load.dispatcher.placement
         self.hook: HiddenStateHook | None = None
         self.expert_load: ExpertLoad | None = None
+        self.routing_log: RoutingLog | None = None
+        self.routes_every_row = False  # even in the last layer; the same on every rank
         prefix = self._load_embedding(load)
         self._head = self._load_head(load, self.placement.own(self.spec.vocab_size))
         self._layers = [
@@ -71,7 +74,7 @@ class Decoder:
         """The final hidden states of this rank's output rows."""
         residual, forward = Residual(self.backend, self._embed(batch.tokens)), ForwardPass(batch)
         taps, last = self.hook.tapped_layers if self.hook else (), len(self._layers) - 1
-        may_narrow, features = max(taps, default=-1) < last, {}
+        may_narrow, features = max(taps, default=-1) < last and not self.routes_every_row, {}
         if -1 in taps:
             features[-1] = residual.values().clone()
         with self.backend.queueing():
@@ -82,6 +85,8 @@ class Decoder:
             hidden = features[last + 1] = residual.normed(self._norm)
         if self.expert_load:
             self.expert_load.add(forward.expert_choices)
+        if self.routing_log:
+            self.routing_log.write(forward.expert_choices)
         if self.hook:
             self.hook.observe(batch, [features[index] for index in taps])
         return forward.narrow(hidden)

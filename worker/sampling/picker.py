@@ -112,6 +112,7 @@ class Picker:
                 _add_rows(verify, known_best, sampled, scored)
             row += order.rows
         picks = sampled.pick(backend, logits, best)
+        scored.process(backend, logits, picks, sampled)
         results = [best, picks, *scored.score(backend, logits, picks)]
         return _Pending(backend, verifies, results, scored)
 
@@ -138,12 +139,14 @@ def _add_rows(
     verify: VerifyRows, known_best: list[int] | None, sampled: SampledRows, scored: ScoredRows
 ) -> None:
     order, first, options = verify.order, verify.first, verify.parameters.options
+    processed_by = verify.parameters.processed_by
     if order.scored:
-        scored.add(range(first - len(order.scored), first), options.prompt_logprobs, order.scored)
+        rows = range(first - len(order.scored), first)
+        scored.add(rows, options.prompt_logprobs, order.scored, processed_by)
     if order.picks:
         _advance_rows(verify, known_best, sampled)
     if verify.parameters.wants_logprobs:
-        scored.add(range(first, first + len(verify.states)), options.logprobs)
+        scored.add(range(first, first + len(verify.states)), options.logprobs, (), processed_by)
 
 
 def _passes(constraints: Constraints, draft: int) -> bool:

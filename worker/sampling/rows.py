@@ -8,6 +8,7 @@ from torch import Tensor
 from paceline.kernels.interface.backend import Adjustments, Backend, Sampling
 from paceline.kernels.interface.transfers import Array
 from paceline.proto.inference_pb2 import GenerateRequest, Logprobs
+from paceline.worker.sampling.processed import processed_logits
 
 _NO_EDITS = np.zeros(0, np.int32), np.zeros((0, 3), np.float32)
 
@@ -28,6 +29,7 @@ class SampledRows:
         self._parameters: list[tuple[float, float, float]] = []
         self._top_k: list[int] = []
         self._keys: list[int] = []
+        self._adjusted: Tensor | None = None
 
     def add(
         self,
@@ -66,12 +68,15 @@ class SampledRows:
             ]
         )
         adjustments = Adjustments(*changes)
-        picks = backend.sample(
-            backend.adjust(logits, adjustments), Sampling(parameters, top_k, keys)
-        )
+        self._adjusted = backend.adjust(logits, adjustments)
+        picks = backend.sample(self._adjusted, Sampling(parameters, top_k, keys))
         # A mask must not hide that a row is broken.
         broken = best[adjustments.rows] < 0
         return best.index_put((adjustments.rows,), picks.masked_fill(broken, -1))
+
+    def adjusted_rows(self) -> dict[int, Tensor]:
+        """By row, the logits that `pick` gave the sampler."""
+        return {} if self._adjusted is None else dict(zip(self._rows, self._adjusted, strict=True))
 
 
 class ScoredRows:
@@ -82,14 +87,34 @@ class ScoredRows:
         self._top = 0
         self._known_rows: list[int] = []
         self._known_tokens: list[int] = []
+        self._processed_by: dict[int, GenerateRequest] = {}
 
-    def add(self, rows: range, top: int, known: Sequence[int] = ()) -> None:
+    def add(
+        self,
+        rows: range,
+        top: int,
+        known: Sequence[int] = (),
+        processed_by: GenerateRequest | None = None,
+    ) -> None:
         """`known` holds the tokens to score, if they are not the rows' picks."""
+        if processed_by is not None:
+            self._processed_by |= dict.fromkeys(rows, processed_by)
         for row in rows:
             self._indices[row] = len(self._indices)
         self._top = max(self._top, top)
         self._known_rows += rows[: len(known)]
         self._known_tokens += known
+
+    def process(
+        self, backend: Backend, logits: Tensor, picks: Tensor, sampled: SampledRows
+    ) -> None:
+        """Overwrites the rows that asked for it: a step has no memory for one more copy."""
+        if not self._processed_by:
+            return
+        adjusted, known = sampled.adjusted_rows(), set(self._known_rows)
+        for row, options in self._processed_by.items():
+            drawn = None if row in known else picks[row : row + 1]
+            logits[row] = processed_logits(backend, adjusted.get(row, logits[row]), options, drawn)
 
     def score(self, backend: Backend, logits: Tensor, picks: Tensor) -> tuple[Tensor, ...]:
         if not self._indices:
@@ -101,6 +126,8 @@ class ScoredRows:
 
     def read(self, scores: Sequence[Array], row: int, token: int, top: int) -> Logprobs:
         ids, values = (each[self._indices[row]].tolist() for each in scores)
+        if row in self._processed_by:
+            top = sum(value > -np.inf for value in values[1 : top + 1])
         return Logprobs(
             token_id=token, logprob=values[0], top_ids=ids[:top], top_logprobs=values[1 : top + 1]
         )

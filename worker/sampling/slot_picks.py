@@ -50,6 +50,7 @@ class SlotPicks:
             self.options.temperature,
             self.options.HasField("logprobs"),
         )
+        self.processed_by = self.options if parameters.processed_logprobs else None
         reply = admission.tokens[parameters.prompt_length :]
         self.claim = None
         if parameters.claimed:

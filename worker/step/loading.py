@@ -12,6 +12,7 @@ from paceline.worker.model.caches import Caches
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.model.expert_load import ExpertLoad
 from paceline.worker.model.load_context import LoadContext
+from paceline.worker.model.routing_log import RoutingLog
 from paceline.worker.parallel.dispatch import Alone, Dispatcher
 from paceline.worker.runtime.model_drafter import ModelDrafter
 from paceline.worker.spec.drafters.dflash import DflashSpec
@@ -73,6 +74,9 @@ def load_model(
     model.hook = drafter
     if model.placement.rank == 0 and spec.experts:
         model.expert_load = ExpertLoad(backend, model.placement, spec.experts)
+    model.routes_every_row = launch.model.HasField("routes")
+    if model.placement.rank == 0 and model.routes_every_row:
+        model.routing_log = RoutingLog(backend, launch.model.routes, launch.limits)
     return Loaded(model, drafter, checkpoint.weight_bytes + drafter_bytes, shadow)
 
 

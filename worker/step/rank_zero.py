@@ -22,6 +22,7 @@ from paceline.worker.runtime.executor import Executor
 from paceline.worker.sampling.rule import PendingPicks, PickRule
 from paceline.worker.speculation.drafters.drafter import DraftOrder
 from paceline.worker.speculation.speculator import Speculator
+from paceline.worker.step.routes import StepRoutes
 from paceline.worker.step.slots import Slot, SlotSpan
 
 _PATIENCE_SECONDS = 0.01  # with nothing else to run, before the router may have something
@@ -37,6 +38,7 @@ class Step:
     spans: list[SlotSpan] = field(init=False)  # as in `verify`
     picks: PendingPicks = field(init=False)
     expert_choices: Callable[[], list[int]] = list
+    routes: StepRoutes | None = None
     may_feed: bool = False
     judged: bool = False
 
@@ -64,7 +66,8 @@ class RankZero:
 
     def run(self) -> NoReturn:
         unread: Step | None = None
-        if load := self._executor.model.expert_load:
+        model = self._executor.model
+        if load := model.expert_load:
             load.start_reading()()  # the warm-up's
         while True:
             if unread and not self._plan_comes_first(unread):
@@ -79,6 +82,8 @@ class RankZero:
                 logits = self._start(step)
             if load:
                 step.expert_choices = load.start_reading()
+            if model.routing_log:
+                step.routes = StepRoutes(model.backend, model.routing_log, step.verify, step.spans)
             with step.timing("pick"):
                 step.picks = self._picker.launch(logits, [span[2] for span in step.spans])
             del logits  # or the next step would need memory for both
@@ -212,6 +217,8 @@ class RankZero:
                 prefill_rows += prefill
             if not step.judged:
                 self._judge(step, committed_rows)
+            if step.routes:
+                step.routes.add_to(outcomes)
             step.result.outcomes.extend(outcomes)
         step.result.expert_choices.extend(step.expert_choices())
         self._router.send(step.result)

@@ -14,6 +14,7 @@ class Slot:
         parameters = new.parameters
         self.number, self.epoch, self.home = new.slot, new.epoch, new.home
         self.max_drafts, self._codebooks = parameters.options.max_drafts, parameters.codebooks
+        self.wants_routes = parameters.options.return_routed_experts
         self.tokens = list(pack(new.tokens, self._codebooks))
         self.position = new.cached_rows  # rows in the cache
         self.stuck = False  # its pick failed or its reply is complete, so it has no next token

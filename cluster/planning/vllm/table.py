@@ -57,7 +57,6 @@ ALWAYS = {
     "api_server_count": Fixed("there is one router; run more replicas", (1,)),
     "cpu_offload_gb": Fixed("weights stay on the device; use --quantization or --ranks", (0,)),
     "max_logprobs": Fixed("a request may have up to 20", tuple(range(21))),
-    "logprobs_mode": Fixed("logprobs are the model's own", ("raw_logprobs",)),
     "tokenizer_mode": Fixed("the checkpoint's own tokenizer is used", ("auto", "hf")),
     "config_format": Fixed("config.json is read", ("auto", "hf")),
     "model_impl": Fixed("the layers are Paceline's own", ("auto", "vllm")),

@@ -218,6 +218,9 @@ class Sampled(Sampling):
     max_tokens: int | None = None
     n: int | None = None
     prompt_logprobs: int | None = None
+    logprobs_mode: str | None = None
+    return_routed_experts: bool | None = None
+    return_tokens_as_token_ids: bool = False
     response_format: ResponseFormat = ResponseFormat()
     stream_options: StreamOptions = StreamOptions()
 

@@ -143,6 +143,8 @@ def completion_requests(body: CompletionBody, validator: Validator) -> list[Gene
     prompts: list[Any] = list(body.prompt) if batched else [body.prompt]
     check_count("prompt times n", range(len(prompts) * min(body.n or 1, MAX_CHOICES)), MAX_PROMPTS)
     limit = _COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens
+    if body.return_routed_experts and limit == 0:
+        raise InvalidRequest("return_routed_experts needs a max_tokens of 1 or more", "max_tokens")
     scores = [body.prompt_logprobs, body.logprobs if body.echo else None]
     shared = _sampled(
         body,
