@@ -71,9 +71,7 @@ def bench(
     ] = False,
     streams: Annotated[
         int | None,
-        typer.Option(
-            min=1, max=4096, help="Open requests. Default: 1; 16 for --exactness."
-        ),
+        typer.Option(min=1, max=4096, help="Open requests. Default: 1; 16 for --exactness."),
     ] = None,
     requests: Annotated[
         int | None,

@@ -168,3 +168,8 @@ def test_a_script_with_no_guard_opens_no_port_and_leaves_nothing(
         process.communicate("\n", timeout=60)
     assert process.returncode == status
     wait_until(lambda: all(map(is_gone, children)) and not list(folder.glob("paceline-*")), 30)
+
+
+def test_a_script_can_take_the_tokenizer(llm):
+    (result,) = llm.generate("The sky", use_tqdm=False)
+    assert llm.get_tokenizer().encode("The sky") == result.prompt_token_ids

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -10,19 +11,22 @@ import httpx
 import pytest
 from safetensors.torch import load_file, save_file
 
+from paceline.cluster.client import Client
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor import followed_weights
 from paceline.cluster.supervisor.preparation import Preparation
 from paceline.proto.control_pb2 import Weights
+from paceline.proto.inference_pb2 import FINISH_REASON_ABORT
 from paceline.proto.system.errors import StartupError
 from tests.checkpoints import edit_json
 from tests.e2e.test_nodes import following
 from tests.support.clusters import frozen_worker, running_cluster, wait_until
-from tests.support.faults import wait_for_recovery
+from tests.support.faults import restarts, wait_for_recovery
 from tests.support.servers import SECRET, free_port
 
 KEY, WEIGHTS, PROMPT = "secret", "model.safetensors", list(range(5, 45))
+FIRST_TOKENS = "vllm:time_to_first_token_seconds_count"
 
 
 def changed(original, folder, change):
@@ -196,6 +200,64 @@ def test_a_reload_is_all_or_nothing(granite, granite_copy, plain, new, fresh, tm
             trainer.post("/resume")
             assert before[1] in stream.result().text
             assert after[1] not in stream.result().text
+
+
+def test_a_long_pause_a_misshapen_tensor_and_a_death_in_mid_load(granite, plain, new, tmp_path):
+    def misshapen(tensors):
+        return tensors | {"model.norm.weight": tensors["model.norm.weight"][1:].clone()}
+
+    with training(granite, faults="slow-start", step_timeout=2) as trainer:
+        cluster, expected = trainer.cluster, decoded(plain)
+        with trainer.paused_in_mid_reply("keep") as (kept, pool):
+            time.sleep(2.6)
+            assert not restarts(cluster)
+            assert "model.norm" in trainer.reload(changed(granite, tmp_path, misshapen))["message"]
+            (cluster.folder / "hold").touch()
+            old = {child.process.pid for child in cluster.supervisor.children[1:]}
+            loading = pool.submit(trainer.reload, new)
+            wait_until(lambda: len({c.process.pid for c in cluster.supervisor.children} - old) == 3)
+            assert "under way" in trainer.reload(new)["message"]
+            os.kill(cluster.supervisor.children[-1].process.pid, signal.SIGKILL)
+            (cluster.folder / "hold").unlink()
+            assert "the old weights are serving again" in loading.result()["message"]
+        (choice,) = kept.result()["choices"]
+        assert (choice["token_ids"], kept.result()["system_fingerprint"]) == expected
+        assert not choice.get("weight_changes")
+
+
+def test_the_other_apis_tell_of_aborts_and_of_new_weights(granite, new, fresh):
+    long = {"ignore_eos": True, "temperature": 0}
+    with (
+        training(granite, faults="slow-steps", speculate="off") as trainer,
+        Client(trainer.cluster.address, api_key=KEY) as client,
+    ):
+
+        def interrupted(mode, then=lambda: None):
+            hello = [{"role": "user", "content": "Hi"}]
+            with ThreadPoolExecutor(4) as pool:
+                firsts = trainer.cluster.metric(FIRST_TOKENS)
+                replies = [
+                    pool.submit(client.generate, PROMPT, max_tokens=150, **long),
+                    pool.submit(
+                        trainer.post, "/v1/messages", messages=hello, max_tokens=150, **long
+                    ),
+                    pool.submit(
+                        trainer.post, "/v1/responses", input="Hi", max_output_tokens=150, **long
+                    ),
+                ]
+                wait_until(lambda: trainer.cluster.metric(FIRST_TOKENS) >= firsts + 3)
+                trainer.post(f"/pause?mode={mode}")
+                then()
+                trainer.post("/resume")
+                return [each.result() for each in replies]
+
+        grpc, message, response = interrupted("abort")
+        assert grpc.choices[0].finish_reason == FINISH_REASON_ABORT
+        assert (message["stop_reason"], response["status"]) == ("abort", "incomplete")
+        grpc, *others = interrupted("keep", lambda: trainer.reload(new))
+        told = [each["weight_changes"][0]["system_fingerprint"] for each in others]
+        told.append(grpc.choices[0].weight_changes[0].system_fingerprint)
+        assert told == [decoded(fresh)[1]] * 3
 
 
 def test_a_folder_can_be_overwritten_even_after_a_bad_write(granite, granite_copy, plain):

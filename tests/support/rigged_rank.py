@@ -158,7 +158,13 @@ def scale_by_batch(executor, verify, *feed, forward=Executor.forward):
     return forward(executor, verify, *feed) * (1 + 1e-5 * len(verify.spans))
 
 
+def dawdle(executor, verify, *feed, forward=Executor.forward):
+    time.sleep(0.02)
+    return forward(executor, verify, *feed)
+
+
 FAULTS = {
+    "slow-steps": (Executor, "forward", dawdle),
     "scaled-by-batch": (Executor, "forward", scale_by_batch),
     "poison": (Executor, "forward", hang_on_poison),
     "no-replay": (Executor, "_recurrence", lambda _, span: (0, span.width if span.prefill else 1)),
