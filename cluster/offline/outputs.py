@@ -1,7 +1,11 @@
 """A response in the shape of vLLM's results."""
 
+import io
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from paceline.proto.inference_pb2 import (
     FINISH_REASON_LENGTH,
@@ -30,6 +34,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str
     stop_reason: int | str | None
+    routed_experts: NDArray[Any] | None = field(default=None, repr=False, compare=False)
     message: dict[str, Any] | None = field(default=None, repr=False)
     """A chat's `text` sorted into an assistant's message, with any reasoning and tool calls."""
 
@@ -89,6 +94,7 @@ class Job:
             logprobs=list(map(self._position, choice.logprobs)) if scored else None,
             finish_reason="length" if choice.finish_reason == FINISH_REASON_LENGTH else "stop",
             stop_reason=choice.stop_token_id if own_stop else choice.stop_string or None,
+            routed_experts=np.load(io.BytesIO(npy)) if (npy := choice.routed_experts) else None,
             message=_message(choice) if is_chat else None,
         )
 

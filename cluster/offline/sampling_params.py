@@ -50,6 +50,8 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     thinking_token_budget: int | None = None
     max_drafts: int | None = None
+    logprobs_mode: str | None = None
+    return_routed_experts: bool = False
 
     def clone(self) -> Self:
         return deepcopy(self)

@@ -37,6 +37,7 @@ def llm(granite, tmp_path_factory):
     (folder / "generation_config.json").write_text('{"top_k": 1, "max_new_tokens": 7}')
     handlers = list(logging.root.handlers)
     limits = {"max_waiting": 4, "max_waiting_tokens": 400, "max_model_len": 400}
+    limits["enable_return_routed_experts"] = True
     with LLM(folder, tensor_parallel_size=2, trust_remote_code=True, **FLAGS, **limits) as running:
         assert logging.root.handlers == handlers
         yield running
@@ -173,3 +174,10 @@ def test_a_script_with_no_guard_opens_no_port_and_leaves_nothing(
 def test_a_script_can_take_the_tokenizer(llm):
     (result,) = llm.generate("The sky", use_tqdm=False)
     assert llm.get_tokenizer().encode("The sky") == result.prompt_token_ids
+
+
+def test_a_script_gets_what_a_trainer_needs(llm):
+    asked = {"logprobs": 0, "logprobs_mode": "processed_logprobs", "return_routed_experts": True}
+    params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, **asked)
+    (output,) = llm.generate([[5, 6]], params, use_tqdm=False)[0].outputs
+    assert (output.routed_experts.shape, output.cumulative_logprob) == ((4, 2, 3), 0)
