@@ -130,11 +130,16 @@ class Client:
         prompt: Prompt,
         token_ids: Sequence[int],
         *,
+        system_fingerprint: str = "",
         timeout: float | None = None,
         **options: Unpack[Options],
     ) -> VerifyResponse:
         """Whether `generate` would give these tokens."""
-        request = VerifyRequest(request=make_request(prompt, options), token_ids=token_ids)
+        request = VerifyRequest(
+            request=make_request(prompt, options),
+            token_ids=token_ids,
+            system_fingerprint=system_fingerprint,
+        )
         with _plain_errors():
             return self._stub.Verify(request, timeout=timeout, metadata=self._key)
 
@@ -194,10 +199,15 @@ class AsyncClient:
         prompt: Prompt,
         token_ids: Sequence[int],
         *,
+        system_fingerprint: str = "",
         timeout: float | None = None,
         **options: Unpack[Options],
     ) -> VerifyResponse:
-        request = VerifyRequest(request=make_request(prompt, options), token_ids=token_ids)
+        request = VerifyRequest(
+            request=make_request(prompt, options),
+            token_ids=token_ids,
+            system_fingerprint=system_fingerprint,
+        )
         with _plain_errors():
             return await self._stub.Verify(request, timeout=timeout, metadata=self._key)
 

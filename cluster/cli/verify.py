@@ -17,6 +17,7 @@ from paceline.cluster.cli.settings_flags import with_settings_flags
 from paceline.cluster.cli.startup import console, own_cluster
 from paceline.cluster.cli.text_input import BadInput, read_authorities
 from paceline.cluster.planning.fitting import plan_launches
+from paceline.cluster.planning.vllm.translation import flag_of
 from paceline.cluster.supervisor.logs import start_logging
 from paceline.proto.system.errors import in_one_line
 
@@ -31,6 +32,7 @@ _VERIFIED, _FAILED, _REFUSED = "verified", "failed", "refused"
     *("generation_config", "override_generation_config"),
 )
 def verify(
+    context: typer.Context,
     file: Annotated[
         Path, typer.Argument(help="JSON lines: each a request, with its seed and token_ids.")
     ],
@@ -43,6 +45,10 @@ def verify(
     **flags: Any,
 ) -> None:
     """Say whether the model made each reply in FILE. Exits with 1 unless it made them all."""
+    sources = {name: context.get_parameter_source(name) for name in flags}
+    given = [flag_of(name) for name, each in sources.items() if each and each.name == "COMMANDLINE"]
+    if given and not model:
+        raise BadInput(f"{', '.join(given)} can only go with --model; a server has its own")
     with opened_input(file) as bodies, ExitStack() as stack:
         if not any(bodies.lines()):
             raise BadInput(f"{file} holds no requests")
@@ -65,7 +71,7 @@ async def _check_all(server: Connections, path: str, bodies: Iterator[str]) -> C
         while some := list(islice(bodies, _AT_ONCE)):
             for verdict, detail in await asyncio.gather(*(_check(server, path, b) for b in some)):
                 counts[verdict] += 1
-                print(f"{counts.total()}: {verdict}{detail}", flush=True)
+                print(f"request {counts.total()}: {verdict}{detail}", flush=True)
     return counts
 
 

@@ -14,6 +14,7 @@ from paceline.router.formats.template import ChatTemplate
 from paceline.router.input.generation_config import read_defaults
 
 _SETTINGS = "config.json", MODELOPT_CONFIG, "tokenizer_config.json", "special_tokens_map.json"
+_PROVENANCE = "transformers_version", "_name_or_path", "name_or_path"
 
 
 def model_digest(model: Model, description: Path) -> str:
@@ -24,16 +25,22 @@ def model_digest(model: Model, description: Path) -> str:
         "weights": weight_digests(Path(model.folder)) if has_files else [],
         "dummy": model.dummy,
         "format": model.quantization,
-        "settings": [read_json(description / name, optional=True) for name in _SETTINGS],
+        "settings": [_settings_in(description / name) for name in _SETTINGS],
         "kv": KV_TYPE,
         "tokenizer": vocabulary.exists() and _digest(vocabulary.read_bytes()),
         "template": [ChatTemplate(description).source, json.loads(model.template_kwargs or "{}")],
         "ends": list(model.eos_ids),
         "sampling": read_defaults(model, description),
+        "logprobs": model.logprobs_mode,
         "grammars": version("llguidance"),
         "arithmetic": ARITHMETIC_VERSION,
     }
     return _digest(json.dumps(facts, sort_keys=True).encode())
+
+
+def _settings_in(path: Path) -> dict[str, object]:
+    settings = read_json(path, optional=True)
+    return {key: value for key, value in settings.items() if key not in _PROVENANCE}
 
 
 def _digest(data: bytes) -> str:

@@ -35,16 +35,6 @@ def model_identity(folder: Path, dummy: bool) -> str:
     return _digest(_model_parts(folder, dummy))
 
 
-def batch_identity(rank: Launch, settings: Settings) -> str:
-    """Changes with whatever can change a result, and not with ranks, drafts or other speed-ups."""
-    model = rank.model
-    # Not the fitted pool, which follows the free memory.
-    context = min(rank.limits.max_model_len, settings.kv_cache_tokens or rank.limits.max_model_len)
-    names = model.name, *model.other_names
-    facts = version("paceline"), rank.rank.gpu.name, context, model.digest, names, settings.seed
-    return _digest([repr(facts).encode()])
-
-
 def difference(leader: Mapping[str, str], follower: Mapping[str, str]) -> str:
     return "; ".join(
         f"its {name} is {follower.get(name)!s:.100}, but the leader's is {value}"

@@ -64,6 +64,15 @@ class Lengths:
             )
         return min(raw.max_tokens, room)
 
+    def check_claim(self, raw: GenerateRequest, prompt_tokens: int, claimed: int) -> None:
+        """A reply must not fail its verification because it was made in a larger context."""
+        if raw.truncate_prompt_tokens == -1:
+            name = "truncate_prompt_tokens"
+            raise InvalidRequest(f"{name} -1 depends on the server; give the prompt's tokens", name)
+        if prompt_tokens + claimed > self.context and not raw.HasField("max_tokens"):
+            total = prompt_tokens + claimed
+            raise self._overflow(f"The prompt and token_ids make {total}", "token_ids")
+
     def _bytes(self, least: int) -> int:
         return max(least, _BYTES_PER_TOKEN * self.context)
 

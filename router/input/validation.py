@@ -124,6 +124,7 @@ class Validator:
         request = self.validate(asked)
         if request.options.temperature and not asked.HasField("seed"):
             raise InvalidRequest("a sampled reply needs the seed that came with it", "seed")
+        self.lengths.check_claim(asked, len(request.prompt), len(raw.token_ids))
         # One past the limit is enough to show that there are too many.
         request.parameters.claimed.extend(raw.token_ids[: request.options.max_tokens + 1])
         return request

@@ -52,6 +52,7 @@ def test_every_api_has_it_whatever_the_ranks_and_speed_ups(cluster, plain, stub)
 
 def test_a_copy_saved_another_way_has_the_same(granite, granite_copy):
     config = json.loads((path := granite_copy / "config.json").read_text())
+    config["transformers_version"] = "1.0"
     path.write_text(json.dumps(dict(reversed(config.items()))), "utf-8-sig")
     flags = {"ranks": 2, "threads": 1, "speculate": "self", "prefix_cache": False}
     assert digest(granite_copy, **flags, served_model_name="other", seed=4) == digest(granite)
@@ -65,6 +66,7 @@ def test_each_thing_that_decides_a_reply_changes_it(granite_copy, monkeypatch):
         {"hf_overrides": {"logits_scaling": 2}},
         {"chat_template": "{{ messages }}"},
         {"default_chat_template_kwargs": {"enable_thinking": True}},
+        {"logprobs_mode": "processed_logprobs"},
         {"template_date": "2025-01-02"},
         {"override_generation_config": {"top_k": 3}},
     ]

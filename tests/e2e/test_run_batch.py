@@ -7,11 +7,11 @@ import psutil
 import pytest
 
 from paceline.cluster.cli.batch.files import opened_output
+from paceline.cluster.cli.batch.identity import batch_identity
 from paceline.cluster.cli.batch.lines import read_lines
 from paceline.cluster.cli.text_input import BadInput
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
-from paceline.cluster.supervisor.identity import batch_identity
 from tests.support.chats import HELLO
 from tests.support.clusters import PACELINE, wait_until
 from tests.support.commands import assert_refused, run

@@ -119,6 +119,8 @@ def test_over_http(cluster, bodies):
         ({"token_ids": None}, "token_ids is not valid"),
         ({"token_ids": [-1]}, "token_ids is out of range"),
         ({"token_ids": [VOCAB_SIZE]}, "outside the vocabulary"),
+        ({"max_tokens": 0, "echo": True}, "no reply to verify"),
+        ({"truncate_prompt_tokens": -1}, "depends on the server"),
         ({"n": 2}, "seed + i"),
         ({"prompt": ["a", "b"]}, "give one prompt"),
         ({"system_fingerprint": "fp_other"}, "another system_fingerprint"),
@@ -130,13 +132,19 @@ def test_refusals(cluster, bodies, change, cause):
     assert cause in refused.json()["error"]["message"]
 
 
+def test_a_reply_from_a_larger_context_gets_no_verdict(cluster):
+    with pytest.raises(PacelineError, match="The prompt and token_ids make 401"):
+        cluster.client.verify([5], [5] * 400)
+
+
 def test_the_command(cluster, granite, bodies, tmp_path):
     lines = list(map(json.dumps, bodies))
     (path := tmp_path / "replies.jsonl").write_text("\r\n\r\n".join(lines), "utf-16")
     result = run("verify", path, "--model", granite)
     assert (result.returncode, result.stderr) == (0, "2 verified, 0 failed, 0 refused\n")
+    assert "can only go with --model" in run("verify", path, "--quantization", "int8").stderr
     path.write_text("\n".join(["{", json.dumps(bodies[0] | {"seed": 0}), lines[1]]))
     result = run("verify", path, "--url", cluster.url)
     assert result.returncode == 1
-    verdicts = [line.split()[1].rstrip(":") for line in result.stdout.splitlines()]
+    verdicts = [line.split()[2].rstrip(":") for line in result.stdout.splitlines()]
     assert verdicts == ["refused", "failed", "verified"]

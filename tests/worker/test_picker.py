@@ -10,7 +10,7 @@ from paceline.cluster.planning.model_source import describe_model
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.transfers import Arrived
 from paceline.worker.sampling.grammar import Grammar
-from paceline.worker.sampling.picker import NO_LEGAL_TOKEN, NOT_FINITE
+from paceline.worker.sampling.launched import NO_LEGAL_TOKEN, NOT_FINITE
 from paceline.worker.sampling.rule import PickOrder
 from tests.checkpoints import EOS, VOCAB_SIZE
 from tests.support.chats import HELLO, ONE_CALL, STRICT, Chats

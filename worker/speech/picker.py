@@ -11,7 +11,7 @@ from paceline.kernels.interface.transfers import Download
 from paceline.proto.control_pb2 import Speech
 from paceline.proto.protocol.tokens import SpeechIds
 from paceline.proto.wire_pb2 import Admission, Outcome
-from paceline.worker.sampling.picker import NOT_FINITE
+from paceline.worker.sampling.launched import NOT_FINITE
 from paceline.worker.sampling.rule import PendingPicks, PickOrder
 from paceline.worker.speech.sampler import CodeSampler
 

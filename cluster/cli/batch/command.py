@@ -8,6 +8,7 @@ import typer
 from tqdm import tqdm
 
 from paceline.cluster.cli.batch.files import opened_input, opened_output
+from paceline.cluster.cli.batch.identity import batch_identity
 from paceline.cluster.cli.batch.lines import read_lines
 from paceline.cluster.cli.batch.sending import send_all
 from paceline.cluster.cli.http_connections import allow_many_sockets
@@ -18,7 +19,6 @@ from paceline.cluster.cli.text_input import BadInput
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import ENGINE_FIELDS, LogLevel
 from paceline.cluster.supervisor.children import ClusterFailed
-from paceline.cluster.supervisor.identity import batch_identity
 from paceline.cluster.supervisor.logs import start_logging
 
 _SECONDS_BETWEEN_LOGGED_BARS = 10

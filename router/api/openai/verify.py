@@ -38,6 +38,8 @@ async def answer(engine: Engine, exchange: Exchange) -> None:
             asked = [translation.chat_request(body)]
         else:
             asked = translation.completion_requests(body, engine.validator)
+        if body.max_tokens == 0:
+            raise InvalidRequest("with max_tokens 0 there is no reply to verify", "max_tokens")
         if len(asked) > 1:
             raise InvalidRequest("token_ids are of one reply, so give one prompt", "prompt")
         request = VerifyRequest(request=asked[0], system_fingerprint=body.system_fingerprint)
