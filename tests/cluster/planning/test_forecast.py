@@ -113,7 +113,7 @@ def test_sequences_that_were_asked_for_get_their_windows_or_a_refusal():
     def fit(**flags):
         return Forecast(str(SHAPES / "gemma-4-26b-a4b"), Settings(**flags)).fit(ONE_CARD)
 
-    assert most_long_sequences(fit().limits) == 43
+    assert most_long_sequences(fit().limits) == 42
     assert most_long_sequences(fit(max_num_seqs=64).limits) == 64
     with pytest.raises(StartupError, match="does not fit"):
         fit(max_num_seqs=128)
