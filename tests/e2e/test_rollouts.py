@@ -176,4 +176,5 @@ def test_a_server_without_the_flag_and_with_another_default(alone, granite):
         replies = other.one_by_one([(PROMPT, ROLLOUT), (PROMPT, raw)])
     expected = alone.one_by_one([(PROMPT, ROLLOUT | PROCESSED), (PROMPT, ROLLOUT)])
     assert list(map(essence, replies)) == list(map(essence, expected))
-    assert replies[0].system_fingerprint == expected[0].system_fingerprint
+    # One request has other logprobs on the two.
+    assert replies[0].system_fingerprint != expected[0].system_fingerprint

@@ -134,7 +134,7 @@ def test_refusals(cluster, bodies, change, cause):
 
 def test_a_reply_from_a_larger_context_gets_no_verdict(cluster):
     with pytest.raises(PacelineError, match="The prompt and token_ids make 401"):
-        cluster.client.verify([5], [5] * 400)
+        cluster.client.verify([5], [5] * 400, seed=1)
 
 
 def test_the_command(cluster, granite, bodies, tmp_path):
