@@ -13,6 +13,7 @@ from tests.checkpoints import VOCAB_SIZE, edit_json, write_checkpoint
 from tests.support.clusters import essence, running_cluster
 from tests.support.drafters import DflashOracle, DraftModelOracle, MtpOracle
 from tests.support.published_drafters import DsparkOracle, Eagle3Oracle
+from tests.support.shared_files import finished_lines
 
 rng = random.Random(0)
 SHARED = rng.choices(range(2, VOCAB_SIZE - 4), k=36)
@@ -99,7 +100,7 @@ def test_every_draft_is_the_oracles(hybrid, hybrid_replies, tmp_path, kind, rank
         calls = [
             json.loads(line)
             for path in cluster.folder.glob("drafts-*")
-            for line in path.read_text().splitlines()
+            for line in finished_lines(path)
         ]
     assert len(calls) > 50
     errors, selected = [], Counter()

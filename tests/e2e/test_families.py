@@ -70,7 +70,7 @@ def test_a_family_equals_plain(family, weights, tmp_path, request):
             steps = list(warm[0][0].usage.steps_by_accepted_drafts)
             # A fed step has no drafts, and one follows the step without.
             assert all(steps[right] for right in ((3, 7) if faults else (0, 3, 7)))
-            (fast.folder / "die-after").write_text("15")
+            fast.kill_last_rank_after(15)
             replies, logits = record(fast, fast.all_at_once, REQUESTS * 2)
             assert_equals_plain((replies, logits), (expected[0] * 2, expected[1]))
             assert restarts(fast) == 1

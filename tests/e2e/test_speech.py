@@ -114,7 +114,7 @@ def test_a_restart_in_each_phase_and_a_dead_codec_change_nothing(higgs, expected
         (codec,) = psutil.Process(cluster.supervisor.children[0].process.pid).children()
         os.kill(codec.pid, signal.SIGKILL)
         for count, step in enumerate([3, BOOKS + 1, len(want.rows) - 3], 1):
-            (cluster.folder / "die-after").write_text(str(step))
+            cluster.kill_last_rank_after(step)
             assert say(cluster, **options) == want
             assert restarts(cluster) == count
 

@@ -64,7 +64,7 @@ def test_through_a_small_pool_and_a_killed_rank(family, tmp_path):
         cases = list(claims(plain, LONG_REQUESTS, random.Random(1)))
     flags = {"kv_cache_tokens": 400, "max_num_batched_tokens": 48, "faults": "scripted-death"}
     with running_cluster(folder, **flags) as small:
-        (small.folder / "die-after").write_text("12")
+        small.kill_last_rank_after(12)
         assert_judged_rightly(small, cases)
         assert restarts(small) == 1
 

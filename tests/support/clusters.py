@@ -23,6 +23,7 @@ from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.leader import Supervisor
 from tests.support.responses import join_responses
 from tests.support.rigged_child import RiggedChild
+from tests.support.shared_files import finished_lines, write_whole
 
 PLAIN = {"ranks": 1, "threads": 1, "speculate": "off", "run_ahead": False, "prefix_cache": False}
 PLAIN["enforce_eager"] = True
@@ -135,8 +136,11 @@ class Cluster:
         return asyncio.run(send())
 
     def set_scripts(self, scripts):
-        (self.folder / "scripts.new").write_text(json.dumps(scripts))
-        (self.folder / "scripts.new").replace(self.folder / "scripts")
+        write_whole(self.folder / "scripts", json.dumps(scripts))
+
+    def kill_last_rank_after(self, steps):
+        """Needs the fault `scripted-death`."""
+        write_whole(self.folder / "die-after", str(steps))
 
     def forget_logits(self):
         (self.folder / "logits").unlink(missing_ok=True)
@@ -145,7 +149,7 @@ class Cluster:
         """For each history picked from since the last call, the digests of its logits."""
         digests = defaultdict(set)
         taken = (self.folder / "logits").replace(self.folder / "taken")
-        for history, logits in map(str.split, taken.read_text().splitlines()):
+        for history, logits in map(str.split, finished_lines(taken)):
             digests[history].add(logits)
         return dict(digests)
 

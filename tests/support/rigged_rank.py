@@ -24,6 +24,7 @@ from paceline.worker.speculation.drafters.ngram import NgramDrafter
 from paceline.worker.speculation.drafters.stepwise import DraftModel
 from tests.support.deferred import DeferredBackend
 from tests.support.rigged_start import START_FAULTS, rig_start
+from tests.support.shared_files import write_whole
 from tests.support.substitution import substitute
 from tests.support.unrounded import pack_as_fp16
 from tests.support.watched_drafter import watch
@@ -130,7 +131,7 @@ def commit_or_die(executor, countdown, *arguments, commit=Executor.commit):
         if not (steps := int(countdown.read_text())):
             countdown.unlink()
             os._exit(1)
-        countdown.write_text(str(steps - 1))
+        write_whole(countdown, str(steps - 1))
     commit(executor, *arguments)
 
 

@@ -9,6 +9,7 @@ from paceline.worker.speculation.counts import FixedCounts
 from paceline.worker.speculation.drafters import dflash, dflash2, dspark, stepwise
 from paceline.worker.speculation.drafters.drafter import Proposal
 from paceline.worker.speculation.drafters.remote import RemoteDrafter
+from tests.support.shared_files import write_whole
 from tests.support.substitution import substitute
 
 
@@ -39,7 +40,7 @@ def watch(folder):
         return made
 
     def propose_and_swap(self, orders, go_on):
-        (folder / "histories").write_text(json.dumps({o.slot: o.tokens for o in orders}))
+        write_whole(folder / "histories", json.dumps({o.slot: o.tokens for o in orders}))
         scripts, swapped = json.loads((folder / "scripts").read_text()), []
         for order, own in zip(orders, propose(self, orders, go_on), strict=True):
             seen = len(order.tokens)
