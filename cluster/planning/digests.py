@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from paceline.worker.spec.shards import find_shards
@@ -17,6 +18,10 @@ _DIGEST_CHARACTERS = 64
 def weight_digests(folder: Path) -> list[str]:
     """Of every byte of each shard, in order of name."""
     return [_digest(shard) for _, shard in sorted(find_shards(folder).items())]
+
+
+def with_digest(shard: FileVersion) -> FileVersion:
+    return replace(shard, digest=_digest(shard))
 
 
 def _digest(shard: FileVersion) -> str:

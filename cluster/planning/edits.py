@@ -1,8 +1,9 @@
 """The flags that stand in for parts of a model's small files. The user's files never change."""
 
 import json
+import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,20 @@ def takes_defaults(settings: Settings) -> bool:
     return overridden or settings.generation_config not in _NO_DEFAULTS
 
 
+def copy_small_files(
+    folder: Path, copy: Path, edited: Mapping[str, str], names: Iterable[str] = SMALL_FILES
+) -> None:
+    try:
+        copy.mkdir(exist_ok=True)
+        for name in names:
+            if name in edited:
+                (copy / name).write_text(edited[name], "utf-8")
+            elif (folder / name).exists():
+                shutil.copyfile(folder / name, copy / name)
+    except OSError as error:
+        raise StartupError(f"cannot copy the model's small files to {copy}: {error}") from None
+
+
 @contextmanager
 def described(folder: Path, edited: Mapping[str, str]) -> Iterator[Path]:
     """A folder that has the small files as the ranks will see them."""
@@ -46,11 +61,7 @@ def described(folder: Path, edited: Mapping[str, str]) -> Iterator[Path]:
         yield folder
         return
     with tempfile.TemporaryDirectory() as copy:
-        for name in SMALL_FILES:
-            if name in edited:
-                Path(copy, name).write_text(edited[name], "utf-8")
-            elif (folder / name).exists():
-                Path(copy, name).symlink_to(folder / name)
+        copy_small_files(folder, Path(copy), edited)
         try:
             yield Path(copy)
         except StartupError as error:

@@ -1,10 +1,9 @@
 """Checks that a folder holds other weights for the model being served, and pins them."""
 
 import filecmp
-import shutil
 from pathlib import Path
 
-from paceline.cluster.planning.edits import edited_files
+from paceline.cluster.planning.edits import copy_small_files, edited_files
 from paceline.cluster.planning.fingerprint import model_digest
 from paceline.cluster.planning.model_source import SMALL_FILES
 from paceline.cluster.planning.settings import Settings
@@ -31,7 +30,8 @@ def pin_new_weights(served: Model, folder: Path, private: Path, settings: Settin
         raise StartupError("a server with --load-format dummy cannot reload weights")
     if not folder.is_dir():
         raise StartupError(f"{folder} is not a folder")
-    _copy_small_files(Path(served.folder), folder, private, settings)
+    copy_small_files(Path(served.folder), private, {}, _KEPT)
+    copy_small_files(folder, private, edited_files(folder, settings), _OF_THE_WEIGHTS)
     rounding = ROUNDINGS[settings.quantization]
     if read_config(private, rounding) != read_config(Path(served.folder), rounding):
         raise StartupError(f"the config.json of {folder} means another model than the one served")
@@ -55,13 +55,3 @@ def ignored_files(served: Model, folder: Path, settings: Settings) -> list[str]:
         and (folder / name).exists()
         and not ((ours / name).exists() and filecmp.cmp(ours / name, folder / name, shallow=False))
     ]
-
-
-def _copy_small_files(served: Path, folder: Path, private: Path, settings: Settings) -> None:
-    edited = edited_files(folder, settings)
-    for name in SMALL_FILES:
-        source = (served if name in _KEPT else folder) / name
-        if name in edited and name not in _KEPT:
-            (private / name).write_text(edited[name], "utf-8")
-        elif source.exists():
-            shutil.copyfile(source, private / name)

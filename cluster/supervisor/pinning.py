@@ -5,13 +5,12 @@ real paths and stamps, which every load checks. So an edited config or tokenizer
 has no effect, and changed weights are never served.
 """
 
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from paceline.cluster.planning.model_source import SMALL_FILES
+from paceline.cluster.planning.digests import with_digest
+from paceline.cluster.planning.edits import copy_small_files
 from paceline.proto.control_pb2 import Launch
-from paceline.proto.system.errors import StartupError
 from paceline.worker.spec.shards import find_shards, pin_shards
 from paceline.worker.spec.stamps import require_unchanged
 
@@ -20,15 +19,15 @@ def pin_models(launches: Sequence[Launch], private: Path) -> dict[str, str]:
     """Points the launches at folders under `private`. Returns the original of each."""
     rank, model, drafter = launches[-1], private / "model", private / "drafter"
     speaks, originals = rank.model.HasField("speech"), {str(model): rank.model.folder}
-    _copy_small_files(Path(rank.model.folder), model, rank.edited_files)
+    copy_small_files(Path(rank.model.folder), model, rank.edited_files)
     if speaks or not rank.model.dummy:  # a codec is never a dummy
         shards = find_shards(Path(rank.model.folder))
         # A codec's processes come and go while the ranks serve, so a digest lets them outlive a
         # file that was only moved or copied back.
-        pin_shards({n: each.hashed() if speaks else each for n, each in shards.items()}, model)
+        pin_shards({n: with_digest(each) if speaks else each for n, each in shards.items()}, model)
     if rank.drafter.folder:
         originals[str(drafter)] = rank.drafter.folder
-        _copy_small_files(Path(rank.drafter.folder), drafter, {})
+        copy_small_files(Path(rank.drafter.folder), drafter, {})
         if not rank.model.dummy:
             pin_shards(find_shards(Path(rank.drafter.folder)), drafter)
     require_unchanged(rank.stamps)  # so these are the files that the launches were planned for
@@ -39,15 +38,3 @@ def pin_models(launches: Sequence[Launch], private: Path) -> dict[str, str]:
         if launch.drafter.folder:
             launch.drafter.folder = str(drafter)
     return originals
-
-
-def _copy_small_files(original: Path, copy: Path, edited: Mapping[str, str]) -> None:
-    try:
-        copy.mkdir()
-        for name in SMALL_FILES:
-            if name in edited:
-                (copy / name).write_text(edited[name], "utf-8")
-            elif (original / name).exists():
-                shutil.copyfile(original / name, copy / name)
-    except OSError as error:
-        raise StartupError(f"cannot copy the model's small files to {copy}: {error}") from None
