@@ -13,7 +13,7 @@ from paceline.router.formats.chat_format import ChatFormat
 from paceline.router.formats.registry import choose_format
 from paceline.router.formats.template import ChatTemplate
 from paceline.router.formats.tokenizer import read_added_tokens
-from paceline.worker.spec.stored.registry import with_quantization_config
+from paceline.worker.spec.families.registry import text_settings
 
 _DTYPES = {"half": "float16", "float": "float32"}
 _METHODS = {
@@ -64,14 +64,7 @@ class Claims:
     def _facts(self) -> tuple[dict[str, Any], ChatFormat]:
         original = fetch_description(self._model, self._settings.revision)
         with described(original, edited_files(original, self._settings)) as folder:
-            return _config_in(folder), _format_in(folder)
-
-
-def _config_in(folder: Path) -> dict[str, Any]:
-    outer = read_json(folder / "config.json")
-    inner = outer.get("text_config")
-    stated = {key: value for key, value in outer.items() if value is not None}
-    return with_quantization_config((inner if isinstance(inner, dict) else {}) | stated, folder)
+            return text_settings(read_json(folder / "config.json"), folder), _format_in(folder)
 
 
 def _format_in(folder: Path) -> ChatFormat:

@@ -51,13 +51,16 @@ UNSERVED = {
 def read_config(folder: Path, rounding: WeightFormat | None = None) -> ModelSpec:
     raw = read_json(folder / "config.json")
     family: type[DecoderSettings] = resolve_name(f"{__package__}.{_entry_for(raw)}")
-    # A model that also sees nests its text's settings, but the outer ones tie its head.
+    with naming_the_setting():
+        spec = family.model_validate(text_settings(raw, folder)).describe()
+    return spec.rounded(rounding)
+
+
+def text_settings(raw: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A model that also sees nests its text's settings, but the outer ones tie its head."""
     if isinstance(text := raw.get("text_config"), dict):
         raw = text | {key: value for key, value in raw.items() if value is not None}
-    raw = with_quantization_config(raw, folder)
-    with naming_the_setting():
-        spec = family.model_validate(raw).describe()
-    return spec.rounded(rounding)
+    return with_quantization_config(raw, folder)
 
 
 def _entry_for(raw: dict[str, Any]) -> str:
