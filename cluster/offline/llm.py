@@ -1,7 +1,6 @@
 """A model for one script: a cluster with no port, behind vLLM's `LLM`."""
 
 import os
-import random
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -38,7 +37,6 @@ _Params = SamplingParams | Sequence[SamplingParams] | None
 _Bar = bool | Callable[..., Any]
 
 _USUAL_FLAGS = {"generation_config": "auto", "log_level": "warning"}
-_SEED_BITS = 53  # as the server's
 
 
 class LLM:
@@ -57,7 +55,7 @@ class LLM:
             self._stub = InferenceStub(stack.enter_context(channel))
             self._held = stack.pop_all()
         self._finalizer = weakref.finalize(self, _release, self._held, os.getpid())
-        self._seeds, self._numbers = random.Random(settings.seed), count()
+        self._numbers = count()
 
     def generate(
         self,
@@ -152,14 +150,13 @@ class LLM:
     def _job(self, request: GenerateRequest, params: SamplingParams, priority: int) -> Job:
         request.MergeFrom(request_of(params))
         request.priority = priority
-        if not request.HasField("seed"):  # here, as the order of arrival may vary
-            request.seed = self._seeds.getrandbits(_SEED_BITS)
         # Unlike a server, vLLM's LLM lets a reply that cannot fit run to the context's end.
-        request.ClearField("max_tokens")
-        prompt = list(self._validator.validate(request).prompt)
-        room = self._validator.max_length - len(prompt)
-        request.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
-        tokenizer = self._validator.tokenizer
+        if params.max_tokens is None:
+            request.max_tokens = self._validator.max_length
+        checked = self._validator.validate(request, clamp=True)
+        # The seed is drawn here, as the order of arrival may vary.
+        request.seed, request.max_tokens = checked.options.seed, checked.options.max_tokens
+        prompt, tokenizer = list(checked.prompt), self._validator.tokenizer
         return Job(next(self._numbers), request, prompt, tokenizer, params.detokenize)
 
     def _complete(self, jobs: list[Job], use_tqdm: _Bar) -> list[RequestOutput]:

@@ -28,6 +28,7 @@ MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_STOP_IDS = 256
 MAX_ALLOWED_IDS = 4096
+SEED_BITS = 53  # of a seed that is not the client's, so that it survives any JSON reader
 
 
 class Validator:
@@ -45,8 +46,7 @@ class Validator:
         return self.lengths.context
 
     def fresh_seed(self) -> int:
-        """Of 53 bits, so that it survives any JSON reader."""
-        return self._seeds.getrandbits(53)
+        return self._seeds.getrandbits(SEED_BITS)
 
     def validate(self, raw: GenerateRequest, *, clamp: bool = False) -> TextRequest:
         """May take long on a long prompt, so it is called off the event loop."""

@@ -15,11 +15,11 @@ from pydantic_core import to_json
 from paceline.router.api.access import MAX_REQUEST_BYTES
 from paceline.router.core.errors import InvalidRequest, TooLarge
 from paceline.router.core.json_input import parse_object
+from paceline.router.input.validation import SEED_BITS
 
 ID_PREFIX = "batch_req_"
 _SAMPLED_ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 _SPEECH_ROUTE = "/v1/audio/speech"
-_SEED_BITS = 53  # as the server's
 
 
 @dataclass
@@ -85,7 +85,7 @@ def _fill(line: Line, text: str, seed: int | None) -> None:
         # Not from its place, so that a file can be split or sorted.
         content = [seed or 0, line.custom_id, url, body | {"seed": None}]
         digest = sha256(json.dumps(content, sort_keys=True).encode()).digest()
-        body["seed"] = int.from_bytes(digest) % 2**_SEED_BITS
+        body["seed"] = int.from_bytes(digest) % 2**SEED_BITS
     line.url, line.body = (
         url,
         json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace"),
