@@ -13,13 +13,13 @@ from paceline.cluster.requests import (
     SpeechOptions,
     make_request,
     make_speak_request,
+    make_verify_request,
 )
 from paceline.proto.inference_pb2 import (
     GenerateResponse,
     ServerInfoRequest,
     ServerInfoResponse,
     SpeakResponse,
-    VerifyRequest,
     VerifyResponse,
 )
 from paceline.proto.inference_pb2_grpc import InferenceStub
@@ -135,11 +135,7 @@ class Client:
         **options: Unpack[Options],
     ) -> VerifyResponse:
         """Whether `generate` would give these tokens."""
-        request = VerifyRequest(
-            request=make_request(prompt, options),
-            token_ids=token_ids,
-            system_fingerprint=system_fingerprint,
-        )
+        request = make_verify_request(prompt, token_ids, system_fingerprint, options)
         with _plain_errors():
             return self._stub.Verify(request, timeout=timeout, metadata=self._key)
 
@@ -203,11 +199,7 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Unpack[Options],
     ) -> VerifyResponse:
-        request = VerifyRequest(
-            request=make_request(prompt, options),
-            token_ids=token_ids,
-            system_fingerprint=system_fingerprint,
-        )
+        request = make_verify_request(prompt, token_ids, system_fingerprint, options)
         with _plain_errors():
             return await self._stub.Verify(request, timeout=timeout, metadata=self._key)
 

@@ -9,6 +9,7 @@ from paceline.proto.inference_pb2 import (
     GenerateRequest,
     SpeakRequest,
     TokenIds,
+    VerifyRequest,
     Voice,
 )
 
@@ -95,6 +96,13 @@ def make_request(prompt: Prompt, options: Options) -> GenerateRequest:
     if isinstance(prompt, str):
         return GenerateRequest(text=prompt, **fields)
     return GenerateRequest(token_ids=TokenIds(ids=cast(Sequence[int], prompt)), **fields)
+
+
+def make_verify_request(
+    prompt: Prompt, token_ids: Sequence[int], fingerprint: str, options: Options
+) -> VerifyRequest:
+    request = make_request(prompt, options)
+    return VerifyRequest(request=request, token_ids=token_ids, system_fingerprint=fingerprint)
 
 
 class SpeechOptions(TypedDict, total=False):

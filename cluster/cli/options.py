@@ -17,6 +17,7 @@ from paceline.cluster.client import (
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import DeviceKind, Quantization, Settings
 from paceline.cluster.supervisor.logs import start_logging
+from paceline.proto.control_pb2 import Serving
 from paceline.proto.system.errors import StartupError
 
 MAX_UINT32 = 2**32 - 1
@@ -71,6 +72,14 @@ def sampling(temperature: float, top_p: float | None, json_schema: Path | None) 
 
 
 @contextmanager
+def quietly_serving(model: str, **flags: Any) -> Iterator[Serving]:
+    settings = read_settings(**flags, log_level="warning")
+    start_logging("supervisor", settings.logging)
+    with own_cluster(plan_launches(model, settings), settings) as cluster:
+        yield cluster.serving
+
+
+@contextmanager
 def connected(
     address: str, api_key: str | None, tls_ca: Path | None, model: str | None, **flags: Any
 ) -> Iterator[Client]:
@@ -78,8 +87,5 @@ def connected(
     tls = read_authorities(tls_ca)
     with ExitStack() as stack:
         if model:
-            settings = read_settings(**flags, log_level="warning")
-            start_logging("supervisor", settings.logging)
-            cluster = stack.enter_context(own_cluster(plan_launches(model, settings), settings))
-            address, tls = cluster.serving.grpc_address, False
+            address, tls = stack.enter_context(quietly_serving(model, **flags)).grpc_address, False
         yield stack.enter_context(Client(address, api_key=api_key, tls=tls))

@@ -12,13 +12,11 @@ import typer
 from paceline.cluster.cli.batch.files import opened_input
 from paceline.cluster.cli.http_connections import Connections
 from paceline.cluster.cli.openai_server import DEFAULT_URL, ServerError, base_url, cause_of
-from paceline.cluster.cli.options import ApiKey, TlsCa, read_settings
+from paceline.cluster.cli.options import ApiKey, TlsCa, quietly_serving
 from paceline.cluster.cli.settings_flags import with_settings_flags
-from paceline.cluster.cli.startup import console, own_cluster
+from paceline.cluster.cli.startup import console
 from paceline.cluster.cli.text_input import BadInput, read_authorities
-from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.vllm.translation import flag_of
-from paceline.cluster.supervisor.logs import start_logging
 from paceline.proto.system.errors import in_one_line
 
 _AT_ONCE = 16
@@ -53,10 +51,8 @@ def verify(
         if not any(bodies.lines()):
             raise BadInput(f"{file} holds no requests")
         if model:
-            settings = read_settings(**flags, log_level="warning", speculate="off")
-            start_logging("supervisor", settings.logging)
-            cluster = stack.enter_context(own_cluster(plan_launches(model, settings), settings))
-            server, path = Connections(cluster.serving.http_address), "/v1/verify"
+            serving = stack.enter_context(quietly_serving(model, **flags, speculate="off"))
+            server, path = Connections(serving.http_address), "/v1/verify"
         else:
             key = {"authorization": f"Bearer {api_key}"} if api_key else {}
             server, path = Connections(base_url(url), key, read_authorities(tls_ca)), "verify"
