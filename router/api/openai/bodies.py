@@ -81,8 +81,12 @@ class Strict(Part):
 
     @classmethod
     def read(cls, body: bytes) -> Self:
+        return cls.from_fields(parse_object("the body", body))
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
         try:
-            return cls.model_validate(parse_object("the body", body))
+            return cls.model_validate(fields)
         except ValidationError as error:
             # Of a union's complaints, the deepest is about the member that was meant.
             cause = max(error.errors(), key=lambda each: len(each["loc"]))

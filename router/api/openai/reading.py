@@ -12,12 +12,16 @@ B = TypeVar("B", bound=Named)
 
 async def read_body(engine: Engine, kind: type[B], exchange: Exchange) -> B:
     body = await engine.off_loop(lambda: kind.read(exchange.body), len(exchange.body))
+    complete_body(engine, body, exchange)
+    return body
+
+
+def complete_body(engine: Engine, body: Named, exchange: Exchange) -> None:
     engine.check_model(body.model)
     if isinstance(body, Sampling):
         body.take_defaults(engine.validator.defaults.sampling)
         if header := exchange.headers.get("x-vllm-priority"):  # from a gateway, so it wins
             body.priority = _priority(header)
-    return body
 
 
 def _priority(header: str) -> int:

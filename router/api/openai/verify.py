@@ -5,7 +5,7 @@ from paceline.router.api.fields import set_field
 from paceline.router.api.http_exchange import Exchange
 from paceline.router.api.openai import translation
 from paceline.router.api.openai.bodies import ChatBody, CompletionBody, Items, Named
-from paceline.router.api.openai.reading import read_body
+from paceline.router.api.openai.reading import complete_body
 from paceline.router.core.errors import InvalidRequest
 from paceline.router.core.json_input import parse_object
 from paceline.router.engine.engine import Engine
@@ -25,13 +25,15 @@ class _OfCompletion(CompletionBody, _Claim):
     pass
 
 
+def _read(body: bytes) -> _OfChat | _OfCompletion:
+    fields = parse_object("the body", body)
+    return (_OfChat if fields.get("messages") else _OfCompletion).from_fields(fields)
+
+
 async def answer(engine: Engine, exchange: Exchange) -> None:
     size = len(exchange.body)
-    body: _OfChat | _OfCompletion
-    if await engine.off_loop(lambda: parse_object("the body", exchange.body).get("messages"), size):
-        body = await read_body(engine, _OfChat, exchange)
-    else:
-        body = await read_body(engine, _OfCompletion, exchange)
+    body = await engine.off_loop(lambda: _read(exchange.body), size)
+    complete_body(engine, body, exchange)
 
     def translate() -> VerifyRequest:
         if isinstance(body, _OfChat):
