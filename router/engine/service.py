@@ -42,12 +42,12 @@ class Service:
         engine: Engine,
         launch: Launch,
         report: Callable[[Report], None],
-        ports: Sequence[Port] = (),
-        pauser: Pauser | None = None,
-        reloads: Reloads | None = None,
+        ports: Sequence[Port],
+        pauser: Pauser,
+        reloads: Reloads,
     ) -> None:
         self._engine, self._launch, self._report, self._ports = engine, launch, report, ports
-        self._pauser, self._reloads = pauser or Pauser(engine), reloads or Reloads(engine, report)
+        self._pauser, self._reloads = pauser, reloads
         engine.excuse_restarts = lambda count: report(Report(excused_restarts=count))
 
     async def run(self, next_order: Callable[[], Awaitable[Order]]) -> NoReturn:

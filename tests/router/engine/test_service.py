@@ -16,6 +16,8 @@ from paceline.cluster.requests import make_request
 from paceline.cluster.supervisor.children import Children
 from paceline.proto.control_pb2 import Order
 from paceline.router.core.errors import InvalidRequest, NotReady, Overloaded
+from paceline.router.engine.pausing import Pauser
+from paceline.router.engine.reloading import Reloads
 from paceline.router.engine.service import Service
 from paceline.router.process import make_engine
 from tests.support.rigged_child import RiggedChild
@@ -27,6 +29,10 @@ OPTIONS = {"max_tokens": 24, "temperature": 1, "seed": 5, "n": 2, "logprobs": 2}
 def open_ports(pid=None):
     sockets = psutil.Process(pid).net_connections()
     return {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+
+
+def without_ports(engine, launch, report):
+    return Service(engine, launch, report, [], Pauser(engine), Reloads(engine, report))
 
 
 @asynccontextmanager
@@ -51,7 +57,7 @@ def test_the_engine_serves_and_drains_without_a_port(granite, plain):
         reports, orders = asyncio.Queue(), asyncio.Queue()
         async with ranks_without_a_router(granite) as (launch, rank), asyncio.timeout(120):
             engine = make_engine(launch)
-            service = Service(engine, launch, reports.put_nowait)
+            service = without_ports(engine, launch, reports.put_nowait)
             running = asyncio.create_task(service.run(orders.get))
             serving = (await reports.get()).serving
             assert (len(serving.ranks), serving.grpc_address, serving.http_address) == (1, "", "")
@@ -81,7 +87,7 @@ def test_the_queues_limits_and_a_requests_line(granite, caplog):
         async with ranks_without_a_router(granite) as (launch, rank), asyncio.timeout(120):
             launch.limits.max_waiting, launch.limits.max_waiting_tokens = 4, 100
             engine = make_engine(launch)
-            service = Service(engine, launch, reports.put_nowait)
+            service = without_ports(engine, launch, reports.put_nowait)
             running = asyncio.create_task(service.run(asyncio.Queue().get))
             while not (await reports.get()).HasField("serving"):
                 pass
