@@ -195,6 +195,8 @@ class Scheduler:
                 continue
             if rows > sequence.max_rows:
                 continue  # sure to end by length in a plan in flight
+            if sequence.is_claim and allocation.fewest_ahead:
+                continue  # that result will allow a whole chunk, in which this row costs far less
             if self.allocator.grow(allocation, rows) < rows:
                 short_homes.add(allocation.home)
                 if not self._make_room(sequence, allocation, rows):

@@ -44,6 +44,7 @@ class Sequence:
         self.keys = BlockKeys(self.tokens, request.options.cache_salt)
         # The last token is never fed back, so it needs no row.
         self.max_rows = len(request.prompt) + request.options.max_tokens - 1
+        self.is_claim = bool(request.parameters.claimed)  # a reply that is being verified
         self.arrival = 0
         self.priority = 0
         self.precedence = 0.0  # its priority, until it is promoted
@@ -85,7 +86,7 @@ class Sequence:
     @property
     def needs_scores(self) -> bool:
         """Whether each row of its next chunk has logits."""
-        is_checking = self.generated and self.request.parameters.claimed
+        is_checking = self.generated and self.is_claim
         return bool(is_checking) or self.scored_rows < len(self.request.prompt) - 1
 
     @property

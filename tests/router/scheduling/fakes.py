@@ -38,11 +38,12 @@ class TokenOutput:
         return kept, self.ended
 
 
-def make_sequence(prompt, max_tokens, max_drafts=0, stop_ids=(), grammar="", **options):
+def make_sequence(prompt, max_tokens, max_drafts=0, stop_ids=(), grammar="", claimed=(), **options):
     request = make_request(
         prompt, stop_ids, max_tokens=max_tokens, max_drafts=max_drafts, **options
     )
     request.parameters.grammar = grammar
+    request.parameters.claimed.extend(claimed)
     return Sequence(request, TokenOutput(request))
 
 

@@ -31,6 +31,16 @@ def test_a_sequence_sure_to_end_is_not_launched_ahead():
     assert scheduler.plan() is None
 
 
+def test_a_claim_waits_for_its_chunk_rather_than_take_a_step_of_one_row():
+    scheduler = Scheduler(make_limits(), ArrivalOrder(), prefix_cache=True, run_ahead=True)
+    scheduler.add(make_sequence([1, 2, 3], max_tokens=20, claimed=[1] * 20))
+    result = outcomes_of(scheduler.plan(), scheduler)
+    assert scheduler.plan() is None
+    result.outcomes[0].checkable = 19
+    scheduler.settle(result)
+    assert [work.prefill_rows for work in scheduler.plan().work] == [19]
+
+
 def test_decoding_goes_on_while_a_long_prompt_arrives_in_chunks():
     limits = make_limits(max_num_batched_tokens=8)
     scheduler = Scheduler(limits, ArrivalOrder(), prefix_cache=False, run_ahead=False)

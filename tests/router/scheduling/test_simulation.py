@@ -83,9 +83,9 @@ def simulate(seed, policy, cache="blocks"):
                 "priority": rng.choice([-(2**63), 0, 0, 5]),
                 "grammar": rng.choice(["", "g"]),
             }
-            live.append(make_sequence(prompt, length, rng.choice([0, 3, 9]), [STOP], **options))
-            if not live[-1].request.options.max_drafts and arrivals % 2:
-                live[-1].request.parameters.claimed.append(1)  # the fakes ask only if it has any
+            if not (drafts := rng.choice([0, 3, 9])) and arrivals % 2:
+                options["claimed"] = [1]  # the fakes ask only if it has any
+            live.append(make_sequence(prompt, length, drafts, [STOP], **options))
             scheduler.add(live[-1])
         elif action < 0.17 and live:
             cancelled = live.pop(rng.randrange(len(live)))
