@@ -18,6 +18,8 @@ NATIVE := $(wildcard kernels/cpu/native/*.cpp kernels/cpu/native/*.h kernels/cpu
 PROTOS := $(patsubst %,paceline/%,$(wildcard proto/*.proto))
 OWN_PYTHON := $(or $(shell command -v $(PYTHON)),$(PYTHON))
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin:/usr/sbin
+# The tests start hundreds of processes, and each would compile the checkout again.
+unexport PYTHONDONTWRITEBYTECODE
 # The packaging tests build the same C++ twice more.
 CCACHE := $(shell PATH="$(PATH)" command -v ccache)
 ifneq ($(CCACHE),)

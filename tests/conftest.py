@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -22,6 +23,19 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--every-rank-count", action="store_true", help="each family on 1, 2 and 3")
+
+
+def pytest_collection_modifyitems(items):
+    """Among the last, this long file would leave the other workers idle."""
+    items.sort(key=lambda item: item.path.name != "test_picker.py")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk torch and transformers
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or extension modules report leaks at exit
 
 
 @pytest.fixture(scope="session")

@@ -83,20 +83,18 @@ def assert_equals_plain(cluster, expected, seed):
     # Each comes twice: once to be read to the end, and once to be cancelled.
     jobs = [(index, patience) for index in range(len(REQUESTS)) for patience in (None, 2)]
     rng.shuffle(jobs)
-    replies = {}
 
     async def one_stream(client):
         while jobs:
-            index, patience = job = jobs.pop()
-            replies[job] = await serve(client, *REQUESTS[index], patience)
+            index, patience = jobs.pop()
+            reply = await serve(client, *REQUESTS[index], patience)
+            assert patience or reply == expected[index], REQUESTS[index]
 
     async def run():
         async with AsyncClient(cluster.address) as client:
             await asyncio.gather(*(one_stream(client) for _ in range(8)))
 
     asyncio.run(run())
-    for index, request in enumerate(REQUESTS):
-        assert replies[index, None] == expected[index], request
     cluster.assert_clean()
 
 

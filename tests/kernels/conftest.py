@@ -29,7 +29,8 @@ def sixteen_lanes(tmp_path_factory):
     folder = tmp_path_factory.getbasetemp()
     # Parallel workers have a folder each, and share one build in the folder above.
     library = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "_native.so"
-    flags = "-std=c++17 -O1 -ffp-contract=off -Wno-psabi -shared -fPIC -fvisibility=hidden"
+    # With -O1 the build takes far longer than it saves the tests.
+    flags = "-std=c++17 -Og -ffp-contract=off -Wno-psabi -shared -fPIC -fvisibility=hidden"
     includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
     sources = [SOURCES / name for name in ("module.cpp", "mesh.cpp", "pool.cpp", "portable.cpp")]
     command = ["c++", *flags.split(), "-DPACELINE_LANES=16", *includes, *sources, "-o", library]
