@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPSConnection
 
 import httpx
@@ -37,7 +38,7 @@ def test_a_signal_to_the_supervisor_ends_everything_even_if_frozen(granite, sent
 
 def test_sigterm_drains_and_the_log_has_ids_but_no_text(granite, plain):
     options = {"max_tokens": 400, "ignore_eos": True, "temperature": 0}
-    with serve(granite, "--log-format", "json") as server:
+    with ThreadPoolExecutor(1) as pool, serve(granite, "--log-format", "json") as server:
         server.wait_until_ready()
         _, rank = server.children(2)
         http, client = httpx.Client(base_url=server.url, trust_env=False), Client(server.address)
@@ -45,9 +46,10 @@ def test_sigterm_drains_and_the_log_has_ids_but_no_text(granite, plain):
         http.post("/v1/chat/completions", json=refused)
         body = {"prompt": "confidential", "max_tokens": 2, "ignore_eos": True}
         http.post("/v1/completions", json=body, headers={"x-request-id": "mine-1"})
-        stream = client.stream("The dog", **options)
-        pieces = [next(stream)]
-        rank.suspend()
+        rank.suspend()  # so that the reply cannot end before the signal
+        pieces = pool.submit(list, client.stream("The dog", **options))
+        open_request = re.compile(r"^vllm:num_requests_(running|waiting)\S* 1", re.M)
+        wait_until(lambda: open_request.search(http.get("/metrics").text))
         for process in server.seen:  # as systemd does
             process.terminate()
         wait_until(lambda: http.get("/health").text == "draining\n")
@@ -56,7 +58,7 @@ def test_sigterm_drains_and_the_log_has_ids_but_no_text(granite, plain):
         with pytest.raises(PacelineError, match="shutting down"):
             client.generate("x")
         rank.resume()
-        reply = join_responses([*pieces, *stream])
+        reply = join_responses(pieces.result())
         assert essence(reply) == essence(plain.client.generate("The dog", **options))
         assert server.status() == 0
         assert "confidential" not in server.log

@@ -38,7 +38,9 @@ def following(model, **flags):
 def test_two_nodes_equal_plain_through_faults_and_drain_together(granite, plain, group):
     expected = list(map(essence, plain.one_by_one(REQUESTS)))
     group["ranks"] = 4
-    with following(granite, **group) as first, running_cluster(granite, **group) as cluster:
+    # Drafted from the first round's replies, the later ones could end before their faults.
+    leader = running_cluster(granite, suffix_cache=False, **group)
+    with following(granite, **group) as first, leader as cluster:
         rank = first.children[-1].process.pid
         kill = partial(os.kill, rank, signal.SIGKILL)
         assert stream_through(cluster.client, REQUESTS, kill, 50) == expected

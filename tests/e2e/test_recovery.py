@@ -117,14 +117,16 @@ def test_a_request_that_hangs_the_ranks_takes_no_other_with_it(granite, expected
 
 
 def test_a_restart_ignores_edited_small_files_and_stops_at_other_weights(granite_copy, expected):
-    with running_cluster(granite_copy) as cluster:
+    with running_cluster(granite_copy, faults="scripted-death") as cluster:
         edit_json(granite_copy / "config.json", logits_scaling=3.0)
         (granite_copy / "tokenizer.json").unlink()
-        kill = partial(send, cluster, 0)
-        assert stream_through(cluster.client, REQUESTS[:2], kill, 20) == expected[:2]
+        cluster.kill_last_rank_after(5)
+        assert list(map(essence, cluster.all_at_once(REQUESTS[:2]))) == expected[:2]
+        assert restarts(cluster) == 1
         rename_over(granite_copy / "model.safetensors")
+        cluster.kill_last_rank_after(3)
         with pytest.raises(PacelineError):
-            stream_through(cluster.client, REQUESTS[:2], kill, 20)
+            cluster.all_at_once(REQUESTS[:2])
         with pytest.raises(ModelChanged, match=f"{granite_copy}/model.safetensors has changed"):
             cluster.supervisor.wait()
 
@@ -141,10 +143,11 @@ def test_a_drain_that_runs_out_of_time_says_so(granite):
 
 
 def test_the_comparison_notices_a_cache_that_outlives_its_ranks(granite, expected):
-    with running_cluster(granite, faults="keep-cache") as cluster:
+    with running_cluster(granite, faults="keep-cache scripted-death") as cluster:
         greedy, want = REQUESTS[2::4], expected[2::4]
+        cluster.kill_last_rank_after(8)
         try:
-            replies = stream_through(cluster.client, greedy, partial(send, cluster, 0), 100)
+            replies = list(map(essence, cluster.all_at_once(greedy)))
         except PacelineError as error:  # what the new rank's blocks hold need not be finite
             replies = str(error)
         assert restarts(cluster) == 1

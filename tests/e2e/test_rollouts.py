@@ -15,7 +15,7 @@ from paceline.cluster.planning.settings import Settings
 from paceline.proto.system.errors import StartupError
 from tests.support.clusters import essence, running_cluster
 from tests.support.commands import run
-from tests.support.faults import restarts, stream_through
+from tests.support.faults import restarts
 
 PROMPT = [5, 6, 7, 8] * 10
 ROLLOUT = {"max_tokens": 60, "ignore_eos": True, "temperature": 0.7, "seed": 3, "logprobs": 3}
@@ -44,7 +44,7 @@ def alone(granite):
 @pytest.fixture(scope="module")
 def busy(granite):
     tight = {"kv_cache_tokens": 192, "max_model_len": 160, "max_num_batched_tokens": 32}
-    with with_routes(granite, ranks=2, max_num_seqs=8, **tight) as running:
+    with with_routes(granite, ranks=2, max_num_seqs=8, faults="scripted-death", **tight) as running:
         yield running
 
 
@@ -83,10 +83,10 @@ def test_no_speed_up_preemption_or_restart_changes_them(alone, busy):
     usages = [reply.usage for reply in replies]
     assert 0 < sum(u.accepted_draft_tokens for u in usages) < sum(u.draft_tokens for u in usages)
     assert busy.metric("vllm:num_preemptions_total")
-    kill = busy.supervisor.children[-1].process.kill
-    replies = stream_through(busy.client, REQUESTS[-4:], kill, 5)
+    busy.kill_last_rank_after(5)
+    replies = busy.all_at_once(REQUESTS[-4:])
     assert restarts(busy) == 1
-    assert replies == list(map(essence, expected[-4:]))
+    assert list(map(essence, replies)) == list(map(essence, expected[-4:]))
 
 
 def test_nor_do_graph_buckets_and_fed_steps(alone, granite):

@@ -187,8 +187,9 @@ def test_a_reload_is_all_or_nothing(granite, granite_copy, plain, new, fresh, tm
         rest, _ = decoded(fresh, PROMPT + before[0][:at], 20 - at)
         assert choice["token_ids"] == before[0][:at] + rest != before[0]
 
+        so_far = restarts(trainer.cluster)
         os.kill(trainer.cluster.supervisor.children[-1].process.pid, signal.SIGKILL)
-        wait_for_recovery(trainer.cluster, 1)
+        wait_for_recovery(trainer.cluster, so_far + 1)
         assert trainer.decoded() == after
 
         trainer.post("/pause")
@@ -206,10 +207,10 @@ def test_a_long_pause_a_misshapen_tensor_and_a_death_in_mid_load(granite, plain,
     def misshapen(tensors):
         return tensors | {"model.norm.weight": tensors["model.norm.weight"][1:].clone()}
 
-    with training(granite, faults="slow-start", step_timeout=2) as trainer:
+    with training(granite, faults="slow-start", step_timeout=4) as trainer:
         cluster, expected = trainer.cluster, decoded(plain)
         with trainer.paused_in_mid_reply("keep") as (kept, pool):
-            time.sleep(2.6)
+            time.sleep(5.2)
             assert not restarts(cluster)
             assert "model.norm" in trainer.reload(changed(granite, tmp_path, misshapen))["message"]
             (cluster.folder / "hold").touch()
@@ -286,7 +287,8 @@ def test_nodes_reload_together_or_not_at_all(granite, plain, new, fresh, tmp_pat
             assert trainer.decoded() == decoded(plain)
             assert trainer.reload(new)["success"]
             assert trainer.decoded() == decoded(fresh)
+            so_far = restarts(trainer.cluster)
             first.close()
             with following(granite, **group):
-                wait_for_recovery(trainer.cluster, 1)
+                wait_for_recovery(trainer.cluster, so_far + 1)
                 assert trainer.decoded() == decoded(fresh)
