@@ -76,9 +76,12 @@ def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
         key for key in ("rope_parameters", "rope_scaling") if isinstance(config.get(key), dict)
     )
     changed = config | {key: config[key] | of_rope for key in nested} | dict(overrides)
-    inner, change = config.get("text_config"), overrides.get("text_config")
-    if isinstance(inner, dict) and isinstance(change, dict):
-        changed["text_config"] = _overridden(inner, change)
+    outer = dict(overrides)
+    if not isinstance(change := outer.pop("text_config", {}), dict):
+        raise StartupError("--hf-overrides: text_config must be an object")
+    if isinstance(inner := config.get("text_config"), dict):
+        # An outer key alone would lose to another spelling of it inside, and an outer null always.
+        changed["text_config"] = _overridden(_overridden(inner, outer), change)
     return changed
 
 

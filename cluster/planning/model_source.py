@@ -65,8 +65,8 @@ def _eos_ids(
     ids: set[object] = set()
     config = read_json(folder / "config.json")
     generation = read_json(folder / "generation_config.json", optional=True)
-    for source in (config, config.get("text_config") or {}, generation):
-        declared = source.get("eos_token_id")
+    for source in (config, config.get("text_config"), generation):
+        declared = source.get("eos_token_id") if isinstance(source, dict) else None
         ids.update(declared if isinstance(declared, list) else [declared])
     ids.update(map(added.get, [special_token_texts(folder).get("eos_token", ""), *enders]))
     return sorted(each for each in ids if isinstance(each, int) and 0 <= each < vocab_size)

@@ -5,9 +5,12 @@ import json
 import httpx
 import pytest
 
+from benchmarks.loads import SHAPES
+from paceline.cluster.planning.edits import described, edited_files
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.proto.system.errors import StartupError
+from paceline.worker.spec.families.registry import read_config
 from tests.checkpoints import edit_json
 from tests.support.clusters import running_cluster
 from tests.support.servers import serve
@@ -97,11 +100,25 @@ def test_a_servers_seed_repeats_its_requests_seeds(granite):
         ({"chat_template": "{% if %}"}, "cannot use the chat template"),
         ({"generation_config": "atuo"}, "--generation-config atuo is not none, auto or a folder"),
         ({"hf_overrides": {"hidden_act": "relu"}}, "hidden_act = 'relu'"),
+        ({"hf_overrides": {"text_config": "x"}}, "text_config must be an object"),
     ],
 )
 def test_bad_edits_stop_the_start(granite, flags, message):
     with pytest.raises(StartupError, match=message):
         plan_launches(str(granite), Settings(device="cpu", **flags))
+
+
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 128}
+
+
+@pytest.mark.parametrize("change", [{"rope_parameters": YARN}, {"rope_scaling": None}])
+def test_overrides_reach_the_text_config(change):
+    def layers(overrides):
+        with described(folder, edited_files(folder, Settings(hf_overrides=overrides))) as seen:
+            return read_config(seen).layers
+
+    folder = SHAPES / "kimi-k2.5"
+    assert layers(change) == layers({"text_config": change}) != layers({})
 
 
 def test_overrides_that_change_nothing_are_pointed_out(granite, caplog):
