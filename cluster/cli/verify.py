@@ -27,7 +27,7 @@ _VERIFIED, _FAILED, _REFUSED = "verified", "failed", "refused"
 @with_settings_flags(
     *("ranks", "device", "quantization", "revision", "served_model_name", "max_model_len"),
     *("hf_overrides", "chat_template", "default_chat_template_kwargs", "template_date"),
-    *("generation_config", "override_generation_config"),
+    *("generation_config", "override_generation_config", "logprobs_mode"),
 )
 def verify(
     context: typer.Context,

@@ -142,6 +142,8 @@ def test_the_command(cluster, granite, bodies, tmp_path):
     (path := tmp_path / "replies.jsonl").write_text("\r\n\r\n".join(lines), "utf-16")
     result = run("verify", path, "--model", granite)
     assert (result.returncode, result.stderr) == (0, "2 verified, 0 failed, 0 refused\n")
+    result = run("verify", path, "--model", granite, "--logprobs-mode", "processed_logprobs")
+    assert result.stdout.count("another system_fingerprint") == 2
     assert "can only go with --model" in run("verify", path, "--quantization", "int8").stderr
     path.write_text("\n".join(["{", json.dumps(bodies[0] | {"seed": 0}), lines[1]]))
     result = run("verify", path, "--url", cluster.url)
