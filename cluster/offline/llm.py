@@ -148,11 +148,9 @@ class LLM:
             raise
 
     def _job(self, request: GenerateRequest, params: SamplingParams, priority: int) -> Job:
-        request.MergeFrom(request_of(params))
+        request.MergeFrom(request_of(params, self._validator.max_length))
         request.priority = priority
         # Unlike a server, vLLM's LLM lets a reply that cannot fit run to the context's end.
-        if params.max_tokens is None:
-            request.max_tokens = self._validator.max_length
         checked = self._validator.validate(request, clamp=True)
         # The seed is drawn here, as the order of arrival may vary.
         request.seed, request.max_tokens = checked.options.seed, checked.options.max_tokens

@@ -64,11 +64,12 @@ _COPIED = [
 ]
 
 
-def request_of(params: SamplingParams) -> GenerateRequest:
+def request_of(params: SamplingParams, context: int) -> GenerateRequest:
     """All but the prompt."""
     if not isinstance(params, SamplingParams):
         raise TypeError(f"expected paceline.SamplingParams, not {type(params).__name__}")
     values = {name: getattr(params, name) for name in _COPIED}
+    values["max_tokens"] = context if params.max_tokens is None else min(params.max_tokens, context)
     values["stop"] = [params.stop] if isinstance(params.stop, str) else params.stop
     values |= {name: None for name in ("top_k", "seed") if values[name] == -1}
     if params.structured_outputs is not None:

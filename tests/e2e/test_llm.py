@@ -90,7 +90,7 @@ def test_a_chat_with_tools_equals_http_and_keeps_the_markers_in_its_text(llm, pl
 def test_structured_outputs_stops_and_the_end_of_the_context(llm):
     def output(**options):
         return llm.chat(
-            HELLO, SamplingParams(seed=2, max_tokens=999, thinking_token_budget=2, **options)
+            HELLO, SamplingParams(seed=2, max_tokens=2**63, thinking_token_budget=2, **options)
         )[0].outputs[0]
 
     shaped = output(structured_outputs=StructuredOutputsParams(json=SCHEMA))
