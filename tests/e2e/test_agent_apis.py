@@ -124,6 +124,7 @@ def messages_loop(claude, stream, result="Rain", **extra):
             return reply, reply.token_ids
         with claude.messages.stream(**asked) as events:
             (ending,) = (each for each in events if each.type == "message_delta")
+            assert not hasattr(events.get_final_message(), "token_ids")
             return events.get_final_message(), ending.token_ids
 
     tools, choice = [{**TOOL, "input_schema": WEATHER}], {"type": "tool", "name": "weather"}

@@ -68,7 +68,8 @@ class TurnWriter(ABC):
         fields |= weight_changes(self._tokens)
         if self._returns_ids:
             fields["prompt_token_ids"] = list(self.generation.request.prompt)
-            fields["token_ids"] = list(self._tokens.token_ids)
+            if self._tokens.finish_reason:  # or an SDK would keep a first event's empty list
+                fields["token_ids"] = list(self._tokens.token_ids)
         return fields
 
     @abstractmethod
