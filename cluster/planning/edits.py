@@ -1,9 +1,10 @@
 """The flags that stand in for parts of a model's small files. The user's files never change."""
 
 import json
+import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,11 @@ def takes_defaults(settings: Settings) -> bool:
 
 
 def copy_small_files(
-    folder: Path, copy: Path, edited: Mapping[str, str], names: Iterable[str] = SMALL_FILES
+    folder: Path,
+    copy: Path,
+    edited: Mapping[str, str],
+    names: Iterable[str] = SMALL_FILES,
+    place: Callable[[Path, Path], object] = shutil.copyfile,
 ) -> None:
     try:
         copy.mkdir(exist_ok=True)
@@ -49,7 +54,7 @@ def copy_small_files(
             if name in edited:
                 (copy / name).write_text(edited[name], "utf-8")
             elif (folder / name).exists():
-                shutil.copyfile(folder / name, copy / name)
+                place(folder / name, copy / name)
     except OSError as error:
         raise StartupError(f"cannot copy the model's small files to {copy}: {error}") from None
 
@@ -61,7 +66,7 @@ def described(folder: Path, edited: Mapping[str, str]) -> Iterator[Path]:
         yield folder
         return
     with tempfile.TemporaryDirectory() as copy:
-        copy_small_files(folder, Path(copy), edited)
+        copy_small_files(folder, Path(copy), edited, place=os.symlink)
         try:
             yield Path(copy)
         except StartupError as error:

@@ -7,6 +7,8 @@ from typing import Self
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.proto.wire_pb2 import PickParameters
 
+SEED_BITS = 53  # of a seed that is not the client's, so that it survives any JSON reader
+
 
 def token_bytes(top_logprobs: int | None) -> int:
     """What a token of unread output counts for."""

@@ -9,7 +9,7 @@ from paceline.proto.control_pb2 import Limits, Model
 from paceline.proto.inference_pb2 import GenerateRequest, VerifyRequest
 from paceline.proto.wire_pb2 import PickParameters
 from paceline.router.core.errors import InvalidRequest, check_count
-from paceline.router.core.request import token_bytes
+from paceline.router.core.request import SEED_BITS, token_bytes
 from paceline.router.formats.tokenizer import Tokenizer
 from paceline.router.formats.tool_set import ToolSet
 from paceline.router.input.chat_prompt import ChatPrompts
@@ -28,7 +28,6 @@ MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_STOP_IDS = 256
 MAX_ALLOWED_IDS = 4096
-SEED_BITS = 53  # of a seed that is not the client's, so that it survives any JSON reader
 
 
 class Validator:

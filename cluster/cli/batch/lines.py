@@ -15,7 +15,7 @@ from pydantic_core import to_json
 from paceline.router.api.access import MAX_REQUEST_BYTES
 from paceline.router.core.errors import InvalidRequest, TooLarge
 from paceline.router.core.json_input import parse_object
-from paceline.router.input.validation import SEED_BITS
+from paceline.router.core.request import SEED_BITS
 
 ID_PREFIX = "batch_req_"
 _SAMPLED_ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
