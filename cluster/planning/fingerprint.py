@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from paceline.cluster.planning.digests import weight_digests
+from paceline.cluster.planning.model_source import needs_weight_files
 from paceline.kernels.interface.arithmetic import ARITHMETIC_VERSION, KV_TYPE
 from paceline.proto.control_pb2 import Model
 from paceline.proto.model.files import MODELOPT_CONFIG, read_json
@@ -20,9 +21,8 @@ _PROVENANCE = "transformers_version", "_name_or_path", "name_or_path"
 def model_digest(model: Model, description: Path) -> str:
     """`description` has the small files as the flags have edited them."""
     vocabulary = vocabulary_file(description)
-    has_files = model.HasField("speech") or not model.dummy  # a codec is never a dummy
     facts = {
-        "weights": weight_digests(Path(model.folder)) if has_files else [],
+        "weights": weight_digests(Path(model.folder)) if needs_weight_files(model) else [],
         "dummy": model.dummy,
         "format": model.quantization,
         "settings": [_settings_in(description / name) for name in _SETTINGS],

@@ -19,6 +19,7 @@ from paceline.cluster.planning.model_source import (
     describe_model,
     fetch_description,
     fetch_weights,
+    needs_weight_files,
 )
 from paceline.cluster.planning.resources import usable_cores
 from paceline.cluster.planning.routed_experts import routes_shape
@@ -60,7 +61,7 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
         fit_limits(settings, hardware, spec, shadow_if_asked(settings, folder, spec))
         served = _served(model, seen, spec, settings)
     served.folder, served.revision, tensors = str(folder), commit_of(model, folder), None
-    if spec.codebooks or not served.dummy:  # a codec is never a dummy
+    if needs_weight_files(served):
         stamps |= fetch_weights(model, folder)
     if not served.dummy:
         tensors = locate_tensors(folder)
@@ -72,7 +73,6 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
     if not served.dummy:
         stamps |= fetch_drafter(settings, drafter)
     if books := spec.codebooks:
-        served.speech.codebooks, served.speech.codes = books, spec.vocab_size // books
         threads = max(usable_cores() // _CORES_PER_CODEC_THREAD, 1)
         arguments = books, hardware.device, threads
         router.codec_command.extend([*_CODEC_COMMAND, *map(str, arguments)])
@@ -106,6 +106,8 @@ def _served(model: str, folder: Path, spec: ModelSpec, settings: Settings) -> Mo
             routes=routes_shape(spec, settings),
         )
     )
+    if books := spec.codebooks:
+        served.speech.codebooks, served.speech.codes = books, spec.vocab_size // books
     return served
 
 

@@ -32,6 +32,10 @@ def commit_of(model: str, folder: Path) -> str:
     return "" if _is_folder(model) else folder.name
 
 
+def needs_weight_files(model: Model) -> bool:
+    return model.HasField("speech") or not model.dummy  # a codec is never a dummy
+
+
 def fetch_weights(model: str, folder: Path) -> dict[str, str]:
     """Returns their stamps."""
     names = shard_names(folder)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from paceline.cluster.planning.digests import with_digest
 from paceline.cluster.planning.edits import copy_small_files
+from paceline.cluster.planning.model_source import needs_weight_files
 from paceline.proto.control_pb2 import Launch
 from paceline.worker.spec.shards import find_shards, pin_shards
 from paceline.worker.spec.stamps import require_unchanged
@@ -20,7 +21,7 @@ def pin_models(launches: Sequence[Launch], private: Path) -> dict[str, str]:
     rank, model, drafter = launches[-1], private / "model", private / "drafter"
     speaks, originals = rank.model.HasField("speech"), {str(model): rank.model.folder}
     copy_small_files(Path(rank.model.folder), model, rank.edited_files)
-    if speaks or not rank.model.dummy:  # a codec is never a dummy
+    if needs_weight_files(rank.model):
         shards = find_shards(Path(rank.model.folder))
         # A codec's processes come and go while the ranks serve, so a digest lets them outlive a
         # file that was only moved or copied back.

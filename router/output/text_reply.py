@@ -61,8 +61,7 @@ class TextReply(Reply):
         return tokens, self.ended
 
     def abort(self) -> None:
-        rest = self._stops.push(self._detokenizer.flush(), False)
-        self._reader.write(rest + self._stops.flush())
+        self._write_held_text(may_stop=False)
         self._reader.flush(whole=False)
         super().abort()
         self._hand_over_routes()
@@ -102,10 +101,13 @@ class TextReply(Reply):
             self._reader.count(token)
             self._reader.write(text)
 
+    def _write_held_text(self, *, may_stop: bool) -> None:
+        rest = self._stops.push(self._detokenizer.flush(), may_stop)
+        self._reader.write(rest + self._stops.flush())
+
     def _finish(self, stopped: bool) -> None:
         if not self._stops.found:
-            rest = self._stops.push(self._detokenizer.flush(), self.length > self._min_tokens)
-            self._reader.write(rest + self._stops.flush())
+            self._write_held_text(may_stop=self.length > self._min_tokens)
         # The client's own stops, unlike the model's end, may fall anywhere in a call.
         is_clients = self._unread.token_ids[-1] in self.request.options.stop_token_ids
         self._reader.flush(whole=stopped and not (self._stops.found or is_clients))
