@@ -53,10 +53,13 @@ class Options(TypedDict, total=False):
     grammar: str | None
     grammar_from_first_token: bool | None
     cache_salt: str | None
+    prompt_cache_key: str | None
     priority: int | None
     include_stop_str_in_output: bool | None
     keep_special_tokens: bool | None
     allowed_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
+    clamp_max_tokens: bool | None
     truncate_prompt_tokens: int | None
     ignore_generation_config: bool | None
     tools: Sequence[Mapping[str, Any]] | None

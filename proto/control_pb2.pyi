@@ -268,6 +268,7 @@ class Model(_message.Message):
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     GENERATION_CONFIG_FIELD_NUMBER: _builtins.int
+    MOST_REPLY_TOKENS_FIELD_NUMBER: _builtins.int
     OTHER_NAMES_FIELD_NUMBER: _builtins.int
     TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
@@ -291,6 +292,8 @@ class Model(_message.Message):
     """The hub commit that is served. Empty for a folder."""
     generation_config: _builtins.bool
     """Requests take their sampling defaults from generation_config.json."""
+    most_reply_tokens: _builtins.int
+    """No reply is longer, whatever its request asks for. 0: no limit."""
     template_kwargs: _builtins.str
     """A JSON object, which a chat's own template_kwargs override."""
     seed: _builtins.int
@@ -334,6 +337,7 @@ class Model(_message.Message):
         quantization: _builtins.str = ...,
         revision: _builtins.str = ...,
         generation_config: _builtins.bool = ...,
+        most_reply_tokens: _builtins.int = ...,
         other_names: _abc.Iterable[_builtins.str] | None = ...,
         template_kwargs: _builtins.str = ...,
         seed: _builtins.int | None = ...,
@@ -343,7 +347,7 @@ class Model(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "routes", b"routes", "seed", b"seed", "speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "digest", b"digest", "dummy", b"dummy", "eos_ids", b"eos_ids", "folder", b"folder", "generation_config", b"generation_config", "half_weights", b"half_weights", "logprobs_mode", b"logprobs_mode", "name", b"name", "other_names", b"other_names", "quantization", b"quantization", "revision", b"revision", "rounding", b"rounding", "routes", b"routes", "seed", b"seed", "source", b"source", "speech", b"speech", "template_kwargs", b"template_kwargs", "thinking", b"thinking", "tool_call", b"tool_call", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "digest", b"digest", "dummy", b"dummy", "eos_ids", b"eos_ids", "folder", b"folder", "generation_config", b"generation_config", "half_weights", b"half_weights", "logprobs_mode", b"logprobs_mode", "most_reply_tokens", b"most_reply_tokens", "name", b"name", "other_names", b"other_names", "quantization", b"quantization", "revision", b"revision", "rounding", b"rounding", "routes", b"routes", "seed", b"seed", "source", b"source", "speech", b"speech", "template_kwargs", b"template_kwargs", "thinking", b"thinking", "tool_call", b"tool_call", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
@@ -606,7 +610,8 @@ class RouterRole(_message.Message):
     HTTP_PORT_FIELD_NUMBER: _builtins.int
     PREFIX_CACHE_FIELD_NUMBER: _builtins.int
     RUN_AHEAD_FIELD_NUMBER: _builtins.int
-    API_KEY_FIELD_NUMBER: _builtins.int
+    API_KEYS_FIELD_NUMBER: _builtins.int
+    ADMIN_KEY_FIELD_NUMBER: _builtins.int
     TLS_CERT_FIELD_NUMBER: _builtins.int
     TLS_KEY_FIELD_NUMBER: _builtins.int
     CODEC_COMMAND_FIELD_NUMBER: _builtins.int
@@ -614,6 +619,7 @@ class RouterRole(_message.Message):
     HTTP_SOCKET_FIELD_NUMBER: _builtins.int
     SCHEDULING_POLICY_FIELD_NUMBER: _builtins.int
     ALLOWED_ORIGINS_FIELD_NUMBER: _builtins.int
+    ALLOWED_HOSTS_FIELD_NUMBER: _builtins.int
     PRIVATE_FIELD_NUMBER: _builtins.int
     TRAINING_ROUTES_FIELD_NUMBER: _builtins.int
     host: _builtins.str
@@ -621,7 +627,7 @@ class RouterRole(_message.Message):
     http_port: _builtins.int
     prefix_cache: _builtins.bool
     run_ahead: _builtins.bool
-    api_key: _builtins.str
+    admin_key: _builtins.str
     tls_cert: _builtins.str
     tls_key: _builtins.str
     pace_prefill: _builtins.bool
@@ -632,11 +638,17 @@ class RouterRole(_message.Message):
     """Both APIs listen on Unix sockets in the runtime folder, and on no port."""
     training_routes: _builtins.bool
     @_builtins.property
+    def api_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If there are none, only the admin's routes ask for a key."""
+
+    @_builtins.property
     def codec_command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Starts a speech model's codec, given its role and the model's folder."""
 
     @_builtins.property
     def allowed_origins(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def allowed_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -645,7 +657,8 @@ class RouterRole(_message.Message):
         http_port: _builtins.int = ...,
         prefix_cache: _builtins.bool = ...,
         run_ahead: _builtins.bool = ...,
-        api_key: _builtins.str = ...,
+        api_keys: _abc.Iterable[_builtins.str] | None = ...,
+        admin_key: _builtins.str = ...,
         tls_cert: _builtins.str = ...,
         tls_key: _builtins.str = ...,
         codec_command: _abc.Iterable[_builtins.str] | None = ...,
@@ -653,12 +666,13 @@ class RouterRole(_message.Message):
         http_socket: _builtins.int | None = ...,
         scheduling_policy: _builtins.str = ...,
         allowed_origins: _abc.Iterable[_builtins.str] | None = ...,
+        allowed_hosts: _abc.Iterable[_builtins.str] | None = ...,
         private: _builtins.bool = ...,
         training_routes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "http_socket", b"http_socket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "allowed_origins", b"allowed_origins", "api_key", b"api_key", "codec_command", b"codec_command", "grpc_port", b"grpc_port", "host", b"host", "http_port", b"http_port", "http_socket", b"http_socket", "pace_prefill", b"pace_prefill", "prefix_cache", b"prefix_cache", "private", b"private", "run_ahead", b"run_ahead", "scheduling_policy", b"scheduling_policy", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "training_routes", b"training_routes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "admin_key", b"admin_key", "allowed_hosts", b"allowed_hosts", "allowed_origins", b"allowed_origins", "api_keys", b"api_keys", "codec_command", b"codec_command", "grpc_port", b"grpc_port", "host", b"host", "http_port", b"http_port", "http_socket", b"http_socket", "pace_prefill", b"pace_prefill", "prefix_cache", b"prefix_cache", "private", b"private", "run_ahead", b"run_ahead", "scheduling_policy", b"scheduling_policy", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "training_routes", b"training_routes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__http_socket: _TypeAlias = _typing.Literal["http_socket"]  # noqa: Y015
     _WhichOneofArgType__http_socket: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket"]  # noqa: Y015

@@ -102,9 +102,12 @@ class GenerateRequest(_message.Message):
     GRAMMAR_FROM_FIRST_TOKEN_FIELD_NUMBER: _builtins.int
     STRICT_SCHEMA_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    PROMPT_CACHE_KEY_FIELD_NUMBER: _builtins.int
     INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: _builtins.int
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    CLAMP_MAX_TOKENS_FIELD_NUMBER: _builtins.int
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     IGNORE_GENERATION_CONFIG_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
@@ -125,7 +128,7 @@ class GenerateRequest(_message.Message):
     """Unset: 1."""
     min_p: _builtins.float
     seed: _builtins.int
-    """Unset: a random one, which the response reports. Choice i uses seed + i."""
+    """The first choice's; the others' are hashed from it. Unset: a random one, or 0 if greedy."""
     n: _builtins.int
     """How many choices. Unset: 1."""
     repetition_penalty: _builtins.float
@@ -155,9 +158,14 @@ class GenerateRequest(_message.Message):
     strict_schema: _builtins.bool
     """False: skip the keywords of json_schema that cannot be enforced. Unset: true, refuse them."""
     cache_salt: _builtins.str
-    """Only requests with the same salt share cached prefixes and earlier replies."""
+    """Requests share cached prefixes only if they have the same API key and the same two values here.
+    If either is given, they also draft from each other's replies.
+    """
+    prompt_cache_key: _builtins.str
     include_stop_str_in_output: _builtins.bool
     keep_special_tokens: _builtins.bool
+    clamp_max_tokens: _builtins.bool
+    """Lowers a max_tokens that the context cannot hold, in place of refusing the request."""
     truncate_prompt_tokens: _builtins.int
     """Keeps only the prompt's last so many tokens; -1, as many as leave room for max_tokens."""
     ignore_generation_config: _builtins.bool
@@ -191,6 +199,10 @@ class GenerateRequest(_message.Message):
     @_builtins.property
     def allowed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Only these tokens can be picked. Empty: any."""
+
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The token that would complete one of these, with or without a space before it, is never picked."""
 
     def __init__(
         self,
@@ -227,9 +239,12 @@ class GenerateRequest(_message.Message):
         grammar_from_first_token: _builtins.bool = ...,
         strict_schema: _builtins.bool | None = ...,
         cache_salt: _builtins.str = ...,
+        prompt_cache_key: _builtins.str = ...,
         include_stop_str_in_output: _builtins.bool = ...,
         keep_special_tokens: _builtins.bool = ...,
         allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        bad_words: _abc.Iterable[_builtins.str] | None = ...,
+        clamp_max_tokens: _builtins.bool = ...,
         truncate_prompt_tokens: _builtins.int | None = ...,
         ignore_generation_config: _builtins.bool = ...,
         priority: _builtins.int = ...,
@@ -238,7 +253,7 @@ class GenerateRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_drafts", b"_max_drafts", "_max_tokens", b"_max_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_thinking_token_budget", b"_thinking_token_budget", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "chat", b"chat", "choice", b"choice", "grammar", b"grammar", "json_object", b"json_object", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_drafts", b"max_drafts", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "strict_schema", b"strict_schema", "structured_output", b"structured_output", "temperature", b"temperature", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_drafts", b"_max_drafts", "_max_tokens", b"_max_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_thinking_token_budget", b"_thinking_token_budget", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "allowed_token_ids", b"allowed_token_ids", "cache_salt", b"cache_salt", "chat", b"chat", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "grammar_from_first_token", b"grammar_from_first_token", "ignore_eos", b"ignore_eos", "ignore_generation_config", b"ignore_generation_config", "include_stop_str_in_output", b"include_stop_str_in_output", "json_object", b"json_object", "json_schema", b"json_schema", "keep_special_tokens", b"keep_special_tokens", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "logprobs_mode", b"logprobs_mode", "max_drafts", b"max_drafts", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "penalize_since_tool_call", b"penalize_since_tool_call", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "require_tool_call", b"require_tool_call", "return_routed_experts", b"return_routed_experts", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "strict_schema", b"strict_schema", "structured_output", b"structured_output", "temperature", b"temperature", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_drafts", b"_max_drafts", "_max_tokens", b"_max_tokens", "_n", b"_n", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_thinking_token_budget", b"_thinking_token_budget", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "cache_salt", b"cache_salt", "chat", b"chat", "choice", b"choice", "clamp_max_tokens", b"clamp_max_tokens", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "grammar_from_first_token", b"grammar_from_first_token", "ignore_eos", b"ignore_eos", "ignore_generation_config", b"ignore_generation_config", "include_stop_str_in_output", b"include_stop_str_in_output", "json_object", b"json_object", "json_schema", b"json_schema", "keep_special_tokens", b"keep_special_tokens", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "logprobs_mode", b"logprobs_mode", "max_drafts", b"max_drafts", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "penalize_since_tool_call", b"penalize_since_tool_call", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt", b"prompt", "prompt_cache_key", b"prompt_cache_key", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "require_tool_call", b"require_tool_call", "return_routed_experts", b"return_routed_experts", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "strict_schema", b"strict_schema", "structured_output", b"structured_output", "temperature", b"temperature", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -492,10 +507,13 @@ class GenerateResponse(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    TEMPLATE_DATE_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
-    """Repeats the reply. In a stream, only on the first message, like prompt_logprobs."""
+    """Repeats the whole reply. In a stream, only on the first message, like prompt_logprobs."""
     system_fingerprint: _builtins.str
     """With the same one, the same request and seed give the same tokens. On the first message."""
+    template_date: _builtins.str
+    """The day that a chat's template took for today, if it reads the date. On the first message."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]: ...
     @_builtins.property
@@ -512,10 +530,11 @@ class GenerateResponse(_message.Message):
         seed: _builtins.int | None = ...,
         prompt_logprobs: _abc.Iterable[Global___Logprobs] | None = ...,
         system_fingerprint: _builtins.str = ...,
+        template_date: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "choices", b"choices", "prompt_logprobs", b"prompt_logprobs", "seed", b"seed", "system_fingerprint", b"system_fingerprint", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "choices", b"choices", "prompt_logprobs", b"prompt_logprobs", "seed", b"seed", "system_fingerprint", b"system_fingerprint", "template_date", b"template_date", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
@@ -596,6 +615,7 @@ class Choice(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
     WEIGHT_CHANGES_FIELD_NUMBER: _builtins.int
     ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
@@ -606,6 +626,8 @@ class Choice(_message.Message):
     """A chat's thinking block and tool calls, which `text` then leaves out."""
     stop_string: _builtins.str
     stop_token_id: _builtins.int
+    seed: _builtins.int
+    """Repeats or verifies this choice alone. In a stream, only on its first message."""
     routed_experts: _builtins.bytes
     """A .npy file of shape (prompt and reply tokens - 1, MoE layers, top-k), if the request asked.
     In a stream, only with finish_reason.
@@ -634,15 +656,21 @@ class Choice(_message.Message):
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         stop_string: _builtins.str = ...,
         stop_token_id: _builtins.int = ...,
+        seed: _builtins.int | None = ...,
         weight_changes: _abc.Iterable[Global___WeightChange] | None = ...,
         routed_experts: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["matched_stop", b"matched_stop", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "matched_stop", b"matched_stop", "seed", b"seed", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "matched_stop", b"matched_stop", "reasoning", b"reasoning", "routed_experts", b"routed_experts", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "weight_changes", b"weight_changes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "matched_stop", b"matched_stop", "reasoning", b"reasoning", "routed_experts", b"routed_experts", "seed", b"seed", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "weight_changes", b"weight_changes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
+    _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
     _WhichOneofReturnType_matched_stop: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
     _WhichOneofArgType_matched_stop: _TypeAlias = _typing.Literal["matched_stop", b"matched_stop"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_matched_stop) -> _WhichOneofReturnType_matched_stop | None: ...
 
 Global___Choice: _TypeAlias = Choice  # noqa: Y015

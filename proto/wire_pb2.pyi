@@ -228,6 +228,8 @@ class PickParameters(_message.Message):
     CALL_OPENERS_FIELD_NUMBER: _builtins.int
     ANSWER_HEAD_FIELD_NUMBER: _builtins.int
     CLAIMED_FIELD_NUMBER: _builtins.int
+    SHARES_REPLIES_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
     PROCESSED_LOGPROBS_FIELD_NUMBER: _builtins.int
     prompt_length: _builtins.int
     grammar: _builtins.str
@@ -238,6 +240,8 @@ class PickParameters(_message.Message):
     """0 for text."""
     grammar_has_calls: _builtins.bool
     """The grammar is that of a chat's tool calls, so a call's marker also ends a thinking block."""
+    shares_replies: _builtins.bool
+    """It drafts from the earlier replies of its cache_salt, and later ones may draft from it."""
     processed_logprobs: _builtins.bool
     """Logprobs are of the sampler's distribution."""
     @_builtins.property
@@ -260,6 +264,10 @@ class PickParameters(_message.Message):
     def claimed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """A reply to verify. Prefill chunks may run on through these tokens, and pick at each."""
 
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenIds]:
+        """The last token of each is never picked straight after the others."""
+
     def __init__(
         self,
         *,
@@ -273,11 +281,13 @@ class PickParameters(_message.Message):
         call_openers: _abc.Iterable[Global___CallOpener] | None = ...,
         answer_head: _abc.Iterable[_builtins.int] | None = ...,
         claimed: _abc.Iterable[_builtins.int] | None = ...,
+        shares_replies: _builtins.bool = ...,
+        bad_words: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
         processed_logprobs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_head", b"answer_head", "call_openers", b"call_openers", "claimed", b"claimed", "codebooks", b"codebooks", "grammar", b"grammar", "grammar_has_calls", b"grammar_has_calls", "newline_ids", b"newline_ids", "options", b"options", "processed_logprobs", b"processed_logprobs", "prompt_length", b"prompt_length", "thinking", b"thinking"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_head", b"answer_head", "bad_words", b"bad_words", "call_openers", b"call_openers", "claimed", b"claimed", "codebooks", b"codebooks", "grammar", b"grammar", "grammar_has_calls", b"grammar_has_calls", "newline_ids", b"newline_ids", "options", b"options", "processed_logprobs", b"processed_logprobs", "prompt_length", b"prompt_length", "shares_replies", b"shares_replies", "thinking", b"thinking"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -35,7 +35,7 @@ def make_engine(launch: Launch) -> Engine:
         pace_prefill=role.pace_prefill,
     )
     speaker = Speaker(launch, validator) if launch.model.HasField("speech") else None
-    return Engine(launch.model, launch.limits, validator, scheduler, speaker)
+    return Engine(launch.model, launch.limits, validator, scheduler, speaker, offline=role.private)
 
 
 def run_router(

@@ -151,7 +151,8 @@ class LLM:
         request.MergeFrom(request_of(params, self._validator.max_length))
         request.priority = priority
         # Unlike a server, vLLM's LLM lets a reply that cannot fit run to the context's end.
-        checked = self._validator.validate(request, clamp=True)
+        request.clamp_max_tokens = True
+        checked = self._validator.validate(request)
         # The seed is drawn here, as the order of arrival may vary.
         request.seed, request.max_tokens = checked.options.seed, checked.options.max_tokens
         prompt, tokenizer = list(checked.prompt), self._validator.tokenizer

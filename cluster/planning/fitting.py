@@ -115,8 +115,10 @@ def router_role(settings: Settings) -> RouterRole:
     """As far as it does not depend on the model."""
     if bool(settings.tls_cert) != bool(settings.tls_key):
         raise StartupError("--tls-cert and --tls-key go together")
-    if settings.enable_training_routes and not settings.api_key:
-        raise StartupError("--enable-training-routes needs --api-key")
+    if settings.enable_training_routes and not settings.admin_key:
+        raise StartupError("--enable-training-routes needs --admin-key")
+    if settings.admin_key in settings.api_key:
+        raise StartupError("--admin-key must differ from every --api-key")
     return RouterRole(
         host=settings.host,
         grpc_port=settings.grpc_port,
@@ -126,7 +128,9 @@ def router_role(settings: Settings) -> RouterRole:
         pace_prefill=settings.pace_prefill,
         scheduling_policy=settings.scheduling_policy,
         allowed_origins=settings.allowed_origins,
-        api_key=settings.api_key or "",
+        allowed_hosts=settings.allowed_hosts,
+        api_keys=settings.api_key,
+        admin_key=settings.admin_key or "",
         tls_cert=settings.tls_cert or "",
         tls_key=settings.tls_key or "",
         training_routes=settings.enable_training_routes,

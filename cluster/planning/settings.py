@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from datetime import date
 from enum import StrEnum
 from typing import Annotated, Any, Literal
@@ -13,6 +14,7 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    StringConstraints,
     Tag,
 )
 
@@ -116,12 +118,24 @@ def _as_browsers_send_it(origin: str) -> str:
     return origin
 
 
+def _from_lines(value: Any) -> Any:
+    """A JSON list, or one on each line, as a key may hold a comma."""
+    if not isinstance(value, str):
+        return value
+    with suppress(ValueError):
+        if isinstance(listed := json.loads(value), list):
+            return listed
+    return [line for line in value.splitlines() if line.strip()] or [""]
+
+
 def _as_a_day(text: str) -> str:
     return date.fromisoformat(text).isoformat()
 
 
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_from_list)]
+Key = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Keys = Annotated[tuple[Key, ...], BeforeValidator(_from_lines)]
 Origins = Annotated[
     tuple[Annotated[str, AfterValidator(_as_browsers_send_it)], ...], BeforeValidator(_from_list)
 ]
@@ -197,11 +211,20 @@ class Settings(BaseModel):
     allowed_origins: Origins = Field(
         (), description="Of the web pages that may call the HTTP API, or *. Default: none."
     )
-    api_key: str | None = Field(
-        None, min_length=1, description="Both ports then ask for it, except for probes and metrics."
+    allowed_hosts: Names = Field(
+        (), description="Host names to answer to on loopback, besides localhost, or *."
+    )
+    api_key: Keys = Field(
+        (),
+        description="One or more. Both ports then ask for one, except for probes and metrics. "
+        "Each has caches of its own.",
+    )
+    admin_key: Key | None = Field(
+        None, description="The only key that the training routes take. The APIs take it too."
     )
     enable_training_routes: bool = Field(
-        False, description="HTTP routes that pause the server and reload weights. Needs --api-key."
+        False,
+        description="HTTP routes that pause the server and reload weights. Needs --admin-key.",
     )
     tls_cert: str | None = Field(None, min_length=1, description="A PEM chain, for both ports.")
     tls_key: str | None = Field(None, min_length=1, description="Its private key.")
@@ -298,6 +321,6 @@ class Settings(BaseModel):
 _OF_A_SERVER = (
     *("host", "grpc_port", "http_port", "allowed_origins", "api_key", "tls_cert", "tls_key"),
     *("nodes", "node_index", "leader", "cluster_secret", "node_timeout", "drain_timeout"),
-    "enable_training_routes",
+    *("enable_training_routes", "allowed_hosts", "admin_key"),
 )
 ENGINE_FIELDS = tuple(name for name in Settings.model_fields if name not in _OF_A_SERVER)

@@ -1,4 +1,4 @@
-"""The API key, the TLS files and the limits, which both ports share."""
+"""The API keys, the TLS files and the limits, which both ports share."""
 
 import codecs
 import hmac
@@ -24,9 +24,20 @@ def bearer_key(authorization: str) -> str:
     return key.strip() if scheme.lower() == "bearer" else ""
 
 
-def accepts_key(role: RouterRole, key: str) -> bool:
-    right = hmac.compare_digest(key.encode(errors="replace"), role.api_key.encode())
-    return right or not role.api_key
+def tenant_of(role: RouterRole, key: str) -> int | None:
+    """A number for each key, by which caches are kept apart. None if the key is wrong."""
+    if not role.api_keys:
+        return 0
+    keys = enumerate([*role.api_keys, role.admin_key])
+    return next((number for number, right in keys if _matches(key, right)), None)
+
+
+def is_admin(role: RouterRole, key: str) -> bool:
+    return _matches(key, role.admin_key)
+
+
+def _matches(given: str, right: str) -> bool:
+    return bool(right) and hmac.compare_digest(given.encode(errors="replace"), right.encode())
 
 
 def read_tls_files(role: RouterRole) -> tuple[bytes, bytes]:

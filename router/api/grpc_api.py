@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from paceline.proto import inference_pb2_grpc
+from paceline.proto.control_pb2 import RouterRole
 from paceline.proto.inference_pb2 import (
     GenerateRequest,
     GenerateResponse,
@@ -27,6 +28,7 @@ def _response(generation: Generation, deltas: list[Delta], *, first: bool) -> Ge
     if first:
         response.seed = generation.request.options.seed
         response.system_fingerprint = generation.fingerprint
+        response.template_date = generation.request.template_date
         response.prompt_logprobs.extend(generation.replies[0].prompt_logprobs)
     if generation.ended and not generation.error:
         response.usage.CopyFrom(generation.usage())
@@ -34,8 +36,8 @@ def _response(generation: Generation, deltas: list[Delta], *, first: bool) -> Ge
 
 
 class Inference(inference_pb2_grpc.InferenceServicer):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, role: RouterRole) -> None:
+        self._engine, self._role = engine, role
 
     async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
         async with self._serve(request, context) as generation:
@@ -56,8 +58,8 @@ class Inference(inference_pb2_grpc.InferenceServicer):
                 await context.write(piece)
 
     async def Verify(self, request: VerifyRequest, context: Context) -> VerifyResponse:
-        async with as_call(self._engine, context) as name:
-            return await verify(self._engine, name, request)
+        async with as_call(self._engine, self._role, context) as caller:
+            return await verify(self._engine, caller, request)
 
     async def ServerInfo(self, request: ServerInfoRequest, context: Context) -> ServerInfoResponse:
         return self._engine.info()
@@ -66,6 +68,8 @@ class Inference(inference_pb2_grpc.InferenceServicer):
     async def _serve(
         self, request: GenerateRequest | SpeakRequest, context: Context
     ) -> AsyncIterator[Generation]:
-        engine = self._engine
-        async with as_call(engine, context) as name, engine.serve(name, request) as (generation,):
+        async with (
+            as_call(self._engine, self._role, context) as caller,
+            self._engine.serve(caller, request) as (generation,),
+        ):
             yield generation

@@ -15,8 +15,8 @@ from paceline.router.api.access import (
     BODY_SECONDS,
     MAX_REQUEST_BYTES,
     WRONG_BEARER_KEY,
-    accepts_key,
     bearer_key,
+    tenant_of,
 )
 from paceline.router.api.grpc_status import Context, as_call
 from paceline.router.api.held_bytes import HeldBytes
@@ -47,7 +47,9 @@ class Intake(grpc.aio.ServerInterceptor):
     ) -> Any:
         metadata: dict[str, Any] = dict(handler_call_details.invocation_metadata)
         path, key = handler_call_details.method, bearer_key(metadata.get("authorization", ""))
-        if not (path.startswith(self._keyless) or accepts_key(self._role, key)):
+        if path.startswith(self._keyless):
+            return await continuation(handler_call_details)
+        if tenant_of(self._role, key) is None:
             return grpc.stream_stream_rpc_method_handler(self._refuse_key)
         handler = await continuation(handler_call_details)
         service, _, method = path[1:].partition("/")
@@ -57,7 +59,7 @@ class Intake(grpc.aio.ServerInterceptor):
 
         async def handle(messages: AsyncIterator[bytes], context: Context) -> Any:
             with self._held.share() as hold:
-                async with as_call(self._engine, context):
+                async with as_call(self._engine, self._role, context):
                     hold(len(data := await _receive(messages)))
                     parse = partial(_parse, data, kind, handler.request_deserializer)
                     small = len(data) <= SMALL_BYTES
@@ -69,7 +71,7 @@ class Intake(grpc.aio.ServerInterceptor):
         return grpc.stream_unary_rpc_method_handler(handle, None, handler.response_serializer)
 
     async def _refuse_key(self, _: object, context: Context) -> None:
-        async with as_call(self._engine, context):
+        async with as_call(self._engine, self._role, context):
             raise WrongKey(WRONG_BEARER_KEY)
 
 

@@ -78,8 +78,8 @@ class GrpcServer:
         self._state, checks = engine.state, [Intake(engine, role, SERVICES, _OPEN_METHODS)]
         server = self._server = grpc.aio.server(interceptors=checks, options=_OPTIONS)
         self._health = health.aio.HealthServicer()
-        inference_pb2_grpc.add_InferenceServicer_to_server(Inference(engine), server)
-        vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(VllmEngine(engine), server)
+        inference_pb2_grpc.add_InferenceServicer_to_server(Inference(engine, role), server)
+        vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(VllmEngine(engine, role), server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         names = [*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)

@@ -7,8 +7,10 @@ from typing import Any
 
 import grpc
 
-from paceline.router.api.access import RETRY_AFTER_SECONDS
+from paceline.proto.control_pb2 import RouterRole
+from paceline.router.api.access import RETRY_AFTER_SECONDS, WRONG_BEARER_KEY, bearer_key, tenant_of
 from paceline.router.core import errors
+from paceline.router.core.request import Caller
 from paceline.router.engine.engine import Engine
 from paceline.router.engine.request_log import request_id
 
@@ -27,15 +29,19 @@ _CODES: dict[type, grpc.StatusCode] = {
 
 
 @asynccontextmanager
-async def as_call(engine: Engine, context: Context, given_id: str = "") -> AsyncIterator[str]:
-    """Yields the request's id, which the trailers repeat."""
+async def as_call(
+    engine: Engine, role: RouterRole, context: Context, given_id: str = ""
+) -> AsyncIterator[Caller]:
+    """Refuses a wrong key. The trailers repeat the request's id."""
     metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
     identifier = request_id(given_id or metadata.get("x-request-id", ""))
     trailers = [("x-request-id", identifier)]
     context.set_trailing_metadata(tuple(trailers))
     arrived = time.monotonic()
     try:
-        yield identifier
+        if (tenant := tenant_of(role, bearer_key(metadata.get("authorization", "")))) is None:
+            raise errors.WrongKey(WRONG_BEARER_KEY)
+        yield Caller(identifier, arrived, tenant)
     except errors.RequestError as error:
         engine.record_refusal(identifier, arrived, error)
         if isinstance(error, errors.Overloaded | errors.NotReady):

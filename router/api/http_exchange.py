@@ -19,10 +19,11 @@ from paceline.router.api.access import (
     KEEP_ALIVE_SECONDS,
     MAX_REQUEST_BYTES,
     RETRY_AFTER_SECONDS,
-    accepts_key,
+    tenant_of,
 )
 from paceline.router.api.held_bytes import HeldBytes
 from paceline.router.core import errors
+from paceline.router.core.request import Caller
 from paceline.router.engine.request_log import request_id
 
 _STATUSES: dict[type, int] = {
@@ -84,9 +85,14 @@ class Exchange:
         self.id = request_id(self.headers.get("x-request-id", ""))
         self.reply_headers: dict[str, str] = {}  # they override the usual ones, but for an error
         self.arrived = self._last_sent = time.monotonic()
+        self.tenant = 0
         self._send, self._streaming, self._ended = send, False, False
         self._of_events = asyncio.Event()
         self._filler: Callable[[], bytes] = _comment
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.id, self.arrived, self.tenant)
 
     async def answer(self, body: Any, status: int = 200) -> None:
         data = body if isinstance(body, bytes) else to_json(body)
@@ -158,8 +164,9 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, framing = Exchange(scope, send), self._framing
         try:
-            if not accepts_key(self._role, framing.key_in(exchange.headers)):
+            if (tenant := tenant_of(self._role, framing.key_in(exchange.headers))) is None:
                 raise errors.WrongKey(framing.wrong_key)
+            exchange.tenant = tenant
             with self._held.share() as hold:
                 if await _read_body(exchange, receive, hold):
                     await self._until_disconnect(exchange, receive)

@@ -6,6 +6,8 @@ import io
 import time
 import zipfile
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cached_property
 from importlib.metadata import version
@@ -16,6 +18,7 @@ import grpc
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 
+from paceline.proto.control_pb2 import RouterRole
 from paceline.proto.inference_pb2 import Choice
 from paceline.proto.model.files import DESCRIPTION_FILES, read_json
 from paceline.router.api.grpc_status import Context, as_call
@@ -28,30 +31,34 @@ _CHUNK_BYTES = 64 << 10
 
 
 class VllmEngine:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._started = engine, time.monotonic()
+    def __init__(self, engine: Engine, role: RouterRole) -> None:
+        self._engine, self._role, self._started = engine, role, time.monotonic()
         self._config = read_json(Path(engine.model.folder) / "config.json")
-        # A client's id is only a handle for Abort, and may be used twice.
-        self._by_id: defaultdict[str, list[asyncio.Future[None]]] = defaultdict(list)
+        # By tenant and id. A client's id is only a handle for Abort, and may be used twice.
+        self._by_id: defaultdict[tuple[int, str], list[asyncio.Future[None]]] = defaultdict(list)
 
     async def Generate(self, request: vllm.GenerateRequest, context: Context) -> None:
-        aborted, handles = asyncio.Future[None](), self._by_id[request.request_id]
-        handles.append(aborted)
-        try:
-            async with as_call(self._engine, context, request.request_id) as name:
-                ours = await self._engine.off_loop(
-                    lambda: read_request(request), request.ByteSize()
-                )
-                async with self._engine.serve(name, ours) as (started,):
+        engine = self._engine
+        async with as_call(engine, self._role, context, request.request_id) as caller:
+            with self._abortable(caller.tenant, request.request_id) as aborted:
+                ours = await engine.off_loop(lambda: read_request(request), request.ByteSize())
+                async with engine.serve(caller, ours) as (started,):
                     # vLLM's messages have no field for it.
                     fingerprint = "x-system-fingerprint", started.fingerprint
                     await context.send_initial_metadata((fingerprint,))
-                    aborted.add_done_callback(lambda _: self._engine.fail(started, Aborted("")))
+                    aborted.add_done_callback(lambda _: engine.fail(started, Aborted("")))
                     await self._relay(started, request.stream, context)
+
+    @contextmanager
+    def _abortable(self, tenant: int, request_id: str) -> Iterator[asyncio.Future[None]]:
+        aborted, handles = asyncio.Future[None](), self._by_id[tenant, request_id]
+        handles.append(aborted)
+        try:
+            yield aborted
         finally:
             handles.remove(aborted)
             if not handles:
-                del self._by_id[request.request_id]
+                del self._by_id[tenant, request_id]
 
     @staticmethod
     async def _relay(generation: Generation, stream: bool, context: Context) -> None:
@@ -73,10 +80,11 @@ class VllmEngine:
                 await context.write(complete(generation, Choice(index=index), streamed=True))
 
     async def Abort(self, request: vllm.AbortRequest, context: Context) -> vllm.AbortResponse:
-        for request_id in request.request_ids:
-            for aborted in self._by_id.get(request_id, ()):
-                if not aborted.done():
-                    aborted.set_result(None)
+        async with as_call(self._engine, self._role, context) as caller:
+            for request_id in request.request_ids:
+                for aborted in self._by_id.get((caller.tenant, request_id), ()):
+                    if not aborted.done():
+                        aborted.set_result(None)
         return vllm.AbortResponse()
 
     async def HealthCheck(self, request: Any, context: Context) -> vllm.HealthCheckResponse:

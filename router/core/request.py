@@ -1,8 +1,9 @@
 """A request as the scheduler and the ranks know it: tokens, and how to pick more."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.proto.wire_pb2 import PickParameters
@@ -15,6 +16,22 @@ def token_bytes(top_logprobs: int | None) -> int:
     return 16 if top_logprobs is None else 48 + 8 * top_logprobs
 
 
+def choice_seed(seed: int, index: int) -> int:
+    """Later choices' seeds are hashed, so that requests with nearby seeds share no reply."""
+    if index == 0:
+        return seed
+    digest = hashlib.sha256(f"{seed} {index}".encode()).digest()
+    return int.from_bytes(digest) % (1 << SEED_BITS)
+
+
+class Caller(NamedTuple):
+    """What a port knows of a request before it reads it."""
+
+    request_id: str
+    arrived: float  # on the monotonic clock
+    tenant: int  # of its API key
+
+
 @dataclass(frozen=True)
 class Request:
     """A request that has passed validation: it can finish when it runs alone."""
@@ -22,6 +39,7 @@ class Request:
     prompt: Sequence[int]
     parameters: PickParameters
     choice: int = 0
+    template_date: str = ""  # the day that its chat template took for today, if it reads one
 
     @property
     def options(self) -> GenerateRequest:
@@ -34,6 +52,6 @@ class Request:
     def _later_choice(self, index: int) -> Self:
         parameters = PickParameters()
         parameters.CopyFrom(self.parameters)
-        parameters.options.seed = (self.options.seed + index + 2**63) % 2**64 - 2**63
+        parameters.options.seed = choice_seed(self.options.seed, index)
         parameters.options.ClearField("prompt_logprobs")
         return replace(self, parameters=parameters, choice=index)

@@ -29,6 +29,7 @@ from paceline.router.core.errors import (
     UnknownModel,
 )
 from paceline.router.core.off_loop import OffLoop
+from paceline.router.core.request import Caller
 from paceline.router.engine.build import fingerprint_of
 from paceline.router.engine.lane import Lane
 from paceline.router.engine.metrics import Metrics
@@ -37,6 +38,7 @@ from paceline.router.engine.state import State
 from paceline.router.engine.waiting_room import WaitingRoom
 from paceline.router.input.grammar_gate import GrammarGate
 from paceline.router.input.sampling import MAX_CHOICES
+from paceline.router.input.scope import confine
 from paceline.router.input.text_request import TextRequest
 from paceline.router.input.validation import Validator
 from paceline.router.output.checked_reply import CheckedReply
@@ -62,8 +64,10 @@ class Engine:
         validator: Validator,
         scheduler: Scheduler,
         speaker: Speaker | None,
+        *,
+        offline: bool,
     ) -> None:
-        self.model, self.limits = model, limits
+        self.model, self.limits, self._offline = model, limits, offline
         self.validator, self.scheduler, self._speaker = validator, scheduler, speaker
         self.state = State()
         self.fingerprint = ""  # until the ranks have said what they run on
@@ -159,25 +163,18 @@ class Engine:
     @asynccontextmanager
     async def serve(
         self,
-        request_id: str,
+        caller: Caller,
         *requests: Asked,
-        arrived: float = 0,
         check: Callable[[list[Generation]], None] = lambda _: None,
-        clamp: bool = False,
     ) -> AsyncIterator[list[Generation]]:
-        """Starts all the requests, or refuses them all, as `check` may once it has seen them.
-
-        `arrived` is when their first byte came, if that was before now. With `clamp`, a
-        `max_tokens` that the context cannot hold is lowered.
-        """
-        arrived = arrived or time.monotonic()
+        """Starts all the requests, or refuses them all, as `check` may once it has seen them."""
         choices = sum(min(getattr(raw, "n", 0) or 1, MAX_CHOICES) for raw in requests)
         started, failure = list[Generation](), None
         try:
             self.check_open()
             with self._room.party(choices) as party:
                 for raw in requests:
-                    self._room.seat(party, await self._accept(raw, clamp))
+                    self._room.seat(party, await self._accept(raw, caller.tenant))
                 replies = [reply for generation in party for reply in generation.replies]
                 for generation in party:
                     generation.fingerprint, generation.answered_together = self.fingerprint, replies
@@ -185,7 +182,7 @@ class Engine:
                 started, now = party, time.monotonic()
                 for generation in started:
                     for sequence in generation.sequences:
-                        sequence.times.arrived, sequence.times.queued = arrived, now
+                        sequence.times.arrived, sequence.times.queued = caller.arrived, now
                     self._start(generation, generation.sequences[:1])
                 yield started
         except RequestError as error:
@@ -197,7 +194,7 @@ class Engine:
             for generation in started:
                 self._stop(generation)
                 self.metrics.observe_end(generation)
-            log_request(request_id, arrived, started, failure)
+            log_request(caller.request_id, caller.arrived, started, failure)
 
     def record_refusal(self, request_id: str, arrived: float, error: RequestError) -> None:
         """Logs and counts an error that an API is about to send, unless `serve` has."""
@@ -236,15 +233,16 @@ class Engine:
         if not self._ranks:
             raise NotReady("the model is still loading")
 
-    async def _accept(self, raw: Asked, clamp: bool) -> Generation:
+    async def _accept(self, raw: Asked, tenant: int) -> Generation:
         if isinstance(raw, SpeakRequest):
-            return await self.speaker.accept(raw, self.off_loop)
+            return await self.speaker.accept(raw, tenant, self.off_loop)
 
         def prepare() -> tuple[TextRequest, Generation]:
             if isinstance(raw, VerifyRequest):
                 request = self.validator.validate_claim(raw)
             else:
-                request = self.validator.validate(raw, clamp=clamp)
+                request = self.validator.validate(raw)
+            confine(request.parameters, tenant, offline=self._offline)
             kind = CheckedReply if request.parameters.claimed else TextReply
             replies = (kind(each, self.validator.tokenizer) for each in request.choices())
             return request, Generation(replies, self.limits.max_unread_bytes)

@@ -2,14 +2,13 @@
 
 from paceline.proto.inference_pb2 import VerifyRequest, VerifyResponse
 from paceline.router.core.errors import InvalidRequest
+from paceline.router.core.request import Caller
 from paceline.router.engine.engine import Engine
 from paceline.router.output.checked_reply import CheckedReply
 from paceline.router.output.generation import Generation
 
 
-async def verify(
-    engine: Engine, request_id: str, request: VerifyRequest, arrived: float = 0
-) -> VerifyResponse:
+async def verify(engine: Engine, caller: Caller, request: VerifyRequest) -> VerifyResponse:
     def check(generations: list[Generation]) -> None:
         if request.system_fingerprint not in ("", ours := generations[0].fingerprint):
             raise InvalidRequest(
@@ -18,7 +17,7 @@ async def verify(
                 "system_fingerprint",
             )
 
-    async with engine.serve(request_id, request, arrived=arrived, check=check) as (generation,):
+    async with engine.serve(caller, request, check=check) as (generation,):
         await generation.whole()
     (reply,) = generation.replies
     assert isinstance(reply, CheckedReply)

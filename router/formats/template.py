@@ -73,6 +73,10 @@ class ChatTemplate:
         except (jinja2.TemplateError, LookupError, TypeError) as error:
             raise StartupError(f"cannot use the chat template: {error}") from None
 
+    @property
+    def reads_date(self) -> bool:
+        return "strftime_now" in self.source
+
     def render(
         self, messages: list[dict[str, Any]], arguments: dict[str, Any] | None = None
     ) -> str:

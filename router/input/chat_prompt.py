@@ -1,8 +1,9 @@
 """From a chat's messages, tools and template arguments to its prompt's tokens."""
 
 import secrets
+from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.proto.control_pb2 import Model
 from paceline.proto.inference_pb2 import Chat, ChatMessage, ToolCall
@@ -22,6 +23,12 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 _RESERVED = ("messages", "tools", "chat_template", "raise_exception", "strftime_now")
 
 
+class Rendered(NamedTuple):
+    text: str  # for `Tokenizer.encode_rendered`
+    tools: ToolSet | None
+    date: str  # that the template took for today; empty if it reads none
+
+
 class ChatPrompts:
     def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
         folder, self._tokenizer = Path(model.folder), tokenizer
@@ -35,18 +42,18 @@ class ChatPrompts:
         except InvalidRequest as error:
             raise StartupError(f"--default-chat-template-kwargs: {error}") from None
 
-    def render(self, chat: Chat) -> tuple[str, ToolSet | None]:
-        """The text is for `Tokenizer.encode_rendered`."""
+    def render(self, chat: Chat) -> Rendered:
         if not chat.messages:
             raise InvalidRequest("the prompt is empty: chat has no messages", "messages")
         check_count("messages", chat.messages, MAX_MESSAGES)
         tools = read_tools(chat, self.format.takes_tools)
         arguments = self._usual | _read_arguments(chat.template_kwargs)
+        day = arguments["template_date"] = (pinned_date(arguments) or date.today()).isoformat()
         arguments = self._escape({**arguments, "tools": tools.described if tools else None})
         arguments = self.format.template_arguments(arguments)
         messages = list(map(self._message, chat.messages))
         render = self._render_unfinished if chat.continue_final_message else self._habits.render
-        return render(messages, arguments), tools
+        return Rendered(render(messages, arguments), tools, day if self.template.reads_date else "")
 
     def _render_unfinished(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         """Up to the end of the last message's content, which a tag finds in the text."""

@@ -42,8 +42,8 @@ class Lengths:
             raise InvalidRequest(f"{name} is {kept}; it must be -1, or 1 or more", name)
         return prompt[-kept:]
 
-    def fit_reply(self, raw: GenerateRequest, prompt_tokens: int, *, clamp: bool = False) -> int:
-        """The most tokens that the reply may have. With `clamp`, it may ask for more than fit."""
+    def fit_reply(self, raw: GenerateRequest, prompt_tokens: int) -> int:
+        """The most tokens that the reply may have."""
         if (room := self.context - prompt_tokens) < 1:
             overflow = self._overflow(
                 f"However, your messages resulted in {prompt_tokens} tokens and the reply needs "
@@ -55,7 +55,7 @@ class Lengths:
             return room
         if raw.max_tokens == 0:
             raise InvalidRequest("max_tokens must be at least 1", "max_tokens")
-        if raw.max_tokens > room and not clamp:
+        if raw.max_tokens > room and not raw.clamp_max_tokens:
             raise self._overflow(
                 f"However, you requested {prompt_tokens + raw.max_tokens} tokens ({prompt_tokens} "
                 f"in the messages, {raw.max_tokens} in the completion). The prompt and max_tokens "

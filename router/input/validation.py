@@ -11,8 +11,7 @@ from paceline.proto.wire_pb2 import PickParameters
 from paceline.router.core.errors import InvalidRequest, check_count
 from paceline.router.core.request import SEED_BITS, token_bytes
 from paceline.router.formats.tokenizer import Tokenizer
-from paceline.router.formats.tool_set import ToolSet
-from paceline.router.input.chat_prompt import ChatPrompts
+from paceline.router.input.chat_prompt import ChatPrompts, Rendered
 from paceline.router.input.generation_config import read_defaults
 from paceline.router.input.lengths import Lengths
 from paceline.router.input.rollouts import routes_wanted, wants_processed_logprobs
@@ -47,7 +46,7 @@ class Validator:
     def fresh_seed(self) -> int:
         return self._seeds.getrandbits(SEED_BITS)
 
-    def validate(self, raw: GenerateRequest, *, clamp: bool = False) -> TextRequest:
+    def validate(self, raw: GenerateRequest) -> TextRequest:
         """May take long on a long prompt, so it is called off the event loop."""
         if self._model.HasField("speech"):
             raise InvalidRequest("this model only speaks; use Speak or /v1/audio/speech")
@@ -62,12 +61,19 @@ class Validator:
         self.check_ids("logit_bias", raw.logit_bias)
         defaults = {} if raw.ignore_generation_config else self.defaults.sampling
         options = normalise_options(raw, self._model, defaults)
-        options.seed = raw.seed if raw.HasField("seed") else self.fresh_seed()
+        if not raw.HasField("seed"):
+            # A greedy request has no use for its seed, but takes its turn under --seed.
+            fresh = self.fresh_seed()
+            options.seed = fresh if options.temperature else 0
         grammar = grammar_source(raw)
-        prompt, tools = self._prompt(raw, bool(grammar))
-        options.max_tokens = self.lengths.fit_reply(raw, len(prompt), clamp=clamp)
+        rendered = self.chats.render(raw.chat) if raw.HasField("chat") else None
+        prompt = self._prompt(raw, rendered, bool(grammar))
+        tools = rendered.tools if rendered else None
+        options.max_tokens = self.lengths.fit_reply(raw, len(prompt))
         if (usual := self.defaults.max_tokens) and not raw.HasField("max_tokens"):
             options.max_tokens = min(options.max_tokens, max(usual, raw.min_tokens))
+        if most := self._model.most_reply_tokens:
+            options.max_tokens = min(options.max_tokens, most)
         if raw.min_tokens > options.max_tokens:
             raise InvalidRequest(
                 f"min_tokens is {raw.min_tokens}, but the reply can have {options.max_tokens}"
@@ -100,6 +106,7 @@ class Validator:
         return TextRequest(
             prompt,
             parameters,
+            template_date=rendered.date if rendered else "",
             stop_ids=stop_ids,
             chat_format=chat_format if raw.HasField("chat") else None,
             tools=tools,
@@ -110,9 +117,7 @@ class Validator:
         asked = GenerateRequest()
         asked.CopyFrom(raw.request)
         if asked.n > 1:
-            raise InvalidRequest(
-                "token_ids are of one choice; give choice i seed + i, and n 1", "n"
-            )
+            raise InvalidRequest("token_ids are of one choice; give its own seed, and n 1", "n")
         if not raw.token_ids:
             raise InvalidRequest("token_ids is empty; give the reply's", "token_ids")
         self.check_ids("token_ids", raw.token_ids)
@@ -128,11 +133,13 @@ class Validator:
         request.parameters.claimed.extend(raw.token_ids[: request.options.max_tokens + 1])
         return request
 
-    def _prompt(self, raw: GenerateRequest, has_grammar: bool) -> tuple[list[int], ToolSet | None]:
-        tools, to_truncate = None, raw.HasField("truncate_prompt_tokens")
+    def _prompt(
+        self, raw: GenerateRequest, rendered: Rendered | None, has_grammar: bool
+    ) -> list[int]:
+        to_truncate = raw.HasField("truncate_prompt_tokens")
         check_text = partial(self.lengths.check_prompt, to_truncate=to_truncate)
-        if raw.HasField("chat"):
-            text, tools = self.chats.render(raw.chat)
+        if rendered:
+            text, tools = rendered.text, rendered.tools
             binds_calls = raw.require_tool_call or (tools and (tools.required or tools.strict))
             if has_grammar or binds_calls or raw.HasField("thinking_token_budget"):
                 text += self.chats.format.lead_in(text)
@@ -146,7 +153,7 @@ class Validator:
         if not prompt:
             raise InvalidRequest("the prompt is empty; give text, chat or token_ids")
         self.check_ids("the prompt", prompt)
-        return self.lengths.truncate(raw, prompt), tools
+        return self.lengths.truncate(raw, prompt)
 
     def check_ids(self, name: str, ids: Collection[int]) -> None:
         size = self._model.vocab_size

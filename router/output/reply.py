@@ -49,7 +49,7 @@ class Reply(ABC):
         self.prompt_logprobs: list[Logprobs] = []
         self._wants_logprobs = options.HasField("logprobs")
         self.token_bytes = token_bytes(options.logprobs if self._wants_logprobs else None)
-        self._unread = Choice(index=request.choice)
+        self._unread = Choice(index=request.choice, seed=options.seed)
 
     @property
     def ended(self) -> bool:

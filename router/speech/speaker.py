@@ -10,10 +10,11 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from paceline.proto.control_pb2 import CodecJob, Launch
-from paceline.proto.inference_pb2 import SpeakRequest, SpeakResponse, Voice
+from paceline.proto.inference_pb2 import SpeakRequest, SpeakResponse
 from paceline.proto.protocol.tokens import LONGEST_CHUNK, SAMPLE_RATE, SpeechIds
 from paceline.router.core.errors import GenerationFailed, InvalidRequest
 from paceline.router.core.off_loop import OffLoop
+from paceline.router.input.scope import confine
 from paceline.router.input.validation import Validator
 from paceline.router.output.generation import Generation
 from paceline.router.speech.codec_client import CodecClient
@@ -35,7 +36,7 @@ class Speaker:
         self._vocoder, self._encoder = CodecClient(launch, "decode"), CodecClient(launch, "encode")
         self._encoding = asyncio.Lock()
         self._ids = SpeechIds(launch.model.speech)
-        self._voices: OrderedDict[tuple[str, bytes], list[list[int]]] = OrderedDict()
+        self._voices: OrderedDict[tuple[int, str, bytes], list[list[int]]] = OrderedDict()
 
     async def start(self) -> None:
         await self._vocoder.start()
@@ -44,20 +45,22 @@ class Speaker:
         """No audio can be made without the vocoder, so its health is the server's."""
         return await self._vocoder.tend(on_change)
 
-    async def accept(self, raw: SpeakRequest, off_loop: OffLoop) -> Generation:
+    async def accept(self, raw: SpeakRequest, tenant: int, off_loop: OffLoop) -> Generation:
         options = await off_loop(lambda: self._prompts.check(raw), raw.ByteSize())
-        frames = await self._frames_of(raw.voice, raw.cache_salt)
+        frames = await self._frames_of(raw, tenant)
 
         def prepare() -> Generation:
-            reply = SpeechReply(self._prompts.request(raw, options, frames))
-            return Generation([reply], self._most_unread)
+            request = self._prompts.request(raw, options, frames)
+            confine(request.parameters, tenant, offline=False)
+            return Generation([SpeechReply(request)], self._most_unread)
 
         return await off_loop(prepare, raw.ByteSize())
 
-    async def _frames_of(self, voice: Voice, cache_salt: str) -> Sequence[Sequence[int]]:
-        if not voice.clip:
+    async def _frames_of(self, raw: SpeakRequest, tenant: int) -> Sequence[Sequence[int]]:
+        if not (voice := raw.voice).clip:
             return [frame.codes for frame in voice.frames]
-        if (key := (cache_salt, hashlib.sha256(voice.clip).digest())) not in self._voices:
+        key = tenant, raw.cache_salt, hashlib.sha256(voice.clip).digest()
+        if key not in self._voices:
             async with self._encoding:
                 if key not in self._voices:  # a request ahead of this one may have had the same
                     self._voices[key] = await self._encode(voice.clip)

@@ -87,7 +87,7 @@ class Trainer:
 
 @contextmanager
 def training(model, **flags):
-    flags |= {"ranks": 2, "api_key": KEY, "enable_training_routes": True}
+    flags |= {"ranks": 2, "api_key": "a client's", "admin_key": KEY, "enable_training_routes": True}
     with running_cluster(model, **flags) as cluster:
         headers = {"authorization": f"Bearer {KEY}"}
         with httpx.Client(
@@ -109,7 +109,7 @@ def fresh(new):
 
 def test_the_routes_need_the_flag_and_the_flag_a_key(granite, plain):
     assert plain.post("/pause").status_code == 404
-    with pytest.raises(StartupError, match="needs --api-key"):
+    with pytest.raises(StartupError, match="needs --admin-key"):
         plan_launches(str(granite), Settings(enable_training_routes=True))
 
 

@@ -147,10 +147,6 @@ def _own_fields(name: str, value: Any) -> dict[str, Any]:
     several = list(map(str, value)) if isinstance(value, list | tuple) else []
     if name == "served_model_name" and several:
         return {name: several[0], "other_model_names": several[1:]}
-    if name == "api_key" and several[1:]:
-        raise Refused("there is one key; give the others to a gateway")
-    if name == "api_key" and several:
-        return {name: several[0]}
     if name == "max_model_len" and str(value) in ("auto", "-1"):
         return {}
     if name in ("max_model_len", "max_num_batched_tokens"):

@@ -26,7 +26,7 @@ from paceline.router.input.sampling import MAX_BIASES, MAX_LOGPROBS
 MAX_PROMPTS = 512
 # fmt: off
 _INERT = {
-    "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
+    "user", "metadata", "store", "service_tier", "safety_identifier",
     "prompt_cache_retention", "prompt_cache_options", "prediction", "request_id",
     "spaces_between_special_tokens", "cache_prompt", "keep_alive", "verbosity", "annotations",
     "refusal", "parsed", "cache_control", "provider_specific_fields", "id", "status",
@@ -192,6 +192,9 @@ class Sampling(Named):
     max_drafts: int | None = None
     priority: int | None = None
     cache_salt: str | None = None
+    prompt_cache_key: str | None = None
+    bad_words: Items[str] | None = None
+    clamp_max_tokens: bool | None = None
     allowed_token_ids: Items[int] | None = None
     truncate_prompt_tokens: int | None = None
     require_tool_call: bool | None = None
@@ -231,6 +234,7 @@ class Sampled(Sampling):
 
 class Templating(Named):
     chat_template_kwargs: dict[str, Any] = {}
+    template_date: str = ""  # as a reply gives it
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     documents: Items[dict[str, Any]] = []

@@ -40,8 +40,15 @@ def weight_changes(choice: Choice) -> Json:
     return {"weight_changes": changes} if changes else {}
 
 
-def _common(body: Sampled, choice: Choice, index: int) -> Json:
+def template_date(generation: Generation) -> Json:
+    """The field, if the prompt's template reads the date."""
+    day = generation.request.template_date
+    return {"template_date": day} if day else {}
+
+
+def _common(body: Sampled, generation: Generation, choice: Choice, index: int) -> Json:
     common = {"index": index, "finish_reason": _FINISH_REASONS.get(choice.finish_reason)}
+    common["seed"] = generation.replies[choice.index].request.options.seed
     common |= weight_changes(choice)
     if matched := choice.WhichOneof("matched_stop"):
         common["stop_reason"] = getattr(choice, matched)
@@ -72,7 +79,7 @@ class ChatDialect:
             message["tool_calls"] = [self._call(call) for call in choice.tool_calls]
         entries = [self._entry(each) for each in choice.logprobs]
         return {
-            **_common(self._body, choice, index),
+            **_common(self._body, generation, choice, index),
             "delta" if stream else "message": message,
             "logprobs": {"content": entries} if entries else None,
         }
@@ -106,7 +113,7 @@ class CompletionDialect:
     def choice(self, generation: Generation, choice: Choice, index: int, first: bool) -> Json:
         body, prompt = self._body, generation.request.prompt
         if body.max_tokens == 0:
-            choice = Choice(finish_reason=inference_pb2.FINISH_REASON_LENGTH)
+            choice = Choice(index=choice.index, finish_reason=inference_pb2.FINISH_REASON_LENGTH)
         text, entries = choice.text, list(choice.logprobs)
         if body.echo and first:
             text = self._tokenizer.decode_long(prompt) + text
@@ -114,7 +121,7 @@ class CompletionDialect:
                 Logprobs(token_id=prompt[0]),
                 *generation.replies[0].prompt_logprobs,
             )
-        made = {**_common(body, choice, index), "text": text, "logprobs": None}
+        made = {**_common(body, generation, choice, index), "text": text, "logprobs": None}
         if body.logprobs is not None:
             logprobs = made["logprobs"] = self._logprobs(entries, index)
             if body.echo and first:

@@ -22,6 +22,7 @@ from paceline.router.api.openai.replies import (
     Dialect,
     Json,
     prompt_logprobs,
+    template_date,
     totals,
 )
 from paceline.router.engine.build import build_of
@@ -64,8 +65,6 @@ class OpenAiApi:
     async def _complete(self, exchange: Exchange) -> None:
         body = await read_body(self._engine, bodies.CompletionBody, exchange)
         tokenizer = self._tokenizer
-        if body.seed is None:  # one for the batch
-            body.seed = self._engine.validator.fresh_seed()
 
         def translate() -> list[GenerateRequest]:
             requests = translation.completion_requests(body, self._engine.validator)
@@ -85,8 +84,7 @@ class OpenAiApi:
     ) -> None:
         engine = self._engine
         check = partial(sizes.check_repeats, body, most=engine.limits.max_unread_bytes)
-        serving = engine.serve(exchange.id, *requests, arrived=exchange.arrived, check=check)
-        async with serving as generations:
+        async with engine.serve(exchange.caller, *requests, check=check) as generations:
             head: Json = {
                 "id": f"{dialect.id_prefix}-{exchange.id}",
                 "object": dialect.chunk_object if body.stream else dialect.whole_object,
@@ -94,6 +92,7 @@ class OpenAiApi:
                 "model": self._engine.model.name,
                 "seed": generations[0].request.options.seed,
                 "system_fingerprint": generations[0].fingerprint,
+                **template_date(generations[0]),
             }
             first = {**head}
             if body.return_token_ids and isinstance(body, bodies.ChatBody):
@@ -220,7 +219,7 @@ async def _stream(
             sent[index] += len(choice.token_ids)
             # The SDK counts the logprobs of a chat's first chunk twice, so that one is empty.
             opens = index not in heard and isinstance(dialect, ChatDialect)
-            for part in [Choice(), choice] if opens else [choice]:
+            for part in [Choice(index=choice.index), choice] if opens else [choice]:
                 made = dialect.choice(generation, part, index, index not in heard)
                 events.append({**heads[bool(heard)], "choices": [made]})
                 heard.add(index)

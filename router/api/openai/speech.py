@@ -77,7 +77,7 @@ async def answer(engine: Engine, exchange: Exchange, body: SpeechBody) -> None:
     if streams and kind not in ("wav", "pcm"):
         raise InvalidRequest(f"only wav and pcm can be streamed, not {kind}", "response_format")
     request = await engine.off_loop(lambda: _request(body), len(exchange.body))
-    async with engine.serve(exchange.id, request, arrived=exchange.arrived) as (generation,):
+    async with engine.serve(exchange.caller, request) as (generation,):
         exchange.reply_headers["x-seed"] = str(generation.request.options.seed)
         exchange.reply_headers["x-system-fingerprint"] = generation.fingerprint
         pieces = engine.speaker.pieces(generation, codes_only=False)

@@ -95,6 +95,8 @@ def chat_of(body: Conversation) -> Chat:
     arguments: dict[str, Any] = {}
     if body.add_generation_prompt is not None:
         arguments["add_generation_prompt"] = body.add_generation_prompt
+    if body.template_date:
+        arguments["template_date"] = body.template_date
     if body.documents:
         arguments["documents"] = body.documents
     if effort := body.reasoning_effort:
@@ -122,7 +124,7 @@ def chat_of(body: Conversation) -> Chat:
 
 def chat_tokens(body: Conversation, validator: Validator) -> list[int]:
     """Whether or not the context holds them."""
-    text, _ = validator.chats.render(chat_of(body))
+    text = validator.chats.render(chat_of(body)).text
     validator.lengths.check_text(len(text.encode()))
     return validator.tokenizer.encode_rendered(text)
 

@@ -49,7 +49,7 @@ async def answer(engine: Engine, exchange: Exchange) -> None:
         return request
 
     request = await engine.off_loop(translate, size)
-    found = await verify(engine, exchange.id, request, exchange.arrived)
+    found = await verify(engine, exchange.caller, request)
     await exchange.answer(
         {
             "verified": found.verified,

@@ -18,8 +18,8 @@ async def serve_turn(
     """With `clamp`, a `max_tokens` that the context cannot hold is lowered."""
     request = await engine.off_loop(partial(chat_request, chat), len(exchange.body))
     check = partial(sizes.check_repeats, chat, most=engine.limits.max_unread_bytes)
-    serving = engine.serve(exchange.id, request, arrived=exchange.arrived, check=check, clamp=clamp)
-    async with serving as (generation,):
+    request.clamp_max_tokens |= clamp
+    async with engine.serve(exchange.caller, request, check=check) as (generation,):
         writer.generation = generation
         if writer.streams:
             await _stream(exchange, generation, writer)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pydantic_core import to_json
 
 from paceline.proto.inference_pb2 import Choice
-from paceline.router.api.openai.replies import Json, weight_changes
+from paceline.router.api.openai.replies import Json, template_date, weight_changes
 from paceline.router.api.turns.body import TurnBody
 from paceline.router.formats.events import Call, Event
 from paceline.router.output.generation import Generation
@@ -65,7 +65,7 @@ class TurnWriter(ABC):
             return {}
         fields: Json = {"seed": self.generation.request.options.seed}
         fields["system_fingerprint"] = self.generation.fingerprint
-        fields |= weight_changes(self._tokens)
+        fields |= weight_changes(self._tokens) | template_date(self.generation)
         if self._returns_ids:
             fields["prompt_token_ids"] = list(self.generation.request.prompt)
             if self._tokens.finish_reason:  # or an SDK would keep a first event's empty list

@@ -43,7 +43,9 @@ async def handler(exchange):
 )
 def test_the_key_errors_and_the_streams_end_are_the_apis_own(headers, body, status, text):
     async def post():
-        transport = httpx.ASGITransport(Endpoint(RouterRole(api_key="k"), OtherFraming(), handler))
+        transport = httpx.ASGITransport(
+            Endpoint(RouterRole(api_keys=["k"]), OtherFraming(), handler)
+        )
         async with httpx.AsyncClient(transport=transport) as client:
             return await client.post("http://in-process/", headers=headers, content=body)
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import tempfile
+import time
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from paceline.cluster.requests import make_request
 from paceline.cluster.supervisor.children import Children
 from paceline.proto.control_pb2 import Order
 from paceline.router.core.errors import InvalidRequest, NotReady, Overloaded
+from paceline.router.core.request import Caller
 from paceline.router.engine.pausing import Pauser
 from paceline.router.engine.reloading import Reloads
 from paceline.router.engine.service import Service
@@ -24,6 +26,10 @@ from tests.support.rigged_child import RiggedChild
 
 CHAT = [{"role": "user", "content": "The dog"}]
 OPTIONS = {"max_tokens": 24, "temperature": 1, "seed": 5, "n": 2, "logprobs": 2}
+
+
+def caller(name):
+    return Caller(name, time.monotonic(), tenant=0)
 
 
 def open_ports(pid=None):
@@ -62,7 +68,7 @@ def test_the_engine_serves_and_drains_without_a_port(granite, plain):
             serving = (await reports.get()).serving
             assert (len(serving.ranks), serving.grpc_address, serving.http_address) == (1, "", "")
 
-            async with engine.serve("1", make_request(CHAT, OPTIONS)) as (generation,):
+            async with engine.serve(caller("chat"), make_request(CHAT, OPTIONS)) as (generation,):
                 deltas = await generation.whole()
             assert [delta.flattened() for delta in deltas] == list(expected.choices)
             assert open_ports() <= ports_before
@@ -71,7 +77,7 @@ def test_the_engine_serves_and_drains_without_a_port(granite, plain):
             orders.put_nowait(Order(drain_seconds=1))
             assert (await reports.get()).drained
             with pytest.raises(NotReady, match="shutting down"):
-                async with engine.serve("2", make_request(CHAT, OPTIONS)):
+                async with engine.serve(caller("chat"), make_request(CHAT, OPTIONS)):
                     pass
             running.cancel()
 
@@ -93,7 +99,9 @@ def test_the_queues_limits_and_a_requests_line(granite, caplog):
                 pass
 
             async def ask(name, prompt, **options):
-                async with engine.serve(name, make_request(prompt, options)) as (generation,):
+                async with engine.serve(caller(name), make_request(prompt, options)) as (
+                    generation,
+                ):
                     await generation.whole()
 
             # Three of these outgrow the pool.
@@ -101,7 +109,7 @@ def test_the_queues_limits_and_a_requests_line(granite, caplog):
             await ask("cold", [9] * 40, max_tokens=1)
             await ask("cached", [9] * 40, max_tokens=1)
 
-            async with engine.serve("holder", make_request([5] * 30, {"n": 3})):
+            async with engine.serve(caller("holder"), make_request([5] * 30, {"n": 3})):
                 for prompt, choices, error, flag in [
                     ([5], 2, Overloaded, "--max-waiting"),
                     ([5], 5, InvalidRequest, "--max-waiting"),
@@ -110,7 +118,7 @@ def test_the_queues_limits_and_a_requests_line(granite, caplog):
                     with pytest.raises(error, match=rf"\({flag}\)"):
                         await ask("refused", prompt, n=choices)
             psutil.Process(rank.pid).suspend()
-            async with engine.serve("holder", make_request([5] * 30, {"n": 3})):
+            async with engine.serve(caller("holder"), make_request([5] * 30, {"n": 3})):
                 with pytest.raises(Overloaded, match="--max-waiting-tokens"):
                     await ask("refused", [5] * 41)
             running.cancel()

@@ -48,7 +48,7 @@ class SuffixDrafter:
 
     def admit(self, admission: Admission, tokens: Sequence[int]) -> None:
         parameters = admission.parameters
-        if parameters.options.max_drafts:
+        if parameters.options.max_drafts and parameters.shares_replies:
             digest = hashlib.blake2b(parameters.options.cache_salt.encode(), digest_size=8).digest()
             owner = int.from_bytes(digest, signed=True) | 1
             self._readers[admission.slot] = _Reader(owner, tokens, parameters.prompt_length)
@@ -71,7 +71,12 @@ class SuffixDrafter:
             indexed += len(piece)
         if self._is_empty:
             return [Proposal() for _ in orders]
-        return [self._propose(self._readers[order.slot], order.limit) for order in orders]
+        return [
+            self._propose(reader, order.limit)
+            if (reader := self._readers.get(order.slot))
+            else Proposal()
+            for order in orders
+        ]
 
     def _store(self, owner: int, tokens: Sequence[int]) -> None:
         """A place that nobody owns lies at each end, so no match or draft runs into another."""

@@ -1,0 +1,19 @@
+"""Which requests may learn from each other's caches.
+
+A hit in the prefix cache confirms a guessed prompt, and an accepted draft a guessed reply. So a
+request shares prefixes only under its own key, and replies only in a scope that its client named.
+"""
+
+import hashlib
+import json
+
+from paceline.proto.wire_pb2 import PickParameters
+
+
+def confine(parameters: PickParameters, tenant: int, *, offline: bool) -> None:
+    """Makes `cache_salt` stand for the whole scope. An `offline` engine has only one client."""
+    options = parameters.options
+    parameters.shares_replies = offline or bool(options.cache_salt or options.prompt_cache_key)
+    scope = json.dumps([tenant, options.cache_salt, options.prompt_cache_key])
+    options.cache_salt = hashlib.sha256(scope.encode()).hexdigest()
+    options.ClearField("prompt_cache_key")
