@@ -48,10 +48,9 @@ def run_router(
         engine = make_engine(launch)
         pauser, reloads = Pauser(engine), Reloads(engine, report)
         apis: list[HttpApi] = [OpenAiApi(engine), ResponsesApi(engine), AnthropicApi(engine)]
-        if launch.router.training_routes:
-            apis.append(TrainingApi(engine, pauser, reloads))
+        admin_apis = [TrainingApi(engine, pauser, reloads)] if launch.router.training_routes else []
         ports: list[Port] = [
-            HttpServer(engine, launch.router, apis),
+            HttpServer(engine, launch.router, apis, admin_apis),
             GrpcServer(engine, launch.router),
         ]
         gc.freeze()  # or full collections would walk every imported object in mid-stream

@@ -16,6 +16,7 @@ KEEP_ALIVE_SECONDS = 10  # proxies commonly hang up after 30 or 60 silent ones
 DEAF_SECONDS = 300  # a peer that takes nothing for so long is gone
 RETRY_AFTER_SECONDS = 1
 WRONG_BEARER_KEY = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+WRONG_ADMIN_KEY = "this route takes only the --admin-key; send it as 'Authorization: Bearer KEY'"
 
 
 def bearer_key(authorization: str) -> str:

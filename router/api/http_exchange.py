@@ -19,6 +19,8 @@ from paceline.router.api.access import (
     KEEP_ALIVE_SECONDS,
     MAX_REQUEST_BYTES,
     RETRY_AFTER_SECONDS,
+    WRONG_ADMIN_KEY,
+    is_admin,
     tenant_of,
 )
 from paceline.router.api.held_bytes import HeldBytes
@@ -164,15 +166,19 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, framing = Exchange(scope, send), self._framing
         try:
-            if (tenant := tenant_of(self._role, framing.key_in(exchange.headers))) is None:
-                raise errors.WrongKey(framing.wrong_key)
-            exchange.tenant = tenant
+            exchange.tenant = self._admit(framing.key_in(exchange.headers))
             with self._held.share() as hold:
                 if await _read_body(exchange, receive, hold):
                     await self._until_disconnect(exchange, receive)
         except errors.RequestError as error:
             self._refused(exchange.id, exchange.arrived, error)
             await exchange.fail(HttpError.of(error), framing)
+
+    def _admit(self, key: str) -> int:
+        """The key's tenant."""
+        if (tenant := tenant_of(self._role, key)) is None:
+            raise errors.WrongKey(self._framing.wrong_key)
+        return tenant
 
     async def _until_disconnect(self, exchange: Exchange, receive: Receive) -> None:
         handling = asyncio.ensure_future(self._handler(exchange))
@@ -185,6 +191,15 @@ class Endpoint:
                 task.cancel()
         if handling.done():
             handling.result()
+
+
+class AdminEndpoint(Endpoint):
+    """It takes the admin key alone, even where the other routes ask for none."""
+
+    def _admit(self, key: str) -> int:
+        if not is_admin(self._role, key):
+            raise errors.WrongKey(WRONG_ADMIN_KEY)
+        return super()._admit(key)
 
 
 async def _read_body(exchange: Exchange, receive: Receive, hold: Callable[[int], None]) -> bool:

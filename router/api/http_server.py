@@ -25,7 +25,14 @@ from paceline.router.api.access import DEAF_SECONDS, read_tls_files
 from paceline.router.api.addresses import UNIX, http_listener
 from paceline.router.api.held_bytes import HeldBytes
 from paceline.router.api.http_connection import LimitedConnection
-from paceline.router.api.http_exchange import Endpoint, Framing, Handler, HttpError, Refused
+from paceline.router.api.http_exchange import (
+    AdminEndpoint,
+    Endpoint,
+    Framing,
+    Handler,
+    HttpError,
+    Refused,
+)
 from paceline.router.core.errors import RequestError, UnknownRoute
 from paceline.router.engine.engine import Engine
 from paceline.router.engine.request_log import request_id
@@ -43,7 +50,9 @@ class HttpApi(Protocol):
         """Each one's method, path and handler."""
 
 
-def _make_app(engine: Engine, role: RouterRole, apis: Sequence[HttpApi]) -> Starlette:
+def _make_app(
+    engine: Engine, role: RouterRole, apis: Sequence[HttpApi], admin_apis: Sequence[HttpApi]
+) -> Starlette:
     async def health(_: Request) -> Response:
         return PlainTextResponse(f"{engine.state.describe()}\n", 200 if engine.ready else 503)
 
@@ -65,9 +74,10 @@ def _make_app(engine: Engine, role: RouterRole, apis: Sequence[HttpApi]) -> Star
 
     routes = [Route("/health", health), Route("/live", live), Route("/metrics", metrics)]
     held = HeldBytes(released=engine.off_loop.tidy_after)
-    for api in apis:
+    for api in (*apis, *admin_apis):
+        kind = AdminEndpoint if api in admin_apis else Endpoint
         for method, path, handler in api.routes():
-            endpoint = Endpoint(role, api.framing, handler, held, engine.record_refusal)
+            endpoint = kind(role, api.framing, handler, held, engine.record_refusal)
             routes.append(Route(path, endpoint, methods=[method]))
     return Starlette(routes=routes, exception_handlers={HTTPException: no_route})
 
@@ -108,8 +118,14 @@ def make_uvicorn(
 class HttpServer:
     """The first of its APIs also answers for paths that are under none of their routes."""
 
-    def __init__(self, engine: Engine, role: RouterRole, apis: Sequence[HttpApi]) -> None:
-        app = _make_app(engine, role, apis)
+    def __init__(
+        self,
+        engine: Engine,
+        role: RouterRole,
+        apis: Sequence[HttpApi],
+        admin_apis: Sequence[HttpApi] = (),
+    ) -> None:
+        app = _make_app(engine, role, apis, admin_apis)
         self._server = make_uvicorn(app, role, apis[0].framing, engine.record_refusal)
         self._socket = http_listener(role)
         if role.private:

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from paceline.proto.control_pb2 import RouterRole
-from paceline.router.api.http_exchange import Endpoint
+from paceline.router.api.http_exchange import AdminEndpoint, Endpoint
 from paceline.router.core.errors import Overloaded
 
 
@@ -31,6 +31,14 @@ async def handler(exchange):
     await exchange.end()
 
 
+def post(endpoint, headers, body):
+    async def send():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(endpoint)) as client:
+            return await client.post("http://in-process/", headers=headers, content=body)
+
+    return asyncio.run(send())
+
+
 @pytest.mark.parametrize(
     ("headers", "body", "status", "text"),
     [
@@ -42,12 +50,22 @@ async def handler(exchange):
     ],
 )
 def test_the_key_errors_and_the_streams_end_are_the_apis_own(headers, body, status, text):
-    async def post():
-        transport = httpx.ASGITransport(
-            Endpoint(RouterRole(api_keys=["k"]), OtherFraming(), handler)
-        )
-        async with httpx.AsyncClient(transport=transport) as client:
-            return await client.post("http://in-process/", headers=headers, content=body)
-
-    response = asyncio.run(post())
+    response = post(Endpoint(RouterRole(api_keys=["k"]), OtherFraming(), handler), headers, body)
     assert (response.status_code, response.text) == (status, text)
+
+
+@pytest.mark.parametrize(
+    ("api_keys", "key", "ordinary", "admin"),
+    [
+        (["a", "b"], "b", 200, 401),
+        (["a", "b"], "root", 200, 200),
+        (["a", "b"], "", 401, 401),
+        ([], "", 200, 401),
+        ([], "root", 200, 200),
+    ],
+)
+def test_the_admin_key_opens_every_route_and_no_other_opens_its_own(api_keys, key, ordinary, admin):
+    role = RouterRole(api_keys=api_keys, admin_key="root")
+    for kind, status in (Endpoint, ordinary), (AdminEndpoint, admin):
+        response = post(kind(role, OtherFraming(), handler), {"x-key": key}, "stream")
+        assert response.status_code == status
