@@ -28,8 +28,8 @@ from paceline.router.core.errors import (
     RequestError,
     UnknownModel,
 )
-from paceline.router.core.off_loop import OffLoop
 from paceline.router.core.request import Caller
+from paceline.router.core.slow_work import TimedOffLoop
 from paceline.router.engine.build import fingerprint_of
 from paceline.router.engine.lane import Lane
 from paceline.router.engine.metrics import Metrics
@@ -73,7 +73,7 @@ class Engine:
         self.fingerprint = ""  # until the ranks have said what they run on
         self._room = WaitingRoom(limits, scheduler)
         self.metrics = Metrics(model, limits, scheduler, self.state, self._room)
-        self.off_loop = OffLoop()
+        self.off_loop = TimedOffLoop()
         self._grammars = GrammarGate(model)
         self.wakeup = asyncio.Event()  # the scheduler may have a new plan
         self._generations: dict[Sequence, Generation] = {}

@@ -1,37 +1,15 @@
-"""Chat templates, rendered in a sandbox with the conventions that transformers set for them."""
+"""A model's chat template, and the date that it takes for today."""
 
-import json
-from datetime import date, datetime
+from datetime import date
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paceline.proto.model.files import read_json, read_text, special_token_texts
 from paceline.proto.system.errors import StartupError
-from paceline.router.core.errors import InvalidRequest
-
-
-class _GenerationTag(Extension):
-    """Marks the assistant's text for training. Here it only passes its body through."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+from paceline.router.core.errors import InvalidRequest, RequestError
+from paceline.router.formats.template_sandbox import compile_template
 
 
 def _read_source(folder: Path) -> str | None:
@@ -58,18 +36,11 @@ class ChatTemplate:
     """The model's own program from messages to a prompt's text."""
 
     def __init__(self, folder: Path) -> None:
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals.update(
-            special_token_texts(folder),
-            raise_exception=_raise_exception,
-            strftime_now=lambda pattern: datetime.now().strftime(pattern),
-        )
         try:
             source = self.source = _read_source(folder) or ""
-            self._template = sandbox.from_string(source) if source else None
+            self._template = (
+                compile_template(source, special_token_texts(folder)) if source else None
+            )
         except (jinja2.TemplateError, LookupError, TypeError) as error:
             raise StartupError(f"cannot use the chat template: {error}") from None
 
@@ -83,9 +54,10 @@ class ChatTemplate:
         if self._template is None:
             raise InvalidRequest("this model has no chat template; send text or token ids")
         defaults: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
-        if pinned := pinned_date(arguments or {}):
-            defaults["strftime_now"] = pinned.strftime
+        defaults["strftime_now"] = (pinned_date(arguments or {}) or date.today()).strftime
         try:
             return self._template.render({**defaults, **(arguments or {}), "messages": messages})
+        except RequestError:
+            raise
         except Exception as error:  # a template is a program, and can raise anything
             raise InvalidRequest(f"the chat template refused the messages: {error}") from None

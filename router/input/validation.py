@@ -61,12 +61,13 @@ class Validator:
         self.check_ids("logit_bias", raw.logit_bias)
         defaults = {} if raw.ignore_generation_config else self.defaults.sampling
         options = normalise_options(raw, self._model, defaults)
+        # A slow rendering starts again, so it comes before a seed is drawn.
+        rendered = self.chats.render(raw.chat) if raw.HasField("chat") else None
         if not raw.HasField("seed"):
             # A greedy request has no use for its seed, but takes its turn under --seed.
             fresh = self.fresh_seed()
             options.seed = fresh if options.temperature else 0
         grammar = grammar_source(raw)
-        rendered = self.chats.render(raw.chat) if raw.HasField("chat") else None
         prompt = self._prompt(raw, rendered, bool(grammar))
         tools = rendered.tools if rendered else None
         options.max_tokens = self.lengths.fit_reply(raw, len(prompt))
