@@ -1,6 +1,7 @@
 """The flags that stand in for parts of a model's small files. The user's files never change."""
 
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -13,6 +14,9 @@ from paceline.cluster.planning.model_source import SMALL_FILES
 from paceline.cluster.planning.settings import Settings
 from paceline.proto.model.files import read_json, read_text
 from paceline.proto.system.errors import StartupError
+from paceline.router.input.generation_config import DEFAULT_KEYS, REPLY_LENGTH
+
+logger = logging.getLogger(__name__)
 
 _CONFIG, _GENERATION, _TEMPLATE = "config.json", "generation_config.json", "chat_template.jinja"
 _ROPE_KEYS = "rope_theta", "partial_rotary_factor"  # which newer configs nest
@@ -39,6 +43,21 @@ def takes_defaults(settings: Settings) -> bool:
     """Whether requests get theirs from generation_config.json, as edited."""
     overridden = bool(settings.override_generation_config)
     return overridden or settings.generation_config not in _NO_DEFAULTS
+
+
+def limits_replies(settings: Settings) -> bool:
+    """As in vLLM, the operator's max_new_tokens is a limit, and the checkpoint's only a default."""
+    from_a_folder = settings.generation_config not in ("auto", *_NO_DEFAULTS)
+    return from_a_folder or REPLY_LENGTH in settings.override_generation_config
+
+
+def warn_of_unread_defaults(settings: Settings) -> None:
+    if unread := settings.override_generation_config.keys() - {*DEFAULT_KEYS, "eos_token_id"}:
+        logger.warning(
+            "--override-generation-config: no effect from %s; the keys are %s",
+            ", ".join(sorted(unread)),
+            ", ".join(DEFAULT_KEYS),
+        )
 
 
 def copy_small_files(

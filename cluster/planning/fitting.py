@@ -7,7 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from paceline.cluster.planning.drafter_source import choose_drafter, fetch_drafter, shadow_if_asked
-from paceline.cluster.planning.edits import described, edited_files, takes_defaults
+from paceline.cluster.planning.edits import (
+    described,
+    edited_files,
+    limits_replies,
+    takes_defaults,
+    warn_of_unread_defaults,
+)
 from paceline.cluster.planning.fingerprint import model_digest
 from paceline.cluster.planning.gpus import describe_driver
 from paceline.cluster.planning.hardware import Hardware, choose_hardware
@@ -27,6 +33,7 @@ from paceline.cluster.planning.settings import LoadFormat, Settings
 from paceline.cluster.planning.topology import check_topology
 from paceline.proto.control_pb2 import Launch, Limits, Model, RankRole, RouterRole
 from paceline.proto.system.errors import StartupError
+from paceline.router.input.generation_config import read_defaults
 from paceline.worker.spec.drafters.registry import read_drafter
 from paceline.worker.spec.families.registry import read_config
 from paceline.worker.spec.model import ModelSpec
@@ -45,6 +52,7 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
     for flag, remark in settings.remarks.items():
         level = logging.INFO if remark else logging.WARNING
         logger.log(level, "%s: %s", flag, remark or "no effect, as it tunes a part of vLLM's own")
+    warn_of_unread_defaults(settings)
     router = router_role(settings)
     check_topology(settings)
     hardware = choose_hardware(settings)
@@ -106,6 +114,8 @@ def _served(model: str, folder: Path, spec: ModelSpec, settings: Settings) -> Mo
             routes=routes_shape(spec, settings),
         )
     )
+    usual_length = read_defaults(served, folder).max_tokens
+    served.most_reply_tokens = usual_length if limits_replies(settings) else 0
     if books := spec.codebooks:
         served.speech.codebooks, served.speech.codes = books, spec.vocab_size // books
     return served

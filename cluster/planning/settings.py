@@ -169,12 +169,14 @@ class Settings(BaseModel):
         description="Rounds 16-bit weights at load. A quantised checkpoint needs no flag.",
     )
     generation_config: str = Field(
-        "none",
-        description="auto takes sampling defaults from the model's generation_config.json, "
-        "and a folder from its own.",
+        "auto",
+        description="Where sampling defaults come from: the model's generation_config.json, "
+        "a folder's, or none.",
     )
     override_generation_config: JsonObject = Field(
-        {}, description='Sampling defaults that win over those, such as {"temperature": 0.5}.'
+        {},
+        description='Merged into those, such as {"temperature": 0.5}. '
+        "Its max_new_tokens limits every reply.",
     )
     logprobs_mode: LogprobsMode = Field(
         LogprobsMode.RAW,

@@ -47,9 +47,10 @@ def test_truncation_keeps_the_end(granite, options, kept):
     assert request.prompt == validator.tokenizer.encode(text)[-kept:]
 
 
-def test_a_checkpoints_defaults_apply_only_when_asked_for_and_unset(granite_copy):
+def test_a_checkpoints_defaults_apply_to_what_is_unset(granite_copy):
     (granite_copy / "generation_config.json").write_text(json.dumps(QWENS))
-    validator = validator_for(granite_copy, generation_config="auto")
+    validator = validator_for(granite_copy)
+    without = validator_for(granite_copy, generation_config="none")
 
     def picked(request, validator=validator):
         options = validator.validate(request).options
@@ -60,7 +61,7 @@ def test_a_checkpoints_defaults_apply_only_when_asked_for_and_unset(granite_copy
         body.take_defaults(validator.defaults.sampling)
         return picked(chat_request(body))
 
-    assert picked(make_request([5], {}), validator_for(granite_copy)) == (1, 0, 1, 99)
+    assert picked(make_request([5], {}), without) == (1, 0, 1, 99)
     assert picked(make_request([5], {})) == over_http(top_k=None) == (0.75, 20, 0.5, 33)
     assert picked(make_request([5], {"top_p": 1, "max_tokens": 50})) == (0.75, 20, 1, 50)
     assert picked(make_request([5], {"ignore_generation_config": True})) == (1, 0, 1, 33)
