@@ -275,6 +275,7 @@ class Model(_message.Message):
     DIGEST_FIELD_NUMBER: _builtins.int
     ROUTES_FIELD_NUMBER: _builtins.int
     LOGPROBS_MODE_FIELD_NUMBER: _builtins.int
+    FORCE_INCLUDE_USAGE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     folder: _builtins.str
     vocab_size: _builtins.int
@@ -302,6 +303,8 @@ class Model(_message.Message):
     """Of all that decides its replies, but for the kind of device."""
     logprobs_mode: _builtins.str
     """For requests that name none."""
+    force_include_usage: _builtins.bool
+    """Every chunk of a streamed chat or completion has the usage so far, and a last one the totals."""
     @_builtins.property
     def eos_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -344,10 +347,11 @@ class Model(_message.Message):
         digest: _builtins.str = ...,
         routes: Global___RoutesShape | None = ...,
         logprobs_mode: _builtins.str = ...,
+        force_include_usage: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "routes", b"routes", "seed", b"seed", "speech", b"speech", "thinking", b"thinking", "tool_call", b"tool_call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "digest", b"digest", "dummy", b"dummy", "eos_ids", b"eos_ids", "folder", b"folder", "generation_config", b"generation_config", "half_weights", b"half_weights", "logprobs_mode", b"logprobs_mode", "most_reply_tokens", b"most_reply_tokens", "name", b"name", "other_names", b"other_names", "quantization", b"quantization", "revision", b"revision", "rounding", b"rounding", "routes", b"routes", "seed", b"seed", "source", b"source", "speech", b"speech", "template_kwargs", b"template_kwargs", "thinking", b"thinking", "tool_call", b"tool_call", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "digest", b"digest", "dummy", b"dummy", "eos_ids", b"eos_ids", "folder", b"folder", "force_include_usage", b"force_include_usage", "generation_config", b"generation_config", "half_weights", b"half_weights", "logprobs_mode", b"logprobs_mode", "most_reply_tokens", b"most_reply_tokens", "name", b"name", "other_names", b"other_names", "quantization", b"quantization", "revision", b"revision", "rounding", b"rounding", "routes", b"routes", "seed", b"seed", "source", b"source", "speech", b"speech", "template_kwargs", b"template_kwargs", "thinking", b"thinking", "tool_call", b"tool_call", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
@@ -515,6 +519,8 @@ class Limits(_message.Message):
     STEP_SECONDS_FIELD_NUMBER: _builtins.int
     KV_PROMISED_FIELD_NUMBER: _builtins.int
     MAX_WAITING_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_OPEN_CHOICES_FIELD_NUMBER: _builtins.int
+    LEAST_KV_BLOCKS_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
     HOME_SLOTS_FIELD_NUMBER: _builtins.int
     WINDOW_ROWS_FIELD_NUMBER: _builtins.int
@@ -535,6 +541,10 @@ class Limits(_message.Message):
     kv_promised: _builtins.bool
     """kv_blocks is what an earlier incarnation had, and running requests count on it."""
     max_waiting_tokens: _builtins.int
+    max_open_choices: _builtins.int
+    """Choices that may be open at once, running or waiting. 0: no limit but max_waiting."""
+    least_kv_blocks: _builtins.int
+    """What an explicit --max-model-len needs. A pool that is fitted later must not be smaller."""
     home_slots: _builtins.int
     """If not 0, slot s belongs to home s % ranks, which keeps state for at most so many."""
     window_rows: _builtins.int
@@ -558,6 +568,8 @@ class Limits(_message.Message):
         step_seconds: _builtins.float = ...,
         kv_promised: _builtins.bool = ...,
         max_waiting_tokens: _builtins.int = ...,
+        max_open_choices: _builtins.int = ...,
+        least_kv_blocks: _builtins.int = ...,
         chunks: Global___Chunks | None = ...,
         home_slots: _builtins.int = ...,
         window_rows: _builtins.int = ...,
@@ -565,7 +577,7 @@ class Limits(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "chunks", b"chunks", "home_slots", b"home_slots", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "max_waiting_tokens", b"max_waiting_tokens", "ranks", b"ranks", "snapshots", b"snapshots", "step_seconds", b"step_seconds", "window_blocks", b"window_blocks", "window_rows", b"window_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "chunks", b"chunks", "home_slots", b"home_slots", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "least_kv_blocks", b"least_kv_blocks", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_open_choices", b"max_open_choices", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "max_waiting_tokens", b"max_waiting_tokens", "ranks", b"ranks", "snapshots", b"snapshots", "step_seconds", b"step_seconds", "window_blocks", b"window_blocks", "window_rows", b"window_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
