@@ -9,7 +9,7 @@ from grpc_reflection.v1alpha import reflection
 from smg_grpc_proto.generated import vllm_engine_pb2_grpc
 
 from paceline.proto import inference_pb2_grpc
-from paceline.proto.control_pb2 import RouterRole, Serving
+from paceline.proto.control_pb2 import Limits, RouterRole, Serving
 from paceline.proto.system.errors import StartupError
 from paceline.proto.system.network import join_address
 from paceline.router.api.access import (
@@ -28,6 +28,9 @@ from paceline.router.engine.engine import Engine
 
 SERVICES = ("paceline.v1.Inference", "vllm.grpc.engine.VllmEngine")
 _OPEN_METHODS = (f"/{health.SERVICE_NAME}/", f"/{SERVICES[1]}/HealthCheck")
+_UNLIMITED = 2**31 - 1
+# So that a connection that has filled the queue still hears refusals, and can send an Abort.
+_SPARE_CALLS = 256
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     # Between these two, gRPC refuses at random.
@@ -47,7 +50,19 @@ _OPTIONS = [
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     ("grpc.http2.max_ping_strikes", 0),
+    # Python takes calls from gRPC one at a time. Past 1,000 that wait, or 30 seconds, gRPC would
+    # cancel anyone's, unseen by us. The limit on each connection's calls bounds them instead.
+    ("grpc.server.max_pending_requests", _UNLIMITED),
+    ("grpc.server.max_pending_requests_hard_limit", _UNLIMITED),
+    ("grpc.server_max_unrequested_time_in_server", _UNLIMITED),
+    # Or ended calls would count towards that limit until Python frees them, and new ones be reset.
+    ("grpc.http.overload_protection", 0),
 ]
+
+
+def _calls_per_connection(limits: Limits) -> int:
+    """More than can run and wait. HTTP/2 has the client hold the rest until there is room."""
+    return min(limits.max_num_seqs + limits.max_waiting + _SPARE_CALLS, _UNLIMITED)
 
 
 def _bind(server: grpc.aio.Server, role: RouterRole) -> str:
@@ -76,7 +91,8 @@ class GrpcServer:
 
     def __init__(self, engine: Engine, role: RouterRole) -> None:
         self._state, checks = engine.state, [Intake(engine, role, SERVICES, _OPEN_METHODS)]
-        server = self._server = grpc.aio.server(interceptors=checks, options=_OPTIONS)
+        options = [*_OPTIONS, ("grpc.max_concurrent_streams", _calls_per_connection(engine.limits))]
+        server = self._server = grpc.aio.server(interceptors=checks, options=options)
         self._health = health.aio.HealthServicer()
         inference_pb2_grpc.add_InferenceServicer_to_server(Inference(engine, role), server)
         vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(VllmEngine(engine, role), server)
