@@ -5,7 +5,10 @@ GAUGES = {
     "vllm:num_requests_waiting": ("Sequences that wait for one.", ""),
     "vllm:kv_cache_usage_perc": ("Share of the KV blocks in use, from 0 to 1.", ""),
     "vllm:cache_config_info": ("The KV pool of all the ranks.", "block_size num_gpu_blocks"),
-    "paceline:model_info": ("What is served.", "version revision quantization"),
+    "paceline:model_info": (
+        "What is served.",
+        "version revision quantization system_fingerprint weight_version",
+    ),
     "paceline:waiting_tokens": ("Prompt tokens of the sequences that have yet to start.", ""),
     "paceline:ready": ("1 while the ranks are warm.", ""),
     "paceline:draining": ("1 once the server is shutting down.", ""),

@@ -6,9 +6,9 @@ A step only adds to plain numbers. They are turned into samples when they are sc
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import (
@@ -40,6 +40,16 @@ _REJECTIONS: dict[type, str] = {
 _REFUSALS = (errors.InvalidRequest, errors.Overloaded, errors.NotReady)
 
 
+class Served(NamedTuple):
+    """The labels of `paceline:model_info`."""
+
+    version: str
+    revision: str
+    quantization: str
+    system_fingerprint: str = ""
+    weight_version: str = ""
+
+
 class _Histogram:
     def __init__(self, edges: tuple[float, ...]) -> None:
         self.edges, self.counts, self.sum = edges, [0] * (len(edges) + 1), 0.0
@@ -54,7 +64,8 @@ class Metrics(Collector):
         self, model: Model, limits: Limits, scheduler: Scheduler, state: State, room: WaitingRoom
     ) -> None:
         self._labels = {"model_name": model.name, "engine": "0"}
-        self._build, self._room = tuple(build_of(model).values()), room
+        self.served: Callable[[], Served] = lambda: Served(**build_of(model))
+        self._room = room
         self._limits, self._scheduler, self._state = limits, scheduler, state
         self._histograms = {
             name: _Histogram(edges) for name, (_, edges) in metric_table.HISTOGRAMS.items()
@@ -162,7 +173,7 @@ class Metrics(Collector):
             "vllm:num_requests_waiting": len(scheduler.waiting),
             "vllm:kv_cache_usage_perc": scheduler.allocator.usage,
             "vllm:cache_config_info": {(limits.block_rows, limits.ranks * limits.kv_blocks): 1},
-            "paceline:model_info": {self._build: 1},
+            "paceline:model_info": {self.served(): 1},
             "paceline:waiting_tokens": self._room.tokens,
             "paceline:ready": state.warm,
             "paceline:draining": state.draining,

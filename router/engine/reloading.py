@@ -5,11 +5,22 @@ Invariant: weights that the supervisor may yet abandon make no token.
 
 import asyncio
 from collections.abc import Callable
+from typing import NamedTuple
 
 from paceline.proto.control_pb2 import CAUSE_RELOAD, Order, Reload, Reloaded, Report
 from paceline.router.core.errors import NotReady
+from paceline.router.engine.build import build_of
 from paceline.router.engine.engine import Engine
+from paceline.router.engine.metrics import Served
 from paceline.router.scheduling.halt import Halt
+
+_LONGEST_LABEL = 128
+
+
+class _Asked(NamedTuple):
+    answer: asyncio.Future[Reloaded]
+    weight_version: str | None
+    served_before: Served
 
 
 class Reloads:
@@ -18,14 +29,15 @@ class Reloads:
     def __init__(self, engine: Engine, report: Callable[[Report], None]) -> None:
         self._engine, self._report = engine, report
         self.weight_version: str | None = None  # the trainer's label
-        self._asked: tuple[asyncio.Future[Reloaded], str | None] | None = None
+        self._asked: _Asked | None = None
+        engine.metrics.served = self._served
 
     async def reload(self, folder: str, weight_version: str | None) -> Reloaded:
         self._engine.check_open()
         if self._asked:
             return Reloaded(message="another reload is under way")
         report, answer = Report(reload=Reload(folder=folder)), asyncio.Future[Reloaded]()
-        self._asked = answer, weight_version
+        self._asked = _Asked(answer, weight_version, self._served())
         self._report(report)
         return await asyncio.shield(answer)  # it goes on if its client leaves
 
@@ -38,13 +50,23 @@ class Reloads:
 
     def finish(self, outcome: Reloaded) -> None:
         assert self._asked
-        (answer, weight_version), self._asked = self._asked, None
+        asked, self._asked = self._asked, None
         if outcome.success:
-            self.weight_version = weight_version
+            self.weight_version = asked.weight_version
         self._carry_requests_over()  # after a failure too: one may have arrived during the trial
         self._engine.scheduler.halts.discard(Halt.RELOAD)
         self._engine.wakeup.set()
-        answer.set_result(outcome)
+        asked.answer.set_result(outcome)
+
+    def _served(self) -> Served:
+        """Weights on trial are not named, as they have made no token."""
+        if self._asked:
+            return self._asked.served_before
+        return Served(
+            **build_of(self._engine.model),
+            system_fingerprint=self._engine.fingerprint,
+            weight_version=(self.weight_version or "")[:_LONGEST_LABEL],
+        )
 
     def _carry_requests_over(self) -> None:
         engine = self._engine
