@@ -8,10 +8,13 @@ from pathlib import Path
 from paceline.proto.control_pb2 import RouterRole
 from paceline.proto.system.errors import StartupError
 
-MAX_REQUEST_BYTES = 8 << 20
+MAX_REQUEST_BYTES = 8 << 20  # as a gRPC message
+# Agents send every screenshot of a history again with each turn, though the model sees none.
+MAX_BODY_BYTES = 64 << 20
 MAX_HEAD_BYTES = 64 << 10
 HEAD_SECONDS = 20
 BODY_SECONDS = 60
+BODY_BYTES_PER_SECOND = 256 << 10  # each so many that arrive over HTTP earn one more second
 KEEP_ALIVE_SECONDS = 10  # proxies commonly hang up after 30 or 60 silent ones
 DEAF_SECONDS = 300  # a peer that takes nothing for so long is gone
 RETRY_AFTER_SECONDS = 1

@@ -17,12 +17,13 @@ from starlette.types import Receive, Scope, Send
 
 from paceline.proto.control_pb2 import RouterRole
 from paceline.proto.system.network import join_address
-from paceline.router.api.access import BODY_SECONDS, MAX_REQUEST_BYTES, RETRY_AFTER_SECONDS
+from paceline.router.api.access import BODY_SECONDS, MAX_BODY_BYTES, RETRY_AFTER_SECONDS
 from paceline.router.api.addresses import listen
 from paceline.router.api.anthropic.framing import MESSAGES_PATH, AnthropicFraming
 from paceline.router.api.http_exchange import HttpError
 from paceline.router.api.http_server import make_uvicorn
 from paceline.router.api.openai.framing import OpenAiFraming
+from paceline.router.api.web_pages import PageGuard
 from paceline.router.core.errors import NotReady, RequestError
 from paceline.router.engine.request_log import log_request, request_id
 
@@ -34,25 +35,32 @@ def _log(identifier: str, arrived: float, refusal: RequestError) -> None:
 
 
 async def _answer(scope: Scope, receive: Receive, send: Send) -> None:
-    response: Response
     if scope["path"] == "/live":
-        response = PlainTextResponse("ok\n")
+        await _send(PlainTextResponse("ok\n"), scope, receive, send)
     elif scope["path"] == "/health":
-        response = PlainTextResponse("loading\n", 503)
+        await _send(PlainTextResponse("loading\n", 503), scope, receive, send)
     else:
-        refusal, headers = NotReady("the model is still loading"), Request(scope).headers
-        if scope["path"] != "/metrics":
-            _log(request_id(headers.get("x-request-id", "")), time.monotonic(), refusal)
-        error = HttpError.of(refusal)
-        retry = {"retry-after": str(RETRY_AFTER_SECONDS)}
-        framing = AnthropicFraming if scope["path"].startswith(MESSAGES_PATH) else OpenAiFraming
-        response = JSONResponse(framing().error_body(error), error.status, retry)
+        await _refuse(NotReady("the model is still loading"), scope, receive, send)
+
+
+async def _refuse(refusal: RequestError, scope: Scope, receive: Receive, send: Send) -> None:
+    loading = isinstance(refusal, NotReady)
+    if not (loading and scope["path"] == "/metrics"):
+        _log(request_id(Request(scope).headers.get("x-request-id", "")), time.monotonic(), refusal)
+    error = HttpError.of(refusal)
+    retry = {"retry-after": str(RETRY_AFTER_SECONDS)} if loading else {}
+    framing = AnthropicFraming if scope["path"].startswith(MESSAGES_PATH) else OpenAiFraming
+    response = JSONResponse(framing().error_body(error), error.status, retry)
+    await _send(response, scope, receive, send)
+
+
+async def _send(response: Response, scope: Scope, receive: Receive, send: Send) -> None:
     response.headers["connection"] = "close"  # or a pooled client would never reach the router
     with suppress(ClientDisconnect, TimeoutError):
         read = 0  # closing on an unread body would reset the connection, and lose the answer
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in Request(scope, receive).stream():
-                if (read := read + len(chunk)) > MAX_REQUEST_BYTES:
+                if (read := read + len(chunk)) > MAX_BODY_BYTES:
                     break
     await response(scope, receive, send)
 
@@ -61,8 +69,9 @@ class EarlyHttp:
     """Answers from a thread of its own, from `with` until `hand_over`."""
 
     def __init__(self, role: RouterRole) -> None:
-        self._server = make_uvicorn(_answer, role, OpenAiFraming(), _log)
         self.socket = listen(role.host, role.http_port, "--http-port")
+        app = PageGuard(_answer, role, self.socket, _refuse)
+        self._server = make_uvicorn(app, role, OpenAiFraming(), _log)
         self.address = join_address(role.host, self.socket.getsockname()[1])
         self._handed_over: Future[None] = Future()
 

@@ -1,15 +1,16 @@
 """A limit on the bytes of all the requests that one port has open.
 
-Invariant: a small request is never refused for the large ones.
+Invariant: a small request is never refused for the large ones, and huge ones leave those room.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from paceline.router.core.errors import Overloaded
-from paceline.router.core.off_loop import SMALL_BYTES
+from paceline.router.core.off_loop import LARGE_BYTES, SMALL_BYTES
 
 MAX_HELD_BYTES = 512 << 20
+MAX_HELD_WITH_HUGE = 448 << 20
 
 
 class HeldBytes:
@@ -26,8 +27,9 @@ class HeldBytes:
         def add(count: int) -> None:
             nonlocal size
             size, self._total = size + count, self._total + count
-            if size > SMALL_BYTES and self._total > MAX_HELD_BYTES:
-                raise Overloaded(f"open requests fill {MAX_HELD_BYTES} bytes; retry later")
+            most = MAX_HELD_WITH_HUGE if size > LARGE_BYTES else MAX_HELD_BYTES
+            if size > SMALL_BYTES and self._total > most:
+                raise Overloaded(f"open requests fill {most} bytes; retry later")
 
         try:
             yield add

@@ -4,6 +4,7 @@ Invariant: a handler runs in one scope that the client's disconnect cancels, str
 """
 
 import asyncio
+import io
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -15,9 +16,10 @@ from starlette.types import Receive, Scope, Send
 
 from paceline.proto.control_pb2 import RouterRole
 from paceline.router.api.access import (
+    BODY_BYTES_PER_SECOND,
     BODY_SECONDS,
     KEEP_ALIVE_SECONDS,
-    MAX_REQUEST_BYTES,
+    MAX_BODY_BYTES,
     RETRY_AFTER_SECONDS,
     WRONG_ADMIN_KEY,
     is_admin,
@@ -33,6 +35,8 @@ _STATUSES: dict[type, int] = {
     errors.DeadEnd: 400,
     errors.TooMuchUnread: 400,
     errors.WrongKey: 401,
+    errors.ForeignOrigin: 403,
+    errors.ForeignHost: 403,
     errors.UnknownModel: 404,
     errors.UnknownRoute: 404,
     errors.TooSlow: 408,
@@ -205,21 +209,23 @@ class AdminEndpoint(Endpoint):
 async def _read_body(exchange: Exchange, receive: Receive, hold: Callable[[int], None]) -> bool:
     """False if the client left meanwhile."""
     _check_size(int(exchange.headers.get("content-length", 0)))
-    body = bytearray()
+    body = io.BytesIO()  # which gives up its bytes without a copy
+    due = asyncio.get_running_loop().time() + BODY_SECONDS
     try:
-        async with asyncio.timeout(BODY_SECONDS):
+        async with asyncio.timeout_at(due) as timeout:
             while (message := await receive())["type"] == "http.request":
-                body += (piece := message.get("body", b""))
-                _check_size(len(body))
-                hold(len(piece))
+                hold(body.write(message.get("body", b"")))
+                _check_size(body.tell())
                 if not message.get("more_body"):
-                    exchange.body = bytes(body)
+                    exchange.body = body.getvalue()
                     return True
+                timeout.reschedule(due + body.tell() // BODY_BYTES_PER_SECOND)
     except TimeoutError:
-        raise errors.TooSlow(f"the body took over {BODY_SECONDS} seconds") from None
+        seconds = BODY_SECONDS + body.tell() // BODY_BYTES_PER_SECOND
+        raise errors.TooSlow(f"the body took over {seconds} seconds") from None
     return False
 
 
 def _check_size(size: int) -> None:
-    if size > MAX_REQUEST_BYTES:
-        raise errors.TooLarge(f"the body is over {MAX_REQUEST_BYTES} bytes")
+    if size > MAX_BODY_BYTES:
+        raise errors.TooLarge(f"the body is over {MAX_BODY_BYTES} bytes")

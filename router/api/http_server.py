@@ -13,11 +13,10 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paceline.proto.control_pb2 import RouterRole, Serving
 from paceline.proto.system.network import join_address
@@ -28,11 +27,13 @@ from paceline.router.api.http_connection import LimitedConnection
 from paceline.router.api.http_exchange import (
     AdminEndpoint,
     Endpoint,
+    Exchange,
     Framing,
     Handler,
     HttpError,
     Refused,
 )
+from paceline.router.api.web_pages import PageGuard
 from paceline.router.core.errors import RequestError, UnknownRoute
 from paceline.router.engine.engine import Engine
 from paceline.router.engine.request_log import request_id
@@ -48,6 +49,11 @@ class HttpApi(Protocol):
 
     def routes(self) -> list[tuple[str, str, Handler]]:
         """Each one's method, path and handler."""
+
+
+def _framing_at(path: str, apis: Sequence[HttpApi]) -> Framing:
+    owners = (api for api in apis for _, above, _ in api.routes() if path.startswith(above))
+    return next(owners, apis[0]).framing
 
 
 def _make_app(
@@ -68,8 +74,7 @@ def _make_app(
         refusal = UnknownRoute(f"{request.method} {path:.80} is not a route: {error.detail}")
         name = request_id(request.headers.get("x-request-id", ""))
         engine.record_refusal(name, time.monotonic(), refusal)
-        owners = (api for api in apis for _, above, _ in api.routes() if path.startswith(above))
-        body = next(owners, apis[0]).framing.error_body(HttpError.of(refusal))
+        body = _framing_at(path, apis).error_body(HttpError.of(refusal))
         return JSONResponse(body, error.status_code, error.headers)
 
     routes = [Route("/health", health), Route("/live", live), Route("/metrics", metrics)]
@@ -98,9 +103,6 @@ def make_uvicorn(
 
     if role.tls_cert:
         read_tls_files(role)
-    if origins := list(role.allowed_origins):
-        exposed = "x-request-id", "retry-after"
-        app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=exposed)
     config = uvicorn.Config(
         app,
         http=cast(Any, partial(LimitedConnection, refuse)),
@@ -125,9 +127,14 @@ class HttpServer:
         apis: Sequence[HttpApi],
         admin_apis: Sequence[HttpApi] = (),
     ) -> None:
-        app = _make_app(engine, role, apis, admin_apis)
-        self._server = make_uvicorn(app, role, apis[0].framing, engine.record_refusal)
+        async def refuse(error: RequestError, scope: Scope, _: Receive, send: Send) -> None:
+            exchange = Exchange(scope, send)
+            engine.record_refusal(exchange.id, exchange.arrived, error)
+            await exchange.fail(HttpError.of(error), _framing_at(scope["path"], apis))
+
         self._socket = http_listener(role)
+        app = PageGuard(_make_app(engine, role, apis, admin_apis), role, self._socket, refuse)
+        self._server = make_uvicorn(app, role, apis[0].framing, engine.record_refusal)
         if role.private:
             self._address = UNIX + self._socket.getsockname()
             return

@@ -57,6 +57,18 @@ class WrongKey(InvalidRequest):
     code = "invalid_api_key"
 
 
+class ForeignOrigin(InvalidRequest):
+    """A web page sent it, and is not among those that may."""
+
+    code = "origin_not_allowed"
+
+
+class ForeignHost(InvalidRequest):
+    """It reached loopback under a name that the server does not answer to."""
+
+    code = "host_not_allowed"
+
+
 class UnknownModel(InvalidRequest):
     code = "model_not_found"
 

@@ -1,10 +1,12 @@
 """JSON from clients: bodies, schemas, tools and template arguments."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pydantic_core
+from numpy.typing import NDArray
 
 from paceline.router.core.errors import InvalidRequest, TooLarge
 
@@ -12,6 +14,11 @@ MAX_NESTING = 64
 # Parsing holds the interpreter, for a time that follows these and not the bytes.
 MAX_VALUES = 1 << 20
 MAX_COMPOUNDS = 1 << 17  # keys, strings, arrays and objects, which cost far more than numbers
+MAX_DIGITS = 8 << 20
+# Up to 1 MiB that ends neither inside an escape nor inside a surrogate pair.
+_PIECE = re.compile(
+    rb"(?:[^\\]{1,256}+|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\u\w{4}|\\.?){1,4096}+", re.DOTALL
+)
 # An escaped backslash and a whole pair are matched so as to be passed over.
 _SURROGATE = re.compile(
     rb"\\\\|\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}|(\\ud[89a-f][\da-f]{2})", re.I
@@ -48,22 +55,40 @@ def _parse(data: bytes) -> Any:
     try:
         return pydantic_core.from_json(data, allow_inf_nan=False)
     except ValueError:
-        mended = _SURROGATE.sub(lambda found: rb"\ufffd" if found[1] else found[0], data)
+        mended = b"".join(_SURROGATE.sub(_mend, piece) for piece in _pieces(data))
+        if mended == data:
+            raise
         return pydantic_core.from_json(mended, allow_inf_nan=False)
 
 
+def _mend(found: re.Match[bytes]) -> bytes:
+    return rb"\ufffd" if found[1] else found[0]
+
+
+def _pieces(data: bytes) -> Iterator[bytes]:
+    """Other threads can run between them, which they cannot during one call over all the bytes."""
+    return (found[0] for found in _PIECE.finditer(data))
+
+
+def _count_punctuation(data: bytes) -> NDArray[np.int64]:
+    """How often each byte occurs outside strings, with their closing quotes. It builds no value."""
+    counts, in_string = np.zeros(256, np.int64), np.False_
+    for piece in _pieces(data):
+        letters = np.frombuffer(piece.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+        inside = np.logical_xor.accumulate(letters == ord('"')) ^ in_string
+        counts += np.bincount(letters[~inside], minlength=256)
+        in_string = inside[-1] if letters.size else in_string
+    return counts
+
+
 def _check_size(name: str, data: bytes) -> None:
-    """Counts the punctuation outside strings, which builds no value."""
     if len(data) <= MAX_COMPOUNDS:
         return
-    letters = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    quotes = letters == ord('"')
-    outside = ~np.logical_xor.accumulate(quotes)
-
-    def count(marks: str) -> int:
-        return sum(int(np.count_nonzero((letters == ord(mark)) & outside)) for mark in marks)
-
-    if count('"[{') > MAX_COMPOUNDS:
-        raise TooLarge(f"{name} has over {MAX_COMPOUNDS} keys, strings, arrays and objects", name)
-    if count(",[{") > MAX_VALUES:
-        raise TooLarge(f"{name} has over {MAX_VALUES} values", name)
+    counts = _count_punctuation(data)
+    for marks, most, what in (
+        (b'"[{', MAX_COMPOUNDS, "keys, strings, arrays and objects"),
+        (b",[{", MAX_VALUES, "values"),
+        (b"0123456789", MAX_DIGITS, "digits in its numbers"),
+    ):
+        if counts[list(marks)].sum() > most:
+            raise TooLarge(f"{name} has over {most} {what}", name)

@@ -17,8 +17,9 @@ T = TypeVar("T")
 
 SMALL_BYTES = 32 << 10
 _MEDIUM_BYTES = 512 << 10
-# One large job at a time, as tokenising takes 200 bytes of memory for each byte of text.
-_THREADS = {"small": 4, "medium": 2, "large": 1}
+LARGE_BYTES = 8 << 20
+# Large jobs go one at a time, as tokenising takes 200 bytes of memory for each byte of text.
+_THREADS = {"small": 4, "medium": 2, "large": 1, "huge": 1}
 _TIDY_SECONDS = 2
 _PAUSE_SECONDS = 0.02
 
@@ -37,7 +38,7 @@ class OffLoop:
 
     async def __call__(self, work: Callable[[], T], size: int = 0) -> T:
         """`size` is about how many bytes the work reads or writes."""
-        pool = self._pools[bisect_left((SMALL_BYTES, _MEDIUM_BYTES), size)]
+        pool = self._pools[bisect_left((SMALL_BYTES, _MEDIUM_BYTES, LARGE_BYTES), size)]
         if size > _MEDIUM_BYTES:
             # Each of its calls holds the interpreter for milliseconds, and the loop needs it many
             # times for one token. So the loop catches up between two of them.

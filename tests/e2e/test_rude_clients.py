@@ -18,7 +18,7 @@ LONG = {"prompt": [5], "max_tokens": 390, "ignore_eos": True, "max_drafts": 0}
 
 def raw_request(**body):
     data = json.dumps(body).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
     return head % len(data) + data
 
 

@@ -15,6 +15,8 @@ from paceline.router.api.access import MAX_HEAD_BYTES
 from paceline.router.api.http_exchange import Endpoint
 from paceline.router.api.http_server import make_uvicorn
 from paceline.router.api.openai.framing import DONE, OpenAiFraming, as_events
+from paceline.router.core.errors import Overloaded
+from paceline.router.core.off_loop import LARGE_BYTES
 
 GET = b"GET / HTTP/1.1\r\nHost: x\r\n"
 POST = b"POST / HTTP/1.1\r\nHost: x\r\n"
@@ -54,8 +56,8 @@ CASES = {
     "half a header": (GET + b"Acc", b"408", "timeout"),
     "half a second request": (GET + b"\r\n" + GET, b"200", "timeout"),
     "half a body": (POST + b"Content-Length: 9\r\n" + CLOSE + b"{", b"408", "timeout"),
-    "a promise of too much": (POST + b"Content-Length: 9000000\r\n" + CLOSE, b"413", "too_large"),
-    "too much": (CHUNKED[:-2] + CLOSE + b"800001\r\n" + b"a" * 0x800001, b"413", "too_large"),
+    "a promise of too much": (POST + b"Content-Length: 90000000\r\n" + CLOSE, b"413", "too_large"),
+    "too much": (CHUNKED[:-2] + CLOSE + b"100001\r\n" + b"a" * 0x100001, b"413", "too_large"),
     "a long pipeline": ((GET + b"\r\n") * 999, b"", "invalid_request"),
 }
 
@@ -63,6 +65,7 @@ CASES = {
 def test_each_connection_is_answered_and_closed(monkeypatch, caplog):
     monkeypatch.setattr(http_connection, "HEAD_SECONDS", 1)
     monkeypatch.setattr(http_exchange, "BODY_SECONDS", 2)
+    monkeypatch.setattr(http_exchange, "MAX_BODY_BYTES", 0x100000)
 
     async def send(data):
         async with serving(lambda exchange: exchange.answer({})) as (port, codes):
@@ -106,6 +109,32 @@ def test_large_bodies_share_a_limit_that_spares_small_ones(monkeypatch):
         return [each.status_code for each in answers]
 
     assert uvloop.run(crowd()) == [429, 200, 200, 200]
+
+
+def test_huge_bodies_leave_room_for_ordinary_ones():
+    held = held_bytes.HeldBytes()
+    with held.share() as huge, held.share() as another, held.share() as ordinary:
+        huge(held_bytes.MAX_HELD_WITH_HUGE)
+        with pytest.raises(Overloaded):
+            another(LARGE_BYTES + 1)
+        ordinary(LARGE_BYTES)
+
+
+def test_a_body_that_keeps_coming_earns_more_time(monkeypatch):
+    monkeypatch.setattr(http_exchange, "BODY_SECONDS", 0)
+    monkeypatch.setattr(http_exchange, "BODY_BYTES_PER_SECOND", 1)
+
+    async def pieces():
+        yield b"a" * 999
+        await asyncio.sleep(0.01)
+        yield b"b"
+
+    async def post():
+        app = Endpoint(RouterRole(), OpenAiFraming(), lambda each: each.answer(len(each.body)))
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            return await client.post("http://in-process/", content=pieces())
+
+    assert asyncio.run(post()).json() == 1000
 
 
 @pytest.mark.parametrize("started", [True, False])

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -15,13 +16,15 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
-from paceline.proto.control_pb2 import Serving
+from paceline.proto.control_pb2 import CAUSE_RELOAD, Order, Reloaded, Serving
 from paceline.proto.inference_pb2 import GenerateRequest, RankInfo
 from paceline.router.api import grpc_intake
+from paceline.router.api.anthropic.routes import AnthropicApi
 from paceline.router.api.grpc_server import GrpcServer
 from paceline.router.api.http_server import HttpServer
 from paceline.router.api.openai.routes import OpenAiApi
 from paceline.router.core.errors import NotReady
+from paceline.router.engine.reloading import Reloads
 from paceline.router.process import make_engine
 
 KEY = {"authorization": "Bearer k"}
@@ -30,13 +33,15 @@ Code = grpc.StatusCode
 
 
 @asynccontextmanager
-async def ports(model):
-    settings = Settings(device="cpu", grpc_port=0, http_port=0, api_key="k", kv_cache_tokens=512)
+async def ports(model, **flags):
+    settings = Settings(
+        device="cpu", grpc_port=0, http_port=0, api_key="k", kv_cache_tokens=512, **flags
+    )
     launch, addresses = plan_launches(str(model), settings)[0], Serving()
     launch.model.revision = "abc123"
     engine = make_engine(launch)
     servers = [
-        HttpServer(engine, launch.router, [OpenAiApi(engine)]),
+        HttpServer(engine, launch.router, [OpenAiApi(engine), AnthropicApi(engine)]),
         GrpcServer(engine, launch.router),
     ]
     for server in servers:
@@ -103,6 +108,28 @@ def test_over_http(granite, caplog):
                 ("no_such_route", "POST /v1/embeddings is not a route"),
                 ("headers_too_large", "the headers are over 65536 bytes"),
                 *[("too_large", "the text has 1200000 bytes")] * 2,
+            ]
+            await assert_recorded(http, caplog, expected)
+
+    uvloop.run(send())
+
+
+def test_web_pages_are_refused_in_each_apis_shape(granite, caplog):
+    async def send():
+        async with ports(granite) as (http, *_):
+            page = {"origin": "https://secret.example", "content-type": "text/plain"}
+            answer = await http.post("/v1/completions", content='{"prompt": "a"}', headers=page)
+            assert (answer.status_code, answer.json()["error"]["code"]) == (
+                403,
+                "origin_not_allowed",
+            )
+            answer = await http.post("/v1/messages", json={}, headers=page)
+            assert (answer.status_code, answer.json()["type"]) == (403, "error")
+            answer = await http.get("/metrics", headers={"host": "secret.example"})
+            assert (answer.status_code, answer.json()["error"]["code"]) == (403, "host_not_allowed")
+            expected = [
+                *[("origin_not_allowed", "the Origin ... is not in --allowed-origins")] * 2,
+                ("host_not_allowed", "the Host ... is not in --allowed-hosts"),
             ]
             await assert_recorded(http, caplog, expected)
 
@@ -197,6 +224,73 @@ def test_over_grpc(granite, caplog, monkeypatch):
             await assert_recorded(http, caplog, expected)
 
     uvloop.run(send())
+
+
+def test_every_call_of_a_burst_is_queued_or_refused_and_counted(granite, caplog):
+    caplog.set_level(logging.WARNING, "paceline")
+    message = GenerateRequest(token_ids={"ids": [5]}).SerializeToString()
+    room, connections, calls = 8, 6, 300  # together, they pass the 1,000 at which gRPC cancels
+
+    async def send():
+        async with ports(granite, max_waiting=room, max_num_seqs=1) as (http, _, engine, server):
+            engine._ranks = [RankInfo()]  # so that requests are queued
+            server.add_address(addresses := Serving())
+            apart = [("grpc.use_local_subchannel_pool", 1)]
+            channels = [
+                grpc.insecure_channel(addresses.grpc_address, apart) for _ in range(connections)
+            ]
+            codes, refused = [], asyncio.Event()
+            loop = asyncio.get_running_loop()
+
+            def note(call):
+                codes.append(call.code())
+                if len(codes) == connections * calls - room:
+                    refused.set()
+
+            # The server takes no call while this holds its loop.
+            for channel in channels:
+                generate = channel.unary_unary(GENERATE)
+                for _ in range(calls):
+                    call = generate.future(message, metadata=tuple(KEY.items()))
+                    call.add_done_callback(partial(loop.call_soon_threadsafe, note))
+            await refused.wait()
+            assert Counter(codes) == {Code.RESOURCE_EXHAUSTED: connections * calls - room}
+            refusals = await samples(http, "paceline:refusals_total")
+            assert {s.labels["code"]: s.value for s in refusals if s.value} == {
+                "overloaded": len(codes)
+            }
+            for channel in channels:
+                await asyncio.to_thread(channel.close)
+
+    uvloop.run(send())
+
+
+def test_the_metrics_name_new_weights_only_once_they_serve(granite):
+    async def reload():
+        async with ports(granite) as (http, _, engine, _):
+            reloads, engine._ranks, engine.fingerprint = (
+                Reloads(engine, lambda _: None),
+                [RankInfo()],
+                "fp_old",
+            )
+
+            async def named():
+                (info,) = await samples(http, "paceline:model_info")
+                return [
+                    info.labels[name]
+                    for name in ("revision", "system_fingerprint", "weight_version")
+                ]
+
+            reloading = asyncio.create_task(reloads.reload("folder", "step-7" + "!" * 999))
+            await asyncio.sleep(0)
+            reloads.note_restart(Order(restart={"cause": CAUSE_RELOAD}))
+            engine.fingerprint = "fp_new"
+            assert await named() == ["abc123", "fp_old", ""]
+            reloads.finish(Reloaded(success=True))
+            await reloading
+            assert await named() == ["", "fp_new", "step-7".ljust(128, "!")]
+
+    uvloop.run(reload())
 
 
 def test_the_log_version_and_metrics_name_the_model(granite, caplog):

@@ -45,3 +45,20 @@ def test_too_many_values_are_refused_unparsed(item, most, monkeypatch):
 def test_half_a_surrogate_pair_is_replaced_as_utf16_decoders_do(text):
     expected = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     assert parse_json("it", json.dumps({"a": text})) == {"a": expected}
+
+
+def test_long_numbers_are_refused_unparsed(monkeypatch):
+    monkeypatch.setattr(json_input, "MAX_DIGITS", 200_000)
+    numbers = ["9" * 4000] * 51
+    assert parse_json("it", json.dumps(numbers)) == numbers
+    with pytest.raises(TooLarge, match="over 200000 digits"):
+        parse_json("it", f"[{','.join(numbers)}]")
+
+
+@pytest.mark.parametrize("shift", range(8))
+def test_a_long_text_is_read_alike_wherever_its_pieces_end(shift, monkeypatch):
+    text = "\n" * shift + '🦊\\",[\ud83c\\' * 6000
+    monkeypatch.setattr(json_input, "MAX_COMPOUNDS", 3)
+    assert parse_json("it", json.dumps([text, "a"])) == [text.replace("\ud83c", "\ufffd"), "a"]
+    with pytest.raises(TooLarge):
+        parse_json("it", json.dumps([text, "a", "b"]))
