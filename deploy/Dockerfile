@@ -19,7 +19,7 @@ RUN if [ "$DEVICE" = cpu ]; \
     then pip install --index-url https://download.pytorch.org/whl/cpu "$TORCH"; \
     else pip install "$TORCH"; fi
 COPY . /source
-RUN pip install "/source[voice]"
+RUN pip install --constraint /source/deploy/constraints.txt "/source[voice]"
 
 
 FROM base AS runtime-cpu
@@ -40,6 +40,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends tini \
     && install --directory --owner paceline --group paceline /cache
 COPY --from=build /opt/paceline /opt/paceline
 
+# It listens on every address, so run it with PACELINE_API_KEY; an empty one stops the start.
 # Only /cache and /tmp are written. USER lets torch start under a user id that has no name.
 ENV PATH=/opt/paceline/bin:$PATH \
     PACELINE_HOST=0.0.0.0 \

@@ -1,10 +1,13 @@
 # Paceline on the CPU, with Prometheus and Grafana; see docs/monitoring.md.
+#   export PACELINE_API_KEY=$(openssl rand -hex 24)
 #   docker compose -f deploy/compose.yaml up
 name: paceline
 services:
   paceline:
     build: {context: .., dockerfile: deploy/Dockerfile, args: {DEVICE: cpu}}
     command: [serve, "${MODEL:-ibm-granite/granite-3.1-1b-a400m-instruct}"]
+    environment:
+      PACELINE_API_KEY: "${PACELINE_API_KEY:?set it to the key that clients will send}"
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:50051:50051"]
     volumes: ["models:/cache"]
     shm_size: 1gb

@@ -1,4 +1,4 @@
-"""Stand-ins for the definitions of LeaderWorkerSet, KEDA and the Prometheus Operator.
+"""Stand-ins for the definitions of LeaderWorkerSet, InferencePool, KEDA and Prometheus' kinds.
 
 They declare only the fields that the chart uses, under the names and types of those projects' Go
 APIs, so the API server refuses any other. Check a new field against its project before adding it.
@@ -8,6 +8,9 @@ COUNT = {"x-kubernetes-int-or-string": True}
 LABELS = {"type": "object", "additionalProperties": {"type": "string"}}
 # The tests submit it as a Pod, which checks far more than a schema would.
 POD = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+
+# A group under k8s.io is refused without it.
+_UNDER_K8S_IO = {"api-approved.kubernetes.io": "https://example.com"}
 
 SPECS = {
     ("leaderworkerset.x-k8s.io", "v1", "LeaderWorkerSet"): {
@@ -23,6 +26,11 @@ SPECS = {
             "leaderTemplate": POD,
             "workerTemplate": POD,
         },
+    },
+    ("inference.networking.k8s.io", "v1", "InferencePool"): {
+        "selector": {"matchLabels": LABELS},
+        "targetPorts": [{"number": int}],
+        "endpointPickerRef": {"name": str, "port": {"number": int}},
     },
     ("keda.sh", "v1alpha1", "ScaledObject"): {
         "scaleTargetRef": {"apiVersion": str, "kind": str, "name": str},
@@ -95,7 +103,7 @@ def definition(group, version, kind):
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.{group}"},
+        "metadata": {"name": f"{plural}.{group}", "annotations": _UNDER_K8S_IO},
         "spec": {
             "group": group,
             "scope": "Namespaced",

@@ -82,6 +82,11 @@ def container(pod):
     return found
 
 
+def secret_of(pod, variable):
+    given = {each["name"]: each for each in container(pod)["env"]}
+    return given[variable]["valueFrom"]["secretKeyRef"] if variable in given else None
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with api_server(tmp_path_factory.mktemp("kubernetes")) as server:
@@ -116,11 +121,25 @@ def test_it_admits_the_values_that_no_preset_sets(server, tmp_path):
         "podAnnotations": {"a": "b"},
         "nodeSelector": {"pool": "gpu"},
         "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
+        "serviceAccountName": "default",
+        "extraVolumes": [{"name": "template", "configMap": {"name": "template"}}],
+        "extraVolumeMounts": [{"name": "template", "mountPath": "/template"}],
+        "secrets": {"adminKey": {"name": "trainer"}},
+        "inferencePool": {"enabled": True, "picker": "picker"},
     }
     (tmp_path / "more.json").write_text(json.dumps(more))
     flags = [*values("production", "multi-node"), f"--values={tmp_path}/more.json"]
     objects = render(*flags, release="n" * 53)
     output(server.dry_run([*objects, *pods(objects)]))
+    for pod in pods(objects):
+        assert pod["spec"]["serviceAccountName"] == "default"
+        assert more["extraVolumes"][0] in pod["spec"]["volumes"]
+        assert more["extraVolumeMounts"][0] in container(pod)["volumeMounts"]
+        assert secret_of(pod, "PACELINE_ADMIN_KEY") == {"name": "trainer", "key": "admin-key"}
+    selectors = [
+        only(objects, kind)["spec"]["selector"] for kind in ("InferencePool", "PodMonitor")
+    ]
+    assert selectors[0] == selectors[1]
     group = only(objects, "LeaderWorkerSet")
     assert "replicas" not in group["spec"]
     target = only(objects, "ScaledObject")["spec"]["scaleTargetRef"]
@@ -147,7 +166,21 @@ def test_the_server_refuses_a_misspelt_field_of_a_custom_kind(server):
         ("nodes=2", "secrets.cluster.name"),
         ("sharedMemory=8GB", "sharedMemory"),
         ("flags.api-key=visible", "api-key"),
+        ("flags.no-api-key=true", "secrets.apiKey"),
+        ("flags.admin-key=visible", "secrets.adminKey"),
+        ("flags.enable-training-routes=true", "secrets.adminKey.name"),
+        ("serveWithoutKey=true,secrets.apiKey.name=keys", "contradicts"),
+        ("env[0].name=PACELINE_API_KEY", "secrets.apiKey"),
+        ("env[0].name=PACELINE_HTTP_PORT", "service.httpPort"),
         ("flags.http-port=80", "http-port"),
+        ("flags.port=9000", "service.httpPort"),
+        ("flags.ssl-certfile=a.pem", "secrets.tls"),
+        ("flags.nnodes=2", "from nodes"),
+        ("flags.shutdown-timeout=5", "drainSeconds"),
+        ("flags.host=127.0.0.1", "flags.host"),
+        ("flags.max-modle-len=5", "max-modle-len: there is no such flag"),
+        ("flags.enable-lora=true", "merge the adapter"),
+        ("inferencePool.enabled=true", "inferencePool.picker"),
         ("autoscaling.enabled=true", "podMonitor.enabled"),
         ("autoscaling.enabled=true,podMonitor.enabled=true", "prometheusUrl"),
         ("secrets.tls.name=tls,podMonitor.enabled=true", "tlsConfig"),
@@ -157,6 +190,63 @@ def test_bad_values_are_refused_by_name(setting, complaint):
     done = template(f"--set={setting}")
     assert done.returncode
     assert complaint in done.stderr.partition("Error:")[2]
+
+
+@pytest.mark.parametrize("flags", [[], ["--set=secrets.apiKey.name="], *map(values, PRESETS)])
+def test_every_pod_needs_a_key(flags):
+    for pod in pods(render(*flags)):
+        assert secret_of(pod, "PACELINE_API_KEY") == {"name": "paceline", "key": "api-key"}
+
+
+def test_it_serves_without_a_key_when_told_to():
+    (pod,) = pods(render("--set=serveWithoutKey=true"))
+    assert secret_of(pod, "PACELINE_API_KEY") is None
+
+
+@pytest.mark.parametrize("blank", ["", "\n"])
+def test_an_empty_secret_stops_the_pod(blank, granite, tmp_path):
+    (pod,) = pods(render())
+    env = local_environment(pod, str(tmp_path)) | {"PACELINE_API_KEY": blank}
+    env |= {"PACELINE_HOST": "127.0.0.1", "PACELINE_HTTP_PORT": "0", "PACELINE_GRPC_PORT": "0"}
+    with background([PACELINE, "serve", granite], tmp_path / "log", env=env) as process:
+        assert process.wait(PATIENCE)
+    assert "empty" in (tmp_path / "log").read_text()
+
+
+def test_flags_of_either_program_become_arguments():
+    flags = {
+        "enable-lora": False,
+        "hf-overrides": {"rope_theta": 5},
+        "max-unread-bytes": 1 << 30,
+        "no-run-ahead": True,
+        "tensor-parallel-size": 2,
+    }
+    (pod,) = pods(render(f"--set-json=flags={json.dumps(flags)}"))
+    assert set(container(pod)["args"][2:]) - {"--log-format=json"} == {
+        "--no-enable-lora",
+        '--hf-overrides={"rope_theta":5}',
+        "--max-unread-bytes=1073741824",
+        "--no-run-ahead",
+        "--tensor-parallel-size=2",
+    }
+
+
+@pytest.mark.parametrize(
+    ("setting", "requests", "limits", "shared"),
+    [
+        ("gpus=2", {"cpu": 6, "memory": "32Gi"}, {"memory": "32Gi"}, "8Gi"),
+        ("gpus=8", {"cpu": 18, "memory": "128Gi"}, {"memory": "128Gi"}, "32Gi"),
+        ("resources.limits.memory=9Gi,sharedMemory=2Gi", {"cpu": 6}, {"memory": "9Gi"}, "2Gi"),
+        ("resources.requests.cpu=3", {"cpu": 3, "memory": "32Gi"}, {"memory": "32Gi"}, "8Gi"),
+    ],
+)
+def test_cores_and_memory_follow_the_gpus_unless_they_are_set(setting, requests, limits, shared):
+    (pod,) = pods(render(*values("gpu"), f"--set={setting}"))
+    resources = container(pod)["resources"]
+    del resources["limits"]["nvidia.com/gpu"]
+    assert resources == {"requests": requests, "limits": limits}
+    (volume,) = (each for each in pod["spec"]["volumes"] if each["name"] == "shm")
+    assert volume["emptyDir"]["sizeLimit"] == shared
 
 
 def test_traffic_goes_to_leaders_and_protection_to_every_pod():
@@ -265,15 +355,14 @@ def test_a_presets_pods_serve_as_local_processes(preset, granite, plain, tmp_pat
         assert status(leader["readinessProbe"], http_port) == 200
         assert status(leader["livenessProbe"], http_port) == 200
 
-        address, key = f"127.0.0.1:{grpc_port}", env.get("PACELINE_API_KEY")
+        address, key = f"127.0.0.1:{grpc_port}", env["PACELINE_API_KEY"]
         tls = "PACELINE_TLS_CERT" in env and AUTHORITY.cert_pem.bytes()
         options = {"max_tokens": 12, "ignore_eos": True, "temperature": 0}
         with Client(address, api_key=key, tls=tls) as client:
             reply = client.generate("The dog", **options)
         assert reply.choices == plain.client.generate("The dog", **options).choices
-        if key:
-            with Client(address, tls=tls) as stranger, pytest.raises(PacelineError, match="key"):
-                stranger.generate("The dog", **options)
+        with Client(address, tls=tls) as stranger, pytest.raises(PacelineError, match="key"):
+            stranger.generate("The dog", **options)
 
         for process in processes:
             process.terminate()

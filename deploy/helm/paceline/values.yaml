@@ -18,9 +18,10 @@ replicas: 1
 nodes: 1
 # For each pod. With 0 it serves on the CPU.
 gpus: 0
+# With GPUs, a pod asks for 2 cores, plus 2 cores and 16Gi for each GPU, unless cpu or memory is here.
 resources: {}
 # /dev/shm, for NCCL. It counts towards the pod's memory.
-sharedMemory: 1Gi
+sharedMemory: ""  # 4Gi for each GPU, or 1Gi
 
 # /cache holds downloaded models and compiled kernels. By default it lasts as long as its pod.
 cache:
@@ -30,12 +31,21 @@ cache:
   storageClass: ""
   accessMode: ReadWriteMany
 
-# Secrets that already exist in the namespace. One without a name is not used.
+# Secrets that already exist in the namespace.
 secrets:
+  # One key, or one on each line. Without a name, the Secret is `paceline`.
   apiKey: {name: "", key: api-key}
+  # The rest are used only if they have a name.
+  adminKey: {name: "", key: admin-key}  # for flags.enable-training-routes
   hubToken: {name: "", key: hub-token}
   cluster: {name: "", key: cluster-secret}
   tls: {name: ""}  # of type kubernetes.io/tls
+# Asks clients for no API key, as behind a gateway that checks its own.
+serveWithoutKey: false
+
+# More volumes and their mounts, in Kubernetes' form, as for a chat template.
+extraVolumes: []
+extraVolumeMounts: []
 
 # The longest that downloading, loading and warming up may take together. The pods of a replica
 # wait for each other as long.
@@ -100,6 +110,12 @@ autoscaling:
   query: ""
   scaleDownSeconds: 300
 
+# Needs the Gateway API Inference Extension, and an endpoint picker that you run.
+inferencePool:
+  enabled: false
+  picker: ""  # its Service
+  pickerPort: 9002
+
 podLabels: {}
 podAnnotations: {}
 nodeSelector: {}
@@ -107,3 +123,5 @@ tolerations: []
 affinity: {}
 runtimeClassName: ""
 priorityClassName: ""
+# An existing one, as for workload identity. Its own token is still not mounted.
+serviceAccountName: ""

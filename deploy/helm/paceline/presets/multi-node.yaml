@@ -1,10 +1,6 @@
 # A LeaderWorkerSet: two pods of four GPUs serve as one replica.
 nodes: 2
 gpus: 4
-resources:
-  requests: {cpu: 10, memory: 64Gi}
-  limits: {memory: 64Gi}
-sharedMemory: 16Gi
 secrets:
   cluster: {name: paceline}
 # An update needs no spare GPUs, but takes a replica out of service.

@@ -1,17 +1,12 @@
-# Every optional part: a key, TLS, a shared cache, a closed network, monitoring and autoscaling.
+# Every optional part: TLS, a shared cache, a closed network, monitoring and autoscaling.
 # The namespaces, labels and Prometheus' address are examples.
 gpus: 2
 flags:
   max-unread-bytes: 67108864
-  # Clients that share the prefix cache can tell from their latency what others have asked. If they
-  # distrust each other, give each a cache_salt, or add `prefix-cache: false` here.
-resources:
-  requests: {cpu: 6, memory: 32Gi}
-  limits: {memory: 32Gi}
-sharedMemory: 8Gi
 cache: {size: 100Gi}
 drainSeconds: 120
 secrets:
+  # Clients with the same key share a prefix cache, so give those that distrust each other one each.
   apiKey: {name: paceline}
   hubToken: {name: paceline}
   tls: {name: paceline-tls}

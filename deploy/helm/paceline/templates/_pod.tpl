@@ -32,7 +32,7 @@ spec:
     - name: {{ quote . }}
     {{- end }}
   {{- end }}
-  {{- range $field := list "nodeSelector" "tolerations" "affinity" "runtimeClassName" "priorityClassName" }}
+  {{- range $field := list "nodeSelector" "tolerations" "affinity" "runtimeClassName" "priorityClassName" "serviceAccountName" }}
   {{- with get $values $field }}
   {{ $field }}: {{ toJson . }}
   {{- end }}
@@ -45,11 +45,7 @@ spec:
         {{- include "paceline.args" $values | nindent 8 }}
       env:
         {{- include "paceline.env" $values | nindent 8 }}
-      {{- $resources := deepCopy $values.resources }}
-      {{- if $values.gpus }}
-      {{- $resources = merge (dict "limits" (dict "nvidia.com/gpu" $values.gpus)) $resources }}
-      {{- end }}
-      resources: {{ toJson $resources }}
+      resources: {{ include "paceline.resources" $values }}
       securityContext:
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true
@@ -70,6 +66,9 @@ spec:
         {{- if $values.secrets.tls.name }}
         - {name: tls, mountPath: /tls, readOnly: true}
         {{- end }}
+        {{- range $values.extraVolumeMounts }}
+        - {{ toJson . }}
+        {{- end }}
   volumes:
     - name: cache
       {{- if $values.cache.existingClaim }}
@@ -81,19 +80,45 @@ spec:
       {{- end }}
     - name: tmp
       emptyDir: {}
+    {{- $sharedMemory := $values.sharedMemory | default (printf "%dGi" (max 1 (mul 4 $values.gpus))) }}
     - name: shm
-      emptyDir: {medium: Memory, sizeLimit: {{ quote $values.sharedMemory }}}
+      emptyDir: {medium: Memory, sizeLimit: {{ quote $sharedMemory }}}
     {{- with $values.secrets.tls.name }}
     - name: tls
       secret: {secretName: {{ quote . }}, defaultMode: 0440}
     {{- end }}
+    {{- range $values.extraVolumes }}
+    - {{ toJson . }}
+    {{- end }}
+{{- end }}
+
+{{/* A resource that `resources` names is left alone, or a request could come to pass its limit. */}}
+{{- define "paceline.resources" -}}
+{{- $resources := deepCopy .resources }}
+{{- if .gpus }}
+{{- $named := merge dict (.resources.requests | default dict) (.resources.limits | default dict) }}
+{{- $resources = merge (dict "limits" (dict "nvidia.com/gpu" .gpus)) $resources }}
+{{- if not $named.cpu }}
+{{- $resources = merge (dict "requests" (dict "cpu" (add 2 (mul 2 .gpus)))) $resources }}
+{{- end }}
+{{- if not $named.memory }}
+{{- $memory := printf "%dGi" (mul 16 .gpus) }}
+{{- $resources = merge (dict "requests" (dict "memory" $memory) "limits" (dict "memory" $memory)) $resources }}
+{{- end }}
+{{- end }}
+{{- toJson $resources }}
+{{- end }}
+
+{{/* The key's Secret, as JSON. It has a name unless serveWithoutKey is set. */}}
+{{- define "paceline.apiKey" -}}
+{{- $name := ternary "" (.secrets.apiKey.name | default "paceline") (not (empty .serveWithoutKey)) }}
+{{- toJson (dict "name" $name "key" .secrets.apiKey.key) }}
 {{- end }}
 
 {{- define "paceline.device" -}}
 {{ if .gpus }}cuda{{ else }}cpu{{ end }}
 {{- end }}
 
-{{/* The user's flags are arguments, so that a misspelt one stops the pod instead of being ignored. */}}
 {{- define "paceline.args" -}}
 - serve
 - {{ quote .model }}
@@ -104,7 +129,7 @@ spec:
 - {{ printf "--%s=%s" $flag $value | quote }}
 {{- else }}
 {{- /* Printed directly, a large number would get an exponent. */}}
-- --{{ $flag }}={{ toJson $value }}
+- {{ printf "--%s=%s" $flag (toJson $value) | quote }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -125,7 +150,8 @@ spec:
 - {name: PACELINE_TLS_CERT, value: /tls/tls.crt}
 - {name: PACELINE_TLS_KEY, value: /tls/tls.key}
 {{- end }}
-{{- $secrets := dict "PACELINE_API_KEY" .secrets.apiKey "HF_TOKEN" .secrets.hubToken "PACELINE_CLUSTER_SECRET" .secrets.cluster }}
+{{- $keys := dict "PACELINE_API_KEY" (include "paceline.apiKey" . | fromJson) "PACELINE_ADMIN_KEY" .secrets.adminKey }}
+{{- $secrets := merge $keys (dict "HF_TOKEN" .secrets.hubToken "PACELINE_CLUSTER_SECRET" .secrets.cluster) }}
 {{- range $variable, $secret := $secrets }}
 {{- if $secret.name }}
 - name: {{ $variable }}

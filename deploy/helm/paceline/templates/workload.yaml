@@ -1,7 +1,5 @@
 {{- $grouped := gt (int .Values.nodes) 1 }}
-{{- if and $grouped (not .Values.secrets.cluster.name) }}
-{{- fail "several nodes need secrets.cluster.name" }}
-{{- end }}
+{{- include "paceline.check" . }}
 apiVersion: {{ ternary "leaderworkerset.x-k8s.io/v1" "apps/v1" $grouped }}
 kind: {{ ternary "LeaderWorkerSet" "Deployment" $grouped }}
 metadata:
