@@ -195,8 +195,10 @@ def test_each_alert_has_its_runbook_entry():
         assert alert["annotations"]["runbook"] == f"docs/monitoring.md#{alert['alert'].lower()}"
 
 
-def test_compose_publishes_only_on_loopback_and_mounts_files_that_exist():
+def test_compose_publishes_only_on_loopback_with_a_key_and_mounts_files_that_exist():
     services = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"].values()
     assert all(port.startswith("127.0.0.1:") for service in services for port in service["ports"])
+    (key,) = (each["environment"]["PACELINE_API_KEY"] for each in services if "build" in each)
+    assert key.startswith("${PACELINE_API_KEY:?")  # which refuses an unset or empty one
     sources = [volume.split(":")[0] for service in services for volume in service["volumes"]]
     assert all((ROOT / "deploy" / path).exists() for path in sources if path.startswith("."))

@@ -1,21 +1,22 @@
 {{/* Fails the rendering for values that would stop the pods, or hide them from their probes. */}}
 {{- define "paceline.check" -}}
 {{- $values := .Values }}
+{{- $flags := $values.flags | default dict }}
 {{- if and (gt (int $values.nodes) 1) (not $values.secrets.cluster.name) }}
 {{- fail "several nodes need secrets.cluster.name" }}
 {{- end }}
 {{- if and $values.serveWithoutKey $values.secrets.apiKey.name }}
 {{- fail "serveWithoutKey contradicts secrets.apiKey.name; set only one" }}
 {{- end }}
-{{- if and (get $values.flags "enable-training-routes") (not $values.secrets.adminKey.name) }}
+{{- if and (get $flags "enable-training-routes") (not ($values.secrets.adminKey).name) }}
 {{- fail "flags.enable-training-routes needs secrets.adminKey.name" }}
 {{- end }}
-{{- if not (has (get $values.flags "host") (list "" "::" "0.0.0.0")) }}
+{{- if not (has (get $flags "host") (list "" "::" "0.0.0.0")) }}
 {{- fail "flags.host: probes and the Service reach a pod only on :: or 0.0.0.0" }}
 {{- end }}
 
 {{- $known := .Files.Get "files/flags.yaml" | fromYaml }}
-{{- range $flag, $value := $values.flags }}
+{{- range $flag, $value := $flags }}
 {{- $name := trimPrefix "no-" $flag }}
 {{- $isOff := or (ne $name $flag) (eq (toString $value) "false") }}
 {{- if hasKey $known.owned $name }}

@@ -153,7 +153,7 @@ spec:
 {{- $keys := dict "PACELINE_API_KEY" (include "paceline.apiKey" . | fromJson) "PACELINE_ADMIN_KEY" .secrets.adminKey }}
 {{- $secrets := merge $keys (dict "HF_TOKEN" .secrets.hubToken "PACELINE_CLUSTER_SECRET" .secrets.cluster) }}
 {{- range $variable, $secret := $secrets }}
-{{- if $secret.name }}
+{{- if ($secret).name }}
 - name: {{ $variable }}
   valueFrom:
     secretKeyRef: {{ toJson $secret }}
