@@ -520,6 +520,7 @@ class Limits(_message.Message):
     KV_PROMISED_FIELD_NUMBER: _builtins.int
     MAX_WAITING_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_OPEN_CHOICES_FIELD_NUMBER: _builtins.int
+    FULL_BACKLOG_TOKENS_FIELD_NUMBER: _builtins.int
     LEAST_KV_BLOCKS_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
     HOME_SLOTS_FIELD_NUMBER: _builtins.int
@@ -543,6 +544,8 @@ class Limits(_message.Message):
     max_waiting_tokens: _builtins.int
     max_open_choices: _builtins.int
     """Choices that may be open at once, running or waiting. 0: no limit but max_waiting."""
+    full_backlog_tokens: _builtins.int
+    """Once so many prompt tokens wait, new requests are refused, however short. 0: no such limit."""
     least_kv_blocks: _builtins.int
     """What an explicit --max-model-len needs. A pool that is fitted later must not be smaller."""
     home_slots: _builtins.int
@@ -569,6 +572,7 @@ class Limits(_message.Message):
         kv_promised: _builtins.bool = ...,
         max_waiting_tokens: _builtins.int = ...,
         max_open_choices: _builtins.int = ...,
+        full_backlog_tokens: _builtins.int = ...,
         least_kv_blocks: _builtins.int = ...,
         chunks: Global___Chunks | None = ...,
         home_slots: _builtins.int = ...,
@@ -577,7 +581,7 @@ class Limits(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "chunks", b"chunks", "home_slots", b"home_slots", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "least_kv_blocks", b"least_kv_blocks", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_open_choices", b"max_open_choices", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "max_waiting_tokens", b"max_waiting_tokens", "ranks", b"ranks", "snapshots", b"snapshots", "step_seconds", b"step_seconds", "window_blocks", b"window_blocks", "window_rows", b"window_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "chunks", b"chunks", "full_backlog_tokens", b"full_backlog_tokens", "home_slots", b"home_slots", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "least_kv_blocks", b"least_kv_blocks", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_open_choices", b"max_open_choices", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "max_waiting_tokens", b"max_waiting_tokens", "ranks", b"ranks", "snapshots", b"snapshots", "step_seconds", b"step_seconds", "window_blocks", b"window_blocks", "window_rows", b"window_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
