@@ -9,6 +9,11 @@ Message = dict[str, Any]
 CallPlace = tuple[int, int]  # the index of a message, and of a call in it
 
 
+def joined(messages: list[Message]) -> str:
+    """Their contents, as paragraphs."""
+    return "\n\n".join(filter(None, (each["content"] for each in messages)))
+
+
 def calls_answered(messages: list[Message]) -> dict[int, CallPlace]:
     """By the index of each result that has one. Ids may be empty, or repeat."""
     answered: dict[int, CallPlace] = {}

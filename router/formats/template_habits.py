@@ -6,14 +6,20 @@ A conversation that the template can show is left as it is.
 """
 
 from collections.abc import Iterator, Sequence
+from datetime import date
+from functools import cached_property
 from typing import Any
 
 from paceline.router.core.errors import InvalidRequest
 from paceline.router.formats.chat_format import ChatFormat
-from paceline.router.formats.history import Message
+from paceline.router.formats.history import Message, joined
+from paceline.router.formats.later_system import after_results, as_other_roles
 from paceline.router.formats.template import ChatTemplate
 
 _TOOL = {"name": "sample", "description": "A sample.", "parameters": {"properties": {}}}
+_OFFERED = [{"type": "function", "function": _TOOL}]
+_THOUGHT = "sample thought"
+_REASONED = {"reasoning": _THOUGHT, "reasoning_content": _THOUGHT}
 
 
 class TemplateHabits:
@@ -21,8 +27,8 @@ class TemplateHabits:
 
     def __init__(self, template: ChatTemplate, chat_format: ChatFormat) -> None:
         self._template, self._format = template, chat_format
+        self._day = date.today().isoformat()  # pinned, so that samples can be compared
         self._system = self._shows("system", "user")
-        self._later_system = self._shows("user", "assistant", "system", "user")
         self._calls = self._shows("user", 1, "tool")
         self._several_calls = self._shows("user", 2, "tool", "tool")
         self._stray_results = self._shows("user", "assistant", "tool")
@@ -40,15 +46,33 @@ class TemplateHabits:
     def render(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         return self._render(self._recast(messages, arguments["tools"] is not None), arguments)
 
+    def sample(self, **arguments: Any) -> str | None:
+        """The prompt for one question, or None if the template refuses these arguments."""
+        return self._try([_said("user", "question")], arguments)
+
+    def showcase(self) -> str:
+        """Some of each thing that the template writes, as it may build its markers from parts."""
+        turns = [_said("system", "rules"), *_open_loop(), _said("assistant", "answer")]
+        recast = self._recast(turns, tools=True)
+        return self._try(recast, {"tools": _OFFERED, "enable_thinking": True}) or ""
+
+    def _try(self, messages: list[Message], arguments: dict[str, Any]) -> str | None:
+        arguments = {"tools": None, "template_date": self._day, **arguments}
+        try:
+            return self._render(messages, self._format.template_arguments(arguments))
+        except InvalidRequest:
+            return None
+
     def _render(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         suited = self._format.template_messages(messages, arguments["tools"] or [])
         return self._template.render(suited, arguments)
 
     def _recast(self, messages: list[Message], tools: bool) -> list[Message]:
+        messages = self._with_system_fitted(messages)
         if not self._stray_results:
             messages = list(_without_stray_results(messages))
-        messages = [part for each in self._with_one_system(messages) for part in self._parts(each)]
-        start = int(messages[0]["role"] == "system")
+        messages = [part for each in messages for part in self._parts(each)]
+        start = _first_systems(messages)
         roles = [message["role"] for message in messages[start:]]
         starts_well = self._assistant_first if "user" in roles else self._no_user
         if roles[:1] != ["user"] and not starts_well[tools]:
@@ -59,14 +83,55 @@ class TemplateHabits:
             messages = [each | {"content": each["content"] or " "} for each in messages]
         return messages
 
-    def _with_one_system(self, messages: list[Message]) -> list[Message]:
-        """Later ones stay in place as the user's, so that earlier turns stay cached."""
-        if self._system and self._later_system:
-            return messages
-        count = next((at for at, m in enumerate(messages) if m["role"] != "system"), len(messages))
-        count *= self._system
-        later = [m | {"role": "user"} if m["role"] == "system" else m for m in messages[count:]]
-        return [*_alternating(messages[:count]), *later]
+    def _with_system_fitted(self, messages: list[Message]) -> list[Message]:
+        count = _first_systems(messages)
+        first, rest = messages[:count], messages[count:]
+        if not self._system:
+            first = [each | {"role": "user"} for each in first]
+        elif count > 1 and not self._several_systems:
+            first = _alternating(first)
+        if any(each["role"] == "system" for each in rest):
+            if not (self._system_in_place and self._stray_results):
+                rest = after_results(rest)
+            if not self._system_in_place:
+                rest = as_other_roles(rest, stray_results=self._only_results_keep_reasoning)
+        return [*first, *rest]
+
+    @cached_property
+    def _later_system(self) -> bool:
+        return self._shows("user", "assistant", "system", "user")
+
+    @cached_property
+    def _several_systems(self) -> bool:
+        return self._later_system and self._shows("system", "system", "user")
+
+    @cached_property
+    def _system_in_place(self) -> bool:
+        """Whether a later system message is shown where it stands, and alters nothing before it."""
+        if not (self._system and self._later_system):
+            return False
+        later, question = _said("system", "reminder"), _said("user", "question")
+        again = [_said("user", "again")]
+        histories = [([question, _said("assistant", "answer")], again), ([question], again)]
+        if self._calls:
+            histories.append((_open_loop(), []))
+        for first in [], [_said("system", "rules")]:
+            for before, after in histories:
+                plain = self._try([*first, *before, *after], {}) or ""
+                text = self._try([*first, *before, later, *after], {}) or ""
+                earlier = "".join(plain.rpartition(before[-1]["content"])[:2])
+                if not (text.startswith(earlier) and later["content"] in text[len(earlier) :]):
+                    return False
+        return True
+
+    @cached_property
+    def _only_results_keep_reasoning(self) -> bool:
+        """Whether an answer's reasoning outlasts a result after it, but not a user's turn."""
+        answered = [_said("user", "question"), _said("assistant", "answer") | _REASONED]
+        after_result, after_user = (
+            self._try([*answered, _said(role, "more")], {}) or "" for role in ("tool", "user")
+        )
+        return self._stray_results and _THOUGHT in after_result and _THOUGHT not in after_user
 
     def _parts(self, message: Message) -> Iterator[Message]:
         calls = message.get("tool_calls", [])
@@ -97,12 +162,29 @@ class TemplateHabits:
                     for n in names
                 ]
                 messages.append({"role": "assistant", "content": "", "tool_calls": calls})
-        offered = [{"type": "function", "function": _TOOL}] if tools else None
         try:
-            text = self._render(messages, {"tools": offered})
+            text = self._render(messages, {"tools": _OFFERED if tools else None})
         except InvalidRequest:
             return False
         return all(mark in text for mark in marks)
+
+
+def _first_systems(messages: list[Message]) -> int:
+    return next((at for at, m in enumerate(messages) if m["role"] != "system"), len(messages))
+
+
+def _said(role: str, what: str) -> Message:
+    return {"role": role, "content": f"sample {what}"}
+
+
+def _open_loop() -> list[Message]:
+    function = {"name": "sample", "arguments": {"key": "value"}}
+    call = {"id": "call_0", "type": "function", "function": function}
+    return [
+        _said("user", "question"),
+        {"role": "assistant", "content": "", "tool_calls": [call], **_REASONED},
+        _said("tool", "result") | {"tool_call_id": "call_0"},
+    ]
 
 
 def _as_users(result: Message) -> Message:
@@ -127,7 +209,4 @@ def _alternating(messages: list[Message]) -> list[Message]:
             runs[-1].append(message)
         else:
             runs.append([message])
-    return [
-        run[-1] | {"content": "\n\n".join(filter(None, (each["content"] for each in run)))}
-        for run in runs
-    ]
+    return [run[-1] | {"content": joined(run)} for run in runs]

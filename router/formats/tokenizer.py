@@ -1,8 +1,7 @@
 """The model's tokenizer."""
 
 import re
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import tokenizers
@@ -14,9 +13,8 @@ from paceline.proto.model.vocabulary import (
     vocabulary_file,
 )
 from paceline.proto.system.errors import StartupError
+from paceline.router.formats.prompt_encoder import PromptEncoder, encode_text
 
-# A Unicode noncharacter, reserved for just such internal use. See `escape`.
-_BREAK = "\ufdd0"
 _BYTE_OF = {letter: byte for byte, letter in LETTER_OF_BYTE.items()}
 
 
@@ -46,11 +44,6 @@ def _bytes_only() -> tokenizers.Tokenizer:
     return made
 
 
-def _encode(tokenizer: tokenizers.Tokenizer, text: str, *, add_bos: bool = False) -> list[int]:
-    # Unlike encode, the batch call releases the GIL.
-    return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_bos)[0].ids)
-
-
 class Tokenizer:
     """Text to ids and back. An `optional` one that is absent has a token for each byte."""
 
@@ -60,39 +53,36 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder()
         self._added = frozenset(added)
         self.is_byte_level = isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel)
-        self._special = {token.content: index for index, token in added.items() if token.special}
         self._texts: dict[int, str] = {}  # at most the vocabulary
-        self.special_ids = frozenset(self._special.values())
-        newlines = {token for text in ("\n", "\n\n") for token in _encode(self._inner, text)}
+        self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        newlines = {token for text in ("\n", "\n\n") for token in encode_text(self._inner, text)}
         self.newline_ids = sorted(t for t in newlines if set(self.bytes_of(t)) == {ord("\n")})
-        by_length = sorted(self._special, key=len, reverse=True)
-        self._special_pattern = re.compile(f"({'|'.join(map(re.escape, by_length)) or '(?!)'})")
+        self._prompts = PromptEncoder(self._inner, self.special_ids, "")
 
     def encode(self, text: str, *, add_bos: bool = True) -> list[int]:
         """A plain prompt, with whatever start token the model expects."""
-        return _encode(self._inner, text, add_bos=add_bos)
+        return encode_text(self._inner, text, add_bos=add_bos)
 
     def added_id(self, text: str) -> int | None:
         """Of the added token that is spelled so."""
         found = self._inner.token_to_id(text)
         return found if found in self._added else None
 
+    def declare_markers(self, tokens: Iterable[int], template: str) -> None:
+        """Names the added tokens that shape this template's chats, beside the special ones."""
+        self._prompts = PromptEncoder(self._inner, self.special_ids.union(tokens), template)
+
     def escape(self, text: str) -> str:
-        """Breaks up the spelling of special tokens, so that `encode_rendered` reads it as text."""
-        text = text.replace(_BREAK, _BREAK + _BREAK)
-        return self._special_pattern.sub(lambda found: _BREAK.join(found[0]), text)
+        """Breaks up the spelling of markers, so that `encode_rendered` reads it as text."""
+        return self._prompts.escaper.escape(text)
+
+    def escape_reply(self, text: str, opener: str, closer: str) -> str:
+        """The same, but for the markers of a thinking block at its start."""
+        return self._prompts.escaper.escape_reply(text, opener, closer)
 
     def encode_rendered(self, text: str) -> list[int]:
-        """A chat template's output, whose messages went through `escape`."""
-        if _BREAK not in text:
-            return _encode(self._inner, text)
-        ids = []
-        for piece in self._special_pattern.split(text):
-            if piece in self._special:
-                ids.append(self._special[piece])
-            else:
-                ids += _encode(self._literal, re.sub(f"{_BREAK}({_BREAK}?)", r"\1", piece))
-        return ids
+        """A chat template's output, in which what clients wrote is escaped."""
+        return self._prompts.encode(text)
 
     def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
         return str(self._inner.decode(list(tokens), not keep_special))
@@ -125,9 +115,3 @@ class Tokenizer:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-    @cached_property
-    def _literal(self) -> tokenizers.Tokenizer:
-        literal = tokenizers.Tokenizer.from_str(self._inner.to_str())
-        literal.encode_special_tokens = True
-        return literal

@@ -11,7 +11,7 @@ from paceline.router.core.json_input import parse_object
 from paceline.router.formats.call_syntax import NAME_PATTERN, ONE_LINE
 from paceline.router.formats.schemas.enforceable import enforceable
 
-MAX_TOOLS = 256
+MAX_TOOLS = 1024
 _NAME = re.compile(NAME_PATTERN)
 _ONLY_A_SHELL = {"type", "properties", "required", "title", "description"}
 _CHOICES = ("auto", "none", "required")
@@ -51,7 +51,12 @@ def read_tools(chat: Chat, supported: bool) -> ToolSet | None:
     if choice == "none" or not chat.tools:
         return None
     if not supported:
-        raise InvalidRequest("tools need a model whose template and tokens support them", "tools")
+        raise InvalidRequest(
+            "tools need a model whose template and tokens support them, and this one's do not; "
+            "leave the tools out, set tool_choice to none, or serve a model that was trained to "
+            "call them, such as Granite 3 or Qwen3",
+            "tools",
+        )
     described, schemas = [], {}
     for tool in chat.tools:
         if not _NAME.fullmatch(tool.name) or tool.name in schemas:

@@ -11,7 +11,11 @@ from paceline.proto.system.errors import StartupError
 from paceline.router.core.errors import InvalidRequest, check_count
 from paceline.router.core.json_input import parse_object
 from paceline.router.formats.call_syntax import json_or
+from paceline.router.formats.chat_format import AddedTokens, ChatFormat
+from paceline.router.formats.efforts import Efforts
+from paceline.router.formats.escaping import markers_among
 from paceline.router.formats.history import Message
+from paceline.router.formats.marked import MarkedFormat
 from paceline.router.formats.registry import choose_format
 from paceline.router.formats.template import ChatTemplate, pinned_date
 from paceline.router.formats.template_habits import TemplateHabits
@@ -24,7 +28,7 @@ _RESERVED = ("messages", "tools", "chat_template", "raise_exception", "strftime_
 
 
 class Rendered(NamedTuple):
-    text: str  # for `Tokenizer.encode_rendered`
+    text: str  # for `Tokenizer.encode_rendered`; limits count it `unescaped`
     tools: ToolSet | None
     date: str  # that the template took for today; empty if it reads none
 
@@ -36,9 +40,12 @@ class ChatPrompts:
         added = read_added_tokens(folder, model.vocab_size)
         self.format = choose_format(added, self.template.source)
         self._habits = TemplateHabits(self.template, self.format)
+        self._efforts = Efforts(self.template.source, self._habits.sample)
+        tokenizer.declare_markers(self._marker_ids(model, added), self.template.source)
+        self._think_markers = _think_markers(self.format, tokenizer)
         try:
             self._usual = _read_arguments(model.template_kwargs)
-            self.format.template_arguments({**self._usual, "tools": None})
+            self.format.template_arguments({**self._efforts.fit(self._usual, {}), "tools": None})
         except InvalidRequest as error:
             raise StartupError(f"--default-chat-template-kwargs: {error}") from None
 
@@ -47,13 +54,22 @@ class ChatPrompts:
             raise InvalidRequest("the prompt is empty: chat has no messages", "messages")
         check_count("messages", chat.messages, MAX_MESSAGES)
         tools = read_tools(chat, self.format.takes_tools)
-        arguments = self._usual | _read_arguments(chat.template_kwargs)
+        arguments = self._efforts.fit(self._usual, _read_arguments(chat.template_kwargs))
         day = arguments["template_date"] = (pinned_date(arguments) or date.today()).isoformat()
-        arguments = self._escape({**arguments, "tools": tools.described if tools else None})
+        arguments["tools"] = tools.described if tools else None
+        arguments = {name: self._escape(value) for name, value in arguments.items()}
         arguments = self.format.template_arguments(arguments)
         messages = list(map(self._message, chat.messages))
         render = self._render_unfinished if chat.continue_final_message else self._habits.render
         return Rendered(render(messages, arguments), tools, day if self.template.reads_date else "")
+
+    def _marker_ids(self, model: Model, added: AddedTokens) -> set[int]:
+        """The added tokens that the template or the format uses, special or not."""
+        used = "\n".join([self.template.source, self._habits.showcase(), *self.format.enders])
+        ids = {*model.eos_ids, *(added[each] for each in markers_among(added, used))}
+        for pair in filter(None, (self.format.thinking, self.format.tool_call)):
+            ids.update([pair.open, pair.close] if pair.HasField("close") else [pair.open])
+        return ids
 
     def _render_unfinished(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         """Up to the end of the last message's content, which a tag finds in the text."""
@@ -76,19 +92,33 @@ class ChatPrompts:
     def _message(self, raw: ChatMessage) -> Message:
         if raw.role not in ROLES:
             raise InvalidRequest(f"role {raw.role!r:.40} is not one of {', '.join(ROLES)}", "role")
-        optional = {
+        texts = {
             "name": raw.name,
             "tool_call_id": raw.tool_call_id,
             "reasoning": raw.reasoning,
             "reasoning_content": raw.reasoning,
-            "tool_calls": list(map(_call, raw.tool_calls)),
         }
-        message = {
+        message: Message = {
             "role": "system" if raw.role == "developer" else raw.role,
-            "content": raw.content,
+            "content": self._content(raw),
+            **{key: self._escape(text) for key, text in texts.items() if text},
         }
-        escaped: Message = self._escape(message | {k: v for k, v in optional.items() if v})
-        return escaped
+        if raw.tool_calls:
+            message["tool_calls"] = list(map(self._call, raw.tool_calls))
+        return message
+
+    def _content(self, raw: ChatMessage) -> str:
+        """A reply may come back with its thinking block in it, which templates look for."""
+        if self._think_markers and raw.role == "assistant" and not raw.reasoning:
+            return self._tokenizer.escape_reply(raw.content, *self._think_markers)
+        return self._tokenizer.escape(raw.content)
+
+    def _call(self, call: ToolCall) -> dict[str, Any]:
+        arguments = json_or(call.arguments, None)
+        if not isinstance(arguments, dict):  # cut short or garbled; templates can show only objects
+            arguments = {}
+        function = {"name": self._escape(call.name), "arguments": self._escape(arguments)}
+        return {"id": self._escape(call.id), "type": "function", "function": function}
 
     def _escape(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -98,6 +128,16 @@ class ChatPrompts:
         return self._tokenizer.escape(value) if isinstance(value, str) else value
 
 
+def _think_markers(chat_format: ChatFormat, tokenizer: Tokenizer) -> tuple[str, ...]:
+    """As a reply's text may hold them. Special tokens never reach a reply's text."""
+    if (block := chat_format.thinking) is None:
+        special = tokenizer.added_id(MarkedFormat.think_markers[1]) in tokenizer.special_ids
+        return () if special else MarkedFormat.think_markers
+    if block.close in tokenizer.special_ids:
+        return ()
+    return tokenizer.spelling(block.open), tokenizer.spelling(block.close)
+
+
 def _read_arguments(text: str) -> dict[str, Any]:
     arguments = parse_object("chat_template_kwargs", text or "{}")
     for name in arguments:
@@ -105,14 +145,3 @@ def _read_arguments(text: str) -> dict[str, Any]:
             raise InvalidRequest(f"chat_template_kwargs cannot set {name:.40}")
     pinned_date(arguments)
     return arguments
-
-
-def _call(call: ToolCall) -> dict[str, Any]:
-    arguments = json_or(call.arguments, None)
-    if not isinstance(arguments, dict):  # cut short or garbled; templates can show only objects
-        arguments = {}
-    return {
-        "id": call.id,
-        "type": "function",
-        "function": {"name": call.name, "arguments": arguments},
-    }

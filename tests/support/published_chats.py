@@ -136,12 +136,15 @@ def write_ranks(folder, ranks, special, plain=()):
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"eos_token": special[0]}))
 
 
+def published_template(name):
+    package, _, stem = name.partition("/")
+    return _INSTALLED[package].locate_file(f"{_FOLDERS[package]}/{stem}.jinja").read_text()
+
+
 def write_text_files(name, folder):
     family = FAMILIES[name]
     special, plain = family.special.split(), family.plain.split()
-    package, _, stem = family.template.partition("/")
-    source = _INSTALLED[package].locate_file(f"{_FOLDERS[package]}/{stem}.jinja")
-    (folder / "chat_template.jinja").write_bytes(source.read_bytes())
+    (folder / "chat_template.jinja").write_text(published_template(family.template))
     (folder / "tokenizer.json").unlink(missing_ok=True)
     if family.kind == "tiktoken":
         write_ranks(folder, ranks_of(byte_level()), special, plain)

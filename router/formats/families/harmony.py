@@ -10,14 +10,15 @@ from paceline.router.core.errors import InvalidRequest
 from paceline.router.core.request import Request
 from paceline.router.formats.call_syntax import ANY_OBJECT, lark_json, lark_literal, lark_token
 from paceline.router.formats.chat_format import AddedTokens, ChatFormat, ReplyReader, SpelledOpener
+from paceline.router.formats.efforts import nearest_effort
 from paceline.router.formats.families.harmony_history import one_call_each, shown_tool
 from paceline.router.formats.families.harmony_reader import HarmonyReader, HarmonyTokens
 from paceline.router.formats.history import Message
-from paceline.router.formats.thinking_switch import check_effort, require_thinking
 from paceline.router.formats.tokenizer import Tokenizer
 from paceline.router.formats.tool_set import ToolSet
 
 _SPELLINGS = [f"<|{name}|>" for name in HarmonyTokens._fields]
+_EFFORTS = ("low", "medium", "high")
 _ASSISTANT = "<|start|>assistant"
 _ANALYSIS = "<|channel|>analysis<|message|>"
 _FINAL = f"{_ASSISTANT}<|channel|>final<|message|>"
@@ -46,11 +47,13 @@ class HarmonyFormat(ChatFormat):
         return all(each in added for each in _SPELLINGS) and "<|channel|>" in template
 
     def template_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
-        require_thinking(given)
-        check_effort(given.get("reasoning_effort", "medium"), ("low", "medium", "high"))
+        """It always reasons, and its template would show any word as the effort."""
+        asked = given.get("reasoning_effort", "medium")
+        effort = nearest_effort(asked if given.get("enable_thinking", True) else "none", _EFFORTS)
         if given.get("builtin_tools"):
             raise InvalidRequest("builtin_tools are not supported; offer them as functions")
-        return given | {"tools": given["tools"] and list(map(shown_tool, given["tools"]))}
+        tools = given["tools"] and list(map(shown_tool, given["tools"]))
+        return given | {"tools": tools, "reasoning_effort": effort}
 
     def template_messages(self, messages: list[Message], tools: list[Message]) -> list[Message]:
         return list(one_call_each(messages))

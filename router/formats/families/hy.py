@@ -5,9 +5,9 @@ from typing import Any
 
 from paceline.router.formats.call_syntax import CallReader, lark_literal
 from paceline.router.formats.chat_format import AddedTokens
+from paceline.router.formats.efforts import nearest_effort
 from paceline.router.formats.marked import MarkedFormat
 from paceline.router.formats.syntaxes.pairs import NEWLINE, PairCalls, PairMarkers
-from paceline.router.formats.thinking_switch import check_effort
 from paceline.router.formats.tool_set import ToolSet
 
 _SUFFIXED = re.compile(r"<tool_sep(:\w+)>")
@@ -35,8 +35,8 @@ class HyFormat(MarkedFormat):
     def template_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         """The effort is its only switch."""
         usual = "high" if given.get("enable_thinking") else "none"
-        effort = given.get("reasoning_effort", usual)
-        check_effort(effort, ("none", "no_think", "low", "high"))
+        asked = given.get("reasoning_effort", usual)
+        effort = nearest_effort("none" if asked == "no_think" else asked, ("none", "low", "high"))
         thinks = effort != "none" and given.get("enable_thinking", True)
         return given | {"reasoning_effort": effort if thinks else "no_think"}
 

@@ -132,3 +132,16 @@ def test_what_cannot_be_continued_is_refused(load):
     both = {"continue_final_message": True, "template_kwargs": {"add_generation_prompt": True}}
     with pytest.raises(InvalidRequest, match="cannot both"):
         render(load("qwen3"), messages, **both)
+
+
+def test_a_chat_may_offer_the_tools_of_many_servers(load):
+    tools = [{"name": f"mcp__server__tool{index}"} for index in range(1025)]
+    assert "tool1023" in render(load("qwen3"), [message("user", "Hi")], tools=tools[:-1])
+    with pytest.raises(InvalidRequest, match="1024"):
+        render(load("qwen3"), [message("user", "Hi")], tools=tools)
+
+
+def test_a_model_without_tools_says_what_to_do(load):
+    with pytest.raises(InvalidRequest, match="leave the tools out, set tool_choice to none"):
+        render(load("smollm2"), [message("user", "Hi")], tools=TOOLS)
+    assert "Hi" in render(load("smollm2"), [message("user", "Hi")], tools=TOOLS, tool_choice="none")
