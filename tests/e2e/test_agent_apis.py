@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from paceline.cluster.client import Client
+from paceline.router.api.openai.placeholders import placeholder
 from paceline.router.formats.tokenizer import Tokenizer
 from tests.support.clusters import running_cluster
 from tests.support.features import SCHEMA, THINK, WEATHER
@@ -269,18 +270,57 @@ def test_messages_stop_continue_and_clamp(server, post):
     long = [{"role": "user", "content": "é" * 490}]
     reply = post(MESSAGES, messages=long, max_tokens=32_000, ignore_eos=True, **EXTRA).json()
     assert len(reply["prompt_token_ids"] + reply["token_ids"]) == 1024
-    assert reply["stop_reason"] == "max_tokens"
+    assert reply["stop_reason"] == "model_context_window_exceeded"
+    assert post(MESSAGES, messages=long, max_tokens=999, clamp_max_tokens=False).status_code == 400
 
 
-def test_a_call_that_is_cut_short_still_has_an_object_for_input(claude):
-    tools, choice = [{**TOOL, "input_schema": WEATHER}], {"type": "any"}
-    choice["disable_parallel_tool_use"] = True
-    asked = {"model": "tiny", "messages": HELLO, "tools": tools, "tool_choice": choice}
-    asked["extra_body"] = UNTHINKING
-    length = claude.messages.create(**asked, max_tokens=200).usage.output_tokens
-    with claude.messages.stream(**asked, max_tokens=length - 6) as stream:
-        reply = stream.get_final_message()
-    assert (reply.stop_reason, reply.content[0].input) == ("max_tokens", {})
+def test_agents_go_on_after_an_image_in_a_tool_result(server, post):
+    source = {"type": "base64", "media_type": "image/png", "data": "iVBORw0K" * 9999}
+    result = {"type": "tool_result", "tool_use_id": "c"}
+    claude_codes = [
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "Read"}]},
+        *says(result | {"content": [{"type": "image", "source": source}]}),
+    ]
+    image = {"type": "input_image", "image_url": f"data:image/png;base64,{source['data']}"}
+    codexs = [
+        {"type": "function_call", "call_id": "c", "name": "Read", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "c", "output": [image | {"detail": "high"}]},
+    ]
+    for later in ([], [{"role": "assistant", "content": "I cannot see it."}, *HELLO]):
+        message = post(MESSAGES, messages=[*HELLO, *claude_codes, *later], max_tokens=1, **EXTRA)
+        response = post(RESPONSES, input=[*HELLO, *codexs, *later], max_output_tokens=1, **EXTRA)
+        prompt = message.json()["prompt_token_ids"]
+        assert prompt == response.json()["prompt_token_ids"]
+        assert placeholder("image") in server.tokenizer.decode(prompt, False)
+
+
+def test_a_responses_logprobs_are_a_chats(gpt):
+    asked = {"model": "tiny", "top_logprobs": 2, "extra_body": UNTHINKING | {"regex": "[a-z]{12}"}}
+    chat = gpt.chat.completions.create(**asked, messages=HELLO, logprobs=True)
+    response = gpt.responses.create(**asked, input=HELLO, include=["message.output_text.logprobs"])
+    expected = [each.to_dict() for each in chat.choices[0].logprobs.content]
+    assert [each.to_dict() for each in response.output[0].content[0].logprobs] == expected
+
+
+def test_truncation_leaves_out_only_the_oldest_turns_that_do_not_fit(server, post):
+    def prompt(history, **more):
+        asked = {"instructions": SYSTEM, "input": history, "max_output_tokens": 2}
+        reply = post(RESPONSES, **asked, **EXTRA, **more).json()
+        return server.tokenizer.decode(reply["prompt_token_ids"], False)
+
+    def kept(text):
+        return [number for number in range(5) if f"#{number}" in text]
+
+    assert prompt(HELLO, truncation="auto") == prompt(HELLO)
+    long = [f"#{number}{'é' * 130}" for number in range(5)]
+    text = prompt([{"role": "user", "content": each} for each in long], truncation="auto")
+    assert (kept(text), SYSTEM in text) == ([2, 3, 4], True)
+    call, output = {"type": "function_call", "name": "f"}, {"type": "function_call_output"}
+    steps = [item for each in long for item in (call, output | {"output": each})]
+    text = prompt([*HELLO, *steps], truncation="auto")
+    assert (kept(text), "The sky is" in text) == ([3, 4], True)
+    too_long = post(RESPONSES, input="é" * 600, truncation="auto")
+    assert too_long.json()["error"]["code"] == "context_length_exceeded"
 
 
 def test_overflow_is_worded_as_each_client_expects(gpt, claude, post):
@@ -322,8 +362,6 @@ def says(*content):
     [
         (RESPONSES, {"previous_response_id": "a"}, "previous_response_id is not supported"),
         (RESPONSES, {"background": True}, "background is not supported"),
-        (RESPONSES, {"truncation": "auto"}, "truncation is not valid"),
-        (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include cannot have"),
         (RESPONSES, {"max_tokens": 5}, "use max_output_tokens"),
         (RESPONSES, {"n": 2}, "n is not supported"),
         (RESPONSES, {"input": []}, "give input"),

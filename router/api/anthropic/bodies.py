@@ -1,4 +1,4 @@
-"""The shape of a request to /v1/messages. Nulls and unknown fields are treated as in a chat."""
+"""The shape of a request to /v1/messages. A null is the same as an absent field."""
 
 # ruff: noqa: RUF012 (pydantic copies its defaults)
 
@@ -6,71 +6,60 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from paceline.router.api.openai.bodies import Items, Part, Strict
+from paceline.router.api.anthropic.blocks import Content, Tool
+from paceline.router.api.openai.bodies import Items
 from paceline.router.api.turns.body import TurnBody
+from paceline.router.api.turns.open_fields import Open
 
 
-class Block(Part):
-    """Text, thinking, a call or a call's result. Each uses a few of these fields."""
-
-    type: str = "text"
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Any = {}
-    tool_use_id: str = ""
-    content: str | Items["Block"] | dict[str, Any] = ""  # an object is a server tool's result
-
-
-class Message(Part):
-    role: Literal["user", "assistant", "system"]
-    content: str | Items[Block] = ""
-
-
-class Tool(Part):
-    type: str = "custom"
-    name: str = ""
-    description: str = ""
-    input_schema: dict[str, Any] | None = None
-    input_examples: Items[dict[str, Any]] = []
-    strict: bool = False
-
-
-class ToolChoice(Part):
+class ToolChoice(Open):
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Part):
-    type: Literal["enabled", "adaptive", "disabled"]
+class Thinking(Open):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(default=None, ge=0)
 
 
-class OutputFormat(Part):
+class OutputFormat(Open):
     type: Literal["json_schema"]
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(Strict):
+class OutputConfig(Open):
     effort: str = ""
     format: OutputFormat | None = None
 
 
-class ContextEdit(Part):
+class Message(Open):
+    refused = frozenset({"tool_calls"})  # a chat's
+
+    role: Literal["user", "assistant", "system"]
+    content: Content = ""
+    # A system message's.
+    clear_at: str = "never"
+    output_config: OutputConfig = OutputConfig()
+
+
+class ContextEdit(Open):
     type: str
     keep: Any = None
 
 
-class ContextManagement(Part):
+class ContextManagement(Open):
     edits: Items[ContextEdit] = []
 
 
 class MessagesBody(TurnBody):
+    refused = TurnBody.refused | {"mcp_servers", "container", "compaction", "thread"}
+
     messages: Items[Message]
-    system: str | Items[Block] = ""
+    system: Content = ""
     max_tokens: int | None = None
+    # Claude Code asks for tens of thousands of tokens, however long its prompt.
+    clamp_max_tokens: bool | None = True
     stop_sequences: Items[str] = []
     tools: Items[Tool] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
@@ -78,9 +67,4 @@ class MessagesBody(TurnBody):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # the older place of output_config.format
     context_management: ContextManagement = ContextManagement()
-    # These cannot change a reply.
-    speed: Any = None
-    inference_geo: Any = None
-    diagnostics: Any = None
-    user_profile_id: Any = None
-    workspace_id: Any = None
+    resumption: dict[str, Any] = {}

@@ -12,6 +12,7 @@ from paceline.router.core.errors import ContextOverflow
 MESSAGES_PATH = "/v1/messages"
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",

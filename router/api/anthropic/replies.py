@@ -3,30 +3,30 @@
 import hashlib
 from collections.abc import Iterator
 
-from pydantic_core import to_json
-
 from paceline.proto import inference_pb2
 from paceline.router.api.anthropic.bodies import MessagesBody
 from paceline.router.api.openai.replies import Json, weight_changes
-from paceline.router.api.turns.writer import TurnWriter
-from paceline.router.formats.call_syntax import json_or
+from paceline.router.api.turns.writer import TurnWriter, arguments_of
 from paceline.router.formats.events import Call, Event, Reasoning, Text
+from paceline.router.input.lengths import Lengths
 
 _STOP_REASONS = {
     inference_pb2.FINISH_REASON_STOP: "end_turn",
     inference_pb2.FINISH_REASON_LENGTH: "max_tokens",
     inference_pb2.FINISH_REASON_TOOL_CALLS: "tool_use",
-    inference_pb2.FINISH_REASON_ABORT: "abort",
+    inference_pb2.FINISH_REASON_ABORT: "pause_turn",  # sent back as it is, the turn goes on
 }
 
 
 class MessageWriter(TurnWriter):
-    """A call's input is sent once it is whole: it must be an object, or the SDK raises."""
+    """A call that is not whole is left out of the content, and the turn is no `tool_use`."""
 
-    def __init__(self, body: MessagesBody, request_id: str, model: str) -> None:
+    def __init__(self, body: MessagesBody, request_id: str, model: str, lengths: Lengths) -> None:
         super().__init__(body)
         self._id, self._model = request_id, model
+        self._lengths, self._max_tokens = lengths, body.max_tokens
         self._blocks: list[Json] = []
+        self._unfinished: dict[int, Call] = {}  # by index
 
     def reply(self) -> Json:
         return {
@@ -35,6 +35,7 @@ class MessageWriter(TurnWriter):
             "role": "assistant",
             "model": self._model,
             "content": list(self._blocks),
+            **self._incomplete_content(),
             **self._ending(),
             "usage": self._usage(),
             **self._extensions(),
@@ -50,7 +51,12 @@ class MessageWriter(TurnWriter):
         ending |= weight_changes(self._tokens)
         if self._returns_ids:
             ending["token_ids"] = list(self._tokens.token_ids)
-        return [ending, {"type": "message_stop"}]
+        # The SDK removes such a block when it stops, which would move the indices after it.
+        stops = [
+            {"type": "content_block_stop", "index": index, "incomplete": True}
+            for index in reversed(self._unfinished)
+        ]
+        return [*stops, ending, {"type": "message_stop"}]
 
     def keep_alive_event(self) -> Json:
         return {"type": "ping"}
@@ -63,18 +69,23 @@ class MessageWriter(TurnWriter):
             yield self._delta("text", text=more.text)
         elif isinstance(more, Reasoning):
             yield self._delta("thinking", thinking=more.text)
+        else:
+            yield self._delta("input_json", partial_json=more.text)
 
     def _closed(self, part: Event, last: bool) -> Iterator[Json]:
         block = _block(part)
+        if isinstance(part, Call):
+            if (arguments := arguments_of(part)) is None:
+                self._unfinished[self._index] = part
+                return
+            block["input"] = arguments
         if isinstance(part, Reasoning):
             yield self._delta("signature", signature=block["signature"])
-        elif isinstance(part, Call):
-            yield self._delta("input_json", partial_json=to_json(block["input"]).decode())
         yield self._event("stop")
         self._blocks.append(block)
 
     def _event(self, stage: str, **fields: Json) -> Json:
-        return {"type": f"content_block_{stage}", "index": len(self._blocks), **fields}
+        return {"type": f"content_block_{stage}", "index": self._index, **fields}
 
     def _delta(self, kind: str, **fields: str) -> Json:
         return self._event("delta", delta={"type": f"{kind}_delta", **fields})
@@ -82,7 +93,30 @@ class MessageWriter(TurnWriter):
     def _ending(self) -> Json:
         if stop := self._tokens.stop_string:
             return {"stop_reason": "stop_sequence", "stop_sequence": stop}
-        return {"stop_reason": _STOP_REASONS.get(self._tokens.finish_reason), "stop_sequence": None}
+        return {"stop_reason": self._stop_reason(), "stop_sequence": None}
+
+    def _stop_reason(self) -> str | None:
+        assert self.generation
+        reason, made = _STOP_REASONS.get(self._tokens.finish_reason), len(self._tokens.token_ids)
+        if reason == "max_tokens" and made != self._max_tokens:
+            is_full = len(self.generation.request.prompt) + made >= self._lengths.context
+            return "model_context_window_exceeded" if is_full else reason
+        if self._unfinished and reason in ("end_turn", "tool_use"):
+            return "schema_enforcement_failed"  # which tells a client to run none of the calls
+        return reason
+
+    def _incomplete_content(self) -> Json:
+        """The field, if there is any."""
+        calls = [
+            {
+                "type": "incomplete_tool_use",
+                "tool_use_id": call.id,
+                "name": call.name,
+                "partial_json": call.text,
+            }
+            for call in self._unfinished.values()
+        ]
+        return {"incomplete_content": calls} if calls else {}
 
     def _usage(self) -> Json:
         assert self.generation
@@ -103,6 +137,4 @@ def _block(part: Event) -> Json:
         # Some clients drop thinking that has no signature. It is never checked.
         signature = hashlib.sha256(part.text.encode()).hexdigest() if part.text else ""
         return {"type": "thinking", "thinking": part.text, "signature": signature}
-    values = json_or(part.text, None)
-    values = values if isinstance(values, dict) else {}  # as a chat's history would show them
-    return {"type": "tool_use", "id": part.id, "name": part.name, "input": values}
+    return {"type": "tool_use", "id": part.id, "name": part.name, "input": {}}

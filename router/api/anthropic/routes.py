@@ -28,9 +28,9 @@ class AnthropicApi:
 
     async def _message(self, exchange: Exchange) -> None:
         body, chat = await self._read(exchange)
-        writer = MessageWriter(body, exchange.id, self._engine.model.name)
-        # Claude Code asks for tens of thousands of tokens, however long its prompt.
-        await serve_turn(self._engine, exchange, chat, writer, clamp=True)
+        engine = self._engine
+        writer = MessageWriter(body, exchange.id, engine.model.name, engine.validator.lengths)
+        await serve_turn(engine, exchange, chat, writer)
 
     async def _count_tokens(self, exchange: Exchange) -> None:
         _, chat = await self._read(exchange)

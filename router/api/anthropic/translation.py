@@ -1,34 +1,37 @@
 """From a request to /v1/messages to the chat that means the same."""
 
 import json
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 from typing import Any
 
-from paceline.router.api.anthropic.bodies import Block, Message, MessagesBody, Tool, ToolChoice
+from paceline.router.api.anthropic import history
+from paceline.router.api.anthropic.blocks import Tool
+from paceline.router.api.anthropic.bodies import MessagesBody, ToolChoice
 from paceline.router.api.openai import bodies as chat
-from paceline.router.api.turns.body import assistant_message
+from paceline.router.api.turns.unread import check_question
 from paceline.router.core.errors import InvalidRequest
-from paceline.router.formats.events import Call, Event, Reasoning, Text
-
-# Claude Code's first block. It has a hash of the request, which would defeat the prefix cache.
-_BILLING_HEADER = "x-anthropic-billing-header"
 
 
 def as_chat(body: MessagesBody, can_think: bool) -> chat.ChatBody:
     _check_edits(body)
-    messages = [*_system(body.system), *(m for each in body.messages for m in _messages(each))]
+    if body.resumption.get("token"):
+        message = "resumption.token is not supported; send the turn so far as the last message"
+        raise InvalidRequest(message, "resumption")
+    messages = history.chat_messages(body)
+    tools = history.tools_on_offer(body)
+    check_question(history.unread_in_question(body), messages, bool(tools), "messages")
     return body.as_chat(
         messages=messages,
         max_tokens=body.max_tokens,
+        clamp_max_tokens=body.clamp_max_tokens,
         stop=[*body.stop_sequences, *([body.stop] if isinstance(body.stop, str) else body.stop)],
-        tools=list(map(_tool, body.tools)),
+        tools=list(map(_tool, tools)),
         tool_choice=_choice(body.tool_choice),
         parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
         response_format=_response_format(body),
-        reasoning_effort=body.output_config.effort,
+        reasoning_effort=history.latest_effort(body),
         continue_final_message=_continues(body, messages),
-        **_thinking(body, can_think),
+        **_thinking(body, messages, can_think),
     )
 
 
@@ -40,52 +43,6 @@ def _check_edits(body: MessagesBody) -> None:
                 f"context_management cannot do {edit.type!r:.40}; edit the messages instead",
                 "context_management",
             )
-
-
-def _system(system: str | Sequence[Block]) -> Iterator[chat.Message]:
-    if not isinstance(system, str):
-        system = _text([block for block in system if not block.text.startswith(_BILLING_HEADER)])
-    if system:
-        yield chat.Message(role="system", content=system)
-
-
-def _messages(message: Message) -> Iterator[chat.Message]:
-    """A system message stays in its place, so that the turns before it stay cached."""
-    if isinstance(message.content, str) or not message.content:
-        yield chat.Message(role=message.role, content=_text(message.content))
-    elif message.role == "assistant":
-        shown = (block for block in message.content if block.type != "redacted_thinking")
-        yield assistant_message(list(map(_assistants_part, shown)))
-    else:
-        for are_results, blocks in groupby(message.content, lambda b: b.type == "tool_result"):
-            if are_results:
-                yield from map(_result, blocks)
-            else:
-                yield chat.Message(role=message.role, content=_text(list(blocks)))
-
-
-def _assistants_part(block: Block) -> Event:
-    if block.type == "thinking":
-        return Reasoning(block.thinking)
-    if block.type == "tool_use":
-        return Call(json.dumps(block.input, ensure_ascii=False), 0, block.name, block.id)
-    return Text(_text([block]))
-
-
-def _result(block: Block) -> chat.Message:
-    if isinstance(block.content, dict):
-        raise InvalidRequest("a tool_result's content must be text or a list of blocks", "messages")
-    return chat.Message(role="tool", content=_text(block.content), tool_call_id=block.tool_use_id)
-
-
-def _text(content: str | Sequence[Block]) -> str:
-    if isinstance(content, str):
-        return content
-    for block in content:
-        if block.type != "text":
-            message = f"a block of type {block.type!r:.40} is not supported where text is expected"
-            raise InvalidRequest(message, "messages")
-    return "\n".join(block.text for block in content)
 
 
 def _continues(body: MessagesBody, messages: Sequence[chat.Message]) -> bool:
@@ -125,11 +82,16 @@ def _response_format(body: MessagesBody) -> chat.ResponseFormat | None:
     return chat.ResponseFormat.model_validate({"type": shape.type, "json_schema": schema})
 
 
-def _thinking(body: MessagesBody, can_think: bool) -> dict[str, Any]:
+def _thinking(
+    body: MessagesBody, messages: Sequence[chat.Message], can_think: bool
+) -> dict[str, Any]:
     """Claude Code sets a budget whatever the model. One that cannot think keeps to any."""
     if (thinking := body.thinking) is None:
         return {}
-    switch = {"enable_thinking": thinking.type != "disabled"}
+    thinks = thinking.type != "disabled"
+    if thinking.type == "between_tools":
+        thinks = [each.role for each in messages if each.role != "system"][-1:] == ["tool"]
+    switch = {"enable_thinking": thinks}
     fields: dict[str, Any] = {"chat_template_kwargs": switch | body.chat_template_kwargs}
     if can_think and thinking.type == "enabled" and body.thinking_token_budget is None:
         fields["thinking_token_budget"] = thinking.budget_tokens

@@ -1,81 +1,44 @@
-"""The shape of a request to /v1/responses. Nulls and unknown fields are treated as in a chat."""
+"""The shape of a request to /v1/responses. A null is the same as an absent field."""
 
 # ruff: noqa: RUF012 (pydantic copies its defaults)
 
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field, field_validator
 
-from paceline.router.api.openai.bodies import Items, Part, Strict
+from paceline.router.api.openai.bodies import Items
+from paceline.router.api.responses.items import Effort, Item, Message, TextOptions, Tool
 from paceline.router.api.turns.body import TurnBody
+from paceline.router.api.turns.open_fields import Open
+from paceline.router.core.errors import check_count
+from paceline.router.input.chat_prompt import MAX_MESSAGES
+from paceline.router.input.sampling import MAX_LOGPROBS
+
+_MOST_ITEMS = 4 * MAX_MESSAGES  # reasoning, text and calls share a message
 
 
-class Content(Part):
-    type: str = "input_text"
-    text: str = ""
-    refusal: str = ""
-
-
-class Item(Part):
-    """A message, reasoning, a call or a call's output. Each uses a few of these fields."""
-
-    type: str = "message"
-    role: str = ""
-    content: str | Items[Content] = ""
-    summary: Items[Content] = []
-    call_id: str = ""
-    name: str = ""
-    namespace: str = ""
-    arguments: Any = ""
-    input: str = ""
-    output: str | Items[Content] = ""
-
-
-class InputFormat(Part):
-    type: Literal["text", "grammar"] = "text"
-    syntax: str = ""
-    definition: str = ""
-
-
-class Tool(Part):
-    model_config = ConfigDict(extra="allow")  # the reply repeats its tools
-
-    type: str = "function"
-    name: str = ""
-    description: str = ""
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-    format: InputFormat = InputFormat()  # a custom tool's
-    tools: Items["Tool"] = []  # a namespace's
-
-
-class ChosenTool(Part):
+class ChosenTool(Open):
     type: str
     name: str = ""
     namespace: str = ""
+    # Of `allowed_tools`.
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[Tool] = []
 
 
-class TextFormat(Part):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    name: str = ""
-    definition: dict[str, Any] | None = Field(default=None, alias="schema")
-    strict: bool | None = None
+class ReasoningOptions(Effort):
+    refused = frozenset({"experimental"})
 
-
-class TextOptions(Strict):
-    format: TextFormat = TextFormat()
-
-
-class ReasoningOptions(Strict):
-    effort: str = ""
     mode: Literal["standard"] = "standard"
-    context: Literal["auto"] = "auto"
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
     # The reasoning always comes whole, and is never summarised.
     summary: str = ""
     generate_summary: str = ""
 
 
 class ResponsesBody(TurnBody):
+    refused = TurnBody.refused | {"context_management", "moderation"}
+
     input: str | Items[Item] = []
     instructions: str = ""
     max_output_tokens: int | None = None
@@ -86,13 +49,27 @@ class ResponsesBody(TurnBody):
     reasoning: ReasoningOptions = ReasoningOptions()
     metadata: dict[str, Any] = {}
     include: Items[str] = []
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+    truncation: Literal["disabled", "auto"] = "disabled"
     # Only their defaults are served.
     previous_response_id: str = ""
     conversation: Any = None
     background: bool = False
-    top_logprobs: int = 0
-    truncation: Literal["disabled"] = "disabled"
-    # These cannot change a reply. The last limits hosted tools alone.
-    client_metadata: Any = None
-    stream_options: Any = None
-    max_tool_calls: int | None = None
+    multi_agent: dict[str, Any] = {}
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _count_items(cls, raw: Any) -> Any:
+        if isinstance(raw, list):
+            check_count("input", raw, _MOST_ITEMS)
+        return raw
+
+    @property
+    def items(self) -> list[Item]:
+        if isinstance(self.input, str):
+            return [Message(role="user", content=self.input)]
+        return self.input
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.top_logprobs > 0 or "message.output_text.logprobs" in self.include

@@ -7,24 +7,52 @@ from itertools import count
 from paceline.proto.inference_pb2 import (
     FINISH_REASON_ABORT,
     FINISH_REASON_LENGTH,
-    FINISH_REASON_TOOL_CALLS,
     Usage,
 )
 from paceline.router.api.http_exchange import HttpError
 from paceline.router.api.openai.framing import OpenAiFraming
 from paceline.router.api.openai.replies import Json
 from paceline.router.api.responses.bodies import ResponsesBody
-from paceline.router.api.responses.tools import Toolbox, custom_input
-from paceline.router.api.turns.writer import TurnWriter, as_named_events
+from paceline.router.api.responses.custom_input import CustomInput, custom_input
+from paceline.router.api.responses.logprobs import TextLogprobs
+from paceline.router.api.responses.tools import Toolbox
+from paceline.router.api.turns.writer import TurnWriter, arguments_of, as_named_events
 from paceline.router.formats.events import Call, Event, Reasoning, Text
+from paceline.router.output.generation import Generation
+from paceline.router.output.reply import Delta
 
 _REPEATED = {"instructions", "max_output_tokens", "temperature", "top_p", "reasoning", "text"}
-_CUT_SHORT = {FINISH_REASON_LENGTH: "max_output_tokens", FINISH_REASON_ABORT: "abort"}
+# Codex goes on after "interrupted", and takes any other reason for an error.
+_CUT_SHORT = {FINISH_REASON_LENGTH: "max_output_tokens", FINISH_REASON_ABORT: "interrupted"}
+_ID_PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function": "fc",
+    "custom": "ctc",
+    "tool_search": "tsc",
+}
 
 
 class ResponseWriter(TurnWriter):
-    def __init__(self, body: ResponsesBody, toolbox: Toolbox, request_id: str, model: str) -> None:
+    """Clients run any call that is done, whatever its status.
+
+    So a function's unfinished arguments stay the broken JSON that they are, which no client can
+    parse. Other calls have no such form, and are never done unless they are whole.
+    """
+
+    def __init__(
+        self,
+        body: ResponsesBody,
+        toolbox: Toolbox,
+        logprobs: TextLogprobs | None,
+        request_id: str,
+        model: str,
+    ) -> None:
         super().__init__(body)
+        self._logprobs = logprobs
+        # Of the part that is open.
+        self._scores: list[Json] = []
+        self._input = CustomInput()
         self._toolbox, self._id, self._model = toolbox, request_id, model
         self._created, self._numbers = int(time.time()), count()
         self._items: list[Json] = []
@@ -36,10 +64,22 @@ class ResponseWriter(TurnWriter):
             **dict.fromkeys(sorted(_REPEATED)),
             "tool_choice": "auto",
             **given,
-            "tools": [tool.model_dump(exclude_unset=True) for tool in toolbox.offered],
+            "tools": [tool.model_dump(exclude_unset=True) for tool in toolbox.declared],
             "parallel_tool_calls": body.parallel_tool_calls,
             "metadata": body.metadata,
+            "truncation": body.truncation,
+            "top_logprobs": body.top_logprobs,
         }
+
+    def start(self, generation: Generation) -> None:
+        super().start(generation)
+        if self._logprobs:
+            self._logprobs.start(generation)
+
+    def add(self, delta: Delta) -> list[Json]:
+        if self._logprobs:
+            self._logprobs.add(delta.tokens.logprobs)
+        return super().add(delta)
 
     def reply(self) -> Json:
         error, status = self._error, self._status()
@@ -89,80 +129,98 @@ class ResponseWriter(TurnWriter):
         return "incomplete" if reason in _CUT_SHORT else "completed"
 
     def _opened(self, part: Event) -> Iterator[Json]:
+        self._scores, self._input = [], CustomInput()
         yield self._item_event("added", self._item(part, "in_progress"))
         if not isinstance(part, Call):
-            yield self._event(part, "content_part.added", part=_content(part))
+            yield self._event(part, "content_part.added", part=self._content(part))
 
     def _grown(self, more: Event) -> Iterator[Json]:
-        assert self._part
-        if isinstance(more, Text):
-            yield self._event(more, "output_text.delta", delta=more.text, logprobs=[])
-        elif isinstance(more, Reasoning):
-            yield self._event(more, "reasoning_text.delta", delta=more.text)
-        elif not self._is_custom(self._part):  # whose input is known only from the whole JSON
-            yield self._event(self._part, "function_call_arguments.delta", delta=more.text)
+        part = self._part
+        assert part
+        match self._kind(part):
+            case "message":
+                scores = self._logprobs.take(more.text) if self._logprobs else []
+                self._scores += scores
+                yield self._event(part, "output_text.delta", delta=more.text, logprobs=scores)
+            case "reasoning":
+                yield self._event(part, "reasoning_text.delta", delta=more.text)
+            case "function":
+                yield self._event(part, "function_call_arguments.delta", delta=more.text)
+            case "custom" if text := self._input.push(more.text):
+                yield self._event(part, "custom_tool_call_input.delta", delta=text)
 
     def _closed(self, part: Event, last: bool) -> Iterator[Json]:
-        reason = self._tokens.finish_reason
-        is_call = isinstance(part, Call)
-        cut = reason != FINISH_REASON_TOOL_CALLS if is_call else reason in _CUT_SHORT
-        item = self._item(part, "incomplete" if last and cut else "completed")
-        if isinstance(part, Text):
-            yield self._event(part, "output_text.done", text=part.text, logprobs=[])
-        elif isinstance(part, Reasoning):
-            yield self._event(part, "reasoning_text.done", text=part.text)
-        elif self._is_custom(part):
-            yield self._event(part, "custom_tool_call_input.delta", delta=item["input"])
-            yield self._event(part, "custom_tool_call_input.done", input=item["input"])
-        else:
-            done = "function_call_arguments.done"
-            yield self._event(part, done, name=item["name"], arguments=part.text)
-        if not is_call:
-            yield self._event(part, "content_part.done", part=_content(part))
+        kind, cut = self._kind(part), last and self._tokens.finish_reason in _CUT_SHORT
+        if isinstance(part, Call):
+            cut = arguments_of(part) is None
+            if cut and kind != "function":
+                return
+        item = self._item(part, "incomplete" if cut else "completed")
+        match kind:
+            case "message":
+                yield self._event(part, "output_text.done", text=part.text, logprobs=self._scores)
+            case "reasoning":
+                yield self._event(part, "reasoning_text.done", text=part.text)
+            case "function":
+                done = "function_call_arguments.done"
+                yield self._event(part, done, name=item["name"], arguments=part.text)
+            case "custom":
+                if rest := item["input"][self._input.length :]:
+                    yield self._event(part, "custom_tool_call_input.delta", delta=rest)
+                yield self._event(part, "custom_tool_call_input.done", input=item["input"])
+        if not isinstance(part, Call):
+            yield self._event(part, "content_part.done", part=self._content(part))
         yield self._item_event("done", item)
         self._items.append(item)
 
     def _item(self, part: Event, status: str) -> Json:
         item = {"id": self._item_id(part), "status": status}
         if isinstance(part, Call):
-            callee = self._toolbox.callee(part.name)
-            item |= {"call_id": part.id, "name": callee.name}
-            if callee.namespace:
-                item["namespace"] = callee.namespace
-            if callee.custom:
-                return {"type": "custom_tool_call", **item, "input": custom_input(part.text)}
-            return {"type": "function_call", **item, "arguments": part.text}
-        content = [_content(part)] if part.text else []
+            return item | self._call(part)
+        content = [self._content(part)] if part.text else []
         if isinstance(part, Text):
             return {"type": "message", **item, "role": "assistant", "content": content}
         return {"type": "reasoning", **item, "summary": [], "content": content}
 
-    def _is_custom(self, part: Event) -> bool:
-        return isinstance(part, Call) and self._toolbox.callee(part.name).custom
+    def _call(self, call: Call) -> Json:
+        callee, item = self._toolbox.callee(call.name), {"call_id": call.id}
+        if callee.kind == "tool_search":
+            arguments = arguments_of(call) or {}
+            return {
+                "type": "tool_search_call",
+                **item,
+                "execution": "client",
+                "arguments": arguments,
+            }
+        item["name"] = callee.name
+        if callee.namespace:
+            item["namespace"] = callee.namespace
+        if callee.kind == "custom":
+            return {"type": "custom_tool_call", **item, "input": custom_input(call)}
+        return {"type": "function_call", **item, "arguments": call.text}
+
+    def _content(self, part: Event) -> Json:
+        if isinstance(part, Reasoning):
+            return {"type": "reasoning_text", "text": part.text}
+        scores = list(self._scores)
+        return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": scores}
+
+    def _kind(self, part: Event) -> str:
+        if isinstance(part, Call):
+            return self._toolbox.callee(part.name).kind
+        return "message" if isinstance(part, Text) else "reasoning"
 
     def _item_id(self, part: Event) -> str:
-        prefix = (
-            "ctc"
-            if self._is_custom(part)
-            else {Text: "msg", Reasoning: "rs", Call: "fc"}[type(part)]
-        )
-        return f"{prefix}_{self._id}_{len(self._items)}"
+        return f"{_ID_PREFIXES[self._kind(part)]}_{self._id}_{self._index}"
 
     def _item_event(self, stage: str, item: Json) -> Json:
-        kind = f"response.output_item.{stage}"
-        return {"type": kind, "output_index": len(self._items), "item": item}
+        return {"type": f"response.output_item.{stage}", "output_index": self._index, "item": item}
 
     def _event(self, about: Event, kind: str, **fields: object) -> Json:
-        place = {"item_id": self._item_id(about), "output_index": len(self._items)}
+        place = {"item_id": self._item_id(about), "output_index": self._index}
         if not isinstance(about, Call):
             place["content_index"] = 0
         return {"type": f"response.{kind}", **place, **fields}
-
-
-def _content(part: Event) -> Json:
-    if isinstance(part, Reasoning):
-        return {"type": "reasoning_text", "text": part.text}
-    return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": []}
 
 
 def _usage(usage: Usage) -> Json:

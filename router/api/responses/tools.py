@@ -1,16 +1,22 @@
 """Responses' kinds of tools as plain functions, which are all that a model knows."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from paceline.router.api.openai import bodies as chat
-from paceline.router.api.responses.bodies import ChosenTool, Tool
-from paceline.router.core.errors import InvalidRequest
-from paceline.router.formats.call_syntax import json_or
+from paceline.router.api.responses.bodies import ChosenTool, ResponsesBody
+from paceline.router.api.responses.items import (
+    AdditionalTools,
+    ConfigurationUpdate,
+    FoundTools,
+    Tool,
+    ToolUpdate,
+)
+from paceline.router.api.turns.open_fields import ignored
+from paceline.router.core.errors import InvalidRequest, check_count
+from paceline.router.formats.tool_set import MAX_TOOLS
 
-# OpenAI's own servers run these. Codex always offers one, so a refusal would lock it out.
-_HOSTED = "web_search", "file_search", "tool_search", "code_interpreter", "image_generation", "mcp"
+_CALLABLE = "function", "custom", "tool_search"
 _ONE_STRING = {
     "type": "object",
     "properties": {"input": {"type": "string"}},
@@ -24,68 +30,126 @@ class Callee(NamedTuple):
 
     name: str
     namespace: str = ""
-    custom: bool = False
+    kind: str = "function"  # its tool's type
+
+
+class Member(NamedTuple):
+    tool: Tool
+    namespace: str = ""
+
+    @property
+    def name(self) -> str:
+        """As the model knows it."""
+        own = self.tool.type if self.tool.type == "tool_search" else self.tool.name
+        return full_name(self.namespace, own)
 
 
 class Toolbox:
-    def __init__(self, tools: Sequence[Tool]) -> None:
-        self.offered = [tool for tool in tools if not tool.type.startswith(_HOSTED)]
-        self.functions: list[chat.Tool] = []
-        self._callees: dict[str, Callee] = {}
-        for namespace, tool in _members(self.offered):
-            function = _function(full_name(namespace, tool.name), tool)
-            self.functions.append(chat.Tool(function=function))
-            self._callees[function.name] = Callee(tool.name, namespace, tool.type == "custom")
+    """The request's tools, as its items have changed them. Deferred ones are offered at once."""
+
+    def __init__(self, body: ResponsesBody) -> None:
+        self.declared = [tool for tool in body.tools if not _is_left_out(tool)]
+        self._choice = body.tool_choice
+        self._members: dict[str, Member] = {}
+        self._withdrawn: set[str] = set()
+        for member in members(self.declared):
+            if member.name in self._members:
+                message = f"tools has a name, {member.name[:40]!r}, that is repeated"
+                raise InvalidRequest(message, "tools")
+            self._add([member])
+        for item in body.items:
+            if isinstance(item, AdditionalTools):
+                self._add(members(item.tools))
+            elif isinstance(item, FoundTools):  # a search's result must not block later turns
+                self._add(each for each in members(item.tools) if each.tool.type in _CALLABLE)
+            elif isinstance(item, ConfigurationUpdate):
+                self._update(item.tools)
+
+    def functions(self) -> list[chat.Tool]:
+        names = self._members.keys() - self._withdrawn
+        if isinstance(self._choice, ChosenTool) and self._choice.type == "allowed_tools":
+            names &= self._named(self._choice.tools)
+        offered = (each for name, each in self._members.items() if name in names)
+        return [chat.Tool(function=_function(each)) for each in offered]
+
+    def choice(self) -> str | chat.Tool:
+        if isinstance(choice := self._choice, str):
+            return choice
+        if choice.type == "allowed_tools":
+            return choice.mode
+        if choice.type not in _CALLABLE:
+            message = f"tool_choice of type {choice.type!r:.40} is not supported; name a function"
+            raise InvalidRequest(message, "tool_choice")
+        name = Member(Tool(type=choice.type, name=choice.name), choice.namespace).name
+        return chat.Tool(function=chat.Function(name=name))
 
     def callee(self, function: str) -> Callee:
         """A model may call a tool that was never offered."""
-        return self._callees.get(function, Callee(function))
+        if (member := self._members.get(function)) is None:
+            return Callee(function)
+        return Callee(member.tool.name, member.namespace, member.tool.type)
+
+    def _add(self, added: Iterable[Member]) -> None:
+        for member in added:
+            _check(member)
+            self._members[member.name] = member
+            self._withdrawn.discard(member.name)
+        check_count("tools", self._members, MAX_TOOLS)
+
+    def _update(self, update: ToolUpdate) -> None:
+        if update.replace is not None:
+            self._withdrawn = set(self._members)
+        entries = [*(update.replace or ()), *update.add]
+        self._add(members([each.definition for each in entries if each.definition]))
+        self._withdrawn -= self._named([each.reference for each in entries])
+        self._withdrawn |= self._named(update.remove)
+
+    def _named(self, references: Sequence[Tool]) -> set[str]:
+        """A reference to a namespace stands for all its members."""
+        spaces = {each.name for each in references if each.type == "namespace"}
+        names = {Member(each, each.namespace).name for each in references}
+        return names | {name for name, each in self._members.items() if each.namespace in spaces}
 
 
 def full_name(namespace: str, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def chat_choice(choice: str | ChosenTool) -> str | chat.Tool:
-    if isinstance(choice, str):
-        return choice
-    if choice.type not in ("function", "custom"):
-        message = f"tool_choice of type {choice.type!r:.40} is not supported; name a function"
-        raise InvalidRequest(message, "tool_choice")
-    return chat.Tool(function=chat.Function(name=full_name(choice.namespace, choice.name)))
-
-
-def custom_arguments(text: str) -> str:
-    return json.dumps({"input": text}, ensure_ascii=False)
-
-
-def custom_input(arguments: str) -> str:
-    """If the model wrote no such string, the tool gets what it did write, and can complain."""
-    values = json_or(arguments, None)
-    text = values.get("input") if isinstance(values, dict) else None
-    return text if isinstance(text, str) else arguments
-
-
-def _members(tools: Sequence[Tool]) -> Iterator[tuple[str, Tool]]:
+def members(tools: Sequence[Tool]) -> Iterator[Member]:
     for tool in tools:
         if tool.type == "namespace":
-            yield from ((tool.name, member) for member in tool.tools)
-        else:
-            yield "", tool
+            yield from (Member(each, tool.name) for each in tool.tools)
+        elif not _is_left_out(tool):
+            yield Member(tool)
 
 
-def _function(name: str, tool: Tool) -> chat.Function:
-    if tool.type not in ("function", "custom"):
-        message = f"tools of type {tool.type!r:.40} are not supported; offer a function"
+def _is_left_out(tool: Tool) -> bool:
+    """Codex always offers web search, so a refusal would lock it out.
+
+    A search for tools on the server would find nothing that the model has not been shown.
+    """
+    if tool.type.startswith("web_search"):
+        ignored.note("tool of type", tool.type)
+        return True
+    return tool.type == "tool_search" and tool.execution != "client"
+
+
+def _check(member: Member) -> None:
+    if (kind := member.tool.type) not in _CALLABLE:
+        message = f"tools of type {kind!r:.40} are not supported; offer a function"
         raise InvalidRequest(message, "tools")
-    if not tool.name:
+    if not (member.tool.name or kind == "tool_search"):
         message = "tools has one with no name; in this API, name and parameters are beside type"
         raise InvalidRequest(message, "tools")
+
+
+def _function(member: Member) -> chat.Function:
+    tool = member.tool
     description, parameters = tool.description, tool.parameters
     if tool.type == "custom":
         parameters = _ONE_STRING
         if (shape := tool.format).type == "grammar":
             description += f"\n\nThe input follows this {shape.syntax} grammar:\n{shape.definition}"
     return chat.Function(
-        name=name, description=description, parameters=parameters, strict=tool.strict
+        name=member.name, description=description, parameters=parameters, strict=tool.strict
     )

@@ -13,14 +13,12 @@ from paceline.router.output.generation import Generation
 
 
 async def serve_turn(
-    engine: Engine, exchange: Exchange, chat: ChatBody, writer: TurnWriter, *, clamp: bool = False
+    engine: Engine, exchange: Exchange, chat: ChatBody, writer: TurnWriter
 ) -> None:
-    """With `clamp`, a `max_tokens` that the context cannot hold is lowered."""
     request = await engine.off_loop(partial(chat_request, chat), len(exchange.body))
     check = partial(sizes.check_repeats, chat, most=engine.limits.max_unread_bytes)
-    request.clamp_max_tokens |= clamp
     async with engine.serve(exchange.caller, request, check=check) as (generation,):
-        writer.generation = generation
+        writer.start(generation)
         if writer.streams:
             await _stream(exchange, generation, writer)
             return

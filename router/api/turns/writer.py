@@ -12,6 +12,7 @@ from pydantic_core import to_json
 from paceline.proto.inference_pb2 import Choice
 from paceline.router.api.openai.replies import Json, template_date, weight_changes
 from paceline.router.api.turns.body import TurnBody
+from paceline.router.formats.call_syntax import json_or
 from paceline.router.formats.events import Call, Event
 from paceline.router.output.generation import Generation
 from paceline.router.output.reply import Delta
@@ -24,6 +25,12 @@ def as_named_events(events: Iterable[Json]) -> bytes:
     )
 
 
+def arguments_of(call: Call) -> Json | None:
+    """None if the call was cut short or cannot be read. No client may then be led to run it."""
+    values = json_or(call.text, None)
+    return values if isinstance(values, dict) else None
+
+
 class TurnWriter(ABC):
     """A part is a run of text or of reasoning, or one call."""
 
@@ -33,6 +40,10 @@ class TurnWriter(ABC):
         self._tokens = Choice()  # the ids so far, and how they ended
         self._part: Event | None = None
         self._texts: list[str] = []
+        self._index = 0  # of the part, among all that have opened
+
+    def start(self, generation: Generation) -> None:
+        self.generation = generation
 
     def add(self, delta: Delta) -> list[Json]:
         """The stream's events for the engine's."""
@@ -55,8 +66,13 @@ class TurnWriter(ABC):
         return as_named_events(events)
 
     def _end_part(self, last: bool) -> Iterator[Json]:
+        if isinstance(self._part, Call) and not self._texts:
+            # Clients take no text for no arguments, and would run the call.
+            self._texts.append("{")
+            yield from self._grown(replace(self._part, text="{"))
         if self._part is not None:
             yield from self._closed(replace(self._part, text="".join(self._texts)), last)
+            self._index += 1
         self._part, self._texts = None, []
 
     def _extensions(self) -> Json:
