@@ -4,17 +4,13 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from paceline.router.api.openai.bodies import Items
 from paceline.router.api.responses.items import Effort, Item, Message, TextOptions, Tool
 from paceline.router.api.turns.body import TurnBody
 from paceline.router.api.turns.open_fields import Open
-from paceline.router.core.errors import check_count
-from paceline.router.input.chat_prompt import MAX_MESSAGES
 from paceline.router.input.sampling import MAX_LOGPROBS
-
-_MOST_ITEMS = 4 * MAX_MESSAGES  # reasoning, text and calls share a message
 
 
 class ChosenTool(Open):
@@ -56,13 +52,6 @@ class ResponsesBody(TurnBody):
     conversation: Any = None
     background: bool = False
     multi_agent: dict[str, Any] = {}
-
-    @field_validator("input", mode="before")
-    @classmethod
-    def _count_items(cls, raw: Any) -> Any:
-        if isinstance(raw, list):
-            check_count("input", raw, _MOST_ITEMS)
-        return raw
 
     @property
     def items(self) -> list[Item]:
