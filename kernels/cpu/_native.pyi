@@ -43,6 +43,7 @@ class Runner:
     argmax: Callable[..., None]
     adjust: Callable[..., None]
     sample: Callable[..., None]
+    processed_logits: Callable[..., None]
     logprobs: Callable[..., None]
     probe_read: Callable[[int, int], float]
     probe_multiply: Callable[[int, int], float]

@@ -13,6 +13,7 @@ from paceline.kernels.interface.backend import (
     Adjustments,
     AttentionMetadata,
     DeltaRule,
+    Filters,
     KvCache,
     Matrix,
     Norm,
@@ -329,6 +330,12 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
             keys,
             self._indices(out),
         )
+        return out
+
+    def processed_logits(self, adjusted: Tensor, filters: Filters, drawn: Tensor | None) -> Tensor:
+        out = self._new(size := len(adjusted))
+        shape = filters.temperature, filters.top_p, filters.min_p, filters.top_k
+        self._run.processed_logits(self._address(adjusted), size, *shape, self._address(out))
         return out
 
     def logprobs(

@@ -19,6 +19,7 @@ from paceline.kernels.interface.backend import (
     Adjustments,
     AttentionMetadata,
     DeltaRule,
+    Filters,
     KvCache,
     Matrix,
     Norm,
@@ -31,6 +32,7 @@ from paceline.kernels.interface.gates import Gate
 from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 from paceline.kernels.interface.quantization import quantize
 from paceline.kernels.interface.sizes import BLOCK_ROWS
+from paceline.kernels.interface.support import by_sorting
 from paceline.kernels.interface.weights import Weights
 
 
@@ -222,6 +224,9 @@ class GpuBackend(CudaTransfers):
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         return sampler.sample(logits, sampling)
+
+    def processed_logits(self, adjusted: Tensor, filters: Filters, drawn: Tensor | None) -> Tensor:
+        return by_sorting(self, adjusted, filters, drawn)
 
     def logprobs(
         self, logits: Tensor, rows: Tensor, tokens: Tensor, top: int

@@ -140,6 +140,15 @@ class Sampling:
     keys: Tensor  # [rows] int64, from noise_key
 
 
+class Filters(Protocol):
+    """One row's sampling parameters, as a request has them."""
+
+    temperature: float
+    top_p: float
+    min_p: float
+    top_k: int
+
+
 class Backend(Transfers, Protocol):
     """One device's kernels."""
 
@@ -270,6 +279,12 @@ class Backend(Transfers, Protocol):
 
         Min-p, top-k and top-p apply in that order. Top-p keeps a token while the mass ahead of
         it, in integers of MASS_SCALE, is under its share. Ties and -1 are as in `argmax`.
+        """
+
+    def processed_logits(self, adjusted: Tensor, filters: Filters, drawn: Tensor | None) -> Tensor:
+        """What `sample` draws one row from: (logit - best) / temperature, or -inf if not kept.
+
+        `drawn` holds the row's pick, if it has one, which is always kept.
         """
 
     def logprobs(

@@ -9,6 +9,7 @@ from paceline.kernels.interface.backend import (
     Adjustments,
     AttentionMetadata,
     DeltaRule,
+    Filters,
     KvCache,
     Matrix,
     Norm,
@@ -22,6 +23,7 @@ from paceline.kernels.interface.masks import CAUSAL, AttentionMask
 from paceline.kernels.interface.noise import gumbel
 from paceline.kernels.interface.quantization import dequantize, quantize
 from paceline.kernels.interface.sizes import BLOCK_ROWS, FIXED_POINT_SCALE, MASS_SCALE, TERM_LIMIT
+from paceline.kernels.interface.support import by_sorting
 from paceline.kernels.interface.transfers import HostTransfers, InOrder
 from paceline.kernels.interface.unfused import Unfused
 from paceline.kernels.interface.weights import Weights
@@ -238,6 +240,9 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
             noise = torch.from_numpy(gumbel(int(sampling.keys[row]), ids.numpy()))
             picks[row] = ids[(scaled + noise).where(kept, -torch.inf).argmax()]
         return picks
+
+    def processed_logits(self, adjusted: Tensor, filters: Filters, drawn: Tensor | None) -> Tensor:
+        return by_sorting(self, adjusted, filters, drawn)
 
     def logprobs(
         self, logits: Tensor, rows: Tensor, tokens: Tensor, top: int

@@ -8,7 +8,6 @@ from torch import Tensor
 from paceline.kernels.interface.backend import Adjustments, Backend, Sampling
 from paceline.kernels.interface.transfers import Array
 from paceline.proto.inference_pb2 import GenerateRequest, Logprobs
-from paceline.worker.sampling.processed import processed_logits
 
 _NO_EDITS = np.zeros(0, np.int32), np.zeros((0, 3), np.float32)
 
@@ -114,7 +113,7 @@ class ScoredRows:
         adjusted, known = sampled.adjusted_rows(), set(self._known_rows)
         for row, options in self._processed_by.items():
             drawn = None if row in known else picks[row : row + 1]
-            logits[row] = processed_logits(backend, adjusted.get(row, logits[row]), options, drawn)
+            logits[row] = backend.processed_logits(adjusted.get(row, logits[row]), options, drawn)
 
     def score(self, backend: Backend, logits: Tensor, picks: Tensor) -> tuple[Tensor, ...]:
         if not self._indices:

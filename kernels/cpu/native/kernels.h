@@ -127,6 +127,8 @@ struct Kernels {
   void (*adjust)(Pool&, const float* logits, int size, Adjustments, float* out);
   void (*sample)(Pool&, const float* logits, int rows, int size, const float* shapes,
                  const int32_t* top_k, const int64_t* keys, int32_t* out);
+  void (*processed_logits)(Pool&, const float* logits, int size, float temperature, float top_p,
+                           float min_p, int top_k, float* out);
   void (*logprobs)(Pool&, const float* logits, int size, const int32_t* rows, int count,
                    const int32_t* tokens, int top, int32_t* top_ids, float* values);
   void (*norm_heads)(Pool&, float* x, int rows, int width, int first, const float* weights,

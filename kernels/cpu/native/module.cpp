@@ -178,6 +178,7 @@ PYBIND11_MODULE(_native, module) {
   bind(runner, "argmax", &Kernels::argmax);
   bind(runner, "adjust", &Kernels::adjust);
   bind(runner, "sample", &Kernels::sample);
+  bind(runner, "processed_logits", &Kernels::processed_logits);
   bind(runner, "logprobs", &Kernels::logprobs);
   bind(runner, "norm_heads", &Kernels::norm_heads);
   bind(runner, "gate", &Kernels::gate);

@@ -111,20 +111,27 @@ struct WeightedRow {
   }
 };
 
-inline int32_t sample_row(const float* logits, int size, float temperature, float top_p,
-                          float min_p, int top_k, uint64_t key) {
-  const int32_t best = argmax_row(logits, size);
-  if (best < 0 || temperature == 0) return best;
+// Its weights last until this thread weighs another row.
+inline WeightedRow weigh(const float* logits, int size, float peak, float coolness, float min_p) {
   static thread_local Scratch<float> scratch;
   float* weights = scratch.at_least(round_up(size, kLanes));
-  const float peak = logits[best], coolness = 1 / temperature;
   for (int i = 0; i < size; i += kLanes) {
     const Vec weight = exp((load_first(logits + i, size - i, -kInfinity) - peak) * coolness);
     store(weights + i, weight >= min_p ? weight : Vec{});
   }
-  const WeightedRow row{logits, weights, size};
-  Ranked bound{-kInfinity, size};
-  if (top_k > 0 && top_k < size) bound = leading(logits, size, top_k).back();
+  return {logits, weights, size};
+}
+
+inline Ranked top_k_bound(const float* logits, int size, int top_k) {
+  return top_k > 0 && top_k < size ? leading(logits, size, top_k).back() : Ranked{-kInfinity, size};
+}
+
+inline int32_t sample_row(const float* logits, int size, float temperature, float top_p,
+                          float min_p, int top_k, uint64_t key) {
+  const int32_t best = argmax_row(logits, size);
+  if (best < 0 || temperature == 0) return best;
+  const WeightedRow row = weigh(logits, size, logits[best], 1 / temperature, min_p);
+  Ranked bound = top_k_bound(logits, size, top_k);
   if (top_p >= 1) return row.race_up_to(bound, key);
   // A winner outside the nucleus rules out all behind it too, which on average halves the mass.
   const double nucleus = double{top_p} * row.mass_up_to(bound);
@@ -141,6 +148,49 @@ inline void sample(Pool& pool, const float* logits, int rows, int size, const fl
     const float* shape = shapes + 3 * row;
     out[row] =
         sample_row(logits + row * size, size, shape[0], shape[1], shape[2], top_k[row], keys[row]);
+  });
+}
+
+// The first token at which the mass reaches `nucleus`, which the whole row's must.
+inline Ranked nucleus_bound(const WeightedRow& row, double nucleus) {
+  std::vector<Ranked> tokens;
+  for (int64_t count = 64;; count *= 16) {
+    tokens = leading(row.logits, row.size, int(std::min<int64_t>(count, row.size)));
+    if (count >= row.size || row.mass_up_to(tokens.back()) >= nucleus) break;
+  }
+  int64_t before = 0;  // the mass of the tokens before `first`
+  auto first = tokens.begin(), end = tokens.end();
+  while (end - first > 1) {
+    const auto middle = first + (end - first) / 2;
+    std::nth_element(first, middle, end);
+    int64_t mass = before;
+    for (auto token = first; token != middle; ++token)
+      mass += int32_t(row.weights[token->id] * 0x1p30f);
+    if (mass >= nucleus)
+      end = middle;
+    else
+      first = middle, before = mass;
+  }
+  return *first;
+}
+
+inline void processed_logits(Pool& pool, const float* logits, int size, float temperature,
+                             float top_p, float min_p, int top_k, float* out) {
+  pool.run(1, [&](int64_t) {
+    const int32_t best = argmax_row(logits, size);
+    if (best < 0 || temperature == 0) {
+      std::fill_n(out, size, -kInfinity);
+      out[std::max(best, 0)] = 0;
+      return;
+    }
+    const float peak = logits[best], coolness = 1 / temperature;
+    const WeightedRow row = weigh(logits, size, peak, coolness, min_p);
+    Ranked bound = top_k_bound(logits, size, top_k);
+    if (top_p < 1) bound = nucleus_bound(row, double{top_p} * row.mass_up_to(bound));
+    for (int i = 0; i < size; i += kLanes) {
+      const Vec scaled = (load_first(logits + i, size - i, -kInfinity) - peak) * coolness;
+      store_first(out + i, size - i, row.weights_up_to(bound, i) > 0 ? scaled : splat(-kInfinity));
+    }
   });
 }
 

@@ -1,4 +1,4 @@
-"""The distribution that the sampler draws from, as logits that are -inf outside its support.
+"""`Backend.processed_logits` in torch, for a device on which a sort is cheap.
 
 Invariant: a row's result depends on that row alone. Floats are only ever combined element by
 element, and the one sum is of integers.
@@ -8,41 +8,39 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.kernels.interface.backend import Backend
+from paceline.kernels.interface.backend import Backend, Filters
 from paceline.kernels.interface.sizes import MASS_SCALE
-from paceline.proto.inference_pb2 import GenerateRequest
 
 _LEAST_EXPONENT = -87.0  # below it the sampler gives a token no weight
 _ROUNDER = 1.5 * 2**23
 
 
-def processed_logits(
-    backend: Backend, adjusted: Tensor, options: GenerateRequest, drawn: Tensor | None
+def by_sorting(
+    backend: Backend, adjusted: Tensor, filters: Filters, drawn: Tensor | None
 ) -> Tensor:
-    """`adjusted` is one row, after its edits and mask. `drawn` holds its pick, if it has one."""
     best = backend.argmax(adjusted[None]).long().clamp_min(0)
-    if not options.temperature:
+    if not filters.temperature:
         return torch.full_like(adjusted, -torch.inf).index_fill_(0, best, 0)
-    scaled = (adjusted - adjusted[best]) * float(np.float32(1) / np.float32(options.temperature))
-    kept = _support(adjusted, scaled, options)
+    scaled = (adjusted - adjusted[best]) * float(np.float32(1) / np.float32(filters.temperature))
+    kept = _support(adjusted, scaled, filters)
     if drawn is not None:  # a GPU's exp may round a token at the very edge the other way
         kept.index_fill_(0, drawn.long().clamp_min(0), True)
     return scaled.masked_fill_(~kept, -torch.inf)
 
 
-def _support(logits: Tensor, scaled: Tensor, options: GenerateRequest) -> Tensor:
-    kept, has_nucleus = scaled >= _LEAST_EXPONENT, options.top_p < 1
-    if options.min_p:
-        kept &= _exp(scaled) >= options.min_p
-    if not (options.top_k or has_nucleus):
+def _support(logits: Tensor, scaled: Tensor, filters: Filters) -> Tensor:
+    kept, has_nucleus = scaled >= _LEAST_EXPONENT, filters.top_p < 1
+    if filters.min_p:
+        kept &= _exp(scaled) >= filters.min_p
+    if not (filters.top_k or has_nucleus):
         return kept
     # By logit, as scaling can make ties.
-    ids = logits.sort(descending=True, stable=True).indices[: options.top_k or None]
+    ids = logits.sort(descending=True, stable=True).indices[: filters.top_k or None]
     leading = kept[ids]
     if has_nucleus:
         mass = (_exp(scaled[ids]) * MASS_SCALE).long() * leading
         through = mass.cumsum(0)
-        leading &= (through - mass).double() < through[-1].double() * options.top_p
+        leading &= (through - mass).double() < through[-1].double() * filters.top_p
     return torch.zeros_like(kept).scatter_(0, ids, leading)
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from paceline.kernels.cpu.backend import CpuBackend
+from paceline.kernels.interface import support
 from paceline.kernels.interface.backend import Sampling
 from paceline.proto.inference_pb2 import GenerateRequest
-from paceline.worker.sampling import processed
 
 SIZE = 200
 
@@ -41,12 +41,30 @@ def disagreements():
             {"top_k": at},
         ):
             options = GenerateRequest(**{"temperature": 0.9, "top_p": 1} | rule)
-            support = processed.processed_logits(backend, logits, options, None).isfinite()
-            count += not support.equal(drawable(backend, logits, options))
+            kept = support.by_sorting(backend, logits, options, None).isfinite()
+            count += not kept.equal(drawable(backend, logits, options))
     return count
 
 
-@pytest.mark.parametrize("exp", [processed._exp, torch.exp])
+@pytest.mark.parametrize("exp", [support._exp, torch.exp])
 def test_the_support_is_the_samplers_only_with_its_own_exp(exp, monkeypatch):
-    monkeypatch.setattr(processed, "_exp", exp)
+    monkeypatch.setattr(support, "_exp", exp)
     assert (disagreements() > 0) == (exp is torch.exp)
+
+
+def test_the_cpus_selection_has_the_bits_of_a_sort(backend):
+    rng = np.random.default_rng(1)
+    for case in range(150):
+        size = int(rng.choice([1, 7, 64, 65, 1024, 3001]))
+        logits = rng.normal(size=size, scale=rng.choice([0.1, 3, 40])).round(case % 4)
+        logits = torch.from_numpy(logits.astype("f4"))
+        logits[rng.integers(size, size=size // int(rng.choice([2, 50])))] = -torch.inf
+        options = GenerateRequest(
+            temperature=rng.choice([0, 0.2, 1, 9]),
+            top_p=rng.choice([1e-9, 0.5, 0.9, 0.9999, 1]),
+            min_p=rng.choice([0, 0, 0.02, 1]),
+            top_k=min(rng.choice([0, 0, 2, 100]), size),
+        )
+        expected = support.by_sorting(backend, logits, options, None)
+        found = backend.processed_logits(logits, options, None)
+        assert found.view(torch.int32).equal(expected.view(torch.int32)), case
