@@ -28,14 +28,14 @@ class ChunkSizes:
         return min(room, self.pacer.prefill_rows(len(decoding), least))
 
     def for_long(self, sequence: Sequence) -> int:
-        if not (self._paced and self._sizes.most_rows) or _is_catching_up(sequence):
+        if not (self._paced and self._sizes.most_rows) or sequence.is_catching_up:
             return self._step_rows
         return min(self._at_context(self._sizes.most_rows, sequence), self._step_rows)
 
     def _should_pace(self, prompts: list[Sequence], decoding: list[Sequence]) -> bool:
         """Not while streams that a restart paused catch up, nor for a burst of short prompts."""
         ahead = [each for each in prompts if each.allocation] + prompts[:1]
-        if any(map(_is_catching_up, ahead)):
+        if any(sequence.is_catching_up for sequence in ahead):
             return False
         if any(len(sequence.tokens) > self._step_rows for sequence in ahead):
             return True
@@ -47,7 +47,3 @@ class ChunkSizes:
         if doubling := self._sizes.doubling_context:
             return max(rows * doubling // (doubling + context), min(rows, _FEWEST_ROWS))
         return rows
-
-
-def _is_catching_up(sequence: Sequence) -> bool:
-    return bool(sequence.crashes and sequence.generated)

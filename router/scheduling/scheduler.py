@@ -10,6 +10,7 @@ Invariants:
 
 from bisect import insort
 from collections import Counter, deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
@@ -26,6 +27,7 @@ from paceline.router.scheduling.halt import Halt
 from paceline.router.scheduling.policy import Policy
 from paceline.router.scheduling.quarantine import Quarantine
 from paceline.router.scheduling.sequence import Sequence
+from paceline.router.scheduling.shares import Shares, TimedShares
 
 _BY_PLACE = attrgetter("place")
 
@@ -77,6 +79,9 @@ class Scheduler:
         self._limits, self._policy = limits, policy
         self._run_ahead, self._paced = run_ahead, pace_prefill
         self._chunks, self._quarantine = ChunkSizes(limits, pace_prefill), Quarantine()
+        # Only where a long prompt is cut short is a whole step slow enough to be noticed.
+        is_slow = pace_prefill and limits.chunks.most_rows > 0
+        self._shares = TimedShares(limits.chunks) if is_slow else Shares()
         self._overtaking, self._ageing = Overtaking(limits.max_num_batched_tokens), Ageing()
         self._holds_back = False  # the latest plan's chunk was cut short for a newcomer's sake
         self._in_flight: deque[list[_PlannedSpan]] = deque()
@@ -87,7 +92,9 @@ class Scheduler:
     def is_stepping(self) -> bool:
         return bool(self._in_flight)
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: Sequence, party: Hashable = None) -> None:
+        """The sequences of one request have the same `party`."""
+        sequence.party = party or sequence
         sequence.arrival = next(self._arrivals)
         sequence.precedence = sequence.priority = self._policy.priority(sequence)
         self._enqueue(sequence)
@@ -165,6 +172,12 @@ class Scheduler:
             drafts = sum([outcome.drafted for outcome in outcomes.values()])
             seconds = timings.forward + timings.pick
             self._chunks.pacer.observe(rows.count(0), sum(rows), drafts, seconds)
+            ran = (
+                (span.sequence, span.prefill_rows or 1 + outcome.drafted)
+                for span in spans
+                if (outcome := outcomes.get(span.allocation.epoch)) is not None
+            )
+            self._shares.observe(ran, seconds)
         for span in spans:
             allocation = span.allocation
             outcome = outcomes.get(allocation.epoch)
@@ -187,9 +200,10 @@ class Scheduler:
         """A row for each decoding sequence. Also returns the homes that ran short of blocks."""
         spans, short_homes = [], set()
         may_run = self._quarantine.may_run if self._quarantine.suspects else None
+        resting = self._shares.begin(self.running)
         for sequence in list(self.running):
             allocation = sequence.allocation
-            if allocation is None or (may_run and not may_run(sequence)):
+            if allocation is None or sequence in resting or (may_run and not may_run(sequence)):
                 continue
             if (rows := allocation.fewest + 1) <= allocation.prefill_end:
                 continue
@@ -202,6 +216,7 @@ class Scheduler:
                 if not self._make_room(sequence, allocation, rows):
                     continue
             spans.append(_PlannedSpan(sequence, allocation))
+            self._shares.note(sequence, 1)
         return spans, short_homes
 
     def _make_room(self, sequence: Sequence, allocation: Allocation, rows: int) -> bool:
@@ -258,6 +273,8 @@ class Scheduler:
             # A long prompt would delay the first tokens of those before it.
             if not budget or (chunks and self._paced and self._overtaking.is_long(sequence)):
                 break
+            if not self._shares.prompt_rows(sequence, budget):
+                continue  # its own request's other rows are what keeps it out
             rows = min(budget, scored_left) if sequence.needs_scores else budget
             rows *= self._quarantine.may_run(sequence)
             if admitting and not sequence.allocation:
@@ -269,9 +286,10 @@ class Scheduler:
                 if self._overtaking.is_long(sequence):
                     rows = min(rows, most := self._chunks.for_long(sequence))
                     self._holds_back = most < self._limits.max_num_batched_tokens
-                rows = sequence.allocation.next_chunk(rows)
+                rows = sequence.allocation.next_chunk(self._shares.prompt_rows(sequence, rows) or 1)
                 chunks.append(span := _PlannedSpan(sequence, sequence.allocation, rows, rows or 1))
                 self._overtaking.note(sequence, span.fewest)
+                self._shares.note(sequence, span.fewest)
                 budget -= span.fewest
                 scored_left -= rows * sequence.needs_scores
         return chunks, admissions
@@ -311,7 +329,7 @@ class Scheduler:
         if span.prefill_rows:
             work.prefill_rows, row_limit = span.prefill_rows, allocation.prefill_end
         else:
-            width = min(allocation.widest, 1 + draft_budget)
+            width = min(allocation.widest, 1 + self._shares.drafts(span.sequence, draft_budget))
             wanted = min(allocation.furthest + width, span.sequence.max_rows)
             row_limit = self.allocator.grow(allocation, wanted)
         allocation.fewest_ahead += span.fewest

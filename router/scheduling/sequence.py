@@ -45,6 +45,8 @@ class Sequence:
         # The last token is never fed back, so it needs no row.
         self.max_rows = len(request.prompt) + request.options.max_tokens - 1
         self.is_claim = bool(request.parameters.claimed)  # a reply that is being verified
+        self.party: abc.Hashable = self  # the same for all the sequences of one request
+        self.last_turn = 0  # at decoding, among those
         self.arrival = 0
         self.priority = 0
         self.precedence = 0.0  # its priority, until it is promoted
@@ -82,6 +84,11 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def is_catching_up(self) -> bool:
+        """Its stream was paused by a restart of the ranks."""
+        return bool(self.crashes and self.generated)
 
     @property
     def needs_scores(self) -> bool:

@@ -86,7 +86,7 @@ def simulate(seed, policy, cache="blocks"):
             if not (drafts := rng.choice([0, 3, 9])) and arrivals % 2:
                 options["claimed"] = [1]  # the fakes ask only if it has any
             live.append(make_sequence(prompt, length, drafts, [STOP], **options))
-            scheduler.add(live[-1])
+            scheduler.add(live[-1], party=arrivals // 4 * (seed % 2))
         elif action < 0.17 and live:
             cancelled = live.pop(rng.randrange(len(live)))
             scheduler.remove(cancelled)
