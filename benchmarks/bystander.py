@@ -69,7 +69,7 @@ def hostile_inputs(serving: Serving) -> dict[str, list[Attempt]]:
 
     def post(path: str = "/v1/completions", **fields: Any) -> Attempt:
         body = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
-        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
         return raw(head.encode() + body)
 
     def shaped(shape: dict[str, Any], tokens: int = 4) -> Attempt:

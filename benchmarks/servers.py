@@ -106,7 +106,8 @@ class OpenAi:
         fields = {"max_tokens": load.max_tokens, "ignore_eos": load.ignore_eos, "temperature": 0}
         body = json.dumps({"prompt": prompt, "stream": True, "return_token_ids": True, **fields})
         reader, writer = await asyncio.open_connection(*self.address.rsplit(":", 1))
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+        head += f"Content-Length: {len(body)}\r\n\r\n"
         writer.write((head + body).encode())
         while (line := await reader.readuntil()) != b"data: [DONE]\n":
             if line.startswith(b"data: "):

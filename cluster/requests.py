@@ -13,7 +13,7 @@ from paceline.proto.inference_pb2 import (
     Voice,
 )
 
-_STRUCTURED_OUTPUTS = ("json_schema", "json_object", "regex", "choice", "grammar")
+_STRUCTURED_OUTPUTS = ("json_schema", "json_object", "regex", "choice", "grammar", "structural_tag")
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 """Text to continue, chat messages with the fields of ChatMessage, or token ids."""
@@ -51,6 +51,7 @@ class Options(TypedDict, total=False):
     regex: str | None
     choice: Sequence[str] | None
     grammar: str | None
+    structural_tag: str | Mapping[str, Any] | None
     grammar_from_first_token: bool | None
     cache_salt: str | None
     prompt_cache_key: str | None
@@ -79,7 +80,7 @@ def make_request(prompt: Prompt, options: Options) -> GenerateRequest:
     fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
-    fields = _with_json(fields, "json_schema")
+    fields = _with_json(_with_json(fields, "json_schema"), "structural_tag")
     if "choice" in fields:
         fields["choice"] = {"values": fields["choice"]}
     if not fields.get("json_object"):

@@ -1,7 +1,9 @@
 """paceline.v1.Inference. A client's cancellation or deadline cancels its handler."""
 
+import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import asdict, replace
 
 from paceline.proto import inference_pb2_grpc
 from paceline.proto.control_pb2 import RouterRole
@@ -35,13 +37,22 @@ def _response(generation: Generation, deltas: list[Delta], *, first: bool) -> Ge
     return response
 
 
+def _times(generation: Generation) -> str:
+    """The first choice's, but for the last token of all."""
+    times = [sequence.times for sequence in generation.sequences]
+    return json.dumps(asdict(replace(times[0], last_token=max(each.last_token for each in times))))
+
+
 class Inference(inference_pb2_grpc.InferenceServicer):
     def __init__(self, engine: Engine, role: RouterRole) -> None:
         self._engine, self._role = engine, role
 
     async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
-        async with self._serve(request, context) as generation:
-            return _response(generation, await generation.whole(), first=True)
+        async with self._serve(request, context, whole=True) as generation:
+            deltas = await generation.whole()
+            if self._role.private:  # a script on this machine shares its monotonic clock
+                context.set_trailing_metadata((("x-times", _times(generation)),))
+            return _response(generation, deltas, first=True)
 
     async def GenerateStream(  # type: ignore[override]
         self, request: GenerateRequest, context: Context
@@ -66,10 +77,10 @@ class Inference(inference_pb2_grpc.InferenceServicer):
 
     @asynccontextmanager
     async def _serve(
-        self, request: GenerateRequest | SpeakRequest, context: Context
+        self, request: GenerateRequest | SpeakRequest, context: Context, *, whole: bool = False
     ) -> AsyncIterator[Generation]:
         async with (
             as_call(self._engine, self._role, context) as caller,
-            self._engine.serve(caller, request) as (generation,),
+            self._engine.serve(caller, request, whole=whole) as (generation,),
         ):
             yield generation

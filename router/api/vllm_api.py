@@ -42,7 +42,7 @@ class VllmEngine:
         async with as_call(engine, self._role, context, request.request_id) as caller:
             with self._abortable(caller.tenant, request.request_id) as aborted:
                 ours = await engine.off_loop(lambda: read_request(request), request.ByteSize())
-                async with engine.serve(caller, ours) as (started,):
+                async with engine.serve(caller, ours, whole=not request.stream) as (started,):
                     # vLLM's messages have no field for it.
                     fingerprint = "x-system-fingerprint", started.fingerprint
                     await context.send_initial_metadata((fingerprint,))

@@ -115,4 +115,7 @@ class GenerationFailed(RequestError):
 
 def check_count(name: str, items: Sized, most: int) -> None:
     if len(items) > most:
-        raise InvalidRequest(f"{name} has {len(items)} entries; the limit is {most}", name)
+        cause = f"{name} has {len(items)} entries; the limit is {most}"
+        if name in ("messages", "input"):  # which an agent cures by compacting them
+            raise ContextOverflow(f"This model's maximum context length is passed. {cause}", name)
+        raise InvalidRequest(cause, name)

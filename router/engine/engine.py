@@ -43,6 +43,7 @@ from paceline.router.input.text_request import TextRequest
 from paceline.router.input.validation import Validator
 from paceline.router.output.checked_reply import CheckedReply
 from paceline.router.output.generation import Generation
+from paceline.router.output.held_reply import MAX_HELD_REPLY_BYTES, fit_held_reply
 from paceline.router.output.text_reply import TextReply
 from paceline.router.scheduling.quarantine import MOST_STRIKES
 from paceline.router.scheduling.scheduler import Scheduler
@@ -166,15 +167,19 @@ class Engine:
         caller: Caller,
         *requests: Asked,
         check: Callable[[list[Generation]], None] = lambda _: None,
+        whole: bool = False,
     ) -> AsyncIterator[list[Generation]]:
-        """Starts all the requests, or refuses them all, as `check` may once it has seen them."""
+        """Starts all the requests, or refuses them all, as `check` may once it has seen them.
+
+        With `whole`, their replies are held until they end, and are not streamed.
+        """
         choices = sum(min(getattr(raw, "n", 0) or 1, MAX_CHOICES) for raw in requests)
         started, failure = list[Generation](), None
         try:
             self.check_open()
             with self._room.party(choices) as party:
                 for raw in requests:
-                    self._room.seat(party, await self._accept(raw, caller.tenant))
+                    self._room.seat(party, await self._accept(raw, caller.tenant, choices, whole))
                 replies = [reply for generation in party for reply in generation.replies]
                 for generation in party:
                     generation.fingerprint, generation.answered_together = self.fingerprint, replies
@@ -233,7 +238,8 @@ class Engine:
         if not self._ranks:
             raise NotReady("the model is still loading")
 
-    async def _accept(self, raw: Asked, tenant: int) -> Generation:
+    async def _accept(self, raw: Asked, tenant: int, choices: int, whole: bool) -> Generation:
+        """`choices` counts those of all the prompts that came together."""
         if isinstance(raw, SpeakRequest):
             return await self.speaker.accept(raw, tenant, self.off_loop)
 
@@ -242,10 +248,12 @@ class Engine:
                 request = self.validator.validate_claim(raw)
             else:
                 request = self.validator.validate(raw)
+                most = max(MAX_HELD_REPLY_BYTES, self.limits.max_unread_bytes) // choices
+                fit_held_reply(request, most, whole=whole, may_lower=not raw.max_tokens)
             confine(request.parameters, tenant, offline=self._offline)
             kind = CheckedReply if request.parameters.claimed else TextReply
             replies = (kind(each, self.validator.tokenizer) for each in request.choices())
-            return request, Generation(replies, self.limits.max_unread_bytes)
+            return request, Generation(replies, self.limits.max_unread_bytes, whole=whole)
 
         request, generation = await self.off_loop(prepare, raw.ByteSize())
         if grammar := request.parameters.grammar:
@@ -259,7 +267,7 @@ class Engine:
     def _start(self, generation: Generation, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:
             self._generations[sequence] = generation
-            self.scheduler.add(sequence)
+            self.scheduler.add(sequence, party=generation.answered_together[0])
         self.wakeup.set()
 
     def _settled(self, result: Result, changed: dict[Sequence, int]) -> None:

@@ -17,7 +17,7 @@ async def verify(engine: Engine, caller: Caller, request: VerifyRequest) -> Veri
                 "system_fingerprint",
             )
 
-    async with engine.serve(caller, request, check=check) as (generation,):
+    async with engine.serve(caller, request, check=check, whole=True) as (generation,):
         await generation.whole()
     (reply,) = generation.replies
     assert isinstance(reply, CheckedReply)

@@ -1,4 +1,4 @@
-"""The limits on what may wait: --max-waiting and --max-waiting-tokens.
+"""The limits on what may wait: --max-waiting, --max-waiting-tokens, and vLLM's two like them.
 
 Invariant: a new request counts in full. One that not even an empty queue could hold is invalid,
 and so is never told to retry.
@@ -23,6 +23,11 @@ class WaitingRoom:
     def party(self, choices: int) -> Iterator[list[Generation]]:
         """Holds places for one request. `seat` fills the list."""
         self._check_choices(choices)
+        if (full := self._limits.full_backlog_tokens) and (waiting := self.tokens) >= full:
+            raise Overloaded(
+                f"{waiting} prompt tokens are waiting already, where the limit is {full} "
+                "(--max-num-queued-tokens); retry later"
+            )
         party: list[Generation] = []
         self._parties[id(party)] = party
         self.open_choices += choices
@@ -56,6 +61,16 @@ class WaitingRoom:
             raise InvalidRequest(
                 f"the prompts times n make {choices} choices, but only {most} may wait "
                 "(--max-waiting)"
+            )
+        if 0 < (most_open := self._limits.max_open_choices) < choices:
+            raise InvalidRequest(
+                f"the prompts times n make {choices} choices, but only {most_open} may be open "
+                "(--max-num-queued-reqs)"
+            )
+        if 0 < most_open < self.open_choices + choices:
+            raise Overloaded(
+                f"{self.open_choices} requests are open already, and {choices} more would pass "
+                f"{most_open} (--max-num-queued-reqs); retry later"
             )
         # A reply that has ended waits too, if its client has yet to read it.
         # One that a restart paused has had its turn in the queue, and does not.

@@ -8,6 +8,10 @@ from paceline.router.core.errors import ContextOverflow, InvalidRequest, TooLarg
 _BYTES_PER_TOKEN = 16
 _LEAST_PROMPT_BYTES = 256 << 10
 _LEAST_TEXT_BYTES = 1 << 20
+_LEAST_CHAT_BYTES = 8 << 20  # a template may leave much of a chat out, such as old reasoning
+# Agents ask for a fixed max_tokens, however long their chat. With less room than this they are
+# told of the overflow, which compacting the chat then cures.
+_AMPLE_REPLY_TOKENS = 4096
 
 
 class Lengths:
@@ -26,6 +30,11 @@ class Lengths:
             self.check_text(size)
         elif size > most:
             raise self._overflow(f"The prompt has {size} bytes, where {most} are read at most")
+
+    def check_chat(self, size: int) -> None:
+        """For its bytes before it is rendered."""
+        if size > (most := self._bytes(_LEAST_CHAT_BYTES)):
+            raise self._overflow(f"The chat has {size} bytes, where {most} are read at most")
 
     def check_text(self, size: int) -> None:
         """For bytes of text that are tokenised or detokenised, whatever the context holds."""
@@ -55,7 +64,8 @@ class Lengths:
             return room
         if raw.max_tokens == 0:
             raise InvalidRequest("max_tokens must be at least 1", "max_tokens")
-        if raw.max_tokens > room and not raw.clamp_max_tokens:
+        clamps = raw.clamp_max_tokens or (raw.HasField("chat") and room >= _AMPLE_REPLY_TOKENS)
+        if raw.max_tokens > room and not clamps:
             raise self._overflow(
                 f"However, you requested {prompt_tokens + raw.max_tokens} tokens ({prompt_tokens} "
                 f"in the messages, {raw.max_tokens} in the completion). The prompt and max_tokens "
@@ -69,8 +79,8 @@ class Lengths:
         if raw.truncate_prompt_tokens == -1:
             name = "truncate_prompt_tokens"
             raise InvalidRequest(f"{name} -1 depends on the server; give the prompt's tokens", name)
-        if prompt_tokens + claimed > self.context and not raw.HasField("max_tokens"):
-            total = prompt_tokens + claimed
+        has_own_limit = 0 < raw.max_tokens <= self.context - prompt_tokens
+        if (total := prompt_tokens + claimed) > self.context and not has_own_limit:
             raise self._overflow(f"The prompt and token_ids make {total}", "token_ids")
 
     def _bytes(self, least: int) -> int:

@@ -36,11 +36,12 @@ def _check_range(name: str, value: float, least: float, most: float) -> None:
 def normalise_options(
     raw: GenerateRequest, model: Model, defaults: Mapping[str, float]
 ) -> GenerateRequest:
-    """`defaults` come before the usual ones. A field that cannot be unset takes its own at 0."""
+    """`defaults` come before the usual ones."""
     options = GenerateRequest()
     options.CopyFrom(raw)
     options.ClearField("prompt")
     options.ClearField("structured_output")
+    options.ClearField("bad_words")
     options.DiscardUnknownFields()
     given = {field.name for field, _ in options.ListFields()}
     for name, default in {**_DEFAULTS, **defaults}.items():

@@ -3,18 +3,31 @@
 import json
 from typing import Any
 
-from llguidance import LLMatcher, grammar_from
+from llguidance import LLMatcher, StructTag, grammar_from
+from pydantic import BaseModel, Field, ValidationError
 
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.router.core.errors import InvalidRequest
 from paceline.router.core.json_input import parse_object
 from paceline.router.formats.call_syntax import JSON_STYLE, lark_literal
 from paceline.router.formats.schemas.enforceable import enforceable
+from paceline.router.formats.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 1 << 17
 
 
-def grammar_source(raw: GenerateRequest) -> str:
+class _Structure(BaseModel):
+    begin: str
+    definition: dict[str, Any] = Field(alias="schema")
+    end: str
+
+
+class _StructuralTag(BaseModel):
+    structures: list[_Structure] = Field(min_length=1)
+    triggers: list[str]
+
+
+def grammar_source(raw: GenerateRequest, tokenizer: Tokenizer) -> str:
     """The request's structured output in llguidance's format, or nothing.
 
     A `grammar` is left as it is: converting GBNF can take long, so its trial does that.
@@ -30,7 +43,25 @@ def grammar_source(raw: GenerateRequest) -> str:
         # As one terminal, they are one rule to the parser, however many they are.
         return grammar_from("lark", f"start: ANY\nANY: {' | '.join(map(lark_literal, values))}")
     _check_length(kind, text := getattr(raw, kind))
+    if kind == "structural_tag":
+        return grammar_from("lark", _tagged_text(text, tokenizer))
     return str(text) if kind == "grammar" else grammar_from(kind, text)
+
+
+def _tagged_text(text: str, tokenizer: Tokenizer) -> str:
+    name, tags = "structural_tag", []
+    try:
+        given = _StructuralTag.model_validate(parse_object(name, text))
+    except ValidationError:
+        shape = "triggers, and structures that each have begin, schema and end"
+        raise InvalidRequest(f"{name} must have {shape}; its format is not read", name) from None
+    for each in given.structures:
+        if not (trigger := next(filter(each.begin.startswith, given.triggers), "")):
+            raise InvalidRequest(f"{name} has a begin that starts with none of its triggers", name)
+        schema = enforceable(each.definition, strict=True, name=name, style=JSON_STYLE)
+        tags.append(StructTag(trigger=trigger, begin=each.begin, grammar=schema, end=each.end))
+    are_tokens = any(tokenizer.added_id(tag.trigger) is not None for tag in tags)
+    return StructTag.to_grammar(tags, assume_special=are_tokens)
 
 
 def answer_schema(raw: GenerateRequest) -> dict[str, Any]:

@@ -6,11 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from paceline.proto.control_pb2 import Limits, Model
-from paceline.proto.inference_pb2 import GenerateRequest, VerifyRequest
+from paceline.proto.inference_pb2 import Chat, GenerateRequest, VerifyRequest
 from paceline.proto.wire_pb2 import PickParameters
 from paceline.router.core.errors import InvalidRequest, check_count
 from paceline.router.core.request import SEED_BITS, token_bytes
+from paceline.router.formats.escaping import unescaped
 from paceline.router.formats.tokenizer import Tokenizer
+from paceline.router.input.bad_words import bad_word_tokens
 from paceline.router.input.chat_prompt import ChatPrompts, Rendered
 from paceline.router.input.generation_config import read_defaults
 from paceline.router.input.lengths import Lengths
@@ -46,8 +48,15 @@ class Validator:
     def fresh_seed(self) -> int:
         return self._seeds.getrandbits(SEED_BITS)
 
+    def render(self, chat: Chat) -> Rendered:
+        self.lengths.check_chat(chat.ByteSize())
+        return self.chats.render(chat)
+
     def validate(self, raw: GenerateRequest) -> TextRequest:
         """May take long on a long prompt, so it is called off the event loop."""
+        return self._validate(raw, self._model.most_reply_tokens)
+
+    def _validate(self, raw: GenerateRequest, most_tokens: int) -> TextRequest:
         if self._model.HasField("speech"):
             raise InvalidRequest("this model only speaks; use Speak or /v1/audio/speech")
         check_count("stop", raw.stop, MAX_STOPS)
@@ -62,19 +71,18 @@ class Validator:
         defaults = {} if raw.ignore_generation_config else self.defaults.sampling
         options = normalise_options(raw, self._model, defaults)
         # A slow rendering starts again, so it comes before a seed is drawn.
-        rendered = self.chats.render(raw.chat) if raw.HasField("chat") else None
+        rendered = self.render(raw.chat) if raw.HasField("chat") else None
         if not raw.HasField("seed"):
             # A greedy request has no use for its seed, but takes its turn under --seed.
             fresh = self.fresh_seed()
             options.seed = fresh if options.temperature else 0
-        grammar = grammar_source(raw)
+        grammar = grammar_source(raw, self.tokenizer)
         prompt = self._prompt(raw, rendered, bool(grammar))
         tools = rendered.tools if rendered else None
         options.max_tokens = self.lengths.fit_reply(raw, len(prompt))
         if (usual := self.defaults.max_tokens) and not raw.HasField("max_tokens"):
             options.max_tokens = min(options.max_tokens, max(usual, raw.min_tokens))
-        if most := self._model.most_reply_tokens:
-            options.max_tokens = min(options.max_tokens, most)
+        options.max_tokens = min(options.max_tokens, most_tokens or options.max_tokens)
         if raw.min_tokens > options.max_tokens:
             raise InvalidRequest(
                 f"min_tokens is {raw.min_tokens}, but the reply can have {options.max_tokens}"
@@ -93,7 +101,10 @@ class Validator:
             prompt_length=len(prompt),
             grammar=grammar,
             newline_ids=self.tokenizer.newline_ids,
+            bad_words=bad_word_tokens(raw.bad_words, self.tokenizer),
         )
+        for word in parameters.bad_words:
+            self.check_ids("bad_words", word.ids)
         chat_format = self.chats.format
         if tools:
             tools = enforce_tools(tools, raw, parameters, chat_format, self.tokenizer)
@@ -126,7 +137,9 @@ class Validator:
         asked.ClearField("prompt_logprobs")
         asked.ClearField("return_routed_experts")
         asked.max_drafts = 0
-        request = self.validate(asked)
+        # This server's cap is not in the fingerprint, so a longer reply may be the model's too.
+        cap = self._model.most_reply_tokens
+        request = self._validate(asked, cap if len(raw.token_ids) <= cap else 0)
         if request.options.temperature and not asked.HasField("seed"):
             raise InvalidRequest("a sampled reply needs the seed that came with it", "seed")
         self.lengths.check_claim(asked, len(request.prompt), len(raw.token_ids))
@@ -144,7 +157,7 @@ class Validator:
             binds_calls = raw.require_tool_call or (tools and (tools.required or tools.strict))
             if has_grammar or binds_calls or raw.HasField("thinking_token_budget"):
                 text += self.chats.format.lead_in(text)
-            check_text(text)
+            check_text(unescaped(text))
             prompt = self.tokenizer.encode_rendered(text)
         elif raw.text:
             check_text(raw.text)

@@ -1,6 +1,6 @@
 """One request's sequences, one for each choice, and the news that its client has yet to read.
 
-Invariant: what the client has not read is bounded. Past the limit the request alone fails.
+Invariant: what a stream's client has not read is bounded. Past the limit the request alone fails.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from paceline.router.scheduling.sequence import Sequence
 class Generation:
     """What an API holds while a request runs: it reads `pieces`, or waits for the `whole`."""
 
-    def __init__(self, replies: Iterable[Reply], most_unread: int) -> None:
+    def __init__(self, replies: Iterable[Reply], most_unread: int, *, whole: bool = False) -> None:
         self.replies = list(replies)  # like `sequences`, in order of choice
         self.sequences = [Sequence(reply.request, reply) for reply in self.replies]
         self.request = self.replies[0].request
@@ -28,14 +28,12 @@ class Generation:
         self._latest_of: dict[int, str] = {}  # by choice, once it has reported a change
         self.news = asyncio.Event()
         self.error: RequestError | None = None
-        self.streams = True  # if not, its reader wants to hear of the end alone
+        self.streams = not whole  # if not, its reader wants to hear of the end alone
         self.owes_audio = self.replies[0].needs_audio  # which may still fail
         self.cut_short = asyncio.Event()
         self._running = len(self.sequences)
         self._unread: set[int] = set()
         self._most_unread, self._unread_bytes = most_unread, 0
-        prompt_rows = len(self.request.prompt) - 1
-        self._route_bytes = prompt_rows * sum(reply.route_bytes for reply in self.replies)
 
     @property
     def ended(self) -> bool:
@@ -83,16 +81,12 @@ class Generation:
             reply.note_weight_change(reply.length - tokens, self._reloaded)
         self._unread.add(choice)
         self._unread_bytes += tokens * reply.token_bytes
-        self._route_bytes += tokens * reply.route_bytes
         self._running -= reply.ended
         self.error = self.error or reply.error
-        if self._unread_bytes + self._route_bytes > self._most_unread:
-            advice = "stream it, and read as it comes"
-            if self._route_bytes:
-                advice = "routed experts are unread until it ends"
+        if self.streams and self._unread_bytes > self._most_unread:
             self.error = TooMuchUnread(
-                f"over {self._most_unread} bytes of the reply were unread (--max-unread-bytes); "
-                + advice
+                f"over {self._most_unread} bytes of the stream were unread (--max-unread-bytes); "
+                "read it as it comes"
             )
 
     async def pieces(self) -> AsyncIterator[list[Delta]]:
@@ -109,7 +103,6 @@ class Generation:
                 return
 
     async def whole(self) -> list[Delta]:
-        self.streams = False
         while not self.ended:
             self.news.clear()
             await self.news.wait()
@@ -131,9 +124,6 @@ class Generation:
 
     def _take(self) -> list[Delta]:
         deltas = [self.replies[choice].take() for choice in sorted(self._unread)]
-        for reply in (self.replies[choice] for choice in self._unread if self._route_bytes):
-            rows = len(self.request.prompt) + reply.length - 1
-            self._route_bytes -= reply.ended * rows * reply.route_bytes
         self._unread.clear()
         self._unread_bytes = 0
         return [delta for delta in deltas if delta.tokens.token_ids or delta.tokens.finish_reason]

@@ -199,8 +199,11 @@ REFUSED = [
     ({"guided_json": {"type": "object"}}, "use structured_outputs.json"),
     ({"prompt_logprobs": 1, "stream": True}, "cannot be streamed"),
     ({"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
-    ({"structured_outputs": {"structural_tag": "x"}}, "structural_tag is not supported"),
-    ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages.0.content.0.type"),
+    (
+        {"structured_outputs": {"structural_tag": {"format": {}}}},
+        "structural_tag must have triggers",
+    ),
+    ({"messages": [{"role": "user", "content": [IMAGE]}]}, "'image_url' is not supported"),
     ({"response_format": {"type": "json_schema"}}, "json_schema is missing"),
     ({"temperature": 1e39}, "temperature is inf"),
     ({"seed": 2**63}, "seed is out of range"),
@@ -223,7 +226,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(sdk, cluster, plain):
         with pytest.raises(openai.NotFoundError, match="'tiny' is"):
             sdk.chat.completions.create(**CHAT | {"model": "other"})
         bodies = {b"": 400, b"[]": 400, b"\xff": 400, b'{"a": "\\ud800"}': 400, b"[" * 9999: 400}
-        for body, status in {**bodies, b" " * (9 << 20): 413}.items():
+        for body, status in {**bodies, b" " * (65 << 20): 413}.items():
             response = httpx.post(f"{cluster.url}/v1/completions", content=body, trust_env=False)
             assert (response.status_code, "error" in response.json()) == (status, True)
         assert cluster.get("/v1/embeddings").json()["error"]["code"] == "no_such_route"
@@ -298,3 +301,71 @@ def test_every_field_of_the_sampling_manual_is_taken(cluster):
     assert set(tokens(allowed_token_ids=[40, 41])) <= {40, 41}
     cut = cluster.post("/v1/completions", prompt=[5] * 999, truncate_prompt_tokens=-1).json()
     assert cut["usage"]["prompt_tokens"] == 400 - 16
+
+
+def said(cluster, **fields):
+    usual = CHAT | {"max_tokens": 40, "grammar_from_first_token": True}
+    response = cluster.post("/v1/chat/completions", **usual | fields)
+    assert response.status_code == 200, response.text
+    return response.json()["choices"][0]["message"]
+
+
+def test_gateways_ways_to_ask_for_reasoning(cluster):
+    usual = said(cluster, **THINK_BRIEFLY)
+    assert usual["reasoning"]
+    assert said(cluster, reasoning={"enabled": True, "max_tokens": 6}, vllm_xargs={"a": 1}) == usual
+    assert said(cluster, thinking={"type": "enabled", "budget_tokens": 6}) == usual
+    for hidden in {"include_reasoning": False}, {"reasoning": {"exclude": True}}:
+        assert said(cluster, **THINK_BRIEFLY, **hidden) == {
+            "role": "assistant",
+            "content": usual["content"],
+        }
+    fields = {"stream": True, "max_tokens": 2, "usage": {"include": True}}
+    assert '"total_tokens"' in cluster.post("/v1/chat/completions", **CHAT, **fields).text
+
+
+def test_vllms_white_space_options_and_structural_tag(cluster):
+    schema = {"properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    schema["type"] = "object"
+    (space,) = cluster.post("/tokenize", prompt=" ").json()["tokens"][-1:]
+    for option, expected in [
+        ({"disable_any_whitespace": True}, r'\{"a":1\}'),
+        ({"whitespace_pattern": " "}, r'\{ "a" ?: 1 \}'),
+    ]:
+        shape = {"structured_outputs": {"json": schema, **option}, "logit_bias": {space: 99}}
+        assert re.fullmatch(expected, said(cluster, **shape)["content"])
+    (mark,) = cluster.post("/tokenize", prompt="@").json()["tokens"][-1:]
+    tag = {
+        "structures": [{"begin": "@call", "schema": {"const": 1}, "end": ";"}],
+        "triggers": ["@"],
+    }
+    for shape in (
+        {"response_format": {"type": "structural_tag", **tag}},
+        {"structured_outputs": {"structural_tag": json.dumps(tag)}},
+    ):
+        assert re.match(
+            r"(@call\s*1\s*;){2}", said(cluster, **shape, logit_bias={mark: 99})["content"]
+        )
+
+
+def test_bad_words_are_never_said(cluster):
+    (mark,) = cluster.post("/tokenize", prompt="@").json()["tokens"][-1:]
+    favoured = {"logit_bias": {mark: 99}, "max_tokens": 7, "ignore_eos": True}
+    assert said(cluster, **favoured)["content"] == "@" * 7
+    assert "@" not in said(cluster, **favoured, bad_words=["@"])["content"]
+    assert re.fullmatch("@@[^@]+@@[^@]+@", said(cluster, **favoured, bad_words=["@@@"])["content"])
+
+
+def test_a_picture_is_refused_only_as_a_plain_question(cluster):
+    picture = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
+    asks, call = {"role": "user", "content": picture}, {"function": {"name": "now"}}
+    called = [*HELLO, {"role": "assistant", "tool_calls": [call]}]
+    for messages in (
+        [asks, *HELLO],
+        [*called, {"role": "tool", "content": picture}],
+        [*called, {"role": "tool", "content": "Done"}, asks],
+    ):
+        assert "omitted: this model reads only text" in prompt_of(cluster, messages=messages)
+    for last, cause in (asks, "image_url"), ({"role": "user", "content": None}, "no content"):
+        refused = cluster.post("/v1/chat/completions", messages=[last])
+        assert (refused.status_code, cause in refused.text) == (400, True)

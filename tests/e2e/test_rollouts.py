@@ -159,10 +159,12 @@ def test_refusals(alone, granite, llama):
         ({"logprobs_mode": "raw_logits"}, "logprobs_mode"),
         (PROCESSED | {"prompt_logprobs": 0, "presence_penalty": 1}, "presence_penalty"),
         (fits | {"n": 128}, "the prompt's routed experts"),
-        (fits | {"max_tokens": 30}, "unread until it ends"),
     ]:
         with pytest.raises(PacelineError, match=message):
             list(alone.client.stream([5] * 300, **options))
+    # These outgrow --max-unread-bytes only as they run, and are not dropped for it.
+    reply = alone.client.generate([5] * 300, **fits, max_tokens=30)
+    assert sum(len(choice.routed_experts) for choice in reply.choices) > 20_000
     with pytest.raises(StartupError, match="dense"):
         plan_launches(str(llama), Settings(enable_return_routed_experts=True))
     assert "needs --api-key" in run("serve", granite, "--enable-return-routed-experts").stderr

@@ -35,6 +35,10 @@ class Oracle:
         logits[~self._legal(parameters, list(tokens[parameters.prompt_length :]))] = -torch.inf
         if allowed := list(options.allowed_token_ids):
             logits[~torch.isin(torch.arange(len(logits)), torch.tensor(allowed))] = -torch.inf
+        reply = list(tokens[parameters.prompt_length :])
+        for *start, last in (word.ids for word in parameters.bad_words):
+            if not start or reply[-len(start) :] == start:
+                logits[last] = -torch.inf
         sampling = Sampling(
             torch.tensor([[options.temperature, options.top_p, options.min_p]]),
             torch.tensor([options.top_k]),

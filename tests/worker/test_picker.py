@@ -33,6 +33,14 @@ def run_against_the_oracle(bench, rng, asked, options, wish=()):
     """The model would like its reply to start as `wish` does."""
     if len(asked) == 17:
         options["allowed_token_ids"] = [token for token in range(VOCAB_SIZE) if token % 7 != 3]
+    if len(asked) in (3, 15) and not wish:  # pieces of what it would say otherwise
+        said = list(asked)
+        parameters = bench.admit(asked, **options).parameters
+        while len(said) < len(asked) + 9 and said[-1] not in (-1, EOS):
+            said.append(bench.oracle.pick(random_logits(said), parameters, said))
+        ends = range(len(asked) + 3, len(said))
+        words = (bench.validator.tokenizer.decode(said[end - end % 3 - 1 : end]) for end in ends)
+        options["bad_words"] = [word for word in words if word.strip()]
     request = bench.admit(asked, **options)
     prompt, parameters, truth = list(request.prompt), request.parameters, list(request.prompt)
 
@@ -193,3 +201,12 @@ def test_a_row_with_no_legal_token_or_broken_logits_fails(bench):
     bench.admit([5], choice=["a"])
     logits = torch.zeros(1, VOCAB_SIZE).index_fill(1, torch.tensor(1), torch.nan)
     assert bench.picker.launch(logits, [PickOrder(0)]).commit()[0].error == NOT_FINITE
+
+
+def test_a_bad_word_loses_only_its_last_token(bench):
+    *start, last = word = bench.encode(" quick brown")
+    assert start
+    bench.admit([5], reply=start, bad_words=["quick brown"])
+    assert bench.pick(last, 9).tokens == [9]
+    assert bench.pick(last, 9).tokens == [last]
+    assert bench.picker.count_legal(0, word) == len(start)

@@ -1,4 +1,4 @@
-"""Which tokens are legal next: the held-back end, the thinking block, a required call, a grammar.
+"""Which tokens are legal next: the held-back end, thinking, a required call, a grammar, bad words.
 
 Invariant: `state` is a function of the sequence's tokens, and restoring an earlier one undoes
 everything since, the grammar included. `allows` and `mask` always agree.
@@ -20,6 +20,7 @@ from paceline.proto.wire_pb2 import (
     THINKING_UNSPECIFIED,
     PickParameters,
 )
+from paceline.worker.sampling.bad_words import BadWords
 from paceline.worker.sampling.grammar import Grammar
 
 
@@ -30,6 +31,7 @@ class ConstraintState(NamedTuple):
     thought: int = 0  # those inside the thinking block
     parsed: int = 0  # those that the grammar has consumed
     complete: bool = False
+    begun: tuple[Tokens, ...] = ()  # as in BadWords
 
 
 class Legal(NamedTuple):
@@ -58,11 +60,12 @@ class Constraints:
         self._call = model.tool_call.open
         allowed = options.allowed_token_ids
         self._allowed = _mask_of(self._words, allowed) if allowed else None
+        self._bad_words = BadWords(parameters.bad_words) if parameters.bad_words else None
         # Any other token is legal, and is only counted. None if each token must be looked at.
         self.notable = self._find_notable()
 
     def advance(self, token: int) -> None:
-        place, owes_call, made, thought, parsed, complete = self.state
+        place, owes_call, made, thought, parsed, complete, begun = self.state
         thought += place.thinking == THINKING_OPEN
         if self.notable is not None and token not in self.notable:
             self.state = ConstraintState(place, owes_call, made + 1, thought, parsed, complete)
@@ -77,7 +80,9 @@ class Constraints:
                     self.grammar.advance(each)
                 parsed += len(answer)
                 complete = made + 1 >= self._min_tokens and self.grammar.is_complete()
-        self.state = ConstraintState(place, owes_call, made + 1, thought, parsed, complete)
+        if self._bad_words:
+            begun = self._bad_words.after(begun, token)
+        self.state = ConstraintState(place, owes_call, made + 1, thought, parsed, complete, begun)
         self.notable = self._find_notable()
 
     def roll_back(self, state: ConstraintState) -> None:
@@ -119,7 +124,8 @@ class Constraints:
     def _find_notable(self) -> frozenset[int] | None:
         state = self.state
         has_budget = self._budget is not None and state.place.thinking == THINKING_OPEN
-        if has_budget or state.made < self._min_tokens or self._allowed is not None:
+        has_lists = self._allowed is not None or self._bad_words
+        if has_budget or has_lists or state.made < self._min_tokens:
             return None
         if (movers := self._parts.movers(state.place)) is None:
             return None
@@ -127,6 +133,12 @@ class Constraints:
         return movers.union(less) if base is True else None
 
     def _legal(self) -> Legal:
+        legal = self._legal_by_place()
+        if self._bad_words is None:
+            return legal
+        return legal._replace(less=legal.less + self._bad_words.barred(self.state.begun))
+
+    def _legal_by_place(self) -> Legal:
         state, place, grammar = self.state, self.state.place, self.grammar
         less = self._enders if state.made < self._min_tokens else ()
         if place.thinking == THINKING_OPEN:

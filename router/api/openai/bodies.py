@@ -4,7 +4,6 @@ A null is the same as an absent field. A field that is not declared here is refu
 unless it is empty, known to be inert, or at the value that means what Paceline does anyway.
 """
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -30,15 +29,14 @@ _INERT = {
     "prompt_cache_retention", "prompt_cache_options", "prediction", "request_id",
     "spaces_between_special_tokens", "cache_prompt", "keep_alive", "verbosity", "annotations",
     "refusal", "parsed", "cache_control", "provider_specific_fields", "id", "status",
+    "vllm_xargs",
 }
 # fmt: on
 _NEUTRAL = {
-    **dict.fromkeys(
-        ["best_of", "length_penalty", "typical_p", "do_sample", "include_reasoning"], 1
-    ),
+    **dict.fromkeys(["best_of", "length_penalty", "typical_p", "do_sample"], 1),
     **dict.fromkeys(["use_beam_search", "echo", "prefix", "top_a"], 0),
     **dict.fromkeys(["add_special_tokens", "return_tokens_as_token_ids", "mirostat"], 0),
-    **dict.fromkeys(["disable_any_whitespace", "disable_additional_properties"], 0),
+    **dict.fromkeys(["disable_additional_properties"], 0),
     "modalities": ["text"],
 }
 _MOST_ENTRIES = {
@@ -122,9 +120,7 @@ class Call(Part):
 
 
 class ContentPart(Part):
-    type: Literal[
-        "text", "input_text", "output_text", "refusal", "thinking", "redacted_thinking"
-    ] = "text"
+    type: str = "text"
     text: str = ""
     refusal: str = ""
     thinking: str = ""
@@ -148,7 +144,9 @@ class SchemaFormat(Part):
 
 
 class ResponseFormat(Part):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema", "structural_tag"] = "text"
+    structures: Any = None  # with `triggers`, a structural tag
+    triggers: Any = None
     json_schema: SchemaFormat | None = None
     definition: dict[str, Any] | None = Field(default=None, alias="schema")  # llama.cpp's
 
@@ -159,11 +157,20 @@ class StructuredOutputs(Strict):
     regex: str | None = None
     choice: Items[str] | None = None
     grammar: str | None = None
+    structural_tag: dict[str, Any] | str | None = None
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool = False
 
 
 class StreamOptions(Part):
     include_usage: bool = False
     continuous_usage_stats: bool = False
+
+
+class UsageOptions(Part):
+    """OpenRouter's."""
+
+    include: bool = False
 
 
 class Named(Strict):
@@ -211,13 +218,6 @@ class Sampling(Named):
     stream: bool = False
     return_token_ids: bool = False
 
-    def take_defaults(self, defaults: Mapping[str, float]) -> None:
-        """Here and not in the validator, as only here is a top_k of 0 told from none."""
-        if not self.ignore_generation_config:
-            for name in defaults.keys() - self.model_fields_set:
-                setattr(self, name, defaults[name])
-        self.ignore_generation_config = True
-
 
 class Sampled(Sampling):
     """Those of its fields that GenerateRequest has too are copied there."""
@@ -230,6 +230,7 @@ class Sampled(Sampling):
     return_tokens_as_token_ids: bool = False
     response_format: ResponseFormat = ResponseFormat()
     stream_options: StreamOptions = StreamOptions()
+    usage: UsageOptions = UsageOptions()
 
 
 class Templating(Named):
@@ -240,22 +241,50 @@ class Templating(Named):
     documents: Items[dict[str, Any]] = []
 
 
+class Reasoning(Strict):
+    """OpenRouter's."""
+
+    effort: str = ""
+    enabled: bool | None = None
+    max_tokens: int | None = None
+    exclude: bool = False
+    summary: str = ""  # the reasoning always comes whole
+
+
+class Thinking(Strict):
+    """Anthropic's, which DeepSeek's and GLM's chats have too."""
+
+    type: Literal["enabled", "adaptive", "disabled"] = "enabled"
+    budget_tokens: int | None = None
+    clear_thinking: bool | None = None
+
+
 class Conversation(Templating):
     messages: Items[Message] = []
     tools: Items[Tool] = []
     tool_choice: str | Tool = ""
     parallel_tool_calls: bool | None = None
     reasoning_effort: str = ""
+    reasoning: Reasoning = Reasoning()
+    thinking: Thinking | None = None
 
 
 class ChatBody(Sampled, Conversation):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+    include_reasoning: bool = True
+
+    def take_thinking_budget(self) -> None:
+        """Gateways send one whatever the model, so only a model that can think is held to it."""
+        if self.thinking_token_budget is None:
+            own = self.thinking.budget_tokens if self.thinking else None
+            self.thinking_token_budget = self.reasoning.max_tokens if own is None else own
 
 
 class CompletionBody(Sampled):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
+    prompt_seeds: Items[int] = []  # one for each prompt, in place of seed
     logprobs: int | None = None
     echo: bool = False
     add_special_tokens: bool = True

@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from paceline.router.api.http_exchange import Exchange
-from paceline.router.api.openai.bodies import Named, Sampling
+from paceline.router.api.openai.bodies import ChatBody, Named, Sampling
 from paceline.router.core.errors import InvalidRequest
 from paceline.router.engine.engine import Engine
 
@@ -18,10 +18,10 @@ async def read_body(engine: Engine, kind: type[B], exchange: Exchange) -> B:
 
 def complete_body(engine: Engine, body: Named, exchange: Exchange) -> None:
     engine.check_model(body.model)
-    if isinstance(body, Sampling):
-        body.take_defaults(engine.validator.defaults.sampling)
-        if header := exchange.headers.get("x-vllm-priority"):  # from a gateway, so it wins
-            body.priority = _priority(header)
+    if isinstance(body, Sampling) and (header := exchange.headers.get("x-vllm-priority")):
+        body.priority = _priority(header)  # from a gateway, so it wins
+    if isinstance(body, ChatBody) and engine.model.HasField("thinking"):
+        body.take_thinking_budget()
 
 
 def _priority(header: str) -> int:

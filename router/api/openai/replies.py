@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from paceline.proto import inference_pb2
 from paceline.proto.inference_pb2 import Choice, Logprobs, ToolCall
-from paceline.router.api.openai.bodies import CompletionBody, Sampled
+from paceline.router.api.openai.bodies import ChatBody, CompletionBody, Sampled
 from paceline.router.formats.tokenizer import Tokenizer
 from paceline.router.output.generation import Generation
 
@@ -64,7 +64,7 @@ def _speller(body: Sampled, tokenizer: Tokenizer) -> Callable[[int], str]:
 class ChatDialect:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: Sampled, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: ChatBody, tokenizer: Tokenizer) -> None:
         self._body, self._tokenizer, self._spell = body, tokenizer, _speller(body, tokenizer)
 
     def choice(self, generation: Generation, choice: Choice, index: int, first: bool) -> Json:
@@ -72,7 +72,7 @@ class ChatDialect:
         message: Json = {"role": "assistant", "content": ""} if first else {}
         if choice.text or not stream:
             message["content"] = choice.text or (None if choice.tool_calls else "")
-        if choice.reasoning:
+        if choice.reasoning and self._body.include_reasoning and not self._body.reasoning.exclude:
             # vLLM's clients read the one name and SGLang's the other.
             message["reasoning"] = message["reasoning_content"] = choice.reasoning
         if choice.tool_calls:

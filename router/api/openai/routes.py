@@ -84,7 +84,12 @@ class OpenAiApi:
     ) -> None:
         engine = self._engine
         check = partial(sizes.check_repeats, body, most=engine.limits.max_unread_bytes)
-        async with engine.serve(exchange.caller, *requests, check=check) as generations:
+        if engine.model.force_include_usage:
+            body.stream_options = bodies.StreamOptions(
+                include_usage=True, continuous_usage_stats=True
+            )
+        serving = engine.serve(exchange.caller, *requests, check=check, whole=not body.stream)
+        async with serving as generations:
             head: Json = {
                 "id": f"{dialect.id_prefix}-{exchange.id}",
                 "object": dialect.chunk_object if body.stream else dialect.whole_object,
@@ -104,7 +109,7 @@ class OpenAiApi:
 
             def render() -> bytes:
                 first["system_fingerprint"] = generations[0].fingerprint
-                choices = [
+                choices = (
                     dialect.choice(
                         generations[at],
                         delta.flattened(),
@@ -113,7 +118,7 @@ class OpenAiApi:
                     )
                     for at, deltas in enumerate(wholes)
                     for delta in deltas
-                ]
+                )
                 if body.prompt_logprobs is not None and isinstance(body, bodies.ChatBody):
                     first["prompt_logprobs"] = prompt_logprobs(
                         body, generations[0], self._tokenizer
@@ -243,6 +248,6 @@ async def _stream(
     exchange.expect_events()
     await exchange.stream(b"")
     await _all([relay(at * len(each.sequences), each) for at, each in enumerate(generations)])
-    if options.include_usage:
+    if options.include_usage or body.usage.include:
         await exchange.stream(as_events([{**heads[1], "choices": [], **totals(body, generations)}]))
     await exchange.end(DONE)

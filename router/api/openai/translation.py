@@ -10,15 +10,21 @@ from paceline.router.api.openai.bodies import (
     MAX_PROMPTS,
     ChatBody,
     CompletionBody,
+    ContentPart,
     Conversation,
     Message,
     Sampled,
+    StructuredOutputs,
 )
+from paceline.router.api.openai.placeholders import placeholder
 from paceline.router.core.errors import InvalidRequest, check_count
+from paceline.router.core.json_input import parse_object
+from paceline.router.formats.escaping import unescaped
 from paceline.router.input.sampling import MAX_CHOICES
 from paceline.router.input.validation import Validator
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
+_TEXT_PARTS = "text", "input_text", "output_text", "refusal"
 _COPIED = [
     field.name
     for field in GenerateRequest.DESCRIPTOR.fields
@@ -56,6 +62,7 @@ def _structured_output(body: Sampled) -> dict[str, Any]:
         ("regex", own.regex),
         ("choice", None if own.choice is None else {"values": own.choice}),
         ("grammar", own.grammar),
+        ("structural_tag", None if own.structural_tag is None else _dumps(own.structural_tag)),
         ("json_schema", _dumps(body.json_schema) if body.json_schema else None),
         ("json_object", body.json_object or None),
         ("regex", body.regex or None),
@@ -66,17 +73,54 @@ def _structured_output(body: Sampled) -> dict[str, Any]:
         if standard.json_schema is None:
             raise InvalidRequest("response_format.json_schema is missing", "response_format")
         asked.append(("json_schema", _dumps(standard.json_schema.definition)))
+    if standard.type == "structural_tag":
+        tag = {"structures": standard.structures, "triggers": standard.triggers}
+        asked.append(("structural_tag", _dumps(tag)))
     asked = [pair for pair in asked if pair[1] is not None]
     if len(asked) > 1:
         raise InvalidRequest("give only one response_format or kind of structured_outputs")
-    return dict(asked, strict_schema=standard.json_schema.strict if standard.json_schema else None)
+    strict = standard.json_schema.strict if standard.json_schema else None
+    return _with_white_space(dict(asked), own) | {"strict_schema": strict}
+
+
+def _with_white_space(asked: dict[str, Any], own: StructuredOutputs) -> dict[str, Any]:
+    """vLLM's two options become the schema's own."""
+    style: dict[str, Any] = {"whitespace_pattern": own.whitespace_pattern}
+    if own.disable_any_whitespace or own.whitespace_pattern == "":
+        style = {"whitespace_pattern": None, "whitespace_flexible": False}
+    elif own.whitespace_pattern is None:
+        return asked
+    if not (text := '{"type": "object"}' if "json_object" in asked else asked.get("json_schema")):
+        return asked
+    schema = parse_object("json_schema", text)
+    if isinstance(given := schema.get("x-guidance", {}), dict):
+        schema["x-guidance"] = given | style
+    return {"json_schema": _dumps(schema)}
+
+
+def _part_text(part: ContentPart) -> str:
+    return part.text or part.refusal if part.type in _TEXT_PARTS else placeholder(part.type)
+
+
+def _check_question(body: Conversation) -> None:
+    """Only the newest message can be refused, as a client cannot take back the others."""
+    if not body.messages or (last := body.messages[-1]).role != "user":
+        return
+    if "content" not in last.model_fields_set:
+        raise InvalidRequest("the last message has no content", "messages")
+    # An agent sends its tools' pictures as a user's, and would send again what was refused.
+    is_agent = body.tools or any(each.tool_calls or each.role == "tool" for each in body.messages)
+    for part in [] if is_agent or isinstance(last.content, str) else last.content:
+        if part.type not in _TEXT_PARTS:
+            message = f"content of type {part.type!r:.40} is not supported; this model reads text"
+            raise InvalidRequest(message, "messages")
 
 
 def _message(message: Message) -> ChatMessage:
     content, blocks = message.content, message.thinking_blocks
     if not isinstance(content, str):
         blocks = blocks or content
-        content = "\n".join(p.text or p.refusal for p in content if "thinking" not in p.type)
+        content = "\n".join(_part_text(p) for p in content if "thinking" not in p.type)
     thinking = "\n".join(block.thinking for block in blocks if block.thinking)
     return ChatMessage(
         role=message.role,
@@ -92,6 +136,7 @@ def _message(message: Message) -> ChatMessage:
 
 
 def chat_of(body: Conversation) -> Chat:
+    _check_question(body)
     arguments: dict[str, Any] = {}
     if body.add_generation_prompt is not None:
         arguments["add_generation_prompt"] = body.add_generation_prompt
@@ -99,8 +144,13 @@ def chat_of(body: Conversation) -> Chat:
         arguments["template_date"] = body.template_date
     if body.documents:
         arguments["documents"] = body.documents
-    if effort := body.reasoning_effort:
+    if effort := body.reasoning_effort or body.reasoning.effort:
         arguments |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    if body.reasoning.enabled is not None:
+        arguments["enable_thinking"] = body.reasoning.enabled
+    if thinking := body.thinking:
+        arguments["enable_thinking"] = thinking.type != "disabled"
+        arguments |= thinking.model_dump(include={"clear_thinking"}, exclude_none=True)
     chat = Chat(
         messages=map(_message, body.messages),
         parallel_tool_calls=body.parallel_tool_calls,
@@ -124,8 +174,8 @@ def chat_of(body: Conversation) -> Chat:
 
 def chat_tokens(body: Conversation, validator: Validator) -> list[int]:
     """Whether or not the context holds them."""
-    text = validator.chats.render(chat_of(body)).text
-    validator.lengths.check_text(len(text.encode()))
+    text = validator.render(chat_of(body)).text
+    validator.lengths.check_text(len(unescaped(text).encode()))
     return validator.tokenizer.encode_rendered(text)
 
 
@@ -171,4 +221,9 @@ def completion_requests(body: CompletionBody, validator: Validator) -> list[Gene
             to_truncate = body.truncate_prompt_tokens is not None
             validator.lengths.check_prompt(prompt, to_truncate=to_truncate)
             request.token_ids.ids.extend(validator.tokenizer.encode(prompt, add_bos=False))
+    if body.prompt_seeds and (len(body.prompt_seeds) != len(prompts) or body.seed is not None):
+        name = "prompt_seeds"
+        raise InvalidRequest(f"{name} must have one for each prompt, in place of seed", name)
+    for request, seed in zip(requests, body.prompt_seeds, strict=False):
+        set_field(request, "seed", seed)
     return requests

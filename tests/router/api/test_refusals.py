@@ -169,7 +169,7 @@ def test_the_priority_header_overrides_the_body(granite, monkeypatch):
     async def send():
         async with ports(granite) as (http, _, engine, _):
             monkeypatch.setattr(engine, "serve", serve)
-            chat = "/v1/chat/completions", {"messages": [{"role": "user"}]}
+            chat = "/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}
             for path, body in chat, ("/v1/completions", {"prompt": "a"}):
                 post = partial(http.post, path, json={**body, "priority": 5})
                 await post()
@@ -212,14 +212,17 @@ def test_over_grpc(granite, caplog, monkeypatch):
             half_sent = channel.stream_unary(GENERATE)(metadata=metadata)
             assert await half_sent.code() == Code.DEADLINE_EXCEEDED
             assert await channel.unary_unary(GENERATE)(b"").code() == Code.UNAUTHENTICATED
-            foreign = vllm.GenerateRequest(sampling_params={"structural_tag": "secret"})
+            foreign = vllm.GenerateRequest(text="secret", data_parallel_rank=1)
             generate = channel.unary_stream("/vllm.grpc.engine.VllmEngine/Generate")
             await generate(foreign.SerializeToString(), metadata=metadata).code()
             expected = [
                 *(each[2:] for each in refused),
                 ("timeout", "the message took over 1 seconds"),
                 ("invalid_api_key", "the API key is missing or wrong"),
-                ("invalid_request", "structural_tag is not supported"),
+                (
+                    "invalid_request",
+                    "data_parallel_rank is not supported",
+                ),
             ]
             await assert_recorded(http, caplog, expected)
 

@@ -7,11 +7,13 @@ import pytest
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.requests import make_request
+from paceline.proto.control_pb2 import Limits
 from paceline.proto.system.errors import StartupError
 from paceline.router.api.openai.bodies import ChatBody
 from paceline.router.api.openai.translation import chat_request
 from paceline.router.core.errors import ContextOverflow
 from paceline.router.formats.tokenizer import Tokenizer
+from paceline.router.input.lengths import Lengths
 from paceline.router.input.validation import Validator
 
 QWENS = {"temperature": 0.75, "top_k": 20, "top_p": 0.5, "max_new_tokens": 33, "do_sample": True}
@@ -58,12 +60,12 @@ def test_a_checkpoints_defaults_apply_to_what_is_unset(granite_copy):
 
     def over_http(**fields):
         body = ChatBody.read(json.dumps({"messages": CHAT, **fields}).encode())
-        body.take_defaults(validator.defaults.sampling)
         return picked(chat_request(body))
 
     assert picked(make_request([5], {}), without) == (1, 0, 1, 99)
     assert picked(make_request([5], {})) == over_http(top_k=None) == (0.75, 20, 0.5, 33)
     assert picked(make_request([5], {"top_p": 1, "max_tokens": 50})) == (0.75, 20, 1, 50)
+    assert picked(make_request([5], {"top_k": 0})) == (0.75, 0, 0.5, 33)
     assert picked(make_request([5], {"ignore_generation_config": True})) == (1, 0, 1, 33)
     assert (
         over_http(top_k=0, temperature=0) == over_http(top_k=-1, temperature=0) == (0, 0, 0.5, 33)
@@ -75,3 +77,12 @@ def test_a_bad_default_stops_the_start(granite_copy, config):
     (granite_copy / "generation_config.json").write_text(json.dumps(config))
     with pytest.raises(StartupError, match="--generation-config"):
         validator_for(granite_copy, generation_config="auto")
+
+
+def test_a_chats_max_tokens_is_lowered_while_ample_room_is_left():
+    lengths = Lengths(Limits(block_rows=16, kv_blocks=9999, max_model_len=32768))
+    chat = make_request(CHAT, {"max_tokens": 32000})
+    assert [lengths.fit_reply(chat, prompt) for prompt in (700, 9000)] == [32000, 23768]
+    for request, prompt in (chat, 29000), (make_request([5], {"max_tokens": 32000}), 9000):
+        with pytest.raises(ContextOverflow):
+            lengths.fit_reply(request, prompt)

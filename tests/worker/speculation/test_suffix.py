@@ -9,9 +9,10 @@ from paceline.worker.speculation.drafters.suffix import SuffixDrafter
 PROMPT, REPLY = list(range(100, 150)), list(range(200, 240))
 
 
-def admit(drafter, prompt, salt="", max_drafts=15):
+def admit(drafter, prompt, salt="", max_drafts=15, shares=True):
     options = {"cache_salt": salt, "max_drafts": max_drafts}
     admission = Admission(parameters={"prompt_length": len(prompt), "options": options})
+    admission.parameters.shares_replies = shares
     drafter.admit(admission, tokens := list(prompt))
     return tokens
 
@@ -21,8 +22,8 @@ def store(drafter, prompt, reply, **options):
     drafter.release(0)
 
 
-def ask(drafter, history, salt=""):
-    (proposal,) = drafter.propose([DraftOrder(0, admit(drafter, history, salt), 8)])
+def ask(drafter, history, salt="", **options):
+    (proposal,) = drafter.propose([DraftOrder(0, admit(drafter, history, salt, **options), 8)])
     drafter.release(0)
     return list(proposal.tokens), proposal.confidence
 
@@ -37,6 +38,12 @@ def test_a_retry_is_drafted_from_its_first_token_to_its_last(drafter):
     assert ask(drafter, PROMPT) == (REPLY[:8], 32)
     assert ask(drafter, [1, 2, *REPLY[30:37]]) == (REPLY[37:], 7)
     assert ask(drafter, PROMPT + REPLY) == ask(drafter, [1, *REPLY[:2]]) == ([], 0)
+
+
+def test_a_request_that_names_no_scope_neither_reads_nor_adds(drafter):
+    assert ask(drafter, PROMPT, shares=False) == ([], 0)
+    store(drafter, REPLY[::-1], PROMPT[::-1], shares=False)
+    assert ask(drafter, REPLY[::-1]) == ([], 0)
 
 
 def test_the_longest_match_wins_over_the_latest(drafter):
