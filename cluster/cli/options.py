@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import ValidationError
 
+from paceline.cluster.cli.settings_flags import variables_of
 from paceline.cluster.cli.startup import own_cluster
 from paceline.cluster.cli.text_input import BadInput, read_authorities, read_text
 from paceline.cluster.client import (
@@ -16,6 +17,7 @@ from paceline.cluster.client import (
 )
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import DeviceKind, Quantization, Settings
+from paceline.cluster.planning.vllm.translation import flag_of, refusals_in
 from paceline.cluster.supervisor.logs import start_logging
 from paceline.proto.control_pb2 import Serving
 from paceline.proto.system.errors import StartupError
@@ -29,12 +31,21 @@ def _refuse_a_url(address: str) -> str:
     return address
 
 
+def _first_key(keys: str | None) -> str | None:
+    """A server's variable may hold several, and any of them will do."""
+    try:
+        return Settings.model_validate({"api_key": keys}).api_key[0] if keys else None
+    except ValidationError:
+        raise BadInput("--api-key, or its variable, must hold keys, one on each line") from None
+
+
 Address = Annotated[
     str,
     typer.Option(metavar="HOST:PORT", help="A running server's gRPC port.", callback=_refuse_a_url),
 ]
 ApiKey = Annotated[
-    str | None, typer.Option(envvar=["PACELINE_API_KEY", "VLLM_API_KEY"], help="The server's key.")
+    str | None,
+    typer.Option(envvar=variables_of("api_key"), callback=_first_key, help="The server's key."),
 ]
 TlsCa = Annotated[
     Path | None,
@@ -59,11 +70,10 @@ DeviceChoice = Annotated[DeviceKind, typer.Option(help="With --model.", envvar="
 
 def read_settings(**flags: Any) -> Settings:
     try:
-        return Settings(**flags)
+        return Settings(**{name: value for name, value in flags.items() if value is not None})
     except ValidationError as error:
-        first = error.errors()[0]
-        flag = str(first["loc"][0]).replace("_", "-")
-        raise StartupError(f"--{flag} {first['input']}: {first['msg'].lower()}") from None
+        field, (value, cause) = next(iter(refusals_in(error, flags).items()))
+        raise StartupError(f"{flag_of(field)}{value}: {cause}") from None
 
 
 def sampling(temperature: float, top_p: float | None, json_schema: Path | None) -> Options:

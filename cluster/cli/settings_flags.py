@@ -1,12 +1,11 @@
 """Makes a command's flags from the fields of Settings."""
 
 import inspect
-import json
 from collections.abc import Callable
 
 import typer
 
-from paceline.cluster.planning.settings import OTHER_VARIABLES, Settings
+from paceline.cluster.planning.settings import OTHER_VARIABLES, SECRETS, Settings
 
 _Command = Callable[..., None]
 _METAVARS: dict[type, str] = {dict: "JSON", tuple: "LIST"}
@@ -24,18 +23,23 @@ def with_settings_flags(*names: str) -> Callable[[_Command], _Command]:
     return decorate
 
 
+def variables_of(name: str) -> list[str]:
+    """The first that is set counts."""
+    own = f"PACELINE_{name.upper()}"
+    return [own, OTHER_VARIABLES[name]] if name in OTHER_VARIABLES else [own]
+
+
 def _flag(name: str) -> inspect.Parameter:
-    field, own = Settings.model_fields[name], f"PACELINE_{name.upper()}"
-    variables = [own, OTHER_VARIABLES[name]] if name in OTHER_VARIABLES else own
+    field = Settings.model_fields[name]
     metavar = _METAVARS.get(type(field.default))
     option = typer.Option(
-        json.dumps(field.default) if metavar else field.default,
+        None if metavar else field.default,
         help=field.description,
-        envvar=variables,
+        envvar=variables_of(name),
         metavar=metavar,
         show_default=not metavar,
         hidden=not field.description,
     )
     # Typer takes no union or mapping, so Settings reads those.
-    kind = str | None if metavar or name == "ranks" else field.annotation
+    kind = str | None if metavar or name in ("ranks", *SECRETS) else field.annotation
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=option)

@@ -56,7 +56,9 @@ class OwnCluster:
     @property
     def most_open(self) -> int:
         """Enough requests to fill every slot as it frees, and too few to fill the queue."""
-        return min(2 * self.serving.limits.max_num_seqs, self.serving.limits.max_waiting)
+        limits = self.serving.limits
+        room = min(limits.max_waiting, limits.max_open_choices or limits.max_waiting)
+        return min(2 * limits.max_num_seqs, room)
 
     def raise_if_failed(self) -> None:
         """After a lost connection, whose cause only the supervisor knows."""
@@ -93,6 +95,11 @@ def wait_until_serving(node: Node, settings: Settings) -> Serving | None:
             "step_timeout": limits.step_seconds,
         }
         logger.info("limits", extra=fitted)
+        if kv_tokens < limits.max_model_len:
+            logger.warning(
+                "the KV pool cuts the model's context; see --kv-cache-tokens and --max-model-len",
+                extra={"context": kv_tokens, "of": limits.max_model_len},
+            )
         if (long := most_long_sequences(limits)) < limits.max_num_seqs:
             advice = "memory limits the sequences that may fill a window; --max-num-seqs insists"
             logger.warning(advice, extra={"sequences": long})

@@ -1,23 +1,33 @@
-"""A command that also takes the flags of `vllm serve`, by rewriting them into its own."""
+"""A command that also takes the flags of `vllm serve`, by rewriting them into its own.
+
+Invariant: no error repeats a word that may be a secret.
+"""
 
 import json
 import os
 import re
 from collections import deque
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
-import yaml
 from typer.core import TyperCommand
 
-from paceline.cluster.cli.text_input import BadInput, read_text
-from paceline.cluster.planning.settings import Settings
-from paceline.cluster.planning.vllm.table import SHORT, is_switch
-from paceline.cluster.planning.vllm.translation import flag_of, translate
+from paceline.cluster.cli.config_file import read_config
+from paceline.cluster.cli.settings_flags import variables_of
+from paceline.cluster.cli.text_input import BadInput
+from paceline.cluster.planning.settings import SECRETS, Settings
+from paceline.cluster.planning.vllm.table import SHORT, TAKES_SEVERAL, is_switch
+from paceline.cluster.planning.vllm.translation import KNOWN_FLAGS, flag_of, translate
 from paceline.cluster.planning.vllm.values import parsed
 
 _FLAG = re.compile(r"--?([A-Za-z][\w-]*)((?:\.[\w+-]+)*)(?:=(.*))?", re.DOTALL)
-_TAKES_SEVERAL = "served_model_name", "api_key", "cudagraph_capture_sizes", "lora_modules"
+_HUB_ID_OR_PATH = re.compile(r"[\w.-]+/[\w.-]+|(?:~|\.{0,2})/[\w./-]+")
+_OPEN_ENDED = {*TAKES_SEVERAL, *SECRETS}
+# The meaning of vLLM's flags depends on these, so their variables cannot be left to Click.
+_READ_EARLY = (
+    *("revision", "download_dir", "hf_overrides", "chat_template", "log_format"),
+    *("max_num_seqs", "max_num_batched_tokens", *SECRETS),
+)
 
 
 class VllmCommand(TyperCommand):
@@ -30,15 +40,32 @@ class VllmCommand(TyperCommand):
         }
         if not args or "--help" in args:
             return super().parse_args(ctx, ["--help"] if args else [])
-        line = _Line(args, options)
-        from_file = _read_config(line.flags({}).get("config"))
-        model, *others = line.model_and_arguments(from_file.pop("model", ""))
-        flags = line.flags(from_file) | {"config": None, "model": None}
-        flags.setdefault("revision", os.environ.get("PACELINE_REVISION") or None)
-        fields = translate(model, flags, [each.name or "" for each in options.values()])
-        own = [_as_argument(name, value) for name, value in fields.items()]
+        line, usable = _Line(args, options), [each.name or "" for each in options.values()]
+        from_file = read_config(line.config) if line.config else {}
+        model = line.take_model(str(from_file.pop("model", "")))
+        flags = line.flags(from_file) | {"model": None}
+        flags = _from_variables([name for name in usable if name not in flags]) | flags
+        own = [_as_argument(name, value) for name, value in translate(model, flags, usable).items()]
         named = [f"--model={model}"] if "--model" in options else ["--", model]
-        return super().parse_args(ctx, [*line.others, *own, *(named if model else ()), *others])
+        return super().parse_args(ctx, [*line.others, *own, *(named if model else ())])
+
+
+def _from_variables(names: Collection[str]) -> dict[str, str]:
+    """Click takes an empty variable for an unset one, which would leave a server open."""
+    found = {}
+    for name in (each for each in _READ_EARLY if each in names):
+        if variable := next((each for each in variables_of(name) if each in os.environ), None):
+            if (value := os.environ[variable]).strip():
+                found[name] = value
+            elif name in SECRETS:
+                raise BadInput(f"{variable} is empty; give it a value, or unset it to go without")
+    return found
+
+
+class _Given(NamedTuple):
+    name: str
+    keys: list[str]  # within it, as in --speculative-config.method
+    values: list[str]
 
 
 class _Line:
@@ -46,28 +73,33 @@ class _Line:
 
     def __init__(self, words: list[str], options: dict[str, Any]) -> None:
         self.others: list[str] = []
+        self.config = ""
         self._arguments: list[str] = []
-        self._given: list[tuple[str, list[str], list[str]]] = []  # name, keys within it, values
-        self._options, self._left = options, deque(words)
+        self._given: list[_Given] = []
+        self._options, self._left = options, deque(re.sub(r"^-O(?=\d$)", "-O=", w) for w in words)
         while self._left:
-            word = re.sub(r"^-O(?=\d$)", "-O=", self._left.popleft())
-            if word == "--":
+            if (word := self._left.popleft()) == "--":
                 self._arguments += [self._left.popleft() for _ in range(len(self._left))]
             elif found := _FLAG.fullmatch(word):
-                self._read_flag(word, found[1], found[2].split(".")[1:], found[3])
+                self._read_flag(found)
             else:
                 self._arguments.append(word)
 
-    def model_and_arguments(self, in_file: str) -> list[str]:
-        """The model is empty if there is none."""
+    def take_model(self, in_file: str) -> str:
+        """Empty if there is none."""
         named = self.flags({}).get("model")
-        if self._arguments and named not in (None, self._arguments[0]):
-            raise BadInput(f"the model is given twice: {self._arguments[0]}, and --model {named}")
-        return self._arguments or [str(named or self._take_back_the_model(in_file) or in_file)]
+        models = dict.fromkeys([*self._arguments, *([str(named)] if named else ())])
+        if len(models) > 1:
+            has_secrets = any(each.name in SECRETS for each in self._given)
+            words = "" if has_secrets else f": {' and '.join(models)}"
+            raise BadInput(f"the model is given twice, or a word belongs to no flag{words}")
+        return next(iter(models), "") or self._take_back_the_model(in_file) or in_file
 
     def flags(self, from_file: dict[str, Any]) -> dict[str, Any]:
-        flags = from_file.copy()
+        flags, secrets = from_file.copy(), dict[str, list[str]]()
         for name, keys, values in self._given:
+            if name in SECRETS:  # a repeated flag adds to them
+                values = secrets[name] = [*secrets.get(name, ()), *values]
             value: Any = values if values[1:] else values[0] if values else True
             if name.startswith("no_"):
                 name, value = name.removeprefix("no_"), False
@@ -75,68 +107,66 @@ class _Line:
             flags[name] = _with_key(parsed(earlier), keys, parsed(value)) if keys else value
         return flags
 
-    def _read_flag(self, word: str, spelled: str, keys: list[str], attached: str | None) -> None:
-        is_long, left = word.startswith("--"), self._left
-        name = spelled.replace("-", "_") if is_long else SHORT.get(spelled, spelled)
-        option = self._options.get(flag_of(name)) or self._options.get(f"-{spelled}")
-        values = [] if attached is None else [attached]
-        if option and not (option.is_flag or values):
-            if not left:
+    def _read_flag(self, found: re.Match[str]) -> None:
+        name, left = _name_in(found), self._left
+        option = self._options.get(flag_of(name)) or self._options.get(f"-{found[1]}")
+        values = [] if found[3] is None else [found[3]]
+        takes_one = not option.is_flag if option else name in ("config", "model")
+        if takes_one and not values:
+            # An unset shell variable leaves no word, and the next flag must not become a key.
+            if not left or self._is_known_flag(left[0]):
                 raise BadInput(f"{flag_of(name)} needs a value")
             values.append(left.popleft())
-        if option and option.name not in (*Settings.model_fields, "model"):
-            self.others += [flag_of(name) if is_long else f"-{spelled}", *values]
-            return
-        if attached is None and (not option or name in _TAKES_SEVERAL):
-            while left and left[0] != "--" and not _FLAG.fullmatch(left[0]):
-                values.append(left.popleft())
-        self._given.append((name, keys, values))
+        if name == "config":
+            self.config = values[0]
+        elif option and option.name not in (*Settings.model_fields, "model"):
+            self.others += [flag_of(name) if found[0].startswith("--") else f"-{found[1]}", *values]
+        else:
+            if found[3] is None and (name in _OPEN_ENDED or not (option or takes_one)):
+                values += self._take_words(name)
+            self._given.append(_Given(name, found[2].split(".")[1:], values))
+
+    def _take_words(self, name: str) -> list[str]:
+        """Up to the next flag."""
+        words, left = [], self._left
+        while left and left[0] != "--" and not _FLAG.fullmatch(left[0]):
+            words.append(left.popleft())
+        if name in SECRETS and left and left[0][1] != "-" and not self._is_known_flag(left[0]):
+            flag = flag_of(name)
+            raise BadInput(f"after {flag} comes an unknown flag; if it is a key, write {flag}=KEY")
+        return words
+
+    def _is_known_flag(self, word: str) -> bool:
+        if not (found := _FLAG.fullmatch(word)):
+            return False
+        name = _name_in(found).removeprefix("no_")
+        is_own = word in self._options or flag_of(name) in self._options
+        return is_own or name in KNOWN_FLAGS or name in ("config", "model")
 
     def _take_back_the_model(self, in_file: str) -> str:
         """It may follow a flag whose number of values is open, or unknown."""
-        for name, _, values in sorted(self._given, key=lambda flag: flag[0] in _TAKES_SEVERAL):
-            has_spare = len(values) > (not is_switch(name.removeprefix("no_")))
-            may_be_its_own = in_file and name in _TAKES_SEVERAL
-            if has_spare and not (may_be_its_own or isinstance(parsed(values[-1]), bool)):
+        for name, _, values in sorted(self._given, key=lambda flag: flag.name in _OPEN_ENDED):
+            if len(values) <= (0 if is_switch(name.removeprefix("no_")) else 1):
+                continue
+            last = values[-1]
+            if name in SECRETS:  # or the last key would be looked for on the hub, and logged
+                is_model = _HUB_ID_OR_PATH.fullmatch(last) or os.path.isdir(last)
+            else:
+                is_model = not (isinstance(parsed(last), bool) or (in_file and name in _OPEN_ENDED))
+            if is_model:
                 return values.pop()
         return ""
 
 
+def _name_in(flag: re.Match[str]) -> str:
+    return flag[1].replace("-", "_") if flag[0].startswith("--") else SHORT.get(flag[1], flag[1])
+
+
 def _with_key(earlier: Any, keys: list[str], value: Any) -> Any:
-    """For a flag such as --speculative-config.method."""
     if not keys:
         return value
     inner = earlier if isinstance(earlier, dict) else {}
     return inner | {keys[0]: _with_key(inner.get(keys[0]), keys[1:], value)}
-
-
-def _read_config(path: Any) -> dict[str, Any]:
-    """A value is the word that was written, as on the command line: 0123 and off stay so."""
-    if path is None:
-        return {}
-    if not isinstance(path, str):
-        raise BadInput("--config needs one file")
-    try:
-        text = read_text(Path(path))
-        words, typed = yaml.load(text, yaml.BaseLoader) or {}, yaml.safe_load(text) or {}
-    except (yaml.YAMLError, ValueError) as error:
-        raise BadInput(f"--config {path} is not YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(words, dict):
-        raise BadInput(f"--config {path} must map flags to their values")
-    flags = {}
-    for key, word in words.items():
-        name, value = key.lstrip("-").replace("-", "_"), typed.get(key, word)
-        if name.startswith("no_"):
-            flags[name.removeprefix("no_")] = not value
-        elif isinstance(value, dict) or (is_switch(name) and isinstance(value, bool)):
-            flags[name] = json.loads(json.dumps(value, default=str))  # for YAML's dates
-        elif value is not None:
-            flags[name] = word
-        elif name == "api_key":
-            raise BadInput(
-                f"--config {path} has an empty api-key, which would leave the server open"
-            )
-    return flags
 
 
 def _as_argument(name: str, value: Any) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from pathlib import Path
 
+from paceline.cluster.planning.hub import Hub
 from paceline.cluster.planning.model_source import fetch_description, fetch_weights
 from paceline.cluster.planning.settings import Settings, Speculation
 from paceline.proto.control_pb2 import DrafterSource
@@ -36,7 +37,7 @@ def fetch_drafter(settings: Settings, drafter: DrafterSource) -> dict[str, str]:
     """Its weights, if it has a folder of its own. Returns their stamps."""
     if not (settings.draft_model and drafter.folder):
         return {}
-    stamps = fetch_weights(settings.draft_model, Path(drafter.folder))
+    stamps = fetch_weights(settings.draft_model, Path(drafter.folder), Hub.of(settings))
     locate_tensors(Path(drafter.folder))
     return stamps
 
@@ -58,7 +59,7 @@ def _kind_in_target(asked: Speculation, target: ModelSpec, tensors: Container[st
 def _from_its_own_folder(
     name: str, settings: Settings, targets_folder: Path, target: ModelSpec
 ) -> DrafterSource:
-    folder = fetch_description(name, settings.draft_revision, "--draft-revision")
+    folder = fetch_description(name, settings.draft_revision, Hub.of(settings), "--draft-revision")
     asked = settings.speculate
     config = read_json(folder / "config.json")
     found = next(each for each in KINDS.values() if each.is_in_folder(config))

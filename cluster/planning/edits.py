@@ -23,11 +23,16 @@ _ROPE_KEYS = "rope_theta", "partial_rotary_factor"  # which newer configs nest
 _NO_DEFAULTS = "none", "vllm"
 
 
+def edited_config(folder: Path, settings: Settings) -> dict[str, str]:
+    """Of `edited_files`, all that a model's size depends on."""
+    if not settings.hf_overrides:
+        return {}
+    return {_CONFIG: json.dumps(_overridden(read_json(folder / _CONFIG), settings.hf_overrides))}
+
+
 def edited_files(folder: Path, settings: Settings) -> dict[str, str]:
     """Their new text, by name."""
-    files = {}
-    if settings.hf_overrides:
-        files[_CONFIG] = json.dumps(_overridden(read_json(folder / _CONFIG), settings.hf_overrides))
+    files = edited_config(folder, settings)
     if settings.chat_template:
         files[_TEMPLATE] = _template(settings.chat_template)
     source = settings.generation_config
@@ -110,7 +115,20 @@ def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
 
 
 def _template(given: str) -> str:
-    return given if "{{" in given or "{%" in given else _read(given, "--chat-template")
+    if "{{" in given or "{%" in given:
+        return given
+    path = Path(given).expanduser().absolute()
+    try:
+        return read_text(path)
+    except StartupError as error:
+        is_vllms = "examples" in Path(given).parts or path.name.startswith("tool_chat_template_")
+        remedy = (
+            "; Paceline does not ship the templates in vLLM's examples/. Leave the flag out, as "
+            "tool calls are read with the model's own, or copy the file from vLLM's repository"
+        )
+        raise StartupError(
+            f"--chat-template: {error}{remedy if is_vllms and not path.exists() else ''}"
+        ) from None
 
 
 def _defaults(folder: str) -> dict[str, Any]:
@@ -119,10 +137,3 @@ def _defaults(folder: str) -> dict[str, Any]:
             f"--generation-config {folder} is not none, auto or a folder with {_GENERATION}"
         )
     return read_json(path)
-
-
-def _read(path: str, flag: str) -> str:
-    try:
-        return read_text(Path(path).expanduser().absolute())
-    except StartupError as error:
-        raise StartupError(f"{flag}: {error}") from None

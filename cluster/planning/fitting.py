@@ -17,6 +17,7 @@ from paceline.cluster.planning.edits import (
 from paceline.cluster.planning.fingerprint import model_digest
 from paceline.cluster.planning.gpus import describe_driver
 from paceline.cluster.planning.hardware import Hardware, choose_hardware
+from paceline.cluster.planning.hub import Hub
 from paceline.cluster.planning.limits import fit_limits
 from paceline.cluster.planning.memory import budget_for
 from paceline.cluster.planning.model_source import (
@@ -50,13 +51,12 @@ _CORES_PER_CODEC_THREAD = 4
 def plan_launches(model: str, settings: Settings) -> list[Launch]:
     """The router's launch, then those of this node's ranks."""
     for flag, remark in settings.remarks.items():
-        level = logging.INFO if remark else logging.WARNING
-        logger.log(level, "%s: %s", flag, remark or "no effect, as it tunes a part of vLLM's own")
+        logger.log(logging.WARNING if remark.warns else logging.INFO, "%s: %s", flag, remark.text)
     warn_of_unread_defaults(settings)
     router = router_role(settings)
     check_topology(settings)
     hardware = choose_hardware(settings)
-    folder = fetch_description(model, settings.revision)
+    folder = fetch_description(model, settings.revision, hub := Hub.of(settings))
     stamps = stamp_files(folder, SMALL_FILES)
     with described(folder, edited := edited_files(folder, settings)) as seen:
         spec = read_config(seen, ROUNDINGS[settings.quantization])
@@ -70,7 +70,7 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
         served = _served(model, seen, spec, settings)
     served.folder, served.revision, tensors = str(folder), commit_of(model, folder), None
     if needs_weight_files(served):
-        stamps |= fetch_weights(model, folder)
+        stamps |= fetch_weights(model, folder, hub)
     if not served.dummy:
         tensors = locate_tensors(folder)
         served.half_weights = has_half_weights(tensors)
@@ -111,6 +111,7 @@ def _served(model: str, folder: Path, spec: ModelSpec, settings: Settings) -> Mo
             template_kwargs=json.dumps(settings.default_chat_template_kwargs | date),
             seed=settings.seed,
             logprobs_mode=settings.logprobs_mode,
+            force_include_usage=settings.enable_force_include_usage,
             routes=routes_shape(spec, settings),
         )
     )

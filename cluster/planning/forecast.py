@@ -2,14 +2,18 @@
 
 from collections.abc import Container
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
+from paceline.cluster.planning.cards import CARDS
 from paceline.cluster.planning.drafter_source import choose_drafter
-from paceline.cluster.planning.edits import described, edited_files
+from paceline.cluster.planning.edits import described, edited_config
 from paceline.cluster.planning.gpus import Gpu
 from paceline.cluster.planning.hardware import Hardware
-from paceline.cluster.planning.limits import fit_limits, require_room
+from paceline.cluster.planning.hub import Hub
+from paceline.cluster.planning.limits import asked_limits, fit_limits, require_room
 from paceline.cluster.planning.memory import Budget
 from paceline.cluster.planning.model_source import fetch_description
 from paceline.cluster.planning.settings import MOST_RANKS, LoadFormat, Settings
@@ -22,7 +26,7 @@ from paceline.worker.spec.families.registry import read_config
 from paceline.worker.spec.quantization import ROUNDINGS
 from paceline.worker.spec.shards import INDEX, SINGLE_FILE, locate_tensors
 
-H100 = Gpu("NVIDIA H100 80GB HBM3", 85_000_000_000, 90)
+H100 = CARDS["H100"].gpu
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,23 @@ class Forecast:
     """Of one model with one set of flags, on any hardware."""
 
     def __init__(self, model: str, settings: Settings) -> None:
-        self._settings, folder = settings, fetch_description(model, settings.revision)
-        with described(folder, edited_files(folder, settings)) as seen:
+        self._settings = settings
+        folder = fetch_description(model, settings.revision, Hub.of(settings))
+        with described(folder, edited_config(folder, settings)) as seen:
             self.spec = read_config(seen, ROUNDINGS[settings.quantization])
         tensors = None if settings.load_format is LoadFormat.DUMMY else _tensor_names(folder)
         source = choose_drafter(settings, folder, self.spec, tensors)
         self.drafter = read_drafter(source, self.spec)
+
+    def without_drafter(self) -> Self:
+        """As with --speculate ngram."""
+        lighter = copy(self)
+        lighter.drafter = None
+        return lighter
+
+    def check_flags(self, hardware: Hardware) -> None:
+        """Raises what no amount of memory would mend."""
+        asked_limits(self._settings, hardware, self.spec)
 
     def fit(self, hardware: Hardware) -> Fit:
         """Raises the reason, if the model does not fit as the flags ask."""
@@ -55,14 +70,8 @@ class Forecast:
         limits, budget = fit_limits(settings, hardware, self.spec, self.drafter)
         if not budget.kv_room:
             raise budget.refusal(hardware)
-        require_room(settings.kv_cache_tokens, budget)
-        fit = Fit(limits, budget, limits.kv_blocks * BLOCK_ROWS or budget.kv_room)
-        if fit.context < (settings.max_model_len or 0):
-            raise StartupError(
-                f"--max-model-len {settings.max_model_len} does not fit: "
-                f"each rank's KV holds {fit.kv_tokens} tokens"
-            )
-        return fit
+        require_room(settings, budget)
+        return Fit(limits, budget, limits.kv_blocks * BLOCK_ROWS or budget.kv_room)
 
     def on_fewest(self, gpu: Gpu, context: int = 0) -> Fit | None:
         """None if no number of such cards holds it, with at least that context."""

@@ -47,18 +47,24 @@ def usable_gpus(settings: Settings) -> list[Gpu]:
     return gpus
 
 
+def ranks_on_each_node(settings: Settings) -> int:
+    """0 if --ranks gives no number."""
+    asked, odd = divmod(settings.ranks if isinstance(settings.ranks, int) else 0, settings.nodes)
+    if odd:
+        raise StartupError(
+            f"--ranks {settings.ranks} counts all the nodes' ranks, "
+            f"and is not a multiple of --nodes {settings.nodes}"
+        )
+    return asked
+
+
 def choose_hardware(settings: Settings) -> Hardware:
     if settings.ranks == "numa":
         if usable_gpus(settings):
             raise StartupError("--ranks numa is for CPUs, and there is a GPU; add --device cpu")
         numa = numa_nodes()
         return Hardware(len(numa), settings.nodes, numa=numa)
-    asked, odd = divmod(settings.ranks or 0, settings.nodes)
-    if odd:
-        raise StartupError(
-            f"--ranks {settings.ranks} counts all the nodes' ranks, "
-            f"and is not a multiple of --nodes {settings.nodes}"
-        )
+    asked = ranks_on_each_node(settings)
     if not (gpus := usable_gpus(settings)):
         return Hardware(asked or 1, settings.nodes)
     if asked > len(gpus):

@@ -19,6 +19,7 @@ from paceline.worker.spec.model import ModelSpec
 _DEFAULT_STEP_ROWS = {DeviceKind.CPU: 512, DeviceKind.CUDA: 4096}
 _DEFAULT_SEQUENCES = {DeviceKind.CPU: 64, DeviceKind.CUDA: 256}  # for each rank
 _MOST_DEFAULT_SEQUENCES = 1024  # rank 0 holds the logits of them all
+_DEFAULT_WAITING = 1024
 _ROWS_PER_SEQUENCE = 4  # a full batch must leave room for drafts and prompts
 _DEFAULT_STEP_SECONDS = {DeviceKind.CPU: 300, DeviceKind.CUDA: 60}
 _HOST_STATE_BYTES = 4 << 30  # by default, a rank's recurrent state, or its windows, fit in this
@@ -46,7 +47,7 @@ def fit_limits(
         limits = _with_state_for(min(max(sequences, 1), limits.max_num_seqs), limits, settings)
     budget = budget_with(limits)
     if not hardware.gpu:
-        limits.kv_blocks = _host_pool(settings, hardware, limits, budget) // BLOCK_ROWS
+        limits.kv_blocks = _host_blocks(settings, hardware, limits, budget)
     elif budget.weights > budget.usable:
         raise budget.refusal(hardware)
     return limits, budget
@@ -58,17 +59,22 @@ def asked_limits(settings: Settings, hardware: Hardware, spec: ModelSpec) -> Lim
     # Each rank is the home of its own sequences.
     sequences = min(_DEFAULT_SEQUENCES[device] * ranks, _MOST_DEFAULT_SEQUENCES)
     usual_rows = max(_DEFAULT_STEP_ROWS[device], _ROWS_PER_SEQUENCE * sequences)
-    step_rows = settings.max_num_batched_tokens or usual_rows
+    step_rows = settings.max_num_batched_tokens or max(usual_rows, settings.max_num_seqs or 0)
+    least_blocks = -(-(settings.max_model_len or 0) // BLOCK_ROWS)
+    pool = settings.kv_cache_tokens
     limits = Limits(
         ranks=ranks,
         block_rows=BLOCK_ROWS,
-        kv_blocks=(settings.kv_cache_tokens or 0) // BLOCK_ROWS,
+        kv_blocks=max(pool // BLOCK_ROWS, least_blocks) if pool else 0,
+        least_kv_blocks=least_blocks,
         max_model_len=settings.max_model_len or spec.context,
         max_num_seqs=settings.max_num_seqs or min(sequences, step_rows),
         max_num_batched_tokens=step_rows,
         max_drafts=0 if settings.speculate is Speculation.OFF else settings.max_drafts,
         chunks=chunk_sizes(spec, device),
-        max_waiting=settings.max_waiting,
+        max_waiting=settings.max_waiting or settings.max_num_queued_reqs or _DEFAULT_WAITING,
+        max_open_choices=settings.max_num_queued_reqs or 0,
+        full_backlog_tokens=settings.max_num_queued_tokens or 0,
         max_waiting_tokens=settings.max_waiting_tokens,
         max_unread_bytes=settings.max_unread_bytes,
         step_seconds=settings.step_timeout or _DEFAULT_STEP_SECONDS[device],
@@ -79,6 +85,11 @@ def asked_limits(settings: Settings, hardware: Hardware, spec: ModelSpec) -> Lim
         raise StartupError(
             f"--max-model-len {limits.max_model_len} is more than the model's context, "
             f"{spec.context}"
+        )
+    if pool and pool < (settings.max_model_len or 0):
+        raise StartupError(
+            f"--max-model-len {settings.max_model_len} does not fit in --kv-cache-tokens {pool}; "
+            "lower the first, or raise the second"
         )
     if limits.max_num_seqs > step_rows:
         raise StartupError(
@@ -99,11 +110,16 @@ def default_host_pool(kv_room: int) -> int:
     return int(kv_room * _KV_SHARE_OF_SPARE_MEMORY)
 
 
-def require_room(asked: int | None, budget: Budget) -> None:
-    if asked and asked > budget.kv_room:
-        raise StartupError(
-            f"--kv-cache-tokens {asked} does not fit: memory has room for {budget.kv_room}"
-        )
+def require_room(settings: Settings, budget: Budget) -> None:
+    for flag, asked in {
+        "--kv-cache-tokens": settings.kv_cache_tokens,
+        "--max-model-len": settings.max_model_len,
+    }.items():
+        if asked and asked > budget.kv_room:
+            raise StartupError(
+                f"{flag} {asked} does not fit: each rank has room for {budget.kv_room} tokens of "
+                "KV; lower it, or leave it out"
+            )
 
 
 def _window_room(settings: Settings, hardware: Hardware, budget: Budget) -> int:
@@ -145,10 +161,10 @@ def _sequences_on_gpu(
     return bisect_left(range(1, limits.max_num_seqs + 1), True, key=is_too_many)
 
 
-def _host_pool(settings: Settings, hardware: Hardware, limits: Limits, budget: Budget) -> int:
+def _host_blocks(settings: Settings, hardware: Hardware, limits: Limits, budget: Budget) -> int:
     share = default_host_pool(budget.kv_room)
     if share < BLOCK_ROWS:
         raise budget.refusal(hardware)
-    require_room(settings.kv_cache_tokens, budget)
+    require_room(settings, budget)
     most_useful = limits.max_num_seqs * (limits.max_model_len + BLOCK_ROWS)
-    return settings.kv_cache_tokens or min(share, most_useful)
+    return limits.kv_blocks or max(min(share, most_useful) // BLOCK_ROWS, limits.least_kv_blocks)

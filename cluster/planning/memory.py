@@ -76,10 +76,14 @@ def budget_for(
         usable, running = hardware.usable_host_bytes(), _HOST_RUNTIME_BYTES
     weights = spec.weight_bytes(hardware.ranks) // hardware.ranks
     drafters = drafter.weight_bytes(hardware.ranks) if drafter else 0
-    caches = CachePlan(spec.caches, drafter.caches if drafter else ())
+    caches = cache_plan(spec, drafter)
     codec = _codec_bytes(hardware) if spec.codebooks and not settings.node_index else 0
     state = caches.fixed_bytes(limits)
     return Budget(usable, weights + drafters, state, running, caches.token_bytes, codec, drafters)
+
+
+def cache_plan(spec: ModelSpec, drafter: DrafterSpec | None) -> CachePlan:
+    return CachePlan(spec.caches, drafter.caches if drafter else ())
 
 
 def _codec_bytes(hardware: Hardware) -> int:

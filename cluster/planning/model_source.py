@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from paceline.cluster.planning.hub import download
+from paceline.cluster.planning.hub import Hub
 from paceline.proto.control_pb2 import Model
 from paceline.proto.model.files import DESCRIPTION_FILES, read_json, special_token_texts
 from paceline.proto.system.errors import StartupError
@@ -14,17 +14,34 @@ from paceline.worker.spec.shards import INDEX, shard_names
 from paceline.worker.spec.stamps import stamp_files
 
 SMALL_FILES = (*DESCRIPTION_FILES, INDEX)
+MERGE_IT = "LoRA is not supported; merge the adapter into the weights, and serve that folder"
+_ADAPTER_CONFIG = "adapter_config.json"
+_USUAL_HUB = Hub()
 
 
-def fetch_description(model: str, revision: str | None = None, flag: str = "--revision") -> Path:
+def fetch_description(
+    model: str, revision: str | None = None, hub: Hub = _USUAL_HUB, flag: str = "--revision"
+) -> Path:
     """The folder with everything but the weights, so that a bad choice costs no long download."""
     if not _is_folder(model):
         if model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise StartupError(f"{model} is not a folder")
-        return download(model, SMALL_FILES, revision, flag)
-    if revision:
+        folder = hub.download(model, [*SMALL_FILES, _ADAPTER_CONFIG], revision, flag)
+    elif revision:
         raise StartupError(f"{flag} is for a hub id, and {model} is a folder")
-    return Path(model).expanduser().resolve()
+    else:
+        folder = Path(model).expanduser().resolve()
+    refuse_an_adapter(folder)
+    return folder
+
+
+def refuse_an_adapter(folder: Path) -> None:
+    """A merged model may have kept its adapter's config, but it has weights of its own too."""
+    if not (folder / _ADAPTER_CONFIG).exists() or any(folder.glob("model*.safetensors*")):
+        return
+    # A hub model's weights have yet to be downloaded.
+    if any(folder.glob("adapter_model.*")) or not (folder / "config.json").exists():
+        raise StartupError(f"{folder} holds a PEFT adapter. {MERGE_IT} (PEFT's merge_and_unload)")
 
 
 def commit_of(model: str, folder: Path) -> str:
@@ -36,12 +53,12 @@ def needs_weight_files(model: Model) -> bool:
     return model.HasField("speech") or not model.dummy  # a codec is never a dummy
 
 
-def fetch_weights(model: str, folder: Path) -> dict[str, str]:
+def fetch_weights(model: str, folder: Path, hub: Hub) -> dict[str, str]:
     """Returns their stamps."""
     names = shard_names(folder)
     missing = [name for name in names if not (folder / name).exists()]
     if missing and (commit := commit_of(model, folder)):
-        download(model, missing, commit)
+        hub.download(model, missing, commit)
     return stamp_files(folder, names)
 
 

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from datetime import date
 from enum import StrEnum
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
     AfterValidator,
@@ -14,14 +14,14 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
-    StringConstraints,
     Tag,
 )
 
 from paceline.proto.control_pb2 import Logging
 from paceline.proto.protocol.encoding import MAX_WIDTH
 
-MOST_RANKS = 256
+MOST_RANKS, MOST_SEQUENCES, MOST_STEP_ROWS = 256, 4096, 65536
+SECRETS = "api_key", "admin_key", "cluster_secret", "hf_token"  # which no message may show
 
 
 class DeviceKind(StrEnum):
@@ -118,14 +118,37 @@ def _as_browsers_send_it(origin: str) -> str:
     return origin
 
 
+def _stripped(secret: str) -> str:
+    """One read from a file often ends in a newline, or starts with a byte-order mark."""
+    if not (secret := secret.removeprefix("\ufeff").strip()):
+        raise ValueError("it is empty; give a value, or leave it out to go without")
+    return secret
+
+
+def _fits_a_header(key: str) -> str:
+    if not (key.isascii() and key.isprintable()):
+        raise ValueError("a key must be printable ASCII, as it is sent in a header")
+    return key
+
+
+def _one_line(value: Any) -> Any:
+    if isinstance(value, list) or (isinstance(value, str) and value.strip().splitlines()[1:]):
+        raise ValueError("it takes one value, and has several")
+    return value
+
+
 def _from_lines(value: Any) -> Any:
-    """A JSON list, or one on each line, as a key may hold a comma."""
-    if not isinstance(value, str):
-        return value
-    with suppress(ValueError):
+    """From a JSON list, or one on each line, as a key may hold a comma."""
+    with suppress(ValueError, TypeError):
         if isinstance(listed := json.loads(value), list):
-            return listed
-    return [line for line in value.splitlines() if line.strip()] or [""]
+            value = listed
+    if value == ():  # the default
+        return value
+    texts = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("a key must be text")
+    lines = ([line for line in text.splitlines() if line.strip()] or [""] for text in texts or [""])
+    return [key for keys in lines for key in keys]
 
 
 def _as_a_day(text: str) -> str:
@@ -134,17 +157,27 @@ def _as_a_day(text: str) -> str:
 
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_from_list)]
-Key = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Secret = Annotated[str, AfterValidator(_stripped)]
+Key = Annotated[Secret, BeforeValidator(_one_line), AfterValidator(_fits_a_header)]
 Keys = Annotated[tuple[Key, ...], BeforeValidator(_from_lines)]
 Origins = Annotated[
     tuple[Annotated[str, AfterValidator(_as_browsers_send_it)], ...], BeforeValidator(_from_list)
 ]
 
 
+class Remark(NamedTuple):
+    """What one of vLLM's flags comes to, for the log."""
+
+    text: str
+    warns: bool = False  # that the flag does not do what it asks
+
+
 class Settings(BaseModel):
     """None stands for a value that is fitted to the model and the machine."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True
+    )
 
     ranks: Ranks | None = Field(
         None,
@@ -185,6 +218,9 @@ class Settings(BaseModel):
     enable_return_routed_experts: bool = Field(
         False, description="Lets a request ask for each token's experts. Needs --api-key."
     )
+    enable_force_include_usage: bool = Field(
+        False, description="Every chunk of a streamed chat or completion has the usage so far."
+    )
     hf_overrides: JsonObject = Field({}, description="Keys that replace those of config.json.")
     chat_template: str | None = Field(
         None, min_length=1, description="A Jinja file, or its text, in place of the model's."
@@ -201,6 +237,10 @@ class Settings(BaseModel):
     revision: str | None = Field(
         None, min_length=1, description="A hub model's branch, tag or commit. Default: main."
     )
+    download_dir: str | None = Field(
+        None, min_length=1, description="The cache of hub models. Default: as HF_HUB_CACHE says."
+    )
+    hf_token: Key | None = Field(None, description="For the hub. Default: as HF_TOKEN says.")
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     grpc_port: int = Field(50051, ge=0, le=65535, description="0 picks a free port.")
     http_port: int = Field(
@@ -261,28 +301,38 @@ class Settings(BaseModel):
         None, description="Draft from earlier replies too. Default: as --prefix-cache."
     )
     max_model_len: int | None = Field(
-        None, ge=2, description="Prompt plus reply. Default: the model's context, if it fits."
+        None, ge=2, description="Prompt plus reply. Default: the model's context, or what fits."
     )
     max_num_seqs: int | None = Field(
         None,
         ge=1,
-        le=4096,
+        le=MOST_SEQUENCES,
         description="Running at once. Default: 64 a rank, or 256 on GPUs; fewer for hybrids.",
     )
     max_num_batched_tokens: int | None = Field(
         None,
         ge=1,
-        le=65536,
+        le=MOST_STEP_ROWS,
         description="Rows in one step. Default: 512, or 4096 on GPUs; more with many ranks.",
     )
     kv_cache_tokens: int | None = Field(
         None, ge=16, le=2**31, description="For each rank. Default: fitted to the free memory."
     )
-    max_waiting: int = Field(
-        1024, ge=1, le=2**20, description="Choices that may queue; then requests are refused."
+    max_waiting: int | None = Field(
+        None,
+        ge=1,
+        le=2**20,
+        description="Choices that may queue; then requests are refused. "
+        "Default: --max-num-queued-reqs, or 1024.",
     )
     max_waiting_tokens: int = Field(
         1 << 24, ge=1, le=2**40, description="The same for the tokens of their prompts."
+    )
+    max_num_queued_reqs: int | None = Field(
+        None, ge=1, le=2**20, description="Choices that may be open, running or queued."
+    )
+    max_num_queued_tokens: int | None = Field(
+        None, ge=1, le=2**40, description="While so many prompt tokens queue, requests are refused."
     )
     max_unread_bytes: int = Field(
         32 << 20, ge=1, le=2**31, description="A reply that is unread past this size is cancelled."
@@ -292,7 +342,7 @@ class Settings(BaseModel):
     leader: str | None = Field(
         None, description="HOST[:PORT] at which every node reaches node 0. Default port: 29400."
     )
-    cluster_secret: str | None = Field(
+    cluster_secret: Secret | None = Field(
         None, description="What several nodes prove to each other: 16 characters or more."
     )
     node_timeout: float = Field(600, gt=0, description="Seconds to wait for an absent node.")
@@ -312,8 +362,8 @@ class Settings(BaseModel):
     )
     log_format: LogFormat = Field(LogFormat.TEXT, description="text is key=value pairs.")
     log_level: LogLevel = Field(LogLevel.INFO, description="info has a line for each request.")
-    # No flag, but for the log: what each of vLLM's comes to. None if it has no effect.
-    remarks: JsonObject = {}
+    # No flag of the user's: the translation of vLLM's flags fills it.
+    remarks: Annotated[dict[str, Remark], BeforeValidator(_from_json)] = {}
 
     @property
     def logging(self) -> Logging:

@@ -24,7 +24,7 @@ def check_topology(settings: Settings) -> None:
         )
     if settings.nodes > 1:
         leader_address(settings)
-        if len(_secret(settings)) < _SHORTEST_SECRET:
+        if len(settings.cluster_secret or "") < _SHORTEST_SECRET:
             raise StartupError(
                 f"several nodes need one --cluster-secret of at least {_SHORTEST_SECRET} characters"
             )
@@ -44,7 +44,7 @@ def find_leader(settings: Settings, limits: Limits) -> Network | None:
         _, host = first_address(leader_address(settings)[0])
     except (socket.gaierror, UnicodeError):
         return None
-    key, ranks = _derive_key(_secret(settings)), limits.ranks // settings.nodes
+    key, ranks = _derive_key(settings.cluster_secret or ""), limits.ranks // settings.nodes
     return Network(leader_host=host, ranks_per_node=ranks, key=key)
 
 
@@ -52,11 +52,6 @@ def address_towards(host: str) -> str:
     with socket.socket(first_address(host)[0], socket.SOCK_DGRAM) as probe:
         probe.connect((host, _DEFAULT_PORT))  # sends nothing, and only picks a route
         return str(probe.getsockname()[0])
-
-
-def _secret(settings: Settings) -> str:
-    """One read from a file often ends in a newline."""
-    return (settings.cluster_secret or "").strip()
 
 
 @cache

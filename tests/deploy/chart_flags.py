@@ -7,9 +7,8 @@ from pathlib import Path
 
 import yaml
 
-from paceline.cluster.planning.settings import Settings
-from paceline.cluster.planning.vllm import translation
-from paceline.cluster.planning.vllm.table import ALWAYS, INSTEAD, RENAMED, TUNING
+from paceline.cluster.planning.vllm.table import INSTEAD, RENAMED
+from paceline.cluster.planning.vllm.translation import ACCEPTED
 
 FILE = Path(__file__).parents[2] / "deploy/helm/paceline/files/flags.yaml"
 _HEADER = "# Written by `python -m tests.deploy.chart_flags`.\n"
@@ -25,14 +24,14 @@ _OWNED = {
     "grpc_port": "set service.grpcPort",
     "drain_timeout": "set drainSeconds",
     **dict.fromkeys(["nodes", "node_index", "leader", "master_addr", "master_port"], _GROUP),
+    **dict.fromkeys(["data_parallel_address", "data_parallel_rpc_port"], _GROUP),
+    **dict.fromkeys(["data_parallel_size_local", "data_parallel_start_rank"], _GROUP),
 }
 
 
 def accepted():
     """Every name that `paceline serve` takes."""
-    special = *translation._CLAIMS, *translation._RANK_FACTORS, *translation._SPECULATION_KEYS
-    own = Settings.model_fields.keys() - {"remarks"}
-    return {*own, *RENAMED, *ALWAYS, *TUNING, *special, "speculative_config", "config"}
+    return {*ACCEPTED, "config"}
 
 
 def as_text():

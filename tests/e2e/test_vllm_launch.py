@@ -97,6 +97,7 @@ def test_a_servers_seed_repeats_its_requests_seeds(granite):
     ("flags", "message"),
     [
         ({"chat_template": "nowhere.jinja"}, "--chat-template: nowhere.jinja is missing"),
+        ({"chat_template": "examples/a.jinja"}, "vLLM's examples/. Leave the flag out"),
         ({"chat_template": "{% if %}"}, "cannot use the chat template"),
         ({"generation_config": "atuo"}, "--generation-config atuo is not none, auto or a folder"),
         ({"hf_overrides": {"hidden_act": "relu"}}, "hidden_act = 'relu'"),

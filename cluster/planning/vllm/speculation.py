@@ -2,8 +2,11 @@
 
 from typing import Any
 
-from paceline.cluster.planning.vllm.values import Refused, parsed
+from paceline.cluster.planning.settings import Remark
+from paceline.cluster.planning.vllm.values import Outcome, Refused, parsed
 
+_KEYS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+SPECULATION_FLAGS = "speculative_config", *_KEYS
 _METHODS: dict[str, dict[str, Any]] = {
     "ngram": {"speculate": "ngram"},
     "ngram_gpu": {"speculate": "ngram"},
@@ -16,16 +19,19 @@ _RENAMED = {
     "revision": "draft_revision",
     "num_speculative_tokens": "max_drafts",
 }
-# The controller learns what these set.
+# The controller learns what these set, and no draft ever changes a token.
 _TUNING = (
     *("prompt_lookup_", "suffix_decoding_", "draft_tensor_parallel_size", "disable_by_batch_size"),
     *("enforce_eager", "attention_backend", "moe_backend", "num_speculative_tokens_per_batch_size"),
+    *("disable_padded_drafter_batch", "use_local_argmax_reduction", "parallel_drafting"),
+    *("draft_sample_method", "rejection_sample_method", "max_model_len", "code_revision"),
+    *("draft_load_config", "disable_logprobs", "quantization", "kv_cache_dtype"),
 )
 
 
-def read_speculation(value: Any) -> tuple[dict[str, Any], list[str]]:
-    """The settings, and the keys that have no effect here."""
-    if not isinstance(config := parsed(value), dict):
+def read_speculation(name: str, value: Any) -> Outcome:
+    """For one of SPECULATION_FLAGS."""
+    if not isinstance(config := {_KEYS[name]: value} if name in _KEYS else parsed(value), dict):
         raise Refused('it must be a JSON object, such as {"method": "ngram"}')
     config = {key: each for key, each in config.items() if each is not None}
     if config.get("model") in ("ngram", "[ngram]"):
@@ -39,4 +45,5 @@ def read_speculation(value: Any) -> tuple[dict[str, Any], list[str]]:
     if faults:
         raise Refused(f"{'; '.join(faults)}. --speculate and --draft-model have what there is")
     renamed = {ours: config[theirs] for theirs, ours in _RENAMED.items() if theirs in config}
-    return _METHODS.get(method, {}) | renamed, tuning
+    remark = Remark(f"no effect from {', '.join(tuning)}", warns=True) if tuning else None
+    return Outcome(_METHODS.get(method, {}) | renamed, remark)

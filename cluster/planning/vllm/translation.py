@@ -9,23 +9,40 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from paceline.cluster.planning.settings import ENGINE_FIELDS, Quantization, Settings
-from paceline.cluster.planning.vllm.checkpoint import Claims
-from paceline.cluster.planning.vllm.speculation import read_speculation
-from paceline.cluster.planning.vllm.table import ALWAYS, INSTEAD, RENAMED, TUNING
-from paceline.cluster.planning.vllm.values import Refused, count, parsed
+from paceline.cluster.planning.settings import (
+    ENGINE_FIELDS,
+    SECRETS,
+    LoadFormat,
+    Quantization,
+    Remark,
+    Settings,
+)
+from paceline.cluster.planning.vllm.checkpoint import CLAIMS, Claims
+from paceline.cluster.planning.vllm.layout import LAYOUT_FLAGS, read_layout
+from paceline.cluster.planning.vllm.speculation import SPECULATION_FLAGS, read_speculation
+from paceline.cluster.planning.vllm.table import (
+    ALWAYS,
+    INSTEAD,
+    LOADERS,
+    MISSING,
+    RENAMED,
+    TUNING,
+    Fixed,
+)
+from paceline.cluster.planning.vllm.values import Outcome, Refused, count, no_effect, parsed
+from paceline.kernels.interface.sizes import BLOCK_ROWS
 from paceline.proto.system.errors import StartupError
-from paceline.proto.system.network import join_address
 
-_CLAIMS = "dtype", "tool_call_parser", "reasoning_parser"
-_SPECULATION_KEYS = {
-    "spec_method": "method",
-    "spec_model": "model",
-    "spec_tokens": "num_speculative_tokens",
-}
-_RANK_FACTORS = "tensor_parallel_size", "data_parallel_size"
-_SAFETENSORS = "safetensors", "fastsafetensors", "hf"
+_WITHOUT_EFFECT = MISSING | TUNING
+_OFF: tuple[object, ...] = False, "", [], {}
+_COUNTS = "max_model_len", "max_num_queued_tokens"
 _LEAST_LIKENESS = 0.8
+# With some value that is not off.
+ACCEPTED = {
+    *(*Settings.model_fields, *RENAMED, *ALWAYS, *_WITHOUT_EFFECT, *CLAIMS, *LAYOUT_FLAGS),
+    *(*SPECULATION_FLAGS, "num_gpu_blocks_override", "structured_outputs_config"),
+} - {"remarks"}
+KNOWN_FLAGS = ACCEPTED | INSTEAD.keys()
 
 
 def flag_of(name: str) -> str:
@@ -39,13 +56,14 @@ def settings_from(model: str, flags: Mapping[str, Any]) -> Settings:
 
 def translate(model: str, flags: Mapping[str, Any], usable: Collection[str]) -> dict[str, Any]:
     """The values of `usable` fields of Settings. One error names every flag that is refused."""
-    translation = _Translation(flags, usable)
-    for name, value in flags.items():
-        if value is not None:
-            translation.add(name, value)
+    given = {name: value for name, value in flags.items() if value is not None}
+    translation = _Translation(given, usable)
+    for name, value in given.items():
+        translation.add(name, value)
     settings = translation.validated()
     try:
-        translation.check(Claims(model, settings))
+        if model:
+            translation.check(Claims(model, settings))
     except StartupError:
         if not translation.refusals:
             raise
@@ -55,102 +73,122 @@ def translate(model: str, flags: Mapping[str, Any], usable: Collection[str]) -> 
     return translation.fields | ({"remarks": translation.remarks} if translation.remarks else {})
 
 
+def refusals_in(error: ValidationError, given: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
+    """By field: its value, unless that is a secret, and what is wrong with it."""
+    return {
+        (field := str(each["loc"][0])): (
+            "" if field in SECRETS else f" {given[field]!s:.80}",
+            _uncapitalised(each["msg"].removeprefix("Value error, ")),
+        )
+        for each in error.errors()
+    }
+
+
+def _uncapitalised(text: str) -> str:
+    return text[:1].lower() + text[1:]
+
+
 class _Translation:
     def __init__(self, flags: Mapping[str, Any], usable: Collection[str]) -> None:
         self.fields: dict[str, Any] = {}
-        self.remarks: dict[str, str | None] = {}  # as in Settings
+        self.remarks: dict[str, Remark] = {}  # by flag
         self.refusals: dict[str, str] = {}  # by flag
         self._flags, self._usable = flags, usable
         self._sources: dict[str, str] = {}  # the flag that set each field
         self._claims: dict[str, str] = {}
 
     def add(self, name: str, value: Any) -> None:
+        if name in CLAIMS and not (name == "quantization" and value in [*Quantization]):
+            self._claims[name] = str(value).removeprefix("torch.")
+            return
         try:
-            fields = self._fields_for(name, value)
-            if not fields.keys() <= {*self._usable}:
-                raise Refused("it is only for paceline serve")
+            self._take(name, _outcome_of(name, value, self._flags))
         except Refused as error:
             self.refusals[flag_of(name)] = str(error)
-        else:
-            self.fields |= fields
-            self._sources |= dict.fromkeys(fields, flag_of(name))
 
     def validated(self) -> Settings:
         """Without the values that it refuses."""
         try:
             return Settings(**self.fields)
         except ValidationError as error:
-            for each in error.errors():
-                if (field := str(each["loc"][0])) in self.fields:
-                    given = f"{self._sources[field]} {self.fields.pop(field)!s:.80}"
-                    self.refusals[given] = each["msg"].removeprefix("Value error, ").lower()
+            for field, (value, cause) in refusals_in(error, self.fields).items():
+                self.refusals[f"{self._sources[field]}{value}"] = cause
+                del self.fields[field]
         return Settings(**self.fields)
 
     def check(self, claims: Claims) -> None:
         for name, value in self._claims.items():
             try:
-                self.remarks[flag_of(name)] = getattr(claims, name)(value)
+                self._take(name, getattr(claims, name)(value))
             except Refused as error:
                 self.refusals[f"{flag_of(name)} {value:.40}"] = str(error)
+        self.validated()
 
-    def _fields_for(self, name: str, value: Any) -> dict[str, Any]:
-        if name in _CLAIMS or (name == "quantization" and value not in [*Quantization]):
-            self._claims[name] = str(value).removeprefix("torch.")
-        elif name in ALWAYS:
-            fact, values = ALWAYS[name]
-            if values and parsed(value) not in values:
-                raise Refused(fact)
-            self.remarks[flag_of(name)] = fact
-        elif name in INSTEAD and parsed(value) is False:
-            self.remarks[flag_of(name)] = "it is always off"
-        elif name in TUNING:
-            self.remarks[flag_of(name)] = None
-        elif name in _RANK_FACTORS:
-            return self._ranks(name)
-        elif name == "speculative_config" or name in _SPECULATION_KEYS:
-            return self._speculation(name, value)
-        elif name in ("master_addr", "master_port"):
-            return self._leader()
-        else:
-            return _own_fields(RENAMED.get(name, name), value)
-        return {}
-
-    def _ranks(self, name: str) -> dict[str, Any]:
-        tensor, data = (count(self._flags.get(each) or 1) for each in _RANK_FACTORS)
-        if str(self._flags.get("ranks") or tensor * data) != str(tensor * data):
-            raise Refused(f"it means --ranks {tensor * data}, and --ranks differs")
-        self.remarks[flag_of(name)] = (
-            f"means --ranks {tensor * data}; they share out the experts, and each holds the rest"
-        )
-        return {"ranks": tensor * data}
-
-    def _speculation(self, name: str, value: Any) -> dict[str, Any]:
-        config = {_SPECULATION_KEYS[name]: value} if name in _SPECULATION_KEYS else value
-        fields, tuning = read_speculation(config)
-        self.remarks |= {f"{flag_of(name)}.{key}": None for key in tuning}
-        return fields
-
-    def _leader(self) -> dict[str, Any]:
-        if not (host := self._flags.get("master_addr")):
-            raise Refused("it goes with --master-addr")
-        port = self._flags.get("master_port")
-        return {"leader": join_address(str(host), count(port)) if port else host}
+    def _take(self, name: str, outcome: Outcome) -> None:
+        if not outcome.fields.keys() <= {*self._usable}:
+            raise Refused("it is only for paceline serve")
+        self.fields |= outcome.fields
+        self._sources |= dict.fromkeys(outcome.fields, flag_of(name))
+        if outcome.remark:
+            self.remarks[flag_of(name)] = outcome.remark
 
 
-def _own_fields(name: str, value: Any) -> dict[str, Any]:
+def _outcome_of(name: str, value: Any, flags: Mapping[str, Any]) -> Outcome:
+    if name in ALWAYS:
+        return _against(ALWAYS[name], parsed(value))
+    if name in (*INSTEAD, *MISSING) and parsed(value) in _OFF:
+        return Outcome({}, Remark("it is always off"))
+    if name in INSTEAD:
+        raise Refused(INSTEAD[name])
+    if name in _WITHOUT_EFFECT:
+        return no_effect(_WITHOUT_EFFECT[name])
+    if name in LAYOUT_FLAGS:
+        return read_layout(name, flags)
+    if name in SPECULATION_FLAGS:
+        return read_speculation(name, value)
+    if name == "structured_outputs_config":
+        return _structured_outputs(parsed(value))
+    if name == "num_gpu_blocks_override":
+        tokens = count(value) * count(flags.get("block_size", BLOCK_ROWS))
+        return Outcome({"kv_cache_tokens": tokens}, Remark(f"means --kv-cache-tokens {tokens}"))
+    return _own_setting(RENAMED.get(name, name), value)
+
+
+def _against(fixed: Fixed, value: Any) -> Outcome:
+    if not fixed.values or value in fixed.values:
+        return Outcome({}, Remark(fixed.fact))
+    if isinstance(value, list) or (fixed.near is not None and value not in fixed.near):
+        raise Refused(fixed.fact)
+    return no_effect(fixed.fact)
+
+
+def _structured_outputs(config: Any) -> Outcome:
+    fact = "llguidance always enforces them, after any reasoning"
+    if not isinstance(config, dict):
+        raise Refused('it must be a JSON object, such as {"backend": "auto"}')
+    harmless = "backend", "disable_fallback", "reasoning_parser", "reasoning_parser_plugin"
+    if others := [key for key, value in config.items() if value and key not in harmless]:
+        raise Refused(f"{', '.join(others)} would change replies, and is not supported; {fact}")
+    return no_effect(fact)
+
+
+def _own_setting(name: str, value: Any) -> Outcome:
     """With the further values that vLLM takes for a flag of the same name."""
-    if name not in Settings.model_fields:
-        known = [*Settings.model_fields, *RENAMED, *ALWAYS, *_CLAIMS, *_RANK_FACTORS]
-        alike = get_close_matches(name, known, 1, _LEAST_LIKENESS)
+    if name not in ACCEPTED:
+        alike = get_close_matches(name, KNOWN_FLAGS, 1, _LEAST_LIKENESS)
         guess = f"did you mean {flag_of(alike[0])}?" if alike else "see paceline serve --help"
-        raise Refused(INSTEAD.get(name, f"there is no such flag; {guess}"))
+        raise Refused(f"there is no such flag; {guess}")
     several = list(map(str, value)) if isinstance(value, list | tuple) else []
     if name == "served_model_name" and several:
-        return {name: several[0], "other_model_names": several[1:]}
+        return Outcome({name: several[0], "other_model_names": several[1:]})
     if name == "max_model_len" and str(value) in ("auto", "-1"):
-        return {}
-    if name in ("max_model_len", "max_num_batched_tokens"):
-        return {name: count(value)}
-    if name == "load_format" and value in _SAFETENSORS:
-        return {name: "auto"}
-    return {name: str(value).lower() if name == "log_level" else value}
+        return Outcome({})
+    if name in _COUNTS:
+        return Outcome({name: count(value)})
+    if name == "hf_token" and value is True:  # the one that is saved, or in HF_TOKEN
+        return Outcome({})
+    if name == "load_format" and value not in [*LoadFormat]:
+        if value not in LOADERS:
+            raise Refused("only a Hugging Face checkpoint's safetensors are read; use auto")
+        return Outcome({name: "auto"}, Remark("Paceline's own loader reads the safetensors"))
+    return Outcome({name: str(value).lower() if name == "log_level" else value})

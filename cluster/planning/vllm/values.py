@@ -2,13 +2,26 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
-_POWERS = {"k": 1, "m": 2, "g": 3}
+from paceline.cluster.planning.settings import Remark
+
+_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
 class Refused(Exception):
     """A flag cannot do what it says. The message says what to use instead."""
+
+
+class Outcome(NamedTuple):
+    """What a flag that is accepted comes to."""
+
+    fields: dict[str, Any]  # of Settings
+    remark: Remark | None = None
+
+
+def no_effect(reason: str) -> Outcome:
+    return Outcome({}, Remark(f"no effect, as {reason}", warns=True))
 
 
 def parsed(value: Any) -> Any:
@@ -21,7 +34,7 @@ def parsed(value: Any) -> Any:
 
 def count(value: Any) -> int:
     """32k is 32,000, and 32K is 32,768."""
-    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([kmg])|(\d+)([KMG]?)", str(value).strip())):
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT]?)", str(value).strip())):
         raise Refused(f"{value!s:.40} is not a count, such as 8, 32k or 32K")
     if found[1]:
         return int(float(found[1]) * 1000 ** _POWERS[found[2]])

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from paceline.cluster.cli import app
-from paceline.cluster.doctor import examination, machine, promise, published
+from paceline.cluster.doctor import machine, promise, published
+from paceline.cluster.planning.cards import card_named
 from paceline.cluster.planning.forecast import H100
 from paceline.proto.system.errors import StartupError
 from paceline.worker.proof.case import Effort
@@ -83,37 +84,68 @@ def test_a_model_that_does_not_fit_still_gets_the_proof_and_its_cards(doctor, mo
 
 
 @pytest.mark.parametrize(
-    ("shape", "weights", "cards", "for_a_long_context"),
+    ("shape", "weights", "cards", "with_ngram"),
     [
         ("gpt-oss-20b", "13.7 GB, mxfp4", 1, 1),
         ("gemma-4-26b-a4b", "50.5 GB, 16-bit", 1, 1),
         ("glm-4.7-flash", "59.9 GB, 16-bit", 1, 1),
-        ("glm-4.5-air", "213.7 GB, 16-bit", 4, 4),
+        ("glm-4.5-air", "213.7 GB, 16-bit", 5, 4),
         ("minimax-m2.7", "237.0 GB, fp8", 4, 4),
         ("mimo-v2-flash", "319.6 GB, fp8", 6, 6),
-        ("hy3", "589.9 GB, 16-bit", 13, 14),
-        ("kimi-k2.5", "593.9 GB, int4", 13, 14),
-        ("deepseek-v3", "694.7 GB, fp8", 22, 16),
-        ("glm-4.5", "705.4 GB, 16-bit", 27, 32),
-        ("kimi-k2", "1061.1 GB, fp8", 21, 22),
+        ("hy3", "589.9 GB, 16-bit", 18, 14),
+        ("kimi-k2.5", "593.9 GB, int4", 14, 14),
+        ("deepseek-v3", "694.7 GB, fp8", 26, 16),
+        ("glm-4.5", "705.4 GB, 16-bit", None, 32),
+        ("kimi-k2", "1061.1 GB, fp8", 22, 22),
     ],
 )
 def test_the_figures_that_the_docs_give_for_published_models(
-    doctor, shape, weights, cards, for_a_long_context, monkeypatch
+    doctor, shape, weights, cards, with_ngram
 ):
-    monkeypatch.setattr(examination, "show_machine", lambda: None)
-    monkeypatch.setattr(examination, "prove_promise", lambda _: None)
-    long_context = "--max-model-len", 32768, "--speculate", "ngram"
-    for flags, fewest in ((), cards), (long_context, for_a_long_context):
-        _, report, _ = doctor(SHAPES / shape, *flags)
-        assert re.search(f"weights +{weights}\n.*cards +{fewest} at the fewest", report, re.DOTALL)
+    for flags, fewest in ((), cards), (("--speculate", "ngram"), with_ngram):
+        _, report, _ = doctor(SHAPES / shape, "--gpu", "H100", *flags)
+        answer = f"{fewest} at the fewest" if fewest else "no number of them"
+        assert re.search(f"weights +{weights}\n.*cards +{answer}", report, re.DOTALL)
 
 
-def test_a_context_too_short_to_use_gets_a_second_answer(doctor, monkeypatch):
-    monkeypatch.setattr(examination, "prove_promise", lambda _: None)
-    _, report, error = doctor(SHAPES / "hy3")
-    assert re.search(r"context of 2,912\n +for a context of 32,768: \d+ at the fewest", report)
+def test_it_leads_with_a_usable_context_and_answers_for_the_ranks_given(doctor):
+    status, report, error = doctor(SHAPES / "deepseek-v3", "-tp", 8, "--no-proof")
+    assert status == 1
+    assert re.search(
+        r"80 GB cards +26 at the fewest.*\n +no drafter +16 with .* ngram, which saves 10 .*\n"
+        r" +fewer cards +22 hold only a context of 720\n +8 of them +no: each of 8 rank",
+        report,
+    )
     assert "GB of them the drafter's, which --speculate ngram saves" in error
+    assert "Kernels" not in report
+
+
+def test_a_launch_line_on_cards_that_are_not_here(doctor):
+    line = "--max-model-len 32K --trust-remote-code --dtype auto --port 8001 --api-key a b"
+    line += " --tool-call-parser deepseek_v3 --chat-template absent.jinja --block-size 64"
+    status, report, _ = doctor("-tp", 8, SHAPES / "deepseek-v3", *line.split(), "--gpu", "h200")
+    assert status == 0
+    assert re.search(r"warning +--block-size.*NVIDIA H200, 141 GB.*fits 8 +yes", report, re.DOTALL)
+    assert "Machine" not in report
+    status, _, error = doctor(SHAPES / "deepseek-v3", "-tp", 4, "--gpu", "H200")
+    assert (status, "each of 4 rank(s) needs" in error) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "gigabytes"),
+    [("NVIDIA H100 80GB HBM3", 80), ("A100-SXM4-40GB", 40), ("a100-80gb", 80), ("48GB", 48)],
+)
+def test_cards_as_drivers_name_them(name, gigabytes):
+    assert card_named(name).sold_gigabytes == gigabytes
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [("--gpu H2000", "give one of H100"), ("--gpu L4 --max-model-len 1m", "the model's context")],
+)
+def test_what_cannot_be_sized(doctor, flags, cause):
+    status, _, error = doctor(SHAPES / "tiny", *flags.split())
+    assert (status, cause in error) == (1, True)
 
 
 def test_a_model_that_cannot_be_read(doctor, tmp_path):

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from paceline.cluster.planning import fitting
+from paceline.cluster.planning.memory import Budget
 from paceline.cluster.planning.settings import Settings
 from paceline.proto.system.errors import StartupError
 from tests.checkpoints import write_checkpoint
@@ -38,3 +39,24 @@ def test_a_hybrid_runs_more_sequences_on_more_ranks(hybrid, monkeypatch):
     assert 1 < one.max_num_seqs < 64
     assert four.max_num_seqs == 4 * one.max_num_seqs
     assert (four.home_slots, four.snapshots) == (one.max_num_seqs, one.snapshots)
+
+
+def test_a_context_that_was_asked_for_is_served_whole_or_refused(granite, monkeypatch):
+    def limits(**flags):
+        return fitting.plan_launches(str(granite), Settings(device="cpu", **flags))[0].limits
+
+    with pytest.raises(StartupError, match="--max-model-len 500 does not fit in --kv-cache-t"):
+        limits(max_model_len=500, kv_cache_tokens=256)
+    assert limits(max_model_len=500, kv_cache_tokens=500).kv_blocks == 32
+    monkeypatch.setattr(Budget, "kv_room", 400)
+    assert (limits().kv_blocks, limits().least_kv_blocks) == (10, 0)
+    assert limits(max_model_len=390).kv_blocks == limits(max_model_len=390).least_kv_blocks == 25
+    with pytest.raises(StartupError, match=r"--max-model-len 401 does not fit: .* 400 tokens"):
+        limits(max_model_len=401)
+
+
+def test_the_defaults_give_way_to_limits_that_were_asked_for(granite):
+    settings = Settings(device="cpu", max_num_seqs=1024, max_num_queued_reqs=2000)
+    limits = fitting.plan_launches(str(granite), settings)[0].limits
+    assert limits.max_num_batched_tokens == 1024
+    assert limits.max_waiting == limits.max_open_choices == 2000

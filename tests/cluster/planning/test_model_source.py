@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils import enable_progress_bars
 
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
@@ -68,6 +69,28 @@ def test_the_hubs_refusals_say_what_to_do(hub, granite):
     hub.gated = True
     with pytest.raises(StartupError, match=r"is gated: accept its terms .* HF_TOKEN"):
         plan()
+
+
+def test_another_cache_and_no_bar_among_json_logs(hub, granite, tmp_path, capfd):
+    hub.push(granite)
+    try:
+        folder = Path(plan(download_dir=str(tmp_path / "other"), log_format="json").model.folder)
+    finally:
+        enable_progress_bars()
+    assert (folder / "model.safetensors").resolve().is_relative_to(tmp_path / "other")
+    assert not capfd.readouterr().err
+
+
+def test_an_adapter_gets_the_hint_to_merge_it(hub, granite_copy, tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    for folder in adapter, granite_copy:
+        (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    (adapter / "adapter_model.safetensors").write_text("unread")
+    hub.push(adapter)
+    for model in adapter, MODEL:
+        with pytest.raises(StartupError, match=r"PEFT adapter.*merge the adapter"):
+            plan(model)
+    assert plan(granite_copy).model.digest
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
