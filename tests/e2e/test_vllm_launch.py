@@ -86,7 +86,7 @@ def test_only_the_allowed_pages_may_call(migrated, cluster):
 def test_a_servers_seed_repeats_its_requests_seeds(granite):
     def seeds():
         with running_cluster(granite, seed=5) as seeded:
-            return [seeded.client.generate([5], max_tokens=1).seed for _ in range(2)]
+            return [seeded.client.generate([5], max_tokens=1, temperature=1).seed for _ in range(2)]
 
     first = seeds()
     assert first == seeds()
