@@ -11,8 +11,9 @@ from functools import cached_property
 from typing import Any
 
 from paceline.router.core.errors import InvalidRequest
+from paceline.router.formats import recasting
 from paceline.router.formats.chat_format import ChatFormat
-from paceline.router.formats.history import Message, joined
+from paceline.router.formats.history import Message
 from paceline.router.formats.later_system import after_results, as_other_roles
 from paceline.router.formats.template import ChatTemplate
 
@@ -44,7 +45,9 @@ class TemplateHabits:
         ]
 
     def render(self, messages: list[Message], arguments: dict[str, Any]) -> str:
-        return self._render(self._recast(messages, arguments["tools"] is not None), arguments)
+        if (tools := arguments["tools"]) and not self._bare_tools:
+            arguments = arguments | {"tools": list(map(recasting.with_parameters, tools))}
+        return self._render(self._recast(messages, tools is not None), arguments)
 
     def sample(self, **arguments: Any) -> str | None:
         """The prompt for one question, or None if the template refuses these arguments."""
@@ -69,33 +72,59 @@ class TemplateHabits:
 
     def _recast(self, messages: list[Message], tools: bool) -> list[Message]:
         messages = self._with_system_fitted(messages)
-        if not self._stray_results:
-            messages = list(_without_stray_results(messages))
+        if any(each["role"] == "tool" or "tool_calls" in each for each in messages):
+            messages = self._with_results_fitted(messages)
         messages = [part for each in messages for part in self._parts(each)]
-        start = _first_systems(messages)
+        start = recasting.first_systems(messages)
         roles = [message["role"] for message in messages[start:]]
         starts_well = self._assistant_first if "user" in roles else self._no_user
         if roles[:1] != ["user"] and not starts_well[tools]:
             messages.insert(start, {"role": "user", "content": ""})
         if not self._repeats:
-            messages = _alternating(messages)
+            messages = recasting.alternating(messages)
         if not self._blanks:
             messages = [each | {"content": each["content"] or " "} for each in messages]
         return messages
 
     def _with_system_fitted(self, messages: list[Message]) -> list[Message]:
-        count = _first_systems(messages)
+        count = recasting.first_systems(messages)
         first, rest = messages[:count], messages[count:]
         if not self._system:
             first = [each | {"role": "user"} for each in first]
         elif count > 1 and not self._several_systems:
-            first = _alternating(first)
+            first = recasting.alternating(first)
         if any(each["role"] == "system" for each in rest):
             if not (self._system_in_place and self._stray_results):
                 rest = after_results(rest)
             if not self._system_in_place:
                 rest = as_other_roles(rest, stray_results=self._only_results_keep_reasoning)
         return [*first, *rest]
+
+    def _with_results_fitted(self, messages: list[Message]) -> list[Message]:
+        if not (self._stray_results and self._results_anywhere):
+            messages = list(recasting.without_stray_results(messages, self._stray_results))
+        if not self._any_ids:
+            messages = recasting.with_matching_ids(messages)
+        if not self._user_after_result:
+            messages = list(recasting.with_results_answered(messages))
+        return messages
+
+    @cached_property
+    def _results_anywhere(self) -> bool:
+        return self._shows("user", "tool")
+
+    @cached_property
+    def _user_after_result(self) -> bool:
+        return not self._calls or self._try([*_open_loop(), _said("user", "again")], {}) is not None
+
+    @cached_property
+    def _any_ids(self) -> bool:
+        *called, _ = _open_loop()
+        return not self._calls or self._try([*called, _said("tool", "result")], {}) is not None
+
+    @cached_property
+    def _bare_tools(self) -> bool:
+        return self.sample(tools=[{"type": "function", "function": {"name": "sample"}}]) is not None
 
     @cached_property
     def _later_system(self) -> bool:
@@ -136,7 +165,7 @@ class TemplateHabits:
     def _parts(self, message: Message) -> Iterator[Message]:
         calls = message.get("tool_calls", [])
         if message["role"] == "tool" and not self._results:
-            yield _as_users(message)
+            yield recasting.as_users(message)
         elif calls and not self._calls:
             text = self._format.calls_as_text([call["function"] for call in calls])
             kept = {key: value for key, value in message.items() if key != "tool_calls"}
@@ -169,10 +198,6 @@ class TemplateHabits:
         return all(mark in text for mark in marks)
 
 
-def _first_systems(messages: list[Message]) -> int:
-    return next((at for at, m in enumerate(messages) if m["role"] != "system"), len(messages))
-
-
 def _said(role: str, what: str) -> Message:
     return {"role": role, "content": f"sample {what}"}
 
@@ -185,28 +210,3 @@ def _open_loop() -> list[Message]:
         {"role": "assistant", "content": "", "tool_calls": [call], **_REASONED},
         _said("tool", "result") | {"tool_call_id": "call_0"},
     ]
-
-
-def _as_users(result: Message) -> Message:
-    return {"role": "user", "content": result["content"]}
-
-
-def _without_stray_results(messages: list[Message]) -> Iterator[Message]:
-    """Those that follow no call become the user's."""
-    called = False
-    for message in messages:
-        if message["role"] != "tool":
-            called = "tool_calls" in message
-        yield _as_users(message) if message["role"] == "tool" and not called else message
-
-
-def _alternating(messages: list[Message]) -> list[Message]:
-    """With neighbours of one role joined, unless calls or their results would be lost."""
-    runs: list[list[Message]] = []
-    for message in messages:
-        last = runs[-1][-1] if runs else {}
-        if last.get("role") == message["role"] != "tool" and "tool_calls" not in last:
-            runs[-1].append(message)
-        else:
-            runs.append([message])
-    return [run[-1] | {"content": joined(run)} for run in runs]

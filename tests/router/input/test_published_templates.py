@@ -14,8 +14,10 @@ from paceline.router.formats.families.llama import LlamaFormat
 from paceline.router.formats.families.qwen_coder import QwenCoderFormat
 from paceline.router.formats.marked import MarkedFormat
 from tests.checkpoints import edit_json
+from tests.support.any_template import Prompts, message
 from tests.support.chats import Chats
 from tests.support.features import TOOLS
+from tests.support.published_chats import published_template
 
 TRL = next(iter(distributions(name="trl")), None)
 pytestmark = pytest.mark.skipif(TRL is None, reason="`make setup` installs trl")
@@ -27,10 +29,6 @@ FORMATS = {
     **dict.fromkeys(["llama3", "smollm2", "mistral", "mistral_v2", "mistral_v3"]),
 }
 BROKEN = ['{"a": "x"', "", "[1]", '"a"', "null", '{"a": NaN}', '{"a": "\\ud83c"}', "[" * 99]
-
-
-def message(role, content, **fields):
-    return {"role": role, "content": content, **fields}
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +130,27 @@ def test_what_cannot_be_continued_is_refused(load):
     both = {"continue_final_message": True, "template_kwargs": {"add_generation_prompt": True}}
     with pytest.raises(InvalidRequest, match="cannot both"):
         render(load("qwen3"), messages, **both)
+
+
+@pytest.mark.parametrize(
+    ("name", "roles"),
+    [
+        ("trl/mistral_medium_3_5", "user tool"),
+        ("chatlint/upstage-Solar-Open2-250B", "user call tool tool"),
+        ("chatlint/mistralai-Ministral-3-14B-Reasoning-2512", "user call tool user"),
+        ("trl/cohere2", "system system user system user"),
+        ("trl/qwen3_coder_v2", "user"),
+    ],
+)
+def test_stricter_templates_take_stray_results_and_calls_and_tools_with_little(
+    tmp_path, name, roles
+):
+    prompts = Prompts(tmp_path, published_template(name))
+    messages = [message(role, f"word{index}") for index, role in enumerate(roles.split())]
+    call = {"role": "assistant", "tool_calls": [{"name": "now"}]}
+    sent = [each | call if each["role"] == "call" else each for each in messages]
+    text = prompts.text(sent, [{"name": "now"}])
+    assert [each for each in messages if each["content"] not in text] == []
 
 
 def test_a_chat_may_offer_the_tools_of_many_servers(load):
