@@ -16,6 +16,13 @@ _KEEP_ALIVE = {
 }
 
 
+def secure_and_probe(end: zmq.Socket[bytes], key: bytes, *, listens: bool) -> None:
+    """For a connection between nodes that may stay idle."""
+    secure(end, key, listens=listens)
+    for option, value in _KEEP_ALIVE.items():
+        end.setsockopt(option, value)
+
+
 class Channel:
     """A PAIR socket, which blocks rather than drop a message."""
 
@@ -30,9 +37,7 @@ class Channel:
         """`on_loss` is called from another thread, if the connection ends."""
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
         if address.startswith("tcp:"):
-            secure(self._socket, launch.network.key, listens=listens)
-            for option, value in _KEEP_ALIVE.items():
-                self._socket.setsockopt(option, value)
+            secure_and_probe(self._socket, launch.network.key, listens=listens)
         if on_loss:
             events: zmq.Socket[bytes] = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
             threading.Thread(target=_watch, args=(events, on_loss), daemon=True).start()

@@ -5,20 +5,20 @@ the one address by which its node reaches the leader.
 """
 
 import os
-import socket
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
 
 import psutil
-from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
+from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
 
 from paceline.proto.control_pb2 import CAUSE_CUT_OFF, Fault, Launch, Report
 from paceline.proto.protocol.encoding import channel_address, private_path
 from paceline.proto.system.errors import StartupError
-from paceline.proto.system.network import first_address, join_address
+from paceline.proto.system.network import join_address
 from paceline.worker.parallel.channel import Channel
+from paceline.worker.parallel.store import SecureStore, StoreServer
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _INTERFACE_SETTINGS = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
@@ -35,7 +35,7 @@ class Rendezvous:
         if launch.HasField("network"):
             for name in _INTERFACE_SETTINGS:
                 os.environ.setdefault(name, _interface_of(host))
-            self.store = _open_tcp_store(launch, report)
+            self.store = _open_secure_store(launch, report)
         else:
             os.environ.update(dict.fromkeys(_INTERFACE_SETTINGS, _LOOPBACK))
             self.store = FileStore(str(private_path(launch, "rendezvous")))
@@ -62,17 +62,12 @@ class Rendezvous:
         return 0 < self._launch.network.ranks_per_node <= rank
 
 
-def _open_tcp_store(launch: Launch, report: Callable[[Report], None]) -> Store:
-    host = launch.network.leader_host
-    if launch.rank.rank:
-        return TCPStore(host, launch.network.store_port)
-    # Left to itself, the store would listen on every interface.
-    listener = socket.create_server((host, 0), family=first_address(host)[0], backlog=1024)
-    port = listener.getsockname()[1]
-    report(Report(store_port=port))
-    return TCPStore(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+def _open_secure_store(launch: Launch, report: Callable[[Report], None]) -> Store:
+    host, port, key = launch.network.leader_host, launch.network.store_port, launch.network.key
+    if launch.rank.rank == 0:
+        port = StoreServer(host, key).port
+        report(Report(store_port=port))
+    return SecureStore(host, port, key)
 
 
 def _interface_of(host: str) -> str:
