@@ -3,27 +3,23 @@
 Invariant: leaving the `with` block ends every process of the node.
 """
 
-import fcntl
 import logging
-import os
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Self
 
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.children import Child, Children, ClusterFailed
 from paceline.cluster.supervisor.pinning import pin_models
+from paceline.cluster.supervisor.private_folder import private_folder, swept_if_killed
 from paceline.cluster.supervisor.spawning import Spawn
 from paceline.proto.control_pb2 import Launch, Limits, Network, Progress, Report
 
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.05
-_MAX_SOCKET_FOLDER = 64  # a Unix socket's whole path must fit in about 100 bytes
 
 
 class Node:
@@ -92,17 +88,14 @@ class Node:
         self._ended.set_exception(failure) if failure else self._ended.set_result(None)
 
     def _make_private_folder(self) -> None:
-        parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER else "/tmp"
-        folder = self._held.enter_context(
-            tempfile.TemporaryDirectory(prefix="paceline-", dir=parent, ignore_cleanup_errors=True)
-        )
-        self._held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-        fcntl.flock(descriptor, fcntl.LOCK_SH)  # systemd clears old files, unless they are locked
+        folder = self._held.enter_context(private_folder())
+        if self._settings.node_index:
+            self._held.enter_context(swept_if_killed(folder))
         for launch in self._launches:
-            launch.runtime_folder = folder
+            launch.runtime_folder = str(folder)
             if launch.router.private:
-                launch.router.host = folder
-        self._originals = pin_models(self._launches, Path(folder))
+                launch.router.host = str(folder)
+        self._originals = pin_models(self._launches, folder)
 
     def _reports(self) -> Iterator[tuple[Child, Report]]:
         """One tick's. Faults name the user's folders, and not our copies."""
