@@ -13,6 +13,7 @@ from paceline.proto.model.files import MODELOPT_CONFIG, read_json
 from paceline.proto.model.vocabulary import vocabulary_file
 from paceline.router.formats.template import ChatTemplate
 from paceline.router.input.generation_config import read_defaults
+from paceline.worker.spec.families.registry import read_config
 
 _SETTINGS = "config.json", MODELOPT_CONFIG, "tokenizer_config.json", "special_tokens_map.json"
 _PROVENANCE = "transformers_version", "_name_or_path", "name_or_path"
@@ -35,6 +36,8 @@ def model_digest(model: Model, description: Path) -> str:
         "grammars": version("llguidance"),
         "arithmetic": ARITHMETIC_VERSION,
     }
+    if corrected := read_config(description).corrected_keys:
+        facts["corrected"] = corrected
     return _digest(json.dumps(facts, sort_keys=True).encode())
 
 

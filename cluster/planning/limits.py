@@ -84,7 +84,7 @@ def asked_limits(settings: Settings, hardware: Hardware, spec: ModelSpec) -> Lim
     if limits.max_model_len > spec.context:
         raise StartupError(
             f"--max-model-len {limits.max_model_len} is more than the model's context, "
-            f"{spec.context}"
+            f"{spec.context}{spec.context_reason and ': '}{spec.context_reason}"
         )
     if pool and pool < (settings.max_model_len or 0):
         raise StartupError(

@@ -195,6 +195,10 @@ class ExpertsSpec:
     # As gpt-oss stacks them: gates and ups in turn, with biases, and in 16 bits with inputs first.
     alternating: bool = False
 
+    @property
+    def module(self) -> str:
+        return self.separate[0].partition(".{}")[0]
+
     def weight_count(self, hidden: int, ranks: int) -> int:
         """Over all the ranks."""
         shared = self.shared.weight_count(hidden, ranks) if self.shared else 0

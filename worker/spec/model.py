@@ -1,6 +1,6 @@
 """A model's description, the same for every family."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from paceline.kernels.interface.formats import WeightFormat
@@ -47,6 +47,10 @@ class ModelSpec:
     codebooks: int = 0
     text_vocab_size: int = 0
     unused: tuple[str, ...] = ()  # prefixes of tensors that text generation has no use for
+    context_reason: str = ""  # why the context is shorter than config.json says
+    # Keys that 0.2.0 read into other bits. They keep the two readings' fingerprints apart.
+    corrected_keys: tuple[str, ...] = field(default=(), compare=False)
+    layer_prefix: str = ""  # of its one layer's tensors, if that is not in the numbered stack
 
     @property
     def ids_per_token(self) -> int:
@@ -98,11 +102,14 @@ class ModelSpec:
         for index, layer in enumerate(self.layers):
             mixer, mlp = layer.mixer, layer.mlp
             wide = mixer.expansion_count if isinstance(mixer, LatentSpec) else 0
-            kind = formats.of_part(index, mixer.module)
+            name = self.layer_prefix or index
+            kind = formats.of_part(name, mixer.module)
             on_each += (mixer.weight_count(hidden) - wide) * kind.bytes_per_weight
             on_each += wide * formats.of_tables.bytes_per_weight
-            shared_out += mlp.weight_count(hidden, 0) * formats.of_layers.bytes_per_weight
+            if isinstance(mlp, ExpertsSpec):
+                kind = formats.of_experts(name, mlp.module)
+                shared_out += mlp.weight_count(hidden, 0) * kind.bytes_per_weight
             if dense := mlp if isinstance(mlp, DenseSpec) else mlp.shared:
-                kind = formats.of_part(index, dense.module)
+                kind = formats.of_part(name, dense.module)
                 on_each += dense.weight_count(hidden, 1) * kind.bytes_per_weight
         return shared_out, on_each

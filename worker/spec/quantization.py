@@ -26,9 +26,13 @@ class WeightPlan:
     def of_layers(self) -> WeightFormat:
         return self.stored.held_as if self.stored else self.of_tables
 
-    def of_part(self, layer: int, part: str) -> WeightFormat:
+    def of_part(self, layer: int | str, part: str) -> WeightFormat:
         """A mixer or a dense MLP, which a checkpoint may leave wider than the rest."""
         return (self.stored and self.stored.format_of(layer, part)) or self.of_tables
+
+    def of_experts(self, layer: int | str, module: str) -> WeightFormat:
+        """A checkpoint may leave whole layers in 16 bits, above all its MTP layer."""
+        return (self.stored and self.stored.format_of_experts(layer, module)) or self.of_tables
 
     @property
     def of_tables(self) -> WeightFormat:

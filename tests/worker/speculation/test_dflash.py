@@ -1,5 +1,8 @@
 from array import array
 
+import pytest
+from safetensors.torch import load_file
+
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.kernels.cpu.backend import CpuBackend
@@ -8,6 +11,7 @@ from paceline.proto.wire_pb2 import DraftSpan
 from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.spec.families.registry import read_config
 from paceline.worker.step.loading import load_model
+from tests.checkpoints import edit_json, edit_tensors
 from tests.support.drafters import DflashOracle
 
 
@@ -23,3 +27,26 @@ def test_a_dflash_block_stays_out_of_blocks_that_were_taken_back(llama, tmp_path
     drafter.draft([DraftSpan(position=13, tokens=[5], count=2)], {0: array("i", [0, 1])})
     assert keys[0].any()
     assert not keys[1].any()
+
+
+@pytest.mark.parametrize(
+    ("keys", "own_table", "scale"),
+    [({}, False, 1.5), ({"input_embedding_scale": 2}, False, 2), ({}, True, 1)],
+)
+def test_a_borrowed_embedding_has_its_owners_scale(
+    granite, tmp_path, monkeypatch, keys, own_table, scale
+):
+    DflashOracle(granite, folder := tmp_path / "drafter")
+    edit_json(folder / "config.json", **keys)
+    table = load_file(granite / "model.safetensors")["model.embed_tokens.weight"]
+    if own_table:
+        edit_tensors(folder, lambda tensors: tensors.update({"embed_tokens.weight": table}))
+    launch = plan_launches(str(granite), Settings(device="cpu", draft_model=str(folder)))[1]
+    model, drafter, *_ = load_model(launch, read_config(granite), CpuBackend(1), Alone())
+    model.caches.allocate(2)
+    inputs = []
+    monkeypatch.setattr(
+        drafter._layers[0], "forward", lambda rows, _: inputs.append(rows.values().clone())
+    )
+    drafter.draft([DraftSpan(position=0, tokens=[5], count=2)], {0: array("i", [0])})
+    assert inputs[0][0].equal(table[5].float() * scale)

@@ -2,7 +2,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AliasChoices,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from paceline.kernels.interface.masks import AttentionMask
 from paceline.kernels.interface.sizes import BLOCK_ROWS
@@ -28,9 +35,11 @@ class DflashSettings(DrafterSettings):
     target_layer_ids: tuple[int, ...] = ()
     aux_hidden_state_layer_ids: tuple[int, ...] | None = None  # the same, each 1 higher
     sample_from_anchor: bool = False  # each row drafts the token after it, not its own
-    is_causal: bool | None = None
+    is_causal: bool | None = Field(
+        default=None, validation_alias=AliasChoices("is_causal", "causal")
+    )
     sliding_window_non_causal: bool = False
-    input_embedding_scale: float = 1.0
+    input_embedding_scale: float | None = None  # None: that of the table's owner
     output_multiplier: PositiveFloat = 1.0
     final_logit_softcapping: PositiveFloat | None = None
     # DFlash2's.

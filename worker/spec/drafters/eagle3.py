@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, PositiveInt
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveInt
 
 from paceline.kernels.interface.masks import AttentionMask
 from paceline.proto.model.files import read_json
@@ -36,7 +36,12 @@ class Eagle3Settings(DrafterSettings):
     target_layer_ids: tuple[int, ...] | None = None  # DeepSpec's, which count layers' outputs
     eagle_config: _Nested | None = None
     norm_before_residual: bool = False
-    norm_before_fc: bool = False
+    norm_before_fc: bool = Field(
+        default=False,
+        validation_alias=AliasChoices(
+            "norm_before_fc", AliasPath("eagle_config", "norm_before_fc")
+        ),
+    )
     fc_norm: bool = False
     norm_output: bool = False
 

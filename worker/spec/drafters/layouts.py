@@ -1,13 +1,15 @@
 """What the configs of DFlash, DSpark and EAGLE-3 drafters share, whoever wrote them."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from paceline.proto.protocol.encoding import MAX_WIDTH
 from paceline.proto.system.errors import StartupError
+from paceline.worker.spec.families.foreign_keys import OF_DRAFTERS
 from paceline.worker.spec.families.settings import DecoderSettings
+from paceline.worker.spec.families.windows import FULL, SLIDING
 
 SPECULATORS_KIND = "speculators_model_type"
 
@@ -17,11 +19,28 @@ def flatten(config: dict[str, Any]) -> dict[str, Any]:
     for key in ("transformer_layer_config", "dflash_config"):
         if isinstance(nested := config.get(key), dict):
             config = config | nested
-    return config | {"window": config.get("sliding_window"), "use_sliding_window": False}
+    window = config.get("swa_window_size") or config.get("sliding_window")
+    switched = _window_by_switch(config) if window else {}
+    return config | switched | {"window": window, "use_sliding_window": False}
+
+
+def _window_by_switch(config: dict[str, Any]) -> dict[str, Any]:
+    """A config may turn its window on without listing the layers that have it."""
+    kinds, layers = config.get("layer_types"), config.get("num_hidden_layers")
+    full = config.get("max_window_layers") or 0
+    if not (isinstance(layers, int) and isinstance(full, int)):
+        return {}
+    if config.get("use_swa") and SLIDING not in str(kinds):
+        return {"layer_types": [SLIDING] * layers, "sliding_window_non_causal": True}
+    if config.get("use_sliding_window") and not kinds:
+        return {"layer_types": [FULL if index < full else SLIDING for index in range(layers)]}
+    return {}
 
 
 class DrafterSettings(DecoderSettings):
     """Of a flattened config.json."""
+
+    idle_values: ClassVar[Mapping[str, tuple[object, ...]]] = OF_DRAFTERS
 
     draft_vocab_size: PositiveInt | None = None  # if its head has only some of the tokens
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None

@@ -28,4 +28,5 @@ class MtpSpec(OnHiddenStatesSpec):
         mixer = replace(head.layer.mixer, mask=AttentionMask(first=cls.first_row))
         unused = [prefix for prefix in target.unused if prefix != head.prefix]
         unused += [head.prefix + name for name in head.copies]
-        return cls(replace(target, layers=(replace(head.layer, mixer=mixer),), unused=(*unused,)))
+        layers, prefix = (replace(head.layer, mixer=mixer),), head.prefix + head.layer_prefix
+        return cls(replace(target, layers=layers, layer_prefix=prefix, unused=(*unused,)))

@@ -21,6 +21,8 @@ class MimoV2Flash(WindowSettings, SigmoidMoeSettings):
     num_key_value_heads: PositiveInt
     swa_num_key_value_heads: PositiveInt | None = None
     sliding_rope: Rope
+    swa_rope_theta: PositiveFloat | None = None
+    attention_chunk_size: PositiveInt | None = None  # its authors' code masks by the window alone
     attention_value_scale: PositiveFloat | None = 0.707
     add_swa_attention_sink_bias: Literal[True] = True
     add_full_attention_sink_bias: Literal[False] = False

@@ -1,10 +1,11 @@
 """The keys of config.json that the families share.
 
 A setting that would change the arithmetic, and that the layers lack, admits one value only.
+foreign_keys.py has those that belong to other families.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -21,6 +22,11 @@ from pydantic import (
 
 from paceline.kernels.interface.sizes import MAX_TOP_K
 from paceline.proto.system.errors import StartupError
+from paceline.worker.spec.families.foreign_keys import (
+    OF_ANY_MODEL,
+    OF_EXPERTS,
+    refuse_foreign_keys,
+)
 from paceline.worker.spec.layers import AttentionSpec, ExpertsSpec, LayerSpec, RoutingSpec
 from paceline.worker.spec.model import ModelSpec
 from paceline.worker.spec.quantization import WeightPlan
@@ -53,10 +59,40 @@ def _only(usual: object) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _all_full(kinds: Sequence[str] | None) -> Sequence[str] | None:
+    if any(kind != "full_attention" for kind in kinds or ()):
+        raise ValueError("this family has only full_attention")
+    return kinds
+
+
+class _DualChunk(BaseModel):
+    """Qwen's way to a million tokens. Within both of these lengths it is plain attention."""
+
+    chunk_size: PositiveInt
+    original_max_position_embeddings: PositiveInt | None = None
+
+    @property
+    def plain_context(self) -> int:
+        return min(self.chunk_size, self.original_max_position_embeddings or self.chunk_size)
+
+
+def _implied_rope(raw: Mapping[str, Any], rope: object) -> dict[str, Any]:
+    """What transformers takes from outside the RoPE's own keys, where that makes a difference."""
+    if not isinstance(rope, Mapping) or rope.get("rope_type") not in ("llama3", "yarn"):
+        return {}
+    key, context = "original_max_position_embeddings", raw.get("max_position_embeddings", 2048)
+    implied = {key: (original := raw.get(key) or rope[key])}
+    if rope["rope_type"] == "yarn" and "factor" not in rope:
+        with suppress(TypeError, ZeroDivisionError):  # those two keys are then refused by name
+            implied["factor"] = context / original
+    return {name: value for name, value in implied.items() if value != rope.get(name, 1)}
+
+
 class DecoderSettings(BaseModel):
     """A family is a subclass, which says what each of its layers is."""
 
     rope_defaults: ClassVar[Mapping[str, float]] = {}
+    idle_values: ClassVar[Mapping[str, tuple[object, ...]]] = OF_ANY_MODEL
 
     vocab_size: PositiveInt
     max_position_embeddings: PositiveInt = 2048
@@ -75,14 +111,29 @@ class DecoderSettings(BaseModel):
     rope_interleaved: Literal[False] = False
     use_sliding_window: Literal[False] = False
     sliding_window: Annotated[int | None, _only(None)] = None
+    layer_types: Annotated[Sequence[str] | None, AfterValidator(_all_full)] = None
+    dual_chunk_attention_config: _DualChunk | None = None
     quantization_config: QuantizationConfig = None
+    corrected_keys: tuple[str, ...] = ()  # as in ModelSpec; the validators fill it
 
     @model_validator(mode="before")
     @classmethod
     def _normalise(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
+        refuse_foreign_keys(raw, cls.idle_values, cls.declared_keys())
         if raw.get("use_sliding_window") is False:
             raw = {**raw, "sliding_window": None}
-        return {**raw, "rope_parameters": cls.whole_rope(raw)}
+        rope = cls.whole_rope(raw)
+        if isinstance(rope, dict) and (implied := _implied_rope(raw, rope)):
+            rope |= implied
+            raw = {**raw, "corrected_keys": (*raw.get("corrected_keys", ()), *implied)}
+        return {**raw, "rope_parameters": rope}
+
+    @classmethod
+    def declared_keys(cls) -> set[str]:
+        """As config.json spells them."""
+        spellings = (field.validation_alias or name for name, field in cls.model_fields.items())
+        choices = (each.choices if isinstance(each, AliasChoices) else [each] for each in spellings)
+        return {str(key) for keys in choices for key in keys}
 
     @classmethod
     def whole_rope(cls, raw: Mapping[str, Any]) -> object:
@@ -97,8 +148,7 @@ class DecoderSettings(BaseModel):
                 rope |= {key: source[key] for key in rope if source.get(key)}
         rope["original_max_position_embeddings"] = raw.get("max_position_embeddings", 2048)
         rope |= {key: value for key, value in nested.items() if value is not None}
-        if "type" in rope:
-            rope.setdefault("rope_type", rope.pop("type"))
+        rope.setdefault("rope_type", rope.pop("type", "default"))
         return rope
 
     @property
@@ -118,6 +168,10 @@ class DecoderSettings(BaseModel):
         rope, context = self.rope_parameters, self.max_position_embeddings
         if rope.rope_type == "yarn":  # users add it to a config, and leave the rest alone
             context = max(context, int(rope.original_max_position_embeddings * rope.factor))
+        reason = ""
+        if (chunks := self.dual_chunk_attention_config) and chunks.plain_context < context:
+            context = chunks.plain_context
+            reason = "beyond that it needs dual_chunk_attention_config, which is not supported"
         return ModelSpec(
             vocab_size=self.vocab_size,
             context=context,
@@ -126,11 +180,15 @@ class DecoderSettings(BaseModel):
             weights=WeightPlan(self.quantization_config),
             tied_head=self.tie_word_embeddings,
             norm_epsilon=self.rms_norm_eps,
+            context_reason=reason,
+            corrected_keys=self.corrected_keys,
         )
 
 
 class MoeSettings(DecoderSettings):
     """For a family that has experts."""
+
+    idle_values: ClassVar[Mapping[str, tuple[object, ...]]] = {**OF_ANY_MODEL, **OF_EXPERTS}
 
     num_experts: PositiveInt = Field(
         validation_alias=AliasChoices("num_experts", "num_local_experts", "n_routed_experts")

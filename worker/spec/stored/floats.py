@@ -1,12 +1,13 @@
 """The checkpoints of small floats, other than compressed-tensors'."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Literal
 
 from pydantic import AliasChoices, BaseModel, Field
 
 from paceline.kernels.interface.formats import FP8, MXFP4, NVFP4, WeightFormat
-from paceline.worker.spec.stored.format import StoredFormat
+from paceline.worker.spec.stored.format import StoredFormat, names_in
 
 
 class Fp8(StoredFormat):
@@ -44,7 +45,7 @@ class Mxfp4(StoredFormat):
     def held_as(self) -> WeightFormat:
         return MXFP4
 
-    def format_of(self, layer: int, part: str) -> None:
+    def format_of(self, layer: int | str, part: str) -> None:
         return None
 
 
@@ -79,6 +80,22 @@ class ModelOpt(StoredFormat):
     @property
     def exempt(self) -> Iterable[str]:
         return self.ignore or ()
+
+    def format_of_experts(self, layer: int | str, module: str) -> WeightFormat | None:
+        if not self._formats_of_experts:
+            exempt = super()._format_of_module(names_in(layer, f"{module}.0.down_proj")) is None
+            return None if exempt else self.held_as
+        kinds = map(self._formats_of_experts.get, names_in(layer, module))
+        return next(filter(None, kinds), None)
+
+    @cached_property
+    def _formats_of_experts(self) -> dict[str, WeightFormat]:
+        """By their module, whether it is listed as a whole or matrix by matrix."""
+        return {
+            f"{name.partition('.experts')[0]}.experts": _held_as(each.quant_algo)
+            for name, each in self.quantized_layers.items()
+            if ".experts" in name
+        }
 
     def _format_of_module(self, names: list[str]) -> WeightFormat | None:
         if not self.quantized_layers:

@@ -16,6 +16,13 @@ _LAST_MATRICES = {"self_attn": "o_proj", "linear_attn": "out_proj"}
 _ROOTS = "model.", "model.language_model.", "language_model.model."
 
 
+def names_in(layer: int | str, module: str) -> list[str]:
+    """The whole names that it may have. A layer is given by its number, or else by its prefix."""
+    if isinstance(layer, str):
+        return [layer + module]
+    return [f"{root}layers.{layer}.{module}" for root in _ROOTS]
+
+
 class StoredFormat(BaseModel):
     """A key that would change the arithmetic admits only the values that its reader knows.
 
@@ -33,11 +40,13 @@ class StoredFormat(BaseModel):
         """Names or patterns of the modules that it leaves in 16 bits."""
         return ()
 
-    def format_of(self, layer: int, part: str) -> WeightFormat | None:
+    def format_of(self, layer: int | str, part: str) -> WeightFormat | None:
         """Of a layer's mixer or dense MLP, as far as the config tells. None is 16 bits."""
         matrix = _LAST_MATRICES.get(part, "down_proj")
-        names = [f"{root}layers.{layer}.{part}.{matrix}" for root in _ROOTS]
-        return self._format_of_module(names)
+        return self._format_of_module(names_in(layer, f"{part}.{matrix}"))
+
+    def format_of_experts(self, layer: int | str, module: str) -> WeightFormat | None:
+        return self._format_of_module(names_in(layer, f"{module}.0.down_proj"))
 
     def _format_of_module(self, names: list[str]) -> WeightFormat | None:
         plain, patterns = self._exemptions

@@ -35,6 +35,8 @@ class Dflash:
         self.tapped_layers, self._settings = spec.tapped_layers, settings
         self._backend, self._caches = load.backend, load.caches
         self._vocabulary = DraftVocabulary(load, settings.head_outputs, target)
+        stated = settings.input_embedding_scale
+        self._embedding_scale = self._vocabulary.embedding_scale if stated is None else stated
         self._join = load.checkpoint.matrix({"fc.weight": size}, len(self.tapped_layers) * size)
         self._context_norm = load_norm(load, "hidden_norm.weight")
         self._layers: list[Layer] = []
@@ -64,8 +66,8 @@ class Dflash:
         return [drafts for group in groups for drafts in self._draft(group, tables)]
 
     def _forward(self, batch: Batch, carried: Tensor | None) -> Tensor:
-        backend, scale = self._backend, self._settings.input_embedding_scale
-        rows = backend.embed(self._vocabulary.embedding, batch.tokens, scale)
+        backend = self._backend
+        rows = backend.embed(self._vocabulary.embedding, batch.tokens, self._embedding_scale)
         residual, forward = Residual(backend, rows), ForwardPass(batch)
         for layer in self._layers:
             layer.forward(residual, forward)

@@ -61,7 +61,8 @@ class Eagle3(OnHiddenStates):
     def _forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
         assert previous is not None
         backend, forward = self._backend, ForwardPass(batch)
-        tokens = backend.embed(self._vocabulary.embedding, batch.tokens, 1.0)
+        vocabulary = self._vocabulary
+        tokens = backend.embed(vocabulary.embedding, batch.tokens, vocabulary.embedding_scale)
         normed = backend.rms_norm(previous, self._hidden_norm)
         joined = torch.cat([backend.rms_norm(tokens, self._first.mixer_norm), normed], 1)
         start = normed if self._settings.norm_before_residual else previous

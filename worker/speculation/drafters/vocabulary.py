@@ -18,9 +18,11 @@ class DraftVocabulary:
             load.model.vocab_size,
         )
         may_borrow, is_whole = size == target.spec.hidden_size, head_outputs == self._tokens
-        self.embedding = target.embedding
+        # A borrowed table is read at the scale that its owner reads it at.
+        self.embedding, self.embedding_scale = target.embedding, target.spec.embedding_scale
         if checkpoint.has(_EMBEDDING) or not may_borrow:
             self.embedding = checkpoint.matrix({_EMBEDDING: self._tokens}, size)
+            self.embedding_scale = 1.0
         if checkpoint.has(_HEAD) or not (may_borrow and is_whole):
             self.head = checkpoint.matrix({_HEAD: head_outputs}, size)
         else:
