@@ -109,7 +109,7 @@ class Membership:
         for heartbeat in self._current(directive).values():
             if heartbeat.HasField("kv_room") and self._can_shrink(limits):
                 blocks = default_host_pool(heartbeat.kv_room) // limits.block_rows
-                limits.kv_blocks = min(limits.kv_blocks, blocks)
+                limits.kv_blocks = min(limits.kv_blocks, max(blocks, limits.least_kv_blocks))
 
     def refusals(self) -> str:
         """To follow an absence, which they may explain."""
@@ -181,12 +181,12 @@ class Membership:
         limits, room = directive.limits, heartbeat.kv_room
         pool = limits.kv_blocks * limits.block_rows
         can_shrink = self._can_shrink(limits) and default_host_pool(room) >= limits.block_rows
+        has = f"its memory has room for {room} tokens of KV on each rank"
+        if room < limits.least_kv_blocks * limits.block_rows:
+            return f"{has}, too few for --max-model-len {limits.max_model_len}"
         if pool <= room or can_shrink:
             return ""
-        return (
-            f"its memory has room for {room} tokens of KV on each rank, "
-            f"and the leader's ranks hold {pool} (--kv-cache-tokens)"
-        )
+        return f"{has}, and the leader's ranks hold {pool} (--kv-cache-tokens)"
 
     def _can_shrink(self, limits: Limits) -> bool:
         return not (limits.kv_promised or self._settings.kv_cache_tokens)

@@ -13,6 +13,9 @@ from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor import follower
 from paceline.cluster.supervisor.children import ClusterFailed
+from paceline.cluster.supervisor.identity import identity_of
+from paceline.cluster.supervisor.membership import Membership
+from paceline.proto.control_pb2 import Directive, Heartbeat
 from paceline.proto.system.errors import StartupError
 from tests.support.clusters import essence, running_cluster
 from tests.support.faults import mixed_requests, restarts, stream_through
@@ -95,6 +98,21 @@ def test_a_node_without_memory_for_the_leaders_pool_is_refused(granite, group, m
             pass
         with pytest.raises(ClusterFailed, match=cause):
             node.wait()
+
+
+@pytest.mark.parametrize("room", [304, 480])
+def test_a_pool_never_shrinks_below_a_context_that_was_asked_for(granite, group, room):
+    settings = Settings(device="cpu", max_model_len=400, **group)
+    launches = plan_launches(str(granite), settings)
+    membership, directive = Membership(launches, settings), Directive(limits=launches[0].limits)
+    heartbeat = Heartbeat(node=1, identity=identity_of(launches[1], settings), kv_room=room)
+    membership._hear(b"peer", heartbeat, directive)
+    membership.fit_pool(directive)
+    membership.close("")
+    if room < 400:
+        assert "too few for --max-model-len 400" in membership.refusals()
+    else:
+        assert 400 <= directive.limits.kv_blocks * directive.limits.block_rows <= room
 
 
 def test_a_node_that_stays_away_ends_the_others(granite, group):

@@ -96,6 +96,11 @@ def _fit_blocks(room: int, limits: Limits, spec: ModelSpec) -> int:
             "the model does not fit: the weights and the largest step leave no room for KV; "
             f"lower --max-num-batched-tokens, {spec.ways_to_fit}"
         )
+    if room < limits.least_kv_blocks:
+        raise StartupError(
+            f"--max-model-len {limits.max_model_len} does not fit: the GPU has room for "
+            f"{room * BLOCK_ROWS} tokens of KV; lower it, or leave it out"
+        )
     if limits.kv_blocks > room:
         raise StartupError(
             f"--kv-cache-tokens {limits.kv_blocks * BLOCK_ROWS} does not fit: "
