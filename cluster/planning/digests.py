@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from paceline.worker.spec.shards import find_shards
-from paceline.worker.spec.stamps import FileVersion
+from paceline.worker.spec.stamps import FileVersion, again_if_touched
 
 logger = logging.getLogger(__name__)
 
@@ -17,15 +17,21 @@ _DIGEST_CHARACTERS = 64
 
 def weight_digests(folder: Path) -> list[str]:
     """Of every byte of each shard, in order of name."""
-    return [_digest(shard) for _, shard in sorted(find_shards(folder).items())]
+    return [shard.digest for _, shard in sorted(hashed_shards(folder).items())]
 
 
-def with_digest(shard: FileVersion) -> FileVersion:
-    return replace(shard, digest=_digest(shard))
+def hashed_shards(folder: Path) -> dict[str, FileVersion]:
+    """As `find_shards`, each with its digest."""
+
+    def read() -> dict[str, FileVersion]:
+        shards = find_shards(folder).items()
+        return {name: replace(each, digest=each.digest or _digest(each)) for name, each in shards}
+
+    return again_if_touched(read)
 
 
 def _digest(shard: FileVersion) -> str:
-    if Path(shard.path).stat().st_size < _LEAST_KEPT_BYTES:
+    if shard.size < _LEAST_KEPT_BYTES:
         return shard.hashed().digest
     from huggingface_hub import constants  # slow to import
 

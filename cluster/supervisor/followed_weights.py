@@ -12,7 +12,7 @@ class FollowedWeights:
     def __init__(
         self, launches: Sequence[Launch], settings: Settings, originals: dict[str, str]
     ) -> None:
-        self._router, *self._ranks = launches
+        _, *self._ranks = launches
         self._settings, self._originals = settings, originals
         self._preparations: dict[int, Preparation] = {}
 
@@ -23,7 +23,7 @@ class FollowedWeights:
         heartbeat.ClearField("prepared")
         for number, weights in named.items():
             if number not in self._preparations:
-                new = Preparation(weights, self._router, self._settings, self._originals)
+                new = Preparation(weights, self._ranks[0], self._settings, self._originals)
                 self._preparations[number] = new
             if (outcome := self._preparations[number].outcome) is not None:
                 heartbeat.prepared[number].CopyFrom(outcome)

@@ -4,7 +4,7 @@ import shutil
 import threading
 from pathlib import Path
 
-from paceline.cluster.planning.new_weights import ignored_files, pin_new_weights
+from paceline.cluster.planning.new_weights import pin_new_weights
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.identity import model_identity
 from paceline.proto.control_pb2 import Launch, Model, Prepared, Weights
@@ -15,26 +15,28 @@ class Preparation:
     """It checks, pins and hashes on a thread, so that heartbeats and the old ranks go on."""
 
     def __init__(
-        self, weights: Weights, router: Launch, settings: Settings, originals: dict[str, str]
+        self, weights: Weights, rank: Launch, settings: Settings, originals: dict[str, str]
     ) -> None:
-        """`originals` gains the pinned folder, until `discard`."""
+        """`rank` is a pinned launch. `originals` gains the pinned folder, until `discard`."""
         self.outcome: Prepared | None = None  # until it is done
         self.model, self.ignored_files = Model(), list[str]()
-        self._private = Path(router.runtime_folder, f"weights-{weights.id:016x}")
+        self._private = Path(rank.runtime_folder, f"weights-{weights.id:016x}")
         self._originals, originals[str(self._private)] = originals, weights.folder
-        arguments = weights.folder, router.model, settings
+        arguments = weights.folder, Launch.FromString(rank.SerializeToString()), settings
         threading.Thread(target=self._run, args=arguments, daemon=True).start()
 
     def discard(self) -> None:
         shutil.rmtree(self._private, ignore_errors=True)
         del self._originals[str(self._private)]
 
-    def _run(self, path: str, first: Model, settings: Settings) -> None:
+    def _run(self, path: str, rank: Launch, settings: Settings) -> None:
         try:
+            if "\0" in path:
+                raise StartupError("the path has a NUL character in it, so it names no folder")
             folder = Path(path).expanduser().resolve()
             self._private.mkdir()
-            self.model = pin_new_weights(first, folder, self._private, settings)
-            self.ignored_files = ignored_files(self.model, folder, settings)
+            new = pin_new_weights(rank.model, rank.drafter, folder, self._private, settings)
+            self.model, self.ignored_files = new.model, new.ignored_files
             self.outcome = Prepared(identity=model_identity(self._private, dummy=False))
         except Exception as error:  # no folder may end the server
             cause = str(error) if isinstance(error, StartupError) else in_one_line(error)

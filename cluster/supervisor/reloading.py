@@ -1,8 +1,8 @@
 """Which weights the ranks load, while a reload prepares, tries and perhaps abandons new ones.
 
-Invariants: no rank stops until every node has found the same new weights, and those replace the
-old for good only once all ranks are warm on them. Each reload gets one answer, when ranks serve
-again or when none can.
+Invariants: no rank stops until every node has found the same new weights, with the tensors that
+the model needs. Those replace the old for good only once all ranks are warm on them. Each reload
+gets one answer, when ranks serve again or when none can.
 """
 
 import logging
@@ -40,7 +40,7 @@ class Reloader:
         path = path or self._directive.served.folder or self._originals[self._router.model.folder]
         weights = Weights(id=secrets.randbits(64) | 1, folder=path)
         self._directive.candidate.CopyFrom(weights)
-        self._candidate = Preparation(weights, self._router, self._settings, self._originals)
+        self._candidate = Preparation(weights, self._ranks[0], self._settings, self._originals)
 
     def start_trial(self, membership: Membership | None) -> bool:
         """Whether new weights have just become ready on all nodes, so the ranks must restart."""

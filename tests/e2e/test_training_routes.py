@@ -164,7 +164,6 @@ def test_a_reload_is_all_or_nothing(granite, granite_copy, plain, new, fresh, tm
         for folder, cause in {
             tmp_path / "absent": "is not a folder",
             other: "another model",
-            changed(granite, tmp_path / "holed", without_a_tensor): "model.norm.weight",
         }.items():
             answer = trainer.reload(folder)
             assert not answer["success"]
@@ -203,16 +202,12 @@ def test_a_reload_is_all_or_nothing(granite, granite_copy, plain, new, fresh, tm
             assert after[1] not in stream.result().text
 
 
-def test_a_long_pause_a_misshapen_tensor_and_a_death_in_mid_load(granite, plain, new, tmp_path):
-    def misshapen(tensors):
-        return tensors | {"model.norm.weight": tensors["model.norm.weight"][1:].clone()}
-
+def test_a_long_pause_and_a_death_in_mid_load(granite, plain, new):
     with training(granite, faults="slow-start", step_timeout=4) as trainer:
         cluster, expected = trainer.cluster, decoded(plain)
         with trainer.paused_in_mid_reply("keep") as (kept, pool):
             time.sleep(5.2)
             assert not restarts(cluster)
-            assert "model.norm" in trainer.reload(changed(granite, tmp_path, misshapen))["message"]
             (cluster.folder / "hold").touch()
             old = {child.process.pid for child in cluster.supervisor.children[1:]}
             loading = pool.submit(trainer.reload, new)
@@ -261,17 +256,20 @@ def test_the_other_apis_tell_of_aborts_and_of_new_weights(granite, new, fresh):
         assert told == [decoded(fresh)[1]] * 3
 
 
-def test_a_folder_can_be_overwritten_even_after_a_bad_write(granite, granite_copy, plain):
-    with training(granite_copy, max_restarts=0) as trainer:
+def test_a_folder_can_be_overwritten_even_after_a_bad_write(granite, granite_copy, plain, caplog):
+    with training(granite_copy, max_restarts=1) as trainer:
         changed(granite, granite_copy, without_a_tensor)
-        assert "nothing to go back to" in trainer.reload(granite_copy)["message"]
+        assert "norm.weight; nothing has changed" in trainer.reload(granite_copy)["message"]
+        assert (trainer.decoded(), restarts(trainer.cluster)) == (decoded(plain), 0)
+        os.kill(trainer.cluster.supervisor.children[-1].process.pid, signal.SIGKILL)
+        wait_until(lambda: "nothing to go back to" in caplog.text)
         assert trainer.cluster.get("/health").status_code == 503
         shutil.copyfile(granite / WEIGHTS, granite_copy / WEIGHTS)
         assert trainer.post("/collective_rpc", method="reload_weights") == {"results": [None] * 2}
         assert trainer.decoded() == decoded(plain)
 
 
-def test_nodes_reload_together_or_not_at_all(granite, plain, new, fresh, tmp_path, monkeypatch):
+def test_nodes_reload_together_or_not_at_all(granite, plain, new, fresh, monkeypatch):
     def elsewhere(weights, *others):
         return Preparation(Weights(id=weights.id, folder=str(granite)), *others)
 
@@ -282,8 +280,6 @@ def test_nodes_reload_together_or_not_at_all(granite, plain, new, fresh, tmp_pat
             with monkeypatch.context() as patch:
                 patch.setattr(followed_weights, "Preparation", elsewhere)
                 assert "on node 1" in trainer.reload(new)["message"]
-            holed = changed(granite, tmp_path / "holed", without_a_tensor)
-            assert "the old weights are serving again" in trainer.reload(holed)["message"]
             assert trainer.decoded() == decoded(plain)
             assert trainer.reload(new)["success"]
             assert trainer.decoded() == decoded(fresh)

@@ -12,6 +12,7 @@ from paceline.proto.wire_pb2 import BlockChange, Span, Verify
 from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.spec.families.registry import read_config
+from paceline.worker.step.dry_run import dry_run
 from paceline.worker.step.loading import load_model
 from tests.checkpoints import VOCAB_SIZE
 from tests.support.unrounded import UnroundedRows
@@ -50,6 +51,7 @@ def load_in_transformers(folder, dtype=torch.float32, **options):
 
 def assert_matches_transformers(folder, backend=None, oracle=None):
     """`oracle` is a folder for transformers, if it is not to read the same one."""
+    dry_run(str(folder))  # a reload's check must pass whatever loads
     wide, narrow = (
         load_in_transformers(oracle or folder, dtype, **options)
         for dtype, options in ((torch.float32, {}), (torch.bfloat16, _ANY_SIZE))

@@ -16,3 +16,11 @@ def rename_over(path):
     other = shutil.copy2(path, path.with_name("other"))
     rewrite_in_place(other)
     other.replace(path)
+
+
+def download_again(path):
+    shutil.copy(path, path.with_name("other")).replace(path)
+
+
+# Each moves a file's stamp, and leaves its bytes.
+TOUCHES = os.utime, lambda path: path.chmod(0o400), download_again

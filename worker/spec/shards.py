@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 from safetensors import SafetensorError, safe_open
 
@@ -35,7 +36,11 @@ def shard_names(folder: Path) -> list[str]:
 def find_shards(folder: Path) -> dict[str, FileVersion]:
     """Those that are pinned in the folder, or else those in it now, wherever links lead."""
     if pins := read_json(folder / _PINS, optional=True):
-        return {name: FileVersion(**pin).renewed() for name, pin in pins.items()}
+        pinned = {name: FileVersion(**pin) for name, pin in pins.items()}
+        if (renewed := {name: each.renewed() for name, each in pinned.items()}) != pinned:
+            with suppress(OSError):  # it only saves the next load from hashing them again
+                pin_shards(renewed, folder)
+        return renewed
     shards = {}
     for name in shard_names(folder):
         if not (folder / name).is_file():
@@ -46,7 +51,10 @@ def find_shards(folder: Path) -> dict[str, FileVersion]:
 
 
 def pin_shards(shards: Mapping[str, FileVersion], folder: Path) -> None:
-    (folder / _PINS).write_text(json.dumps({name: asdict(each) for name, each in shards.items()}))
+    """In one step, as other processes may be reading the pins or renewing them."""
+    with NamedTemporaryFile("w", dir=folder, delete=False) as file:
+        json.dump({name: asdict(each) for name, each in shards.items()}, file)
+    Path(file.name).replace(folder / _PINS)
 
 
 def locate_tensors(folder: Path) -> dict[str, StoredTensor]:
@@ -59,6 +67,11 @@ def locate_tensors(folder: Path) -> dict[str, StoredTensor]:
         if unlisted := sorted(name for name in tensors if name not in index):
             raise StartupError(f"tensor {unlisted[0]} is in {shard}, but not in the index")
     return {name: held[shard][name] for name, shard in index.items()}
+
+
+def layout_of(tensors: Mapping[str, StoredTensor]) -> dict[str, object]:
+    """All that their headers tell a loader, but for where they lie."""
+    return {name: (each.dtype, each.shape) for name, each in tensors.items()}
 
 
 def has_half_weights(tensors: Mapping[str, StoredTensor]) -> bool:

@@ -1,22 +1,27 @@
 """Tells whether a file is still the one that was seen before, as a rule without reading it.
 
 A stamp includes the change time, which the kernel sets at every write and no program sets back.
+A touch, a chmod or a new download moves it too, so the file's digest has the last word.
 """
 
+import gc
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO, Self, TypeVar
 
 from paceline.proto.system.errors import ModelChanged, StartupError
 
 _ABSENT = "absent"
 _PIECE_BYTES, _HASHING_THREADS = 8 << 20, 16
+_MOST_REMEMBERED_DIGESTS, _MOST_READS = 4096, 3
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,11 @@ class FileVersion:
     @classmethod
     def now(cls, path: Path) -> Self:
         return cls(str(path), stamp_of(path))
+
+    @property
+    def size(self) -> int:
+        """-1 if it was absent."""
+        return -1 if self.stamp == _ABSENT else int(self.stamp.split()[1])
 
     @contextmanager
     def opened(self) -> Iterator[BinaryIO]:
@@ -48,7 +58,7 @@ class FileVersion:
     def renewed(self) -> Self:
         """With the file's present stamp, if the digest shows that its bytes are the same."""
         present = self.now(Path(self.path))
-        if not self.digest or present.stamp in (self.stamp, _ABSENT):
+        if not self.digest or present.stamp == self.stamp or present.size != self.size:
             return self
         return present.hashed() if _hash(present) == self.digest else self
 
@@ -71,6 +81,18 @@ def require_unchanged(stamps: Mapping[str, str]) -> None:
         _require_stamp(path, stamp_of(Path(path)), stamp)
 
 
+def again_if_touched(read: Callable[[], T]) -> T:
+    """Bytes that were read while a stamp moved cannot be trusted, but a second reading can.
+
+    `read` must look its files up afresh, so that it fails at once if their bytes have changed.
+    """
+    for _ in range(_MOST_READS - 1):
+        with suppress(ModelChanged):
+            return read()
+        gc.collect()  # or half a model could stay in memory beside the next
+    return read()
+
+
 def _require_stamp(path: str, found: str, expected: str) -> None:
     if found != expected:
         what = "has been removed" if found == _ABSENT else "has changed"
@@ -80,7 +102,7 @@ def _require_stamp(path: str, found: str, expected: str) -> None:
         )
 
 
-@cache
+@lru_cache(_MOST_REMEMBERED_DIGESTS)
 def _hash(version: FileVersion) -> str:
     with version.opened() as file, ThreadPoolExecutor(_HASHING_THREADS) as pool:
         starts = range(0, os.fstat(file.fileno()).st_size, _PIECE_BYTES)

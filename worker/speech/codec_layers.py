@@ -9,23 +9,32 @@ from torch.nn import functional
 from paceline.proto.system.errors import StartupError
 from paceline.worker.spec.families.higgs import CODEC_PREFIX
 from paceline.worker.spec.shards import locate_tensors, unchanged_throughout
+from paceline.worker.spec.stamps import again_if_touched
 from paceline.worker.weights.tensors import map_tensor
 
 DILATIONS = (1, 3, 9)
+
+
+def _copy_tensors(
+    folder: Path, prefixes: tuple[str, ...], device: torch.device
+) -> dict[str, Tensor]:
+    stored = {n: each for n, each in locate_tensors(folder).items() if n.startswith(prefixes)}
+    with unchanged_throughout(stored.values()):
+        return {
+            name.removeprefix(CODEC_PREFIX): map_tensor(name, each).to(
+                device, torch.float32, copy=True
+            )
+            for name, each in stored.items()
+        }
 
 
 class CodecLayers:
     """Sizes and strides follow from the tensors, as the checkpoint has no config for its codec."""
 
     def __init__(self, folder: Path, parts: tuple[str, ...], device: torch.device) -> None:
-        self.tensors: dict[str, Tensor] = {}
         self.device = device
         prefixes = tuple(CODEC_PREFIX + part for part in parts)
-        stored = {n: each for n, each in locate_tensors(folder).items() if n.startswith(prefixes)}
-        with unchanged_throughout(stored.values()):
-            for name, each in stored.items():
-                tensor = map_tensor(name, each).to(device, torch.float32, copy=True)
-                self.tensors[name.removeprefix(CODEC_PREFIX)] = tensor
+        self.tensors = again_if_touched(lambda: _copy_tensors(folder, prefixes, device))
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.tensors:

@@ -1,6 +1,7 @@
 """Builds a rank's share of the model, and its own copy of any model drafter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from paceline.worker.spec.drafters.registry import read_drafter
 from paceline.worker.spec.drafters.shadow import ShadowSpec
 from paceline.worker.spec.model import ModelSpec
 from paceline.worker.spec.shards import locate_tensors
+from paceline.worker.spec.stamps import again_if_touched
 from paceline.worker.speculation.drafters.dflash import Dflash
 from paceline.worker.speculation.drafters.dspark import Dspark
 from paceline.worker.speculation.drafters.eagle3 import Eagle3
@@ -57,19 +59,36 @@ def load_model(
     backend: Backend,
     dispatcher: Dispatcher,
     progress: Callable[[float], None] = lambda _: None,
+    checkpoint_type: type[Checkpoint] = Checkpoint,
 ) -> Loaded:
-    checkpoint = _open(launch, launch.model.folder, spec, backend, progress)
-    load = LoadContext(spec, checkpoint, backend, dispatcher, Caches(backend, launch.limits))
+    def load() -> Loaded:
+        # Both are found first, so that a drafter that has changed costs no load of the model.
+        ours = _open(launch, launch.model.folder, spec, backend, checkpoint_type, progress)
+        described, its_own = read_drafter(launch.drafter, spec), None
+        if described and described.has_own_folder:
+            with _blaming_the_drafter():
+                folder = launch.drafter.folder
+                its_own = _open(launch, folder, described.model, backend, checkpoint_type)
+        context = LoadContext(spec, ours, backend, dispatcher, Caches(backend, launch.limits))
+        return _build(launch, context, described, its_own)
+
+    return again_if_touched(load)
+
+
+def _build(
+    launch: Launch, load: LoadContext, described: DrafterSpec | None, its_own: Checkpoint | None
+) -> Loaded:
+    spec, checkpoint, backend = load.model, load.checkpoint, load.backend
     drafter, shadow, drafter_bytes = None, None, 0
     with checkpoint.tensors.unchanged_throughout():
         model = (SpeechDecoder if spec.codebooks else Decoder)(load)
-        described = read_drafter(launch.drafter, spec)
         if isinstance(described, ShadowSpec):
             rounded = checkpoint.all_in(described.model.weights.of_layers)
             shadow = Decoder(replace(load, checkpoint=rounded), model.embedding)
             drafter_bytes = rounded.weight_bytes
         elif described:
-            drafter, drafter_bytes = _load_drafter(launch, described, load, model)
+            drafter = _load_drafter(described, its_own, load, model)
+            drafter_bytes = its_own.weight_bytes if its_own else 0
     checkpoint.finish(spec.unused)
     model.hook = drafter
     if model.placement.rank == 0 and spec.experts:
@@ -85,31 +104,33 @@ def _open(
     folder: str,
     spec: ModelSpec,
     backend: Backend,
+    kind: type[Checkpoint],
     progress: Callable[[float], None] = lambda _: None,
 ) -> Checkpoint:
     stored, rounding = spec.weights.stored, spec.weights.rounding
     if launch.model.dummy:
-        return Checkpoint(DummyTensors(backend.device), dummy_reader(stored), rounding, backend)
+        return kind(DummyTensors(backend.device), dummy_reader(stored), rounding, backend)
     tensors = TensorFiles(locate_tensors(Path(folder)), progress)
-    return Checkpoint(tensors, reader_for(stored), rounding, backend)
+    return kind(tensors, reader_for(stored), rounding, backend)
 
 
 def _load_drafter(
-    launch: Launch, spec: DrafterSpec, targets: LoadContext, target: Decoder
-) -> tuple[ModelDrafter, int]:
-    """Also the bytes that it took from a checkpoint of its own."""
+    spec: DrafterSpec, its_own: Checkpoint | None, targets: LoadContext, target: Decoder
+) -> ModelDrafter:
+    checkpoint, caches = its_own or targets.checkpoint, target.caches.for_drafter()
     load = replace(
-        targets, model=spec.model, dispatcher=Alone(), caches=target.caches.for_drafter()
+        targets, model=spec.model, checkpoint=checkpoint, dispatcher=Alone(), caches=caches
     )
-    if spec.has_own_folder:
-        own = _open(launch, launch.drafter.folder, spec.model, load.backend)
-        load = replace(load, checkpoint=own)
-    try:
-        with load.checkpoint.tensors.unchanged_throughout():
+    with _blaming_the_drafter() if its_own else nullcontext():
+        with checkpoint.tensors.unchanged_throughout():
             drafter = _DRAFTERS[type(spec)](load, spec, target)
-        load.checkpoint.finish(spec.model.unused)
+        checkpoint.finish(spec.model.unused)
+    return drafter
+
+
+@contextmanager
+def _blaming_the_drafter() -> Iterator[None]:
+    try:
+        yield
     except StartupError as error:
-        if spec.has_own_folder:
-            raise type(error)(f"in the drafter, {error}") from None
-        raise
-    return drafter, load.checkpoint.weight_bytes * spec.has_own_folder
+        raise type(error)(f"in the drafter, {error}") from None

@@ -4,7 +4,8 @@ import os
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
-from unittest.mock import Mock
+from pkgutil import resolve_name
+from unittest.mock import Mock, patch
 
 import psutil
 import pytest
@@ -28,7 +29,7 @@ from paceline.worker.step.loading import load_model
 from paceline.worker.weights.tensors import map_tensor
 from tests.checkpoints import edit_json
 from tests.support.in_process import KV_BLOCKS, TOKENS, all_logits
-from tests.support.weight_changes import rename_over, rewrite_in_place
+from tests.support.weight_changes import TOUCHES, download_again, rename_over, rewrite_in_place
 
 WEIGHTS = "model.safetensors"
 
@@ -64,6 +65,43 @@ def test_changed_weights_are_named(granite_copy, llama, change, whose):
     change(path := granite_copy.with_name(whose) / WEIGHTS)
     with pytest.raises(ModelChanged, match=f"{path} has (changed|been removed) since"):
         load(launch)
+
+
+@pytest.mark.parametrize("touch", TOUCHES)
+def test_weights_with_the_same_bytes_are_accepted_and_hashed_once(
+    granite_copy, llama, touch, monkeypatch
+):
+    drafter = shutil.copytree(llama, granite_copy.with_name("drafter"))
+    launch = pinned(granite_copy, draft_model=str(drafter))
+    first = logits(launch)
+    for folder in granite_copy, drafter:
+        touch(folder / WEIGHTS)
+    assert logits(launch).equal(first)
+    monkeypatch.setattr("paceline.worker.spec.stamps._hash", None)
+    assert logits(launch).equal(first)
+
+
+@pytest.mark.parametrize("during", ["weights.tensors.map_tensor", "spec.stamps._hash_piece"])
+def test_so_are_those_downloaded_again_while_they_are_read(granite, granite_copy, during):
+    real, left = resolve_name(name := f"paceline.worker.{during}"), [download_again]
+
+    def interrupted(*arguments):
+        if left:
+            left.pop()(granite_copy / WEIGHTS)
+        return real(*arguments)
+
+    with patch(name, interrupted):
+        assert logits(pinned(granite_copy)).equal(logits(plan(granite)[1]))
+    assert not left
+
+
+def test_and_a_whole_model_downloaded_again_between_planning_and_starting(granite_copy, tmp_path):
+    launches = plan(granite_copy)
+    for path in list(granite_copy.iterdir()):
+        download_again(path)
+    (tmp_path / "private").mkdir()
+    pin_models(launches, tmp_path / "private")
+    assert load(launches[1])
 
 
 @pytest.mark.parametrize("share", [0.5, 1])

@@ -13,6 +13,7 @@ from paceline.kernels.interface.quantization import dequantize
 from paceline.proto.system.errors import StartupError
 from paceline.worker.spec.families.registry import read_config
 from paceline.worker.spec.shards import locate_tensors
+from paceline.worker.step.dry_run import dry_run
 from paceline.worker.weights.readers.reader import Wanted
 from paceline.worker.weights.readers.registry import reader_for
 from paceline.worker.weights.tensors import TensorFiles
@@ -54,6 +55,7 @@ def read(folder, name, shape, keep=slice(None)):
 )
 def test_a_checkpoint_loads_as_its_library_reads_it(originals, packed, tmp_path, packing, stacked):
     (folder, unpacked), original = packed(packing, stacked), originals[stacked]
+    dry_run(str(folder))
     for name, expected in unpacked.items():
         # The libraries round each product to their own 16 bits.
         for keep in slice(None), slice(1, 3), slice(0):
