@@ -105,6 +105,7 @@ def test_a_pool_never_shrinks_below_a_context_that_was_asked_for(granite, group,
     settings = Settings(device="cpu", max_model_len=400, **group)
     launches = plan_launches(str(granite), settings)
     membership, directive = Membership(launches, settings), Directive(limits=launches[0].limits)
+    directive.limits.least_kv_blocks = 400 // directive.limits.block_rows
     heartbeat = Heartbeat(node=1, identity=identity_of(launches[1], settings), kv_room=room)
     membership._hear(b"peer", heartbeat, directive)
     membership.fit_pool(directive)

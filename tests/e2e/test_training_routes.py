@@ -249,7 +249,7 @@ def test_the_other_apis_tell_of_aborts_and_of_new_weights(granite, new, fresh):
 
         grpc, message, response = interrupted("abort")
         assert grpc.choices[0].finish_reason == FINISH_REASON_ABORT
-        assert (message["stop_reason"], response["status"]) == ("abort", "incomplete")
+        assert (message["stop_reason"], response["status"]) == ("pause_turn", "incomplete")
         grpc, *others = interrupted("keep", lambda: trainer.reload(new))
         told = [each["weight_changes"][0]["system_fingerprint"] for each in others]
         told.append(grpc.choices[0].weight_changes[0].system_fingerprint)
