@@ -1,7 +1,7 @@
 """The logprobs of a reply's text, without those of its reasoning, its calls and their markers."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from paceline.proto.inference_pb2 import Choice, Logprobs
@@ -41,15 +41,24 @@ class TextLogprobs:
 
     def add(self, entries: Iterable[Logprobs]) -> None:
         for entry in entries:
-            if not (is_marker := self._reply.is_marker(entry.token_id)):
-                self._placed.append(_Placed(entry, self._read))
+            is_marker = self._reply.is_marker(entry.token_id)
             self._reply.commit(Outcome(tokens=[entry.token_id]))
             events = self._reply.take().events
-            self._read += sum(len(each.text) for each in events if isinstance(each, Text))
+            shown = "".join(each.text for each in events if isinstance(each, Text))
+            if shown[:1].strip():  # so the blank lines before it were trimmed
+                self._drop_held(lambda token: self._tokenizer.bytes_of(token).isspace())
+            if not is_marker:
+                self._placed.append(_Placed(entry, self._read))
+            self._read += len(shown)
             if is_marker or not all(isinstance(each, Text) for each in events):
-                # Whatever was held back has turned out to be no text.
-                while self._placed and self._placed[-1].start == self._read:
-                    self._placed.pop()
+                self._drop_held(lambda _: True)
+
+    def _drop_held(self, is_no_text: Callable[[int], bool]) -> None:
+        """Of the last tokens, which have shown no text yet."""
+        held: list[_Placed] = []
+        while self._placed and self._placed[-1].start == self._read:
+            held.append(self._placed.pop())
+        self._placed += (each for each in reversed(held) if not is_no_text(each.entry.token_id))
 
     def take(self, text: str) -> list[Json]:
         """The entries of the reply's next `text`."""

@@ -176,7 +176,7 @@ def test_a_search_for_tools_goes_back_to_the_client(respond):
 
 
 def test_only_the_texts_tokens_have_logprobs(respond):
-    script = f"<think>The sky is green</think>The sky is blue é{CALL}"
+    script = f"<think>The sky is green</think>\n\nThe sky is blue é{CALL}"
     asked = {"include": ["message.output_text.logprobs"], "tools": [{"name": "act"}]}
     whole, events = respond(script, **asked)
     _, message, _ = whole.output
