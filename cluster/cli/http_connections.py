@@ -1,5 +1,6 @@
 """Many HTTP requests at once, each on a connection of its own."""
 
+import asyncio
 import resource
 import ssl
 from collections.abc import Iterator, Mapping
@@ -8,10 +9,12 @@ from typing import Self
 
 import httpx
 
+from paceline.router.api.access import RETRY_AFTER_SECONDS
 from paceline.router.api.addresses import UNIX
 
 _CONNECT_SECONDS = 30
 _MOST_DESCRIPTORS = 1 << 16
+_LONGEST_WAIT_SECONDS = 60
 
 
 def allow_many_sockets() -> None:
@@ -38,6 +41,7 @@ class Connections:
         )
         self._all: list[httpx.AsyncClient] = []
         self._idle: list[httpx.AsyncClient] = []
+        self._answered = asyncio.Condition()
 
     @contextmanager
     def borrow(self) -> Iterator[httpx.AsyncClient]:
@@ -46,6 +50,21 @@ class Connections:
             yield client
         finally:
             self._idle.append(client)
+
+    async def post_patiently(
+        self, path: str, body: bytes, headers: Mapping[str, str] | None = None
+    ) -> httpx.Response:
+        """A busy server is asked again when it says, or once an answer here has freed a place."""
+        while True:
+            with self.borrow() as http:
+                reply = await http.post(path, content=body, headers=headers)
+            async with self._answered:
+                if (seconds := _seconds_to_wait(reply)) is None:
+                    self._answered.notify()
+                    return reply
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(seconds):
+                        await self._answered.wait()
 
     def reserve(self, count: int) -> None:
         """Makes clients before any clock starts."""
@@ -68,3 +87,11 @@ class Connections:
         )
         self._all.append(client)
         return client
+
+
+def _seconds_to_wait(reply: httpx.Response) -> int | None:
+    """None unless the server is busy. A gateway may give a date, or no time at all."""
+    asked = reply.headers.get("retry-after", "")
+    if not asked and reply.status_code != httpx.codes.TOO_MANY_REQUESTS:
+        return None
+    return min(int(asked), _LONGEST_WAIT_SECONDS) if asked.isdecimal() else RETRY_AFTER_SECONDS

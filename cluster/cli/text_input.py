@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from paceline.proto.system.text import NotText, decode_text, encoding_of
 
@@ -43,15 +44,26 @@ def read_text(path: Path) -> str:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
 
 
+class FileLine(NamedTuple):
+    number: int  # as an editor counts them
+    text: str
+
+
 def filled_lines(file: io.BufferedReader, name: str) -> Iterator[str]:
+    return (line.text for line in numbered_lines(file, name))
+
+
+def numbered_lines(file: io.BufferedReader, name: str) -> Iterator[FileLine]:
     """Stripped, and as they arrive. One with undecodable bytes cannot be encoded again."""
     try:
         encoding = encoding_of(file.peek(4)[:4])
     except NotText as error:
         raise BadInput(f"{name} {error}") from None
     with io.TextIOWrapper(file, encoding, _MARK_BAD_BYTES) as lines:
-        # Joined files have a byte-order mark at each seam.
-        yield from filter(None, (line.removeprefix("\ufeff").strip() for line in lines))
+        for number, line in enumerate(lines, 1):
+            # Joined files have a byte-order mark at each seam.
+            if text := line.removeprefix("\ufeff").strip():
+                yield FileLine(number, text)
 
 
 def read_authorities(path: Path | None) -> bytes | bool:

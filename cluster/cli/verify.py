@@ -1,7 +1,8 @@
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +10,15 @@ from typing import Annotated, Any
 import httpx
 import typer
 
-from paceline.cluster.cli.batch.files import opened_input
+from paceline.cluster.cli.batch.claims import (
+    Claim,
+    Finding,
+    Requests,
+    Verdict,
+    batch_claims,
+    is_result,
+)
+from paceline.cluster.cli.batch.files import Input, opened_input
 from paceline.cluster.cli.http_connections import Connections
 from paceline.cluster.cli.openai_server import DEFAULT_URL, ServerError, base_url, cause_of
 from paceline.cluster.cli.options import ApiKey, TlsCa, quietly_serving
@@ -20,20 +29,42 @@ from paceline.cluster.planning.vllm.translation import flag_of
 from paceline.proto.system.errors import in_one_line
 
 _AT_ONCE = 16
-_PAUSE_SECONDS = 0.2
-_VERIFIED, _FAILED, _REFUSED = "verified", "failed", "refused"
+_OTHER_FINGERPRINT = (
+    "Serve the same files, with the flags that made the replies. Those made without the "
+    "checkpoint's sampling defaults, as 0.2.0 made them unless told otherwise, need "
+    "--generation-config none."
+)
+_OTHER_DAY = (
+    "A chat that did not verify names no date. If its template shows one, give its day as "
+    "--made-on."
+)
 
 
 @with_settings_flags(
-    *("ranks", "device", "quantization", "revision", "served_model_name", "max_model_len"),
+    *("ranks", "threads", "device", "load_format", "quantization", "revision"),
+    *("served_model_name", "max_model_len", "kv_cache_tokens"),
     *("hf_overrides", "chat_template", "default_chat_template_kwargs", "template_date"),
     *("generation_config", "override_generation_config", "logprobs_mode"),
 )
 def verify(
     context: typer.Context,
     file: Annotated[
-        Path, typer.Argument(help="JSON lines: each a request, with its seed and token_ids.")
+        Path,
+        typer.Argument(
+            help="run-batch's output, or JSON lines: each a request, with its seed and token_ids."
+        ),
     ],
+    requests: Annotated[
+        Path | None, typer.Option(help="run-batch's input, if FILE is its output.")
+    ] = None,
+    made_on: Annotated[
+        datetime | None,
+        typer.Option(
+            formats=["%Y-%m-%d"],
+            metavar="YYYY-MM-DD",
+            help="The day of a batch whose results name none. Default: when FILE was written.",
+        ),
+    ] = None,
     url: Annotated[str, typer.Option(help="A running server's HTTP port.")] = DEFAULT_URL,
     api_key: ApiKey = None,
     tls_ca: TlsCa = None,
@@ -47,45 +78,108 @@ def verify(
     given = [flag_of(name) for name, each in sources.items() if each and each.name == "COMMANDLINE"]
     if given and not model:
         raise BadInput(f"{', '.join(given)} can only go with --model; a server has its own")
-    with opened_input(file) as bodies, ExitStack() as stack:
-        if not any(bodies.lines()):
-            raise BadInput(f"{file} holds no requests")
+    if made_on and not requests:
+        raise BadInput("--made-on can only go with --requests; a request takes template_date")
+    with opened_input(file) as replies, ExitStack() as stack:
+        if requests:
+            asked = stack.enter_context(closing(_read_requests(requests)))
+            day = made_on.date().isoformat() if made_on else replies.day_written
+            _require_a_reply(replies, batch_claims(replies, asked, day))
+            claims = batch_claims(replies, asked, day)
+        else:
+            claims = _saved_claims(replies)
         if model:
             serving = stack.enter_context(quietly_serving(model, **flags, speculate="off"))
-            server, path = Connections(serving.http_address), "/v1/verify"
+            checker = _Checker(Connections(serving.http_address), "/v1/verify")
         else:
             key = {"authorization": f"Bearer {api_key}"} if api_key else {}
-            server, path = Connections(base_url(url), key, read_authorities(tls_ca)), "verify"
-        counts = asyncio.run(_check_all(server, path, bodies.lines()))
-    console.print(", ".join(f"{counts[each]} {each}" for each in (_VERIFIED, _FAILED, _REFUSED)))
-    raise typer.Exit(counts[_VERIFIED] != counts.total())
+            checker = _Checker(Connections(base_url(url), key, read_authorities(tls_ca)), "verify")
+        counts = asyncio.run(checker.check_all(claims))
+        if requests and (unanswered := asked.count_unanswered()):
+            console.print(f"{unanswered} of the requests in {requests} have no result.")
+    for advice in sorted(checker.advice):
+        console.print(advice)
+    shown = (each for each in Verdict if counts[each] or each is not Verdict.SKIPPED)
+    console.print(", ".join(f"{counts[each]} {each}" for each in shown))
+    raise typer.Exit(1 if counts[Verdict.FAILED] or counts[Verdict.REFUSED] else 0)
 
 
-async def _check_all(server: Connections, path: str, bodies: Iterator[str]) -> Counter[str]:
-    counts = Counter[str]()
-    async with server:
-        while some := list(islice(bodies, _AT_ONCE)):
-            for verdict, detail in await asyncio.gather(*(_check(server, path, b) for b in some)):
-                counts[verdict] += 1
-                print(f"request {counts.total()}: {verdict}{detail}", flush=True)
-    return counts
+def _read_requests(path: Path) -> Requests:
+    with opened_input(path) as file:
+        if is_result(_first_line(file)):
+            raise BadInput(f"--requests {path} is run-batch's output; give its input")
+        return Requests(file)
 
 
-async def _check(server: Connections, path: str, body: str) -> tuple[str, str]:
+def _first_line(file: Input) -> str:
+    file.count_lines()
+    return next(file.lines()).text
+
+
+def _saved_claims(file: Input) -> Iterator[Claim]:
+    if is_result(_first_line(file)):
+        raise BadInput(f"{file.name} is run-batch's output; give its input too, as --requests")
+    return (_saved_claim(f"request {at}", line.text) for at, line in enumerate(file.lines(), 1))
+
+
+def _saved_claim(label: str, text: str) -> Claim:
     try:
-        with server.borrow() as http:
-            data = body.encode()
-            while (reply := await http.post(path, content=data)).status_code == 429:
-                await asyncio.sleep(_PAUSE_SECONDS)
+        return Claim(label, text.encode())
     except UnicodeEncodeError:
-        return _REFUSED, ": the line is not valid text"
-    except httpx.HTTPError as error:
-        raise ServerError(f"no answer from {server.url}: {in_one_line(error)}") from None
-    if reply.status_code in (401, 503) or "json" not in reply.headers.get("content-type", ""):
-        raise ServerError(f"{reply.url} answered {reply.status_code}: {cause_of(reply.content)}")
-    if not reply.is_success:
-        return _REFUSED, f": {cause_of(reply.content)}"
-    found = reply.json()
-    if found["verified"]:
-        return _VERIFIED, f" by {found['system_fingerprint']}"
-    return _FAILED, f": token {found['first_mismatch']} is not this model's, or is missing"
+        return Claim(label, finding=Finding(Verdict.REFUSED, "the line is not valid text"))
+
+
+def _require_a_reply(file: Input, claims: Iterable[Claim]) -> None:
+    """So that a slip costs one line, and no start of a model."""
+    causes: dict[Verdict, str] = {}
+    for claim in claims:
+        if not claim.finding or claim.finding.verdict is Verdict.FAILED:
+            return
+        causes.setdefault(claim.finding.verdict, f"{claim.label}: {claim.finding.detail}")
+    cause = causes.get(Verdict.REFUSED) or causes.get(Verdict.SKIPPED, "it is empty")
+    raise BadInput(f"{file.name} has nothing to verify; {cause}")
+
+
+class _Checker:
+    def __init__(self, server: Connections, path: str) -> None:
+        self._server, self._path = server, path
+        self.advice: set[str] = set()
+
+    async def check_all(self, claims: Iterator[Claim]) -> Counter[Verdict]:
+        counts = Counter[Verdict]()
+        async with self._server:
+            while some := list(islice(claims, _AT_ONCE)):
+                findings = await asyncio.gather(*map(self._check, some))
+                for claim, (verdict, detail) in zip(some, findings, strict=True):
+                    counts[verdict] += 1
+                    joint = " by" if verdict is Verdict.VERIFIED else ":"
+                    print(f"{claim.label}: {verdict}{joint} {detail}", flush=True)
+        return counts
+
+    async def _check(self, claim: Claim) -> Finding:
+        if claim.finding:
+            return claim.finding
+        found = await self._ask(claim.body)
+        if found.verdict is Verdict.FAILED and claim.dated_body:
+            if (again := await self._ask(claim.dated_body)).verdict is Verdict.VERIFIED:
+                return again
+            self.advice.add(_OTHER_DAY)
+        return (claim.if_false or found) if found.verdict is Verdict.FAILED else found
+
+    async def _ask(self, body: bytes) -> Finding:
+        try:
+            reply = await self._server.post_patiently(self._path, body)
+        except httpx.HTTPError as error:
+            raise ServerError(f"no answer from {self._server.url}: {in_one_line(error)}") from None
+        status = reply.status_code
+        if status in (401, 403, 503) or "json" not in reply.headers.get("content-type", ""):
+            raise ServerError(f"{reply.url} answered {status}: {cause_of(reply.content)}")
+        if not reply.is_success:
+            if "another system_fingerprint" in (cause := cause_of(reply.content)):
+                self.advice.add(_OTHER_FINGERPRINT)
+            return Finding(Verdict.REFUSED, cause)
+        found = reply.json()
+        if found["verified"]:
+            return Finding(Verdict.VERIFIED, found["system_fingerprint"])
+        cause = f"token {found['first_mismatch']} is not this model's, or is missing"
+        return Finding(Verdict.FAILED, cause)

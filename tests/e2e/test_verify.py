@@ -4,6 +4,7 @@ import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import product
 
 import pytest
 
@@ -111,6 +112,14 @@ def test_over_http(cluster, bodies):
         assert short.json() == {"verified": False, "first_mismatch": 3, **ours}
 
 
+def test_every_choice_verifies_with_its_own_seed_and_no_other(cluster):
+    body = {"max_tokens": 12, "ignore_eos": True, "return_token_ids": True}
+    choices = cluster.post("/v1/completions", prompt=["The"] * 2, n=2, **body).json()["choices"]
+    for choice, other in product(choices, repeat=2):
+        claim = {"prompt": "The", "seed": other["seed"], "token_ids": choice["token_ids"]}
+        assert cluster.post("/v1/verify", **body, **claim).json()["verified"] == (choice is other)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -121,7 +130,7 @@ def test_over_http(cluster, bodies):
         ({"token_ids": [VOCAB_SIZE]}, "outside the vocabulary"),
         ({"max_tokens": 0, "echo": True}, "no reply to verify"),
         ({"truncate_prompt_tokens": -1}, "depends on the server"),
-        ({"n": 2}, "seed + i"),
+        ({"n": 2}, "its own seed"),
         ({"prompt": ["a", "b"]}, "give one prompt"),
         ({"system_fingerprint": "fp_other"}, "another system_fingerprint"),
     ],
@@ -144,6 +153,7 @@ def test_the_command(cluster, granite, bodies, tmp_path):
     assert (result.returncode, result.stderr) == (0, "2 verified, 0 failed, 0 refused\n")
     result = run("verify", path, "--model", granite, "--logprobs-mode", "processed_logprobs")
     assert result.stdout.count("another system_fingerprint") == 2
+    assert "--generation-config none" in result.stderr
     assert "can only go with --model" in run("verify", path, "--quantization", "int8").stderr
     path.write_text("\n".join(["{", json.dumps(bodies[0] | {"seed": 0}), lines[1]]))
     result = run("verify", path, "--url", cluster.url)

@@ -1,4 +1,8 @@
 import asyncio
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import date
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,9 +11,11 @@ import httpx
 import typer
 from tqdm import tqdm
 
-from paceline.cluster.cli.batch.files import opened_input, opened_output
+from paceline.cluster.cli.batch.dates import dated, takes_today
+from paceline.cluster.cli.batch.files import OtherSettings, Output, opened_input, opened_output
 from paceline.cluster.cli.batch.identity import batch_identity
-from paceline.cluster.cli.batch.lines import read_lines
+from paceline.cluster.cli.batch.lines import Line, read_lines
+from paceline.cluster.cli.batch.seeds import seeded
 from paceline.cluster.cli.batch.sending import send_all
 from paceline.cluster.cli.http_connections import allow_many_sockets
 from paceline.cluster.cli.options import read_settings
@@ -17,9 +23,12 @@ from paceline.cluster.cli.settings_flags import with_settings_flags
 from paceline.cluster.cli.startup import console, own_cluster
 from paceline.cluster.cli.text_input import BadInput
 from paceline.cluster.planning.fitting import plan_launches
-from paceline.cluster.planning.settings import ENGINE_FIELDS, LogLevel
+from paceline.cluster.planning.settings import ENGINE_FIELDS, LogFormat, LogLevel, Settings
 from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.cluster.supervisor.logs import start_logging
+from paceline.proto.control_pb2 import Launch
+
+logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LOGGED_BARS = 10
 
@@ -55,32 +64,80 @@ def run_batch(
     start_logging("supervisor", settings.logging)
     allow_many_sockets()
     with opened_input(Path(input_file)) as requests:
-        if not (total := sum(1 for _ in requests.lines())):
-            raise BadInput(f"{input_file} holds no requests")
+        total = requests.count_lines()
         with opened_output(Path(output_file)) as output:
             launches = plan_launches(model, settings)
             if (source := context.get_parameter_source("log_level")) and source.name == "DEFAULT":
                 launches[0].logging.level = LogLevel.WARNING  # or requests would bury the bar
-            fingerprint = batch_identity(launches[-1], settings)
-            lines = read_lines(requests.lines(), fingerprint, settings.seed)
-            first, kept = output.skip_finished(lines), output.lines
+            lines = read_lines(requests.lines(), batch_identity(launches[-1], settings))
+            with _naming_the_remedy(output_file, model, settings):
+                first, kept = output.skip_finished(lines), output.lines
             if first:
-                with own_cluster(launches, settings) as cluster, _bar(total, kept) as bar:
-
-                    def write(result: bytes) -> None:
-                        output.append(result)
-                        bar.update()
-
-                    address, most = cluster.serving.http_address, max_inflight or cluster.most_open
-                    try:
-                        asyncio.run(send_all(address, chain([first], lines), most, write))
-                    except httpx.TransportError as error:
-                        cluster.raise_if_failed()
-                        raise ClusterFailed(f"lost the router: {error!r}") from None
-    earlier = f"; {kept} were there already" * bool(kept)
+                with _saying_how_to_go_on(output, total):
+                    _answer(chain([first], lines), output, total, launches, settings, max_inflight)
+    earlier = f"; {kept} were there already" if kept else ""
     console.print(f"{output_file}: {output.lines} lines, {output.errors} with an error{earlier}")
 
 
-def _bar(total: int, done: int) -> "tqdm[Any]":
+def _answer(
+    lines: Iterator[Line],
+    output: Output,
+    total: int,
+    launches: Sequence[Launch],
+    settings: Settings,
+    max_inflight: int | None,
+) -> None:
+    day = output.date or date.today().isoformat()
+    with own_cluster(launches, settings) as cluster:
+        lines = (seeded(line, settings.seed) for line in lines)
+        if takes_today(launches[0].model):
+            logger.info("one date for the batch", extra={"template_date": day})
+            lines = (dated(line, day) for line in lines)
+        with _bar(total, output.lines, settings) as bar:
+
+            def write(result: bytes) -> None:
+                output.append(result)
+                bar.update()
+
+            address, most = cluster.serving.http_address, max_inflight or cluster.most_open
+            try:
+                asyncio.run(send_all(address, lines, most, write))
+            except httpx.TransportError as error:
+                cluster.raise_if_failed()
+                raise ClusterFailed(f"lost the router: {error!r}") from None
+
+
+@contextmanager
+def _naming_the_remedy(output_file: str, model: str, settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except OtherSettings as error:
+        bare = settings.model_copy(update={"generation_config": "none"})
+        if batch_identity(plan_launches(model, bare)[-1], bare) != error.fingerprint:
+            raise
+        raise BadInput(
+            f"{output_file} was begun without the checkpoint's sampling defaults; "
+            "add --generation-config none to go on with it"
+        ) from None
+
+
+@contextmanager
+def _saying_how_to_go_on(output: Output, total: int) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        advice = "; run the same command again to go on" if output.keeps_lines else ""
+        console.print(f"stopped after {output.lines} of {total} lines{advice}")
+        raise
+
+
+def _bar(total: int, done: int, settings: Settings) -> "tqdm[Any]":
     seconds = 0.1 if console.is_terminal else _SECONDS_BETWEEN_LOGGED_BARS
-    return tqdm(total=total, initial=done, unit="line", mininterval=seconds, dynamic_ncols=True)
+    return tqdm(
+        total=total,
+        initial=done,
+        unit="line",
+        mininterval=seconds,
+        dynamic_ncols=True,
+        disable=settings.log_format is LogFormat.JSON,
+    )

@@ -9,22 +9,37 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from paceline.cluster.cli.batch.lines import ID_PREFIX, Line
-from paceline.cluster.cli.text_input import BadInput, filled_lines
+from paceline.cluster.cli.batch.dates import batch_date_in, day_written
+from paceline.cluster.cli.batch.lines import ID_PREFIX, Line, parts_of
+from paceline.cluster.cli.text_input import BadInput, FileLine, numbered_lines
 
 
 class Input:
     """Can be read more than once."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
-        self._file, self._name = file, name
+        self._file, self.name = file, name
+        self.day_written = day_written(file.fileno())
 
-    def lines(self) -> Iterator[str]:
+    def lines(self) -> Iterator[FileLine]:
         os.lseek(self._file.fileno(), 0, os.SEEK_SET)
         with open(self._file.fileno(), "rb", closefd=False) as reader:
-            yield from filled_lines(reader, self._name)
+            yield from numbered_lines(reader, self.name)
+
+    def count_lines(self) -> int:
+        """Refuses a file of which no line could be used."""
+        count, first, last = 0, "", ""
+        for line in self.lines():
+            count, first, last = count + 1, first or line.text, line.text
+        if not count:
+            raise BadInput(f"{self.name} holds no requests")
+        if first.startswith("[") and last.endswith("]"):
+            raise BadInput(
+                f"{self.name} is a JSON array; put each object on a line, as jq -c .[] does"
+            )
+        return count
 
 
 @contextmanager
@@ -41,10 +56,25 @@ def opened_input(path: Path) -> Iterator[Input]:
         yield Input(file, str(path))
 
 
+class OtherSettings(BadInput):
+    """An output has another `fingerprint` than this run."""
+
+    def __init__(self, path: Path, fingerprint: str) -> None:
+        super().__init__(_cannot_continue(path, "it was made with another model or other settings"))
+        self.fingerprint = fingerprint
+
+
 class Output:
     def __init__(self, file: io.FileIO, path: Path) -> None:
         self._file, self._path = file, path
         self.lines = self.errors = 0
+        self.keeps_lines = path.is_file()  # unlike a pipe
+        self._named_date, self._last_written = "", day_written(file.fileno())
+
+    @property
+    def date(self) -> str | None:
+        """The batch's, once it has lines. If none names it, the day of the last is the nearest."""
+        return (self._named_date or self._last_written) if self.lines else None
 
     def skip_finished(self, lines: Iterator[Line]) -> Line | None:
         """Takes from `lines` those that it holds, and returns the next. A torn line is dropped."""
@@ -54,11 +84,10 @@ class Output:
             if line and not whole and line.opening.startswith(written[: len(line.opening)]):
                 self._file.truncate(end)
                 return line
-            if not (line and written.startswith(line.opening) and _is_json(written)):
-                raise BadInput(
-                    f"{self._path} cannot be continued, as {self._difference(written, line)}; "
-                    "remove it, or name another output"
-                )
+            result = _parsed(written)
+            if not (line and written.startswith(line.opening) and result):
+                raise self._refusal(written, line)
+            self._named_date = self._named_date or batch_date_in(line, result)
             end += len(written)
             self._count(written)
         return next(lines, None)
@@ -73,7 +102,7 @@ class Output:
         self._count(written)
 
     def _written(self) -> Iterator[bytes]:
-        if self._path.is_file():  # a pipe keeps nothing
+        if self.keeps_lines:
             with self._path.open("rb") as file:
                 yield from file
 
@@ -81,13 +110,16 @@ class Output:
         self.lines += 1
         self.errors += not written.rstrip().endswith(b'"error":null}')
 
-    def _difference(self, written: bytes, line: Line | None) -> str:
-        where = f"its line {self.lines + 1}"
-        if not written.startswith(Line(ID_PREFIX).opening[:-1]) or not _is_json(written):
-            return f"{where} is not as run-batch writes them"
-        if line and not written.startswith(line.opening.rpartition(b"_")[0]):
-            return "it was made with another model, settings or release"
-        return f"{where} answers another input"
+    def _refusal(self, written: bytes, line: Line | None) -> BadInput:
+        where, result = f"its line {self.lines + 1}", _parsed(written)
+        if not (result and written.startswith(Line(ID_PREFIX).opening[:-1])):
+            return BadInput(
+                _cannot_continue(self._path, f"{where} is not as run-batch writes them")
+            )
+        theirs = parts_of(str(result["id"])).fingerprint
+        if line and theirs != parts_of(line.id).fingerprint:
+            return OtherSettings(self._path, theirs)
+        return BadInput(_cannot_continue(self._path, f"{where} answers another input"))
 
 
 @contextmanager
@@ -105,9 +137,12 @@ def opened_output(path: Path) -> Iterator[Output]:
         yield Output(file, path)
 
 
-def _is_json(written: bytes) -> bool:
+def _cannot_continue(path: Path, cause: str) -> str:
+    return f"{path} cannot be continued, as {cause}; remove it, or name another output"
+
+
+def _parsed(written: bytes) -> Any:
     try:
-        json.loads(written)
+        return json.loads(written)
     except ValueError:
-        return False
-    return True
+        return None

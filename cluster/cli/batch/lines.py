@@ -1,25 +1,31 @@
 """The lines of OpenAI's batch format, in and out.
 
-Invariant: an output line depends only on its input line, its place and the run's fingerprint.
+Invariant: an output line depends only on its input line, its place, and the run's fingerprint and
+date.
 """
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
-from paceline.router.api.access import MAX_REQUEST_BYTES
+from paceline.cluster.cli.text_input import FileLine
+from paceline.router.api.access import MAX_BODY_BYTES
 from paceline.router.core.errors import InvalidRequest, TooLarge
 from paceline.router.core.json_input import parse_object
-from paceline.router.core.request import SEED_BITS
 
 ID_PREFIX = "batch_req_"
-_SAMPLED_ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+TURN_ROUTES = "/v1/responses", "/v1/messages"
+SAMPLED_ROUTES = CHAT, COMPLETE, *TURN_ROUTES
 _SPEECH_ROUTE = "/v1/audio/speech"
+_NOT_A_NUMBER = re.compile(r"[:,[]\s*(NaN|-?Infinity)\s*[,\]}]")
+_MOST_BODY_BYTES = MAX_BODY_BYTES - (16 << 10)  # which leaves room for the seeds and the date
 
 
 @dataclass
@@ -27,9 +33,11 @@ class Line:
     """A request to send, unless it has a `refusal`."""
 
     id: str
+    number: int = 0  # in its file
     custom_id: Any = None
     url: str = ""
-    body: bytes = b""
+    body: dict[str, Any] = field(default_factory=dict)
+    template_date: str = ""  # the batch's, if it has been put in the body
     refusal: InvalidRequest | None = None
 
     @property
@@ -38,6 +46,8 @@ class Line:
         return to_json({"id": self.id})[:-1]
 
     def answered(self, status: int, body: dict[str, Any]) -> bytes:
+        if self.template_date:  # a count of tokens does not say, and a later run must know
+            body.setdefault("template_date", self.template_date)
         response = {"status_code": status, "request_id": self.id, "body": _repeatable(body)}
         return self._output(response, None)
 
@@ -52,46 +62,70 @@ class Line:
         return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
 
-def read_lines(texts: Iterable[str], fingerprint: str, seed: int | None) -> Iterator[Line]:
-    for place, text in enumerate(texts):
-        digest = sha256(f"{place} {text}".encode(errors="surrogatepass")).hexdigest()
-        line = Line(f"{ID_PREFIX}{fingerprint}_{digest[:20]}")
+class IdParts(NamedTuple):
+    fingerprint: str  # of the run
+    digest: str  # of the input line and its place
+
+
+def parts_of(line_id: str) -> IdParts:
+    fingerprint, _, digest = line_id.removeprefix(ID_PREFIX).partition("_")
+    return IdParts(fingerprint, digest)
+
+
+def read_lines(texts: Iterable[FileLine], fingerprint: str) -> Iterator[Line]:
+    for place, given in enumerate(texts):
+        digest = sha256(f"{place} {given.text}".encode(errors="surrogatepass")).hexdigest()
+        line = Line(f"{ID_PREFIX}{fingerprint}_{digest[:20]}", given.number)
         try:
-            _fill(line, text, seed)
+            _fill(line, _parse(given.text))
         except InvalidRequest as error:
-            line.refusal = error
+            line.refusal = type(error)(f"line {given.number}: {error}")
+            line.custom_id = _custom_id(given.text) if line.custom_id is None else line.custom_id
         yield line
 
 
-def _fill(line: Line, text: str, seed: int | None) -> None:
+def _parse(text: str) -> dict[str, Any]:
     try:
-        fields = parse_object("the line", text.encode())
+        return parse_object("it", text.encode())
     except UnicodeEncodeError:
-        raise InvalidRequest("the line has bytes that are not text; save it as UTF-8") from None
+        raise InvalidRequest("it has bytes that are not text; save it as UTF-8") from None
+    except InvalidRequest as error:
+        cause = str(error).replace("line 1 column", "column")  # to the parser, each is the first
+        if _NOT_A_NUMBER.search(text):
+            cause += "; JSON has no NaN or Infinity"
+        raise type(error)(cause) from None
+
+
+def encoded(body: dict[str, Any]) -> bytes:
+    return json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
+
+
+def _fill(line: Line, fields: dict[str, Any]) -> None:
     line.custom_id, url, body = map(fields.get, ("custom_id", "url", "body"))
     if not isinstance(line.custom_id, str):
         raise InvalidRequest("custom_id must be a string")
     if str(fields.get("method", "POST")).upper() != "POST":
         raise InvalidRequest("method must be POST")
     if not (isinstance(url, str) and _is_path(url)):
-        raise InvalidRequest(f"url must be a path, such as {_SAMPLED_ROUTES[0]}")
+        raise InvalidRequest(f"url must be a path, such as {CHAT}")
     if url == _SPEECH_ROUTE:
         raise InvalidRequest(f"{url} gives audio, and a batch holds only JSON")
     if not isinstance(body, dict):
         raise InvalidRequest("body must be an object")
     if body.get("stream"):
         raise InvalidRequest("a batch cannot stream; leave out stream")
-    if url in _SAMPLED_ROUTES and body.get("seed") is None:
-        # Not from its place, so that a file can be split or sorted.
-        content = [seed or 0, line.custom_id, url, body | {"seed": None}]
-        digest = sha256(json.dumps(content, sort_keys=True).encode()).digest()
-        body["seed"] = int.from_bytes(digest) % 2**SEED_BITS
-    line.url, line.body = (
-        url,
-        json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace"),
-    )
-    if len(line.body) > MAX_REQUEST_BYTES:
-        raise TooLarge(f"the body is over {MAX_REQUEST_BYTES} bytes")
+    if len(encoded(body)) > _MOST_BODY_BYTES:
+        raise TooLarge(f"the body is over {_MOST_BODY_BYTES} bytes")
+    line.url, line.body = url, body
+
+
+def _custom_id(text: str) -> str | None:
+    """Of a line that is cut short or holds NaN, as Python's own writer allows."""
+    with suppress(ValueError, LookupError, TypeError):
+        fields = from_json(text.encode(errors="replace"), allow_inf_nan=True, allow_partial=True)
+        if isinstance(found := fields["custom_id"], str):
+            return found
+    return None
 
 
 def _is_path(url: str) -> bool:

@@ -5,14 +5,11 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import httpx
-
-from paceline.cluster.cli.batch.lines import Line
+from paceline.cluster.cli.batch.lines import Line, encoded
 from paceline.cluster.cli.http_connections import Connections
 
 # Lines may get so many times --max-inflight ahead of one that is slow, and wait in memory.
 _LEAD = 8
-_PAUSE_SECONDS = 0.2
 
 
 async def send_all(
@@ -52,15 +49,9 @@ def _ignore_late_wakeups(loop: asyncio.AbstractEventLoop, context: dict[str, Any
 async def _result(connections: Connections, line: Line) -> bytes:
     if line.refusal:
         return line.failed(line.refusal.code, str(line.refusal))
-    with connections.borrow() as http:
-        while True:
-            reply = await http.post(line.url, content=line.body, headers={"x-request-id": line.id})
-            if "retry-after" not in reply.headers:  # a full queue is not the line's fault
-                return _read(line, reply)
-            await asyncio.sleep(_PAUSE_SECONDS)
-
-
-def _read(line: Line, reply: httpx.Response) -> bytes:
+    reply = await connections.post_patiently(
+        line.url, encoded(line.body), {"x-request-id": line.id}
+    )
     if not reply.headers.get("content-type", "").startswith("application/json"):
         return line.failed("invalid_request", f"{line.url} does not give JSON", reply.status_code)
     if reply.is_success:
