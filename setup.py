@@ -18,13 +18,14 @@ FOLDERS = [
     for top in ("cluster", "kernels", "proto", "router", "worker")
     for name in (top, *(f"{top}.{inner}" for inner in find_packages(top)))
 ]
+TOP_MODULES = "__init__", "inputs", "logprobs", "outputs", "sampling_params"
 
 
 class BuildPython(build_py):
     def find_package_modules(self, package, package_dir):
         """Of the checkout's own scripts, such as this one, none belongs to the package."""
         found = super().find_package_modules(package, package_dir)
-        return [each for each in found if package != "paceline" or each[1] == "__init__"]
+        return [each for each in found if package != "paceline" or each[1] in TOP_MODULES]
 
 
 setup(

@@ -1,24 +1,34 @@
 """Keeps a cluster busy with any number of requests, from a thread with no event loop of ours."""
 
+import json
 import time
 from collections import deque
 from collections.abc import Generator, Sequence
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
 from paceline.cluster.client import PacelineError
 from paceline.proto.inference_pb2 import GenerateRequest, GenerateResponse
 from paceline.proto.inference_pb2_grpc import InferenceStub
+from paceline.router.scheduling.sequence import Times
 
-_PAUSE_SECONDS = 0.05
+
+class Answer(NamedTuple):
+    place: int  # of its request
+    response: GenerateResponse
+    times: Times
 
 
-def responses(
+def answers(
     stub: InferenceStub, requests: Sequence[GenerateRequest], most_open: int
-) -> Generator[tuple[int, GenerateResponse]]:
-    """Each with its request's index, as they end. Closing the generator cancels the rest."""
+) -> Generator[Answer]:
+    """As they end. Closing the generator cancels the rest.
+
+    Other threads may fill the queue too. A refused request waits for one of these to end, or, with
+    none open, for as long as the router says.
+    """
     unsent, room = deque(range(len(requests))), most_open
     calls: dict[Any, int] = {}
     ended: SimpleQueue[Any] = SimpleQueue()
@@ -29,13 +39,14 @@ def responses(
                 calls[call := stub.Generate.future(requests[index])] = index
                 call.add_done_callback(ended.put)
             index = calls.pop(call := ended.get())
+            trailers = dict(call.trailing_metadata() or ())
             if call.code() == grpc.StatusCode.OK:
                 room = min(room + 1, most_open)
-                yield index, call.result()
-            elif "retry-after" in dict(call.trailing_metadata() or ()):  # the queue is full
+                yield Answer(index, call.result(), Times(**json.loads(trailers["x-times"])))
+            elif "retry-after" in trailers:
                 unsent.appendleft(index)
                 room = max(len(calls), 1)
-                time.sleep(0 if calls else _PAUSE_SECONDS)
+                time.sleep(0 if calls else float(trailers["retry-after"]))
             else:
                 raise PacelineError(call.code(), f"prompt {index}: {call.details()}")
     finally:

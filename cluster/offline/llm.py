@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from datetime import date
 from functools import partial
 from itertools import count
 from typing import Any, Self, TypeVar
@@ -12,9 +13,10 @@ from typing import Any, Self, TypeVar
 import grpc
 from tqdm.auto import tqdm
 
+from paceline.cluster.cli.batch.dates import servers_date
 from paceline.cluster.cli.startup import own_cluster
 from paceline.cluster.client import CHANNEL_OPTIONS, PacelineError
-from paceline.cluster.offline.feeding import responses
+from paceline.cluster.offline.feeding import answers
 from paceline.cluster.offline.outputs import Job, RequestOutput
 from paceline.cluster.offline.prompts import (
     Messages,
@@ -23,12 +25,15 @@ from paceline.cluster.offline.prompts import (
     as_prompts,
     chat_request,
     completion_request,
+    given_text,
 )
 from paceline.cluster.offline.sampling_params import SamplingParams, request_of
+from paceline.cluster.offline.tokenization import Tokenization
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.vllm.translation import settings_from
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.proto.inference_pb2_grpc import InferenceStub
+from paceline.router.api.fields import set_field
 from paceline.router.core.errors import InvalidRequest
 from paceline.router.input.validation import Validator
 
@@ -36,7 +41,15 @@ T = TypeVar("T")
 _Params = SamplingParams | Sequence[SamplingParams] | None
 _Bar = bool | Callable[..., Any]
 
-_USUAL_FLAGS = {"generation_config": "auto", "log_level": "warning"}
+_USUAL_FLAGS = {"log_level": "warning"}
+
+
+class Unfinished(PacelineError):
+    """A call failed part of the way. `finished` has the results so far, by their prompts' index."""
+
+    def __init__(self, cause: PacelineError, finished: dict[int, RequestOutput]) -> None:
+        super().__init__(cause.code, str(cause))
+        self.finished = finished
 
 
 class LLM:
@@ -46,6 +59,8 @@ class LLM:
         model = os.fspath(model)
         settings = settings_from(model, _USUAL_FLAGS | flags)
         launches = plan_launches(model, settings)
+        for launch in launches:  # to vLLM's LLM, an overridden max_new_tokens is only a default
+            launch.model.most_reply_tokens = 0
         with ExitStack() as stack:
             self._cluster = stack.enter_context(own_cluster(launches, settings))
             serving, self._folder = self._cluster.serving, launches[0].model.folder
@@ -55,7 +70,7 @@ class LLM:
             self._stub = InferenceStub(stack.enter_context(channel))
             self._held = stack.pop_all()
         self._finalizer = weakref.finalize(self, _release, self._held, os.getpid())
-        self._numbers = count()
+        self._numbers, self._pinned_date = count(), servers_date(launches[0].model)
 
     def generate(
         self,
@@ -64,12 +79,13 @@ class LLM:
         *,
         use_tqdm: _Bar = True,
         priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
         """Continues each prompt. The results are in their order."""
         _refuse(unsupported)
-        given = as_prompts(prompts)
-        return self._run(given, completion_request, sampling_params, priority, use_tqdm)
+        given, read = as_prompts(prompts), completion_request
+        return self._run(given, read, sampling_params, priority, tokenization_kwargs, use_tqdm)
 
     def chat(
         self,
@@ -82,9 +98,10 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         **unsupported: Any,
     ) -> list[RequestOutput]:
-        """Answers one conversation, or each of a list."""
+        """Answers one conversation, or each of a list, under one date however long it takes."""
         if unsupported.get("chat_template_content_format") in ("auto", "string"):
             del unsupported["chat_template_content_format"]
         _refuse(unsupported)
@@ -94,8 +111,10 @@ class LLM:
             continue_final_message=continue_final_message,
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
+            template_date=self._pinned_date or date.today().isoformat(),
         )
-        return self._run(as_conversations(messages), read, sampling_params, priority, use_tqdm)
+        given = as_conversations(messages)
+        return self._run(given, read, sampling_params, priority, tokenization_kwargs, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The checkpoint's, which apply when none are passed."""
@@ -125,6 +144,7 @@ class LLM:
         read: Callable[[T], GenerateRequest],
         params: _Params,
         priority: int | Sequence[int] | None,
+        tokenization_kwargs: Mapping[str, Any] | None,
         use_tqdm: _Bar,
     ) -> list[RequestOutput]:
         if not self._finalizer.alive:
@@ -132,42 +152,52 @@ class LLM:
         params = self.get_default_sampling_params() if params is None else params
         all_params = _for_each(params, len(prompts), "sampling_params")
         priorities = _for_each(priority or 0, len(prompts), "priority")
-        jobs = []
+        tokenization, jobs = Tokenization.read(tokenization_kwargs), []
         for index, prompt in enumerate(prompts):
             try:
-                jobs.append(self._job(read(prompt), all_params[index], priorities[index]))
+                request = read(prompt)
+                set_field(request, "priority", priorities[index])
+                jobs.append(self._job(request, given_text(prompt), all_params[index], tokenization))
             except (InvalidRequest, ValueError) as error:
                 raise ValueError(f"prompt {index}: {error}") from None
+        finished: dict[int, RequestOutput] = {}
         try:
-            return self._complete(jobs, use_tqdm)
+            self._complete(jobs, finished, use_tqdm)
         except PacelineError as error:
             if error.code == grpc.StatusCode.INVALID_ARGUMENT:
                 raise ValueError(str(error)) from None
             if error.code == grpc.StatusCode.UNAVAILABLE:
                 self._cluster.raise_if_failed()
-            raise
+            raise Unfinished(error, finished) from None
+        return [finished[index] for index in range(len(jobs))]
 
-    def _job(self, request: GenerateRequest, params: SamplingParams, priority: int) -> Job:
+    def _job(
+        self,
+        request: GenerateRequest,
+        text: str | None,
+        params: SamplingParams,
+        tokenization: Tokenization,
+    ) -> Job:
         request.MergeFrom(request_of(params, self._validator.max_length))
-        request.priority = priority
+        tokenization.apply(request, self._validator)
         # Unlike a server, vLLM's LLM lets a reply that cannot fit run to the context's end.
         request.clamp_max_tokens = True
         checked = self._validator.validate(request)
         # The seed is drawn here, as the order of arrival may vary.
         request.seed, request.max_tokens = checked.options.seed, checked.options.max_tokens
         prompt, tokenizer = list(checked.prompt), self._validator.tokenizer
-        return Job(next(self._numbers), request, prompt, tokenizer, params.detokenize)
+        return Job(next(self._numbers), request, prompt, text, tokenizer, params.detokenize)
 
-    def _complete(self, jobs: list[Job], use_tqdm: _Bar) -> list[RequestOutput]:
-        outputs: dict[int, RequestOutput] = {}
+    def _complete(
+        self, jobs: list[Job], finished: dict[int, RequestOutput], use_tqdm: _Bar
+    ) -> None:
         make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
-        ended = responses(self._stub, [job.request for job in jobs], self._cluster.most_open)
+        ended = answers(self._stub, [job.request for job in jobs], self._cluster.most_open)
         bar = make_bar(total=len(jobs), desc="Processed prompts", dynamic_ncols=True)
         with closing(ended), closing(bar):
-            for index, response in ended:
-                outputs[index] = jobs[index].output(response)
+            for index, response, times in ended:
+                finished[index] = jobs[index].output(response, times)
                 bar.update(1)
-        return [outputs[index] for index in range(len(jobs))]
 
 
 def _refuse(arguments: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """A response in the shape of vLLM's results."""
 
 import io
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,7 @@ from paceline.proto.inference_pb2 import (
 )
 from paceline.router.formats.tokenizer import Tokenizer
 from paceline.router.output.text import Detokenizer
+from paceline.router.scheduling.sequence import Times
 
 
 @dataclass
@@ -25,18 +27,37 @@ class Logprob:
     decoded_token: str | None
 
 
+SampleLogprobs = list[dict[int, Logprob]]
+PromptLogprobs = list[dict[int, Logprob] | None]
+
+
+@dataclass
+class RequestStateStats:
+    """In seconds: `arrival_time` by `time.time`, and each `_ts` by `time.monotonic`."""
+
+    num_generation_tokens: int
+    arrival_time: float
+    queued_ts: float
+    scheduled_ts: float
+    first_token_ts: float
+    last_token_ts: float
+    first_token_latency: float
+
+
 @dataclass
 class CompletionOutput:
     index: int
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None
-    logprobs: list[dict[int, Logprob]] | None
+    logprobs: SampleLogprobs | None
     finish_reason: str
     stop_reason: int | str | None
     routed_experts: NDArray[Any] | None = field(default=None, repr=False, compare=False)
     message: dict[str, Any] | None = field(default=None, repr=False)
     """A chat's `text` sorted into an assistant's message, with any reasoning and tool calls."""
+    seed: int | None = None
+    """With `n=1`, it repeats or verifies this output alone."""
 
     def finished(self) -> bool:
         return True
@@ -47,12 +68,15 @@ class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    prompt_logprobs: PromptLogprobs | None
     outputs: list[CompletionOutput]
     num_cached_tokens: int = field(compare=False)
     seed: int
     system_fingerprint: str
     finished: bool = True
+    template_date: str | None = None
+    """The day that a chat's template took for today, if it reads the date."""
+    metrics: RequestStateStats | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass
@@ -62,21 +86,37 @@ class Job:
     number: int
     request: GenerateRequest
     prompt: list[int]
+    text: str | None  # of the prompt, if the script gave one
     tokenizer: Tokenizer
     detokenize: bool
+    # Its wait for a place in the router's queue counts too.
+    arrived: float = field(default_factory=time.monotonic)
 
-    def output(self, response: GenerateResponse) -> RequestOutput:
+    def output(self, response: GenerateResponse, times: Times) -> RequestOutput:
         request, scored = self.request, map(self._position, response.prompt_logprobs)
         is_chat = request.HasField("chat")
         return RequestOutput(
             request_id=str(self.number),
-            prompt=self.tokenizer.decode_long(self.prompt) if is_chat else request.text or None,
+            prompt=self.tokenizer.decode_long(self.prompt) if is_chat else self.text,
             prompt_token_ids=self.prompt,
             prompt_logprobs=[None, *scored] if request.HasField("prompt_logprobs") else None,
             outputs=list(map(self._completion, response.choices)),
             num_cached_tokens=response.usage.cached_tokens,
             seed=response.seed,
             system_fingerprint=response.system_fingerprint,
+            template_date=response.template_date or None,
+            metrics=self._metrics(response, times),
+        )
+
+    def _metrics(self, response: GenerateResponse, times: Times) -> RequestStateStats:
+        return RequestStateStats(
+            num_generation_tokens=response.usage.completion_tokens,
+            arrival_time=time.time() - (time.monotonic() - self.arrived),
+            queued_ts=self.arrived,
+            scheduled_ts=times.admitted,
+            first_token_ts=times.first_token,
+            last_token_ts=times.last_token,
+            first_token_latency=times.first_token - self.arrived,
         )
 
     def _completion(self, choice: Choice) -> CompletionOutput:
@@ -96,6 +136,7 @@ class Job:
             stop_reason=choice.stop_token_id if own_stop else choice.stop_string or None,
             routed_experts=np.load(io.BytesIO(npy)) if (npy := choice.routed_experts) else None,
             message=_message(choice) if is_chat else None,
+            seed=choice.seed,
         )
 
     def _unsorted_text(self, choice: Choice) -> str:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from pydantic import BaseModel
 
@@ -12,8 +12,19 @@ from paceline.router.api.fields import set_field
 from paceline.router.api.openai.bodies import Conversation
 from paceline.router.api.openai.translation import chat_of
 
-Prompt = str | Sequence[int] | Mapping[str, Any]
-"""Text, token ids, or a mapping with `prompt` or `prompt_token_ids`."""
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: Sequence[int]
+    prompt: NotRequired[str]  # only for the result to show
+    cache_salt: NotRequired[str]
+
+
+Prompt = str | Sequence[int] | TextPrompt | TokensPrompt | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 
 _KEYS = "prompt", "prompt_token_ids", "cache_salt"
@@ -34,16 +45,21 @@ def as_conversations(given: Messages | Iterable[Messages]) -> list[Any]:
 
 
 def completion_request(prompt: Prompt) -> GenerateRequest:
-    if not isinstance(prompt, Mapping):
-        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-    if others := [name for name in prompt if name not in _KEYS and prompt[name] is not None]:
+    key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
+    given: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {key: prompt}
+    if others := [name for name in given if name not in _KEYS and given[name] is not None]:
         raise ValueError(f"{', '.join(others)} is not supported; a prompt takes {', '.join(_KEYS)}")
-    request = GenerateRequest(cache_salt=prompt.get("cache_salt") or "")
-    if (ids := prompt.get("prompt_token_ids")) is not None:
+    request = GenerateRequest(cache_salt=given.get("cache_salt") or "")
+    if (ids := given.get("prompt_token_ids")) is not None:
         set_field(request, "token_ids", {"ids": list(ids)})
     else:
-        set_field(request, "text", prompt.get("prompt", ""))
+        set_field(request, "text", given.get("prompt", ""))
     return request
+
+
+def given_text(prompt: object) -> str | None:
+    text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
+    return text if isinstance(text, str) else None
 
 
 def chat_request(messages: Messages, **fields: Any) -> GenerateRequest:

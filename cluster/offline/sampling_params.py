@@ -4,21 +4,33 @@ import json
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, fields
+from enum import Enum
 from typing import Any, Self
 
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.router.api.fields import set_field
+from paceline.router.core.json_input import parse_object
 
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """The shape of the answer. Exactly one of these is set."""
+    """The shape of the answer. Exactly one of the first five is set."""
 
     json: str | Mapping[str, Any] | None = None
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None
     json_object: bool | None = None
+    disable_additional_properties: bool = False
+    """An object that lists its properties gets no others, unless its schema says so."""
+
+
+class RequestOutputKind(Enum):
+    """`LLM` gives only final outputs whichever is named, in vLLM too."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
 
 
 @dataclass(kw_only=True)
@@ -38,6 +50,8 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
+    bad_words: str | Sequence[str] | None = None
+    truncate_prompt_tokens: int | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
@@ -52,6 +66,16 @@ class SamplingParams:
     max_drafts: int | None = None
     logprobs_mode: str | None = None
     return_routed_experts: bool = False
+    # These spare vLLM some work, and change no result.
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    flat_logprobs: bool = False
+    skip_clone: bool = False
+
+    @classmethod
+    def from_optional(cls, **values: Any) -> Self:
+        """None means the default, but for `max_tokens`, where it means no limit."""
+        meant = [name for name in values if values[name] is not None or name == "max_tokens"]
+        return cls(**{name: values[name] for name in meant})
 
     def clone(self) -> Self:
         return deepcopy(self)
@@ -62,6 +86,11 @@ _COPIED = [
     for each in fields(SamplingParams)
     if each.name in GenerateRequest.DESCRIPTOR.fields_by_name
 ]
+_TEXTS = "stop", "bad_words"
+_UNSET_BY_MINUS_ONE = "top_k", "seed", "thinking_token_budget"
+# Keywords of a schema whose values are not schemas, and those that hold schemas by name.
+_LITERALS = "const", "enum", "default", "examples"
+_BY_NAME = "properties", "patternProperties", "$defs", "definitions"
 
 
 def request_of(params: SamplingParams, context: int) -> GenerateRequest:
@@ -70,8 +99,8 @@ def request_of(params: SamplingParams, context: int) -> GenerateRequest:
         raise TypeError(f"expected paceline.SamplingParams, not {type(params).__name__}")
     values = {name: getattr(params, name) for name in _COPIED}
     values["max_tokens"] = context if params.max_tokens is None else min(params.max_tokens, context)
-    values["stop"] = [params.stop] if isinstance(params.stop, str) else params.stop
-    values |= {name: None for name in ("top_k", "seed") if values[name] == -1}
+    values |= {name: [values[name]] for name in _TEXTS if isinstance(values[name], str)}
+    values |= {name: None for name in _UNSET_BY_MINUS_ONE if values[name] == -1}
     if params.structured_outputs is not None:
         values |= _shape(params.structured_outputs)
     request = GenerateRequest(
@@ -86,8 +115,11 @@ def request_of(params: SamplingParams, context: int) -> GenerateRequest:
 def _shape(asked: StructuredOutputsParams) -> dict[str, Any]:
     if not isinstance(asked, StructuredOutputsParams):
         raise TypeError("structured_outputs must be a paceline.StructuredOutputsParams")
+    schema = json.dumps(asked.json) if isinstance(asked.json, Mapping) else asked.json
+    if schema and asked.disable_additional_properties:
+        schema = json.dumps(_closed(parse_object("json", schema)))
     kinds = {
-        "json_schema": json.dumps(asked.json) if isinstance(asked.json, Mapping) else asked.json,
+        "json_schema": schema,
         "regex": asked.regex,
         "choice": None if asked.choice is None else {"values": asked.choice},
         "grammar": asked.grammar,
@@ -98,3 +130,19 @@ def _shape(asked: StructuredOutputsParams) -> dict[str, Any]:
             "structured_outputs needs one of json, regex, choice, grammar, json_object"
         )
     return kinds
+
+
+def _closed(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(_closed, schema))
+    if not isinstance(schema, dict):
+        return schema
+    closed = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _BY_NAME and isinstance(value, dict):
+            closed[keyword] = {name: _closed(each) for name, each in value.items()}
+        elif keyword not in _LITERALS:
+            closed[keyword] = _closed(value)
+    if "properties" in schema or "patternProperties" in schema:
+        closed.setdefault("additionalProperties", False)
+    return closed

@@ -8,12 +8,23 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date, timedelta
+from importlib.metadata import version
+from itertools import count
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+import paceline
 from paceline import LLM, SamplingParams, StructuredOutputsParams
+from paceline.cluster.client import PacelineError
+from paceline.inputs import TextPrompt, TokensPrompt
 from paceline.proto.system.errors import StartupError
+from paceline.sampling_params import RequestOutputKind
+from tests.checkpoints import CHAT_TEMPLATE
 from tests.support.chats import HELLO
 from tests.support.clusters import wait_until
 from tests.support.features import CALL, SCHEMA, TOOLS
@@ -35,6 +46,8 @@ input()
 def llm(granite, tmp_path_factory):
     folder = shutil.copytree(granite, tmp_path_factory.mktemp("llm") / "model")
     (folder / "generation_config.json").write_text('{"top_k": 1, "max_new_tokens": 7}')
+    dated = "{% if dated %}{{ strftime_now('%F') }}{% endif %}"
+    (folder / "chat_template.jinja").write_text(dated + CHAT_TEMPLATE)
     handlers = list(logging.root.handlers)
     limits = {"max_waiting": 4, "max_waiting_tokens": 400, "max_model_len": 400}
     limits["enable_return_routed_experts"] = True
@@ -111,8 +124,13 @@ def test_the_checkpoints_defaults_apply_only_without_params(llm, plain):
 
 
 def test_refusals_name_their_cause(llm, granite):
-    with pytest.raises(TypeError, match="bad_words"):
-        SamplingParams(bad_words=["x"])
+    with pytest.raises(TypeError, match="logits_processors"):
+        SamplingParams(logits_processors=[print])
+    with pytest.raises(TypeError, match="truncation_side='right'"):
+        llm.generate("Hi", tokenization_kwargs={"truncation_side": "right"})
+    for message in {"role": "user"}, {"role": "user", "content": None}:
+        with pytest.raises(ValueError, match=r"prompt 0: .*content"):
+            llm.chat([message])
     with pytest.raises(TypeError, match="lora_request"):
         llm.generate("Hi", lora_request=object())
     with pytest.raises(ValueError, match=r"prompt 1: .*context holds 400"):
@@ -181,3 +199,92 @@ def test_a_script_gets_what_a_trainer_needs(llm):
     params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, **asked)
     (output,) = llm.generate([[5, 6]], params, use_tqdm=False)[0].outputs
     assert (output.routed_experts.shape, output.cumulative_logprob) == ((4, 2, 3), 0)
+
+
+def test_threads_that_overfill_the_queue_each_get_all_their_results(llm):
+    prompts, params = [[5 + at] for at in range(12)], SamplingParams(seed=1, max_tokens=1, n=2)
+    expected = [each.outputs for each in llm.generate(prompts, params)]
+    with ThreadPoolExecutor(3) as pool:
+        for results in pool.map(llm.generate, [prompts] * 3, [params] * 3):
+            assert [each.outputs for each in results] == expected
+
+
+def test_a_failure_keeps_the_results_before_it(llm):
+    never = StructuredOutputsParams(regex="a")
+    doomed = SamplingParams(structured_outputs=never, allowed_token_ids=[5], n=4)
+    with pytest.raises(PacelineError, match="prompt 12") as caught:
+        llm.generate(["Hi"] * 13, [*[SamplingParams(max_tokens=1)] * 12, doomed])
+    assert [each.prompt for each in caught.value.finished.values()][:9] == ["Hi"] * 9
+
+
+def test_each_output_has_a_seed_of_its_own_that_repeats_it(llm):
+    results = llm.generate(["The dog"] * 2, SamplingParams(n=2))
+    outputs = [output for result in results for output in result.outputs]
+    assert len({each.seed for each in outputs}) == 4
+    again = llm.generate(["The dog"] * 4, [SamplingParams(seed=each.seed) for each in outputs])
+    assert [each.outputs[0].token_ids for each in again] == [each.token_ids for each in outputs]
+
+
+def test_a_call_has_one_date_and_names_it(llm, monkeypatch):
+    days = (date(2001, 2, 3) + timedelta(at) for at in count())
+    monkeypatch.setattr("paceline.cluster.offline.llm.date", SimpleNamespace(today=days.__next__))
+    results = llm.chat([HELLO] * 2, chat_template_kwargs={"dated": True})
+    results += llm.chat(HELLO, chat_template_kwargs={"dated": True, "template_date": "1999-12-31"})
+    expected = ["2001-02-03", "2001-02-03", "1999-12-31"]
+    assert [each.template_date for each in results] == expected
+    assert [each.prompt[:10] for each in results] == expected
+
+
+def test_the_names_that_scripts_import():
+    assert paceline.__version__ == version("paceline")
+    assert paceline.sampling_params.SamplingParams is SamplingParams
+    assert paceline.outputs.RequestOutput is paceline.RequestOutput
+    assert paceline.logprobs.Logprob(-1.0, 1, "a").rank == 1
+    assert all(getattr(paceline, name) for name in paceline.__all__)
+    asked = SamplingParams.from_optional(n=None, max_tokens=None, top_k=3)
+    assert asked == SamplingParams(max_tokens=None, top_k=3)
+
+
+def test_prompts_are_cut_from_the_left_when_asked(llm):
+    ids = [5 + at % 300 for at in range(500)]
+
+    def kept(tokenization=None, **options):
+        params = SamplingParams(stop_token_ids=range(200), **options)
+        prompt = TokensPrompt(prompt_token_ids=ids)
+        return llm.generate(prompt, params, tokenization_kwargs=tokenization)[0].prompt_token_ids
+
+    assert kept(truncate_prompt_tokens=20) == kept({"truncate_prompt_tokens": 20}) == ids[-20:]
+    assert kept({"truncation": True, "max_length": 9}, truncate_prompt_tokens=20) == ids[-9:]
+    assert kept(truncate_prompt_tokens=-1, max_tokens=10) == ids[-390:]
+    assert kept(truncate_prompt_tokens=-1, max_tokens=None) == ids[-399:]
+    plain = {"add_special_tokens": False, "truncate_prompt_tokens": 1}
+    (result,) = llm.generate(TextPrompt(prompt="The dog"), tokenization_kwargs=plain)
+    assert (result.prompt, len(result.prompt_token_ids)) == ("The dog", 1)
+
+
+def test_bad_words_and_other_properties_can_be_ruled_out(llm):
+    def text(**options):
+        params = SamplingParams(temperature=0, output_kind=RequestOutputKind.FINAL_ONLY, **options)
+        return llm.generate("The", params)[0].outputs[0].text
+
+    (dog,) = llm.generate(" dog")[0].prompt_token_ids
+    assert text(logit_bias={dog: 100}, max_tokens=1) == " dog"
+    assert text(logit_bias={dog: 100}, max_tokens=1, bad_words="dog") != " dog"
+    inner = {"type": "object", "properties": {"ok": {"const": 1}}, "required": ["ok"]}
+    schema = {"type": "object", "properties": {"properties": inner}, "required": ["properties"]}
+    (comma,) = llm.generate(",")[0].prompt_token_ids
+    eager = {"logit_bias": {comma: 100}, "frequency_penalty": 2, "max_tokens": 120}
+    assert "," in text(structured_outputs=StructuredOutputsParams(json=schema), **eager)
+    shape = StructuredOutputsParams(json=schema, disable_additional_properties=True)
+    assert json.loads(text(structured_outputs=shape, **eager)) == {"properties": {"ok": 1}}
+
+
+def test_metrics_are_in_order_on_the_scripts_clocks(llm):
+    wall, before = time.time(), time.monotonic()
+    times = llm.generate("Hi", SamplingParams(n=2, max_tokens=3, ignore_eos=True))[0].metrics
+    stamps = [before, times.queued_ts, times.scheduled_ts, times.first_token_ts]
+    stamps += [times.last_token_ts, time.monotonic()]
+    assert stamps == sorted(stamps)
+    assert wall - 1 < times.arrival_time < time.time()
+    assert times.first_token_latency == times.first_token_ts - times.queued_ts
+    assert times.num_generation_tokens == 6

@@ -14,11 +14,15 @@ pytestmark = [pytest.mark.packaging, pytest.mark.timeout(900)]
 ROOT = Path(__file__).parents[2]
 SCRIPT = """
 import sys
-from paceline import LLM, SamplingParams
+from paceline import LLM, __version__
+from paceline.inputs import TokensPrompt
+from paceline.logprobs import Logprob
+from paceline.outputs import RequestOutput
+from paceline.sampling_params import SamplingParams
 
 params = SamplingParams(max_tokens=6, temperature=0)
 (result,) = LLM(sys.argv[1], device="cpu").chat([{"role": "user", "content": "Hi"}], params)
-assert "torch" not in sys.modules
+assert "torch" not in sys.modules and isinstance(result, RequestOutput) and __version__
 print(result.outputs[0].token_ids)
 """
 
