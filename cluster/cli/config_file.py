@@ -18,13 +18,14 @@ _QUOTED_WORD = re.compile(r"""(?<= )(?:'[^' ]{4,}'|"[^" ]{4,}")""")
 def read_config(path: str) -> dict[str, Any]:
     """A value is the word that was written, as on the command line: 0123 and off stay so."""
     text = read_text(Path(path).expanduser())
+    hint = "; it has no-break spaces, which must be plain ones" if "\xa0" in text else ""
     try:
         tree, typed = yaml.compose(text, yaml.BaseLoader), yaml.safe_load(text) or {}
         words = yaml.load(text, yaml.BaseLoader) or {}
     except (yaml.YAMLError, ValueError) as error:
-        raise BadInput(f"--config {path} is not YAML: {_cause_of(error)}") from None
+        raise BadInput(f"--config {path} is not YAML: {_cause_of(error)}{hint}") from None
     if not isinstance(words, dict):
-        raise BadInput(f"--config {path} must map flags to their values")
+        raise BadInput(f"--config {path} must map flags to their values{hint}")
     names = [_name_of(key.value) for key, _ in tree.value] if tree and words else []
     if twice := next((name for name in SECRETS if names.count(name) > 1), None):
         key = twice.replace("_", "-")

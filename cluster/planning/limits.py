@@ -61,7 +61,7 @@ def asked_limits(settings: Settings, hardware: Hardware, spec: ModelSpec) -> Lim
     usual_rows = max(_DEFAULT_STEP_ROWS[device], _ROWS_PER_SEQUENCE * sequences)
     step_rows = settings.max_num_batched_tokens or max(usual_rows, settings.max_num_seqs or 0)
     least_blocks = -(-(settings.max_model_len or 0) // BLOCK_ROWS)
-    pool = settings.kv_cache_tokens
+    pool, most_open = settings.kv_cache_tokens, settings.max_num_queued_reqs or 0
     limits = Limits(
         ranks=ranks,
         block_rows=BLOCK_ROWS,
@@ -72,8 +72,8 @@ def asked_limits(settings: Settings, hardware: Hardware, spec: ModelSpec) -> Lim
         max_num_batched_tokens=step_rows,
         max_drafts=0 if settings.speculate is Speculation.OFF else settings.max_drafts,
         chunks=chunk_sizes(spec, device),
-        max_waiting=settings.max_waiting or settings.max_num_queued_reqs or _DEFAULT_WAITING,
-        max_open_choices=settings.max_num_queued_reqs or 0,
+        max_waiting=settings.max_waiting or max(_DEFAULT_WAITING, most_open),
+        max_open_choices=most_open,
         full_backlog_tokens=settings.max_num_queued_tokens or 0,
         max_waiting_tokens=settings.max_waiting_tokens,
         max_unread_bytes=settings.max_unread_bytes,

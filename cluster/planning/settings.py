@@ -323,7 +323,7 @@ class Settings(BaseModel):
         ge=1,
         le=2**20,
         description="Choices that may queue; then requests are refused. "
-        "Default: --max-num-queued-reqs, or 1024.",
+        "Default: 1024, or --max-num-queued-reqs if that is more.",
     )
     max_waiting_tokens: int = Field(
         1 << 24, ge=1, le=2**40, description="The same for the tokens of their prompts."

@@ -71,6 +71,7 @@ _ALWAYS_SO = {
     "enable_ep_weight_filter": "a rank always reads only its own experts",
     "enable_auto_tool_choice": "tool calls are always read; send tool_choice none for none",
     "exclude_tools_when_tool_choice_none": "tool_choice none always hides the tools",
+    "enable_reasoning": "reasoning is always read",
     "headless": "only node 0 ever serves",
     "enable_prompt_tokens_details": "usage always has the cached tokens",
     "enable_request_id_headers": "replies always have X-Request-ID",
@@ -118,7 +119,7 @@ ALWAYS = {
     "allowed_headers": Fixed("--allowed-origins allows every header", (["*"],)),
     "fingerprint_mode": Fixed("a reply always has its own fingerprint", ("full", "hash"), None),
     "ssl_cert_reqs": Fixed("no client's certificate is checked; use a proxy, or --api-key", (0,)),
-    "tool_strict_level": Fixed("a tool is strict if its request says so", ("auto", "off")),
+    "tool_strict_level": Fixed("a tool is strict if its request says so", ("auto",)),
 }
 
 # They change no token, but whoever gave one should hear what is not there.
@@ -137,6 +138,7 @@ MISSING = {
         "replies carry usage, and timings are in /metrics",
         "enable_per_request_metrics per_request_spec_decode_metrics",
     ),
+    "enable_metrics": "a server always has /metrics, and a batch has none",
     "enable_server_load_tracking": "the load is always in /metrics",
     **_each("no reply's text is ever logged", "enable_log_outputs enable_log_deltas"),
     **_each(
@@ -149,6 +151,7 @@ MISSING = {
         """limit_mm_per_prompt allowed_media_domains allowed_local_media_path media_io_kwargs
         interleave_mm_strings disable_chunked_mm_input trust_request_mm_kwargs video_pruning_rate
         video_pruning_method enable_mm_embeds enable_mm_processor_stats mm_processor_kwargs
+        enable_multimodal_encoder_data_parallel
         mm_processor_cache_gb mm_processor_cache_type mm_processor_device mm_hasher_algorithm
         disable_mm_preprocessor_cache mm_shm_cache_max_object_size_mb mm_tensor_ipc
         mm_ipc_gpu_memory_gb mm_device_do_normalize mm_encoder_tp_mode mm_encoder_attn_backend
@@ -208,6 +211,7 @@ TUNING = _each(
     cp_kv_cache_interleave_size enable_shm_tensor_arena shm_tensor_arena_slots
     shm_tensor_arena_slot_mb enable_cumem_allocator renderer_num_workers tokenizer_pool_size
     disable_frontend_multiprocessing disable_async_output_proc guided_decoding_backend
+    guided_decoding_disable_fallback override_attention_dtype checkpoint_prepare_on_startup
 
     swap_space watermark preemption_mode num_scheduler_steps scheduler_delay_factor
     scheduler_reserve_full_isl prefill_schedule_interval long_prefill_token_threshold
@@ -248,7 +252,8 @@ INSTEAD = {
     ),
     **_each(
         "there is no sleep mode; stop the server to free its memory",
-        "enable_sleep_mode sleep_mode_backend sleep_mode_offload_cudagraph",
+        """enable_sleep_mode sleep_mode_backend sleep_mode_offload_cudagraph
+        sleep_preserve_parameter_names enable_nccl_comm_suspend""",
     ),
     **_each("only text is served", "mm_encoder_only ec_transfer_config ec_manager_config"),
     **_each("models only generate", "pooler_config override_pooler_config"),
@@ -256,6 +261,10 @@ INSTEAD = {
         "no plugin or class of yours is loaded",
         "worker_cls scheduler_cls io_processor_plugin model_class_overrides logits_processors",
     ),
+    "watermark_config": "replies carry no watermark",
+    "return_sampling_mask": "use --logprobs-mode processed_logprobs for the sampler's logprobs",
+    "aux_output_config": "use --enable-return-routed-experts",
+    "num_speculative_tokens": "use --max-drafts",
     "middleware": "none is loaded; put it in a proxy",
     "tool_server": "the server runs no tools; have the client run them",
     "enable_prompt_embeds": "a prompt is text or token ids",
@@ -288,6 +297,7 @@ _OTHER_SWITCHES = {
     "fail_on_environ_validation", "worker_use_ray", "ray_workers_use_nsight", "dcp_q_replicate",
     "scheduler_reserve_full_isl", "long_prefill_token_threshold_adaptive", "calculate_kv_scales",
     "kv_sharing_fast_prefill", "swa_bounded_replay", "return_tokens_as_token_ids",
+    "return_sampling_mask", "checkpoint_prepare_on_startup", "guided_decoding_disable_fallback",
 }
 # fmt: on
 _SWITCH_VERBS = "enable_", "disable_", "trust_", "use_", "skip_", "allow_"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from paceline.cluster.planning.settings import Remark
 
+_COUNT = re.compile(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)(?:\.0+)?([KMGT]?)")
 _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -34,7 +35,7 @@ def parsed(value: Any) -> Any:
 
 def count(value: Any) -> int:
     """32k is 32,000, and 32K is 32,768."""
-    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT]?)", str(value).strip())):
+    if not (found := _COUNT.fullmatch(str(value).strip().replace("_", ""))):
         raise Refused(f"{value!s:.40} is not a count, such as 8, 32k or 32K")
     if found[1]:
         return int(float(found[1]) * 1000 ** _POWERS[found[2]])

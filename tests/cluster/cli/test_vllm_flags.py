@@ -122,6 +122,9 @@ def test_the_line_wins_over_a_config_file_and_that_over_variables(
         **{"http_port": 2, "max_num_seqs": 3, "served_model_name": "7", "prefix_cache": False},
         **{"api_key": ["key"], "speculate": "ngram", "suffix_cache": True},
     }
+    path.write_text("port:\xa01\nhost: a", "utf-8")
+    with pytest.raises(BadInput, match="no-break spaces"):
+        launch(f"MODEL --config {path}")
     path.write_text("port: [1")
     with pytest.raises(BadInput, match=r"a\.yaml is not YAML"):
         launch(f"MODEL --config {path}")

@@ -20,6 +20,7 @@ accepted:
 - calculate-kv-scales
 - chat-template
 - chat-template-content-format
+- checkpoint-prepare-on-startup
 - code-revision
 - collect-detailed-traces
 - compilation-config
@@ -86,15 +87,18 @@ accepted:
 - enable-logging-iteration-details
 - enable-mamba-cache-stochastic-rounding
 - enable-mamba-shared-prefix-checkpoint
+- enable-metrics
 - enable-mfu-metrics
 - enable-mixed-moe-lora-format
 - enable-mm-embeds
 - enable-mm-processor-stats
 - enable-moe-shared-loras
+- enable-multimodal-encoder-data-parallel
 - enable-offline-docs
 - enable-per-request-metrics
 - enable-prefix-caching
 - enable-prompt-tokens-details
+- enable-reasoning
 - enable-request-id-headers
 - enable-return-routed-experts
 - enable-server-load-tracking
@@ -116,6 +120,7 @@ accepted:
 - generation-config
 - gpu-memory-utilization
 - guided-decoding-backend
+- guided-decoding-disable-fallback
 - h11-max-header-count
 - h11-max-incomplete-event-size
 - headless
@@ -220,6 +225,7 @@ accepted:
 - optimization-level
 - other-model-names
 - otlp-traces-endpoint
+- override-attention-dtype
 - override-generation-config
 - pace-prefill
 - per-request-spec-decode-metrics
@@ -327,6 +333,7 @@ owned:
   tls-cert: name a Secret in secrets.tls
   tls-key: name a Secret in secrets.tls
 refused:
+  aux-output-config: use --enable-return-routed-experts
   data-parallel-external-lb: one router serves all the ranks; for a server on each node, start each as a replica
   data-parallel-hybrid-lb: one router serves all the ranks; for a server on each node, start each as a replica
   data-parallel-multi-port-external-lb: one router serves all the ranks; for a server on each node, start each as a replica
@@ -340,6 +347,7 @@ refused:
   elastic-ep-max-dp-size: the ranks are fixed at the start
   enable-elastic-ep: the ranks are fixed at the start
   enable-lora: LoRA is not supported; merge the adapter into the weights, and serve that folder
+  enable-nccl-comm-suspend: there is no sleep mode; stop the server to free its memory
   enable-prompt-embeds: a prompt is text or token ids
   enable-scale-out: prefill and decode run in one cluster; use replicas behind a gateway
   enable-sleep-mode: there is no sleep mode; stop the server to free its memory
@@ -353,21 +361,25 @@ refused:
   middleware: none is loaded; put it in a proxy
   mm-encoder-only: only text is served
   model-class-overrides: no plugin or class of yours is loaded
+  num-speculative-tokens: use --max-drafts
   override-pooler-config: models only generate
   pooler-config: models only generate
   quantization-config: use --quantization int8 or int4, or a quantised checkpoint
   reasoning-config: the markers of reasoning follow from the template
+  return-sampling-mask: use --logprobs-mode processed_logprobs for the sampler's logprobs
   return-tokens-as-token-ids: send return_tokens_as_token_ids in each request
   rope-scaling: use --hf-overrides, with a rope_scaling key
   rope-theta: use --hf-overrides, with a rope_theta key
   scheduler-cls: no plugin or class of yours is loaded
   sleep-mode-backend: there is no sleep mode; stop the server to free its memory
   sleep-mode-offload-cudagraph: there is no sleep mode; stop the server to free its memory
+  sleep-preserve-parameter-names: there is no sleep mode; stop the server to free its memory
   ssl-ca-certs: have a proxy check clients' certificates, or use --api-key
   ssl-ciphers: have a proxy choose the ciphers
   tokens-only: prefill and decode run in one cluster; use replicas behind a gateway
   tool-server: the server runs no tools; have the client run them
   uds: use --host and --port
+  watermark-config: replies carry no watermark
   weight-transfer-config: a trainer cannot send weights; save them, and reload with --enable-training-routes
   worker-cls: no plugin or class of yours is loaded
   worker-extension-cls: a trainer cannot send weights; save them, and reload with --enable-training-routes
