@@ -20,7 +20,7 @@ from pydantic import (
 from paceline.proto.control_pb2 import Logging
 from paceline.proto.protocol.encoding import MAX_WIDTH
 
-MOST_RANKS, MOST_SEQUENCES, MOST_STEP_ROWS = 256, 4096, 65536
+MOST_RANKS, MOST_SEQUENCES = 256, 4096
 SECRETS = "api_key", "admin_key", "cluster_secret", "hf_token"  # which no message may show
 
 
@@ -312,7 +312,7 @@ class Settings(BaseModel):
     max_num_batched_tokens: int | None = Field(
         None,
         ge=1,
-        le=MOST_STEP_ROWS,
+        le=65536,
         description="Rows in one step. Default: 512, or 4096 on GPUs; more with many ranks.",
     )
     kv_cache_tokens: int | None = Field(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from paceline.cluster.planning.settings import MOST_SEQUENCES, MOST_STEP_ROWS, Remark
+from paceline.cluster.planning.settings import MOST_SEQUENCES, Remark
 from paceline.cluster.planning.vllm.values import Outcome, Refused, count
 from paceline.proto.system.network import join_address
 
@@ -13,6 +13,9 @@ _ADDRESSES = {"master_addr": "master_port", "data_parallel_address": "data_paral
 # In vLLM each counts one data-parallel rank's, and the second of a pair tightens the first.
 _SEQUENCES = "max_num_seqs", "max_num_active_seqs"
 _ROWS = "max_num_batched_tokens", "max_num_scheduled_tokens"
+# One home may get all of a step's rows, so every rank keeps memory back for the total. For
+# DeepSeek-V3 that is 12 GB at this size, and 59 GB at eight times it.
+_MOST_MULTIPLIED_ROWS = 8192
 LAYOUT_FLAGS = (*_SIZES, *_SHARES, *_ADDRESSES, *_ADDRESSES.values(), *_SEQUENCES, *_ROWS)
 
 
@@ -25,7 +28,7 @@ def read_layout(name: str, flags: Mapping[str, Any]) -> Outcome:
     if name in _SEQUENCES:
         return _for_all_ranks(name, _SEQUENCES, MOST_SEQUENCES, flags)
     if name in _ROWS:
-        return _for_all_ranks(name, _ROWS, MOST_STEP_ROWS, flags)
+        return _for_all_ranks(name, _ROWS, _MOST_MULTIPLIED_ROWS, flags)
     return _leader(name, flags)
 
 
@@ -73,7 +76,8 @@ def _for_all_ranks(
     each = min(count(flags[given]) for given in pair if given in flags)
     if replicas == 1 and name == field:
         return Outcome({field: each})
-    total = min(each * replicas, most)
+    total = max(min(each * replicas, most), each)
     is_cut = total < each * replicas
-    meaning = f"{each} for each of {replicas} data-parallel rank(s), so {total} in all"
-    return Outcome({field: total}, Remark(f"{meaning}, the most" if is_cut else meaning, is_cut))
+    how = "is cut to" if is_cut else "makes"
+    meaning = f"{each} for each of {replicas} data-parallel rank(s) {how} {total} in all"
+    return Outcome({field: total}, Remark(meaning, warns=is_cut))

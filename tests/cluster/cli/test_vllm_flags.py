@@ -247,11 +247,11 @@ def test_limits_count_each_data_parallel_rank(launch, monkeypatch):
         found = launch(f"MODEL {line}")
         return found.get("max_num_seqs"), found.get("max_num_batched_tokens")
 
-    asked = "--max-num-seqs 32 --max-num-batched-tokens 2K"
-    assert limits(f"-dp 8 {asked}") == limits(f"{asked} -tp 2 -dp 8") == (256, 16384)
-    assert limits(f"-tp 8 {asked}") == limits(f"--ranks 8 {asked}") == (32, 2048)
-    assert limits(f"-dp 2 --max-num-active-seqs 8 {asked}") == (16, 4096)
-    assert limits("-dp 8 --max-num-seqs 1024 --max-num-batched-tokens 16K") == (4096, 65536)
+    asked = "--max-num-seqs 32 --max-num-batched-tokens 1K"
+    assert limits(f"-dp 8 {asked}") == limits(f"{asked} -tp 2 -dp 8") == (256, 8192)
+    assert limits(f"-tp 8 {asked}") == limits(f"--ranks 8 {asked}") == (32, 1024)
+    assert limits(f"-dp 2 --max-num-active-seqs 8 {asked}") == (16, 2048)
+    assert limits("-dp 8 --max-num-seqs 1024 --max-num-batched-tokens 16K") == (4096, 16384)
     monkeypatch.setenv("PACELINE_MAX_NUM_SEQS", "3")
     assert limits("-dp 2") == (6, None)
 
