@@ -1,46 +1,60 @@
 """What the ways of writing one call have in common, for reading them and for their grammars."""
 
 import json
-from collections.abc import Iterable, Iterator
+import re
 from typing import Any, NamedTuple, Protocol
 
 from paceline.router.core.errors import InvalidRequest
 from paceline.router.core.json_input import parse_json
+from paceline.router.formats.cursor import Cursor, Reading
 
 # Models expect to indent, and write nonsense if they may not; but with no bound they pad for ever.
 JSON_STYLE = {"whitespace_flexible": True, "whitespace_pattern": r"[\x20\x0A\x09]{1,32}"}
 # As templates show the arguments of earlier calls.
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_OBJECT = {"x-guidance": ONE_LINE, "type": "object"}
-NAME_PATTERN = r"[A-Za-z0-9_.:/-]{1,128}"  # of a tool
+LONGEST_NAME = 128  # of a tool or a parameter
+_NAME_LETTER = re.compile(r"[A-Za-z0-9_.:/-]")
+NAME_PATTERN = f"{_NAME_LETTER.pattern}{{1,{LONGEST_NAME}}}"  # of a tool
 
 
 class CallPiece(NamedTuple):
-    """What a `CallReader` has made out so far."""
+    """More of a call."""
 
     name: str = ""  # a new call starts
     arguments: str = ""  # more of its JSON
+    is_last: bool = False  # it has been read whole
+
+
+class CallWriter(Protocol):
+    """Takes a call as it is made out."""
+
+    @property
+    def doubtful(self) -> bool:
+        """No marker has promised a call."""
+
+    def begin(self, name: str) -> None: ...
+
+    def write(self, arguments: str) -> None:
+        """More of the JSON, which cannot be taken back."""
+
+    def finish(self, arguments: str) -> None:
+        """The rest of it, with the last brace."""
 
 
 class CallReader(Protocol):
-    """Reads tool calls as their text arrives, and gives each one's name and then its arguments."""
+    """One way to spell a call."""
 
-    @property
-    def in_call(self) -> bool:
-        """A call has its name, and has yet to end."""
+    start: str = ""  # what each call starts with, where one marker opens several
 
-    @property
-    def strayed(self) -> bool:
-        """Before the first name: what it has read is not how a call starts."""
+    def read(self, text: Cursor, call: CallWriter) -> Reading[None]:
+        """Reads one call and finishes it, or raises `Unreadable`."""
 
-    def push(self, text: str) -> Iterator[CallPiece]: ...
 
-    def mark(self, spelling: str) -> Iterable[CallPiece]:
-        """One of the format's `inner_markers` has come, as a token and not merely as text."""
-        return self.push(spelling)
-
-    def close(self) -> Iterator[CallPiece]:
-        """The model is done, so whatever it left open ends here."""
+def read_name(text: Cursor) -> Reading[str]:
+    """Passes a tool's name, if one comes next, and any space before it."""
+    yield from text.spaces()
+    return (yield from text.run(_NAME_LETTER, LONGEST_NAME))
 
 
 def json_or(text: str, fallback: Any) -> Any:
@@ -50,8 +64,12 @@ def json_or(text: str, fallback: Any) -> Any:
         return fallback
 
 
-def lark_literal(text: str) -> str:
+def json_string(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def lark_literal(text: str) -> str:
+    return json_string(text)
 
 
 def lark_token(token: int) -> str:

@@ -1,20 +1,21 @@
 """A call written as {"name": ..., "arguments": ...}."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from paceline.router.formats.call_syntax import (
     ANY_OBJECT,
-    CallPiece,
     CallReader,
+    CallWriter,
     json_or,
     lark_json,
     lark_literal,
 )
+from paceline.router.formats.cursor import Cursor, Reading, Unreadable
+from paceline.router.formats.syntaxes.json_arguments import FENCES, pass_closers, read_arguments
+from paceline.router.formats.syntaxes.loose_json import QUOTES, LooseJson, read_value
 
-_ARGUMENTS = ("arguments", "parameters")
-_KEYS = ("name", "type", "id", *_ARGUMENTS)
-_CLOSERS = {"{": "}", "[": "]"}
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_IGNORED = ("type", "id")
 
 
 def json_call_rules(rule: str, heads: list[str], schema: dict[str, Any] | None) -> list[str]:
@@ -27,79 +28,48 @@ class JsonCalls(CallReader):
     """Objects with a name and arguments, in either order, alone or in a list."""
 
     def __init__(self, spelled_marker: str = "") -> None:
-        self._strayed = False
-        self._preludes, self._prelude = (spelled_marker + "[", "["), ""
-        self._closers: list[str] = []  # of the open brackets, the call's own first
-        self._in_string = self._escaped = False
-        self._start_call()
+        self._spelled_marker = spelled_marker
 
-    @property
-    def in_call(self) -> bool:
-        return self._named
+    def read(self, text: Cursor, call: CallWriter) -> Reading[None]:
+        for prelude in (self._spelled_marker,), () if call.doubtful else FENCES, ("[",):
+            yield from text.spaces()
+            yield from text.take(*prelude)
+        yield from text.spaces()
+        if not (yield from text.take("{")):
+            raise Unreadable
+        rest = yield from self._read_members(text, call)
+        yield from pass_closers(text, refused=QUOTES)
+        call.finish(rest)
 
-    @property
-    def strayed(self) -> bool:
-        return self._strayed
+    def _read_members(self, text: Cursor, call: CallWriter) -> Reading[str]:
+        """Returns what is unwritten of the arguments. An unknown key might be one of them."""
+        is_named = False
+        unwritten: list[str] = []
+        while not (closer := (yield from _take_closer(text))):
+            if (yield from text.at_boundary()):
+                break
+            key = yield from LooseJson(text, unwritten.append).read_key()
+            if key in _ARGUMENTS and not unwritten:
+                write = call.write if is_named else unwritten.append
+                unwritten.append((yield from read_arguments(text, write)))
+            elif key == "name" and not is_named:
+                name = json_or((yield from read_value(text)), None)
+                if not (name and isinstance(name, str)):
+                    raise Unreadable
+                call.begin(name)
+                is_named = True
+            elif key in _IGNORED:
+                yield from read_value(text)
+            else:
+                raise Unreadable
+        if not (is_named and (unwritten or closer)):
+            raise Unreadable
+        return "".join(unwritten) or "{}"
 
-    def _start_call(self) -> None:
-        self._key: str | None = None
-        self._value = self._arguments = ""  # not yet given out
-        self._named = self._has_arguments = False
 
-    def push(self, text: str) -> Iterator[CallPiece]:
-        for character in text:
-            if self._closers:
-                yield from self._read(character)
-            elif character == "{":
-                self._closers.append("}")
-            elif not (self.strayed or character.isspace()):
-                self._prelude += character
-                self._strayed = not any(each.startswith(self._prelude) for each in self._preludes)
-        yield from self._give_arguments()
-
-    def close(self) -> Iterator[CallPiece]:
-        quote = "\\" * self._escaped + '"' * self._in_string
-        return self.push(quote + "".join(reversed(self._closers)))
-
-    def _read(self, character: str) -> Iterator[CallPiece]:
-        nested = len(self._closers) > 1
-        if not (nested or self._in_string) and character in ":,}":
-            yield from self._end_value(character)
-            return
-        if self._in_string:
-            self._in_string = self._escaped or character != '"'
-            self._escaped = not self._escaped and character == "\\"
-        elif character in _CLOSERS:
-            self._closers.append(_CLOSERS[character])
-        elif nested and character in "}]":
-            self._closers.pop()
-        else:
-            self._in_string = character == '"'
-        if self._key in _ARGUMENTS and (nested or len(self._closers) > 1):
-            self._arguments += character
-        else:
-            self._value += character
-
-    def _end_value(self, separator: str) -> Iterator[CallPiece]:
-        value, self._value = json_or(self._value, None), ""
-        if separator == ":":
-            self._key = str(value)
-            self._strayed |= self._key not in _KEYS
-            return
-        if self._key == "name" and value and isinstance(value, str) and not self._named:
-            self._named = True
-            yield CallPiece(name=value)
-        elif self._key in _ARGUMENTS and isinstance(value, str):
-            self._arguments += value  # the model wrote its JSON as a string
-        self._key = None
-        if separator == "}":
-            self._strayed |= not self._named
-            self._arguments = self._arguments or ("" if self._has_arguments else "{}")
-            yield from self._give_arguments()
-            self._closers.clear()
-            self._start_call()
-
-    def _give_arguments(self) -> Iterator[CallPiece]:
-        if self._named and self._arguments:
-            yield CallPiece(arguments=self._arguments)
-            self._arguments, self._has_arguments = "", True
+def _take_closer(text: Cursor) -> Reading[str]:
+    """A list's bracket closes a call that lacks its brace."""
+    yield from text.spaces()
+    yield from text.take(",")
+    yield from text.spaces()
+    return (yield from text.take("}", "]"))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence, Set
+from functools import cached_property
 from typing import Any
 
 from paceline.proto.control_pb2 import Markers
@@ -10,7 +11,7 @@ from paceline.router.core.request import Request
 from paceline.router.formats.call_syntax import CallReader, lark_json, lark_token
 from paceline.router.formats.chat_format import AddedTokens, ChatFormat, ReplyReader, SpelledOpener
 from paceline.router.formats.json_calls import JsonCalls, json_call_rules
-from paceline.router.formats.marked_reader import MarkedReader, Quirks, Unmarked
+from paceline.router.formats.marked_reader import CallTokens, MarkedReader, Quirks, Unmarked
 from paceline.router.formats.tool_set import ToolSet
 
 
@@ -21,7 +22,7 @@ class MarkedFormat(ChatFormat):
     call_closer = "</tool_call>"
     think_markers: tuple[str, ...] = ("<think>", "</think>")
     thinking_label = ""  # text at the start of the thinking block that is no part of it
-    inner_markers: Sequence[str] = ()  # tokens that divide a call, for `CallReader.mark`
+    inner_markers: Sequence[str] = ()  # tokens that divide a call
     unmarked: Unmarked | None = None
 
     def __init__(self, added: AddedTokens, template: str) -> None:
@@ -80,11 +81,18 @@ class MarkedFormat(ChatFormat):
         return "\n".join([f"start: {' | '.join(starts)}", *rules])
 
     def reader(self, request: Request, tools: ToolSet | None) -> ReplyReader:
-        return MarkedReader(self, request, tools, self._call_reader, self._quirks(request.prompt))
+        calls = self._call_reader(tools) if tools else None
+        return MarkedReader(self, request, tools, calls, self._quirks(request.prompt))
 
     def _quirks(self, prompt: Sequence[int]) -> Quirks:
-        inner = frozenset(self._added[each] for each in self.inner_markers)
-        return Quirks(self.unmarked, inner, self.thinking_label)
+        return Quirks(self.unmarked, self._call_markers, self.thinking_label)
+
+    @cached_property
+    def _call_markers(self) -> CallTokens:
+        own = (self._opener, self.call_closer, *self.inner_markers)
+        others = frozenset(token for each, token in self._added.items() if each.startswith("<"))
+        spellings = {self._added[each]: each for each in own if each in self._added}
+        return CallTokens(self._opener, self.call_closer, spellings, others)
 
     def _token(self, spelling: str) -> str:
         """In Lark."""

@@ -1,17 +1,18 @@
 """Reads a reply into its thinking block, its text and its tool calls."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from paceline.proto.control_pb2 import Markers
 from paceline.proto.protocol.reply_parts import ReplyParts
 from paceline.proto.wire_pb2 import THINKING_AHEAD, THINKING_OPEN
 from paceline.router.core.request import Request
-from paceline.router.formats.call_syntax import CallPiece, CallReader
+from paceline.router.formats.call_block import CallBlock
+from paceline.router.formats.call_syntax import CallReader
 from paceline.router.formats.calling_reader import CallingReader
 from paceline.router.formats.chat_format import ChatFormat
-from paceline.router.formats.events import Reasoning
+from paceline.router.formats.cursor import Cursor
 from paceline.router.formats.tool_set import ToolSet
 
 
@@ -23,21 +24,37 @@ class Unmarked(NamedTuple):
     spelled_marker: str = ""  # text that is as good as the token
 
 
+class CallTokens(NamedTuple):
+    """The added tokens, as a call's reader sees them."""
+
+    opener: str
+    closer: str
+    markers: Mapping[int, str]  # those two, and the ones that divide a call
+    others: frozenset[int]  # which a string keeps, even if they are special
+
+
 class Quirks(NamedTuple):
     """How a family's replies differ from the plainest."""
 
     unmarked: Unmarked | None
-    inner_markers: frozenset[int]
+    tokens: CallTokens
     thinking_label: str
     leading_newlines: bool = False  # the reply starts with some that are no part of it
     call_id: Callable[[str, int], str] | None = None  # from a call's name and index
 
 
+class _ThoughtEnd(NamedTuple):
+    """Where the thinking ended, within a block that goes on."""
+
+    written: str  # before it
+    position: int  # after it
+
+
 class MarkedReader(CallingReader):
     """Without tools on offer, a call's markers are text.
 
-    A *block* is text that goes to a `CallReader`. One that lacks its marker, or is inside the
-    thinking block, is *doubtful* until it names an offered tool: it may be a mention or an answer.
+    A block that lacks its marker, or is inside the thinking, is doubtful until it names an offered
+    tool: it may be a mention or an answer.
     """
 
     def __init__(
@@ -45,103 +62,156 @@ class MarkedReader(CallingReader):
         chat_format: ChatFormat,
         request: Request,
         tools: ToolSet | None,
-        call_reader: Callable[[ToolSet], CallReader],
+        calls: CallReader | None,
         quirks: Quirks,
     ) -> None:
         super().__init__(request, tools, quirks.call_id)
         self._think = chat_format.thinking or Markers()
-        self._call = chat_format.tool_call or Markers()
-        self._new_call_reader, self._quirks = call_reader, quirks
-        self._parts = ReplyParts(self._think, self._call, request.parameters)
+        self._call_reader, self._quirks, self._tokens = calls, quirks, quirks.tokens
+        self._parts = ReplyParts(
+            self._think, chat_format.tool_call or Markers(), request.parameters
+        )
         self._place = self._parts.start
         # Such an answer is read as it stands: whatever its strings hold, or newlines it has.
         self._has_grammar = self._place.shaped and bool(request.parameters.grammar)
         needs_marker = self._has_grammar and chat_format.marks_calls
         self._unmarked = quirks.unmarked if tools and not needs_marker else None
+        # A call may lack the section around it, unless only that would wake its grammar.
+        openers = [self._tokens.opener] if tools else []
+        openers += [calls.start] if calls and tools and not tools.enforced else []
+        self._openers = {token for token, each in self._tokens.markers.items() if each in openers}
         self._at_start, self._skips_newlines = True, quirks.leading_newlines
         self._label: str | None = None  # as much of the thinking label as has come, if it is due
-        self._block: CallReader | None = None
-        self._doubtful = self._block_has_call = False
-        self._unplaced, self._unplaced_tokens = "", 0  # of a block that has no call yet
+        self._block: CallBlock | None = None
+        self._draft_marker: str | None = None  # what opened the block, if that was in the thinking
+        self._tokens_before_draft = 0
+        self._thought_end: _ThoughtEnd | None = None
 
     @property
     def _thinks(self) -> bool:
         return self._place.thinking == THINKING_OPEN
 
     def is_marker(self, token: int) -> bool:
-        place = self._place
-        if self._thinks and token == self._think.close:
+        if self._divides_reply(token) or token in self._openers:
             return True
+        if (block := self._block) is None:
+            return False
+        return token in self._tokens.markers or (
+            block.text.in_string and token in self._tokens.others
+        )
+
+    def _divides_reply(self, token: int) -> bool:
+        place = self._place
+        if place.thinking == THINKING_OPEN:
+            return token == self._think.close
         if place.thinking == THINKING_AHEAD and token == self._think.open:
             return True
-        if self._has_grammar and place.newlines and token in self._parts.newlines:
-            return True
-        if self._block is not None and token in self._quirks.inner_markers:
-            return True
-        return self._tools is not None and (token == self._call.open or self._closes_block(token))
-
-    def _closes_block(self, token: int) -> bool:
-        in_block = self._block is not None and not self._doubtful
-        return in_block and self._call.HasField("close") and token == self._call.close
+        return self._has_grammar and bool(place.newlines) and token in self._parts.newlines
 
     def mark(self, token: int, spelling: str) -> None:
-        if token in self._quirks.inner_markers and not self._closes_block(token):
-            self._mark_within(token, spelling)
+        if self._divides_reply(token):
+            self._start_part(token, spelling)
             return
-        is_calls = token in (self._call.open, self._call.close)
-        # A thinking budget may run out in the middle of a call, which then goes on.
-        if is_calls or not (self._block_has_call and self._block and self._block.in_call):
-            self.flush(whole=True)
+        if token in self._openers and self._thought_end:
+            self._end_blocks(whole=False)  # the model broke off its draft, and starts afresh
         self._place, _ = self._parts.after(self._place, token)
-        self._at_start = not is_calls
-        self._label = "" if self._thinks and token == self._think.open else None
-        self._skips_newlines = not self._has_grammar or self.calls > 0
-        if self._tools and token == self._call.open:
-            self._open_block(doubtful=self._thinks)
-            if self._thinks:
-                self._unplaced, self._unplaced_tokens = spelling, 1
+        self._read([spelling] if token in self._tokens.markers else spelling)
+        self.reasoning_tokens += self._thinks
 
-    def _mark_within(self, token: int, spelling: str) -> None:
-        self.count(token)
-        if (block := self._block) is None:  # the text just before it has strayed
-            self._place_text(spelling)
-            return
-        pieces = list(block.mark(spelling))
-        is_call = not self._doubtful or bool(pieces and self._is_call(pieces[0].name))
-        if is_call:
-            self._add_calls(pieces)
-        self._unplaced = "" if self._block_has_call else self._unplaced + spelling
-        if token == self._call.close or (not is_call and (pieces or block.strayed)):
-            self._end_block()
+    def _start_part(self, token: int, spelling: str) -> None:
+        block = self._block
+        outlasts = self._thinks and block is not None and block.has_call
+        if not outlasts:
+            self._end_blocks(whole=True)
+        self._place, _ = self._parts.after(self._place, token)
+        self._at_start, self._label = True, "" if self._thinks else None
+        self._skips_newlines = not self._has_grammar or self.calls > 0
+        if block and outlasts:
+            # The marker is part of a string, unless a budget may have forced it there.
+            is_text = block.text.in_string and not self._request.options.HasField(
+                "thinking_token_budget"
+            )
+            atoms, added = block.text.atoms, [spelling] if is_text else []
+            self._thought_end = _ThoughtEnd("".join(atoms), len(atoms) + len(added))
+            self._read(added)
 
     def count(self, token: int) -> None:
-        if self._block is None:
-            self.reasoning_tokens += self._thinks
-        elif self._doubtful:
-            self._unplaced_tokens += self._thinks
+        self.reasoning_tokens += self._thinks
         self._place, _ = self._parts.after(self._place, token)
 
     def write(self, text: str) -> None:
-        while text:
-            if self._block is None:
-                text = self._write_outside(text)
-            elif self._doubtful:
-                # By characters, so that the verdict cannot depend on how the text was cut.
-                text = text[self._try_character(self._block, text[0]) :]
-            else:
-                self._add_calls(self._block.push(text))
-                self._unplaced = "" if self._block_has_call else self._unplaced + text
-                return
+        while text and self._block is None:
+            text = self._write_outside(text)
+        if text and (block := self._block):
+            block.push(text)
+            self._read(self._take_from(block))
 
     def flush(self, whole: bool) -> None:
-        """Ends the open block. If it held no call, its text is text after all."""
-        if self._block and whole:
-            pieces = list(self._block.close())
-            if not self._doubtful or (pieces and self._is_call(pieces[0].name)):
-                self._add_calls(pieces)
-        elif self._block and self._block_has_call:
-            self.left_call_open = self._block.in_call
-        self._end_block()
+        self._end_blocks(whole)
+        self._settle_drafts(whole)
+
+    def _read(self, atoms: Sequence[str]) -> None:
+        """One at a time, as a block may end at any of them, and leave some for what follows."""
+        unread = list(reversed(atoms))
+        while unread:
+            atom = unread.pop()
+            if block := self._block:
+                block.push((atom,))
+                unread += reversed(self._take_from(block))
+            elif len(atom) > 1:
+                unread += self._mark_outside(atom)
+            else:
+                unread += self._write_outside(atom)[::-1]
+
+    def _end_blocks(self, whole: bool) -> None:
+        while block := self._block:
+            # Only a call that closes itself can have outlasted the thinking.
+            block.end(whole=whole and not self._thought_end)
+            self._read(self._take_from(block))
+
+    def _take_from(self, block: CallBlock) -> list[str]:
+        """Returns what the block has left unread, if it is over."""
+        marker, text = self._draft_marker, block.text
+        if marker is None:
+            self._add_output(block.take())
+        if not (block.ended or (block.has_fault and marker is not None)):
+            return []
+        end = text.position if marker is None else self._end_draft(block, marker)
+        if block.doubtful and not (end or marker):  # or the same block would start again
+            self._place_text(text.atoms[0])
+            end = 1
+        if marker is None or self._thought_end:
+            self._skips_newlines = not block.doubtful or bool(self._thought_end)
+        self._end_arguments()
+        self._block = self._draft_marker = self._thought_end = None
+        return text.atoms[end:]
+
+    def _end_draft(self, block: CallBlock, marker: str) -> int:
+        """Returns where the rest starts. Of a broken draft, that is no later than the answer."""
+        written, end, rest = block.text.since(0), block.text.position, ""
+        if (thought := self._thought_end) and (block.has_fault or end <= thought.position):
+            written, rest = written[: len(thought.written)], thought.written[len(written) :]
+            end = thought.position
+        self._hold_draft(block, marker + written, self._tokens_before_draft)
+        self._add_reasoning(rest)
+        return end
+
+    def _mark_outside(self, spelling: str) -> list[str]:
+        """Returns the marker if it is the first atom of the block that it opens."""
+        is_opener = any(self._tokens.markers[token] == spelling for token in self._openers)
+        if not is_opener:
+            self._place_text(spelling)
+            return []
+        self._at_start = self._skips_newlines = False
+        self._label = None
+        opens_section = spelling == self._tokens.opener
+        if self._thinks:
+            self._draft_marker = spelling if opens_section else ""
+            self._tokens_before_draft = self.reasoning_tokens
+        else:
+            self._drop_drafts()
+        self._open_block(doubtful=self._thinks or not opens_section)
+        return [] if opens_section else [spelling]
 
     def _write_outside(self, text: str) -> str:
         """Returns the rest, from where a block starts."""
@@ -165,45 +235,21 @@ class MarkedReader(CallingReader):
         return text[start:]
 
     def _place_text(self, text: str) -> None:
-        if not self._thinks:
+        if self._thinks:
+            self._add_reasoning(text)
+        else:
             super().write(text)
-        elif text:
-            self._events.append(Reasoning(text))
 
     def _open_block(self, doubtful: bool) -> None:
-        assert self._tools
-        self._block, self._doubtful = self._new_call_reader(self._tools), doubtful
-
-    def _end_block(self) -> None:
-        self._end_arguments()
-        if not self._block_has_call:
-            self._place_text(self._unplaced)
-            self.reasoning_tokens += self._unplaced_tokens
-        self._block, self._unplaced, self._unplaced_tokens = None, "", 0
-        self._doubtful = self._block_has_call = False
-
-    def _try_character(self, block: CallReader, character: str) -> bool:
-        """Whether the doubtful block took it. If not, it may start another."""
-        pieces = list(block.push(character))
-        if pieces and self._is_call(pieces[0].name):
-            self._add_calls(pieces)
-            return True
-        taken = not (pieces or block.strayed) or not self._unplaced
-        self._unplaced += character * taken
-        if pieces or block.strayed:
-            self._end_block()
-        return taken
+        assert self._call_reader
+        text = Cursor(self._tokens.opener, self._tokens.closer, patient=not self._thinks)
+        self._block = CallBlock(self._call_reader, text, self._is_call if doubtful else None)
 
     def _is_call(self, name: str) -> bool:
         assert self._tools
+        assert self._block
         if self._tools.enforced and not self._place.shaped:
             return False  # no grammar woke, to hold it and the calls after it to their schemas
         marker = self._unmarked.spelled_marker if self._unmarked else ""
-        is_marked = bool(marker) and self._unplaced.lstrip().startswith(marker)
+        is_marked = bool(marker) and self._block.text.since(0).lstrip().startswith(marker)
         return is_marked or name in self._tools.callable
-
-    def _add_calls(self, pieces: Iterable[CallPiece]) -> None:
-        before = self.calls
-        super()._add_calls(pieces)
-        if self.calls > before:
-            self._block_has_call, self._doubtful = True, False

@@ -109,7 +109,9 @@ class TextReply(Reply):
         if not self._stops.found:
             self._write_held_text(may_stop=self.length > self._min_tokens)
         # The client's own stops, unlike the model's end, may fall anywhere in a call.
-        is_clients = self._unread.token_ids[-1] in self.request.options.stop_token_ids
+        last = self._unread.token_ids[-1]
+        is_clients = last in self.request.options.stop_token_ids
+        is_clients = is_clients and last not in self._tokenizer.special_ids
         self._reader.flush(whole=stopped and not (self._stops.found or is_clients))
         if self._stops.found:
             self._unread.stop_string = self._stops.found

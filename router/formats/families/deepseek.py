@@ -16,7 +16,7 @@ from paceline.router.formats.call_syntax import (
 from paceline.router.formats.chat_format import AddedTokens
 from paceline.router.formats.history import Message
 from paceline.router.formats.marked import MarkedFormat
-from paceline.router.formats.syntaxes.named_json import SEPARATOR, CallMarkers, NamedJsonCalls
+from paceline.router.formats.syntaxes.named_json import CallMarkers, NamedJsonCalls
 from paceline.router.formats.thinking_switch import switch_thinking
 from paceline.router.formats.tool_set import ToolSet
 
@@ -29,8 +29,7 @@ _MARKERS = CallMarkers(*map(_marker, ("tool call begin", "tool sep", "tool call 
 # The model's turn follows these, which some of the vocabularies do not mark as special.
 _BEFORE_A_TURN = tuple(map(_marker, ("Assistant", "tool output end", "tool outputs end")))
 _FENCE, _END_FENCE = "\n```json\n", "\n```"
-_PLAIN_HEAD = re.compile(rf"\s*({NAME_PATTERN})\s*{SEPARATOR}")
-_FENCED_HEAD = re.compile(rf"\s*function\s*{SEPARATOR}\s*({NAME_PATTERN})[\s{SEPARATOR}]")
+_HEAD = re.compile(f"({NAME_PATTERN})")
 
 
 class DeepSeekFormat(MarkedFormat):
@@ -95,7 +94,7 @@ class DeepSeekFormat(MarkedFormat):
         return self._opener + written + self.call_closer
 
     def _call_reader(self, tools: ToolSet) -> CallReader:
-        return NamedJsonCalls(_MARKERS, _FENCED_HEAD if self._fenced else _PLAIN_HEAD)
+        return NamedJsonCalls(_MARKERS, _HEAD, tools)
 
     def _call_rules(self, rule: str, name: str, tools: ToolSet) -> list[str]:
         begin, separator, end = map(self._token, _MARKERS)

@@ -17,7 +17,7 @@ class GlmFormat(MarkedFormat):
     """Before 4.7, a newline goes before every part of a reply, even the first."""
 
     call_parsers: tuple[str, ...] = ("glm45", "glm47")
-    inner_markers = _MARKERS[1:]  # the closer too, as it may be what ends the name
+    inner_markers = _MARKERS[2:]
     enders = ("<|user|>", "<|observation|>")
 
     @classmethod

@@ -15,12 +15,12 @@ from paceline.router.formats.chat_format import AddedTokens
 from paceline.router.formats.history import Message, with_call_ids
 from paceline.router.formats.marked import MarkedFormat
 from paceline.router.formats.marked_reader import Quirks
-from paceline.router.formats.syntaxes.named_json import SEPARATOR, CallMarkers, NamedJsonCalls
+from paceline.router.formats.syntaxes.named_json import CallMarkers, NamedJsonCalls
 from paceline.router.formats.thinking_switch import switch_thinking
 from paceline.router.formats.tool_set import ToolSet
 
 _MARKERS = CallMarkers("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>")
-_HEAD = re.compile(rf"\s*(?:functions\.)?({NAME_PATTERN}?)(?::[0-9]+)?\s*{SEPARATOR}")
+_HEAD = re.compile(rf"(?:functions\.)?({NAME_PATTERN}?)(?::[0-9]+)?")
 
 
 class KimiFormat(MarkedFormat):
@@ -50,7 +50,7 @@ class KimiFormat(MarkedFormat):
         return super()._quirks(prompt)._replace(call_id=call_id)
 
     def _call_reader(self, tools: ToolSet) -> CallReader:
-        return NamedJsonCalls(_MARKERS, _HEAD)
+        return NamedJsonCalls(_MARKERS, _HEAD, tools)
 
     def _call_rules(self, rule: str, name: str, tools: ToolSet) -> list[str]:
         begin, separator, end = map(self._token, _MARKERS)

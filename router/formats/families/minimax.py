@@ -1,10 +1,13 @@
 """MiniMax-M2: <invoke name="NAME"><parameter name="KEY">..., all between one pair of markers."""
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 from paceline.router.formats.call_syntax import CallReader
 from paceline.router.formats.chat_format import AddedTokens
 from paceline.router.formats.marked import MarkedFormat
+from paceline.router.formats.marked_reader import Quirks, Unmarked
 from paceline.router.formats.syntaxes.xml import XmlCalls, XmlSyntax
 from paceline.router.formats.thinking_switch import switch_thinking
 from paceline.router.formats.tool_set import ToolSet
@@ -26,6 +29,10 @@ class MiniMaxFormat(MarkedFormat):
 
     def template_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         return switch_thinking(given, self._template)
+
+    def _quirks(self, prompt: Sequence[int]) -> Quirks:
+        """A call that lacks its markers is read, though no grammar allows one."""
+        return super()._quirks(prompt)._replace(unmarked=Unmarked(re.compile("<"), leading=False))
 
     def _call_reader(self, tools: ToolSet) -> CallReader:
         return XmlCalls(_SYNTAX, tools)

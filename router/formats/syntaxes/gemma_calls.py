@@ -1,147 +1,110 @@
 """Reads Gemma's calls: like JSON, but keys go bare, and a token quotes strings with no escapes."""
 
-import json
 import re
-from collections.abc import Iterator
-from contextlib import suppress
 
-from paceline.router.formats.call_syntax import NAME_PATTERN, CallPiece, CallReader
-from paceline.router.formats.syntaxes.parameters import OpenCall, Parameter
+from paceline.router.formats.call_syntax import (
+    LONGEST_NAME,
+    CallReader,
+    CallWriter,
+    json_or,
+    read_name,
+)
+from paceline.router.formats.cursor import Cursor, Reading, Unreadable
+from paceline.router.formats.syntaxes.json_arguments import pass_closers
+from paceline.router.formats.syntaxes.loose_json import QUOTES, LooseJson, Write
+from paceline.router.formats.syntaxes.parameters import UNTYPED, parameters_of, takes_nothing
 from paceline.router.formats.tool_set import ToolSet
 
 CALL, QUOTE = "call:", '<|"|>'
-_HEAD = re.compile(rf"\s*{CALL}({NAME_PATTERN})?\s*")
-_CLOSERS = {"{": "}", "[": "]"}
-_UNTYPED = Parameter({}, {})
+_KEY = re.compile(r'[^:,{}\[\]"]')
+_KEYWORD = re.compile(r'[^=:,{}\[\]"()]')  # in parentheses, as Python has it
+_BARE_TEXT = {"}": re.compile(r"[^,{}\[\]]"), ")": re.compile(r"[^,{}\[\]()]")}
 
 
 class GemmaCalls(CallReader):
-    """A parameter is given out when it is whole. Plain JSON is read too, anywhere in a call."""
+    """Plain JSON is read too, anywhere in a call, and so are parentheses for its braces."""
 
     def __init__(self, tools: ToolSet) -> None:
         self._tools = tools
-        self._call: OpenCall | None = None
-        self._closers: list[str] = []  # of the open brackets, the call's own first
-        self._word = ""  # the head, or a key or a scalar
-        self._quote, self._escaped = "", False  # what opened the string that is being read
-        self._is_string = False  # the word was one
-        self._key: str | None = None  # of the open parameter
-        self._nested: list[str] = []  # its JSON so far, if it has brackets
 
-    @property
-    def in_call(self) -> bool:
-        return self._call is not None
+    def read(self, text: Cursor, call: CallWriter) -> Reading[None]:
+        yield from text.spaces()
+        is_labelled = yield from text.take(CALL)
+        name = yield from read_name(text)
+        if not (name and (is_labelled or name in self._tools.callable)):
+            raise Unreadable
+        yield from text.spaces()
+        first = yield from text.peek()
+        if first not in ("{", "(", text.closer) and (first or not takes_nothing(self._tools, name)):
+            raise Unreadable
+        call.begin(name)
+        rest = "{}"
+        if first in ("{", "("):
+            if (yield from text.take("({")):
+                text.position -= 1
+            rest = yield from _Arguments(text, call.write, self._tools, name).read()
+            yield from pass_closers(text, refused=(*QUOTES, QUOTE, "{"))
+        call.finish(rest)
 
-    @property
-    def strayed(self) -> bool:
-        return not (CALL.startswith(self._word.lstrip()) or _HEAD.fullmatch(self._word))
 
-    def push(self, text: str) -> Iterator[CallPiece]:
-        for character in text:
-            if self._call is None:
-                yield from self._read_head(character)
-            elif self._quote:
-                self._read_string(character)
-            else:
-                yield from self._read(self._call, character)
+class _Arguments(LooseJson):
+    """The schema overrules the model's quotes, or their lack, only if it allows no such type."""
 
-    def mark(self, spelling: str) -> Iterator[CallPiece]:
-        if self._call is None or self._quote == '"':
-            self._word += spelling
-        elif self._quote:
-            self._quote = ""
+    comma = ", "
+
+    def __init__(self, text: Cursor, write: Write, tools: ToolSet, name: str) -> None:
+        super().__init__(text, write)
+        self._has_grammar = bool(tools.enforced)  # which lets a bare key start with an apostrophe
+        self.quotes = (QUOTE, '"') if self._has_grammar else (QUOTE, *QUOTES)
+        self._parameters = {} if name in tools.enforced else parameters_of(tools, name)
+
+    def read(self) -> Reading[str]:
+        yield from self._container(is_object=True)
+        return "".join(self._held)
+
+    def _member(self) -> Reading[None]:
+        key = yield from self.read_key()
+        parameter = self._parameters.get(key) if len(self._closers) == 1 else None
+        first = yield from self._text.peek()
+        if parameter and first in self.quotes and not parameter.may_be_text:
+            self._write(parameter.as_json(json_or((yield from self._whole_string()), "")))
+        elif parameter and first not in (*self.quotes, "{", "[", "("):
+            self._write(parameter.as_json((yield from self._bare_text())))
         else:
-            self._open_string(spelling)
-        yield from ()
+            yield from self._value()
 
-    def close(self) -> Iterator[CallPiece]:
-        if self._call is None:
-            yield from self.push("{")
-        self._quote = ""
-        yield from self.push("".join(reversed(self._closers)))
+    def _gap(self) -> Reading[str]:
+        yield from self._text.spaces()
+        return ""
 
-    def _read_head(self, character: str) -> Iterator[CallPiece]:
-        if character == "{" and (head := _HEAD.fullmatch(self._word)) and head[1]:
-            self._call, self._closers, self._word = OpenCall(self._tools, head[1]), ["}"], ""
-            yield CallPiece(name=head[1])
-        else:
-            self._word += character
+    def _colon(self) -> Reading[str]:
+        yield from self._gap()
+        if not (yield from self._text.take_atom(":", "=")):
+            raise Unreadable
+        yield from self._gap()
+        return ": "
 
-    def _open_string(self, quote: str) -> None:
-        self._quote, self._word, self._is_string = quote, "", True
+    def _bare_key(self) -> Reading[str]:
+        letters = _KEYWORD if self._closers[-1] == ")" else _KEY
+        if key := (yield from self._text.run(letters, LONGEST_NAME)).strip(" \t\r\n"):
+            return key
+        raise Unreadable
 
-    def _read_string(self, character: str) -> None:
-        if self._quote == character == '"' and not self._escaped:
-            self._quote = ""
-            with suppress(ValueError):  # a bad escape stays as it was written
-                self._word = _whole(json.loads(f'"{self._word}"', strict=False))
-        else:
-            self._escaped = self._quote == '"' and not self._escaped and character == "\\"
-            self._word += character
+    def _bare_value(self) -> Reading[str]:
+        return UNTYPED.as_json((yield from self._bare_text()))
 
-    def _read(self, call: OpenCall, character: str) -> Iterator[CallPiece]:
-        is_outermost = len(self._closers) == 1
-        awaits_key = self._key is None if is_outermost else self._awaits_nested_key()
-        if character == '"' and not self._word.strip():
-            self._open_string(character)
-        elif character == ":" and awaits_key:
-            key = self._take_word()
-            if is_outermost:
-                self._key = key
-            else:
-                self._nested += [json.dumps(key, ensure_ascii=False), ": "]
-        elif character in _CLOSERS and not awaits_key:
-            self._take_word()
-            self._closers.append(_CLOSERS[character])
-            self._nested.append(character)
-        elif character in ",}]" and is_outermost:
-            yield from self._end_parameter(call, is_last=character != ",")
-        elif character in ",}]":
-            self._end_nested_value(character, awaits_key)
-        elif not self._is_string:
-            self._word += character
+    def _bare_text(self) -> Reading[str]:
+        """A number or a literal ends where a key follows it, even with no comma."""
+        text, start = self._text, self._text.position
+        if not ((yield from self._scalar()) and (yield from self._follows_scalar())):
+            yield from text.run(_BARE_TEXT.get(self._closers[-1], _BARE_TEXT["}"]))
+        if not (written := text.since(start).strip()) or (yield from text.peek()) == QUOTE:
+            raise Unreadable
+        return written
 
-    def _awaits_nested_key(self) -> bool:
-        return self._closers[-1] == "}" and self._nested[-1] in ("{", ", ")
+    def _follows_scalar(self) -> Reading[bool]:
+        with self._text.looking_ahead():
+            return bool((yield from self._text.spaces())) and (yield from self._follows_value())
 
-    def _end_nested_value(self, separator: str, awaits_key: bool) -> None:
-        if self._has_word() and not awaits_key:
-            self._nested.append(self._take_json(_UNTYPED))
-        self._take_word()
-        if self._nested[-1] == ": ":
-            self._nested.append("null")
-        elif self._nested[-1] == ", ":
-            self._nested.pop()
-        if separator != ",":
-            self._nested.append(self._closers.pop())
-        elif self._nested[-1] not in _CLOSERS:
-            self._nested.append(", ")
-
-    def _end_parameter(self, call: OpenCall, is_last: bool) -> Iterator[CallPiece]:
-        if self._key is not None:
-            parameter = _UNTYPED if call.enforced else call.parameter(self._key)
-            yield call.add_json(self._key, "".join(self._nested) or self._take_json(parameter))
-        self._take_word()
-        self._key, self._nested = None, []
-        if is_last:
-            self._call, self._closers = None, []
-            yield call.end()
-
-    def _has_word(self) -> bool:
-        return self._is_string or bool(self._word.strip())
-
-    def _take_word(self) -> str:
-        word = self._word if self._is_string else self._word.strip()
-        self._word, self._is_string, self._escaped = "", False, False
-        return word
-
-    def _take_json(self, parameter: Parameter) -> str:
-        """The schema overrules the model's quotes only if it allows no such type."""
-        if self._is_string and parameter.may_be_text:
-            return json.dumps(self._take_word(), ensure_ascii=False)
-        return parameter.as_json(self._take_word(), enforced=False)
-
-
-def _whole(text: str) -> str:
-    """With U+FFFD for half a surrogate pair."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    def _ends_string(self, quote: str) -> Reading[bool]:
+        return self._has_grammar or (yield from super()._ends_string(quote))

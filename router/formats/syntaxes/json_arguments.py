@@ -1,50 +1,64 @@
-"""A call's arguments as one JSON object, which comes after the call's name."""
+"""A call's arguments as one JSON object."""
 
-from paceline.router.formats.call_syntax import json_or
+import re
+from contextlib import suppress
 
-_CLOSERS = {"{": "}", "[": "]"}
-_FENCE = "```"
+from paceline.router.formats.call_syntax import CallWriter, json_or
+from paceline.router.formats.cursor import Cursor, CutShort, Reading, Unreadable
+from paceline.router.formats.syntaxes.loose_json import (
+    QUOTES,
+    LooseJson,
+    Write,
+    mended,
+    read_value,
+)
+
+FENCES = ("```json", "```")
+_SPARE_BRACKET = re.compile(r"[}\])]")
 
 
-class JsonArguments:
-    """Passes the object through as it arrives, without a code fence or anything else around it."""
+def read_arguments(text: Cursor, write: Write, closer: str = "") -> Reading[str]:
+    """Returns what it has not written. Models also put the object in a string, or null for none."""
+    if (yield from text.peek()) == "{":
+        return (yield from LooseJson(text, write, closer).read())
+    written = yield from read_value(text)
+    if written in ("null", '""', "[]"):
+        return "{}"
+    inner = json_or(written, None)
+    if isinstance(inner, str) and (arguments := mended(inner)).startswith("{"):
+        return arguments
+    raise Unreadable
 
-    def __init__(self) -> None:
-        self.ended = self.in_string = False
-        self._escaped = False
-        self._closers: list[str] = []
-        self._before = ""
 
-    def push(self, text: str) -> str:
-        return "".join(filter(self._takes, text))
+def read_lone_arguments(text: Cursor, call: CallWriter, closer: str = "") -> Reading[None]:
+    """Finishes a call that has nothing else after its name. It may be fenced, or be left out."""
+    yield from text.spaces()
+    yield from text.take(*FENCES)
+    yield from text.spaces()
+    rest = "{}"
+    if not ((yield from text.at_boundary()) or (yield from text.peek()) == "`"):
+        rest = yield from read_arguments(text, call.write, closer)
+    elif (yield from text.peek()) == "`" and not (yield from text.take(FENCES[-1])):
+        raise Unreadable
+    yield from pass_closers(text, refused=(*QUOTES, "{"))
+    with suppress(CutShort):
+        yield from text.spaces()
+        yield from text.take_atom(closer)
+    call.finish(rest)
 
-    def close(self) -> str:
-        """What completes the object. If none began, the client gets what was written instead."""
-        if self._closers or self.ended:
-            quote = "\\" * self._escaped + '"' * self.in_string
-            return self.push(quote + "".join(reversed(self._closers)))
-        self.ended, text = True, self._unfenced()
-        decoded = json_or(text, None)
-        return (decoded if isinstance(decoded, str) else text) or "{}"
 
-    def _takes(self, character: str) -> bool:
-        if self.ended:
-            return False
-        if not self._closers and (character != "{" or self._unfenced()):
-            self._before += character
-            return False
-        if self.in_string:
-            self.in_string = self._escaped or character != '"'
-            self._escaped = not self._escaped and character == "\\"
-        elif character in _CLOSERS:
-            self._closers.append(_CLOSERS[character])
-        elif character in "}]":
-            self._closers.pop()
-            self.ended = not self._closers
-        else:
-            self.in_string = character == '"'
-        return True
-
-    def _unfenced(self) -> str:
-        text = self._before.strip().removeprefix(f"{_FENCE}json")
-        return text.removeprefix(_FENCE).removesuffix(_FENCE).strip()
+def pass_closers(text: Cursor, refused: tuple[str, ...]) -> Reading[None]:
+    """Passes spare brackets and a fence. If more arguments follow, a brace came too early."""
+    with suppress(CutShort):
+        yield from text.run(_SPARE_BRACKET)
+        start = text.position
+        yield from text.spaces()
+        if not (yield from text.take(FENCES[-1])) or (yield from text.peek()).isalpha():
+            text.position = start
+        with text.looking_ahead():
+            yield from text.spaces()
+            has_comma = yield from text.take(",")
+            yield from text.spaces()
+            first = yield from text.peek()
+            if first in refused or (has_comma and first.isalpha()):
+                raise Unreadable

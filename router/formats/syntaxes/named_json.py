@@ -1,13 +1,15 @@
 """A call as a head with its name and then JSON, between marker tokens of its own."""
 
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from paceline.router.formats.call_syntax import CallPiece, CallReader
-from paceline.router.formats.syntaxes.json_arguments import JsonArguments
+from paceline.router.formats.call_syntax import CallReader, CallWriter, read_name
+from paceline.router.formats.cursor import Cursor, Reading, Unreadable
+from paceline.router.formats.syntaxes.json_arguments import read_lone_arguments
+from paceline.router.formats.syntaxes.parameters import takes_nothing
+from paceline.router.formats.tool_set import ToolSet
 
-SEPARATOR = "\0"  # stands for that token in a head
+_HEAD_LETTER = re.compile(r"[A-Za-z0-9_.:/-]")
 _LONGEST_HEAD = 200
 
 
@@ -20,46 +22,33 @@ class CallMarkers(NamedTuple):
 
 
 class NamedJsonCalls(CallReader):
-    """`head` matches all before the arguments, as soon as that is whole. Its group is the name."""
+    """`head` matches the word before the separator, and its group is the name.
 
-    def __init__(self, markers: CallMarkers, head: re.Pattern[str]) -> None:
-        self._markers, self._pattern = markers, head
-        self._head: str | None = None  # of a call that has begun, and has no name yet
-        self._arguments: JsonArguments | None = None
-        self._talked = False
+    If that word is "function" and another follows the separator, the other is the name.
+    """
 
-    @property
-    def in_call(self) -> bool:
-        return self._arguments is not None and not self._arguments.ended
+    def __init__(self, markers: CallMarkers, head: re.Pattern[str], tools: ToolSet) -> None:
+        self._markers, self._head, self._tools = markers, head, tools
+        self.start = markers.begin
 
-    @property
-    def strayed(self) -> bool:
-        return self._talked or len(self._head or "") > _LONGEST_HEAD
-
-    def push(self, text: str) -> Iterator[CallPiece]:
-        if self._head is not None:
-            self._head += text
-            if not (found := self._pattern.match(self._head)):
-                return
-            text, self._head, self._arguments = self._head[found.end() :], None, JsonArguments()
-            yield CallPiece(name=found[1])
-        if self._arguments is None:
-            self._talked |= bool(text.strip())
-        elif arguments := self._arguments.push(text):
-            yield CallPiece(arguments=arguments)
-
-    def mark(self, spelling: str) -> Iterator[CallPiece]:
-        if self._arguments and self._arguments.in_string and spelling != self._markers.end:
-            yield from self.push(spelling)
-        elif spelling != self._markers.separator:
-            yield from self.close()
-            self._head = "" if spelling == self._markers.begin else None
-        elif self._head is not None:
-            yield from self.push(SEPARATOR)
-
-    def close(self) -> Iterator[CallPiece]:
-        if self._head is not None:
-            yield from self.push(SEPARATOR)  # a call with no arguments may lack it
-        arguments, self._arguments = self._arguments, None
-        if arguments and (rest := arguments.close()):
-            yield CallPiece(arguments=rest)
+    def read(self, text: Cursor, call: CallWriter) -> Reading[None]:
+        begin, separator, end = self._markers
+        yield from text.spaces()
+        is_begun = yield from text.take_atom(begin)
+        yield from text.spaces()
+        if not (head := self._head.fullmatch((yield from text.run(_HEAD_LETTER, _LONGEST_HEAD)))):
+            raise Unreadable
+        name = head[1]
+        yield from text.spaces()
+        is_separated = yield from text.take_atom(separator)
+        if is_separated and name == "function":
+            name = (yield from read_name(text)) or name
+            yield from text.take_atom(separator)
+        if not ((is_begun and is_separated) or name in self._tools.callable):
+            raise Unreadable
+        yield from text.spaces()
+        first = yield from text.peek()
+        if len(first) != 1 and first != end and not takes_nothing(self._tools, name):
+            raise Unreadable
+        call.begin(name)
+        yield from read_lone_arguments(text, call, end)

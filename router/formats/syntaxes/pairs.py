@@ -1,22 +1,19 @@
 """A call as its name, and then each key and each value between marker tokens of their own."""
 
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from paceline.router.formats.call_syntax import (
-    NAME_PATTERN,
-    CallPiece,
-    CallReader,
-    lark_literal,
-    lark_token,
-)
+from paceline.router.formats.call_syntax import LONGEST_NAME, lark_literal, lark_token, read_name
 from paceline.router.formats.chat_format import AddedTokens
-from paceline.router.formats.syntaxes.parameters import OpenCall, parameter_rules
+from paceline.router.formats.cursor import Cursor, Reading
+from paceline.router.formats.syntaxes.open_call import OpenCall
+from paceline.router.formats.syntaxes.parameters import parameter_rules
+from paceline.router.formats.syntaxes.tagged_calls import TaggedCalls
 from paceline.router.formats.tool_set import ToolSet
 
 NEWLINE = '"\\n"?'  # in Lark; some releases put one between the parts
-_NAME_SO_FAR = re.compile(rf"\s*(?:({NAME_PATTERN})\s*)?")
+_CHARACTER = re.compile(".", re.DOTALL)
+_LETTER = re.compile(r"[\w.-]")
 
 
 class PairMarkers(NamedTuple):
@@ -44,57 +41,42 @@ class PairMarkers(NamedTuple):
         )
 
 
-class PairCalls(CallReader):
-    """A name ends at the next marker. A parameter is given out when it is whole."""
+class PairCalls(TaggedCalls):
+    """The tags are tokens. Spelled out, they are text."""
 
     def __init__(self, markers: PairMarkers, tools: ToolSet) -> None:
-        self._markers, self._tools = markers, tools
-        self._call: OpenCall | None = None
-        self._text = self._key = ""  # the former since the last marker
-        self._in_value = self._nameless = False
+        super().__init__(tools)
+        self._markers, self.start = markers, markers.call
+        self.end_value, self.end_call = markers.end_value, markers.end_call
 
-    @property
-    def in_call(self) -> bool:
-        return self._call is not None
+    def take_tag(self, text: Cursor, tag: str) -> Reading[str]:
+        return text.take_atom(tag)
 
-    @property
-    def strayed(self) -> bool:
-        return self._nameless or not _NAME_SO_FAR.fullmatch(self._text)
+    def take_head(self, text: Cursor) -> Reading[str]:
+        """A word is a name only if a marker, or the reply's end, follows it."""
+        start = text.position
+        yield from text.take_atom(self.start)
+        name = yield from read_name(text)
+        yield from text.spaces()
+        after = yield from text.peek()
+        if not name or len(after) == 1:
+            text.position = start
+            return ""
+        if after not in (*self._markers, text.opener, text.closer):
+            yield from text.next()  # a separator
+        return name
 
-    def push(self, text: str) -> Iterator[CallPiece]:
-        self._text += text
-        yield from ()
-
-    def mark(self, spelling: str) -> Iterator[CallPiece]:
-        markers = self._markers
-        if self._in_value and spelling not in (markers.end_value, markers.end_call):
-            self._text += spelling
-            return
-        text, self._text = self._text, ""
-        if spelling == markers.call:
-            self._nameless = bool(text.strip()) and not self._call
-        elif not (self._call or self._nameless):
-            yield from self._start_call(text)
-        if (call := self._call) is None:
-            return
-        if self._in_value:
-            yield call.add_text(self._key, text)
-        elif spelling == markers.end_key:
-            self._key = text if call.enforced else text.strip()
-        self._in_value = spelling == markers.value
-        if spelling in (markers.call, markers.end_call):
-            self._call = None
-            yield call.end()
-
-    def close(self) -> Iterator[CallPiece]:
-        """A lone word is a call only if it is a tool's name, or a marker follows it."""
-        if self._call or self._text.strip() in self._tools.callable:
-            yield from self.mark(self._markers.end_call)
-
-    def _start_call(self, text: str) -> Iterator[CallPiece]:
-        found = _NAME_SO_FAR.fullmatch(text)
-        if found and found[1]:
-            self._call = OpenCall(self._tools, found[1])
-            yield CallPiece(name=found[1])
-        else:
-            self._nameless = True
+    def take_key(self, text: Cursor, call: OpenCall) -> Reading[str]:
+        """Any one of its three markers may be missing."""
+        markers, start = self._markers, text.position
+        opened = yield from text.take_atom(markers.key)
+        key = yield from text.run(_CHARACTER if opened else _LETTER, LONGEST_NAME)
+        closed = yield from text.take_atom(markers.end_key)
+        yield from text.spaces()
+        has_value = yield from text.take_atom(markers.value)
+        key = key if self.tools.enforced else key.strip()
+        missing = [opened, closed, has_value].count("")
+        if key and (not missing or (missing == 1 and (opened or call.is_due(key)))):
+            return key
+        text.position = start
+        return ""

@@ -1,6 +1,5 @@
 """A parameter between tags, where a string goes bare and only the schema tells it from JSON."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,18 +8,18 @@ from typing import Any
 
 from paceline.router.core.errors import InvalidRequest
 from paceline.router.formats.call_syntax import (
-    CallPiece,
     json_or,
+    json_string,
     lark_json,
     lark_literal,
     lark_token,
 )
+from paceline.router.formats.syntaxes.loose_json import PYTHON_WORDS, mended
 from paceline.router.formats.tool_set import ToolSet
 
 Schema = dict[str, Any]
 
-# Qwen's templates print Python's spellings, so the models write them too.
-_PYTHON = {"True": "true", "False": "false", "None": "null"}
+_BRACKETS = {"{": "object", "[": "array", "(": "array"}
 _NULLS = ("null", "None")
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}
 _TYPES |= {list: "array", dict: "object"}
@@ -57,18 +56,30 @@ class Parameter:
         within = end.replace("\n", r"\n").replace("/", r"\/")
         return [f"{rule}[suffix={closer}]: ({text}) & ~/(?s:.*){within}(?s:.*)/"]
 
-    def as_json(self, text: str, enforced: bool) -> str:
+    def as_json(self, text: str) -> str:
         """Text that could be a string stays one, unless it spells another type that is allowed."""
-        if enforced and not self.is_bare:
-            return text
-        spelled = _PYTHON.get(text.strip(), text.strip())
+        spelled = PYTHON_WORDS.get(text.strip(), text.strip())
         value = json_or(spelled, _NOT_JSON)
+        if value is _NOT_JSON and _BRACKETS.get(spelled[:1]) in self._types:
+            value = json_or(spelled := mended(spelled), _NOT_JSON)
         is_listed = any(text in _values_of(each) for each in self._alternatives)
         fits = _TYPES.get(type(value)) in self._types - {"string"}
         fits |= type(value) is int and "number" in self._types
         if value is not _NOT_JSON and not is_listed and (fits or "string" not in self._types):
             return spelled
-        return json.dumps(text, ensure_ascii=False)
+        return json_string(text)
+
+    def must_be_text(self, start: str) -> bool:
+        """Whether `as_json` makes a string of any text that starts so."""
+        if self._types == {"string"}:
+            return True
+        word = start.strip()
+        if any(literal.startswith(word) for literal in (*PYTHON_WORDS, *PYTHON_WORDS.values())):
+            return False
+        kinds = {"number", "integer"} if word[0] in "-0123456789" else {_BRACKETS.get(word[0])}
+        if "string" in self._types:
+            return not kinds & self._types
+        return kinds == {None} and word[0] != '"'
 
     @property
     def may_be_text(self) -> bool:
@@ -109,28 +120,8 @@ class Parameter:
         return self._is_only_text and len(self._schemas) < _MOST_SCHEMAS
 
 
+UNTYPED = Parameter({}, {})
 _ANY_TEXT = Parameter({"type": "string"}, {})
-
-
-class OpenCall:
-    """Writes a call's arguments as JSON, a whole parameter at a time."""
-
-    def __init__(self, tools: ToolSet, name: str) -> None:
-        self.enforced = name in tools.enforced
-        self._parameters, self._separator = parameters_of(tools, name), "{"
-
-    def parameter(self, key: str) -> Parameter:
-        return self._parameters.get(key) or Parameter({}, {})
-
-    def add_text(self, key: str, text: str) -> CallPiece:
-        return self.add_json(key, self.parameter(key).as_json(text, self.enforced))
-
-    def add_json(self, key: str, value: str) -> CallPiece:
-        separator, self._separator = self._separator, ", "
-        return CallPiece(arguments=f"{separator}{json.dumps(key, ensure_ascii=False)}: {value}")
-
-    def end(self) -> CallPiece:
-        return CallPiece(arguments="{}" if self._separator == "{" else "}")
 
 
 def parameter_rules(
@@ -168,6 +159,11 @@ def parameters_of(tools: ToolSet, name: str) -> dict[str, Parameter]:
         for key, schema in schemas.items()
         if schema is not False
     }
+
+
+def takes_nothing(tools: ToolSet, name: str) -> bool:
+    """Only for such a tool is a call that stops after its name sure to lack nothing."""
+    return name in tools.callable and not parameters_of(tools, name)
 
 
 def _check_enforceable(tools: ToolSet, name: str) -> None:

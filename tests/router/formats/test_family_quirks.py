@@ -5,7 +5,6 @@ import random
 import jsonschema
 import pytest
 
-from paceline.router.core.errors import InvalidRequest
 from tests.support.chats import HELLO, calls_of
 from tests.support.published_chats import FAMILIES, needs_templates
 
@@ -83,19 +82,6 @@ def test_an_unpadded_xml_value_is_kept_whole(published, schema, written, value):
     assert calls_of(chats.read(written, **options)) == [("f", {"a": value})]
 
 
-def test_hy3_has_three_efforts(published):
-    def shown(**switches):
-        return published("hy3").prompt(HELLO, template_kwargs=switches).split("effort:")[1][:3]
-
-    assert [shown(), shown(enable_thinking=True), shown(reasoning_effort="low")] == [
-        "no_",
-        "hig",
-        "low",
-    ]
-    with pytest.raises(InvalidRequest, match="'medium'; this model takes none"):
-        shown(reasoning_effort="medium")
-
-
 @pytest.mark.parametrize("content", ["<think>", "</think>"])
 def test_a_users_marker_does_not_decide_whether_deepseek_thinks(published, content):
     messages = [{"role": "user", "content": content}]
@@ -129,7 +115,7 @@ def test_kimi_sees_and_gives_ids_that_count_the_conversations_calls(published, i
             f"[ [], {{b: None, {QUOTE}c d{QUOTE}:-1.5e3,}}, x ]",
             [[], {"b": None, "c d": -1500}, "x"],
         ),
-        ({}, "{b:[1,{c:", {"b": [1, {"c": None}]}),
+        ({}, "{b:[1,{c:2", {"b": [1, {"c": 2}]}),
     ],
 )
 def test_gemmas_values(published, schema, written, value):

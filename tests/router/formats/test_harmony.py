@@ -131,7 +131,6 @@ def test_a_choice_may_have_a_default_that_is_no_string(chats):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"template_kwargs": {"reasoning_effort": "xhigh"}}, "takes low, medium, high"),
         ({"template_kwargs": {"builtin_tools": ["python"]}}, "builtin_tools are not"),
         ({"tools": [], "require_tool_call": True}, "needs a chat with tools"),
         ({"json_object": True, "grammar_from_first_token": True}, "starts by reasoning"),

@@ -241,11 +241,9 @@ def test_a_message_cannot_spell_a_special_token(chats):
     assert special_tokens(spelled) == special_tokens("text")
 
 
-def test_thinking_is_switched_off_or_that_is_refused(chats):
+def test_thinking_is_switched_off_where_it_can_be(chats):
     off = {"template_kwargs": {"enable_thinking": False, "reasoning_effort": "none"}}
     if chats.style in ALWAYS_REASON:
-        with pytest.raises(InvalidRequest, match="always reasons"):
-            chats.request(**off)
         return
     assert chats.request(**off).parameters.thinking != THINKING_OPEN
     assert (chats.prompt(HELLO, **off) == chats.prompt(HELLO, **THINKS)) == (

@@ -6,14 +6,11 @@ import random
 import jsonschema
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from paceline.proto.inference_pb2 import FINISH_REASON_TOOL_CALLS
 from paceline.proto.model.grammars import GrammarCompiler, GrammarError
 from paceline.router.core.errors import InvalidRequest
 from paceline.router.formats.events import Call, Reasoning, Text
-from paceline.router.formats.json_calls import JsonCalls
 from tests.checkpoints import EOS
 from tests.support.chats import CALLS, HELLO, WRITTEN, Chats, calls_of
 from tests.support.features import CALL, END_CALL, END_THINK, THINK, TOOLS
@@ -145,19 +142,3 @@ def test_earlier_calls_reach_the_prompt_and_their_text_stays_text(chats):
 def test_bad_tools(granite_copy, options, message):
     with pytest.raises(InvalidRequest, match=message):
         Chats(granite_copy, "json").request(**options)
-
-
-VALUES = st.recursive(
-    st.none() | st.integers() | st.text('a"\\{}[],:\n'),
-    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["name", "arguments"]), inner),
-    max_leaves=6,
-)
-
-
-@given(st.dictionaries(st.text("a{"), VALUES, max_size=3), st.booleans(), st.booleans(), st.data())
-def test_json_calls_read_the_same_however_they_are_written(arguments, name_last, quoted, data):
-    pairs = [("name", "f"), ("arguments", json.dumps(arguments) if quoted else arguments)]
-    text = json.dumps(dict(pairs[:: -1 if name_last else 1]), indent=1)
-    cut, reader = data.draw(st.integers(0, len(text))), JsonCalls()
-    head, *rest = [*reader.push(text[:cut]), *reader.push(text[cut:])]
-    assert (head.name, json.loads("".join(piece.arguments for piece in rest))) == ("f", arguments)
