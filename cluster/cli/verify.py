@@ -42,7 +42,7 @@ _OTHER_DAY = (
 
 @with_settings_flags(
     *("ranks", "threads", "device", "load_format", "quantization", "revision"),
-    *("served_model_name", "max_model_len", "kv_cache_tokens"),
+    *("served_model_name", "max_model_len", "kv_cache_tokens", "download_dir", "hf_token"),
     *("hf_overrides", "chat_template", "default_chat_template_kwargs", "template_date"),
     *("generation_config", "override_generation_config", "logprobs_mode"),
 )

@@ -1,6 +1,5 @@
 """How a script asks for its tokens, under vLLM's names and defaults."""
 
-import json
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, fields
@@ -9,18 +8,23 @@ from typing import Any, Self
 
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.router.api.fields import set_field
+from paceline.router.api.openai.bodies import ChatBody
+from paceline.router.api.openai.translation import chat_request
 from paceline.router.core.json_input import parse_object
 
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """The shape of the answer. Exactly one of the first five is set."""
+    """The shape of the answer. Exactly one of the first six is set."""
 
     json: str | Mapping[str, Any] | None = None
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None
     json_object: bool | None = None
+    structural_tag: str | Mapping[str, Any] | None = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: str | None = None
     disable_additional_properties: bool = False
     """An object that lists its properties gets no others, unless its schema says so."""
 
@@ -113,23 +117,18 @@ def request_of(params: SamplingParams, context: int) -> GenerateRequest:
 
 
 def _shape(asked: StructuredOutputsParams) -> dict[str, Any]:
+    """Read as the HTTP API reads `structured_outputs`."""
     if not isinstance(asked, StructuredOutputsParams):
         raise TypeError("structured_outputs must be a paceline.StructuredOutputsParams")
-    schema = json.dumps(asked.json) if isinstance(asked.json, Mapping) else asked.json
-    if schema and asked.disable_additional_properties:
-        schema = json.dumps(_closed(parse_object("json", schema)))
-    kinds = {
-        "json_schema": schema,
-        "regex": asked.regex,
-        "choice": None if asked.choice is None else {"values": asked.choice},
-        "grammar": asked.grammar,
-        "json_object": asked.json_object or None,
-    }
-    if sum(value is not None for value in kinds.values()) != 1:
-        raise ValueError(
-            "structured_outputs needs one of json, regex, choice, grammar, json_object"
-        )
-    return kinds
+    given = vars(asked).copy()
+    if given.pop("disable_additional_properties") and (schema := asked.json):
+        read = parse_object("json", schema) if isinstance(schema, str) else dict(schema)
+        given["json"] = _closed(read)
+    shaped = chat_request(ChatBody.from_fields({"structured_outputs": given}))
+    if (kind := shaped.WhichOneof("structured_output")) is None:
+        kinds = "json, regex, choice, grammar, json_object, structural_tag"
+        raise ValueError(f"structured_outputs needs one of {kinds}")
+    return {kind: getattr(shaped, kind)}
 
 
 def _closed(schema: Any) -> Any:

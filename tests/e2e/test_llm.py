@@ -131,6 +131,9 @@ def test_refusals_name_their_cause(llm, granite):
     for message in {"role": "user"}, {"role": "user", "content": None}:
         with pytest.raises(ValueError, match=r"prompt 0: .*content"):
             llm.chat([message])
+    for shape in {}, {"regex": "a", "choice": ["a"]}:
+        with pytest.raises(ValueError, match=r"prompt 0: .*structured_outputs"):
+            llm.generate("Hi", SamplingParams(structured_outputs=StructuredOutputsParams(**shape)))
     with pytest.raises(TypeError, match="lora_request"):
         llm.generate("Hi", lora_request=object())
     with pytest.raises(ValueError, match=r"prompt 1: .*context holds 400"):
@@ -273,9 +276,10 @@ def test_bad_words_and_other_properties_can_be_ruled_out(llm):
     inner = {"type": "object", "properties": {"ok": {"const": 1}}, "required": ["ok"]}
     schema = {"type": "object", "properties": {"properties": inner}, "required": ["properties"]}
     (comma,) = llm.generate(",")[0].prompt_token_ids
-    eager = {"logit_bias": {comma: 100}, "frequency_penalty": 2, "max_tokens": 120}
-    assert "," in text(structured_outputs=StructuredOutputsParams(json=schema), **eager)
-    shape = StructuredOutputsParams(json=schema, disable_additional_properties=True)
+    eager = {"logit_bias": {comma: 100}, "max_tokens": 60}
+    shape = StructuredOutputsParams(json=schema, disable_any_whitespace=True)
+    assert "," in text(structured_outputs=shape, **eager)
+    shape.disable_additional_properties = True
     assert json.loads(text(structured_outputs=shape, **eager)) == {"properties": {"ok": 1}}
 
 
