@@ -66,10 +66,6 @@ class TurnWriter(ABC):
         return as_named_events(events)
 
     def _end_part(self, last: bool) -> Iterator[Json]:
-        if isinstance(self._part, Call) and not self._texts:
-            # Clients take no text for no arguments, and would run the call.
-            self._texts.append("{")
-            yield from self._grown(replace(self._part, text="{"))
         if self._part is not None:
             yield from self._closed(replace(self._part, text="".join(self._texts)), last)
             self._index += 1

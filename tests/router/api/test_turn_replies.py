@@ -22,7 +22,7 @@ from paceline.router.api.responses.custom_input import CustomInput
 from paceline.router.api.responses.logprobs import TextLogprobs
 from paceline.router.api.responses.replies import ResponseWriter
 from paceline.router.api.responses.tools import Toolbox
-from paceline.router.formats.events import Call, Text
+from paceline.router.formats.events import Call
 from paceline.router.input.validation import Validator
 from paceline.router.output.generation import Generation
 from paceline.router.output.reply import Delta
@@ -32,7 +32,7 @@ HELLO = [{"role": "user", "content": "Hi"}]
 ASKED = {"model": "tiny", "messages": HELLO, "max_tokens": 200}
 ARGUMENTS = {"input": 'The "quick" brown fox\njumps over the lazy dog'}
 CALL = f"<tool_call>{json.dumps({'name': 'act', 'arguments': ARGUMENTS})}</tool_call><|end|>"
-GARBLED = [Call('{"path": "a", ', 0, "act", "c0"), Text("Or:"), Call('{"b": 1}', 1, "act", "c1")]
+GARBLED = '<tool_call>{"name": "act", "arguments": {"path": "a" ? 5}}</tool_call>' + CALL
 
 
 @pytest.fixture(scope="module")
@@ -155,17 +155,16 @@ def test_a_call_cut_anywhere_is_whole_or_cannot_run(validator, claude, respond):
 
 
 def test_a_call_that_cannot_be_read_leaves_the_parts_after_it_whole(claude, respond):
-    client = claude(GARBLED)
-    with client.beta.messages.stream(**ASKED) as stream:
-        replies = stream.get_final_message(), client.beta.messages.create(**ASKED)
+    client, asked = claude(GARBLED), ASKED | {"tools": [{"name": "act"}]}
+    with client.beta.messages.stream(**asked) as stream:
+        replies = stream.get_final_message(), client.beta.messages.create(**asked)
     for reply in replies:
-        assert (reply.content[0].text, reply.content[1].input) == ("Or:", {"b": 1})
-        assert reply.incomplete_content[0].partial_json == GARBLED[0].text
-    with client.messages.stream(**ASKED) as stream:
+        assert [each.input for each in reply.content if each.type == "tool_use"] == [ARGUMENTS]
+        assert reply.incomplete_content[0].partial_json.startswith('{"path": "a')
+    with client.messages.stream(**asked) as stream:
         assert stream.get_final_message().stop_reason == "schema_enforcement_failed"
-    whole, _ = respond([Call("", 0, "act", "c0"), *GARBLED[1:]])
-    assert [each.status for each in whole.output] == ["incomplete", "completed", "completed"]
-    assert whole.output[0].arguments == "{"
+    broken, *_, whole = respond(GARBLED, tools=asked["tools"])[0].output
+    assert (broken.status, whole.status) == ("incomplete", "completed")
 
 
 def test_a_search_for_tools_goes_back_to_the_client(respond):
