@@ -6,11 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from paceline.cluster.planning.digests import hashed_shards
 from paceline.cluster.planning.edits import copy_small_files, edited_files
 from paceline.cluster.planning.fingerprint import model_digest
-from paceline.cluster.planning.model_source import SMALL_FILES
+from paceline.cluster.planning.model_source import SMALL_FILES, refuse_an_adapter
 from paceline.cluster.planning.same_text import mean_the_same, same_bytes
 from paceline.cluster.planning.settings import Settings
 from paceline.proto.control_pb2 import DrafterSource, Model
@@ -46,7 +47,9 @@ def pin_new_weights(
     """Fills the empty folder `private`. The slow hashing comes after every check."""
     if served.dummy:
         raise StartupError("a server with --load-format dummy cannot reload weights")
-    _require_a_whole_model(folder)
+    if not folder.is_dir():
+        raise StartupError(f"{folder} is not a folder")
+    refuse_an_adapter(folder)
     edited = edited_files(folder, settings)
     copy_small_files(Path(served.folder), private, {}, _KEPT)
     copy_small_files(folder, private, edited, _OF_THE_WEIGHTS)
@@ -57,28 +60,20 @@ def pin_new_weights(
     model = Model()
     model.CopyFrom(served)
     model.folder, model.revision = str(private), ""
-    copy_small_files(folder, saved := private / "as-saved", edited)
-    differing = [
-        name
-        for name in _KEPT
-        if name not in edited
-        and (saved / name).exists()
-        and not same_bytes(private / name, saved / name)
-    ]
-    # If they mean the same, it answers as a server started on the folder does, and says so.
-    as_if_started_there = mean_the_same(model, private, saved)
-    model.digest = model_digest(model, saved if as_if_started_there else private)
-    return NewWeights(model, [] if as_if_started_there else differing)
+    with TemporaryDirectory(dir=private) as saved:
+        copy_small_files(folder, Path(saved), edited)
+        return _identify(model, Path(saved), [name for name in _KEPT if name not in edited])
 
 
-def _require_a_whole_model(folder: Path) -> None:
-    if not folder.is_dir():
-        raise StartupError(f"{folder} is not a folder")
-    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-        raise StartupError(
-            f"{folder} holds a PEFT adapter, not a whole model: merge it into its base with "
-            "merge_and_unload(), save that, and reload it"
-        )
+def _identify(model: Model, saved: Path, kept: list[str]) -> NewWeights:
+    """If the `saved` files mean the same, it gets the digest of a server started on them."""
+    private = Path(model.folder)
+    present = [name for name in kept if (private / name).exists() or (saved / name).exists()]
+    differing = [name for name in present if not same_bytes(private / name, saved / name)]
+    as_saved = bool(differing) and mean_the_same(model, private, saved)
+    model.digest = model_digest(model, saved if as_saved else private)
+    ignored = [] if as_saved else [name for name in differing if (saved / name).exists()]
+    return NewWeights(model, ignored)
 
 
 def _check_and_pin(served: Model, drafter: DrafterSource, folder: Path, private: Path) -> None:

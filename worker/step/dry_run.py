@@ -9,6 +9,8 @@ import signal
 import sys
 from pathlib import Path
 
+import torch
+
 from paceline.kernels.reference.backend import ReferenceBackend
 from paceline.proto.control_pb2 import DrafterSource, Launch, Model
 from paceline.proto.system.errors import StartupError, in_one_line
@@ -33,6 +35,7 @@ def dry_run(folder: str, drafter_kind: str = "") -> None:
 
 if __name__ == "__main__":
     on_parents_death(signal.SIGKILL)
+    torch.set_num_threads(1)  # the ranks are still serving
     try:
         dry_run(*sys.argv[1:])
     except Exception as error:

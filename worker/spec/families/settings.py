@@ -43,7 +43,9 @@ def naming_the_setting() -> Iterator[None]:
         setting = ".".join(map(str, first["loc"]))
         if setting and first["type"] != "missing":
             setting += f" = {first['input']!r:.80}"
-        raise StartupError(f"unsupported config.json: {setting} ({first['msg']})") from None
+        cause = first["msg"].removeprefix("Value error, ")
+        cause = f"{setting} ({cause})" if setting else cause
+        raise StartupError(f"unsupported config.json: {cause}") from None
     except ValueError as error:
         raise StartupError(f"unsupported config.json: {error}") from None
 
