@@ -47,6 +47,7 @@ class Effort:
     ranks: int = 1
     most_outputs: int | None = None
     most_experts: int | None = None
+    batches_only: bool = False  # leaves out the kernels that never see more than one row
 
     def outputs(self, real: int) -> int:
         return min(real, self.most_outputs or real)

@@ -68,8 +68,10 @@ class Catalogue:
             yield rowwise.soft_cap(effort.logit_rows, share, self._spec.logit_cap)
 
     def picks(self) -> Iterator[Case]:
-        spec = self._spec
-        yield from picks.cases(self._effort.logit_rows, spec.vocab_size // spec.ids_per_token)
+        rows, size = self._effort.logit_rows, self._spec.vocab_size // self._spec.ids_per_token
+        yield from picks.cases(rows, size)
+        if not self._effort.batches_only:
+            yield picks.processed_logits(size)
 
     def _with_layers_in(self, kind: WeightFormat) -> Self:
         other = copy(self)

@@ -44,6 +44,7 @@ def _gpu_effort(limits: Limits) -> Effort:
         context=min(limits.max_model_len, _GPU_CONTEXT),
         max_drafts=limits.max_drafts,
         ranks=limits.ranks,
+        batches_only=True,
     )
 
 
@@ -56,4 +57,5 @@ def _cpu_effort(limits: Limits) -> Effort:
         max_drafts=limits.max_drafts,
         most_outputs=96,
         most_experts=4,
+        batches_only=True,
     )

@@ -1,6 +1,7 @@
 """Cases for the kernels that turn logits into tokens."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -35,6 +36,27 @@ def cases(rows: int, vocabulary: int) -> list[Case]:
 
     picks = {"argmax": _argmax, "adjust": _adjust, "sample": _sample, "logprobs": _logprobs}
     return [case(kernel, pick) for kernel, pick in picks.items()]
+
+
+@dataclass
+class _Filters:
+    temperature: float
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_k: int = 0
+
+
+def processed_logits(vocabulary: int) -> Case:
+    """Top-p cuts among few tokens here, so that no rounding puts one on its other side."""
+    filters = _Filters(0.7, top_p=0.8, top_k=20), _Filters(1.0), _Filters(2.0, top_k=50)
+
+    def prepare(backend: Backend) -> Run:
+        logits = noise("logits", (len(filters), vocabulary), backend.device, 3)
+        return lambda part: [
+            torch.stack([backend.processed_logits(logits[row], filters[row], None) for row in part])
+        ]
+
+    return Case("processed_logits", f"{vocabulary} tokens", len(filters), prepare)
 
 
 def _argmax(backend: Backend, logits: Tensor, part: range) -> Sequence[Tensor]:

@@ -84,7 +84,7 @@ def test_a_kernel_that_is_wrong_in_every_batch_fails(spec, kernel):
         prove(with_fault(kernel, spoil), spec)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", sorted({*KERNELS} - {"processed_logits"}))  # it takes one row
 def test_one_bit_that_depends_on_the_batch_fails(spec, kernel):
     backend = with_fault(kernel, lambda result: len(result) == 3 and nudge(result))
     with pytest.raises(BrokenPromise, match=r"other bits (among \d+ rows|alone) than in a batch"):
