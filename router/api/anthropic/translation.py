@@ -8,7 +8,7 @@ from paceline.router.api.anthropic import history
 from paceline.router.api.anthropic.blocks import Tool
 from paceline.router.api.anthropic.bodies import MessagesBody, ToolChoice
 from paceline.router.api.openai import bodies as chat
-from paceline.router.api.turns.unread import check_question
+from paceline.router.api.openai.placeholders import check_question
 from paceline.router.core.errors import InvalidRequest
 
 

@@ -16,7 +16,7 @@ from paceline.router.api.openai.bodies import (
     Sampled,
     StructuredOutputs,
 )
-from paceline.router.api.openai.placeholders import placeholder
+from paceline.router.api.openai.placeholders import check_question, placeholder_for
 from paceline.router.core.errors import InvalidRequest, check_count
 from paceline.router.core.json_input import parse_object
 from paceline.router.formats.escaping import unescaped
@@ -99,7 +99,7 @@ def _with_white_space(asked: dict[str, Any], own: StructuredOutputs) -> dict[str
 
 
 def _part_text(part: ContentPart) -> str:
-    return part.text or part.refusal if part.type in _TEXT_PARTS else placeholder(part.type)
+    return part.text or part.refusal if part.type in _TEXT_PARTS else placeholder_for(part.type)
 
 
 def _check_question(body: Conversation) -> None:
@@ -108,12 +108,9 @@ def _check_question(body: Conversation) -> None:
         return
     if "content" not in last.model_fields_set:
         raise InvalidRequest("the last message has no content", "messages")
-    # An agent sends its tools' pictures as a user's, and would send again what was refused.
-    is_agent = body.tools or any(each.tool_calls or each.role == "tool" for each in body.messages)
-    for part in [] if is_agent or isinstance(last.content, str) else last.content:
-        if part.type not in _TEXT_PARTS:
-            message = f"content of type {part.type!r:.40} is not supported; this model reads text"
-            raise InvalidRequest(message, "messages")
+    parts = [] if isinstance(last.content, str) else last.content
+    unread = (part.type for part in parts if part.type not in _TEXT_PARTS)
+    check_question(unread, body.messages, bool(body.tools), "messages")
 
 
 def _message(message: Message) -> ChatMessage:

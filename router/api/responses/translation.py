@@ -1,11 +1,11 @@
 """From a request to /v1/responses to the chat that means the same."""
 
 from paceline.router.api.openai.bodies import ChatBody, Message, ResponseFormat
+from paceline.router.api.openai.placeholders import check_question
 from paceline.router.api.responses import history
 from paceline.router.api.responses.bodies import ResponsesBody
 from paceline.router.api.responses.items import ConfigurationUpdate, TextFormat
 from paceline.router.api.responses.tools import Toolbox
-from paceline.router.api.turns.unread import check_question
 from paceline.router.core.errors import InvalidRequest
 
 _REFUSED = {

@@ -17,7 +17,8 @@ async def serve_turn(
 ) -> None:
     request = await engine.off_loop(partial(chat_request, chat), len(exchange.body))
     check = partial(sizes.check_repeats, chat, most=engine.limits.max_unread_bytes)
-    async with engine.serve(exchange.caller, request, check=check) as (generation,):
+    serving = engine.serve(exchange.caller, request, check=check, whole=not writer.streams)
+    async with serving as (generation,):
         writer.start(generation)
         if writer.streams:
             await _stream(exchange, generation, writer)

@@ -2,35 +2,25 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
 from typing import Any
 
-from paceline.router.api.openai.bodies import Message
-from paceline.router.api.openai.placeholders import placeholder
+from paceline.router.api.openai.placeholders import NOUNS, placeholder, placeholder_for
 from paceline.router.api.turns.open_fields import Other, ignored
-from paceline.router.core.errors import InvalidRequest
 
-_NOUNS = {
-    **dict.fromkeys(["image", "input_image", "image_url", "computer_screenshot"], "image"),
-    **dict.fromkeys(["input_file", "file", "container_upload"], "file"),
-    **dict.fromkeys(["input_audio", "audio"], "audio"),
-    **dict.fromkeys(["input_video", "input_video_reference", "video"], "video"),
-    "encrypted_content": "encrypted text",
-}
 _BOOKKEEPING = {"id", "call_id", "tool_use_id", "cache_control", "caller", "agent", "fingerprint"}
 _BINARY = re.compile(r"data:[\w/+.;=-]{0,99};base64,|[A-Za-z0-9+/]{1024}")
 
 
 def is_unread(part: Other) -> bool:
-    return part.type in _NOUNS or not isinstance(part.fields.get("text"), str)
+    return part.type in NOUNS or not isinstance(part.fields.get("text"), str)
 
 
 def text_of_other(part: Other) -> str:
     if not is_unread(part):
         return str(part.fields["text"])
-    if part.type not in _NOUNS:
+    if part.type not in NOUNS:
         ignored.note("content of type", part.type)
-    return placeholder(_NOUNS.get(part.type) or f"content of type {part.type!r:.40}")
+    return placeholder_for(part.type)
 
 
 def as_record(value: Any) -> str:
@@ -45,25 +35,10 @@ def _legible(value: Any) -> Any:
         return list(map(_legible, value))
     if not isinstance(value, dict):
         return placeholder("file") if isinstance(value, str) and _BINARY.match(value) else value
-    if (kind := str(value.get("type"))) in _NOUNS or kind == "base64":
-        return placeholder(_NOUNS.get(kind, "file"))
+    if (kind := str(value.get("type"))) in NOUNS or kind == "base64":
+        return placeholder(NOUNS.get(kind, "file"))
     return {
         name: _legible(each)
         for name, each in value.items()
         if not (each is None or name in _BOOKKEEPING or name.startswith("encrypted_"))
     }
-
-
-def check_question(
-    unread: Iterable[str], messages: Sequence[Message], has_tools: bool, field: str
-) -> None:
-    """Refuses a plain question about a picture, whose answer could only be a guess.
-
-    `unread` has the types of what the model cannot read in the last message, if that is a user's.
-    An agent is spared: it sends its tools' pictures as a user's, and sends again what was refused.
-    """
-    if has_tools or any(each.tool_calls or each.role == "tool" for each in messages):
-        return
-    for kind in unread:
-        message = f"content of type {kind!r:.40} is not supported; this model reads only text"
-        raise InvalidRequest(message, field)
