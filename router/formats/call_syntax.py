@@ -14,8 +14,8 @@ JSON_STYLE = {"whitespace_flexible": True, "whitespace_pattern": r"[\x20\x0A\x09
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_OBJECT = {"x-guidance": ONE_LINE, "type": "object"}
 LONGEST_NAME = 128  # of a tool or a parameter
-_NAME_LETTER = re.compile(r"[A-Za-z0-9_.:/-]")
-NAME_PATTERN = f"{_NAME_LETTER.pattern}{{1,{LONGEST_NAME}}}"  # of a tool
+NAME_LETTER = re.compile(r"[A-Za-z0-9_.:/-]")
+NAME_PATTERN = f"{NAME_LETTER.pattern}{{1,{LONGEST_NAME}}}"  # of a tool
 
 
 class CallPiece(NamedTuple):
@@ -54,7 +54,7 @@ class CallReader(Protocol):
 def read_name(text: Cursor) -> Reading[str]:
     """Passes a tool's name, if one comes next, and any space before it."""
     yield from text.spaces()
-    return (yield from text.run(_NAME_LETTER, LONGEST_NAME))
+    return (yield from text.run(NAME_LETTER, LONGEST_NAME))
 
 
 def json_or(text: str, fallback: Any) -> Any:

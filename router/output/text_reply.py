@@ -108,7 +108,7 @@ class TextReply(Reply):
     def _finish(self, stopped: bool) -> None:
         if not self._stops.found:
             self._write_held_text(may_stop=self.length > self._min_tokens)
-        # The client's own stops, unlike the model's end, may fall anywhere in a call.
+        # The client's own stops may fall anywhere in a call. A special token is the model's end.
         last = self._unread.token_ids[-1]
         is_clients = last in self.request.options.stop_token_ids
         is_clients = is_clients and last not in self._tokenizer.special_ids

@@ -36,10 +36,8 @@ def read_lone_arguments(text: Cursor, call: CallWriter, closer: str = "") -> Rea
     yield from text.take(*FENCES)
     yield from text.spaces()
     rest = "{}"
-    if not ((yield from text.at_boundary()) or (yield from text.peek()) == "`"):
+    if not ((yield from text.at_boundary()) or (yield from text.take(FENCES[-1]))):
         rest = yield from read_arguments(text, call.write, closer)
-    elif (yield from text.peek()) == "`" and not (yield from text.take(FENCES[-1])):
-        raise Unreadable
     yield from pass_closers(text, refused=(*QUOTES, "{"))
     with suppress(CutShort):
         yield from text.spaces()

@@ -3,13 +3,12 @@
 import re
 from typing import NamedTuple
 
-from paceline.router.formats.call_syntax import CallReader, CallWriter, read_name
+from paceline.router.formats.call_syntax import NAME_LETTER, CallReader, CallWriter, read_name
 from paceline.router.formats.cursor import Cursor, Reading, Unreadable
 from paceline.router.formats.syntaxes.json_arguments import read_lone_arguments
 from paceline.router.formats.syntaxes.parameters import takes_nothing
 from paceline.router.formats.tool_set import ToolSet
 
-_HEAD_LETTER = re.compile(r"[A-Za-z0-9_.:/-]")
 _LONGEST_HEAD = 200
 
 
@@ -36,7 +35,7 @@ class NamedJsonCalls(CallReader):
         yield from text.spaces()
         is_begun = yield from text.take_atom(begin)
         yield from text.spaces()
-        if not (head := self._head.fullmatch((yield from text.run(_HEAD_LETTER, _LONGEST_HEAD)))):
+        if not (head := self._head.fullmatch((yield from text.run(NAME_LETTER, _LONGEST_HEAD)))):
             raise Unreadable
         name = head[1]
         yield from text.spaces()

@@ -65,11 +65,12 @@ class XmlCalls(TaggedCalls):
         start = text.position
         if (yield from text.take(f"<{kind}=", f"<{kind} name=")):
             name = yield from text.run(_IN_A_TAG, LONGEST_NAME + len('""'))
-            plain = name.strip(" \"'")
+            if self._syntax.quote:
+                name = name.strip("\"'") or name
+            plain = name if is_expected(name) else name.strip(" \"'")
             if (yield from text.take_atom(">")):
-                name = (plain or name) if self._syntax.quote or is_expected(plain) else name
                 if name:
-                    return name
+                    return plain if plain and is_expected(plain) else name
             elif is_expected(plain) and (yield from text.peek()) == "\n":
                 return plain
         text.position = start
