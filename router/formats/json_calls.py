@@ -37,6 +37,8 @@ class JsonCalls(CallReader):
         yield from text.spaces()
         if not (yield from text.take("{")):
             raise Unreadable
+        if not call.doubtful:
+            yield from text.take("{")  # an early template of Qwen's shows the braces doubled
         rest = yield from self._read_members(text, call)
         yield from pass_closers(text, refused=QUOTES)
         call.finish(rest)

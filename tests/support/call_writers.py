@@ -7,9 +7,10 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from paceline.proto.inference_pb2 import FINISH_REASON_TOOL_CALLS
 from paceline.proto.wire_pb2 import THINKING_AHEAD, THINKING_OPEN, Outcome
+from paceline.router.core.errors import InvalidRequest
 from paceline.router.core.json_input import parse_json
 from paceline.router.formats.call_syntax import json_or
-from paceline.router.formats.events import Call, merged
+from paceline.router.formats.events import Call, Reasoning, Text, merged
 from paceline.router.output.text_reply import TextReply
 from tests.support.chats import HELLO
 
@@ -95,8 +96,8 @@ class Reading:
         assert not reply.error
         self.events = list(merged(events))
         self.text, self.reasoning = (
-            "".join(each.text for each in self.events if type(each).__name__ == kind)
-            for kind in ("Text", "Reasoning")
+            "".join(each.text for each in self.events if isinstance(each, kind))
+            for kind in (Text, Reasoning)
         )
         self.sent = [each for each in self.events if isinstance(each, Call)]
         self.calls = [(each.name, json_or(each.text, None)) for each in self.sent]
@@ -116,5 +117,6 @@ class Reading:
 def assert_starts_json(text):
     try:
         parse_json("", text)
-    except Exception as error:
-        assert "EOF while parsing" in str(error), text  # noqa: PT017
+    except InvalidRequest as error:
+        if "EOF while parsing" not in str(error):
+            raise

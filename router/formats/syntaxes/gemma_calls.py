@@ -11,7 +11,7 @@ from paceline.router.formats.call_syntax import (
 )
 from paceline.router.formats.cursor import Cursor, Reading, Unreadable
 from paceline.router.formats.syntaxes.json_arguments import pass_closers
-from paceline.router.formats.syntaxes.loose_json import QUOTES, LooseJson, Write
+from paceline.router.formats.syntaxes.loose_json import QUOTES, LooseJson, Write, as_scalar
 from paceline.router.formats.syntaxes.parameters import UNTYPED, parameters_of, takes_nothing
 from paceline.router.formats.tool_set import ToolSet
 
@@ -96,11 +96,21 @@ class _Arguments(LooseJson):
     def _bare_text(self) -> Reading[str]:
         """A number or a literal ends where a key follows it, even with no comma."""
         text, start = self._text, self._text.position
-        if not ((yield from self._scalar()) and (yield from self._follows_scalar())):
+        is_scalar = yield from self._scalar()
+        if key := (yield from self._key_joined_to(text.since(start))):
+            text.position -= len(key)
+        elif not (is_scalar and (yield from self._follows_scalar())):
             yield from text.run(_BARE_TEXT.get(self._closers[-1], _BARE_TEXT["}"]))
         if not (written := text.since(start).strip()) or (yield from text.peek()) == QUOTE:
             raise Unreadable
         return written
+
+    def _key_joined_to(self, word: str) -> Reading[str]:
+        """The parameter with which the word ends, if a scalar is before it and a colon after."""
+        if (yield from self._text.peek()) != ":":
+            return ""
+        keys = (key for key in self._parameters if word.endswith(key))
+        return next((key for key in keys if as_scalar(word.removesuffix(key))), "")
 
     def _follows_scalar(self) -> Reading[bool]:
         with self._text.looking_ahead():

@@ -8,6 +8,7 @@ import json
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 from paceline.router.core.json_input import MAX_NESTING
 from paceline.router.formats.call_syntax import LONGEST_NAME, json_string
@@ -28,7 +29,7 @@ _PYTHON_ESCAPES = {"x": 2, "U": 8}  # and how many digits follow
 class LooseJson:
     """Keys and punctuation are held until a value follows, so a failure leaves little written.
 
-    `closer` is a marker that ends the call, besides the cursor's own.
+    `closer` is a tag that follows the value, besides the cursor's own.
     """
 
     quotes: tuple[str, ...] = QUOTES
@@ -78,7 +79,7 @@ class LooseJson:
                 if is_due:
                     raise Unreadable
                 break
-            if not (is_due or is_object):
+            if not (is_due or is_object or (yield from self._starts_item())):
                 raise Unreadable
             self._held.append(gap if is_due else ", ")
             yield from self._member() if is_object else self._value()
@@ -92,9 +93,17 @@ class LooseJson:
         yield from self.read_key()
         yield from self._value()
 
+    def _starts_item(self) -> Reading[bool]:
+        """Even with no comma before it. A plain quote may be one that lacks its escape."""
+        first = yield from self._text.peek()
+        return first == "{" or (first in self.quotes and first not in QUOTES)
+
     def _at_boundary(self) -> Reading[bool]:
-        is_quote = (yield from self._text.peek()) in self.quotes
-        return not is_quote and (yield from self._text.at_boundary())
+        text = self._text
+        if (yield from text.peek()) in self.quotes:
+            return False
+        with text.looking_ahead():
+            return (yield from text.at_boundary()) or bool((yield from text.take(self._closer)))
 
     def _gap(self) -> Reading[str]:
         return self._text.spaces()
@@ -119,9 +128,7 @@ class LooseJson:
 
     def _scalar(self) -> Reading[str]:
         """Passes a word. It gives nothing unless that is a number or a literal."""
-        word = yield from self._text.run(_WORD)
-        word = PYTHON_WORDS.get(word, word)
-        return word if _SCALAR.fullmatch(word) else ""
+        return as_scalar((yield from self._text.run(_WORD)))
 
     def _whole_string(self) -> Reading[str]:
         parts: list[str] = []
@@ -164,10 +171,24 @@ class LooseJson:
         text = self._text
         with text.looking_ahead():
             yield from text.spaces()
-            if (yield from text.at_end(self._closer)) or (yield from text.take_atom(*",:}])")):
+            if (yield from text.at_end(self._closer)) or (yield from text.take_atom(*":}])")):
                 return True
+            if (yield from text.take_atom(",")):
+                return self._closers[-1:] != ["}"] or (yield from self._may_follow_comma())
             yield from text.run(_WORD, LONGEST_NAME)
             return (yield from text.peek()) == ":"
+
+    def _may_follow_comma(self) -> Reading[bool]:
+        """In an object."""
+        text = self._text
+        yield from text.spaces()
+        if (yield from text.peek()) in ("}", *self.quotes):
+            return True
+        with suppress(Unreadable):
+            yield from self._bare_key()
+            yield from self._colon()
+            return True
+        return False
 
     def _escape(self, quote: str) -> Reading[str]:
         """After a backslash. One that starts no escape stands for itself."""
@@ -185,6 +206,12 @@ class LooseJson:
                 return json.dumps(chr(int(digits, 16)))[1:-1]
         text.position = start
         return "\\\\"
+
+
+def as_scalar(word: str) -> str:
+    """As JSON, if it is a number or a literal. If not, it is empty."""
+    word = PYTHON_WORDS.get(word, word)
+    return word if _SCALAR.fullmatch(word) else ""
 
 
 def _check_unclosed(atoms: list[str]) -> None:

@@ -8,7 +8,7 @@ from abc import abstractmethod
 from contextlib import suppress
 from enum import Enum, auto
 
-from paceline.router.formats.call_syntax import CallReader, CallWriter
+from paceline.router.formats.call_syntax import CallReader, CallWriter, json_or
 from paceline.router.formats.cursor import Cursor, CutShort, Reading, Unreadable
 from paceline.router.formats.syntaxes.loose_json import LooseJson
 from paceline.router.formats.syntaxes.open_call import BareValue, OpenCall
@@ -105,7 +105,10 @@ class _Value:
         yield from text.spaces()
         if (yield from text.peek()) in ("[", "{"):
             try:
-                rest = yield from LooseJson(text, call.write_on_trial, self._tags.end_call).read()
+                rest = yield from LooseJson(text, call.write_on_trial, self._tags.end_value).read()
+                written = text.since(start)
+                if self._tags.end_value in written and json_or(written, None) is None:
+                    raise Unreadable  # a string that lacks its quote may have swallowed the tag
                 yield from text.spaces()
                 if (yield from self._take_end(at_line_start=True)) is not _End.NOT_HERE:
                     call.write(rest)

@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from paceline.router.formats.call_syntax import LONGEST_NAME, lark_literal
+from paceline.router.formats.call_syntax import LONGEST_NAME, CallWriter, lark_literal
 from paceline.router.formats.cursor import Cursor, Reading
+from paceline.router.formats.json_calls import JsonCalls
 from paceline.router.formats.syntaxes.open_call import OpenCall
 from paceline.router.formats.syntaxes.parameters import parameter_rules
 from paceline.router.formats.syntaxes.tagged_calls import TaggedCalls
@@ -49,6 +50,12 @@ class XmlCalls(TaggedCalls):
         self._syntax, self.padding = syntax, syntax.padding
         self.start, self.end_call = syntax.opener, f"</{syntax.function}>"
 
+    def read(self, text: Cursor, call: CallWriter) -> Reading[None]:
+        """A model may fall back on the JSON that its forerunners wrote between the same markers."""
+        yield from text.spaces()
+        is_json = (yield from text.peek()) == "{"
+        yield from JsonCalls().read(text, call) if is_json else super().read(text, call)
+
     def take_tag(self, text: Cursor, tag: str) -> Reading[str]:
         return text.take(tag)
 
@@ -63,15 +70,15 @@ class XmlCalls(TaggedCalls):
         self, text: Cursor, kind: str, is_expected: Callable[[str], bool]
     ) -> Reading[str]:
         start = text.position
-        if (yield from text.take(f"<{kind}=", f"<{kind} name=")):
+        if opening := (yield from text.take(f"<{kind}=", f"<{kind} name=", f"<{kind} ")):
             name = yield from text.run(_IN_A_TAG, LONGEST_NAME + len('""'))
             if self._syntax.quote:
                 name = name.strip("\"'") or name
             plain = name if is_expected(name) else name.strip(" \"'")
-            if (yield from text.take_atom(">")):
-                if name:
-                    return plain if plain and is_expected(plain) else name
-            elif is_expected(plain) and (yield from text.peek()) == "\n":
+            is_closed = yield from text.take_atom(">")
+            if plain and is_expected(plain) and (is_closed or (yield from text.peek()) == "\n"):
                 return plain
+            if name and is_closed and opening.endswith("="):
+                return name
         text.position = start
         return ""

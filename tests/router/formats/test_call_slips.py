@@ -91,6 +91,7 @@ JSON_SLIPS = {
     '{body: "tea" "count": 3}': BOTH[1],
     r'{"body": "\d+ \users \'"}': {"body": r"\d+ \users '"},
     r'"{\"body\": \"tea\", \"count\": 3,}"': BOTH[1],
+    '{"tags": [{} {}]}': {"tags": [{}, {}]},
     '{"body": "tea", "count": 3}}': BOTH[1],
     "null": {},
 }
@@ -130,6 +131,7 @@ def test_the_object_around_the_arguments(family):
     each = family("qwen3")
     for written in (
         '{"arguments": {"body": "final"}, "name": "save"}',
+        '{{"name": "save", "arguments": {"body": "final"}}}',
         "{'name': 'save', 'args': {'body': 'final'},}",
         '```json\n{"name": "save", "arguments": {"body": "final"}}\n```',
     ):
@@ -149,8 +151,22 @@ def test_a_tagged_value_may_be_a_python_literal(family, name):
     spelled = {"tags": "['a', None,]", "quiet": "False", "more": "{'b': True}", "body": "['a']"}
     values = {"tags": ["a", None], "quiet": False, "more": {"b": True}, "body": "['a']"}
     assert_runs(each.answer(each.write(("save", spelled))), ("save", values))
-    kept = ("save", {"tags": "[a, b]", "more": "{} or so", "count": "three"})
-    assert_runs(each.answer(each.write(kept)), kept)
+    assert_runs(each.answer(each.write(("save", {"tags": "[1, 2"}))), ("save", {"tags": [1, 2]}))
+    # The tool can say what is wrong with these, and nothing of them is lost.
+    for kept in {"tags": "[a, b]", "more": "{} or so"}, {"tags": "['a", "title": "it's"}:
+        assert_runs(each.answer(each.write(("save", kept))), ("save", kept))
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        '<function name="save">\n<parameter name="body">\ntea</parameter><parameter count>3',
+        "<function=save\n<parameter=body\ntea\n</parameter>\n<parameter= count >\n3\n</function>",
+        '{"name": "save", "arguments": {"body": "tea", "count": 3}}',
+    ],
+)
+def test_xml_in_another_dialect(family, written):
+    assert_runs(family("qwen3_coder").answer(f"<tool_call>\n{written}\n</tool_call>"), BOTH)
 
 
 @pytest.mark.parametrize("name", XML + PAIRS)
@@ -191,6 +207,9 @@ def test_a_tagged_call_loses_no_argument_unnoticed(family, name):
         ("{count:3 body:«tea«,}", BOTH[1]),
         ("{body: 'tea, it's {hot}'}", {"body": "tea, it's {hot}"}),
         ("{body:«a « b«,tags:['x', True]}", {"body": f"a {QUOTE} b", "tags": ["x", True]}),
+        ("{count:3body:«tea«}", BOTH[1]),
+        ("{tags:[«a««b«]}", {"tags": ["a", "b"]}),
+        ("{body:«a«, b«}", {"body": f"a{QUOTE}, b"}),
         ("{body:tea, milk}", None),
         ("{body:«tea}", None),
         ("{body:tea«}", None),
