@@ -85,12 +85,13 @@ def _as_module(weight):
     return linear
 
 
-def _scales_and_zeros(groups, symmetric):
+def _scales_and_zeros(groups, symmetric, bits=4):
     """With a margin, as these packers do not clamp."""
     zeros = (
         torch.full(groups.shape[:2], 8.0) if symmetric else torch.randint(6, 10, groups.shape[:2])
     )
-    return (groups.abs().amax(-1) / (6.9 if symmetric else 5.9)).half(), zeros.half()
+    scales, finer = groups.abs().amax(-1) / (6.9 if symmetric else 5.9), 2 ** (bits - 4)
+    return (scales / finer).half(), (zeros * finer).half()
 
 
 def _pack_awq(size, weight):
@@ -110,9 +111,9 @@ def awq(size):
 
 
 class _GptqPacker:
-    def __init__(self, size, symmetric, scattered):
+    def __init__(self, size, symmetric, scattered, bits=4):
         self._size, self._symmetric, self._scattered = size, symmetric, scattered
-        self._orders = {}
+        self._bits, self._orders = bits, {}
 
     def __call__(self, weight):
         library = import_oracle(
@@ -127,22 +128,22 @@ class _GptqPacker:
             order = torch.randperm(inputs)
             order = order if outputs > inputs else self._orders.setdefault(inputs, order)
         groups = weight[:, order].unflatten(1, (-1, size))
-        layer = library.QuantLinear(4, self._size, inputs, outputs, bias=True)
-        scales, zeros = _scales_and_zeros(groups, self._symmetric)
+        layer = library.QuantLinear(self._bits, self._size, inputs, outputs, bias=True)
+        scales, zeros = _scales_and_zeros(groups, self._symmetric, self._bits)
         layer.pack(_as_module(weight), scales, zeros, (order.argsort() // size).int())
         parts, layer.autogptq_cuda_available = layer.state_dict(), False
         return parts, layer.float()(torch.eye(inputs)).T
 
 
-def gptq(size, *, sym, desc_act):
+def gptq(size, *, sym, desc_act, bits=4):
     config = {
         "quant_method": "gptq",
-        "bits": 4,
+        "bits": bits,
         "group_size": size,
         "sym": sym,
         "desc_act": desc_act,
     }
-    return Packing(config, _GptqPacker(size, sym, desc_act))
+    return Packing(config, _GptqPacker(size, sym, desc_act, bits))
 
 
 def _pack_modelopt(weight):

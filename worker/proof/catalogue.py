@@ -50,8 +50,13 @@ class Catalogue:
 
     def mlps(self) -> Iterator[Case]:
         mlps, held = [layer.mlp for layer in self._spec.layers], []
-        for experts in dict.fromkeys(mlp for mlp in mlps if isinstance(mlp, ExpertsSpec)):
-            yield from self._experts(experts)
+        routed = (
+            (mlp, self._spec.weights.of_experts(index, mlp.module))
+            for index, mlp in enumerate(mlps)
+            if isinstance(mlp, ExpertsSpec)
+        )
+        for experts, kind in dict.fromkeys(routed):
+            yield from self._with_layers_in(kind)._experts(experts)
         for index, mlp in enumerate(mlps):
             if dense := mlp if isinstance(mlp, DenseSpec) else mlp.shared:
                 held.append((dense, self._spec.weights.of_part(index, dense.module)))

@@ -48,7 +48,7 @@ def dummy_reader(stored: StoredFormat | None) -> Reader:
             return weights
         part = _PART.search(wanted.name)
         kind = stored.format_of(int(part[1]), part[2]) if part else stored.held_as
-        return stand_in(weights.values, kind) if kind else weights
+        return stand_in(weights.values, kind) if kind and kind.group else weights
 
     return read
 

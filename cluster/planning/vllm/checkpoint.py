@@ -29,6 +29,7 @@ _METHODS = {
     **dict.fromkeys(["awq_marlin", "auto_awq"], ("awq",)),
     **dict.fromkeys(["gptq_marlin", "auto_gptq"], ("gptq",)),
     **dict.fromkeys(["modelopt_fp4", "modelopt_mixed"], ("modelopt",)),
+    **dict.fromkeys(["inc", "auto_round"], ("auto-round",)),
     "moe_wna16": ("awq", "gptq"),
     "gpt_oss_mxfp4": ("mxfp4",),
 }

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,11 +20,12 @@ from paceline.worker.weights.readers.registry import reader_for
 from paceline.worker.weights.tensors import TensorFiles
 from tests.checkpoints import FP8_CONFIG, WIDE, edit_json, edit_tensors, write_checkpoint
 from tests.support.in_process import TOKENS, all_logits, held_bytes, load_executor
-from tests.support.packers import PACKINGS
+from tests.support.packers import PACKINGS, awq, gptq
 
 QUERIES = "model.layers.0.self_attn.q_proj"
 # Every row uses every expert, so that no rounding sends one elsewhere.
 SIZES = {**WIDE, "num_hidden_layers": 1, "num_key_value_heads": 4, "num_experts": 3}
+_AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int"}
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +83,83 @@ def test_a_checkpoint_loads_as_its_library_reads_it(originals, packed, tmp_path,
     assert planned == pytest.approx(saved, rel=0.04)
 
 
+def _in_order(size, bits=4, sym=True):
+    return gptq(size, sym=sym, desc_act=False, bits=bits)
+
+
+_GPTQ = _in_order(32).config
+_ATTENTION = {f"model.layers.0.self_attn.{each}_proj": {"bits": 8} for each in "qkvo"}
+
+
+@pytest.mark.parametrize(
+    ("config", "attention", "experts", "held"),
+    [
+        (
+            _GPTQ | {"dynamic": {r"+:model\.layers\.0\.self": {"bits": 8}, "-:.*attn": {}}},
+            *(_in_order(32, 8), _in_order(32), "bf16 int4"),
+        ),
+        (
+            _GPTQ | {"dynamic": {".*experts": {"bits": 8, "group_size": 128}}},
+            *(_in_order(32), _in_order(128, 8), "int4 int8"),
+        ),
+        (
+            _in_order(-1, 8).config
+            | {"dynamic": {"+:.*mlp": {"desc_act": True, "group_size": 64}}},
+            *(_in_order(-1, 8), gptq(64, sym=True, desc_act=True, bits=8), "int8 bf16"),
+        ),
+        (
+            _AUTO_ROUND | {"extra_config": _ATTENTION, "sym": False},
+            *(_in_order(32, 8, sym=False), _in_order(32, sym=False), "bf16 int4"),
+        ),
+        (
+            _AUTO_ROUND
+            | {"packing_format": "auto_round:auto_awq", "extra_config": {"attn.*": {"bits": 16}}},
+            *(None, awq(32), "bf16 int4"),
+        ),
+    ],
+)
+def test_modules_may_have_schemes_of_their_own(
+    originals, tmp_path, config, attention, experts, held
+):
+    folder = shutil.copytree(originals[0], tmp_path / "packed")
+    unpacked = replace(experts, modules=r"experts\.").apply(folder)
+    if attention:
+        unpacked |= replace(attention, modules=r"[qkvo]_proj").apply(folder)
+    edit_json(folder / "config.json", quantization_config=config)
+    dry_run(str(folder))
+    for name, expected in unpacked.items():
+        ours = read(folder, name, tuple(expected.shape), slice(1, 9))
+        assert_close(ours, expected[1:9].float(), rtol=2**-10, atol=2**-24)
+
+    plan = read_config(folder).weights
+    parts = plan.of_part(0, "self_attn"), plan.of_experts(0, "mlp.experts")
+    assert [each.name for each in parts] == held.split()
+    oracle = shutil.copytree(originals[0], tmp_path / "oracle")
+    edit_tensors(
+        oracle, lambda x: x.update({k: v.half().contiguous() for k, v in unpacked.items()})
+    )
+    ours, expected = (all_logits(load_executor(each), TOKENS) for each in (folder, oracle))
+    assert (ours - expected).std() < 0.05 * expected.std()
+
+
+def test_int8_takes_the_lowest_code_and_negative_scales(originals, tmp_path):
+    """AutoRound makes both, and rounding at load makes neither."""
+    folder = shutil.copytree(originals[0], tmp_path / "packed")
+    unpacked = _in_order(128, 8).apply(folder)
+
+    def stretch(tensors):
+        for module in (name.removesuffix(".weight") for name in unpacked):
+            tensors[f"{module}.qweight"][::3] &= ~0xFFFF
+            tensors[f"{module}.scales"][:, ::2] *= -1
+
+    edit_tensors(folder, stretch)
+    widened = {name: read(folder, name, tuple(x.shape)).half() for name, x in unpacked.items()}
+    oracle = shutil.copytree(originals[0], tmp_path / "oracle")
+    edit_tensors(oracle, lambda tensors: tensors.update(widened))
+    ours, expected = (all_logits(load_executor(each), TOKENS) for each in (folder, oracle))
+    assert (ours - expected).std() < 0.05 * expected.std()
+
+
 def test_older_modelopt_folders_name_their_format_in_another_file(packed):
     folder, _ = packed("modelopt")
     before = all_logits(load_executor(folder), TOKENS)
@@ -131,12 +210,17 @@ def _with_weights(**changes):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes' does not load; awq,"),
+        ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes' does not load; auto-r"),
         ({"load_in_4bit": True}, "load_in_4bit.*quant_method None"),
-        ({"quant_method": "gptq", "bits": 8}, "quantization_config.bits = 8"),
+        ({"quant_method": "gptq", "bits": 3}, "quantization_config.bits = 3"),
         ({"quant_method": "gptq", "bits": 4, "group_size": 48}, "group_size = 48 .*32 or 64"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "format = 'marlin'"),
-        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:x": {"bits": 8}}}, "dynamic = "),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:x": {"bits": 2}}}, "dynamic.*= 2"),
+        (_AUTO_ROUND | {"packing_format": "auto_round:llm_compressor"}, "packing_format = "),
+        (_AUTO_ROUND | {"packing_format": "auto_round:auto_awq", "bits": 8}, "only 4 bits"),
+        (_AUTO_ROUND | {"data_type": "mx_fp"}, "data_type = 'mx_fp'"),
+        (_AUTO_ROUND | {"extra_config": {"x": {"bits": 2}}}, "extra_config.*= 2"),
+        (_AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config = "),
         ({"quant_method": "awq", "version": "gemv"}, "version = 'gemv'"),
         ({"quant_method": "awq", "zero_point": False}, "zero_point = False"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo = 'W4A8_AWQ'"),

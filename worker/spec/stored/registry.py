@@ -9,9 +9,10 @@ from paceline.proto.model.files import MODELOPT_CONFIG, read_json
 from paceline.worker.spec.stored.compressed_tensors import CompressedTensors
 from paceline.worker.spec.stored.floats import BlockFp8, Fp8, ModelOpt, Mxfp4
 from paceline.worker.spec.stored.format import StoredFormat
-from paceline.worker.spec.stored.integers import Awq, Gptq
+from paceline.worker.spec.stored.integers import AutoRound, Awq, Gptq
 
 _METHODS: dict[str, type[StoredFormat]] = {
+    "auto-round": AutoRound,
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": BlockFp8,

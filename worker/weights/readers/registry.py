@@ -5,7 +5,7 @@ from functools import partial
 from paceline.worker.spec.stored.compressed_tensors import CompressedTensors
 from paceline.worker.spec.stored.floats import BlockFp8, Fp8, ModelOpt, Mxfp4
 from paceline.worker.spec.stored.format import StoredFormat
-from paceline.worker.spec.stored.integers import Awq, Gptq
+from paceline.worker.spec.stored.integers import AutoRound, Awq, Gptq
 from paceline.worker.weights.readers.compressed_tensors import read_compressed_tensors
 from paceline.worker.weights.readers.floats import (
     read_block_fp8,
@@ -13,7 +13,7 @@ from paceline.worker.weights.readers.floats import (
     read_mxfp4_blocks,
     read_tensor_fp8,
 )
-from paceline.worker.weights.readers.integers import read_awq, read_gptq
+from paceline.worker.weights.readers.integers import read_auto_round, read_awq, read_gptq
 from paceline.worker.weights.readers.reader import Reader, read_floats
 
 
@@ -21,8 +21,10 @@ def reader_for(stored: StoredFormat | None) -> Reader:
     match stored:
         case None:
             return read_floats
+        case AutoRound():
+            return partial(read_auto_round, stored)
         case Awq():
-            return partial(read_awq, stored)
+            return partial(read_awq, stored.group_size)
         case BlockFp8():
             return read_block_fp8
         case CompressedTensors():
