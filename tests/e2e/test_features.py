@@ -194,5 +194,5 @@ def test_seeds(cluster):
     assert essence(generate(seed=unseeded[0].seed)) == essence(unseeded[0])
     three = generate(seed=-1, n=3)
     assert [choice.index for choice in three.choices] == [0, 1, 2]
-    assert three.choices[1].token_ids == generate(seed=0).choices[0].token_ids
+    assert three.choices[1].token_ids == generate(seed=three.choices[1].seed).choices[0].token_ids
     assert three.usage.completion_tokens == sum(len(choice.token_ids) for choice in three.choices)

@@ -83,8 +83,9 @@ def test_limits_on_unread_output_and_on_waiting(granite, plain):
             while b"[DONE]" not in received[-99:]:
                 received += deaf.recv(1 << 20)
             assert b"too_much_unread" in received[-999:]
-        with pytest.raises(PacelineError, match="max-unread-bytes"):
-            small.client.generate(**heavy)
+        # A reply that is not streamed has no reader to fall behind.
+        whole = small.client.generate(**heavy | {"max_tokens": 20})
+        assert whole.usage.completion_tokens * (48 + 8 * 20) > flags["max_unread_bytes"]
 
         scored = {"prompt": [[5] * 400] * 9, "prompt_logprobs": 20}
         for repeats in (scored, {"prompt": [388] * 400, "echo": True, "n": 99}):

@@ -47,8 +47,11 @@ class Server:
         found = []
         for child in sorted(self.process.children(), key=_age):
             with suppress(psutil.NoSuchProcess):
-                is_nursery = "paceline.cluster.supervisor.nursery" in child.cmdline()
-                found += sorted(child.children(), key=_age) if is_nursery else [child]
+                # One that has been forked and has yet to start its program is neither.
+                if "paceline.cluster.supervisor.nursery" in (command := child.cmdline()):
+                    found += sorted(child.children(), key=_age)
+                elif "paceline.cluster.supervisor.child" in command:
+                    found.append(child)
         return found
 
     def wait_until_ready(self):

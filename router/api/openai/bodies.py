@@ -215,6 +215,7 @@ class Sampling(Named):
     regex: str | None = None
     choice: Items[str] | None = None
     grammar: str | None = None
+    structural_tag: dict[str, Any] | str | None = None
     stream: bool = False
     return_token_ids: bool = False
 

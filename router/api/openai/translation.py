@@ -68,6 +68,7 @@ def _structured_output(body: Sampled) -> dict[str, Any]:
         ("regex", body.regex or None),
         ("choice", {"values": body.choice} if body.choice else None),
         ("grammar", body.grammar or None),
+        ("structural_tag", _dumps(body.structural_tag) if body.structural_tag else None),
     ]
     if standard.type == "json_schema":
         if standard.json_schema is None:
