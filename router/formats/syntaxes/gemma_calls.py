@@ -85,10 +85,24 @@ class _Arguments(LooseJson):
         return ": "
 
     def _bare_key(self) -> Reading[str]:
-        letters = _KEYWORD if self._closers[-1] == ")" else _KEY
+        is_keyword = self._closers[-1] == ")" or (yield from self._at_keyword())
+        letters = _KEYWORD if is_keyword else _KEY
         if key := (yield from self._text.run(letters, LONGEST_NAME)).strip(" \t\r\n"):
             return key
         raise Unreadable
+
+    def _at_keyword(self) -> Reading[bool]:
+        """Whether a parameter and an equals sign come next. Any other key may hold that sign."""
+        text, names = self._text, self._parameters
+        with text.looking_ahead():
+            key = yield from text.run(_KEYWORD, LONGEST_NAME)
+            if (
+                len(self._closers) > 1
+                or key.strip() not in names
+                or (yield from text.peek()) != "="
+            ):
+                return False
+        return not any(name.startswith(f"{key}=") for name in names)
 
     def _bare_value(self) -> Reading[str]:
         return UNTYPED.as_json((yield from self._bare_text()))

@@ -10,6 +10,7 @@ from enum import Enum, auto
 
 from paceline.router.formats.call_syntax import CallReader, CallWriter, json_or
 from paceline.router.formats.cursor import Cursor, CutShort, Reading, Unreadable
+from paceline.router.formats.json_calls import JsonCalls
 from paceline.router.formats.syntaxes.loose_json import LooseJson
 from paceline.router.formats.syntaxes.open_call import BareValue, OpenCall
 from paceline.router.formats.syntaxes.parameters import Parameter, takes_nothing
@@ -39,14 +40,27 @@ class TaggedCalls(CallReader):
         """Passes all that comes before a value. Slips are allowed only for a key that is due."""
 
     def read(self, text: Cursor, call: CallWriter) -> Reading[None]:
+        """Models also fall back on JSON, for the whole call or for its arguments."""
         yield from text.spaces()
+        if (yield from text.peek()) == "{":
+            return (yield from JsonCalls().read(text, call))
         if not (name := (yield from self.take_head(text))):
             raise Unreadable
         call.begin(name)
-        yield from self._read_parameters(text, OpenCall(self.tools, name, call))
+        yield from text.spaces()
+        if (yield from text.peek()) == "{":
+            return (yield from self._read_object(text, call))
+        return (yield from self._read_parameters(text, OpenCall(self.tools, name, call)))
+
+    def _read_object(self, text: Cursor, call: CallWriter) -> Reading[None]:
+        rest = yield from LooseJson(text, call.write, self.end_call).read()
+        yield from text.spaces()
+        is_over = (yield from text.peek()) in ("", text.closer)
+        if not (is_over or (yield from self.take_tag(text, self.end_call))):
+            raise Unreadable
+        call.finish(rest)
 
     def _read_parameters(self, text: Cursor, call: OpenCall) -> Reading[None]:
-        yield from text.spaces()
         while key := (yield from self.take_key(text, call)):
             yield from _Value(self, text, call, call.add(key)).read()
             yield from text.spaces()

@@ -187,6 +187,27 @@ def test_any_one_tag_may_be_missing(family, name):
 
 
 @pytest.mark.parametrize("name", XML + PAIRS)
+def test_json_may_stand_for_the_tags(family, name):
+    each = family(name)
+    closer = each.tokenizer.spelling(each.chats.model.tool_call.close)
+    written = '{"name": "save", "arguments": {"body": "final"}}'
+    assert_runs(each.answer(f"{each.opener}\n{written}\n{closer}"), FINAL)
+    assert_nothing_runs(each.answer(f'{each.opener}{{"name": "save", "body": "a"}}{closer}'))
+
+
+@pytest.mark.parametrize("name", XML)
+def test_json_may_stand_for_the_parameters(family, name):
+    each = family(name)
+    written = each.write(("save", {}), NOW)
+    at = written.index(">", written.index("save")) + 1
+    assert_runs(each.answer(f'{written[:at]}\n{{"body": "final"}}{written[at:]}'), FINAL, NOW)
+    for slip in '{"body": tea}', "{} <parameter=body>tea</parameter>":
+        reading = each.answer(written[:at] + slip + written[at:])
+        assert ("save", {}) not in reading.calls
+        assert "tea" in reading.text
+
+
+@pytest.mark.parametrize("name", XML + PAIRS)
 def test_a_tagged_call_loses_no_argument_unnoticed(family, name):
     each = family(name)
     written = each.write(BOTH)
@@ -202,6 +223,9 @@ def test_a_tagged_call_loses_no_argument_unnoticed(family, name):
     [
         ("(body:«tea«,count:3)", BOTH[1]),
         ('(body="tea", count=3)', BOTH[1]),
+        ("{body=«tea«, count = 3}", BOTH[1]),
+        ("{body=http://a}", {"body": "http://a"}),
+        ("{more:{body=a:1}}", {"more": {"body=a": 1}}),
         ("({body:«tea«,count:3})", BOTH[1]),
         ("{body:«tea«count:3}", BOTH[1]),
         ("{count:3 body:«tea«,}", BOTH[1]),
