@@ -106,7 +106,7 @@ def _served(model: str, folder: Path, spec: ModelSpec, settings: Settings) -> Mo
             dummy=settings.load_format is LoadFormat.DUMMY,
             rounding=settings.quantization,
             quantization=spec.weights.name,
-            generation_config=takes_defaults(settings),
+            generation_config=takes_defaults(settings) and not spec.codebooks,  # speech has none
             other_names=settings.other_model_names,
             template_kwargs=json.dumps(settings.default_chat_template_kwargs | date),
             seed=settings.seed,

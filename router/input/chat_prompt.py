@@ -25,6 +25,7 @@ from paceline.router.formats.tool_set import ToolSet, read_tools
 MAX_MESSAGES = 4096
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _RESERVED = ("messages", "tools", "chat_template", "raise_exception", "strftime_now")
+_SWITCH_WORDS = {"true": True, "false": False}
 
 
 class Rendered(NamedTuple):
@@ -144,4 +145,12 @@ def _read_arguments(text: str) -> dict[str, Any]:
         if name in _RESERVED or name.endswith("_token"):
             raise InvalidRequest(f"chat_template_kwargs cannot set {name:.40}")
     pinned_date(arguments)
-    return arguments
+    return {name: _unquoted(name, value) for name, value in arguments.items()}
+
+
+def _unquoted(name: str, value: Any) -> Any:
+    """A switch that was written as "false" would be true to a template."""
+    is_switch = "think" in name or name.startswith("enable_")
+    return (
+        _SWITCH_WORDS.get(value.lower(), value) if is_switch and isinstance(value, str) else value
+    )

@@ -1,17 +1,20 @@
 """From generation_config.json and the flags to what a request samples with."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 from paceline.cluster.planning import fingerprint
 from paceline.cluster.planning.edits import described
-from paceline.cluster.planning.fitting import plan_launches
+from paceline.cluster.planning.fitting import _served, plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.requests import make_request
 from paceline.proto.system.errors import StartupError
+from paceline.router.input.generation_config import Defaults, read_defaults
 from paceline.router.input.validation import Validator
+from paceline.worker.spec.families.registry import read_config
 
 CONFIG = {
     **{"model_type": "llama", "vocab_size": 64, "hidden_size": 32, "intermediate_size": 32},
@@ -19,6 +22,7 @@ CONFIG = {
 }
 OWN = {"do_sample": True, "temperature": 0.75, "top_k": 20, "top_p": 0.5}
 OWN |= {"repetition_penalty": 1, "max_new_tokens": 33}
+SPEECH_CONFIG = Path(__file__).parents[3] / "benchmarks/shapes/higgs-audio-v3-tts-4b/config.json"
 NONE = 1, 0, 1, 127
 
 
@@ -83,6 +87,14 @@ def test_the_operators_length_limits_a_reply_and_the_checkpoints_does_not(plan, 
     assert length() == length(override_generation_config={"top_k": 3}) == 50
     assert length(override_generation_config={"max_new_tokens": 8}) == 8
     assert length(generation_config=str(tmp_path)) == 33
+
+
+def test_speech_reads_no_defaults_so_they_stay_out_of_its_fingerprint(tmp_path):
+    shutil.copy(SPEECH_CONFIG, tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps(OWN))
+    spec, usual = read_config(tmp_path), Settings(load_format="dummy")
+    served = _served("speaker", tmp_path, spec, usual)
+    assert read_defaults(served, tmp_path) == Defaults({})
 
 
 def test_an_overrides_unread_keys_are_pointed_out(plan, caplog):

@@ -41,6 +41,14 @@ def test_an_effort_gets_the_prompt_of_the_nearest_that_is_taken(tmp_path, name):
             assert prompts.text(HELLO, reasoning_effort="high", enable_thinking=False) == expected
 
 
+@pytest.mark.parametrize("word", ["false", "False", "true"])
+def test_a_quoted_switch_is_a_switch(tmp_path, word):
+    prompts = Prompts(tmp_path, published_template("trl/qwen3"), enable_thinking=word)
+    expected = prompts.text(HELLO, enable_thinking=word == "true")
+    assert prompts.text(HELLO) == prompts.text(HELLO, enable_thinking=word) == expected
+    assert expected != prompts.text(HELLO, enable_thinking=word != "true")
+
+
 def test_hy3_reasons_only_when_asked(tmp_path):
     chats = PublishedChats(tmp_path, "hy3")
 
