@@ -9,6 +9,7 @@ from paceline.router.api.anthropic.blocks import Tool
 from paceline.router.api.anthropic.bodies import MessagesBody, ToolChoice
 from paceline.router.api.openai import bodies as chat
 from paceline.router.api.openai.placeholders import check_question
+from paceline.router.api.openai.translation import check_content
 from paceline.router.core.errors import InvalidRequest
 
 
@@ -17,6 +18,8 @@ def as_chat(body: MessagesBody, can_think: bool) -> chat.ChatBody:
     if body.resumption.get("token"):
         message = "resumption.token is not supported; send the turn so far as the last message"
         raise InvalidRequest(message, "resumption")
+    if body.messages and (last := body.messages[-1]).role == "user":
+        check_content(last, "messages")
     messages = history.chat_messages(body)
     tools = history.tools_on_offer(body)
     check_question(history.unread_in_question(body), messages, bool(tools), "messages")

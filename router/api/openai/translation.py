@@ -14,6 +14,7 @@ from paceline.router.api.openai.bodies import (
     Conversation,
     Message,
     Sampled,
+    Strict,
     StructuredOutputs,
 )
 from paceline.router.api.openai.placeholders import check_question, placeholder_for
@@ -103,12 +104,17 @@ def _part_text(part: ContentPart) -> str:
     return part.text or part.refusal if part.type in _TEXT_PARTS else placeholder_for(part.type)
 
 
+def check_content(question: Strict, field: str) -> None:
+    """For a user's last message, on any API. Its text may be empty, but may not be left out."""
+    if "content" not in question.model_fields_set:
+        raise InvalidRequest("the last message has no content", field)
+
+
 def _check_question(body: Conversation) -> None:
     """Only the newest message can be refused, as a client cannot take back the others."""
     if not body.messages or (last := body.messages[-1]).role != "user":
         return
-    if "content" not in last.model_fields_set:
-        raise InvalidRequest("the last message has no content", "messages")
+    check_content(last, "messages")
     parts = [] if isinstance(last.content, str) else last.content
     unread = (part.type for part in parts if part.type not in _TEXT_PARTS)
     check_question(unread, body.messages, bool(body.tools), "messages")

@@ -2,7 +2,8 @@
 
 from paceline.router.api.openai.bodies import ChatBody, Message, ResponseFormat
 from paceline.router.api.openai.placeholders import check_question
-from paceline.router.api.responses import history
+from paceline.router.api.openai.translation import check_content
+from paceline.router.api.responses import history, items
 from paceline.router.api.responses.bodies import ResponsesBody
 from paceline.router.api.responses.items import ConfigurationUpdate, TextFormat
 from paceline.router.api.responses.tools import Toolbox
@@ -46,6 +47,9 @@ def _check(body: ResponsesBody) -> None:
         raise InvalidRequest("multi_agent is not supported", "multi_agent")
     if not (body.input or body.instructions):
         raise InvalidRequest("the prompt is empty; give input", "input")
+    for last in body.items[-1:]:
+        if isinstance(last, items.Message) and last.role == "user":
+            check_content(last, "input")
     if body.max_output_tokens is not None and body.max_output_tokens < 1:
         raise InvalidRequest("max_output_tokens must be at least 1", "max_output_tokens")
 

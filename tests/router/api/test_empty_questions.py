@@ -1,0 +1,34 @@
+"""A question that was left out gets an error on every API, and blocks no later turn."""
+
+import pytest
+
+from paceline.router.api.anthropic import translation as anthropic
+from paceline.router.api.anthropic.bodies import MessagesBody
+from paceline.router.api.openai.bodies import ChatBody
+from paceline.router.api.openai.translation import chat_of
+from paceline.router.api.responses import translation as responses
+from paceline.router.api.responses.bodies import ResponsesBody
+from paceline.router.api.responses.tools import Toolbox
+from paceline.router.core.errors import InvalidRequest
+
+
+def from_chat(messages):
+    return ChatBody.from_fields({"messages": messages})
+
+
+def from_messages(messages):
+    return anthropic.as_chat(MessagesBody.from_fields({"messages": messages}), can_think=False)
+
+
+def from_responses(messages):
+    body = ResponsesBody.from_fields({"input": messages})
+    return responses.as_chat(body, Toolbox(body))
+
+
+@pytest.mark.parametrize("read", [from_chat, from_messages, from_responses])
+@pytest.mark.parametrize("absent", [{"role": "user"}, {"role": "user", "content": None}])
+def test_only_the_last_message_needs_content(read, absent):
+    with pytest.raises(InvalidRequest, match="the last message has no content"):
+        chat_of(read([absent]))
+    later = [absent, {"role": "assistant", "content": "What?"}, {"role": "user", "content": ""}]
+    assert [each.content for each in chat_of(read(later)).messages] == ["", "What?", ""]
