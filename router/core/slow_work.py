@@ -24,7 +24,7 @@ MAX_SLOW_JOBS = 256
 # These three are CPU time, so that load alone makes no job slow.
 MAX_SECONDS = 60
 _USUAL_SECONDS = 0.02
-_USUAL_SECONDS_PER_BYTE = 5e-7
+_USUAL_SECONDS_PER_BYTE = 1e-7
 _TURN_SECONDS = 0.005
 
 
