@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from pydantic import BaseModel
+
 from paceline.proto.inference_pb2 import Chat, ChatMessage, GenerateRequest, ToolCall
 from paceline.router.api.access import MAX_REQUEST_BYTES
 from paceline.router.api.fields import set_field
@@ -104,9 +106,15 @@ def _part_text(part: ContentPart) -> str:
     return part.text or part.refusal if part.type in _TEXT_PARTS else placeholder_for(part.type)
 
 
+def _is_blank(part: BaseModel) -> bool:
+    return part.model_fields_set <= {"type"} and dict(part).get("type", "text") in _TEXT_PARTS
+
+
 def check_content(question: Strict, field: str) -> None:
     """For a user's last message, on any API. Its text may be empty, but may not be left out."""
-    if "content" not in question.model_fields_set:
+    parts = content if isinstance(content := dict(question)["content"], list) else None
+    is_blank = parts is not None and all(_is_blank(part) for part in parts)
+    if is_blank or "content" not in question.model_fields_set:
         raise InvalidRequest("the last message has no content", field)
 
 

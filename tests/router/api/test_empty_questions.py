@@ -26,8 +26,9 @@ def from_responses(messages):
 
 
 @pytest.mark.parametrize("read", [from_chat, from_messages, from_responses])
-@pytest.mark.parametrize("absent", [{"role": "user"}, {"role": "user", "content": None}])
-def test_only_the_last_message_needs_content(read, absent):
+@pytest.mark.parametrize("content", [{}, {"content": None}, {"content": []}, {"content": [{}]}])
+def test_only_the_last_message_needs_content(read, content):
+    absent = {"role": "user", **content}
     with pytest.raises(InvalidRequest, match="the last message has no content"):
         chat_of(read([absent]))
     later = [absent, {"role": "assistant", "content": "What?"}, {"role": "user", "content": ""}]
