@@ -106,7 +106,7 @@ lint: setup
 	cd build/stubs && ../../$(BIN)/buf lint
 	for made in build/stubs/paceline/proto/*_pb2*; do cmp $$made proto/$${made##*/} || exit 1; done
 	mkdir -p build/typing/paceline
-	ln -sfn $(addprefix ../../../,cluster kernels proto router worker) build/typing/paceline/
+	ln -sfn $(addprefix ../../../,cluster common kernels proto router worker) build/typing/paceline/
 	@# Under another name, as import-linter finds the folders only in a namespace.
 	ln -sfn ../../../__init__.py build/typing/paceline/root.py
 	$(BIN)/mypy -p paceline -p benchmarks

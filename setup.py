@@ -15,7 +15,7 @@ HEADERS = sorted(glob("kernels/cpu/native/**/*.h", recursive=True))
 DIGEST = sha256(b"".join(Path(name).read_bytes() for name in SOURCES + HEADERS)).hexdigest()
 FOLDERS = [
     name
-    for top in ("cluster", "kernels", "proto", "router", "worker")
+    for top in ("cluster", "common", "kernels", "proto", "router", "worker")
     for name in (top, *(f"{top}.{inner}" for inner in find_packages(top)))
 ]
 TOP_MODULES = "__init__", "inputs", "logprobs", "outputs", "sampling_params"

@@ -19,9 +19,9 @@ from benchmarks.rounds import print_header, print_row
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.kernels.cpu.backend import CpuBackend
+from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.kernels.interface.formats import INT4, INT8, WeightFormat
-from paceline.kernels.interface.sizes import BLOCK_ROWS
-from paceline.proto.wire_pb2 import BlockChange, Span, Verify
+from paceline.proto.wire_pb2 import BlockChange, Span, VerifyCommand
 from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.step.loading import load_model
@@ -77,6 +77,6 @@ def _logprobs(
     rows = []
     for tokens in windows:
         span = Span(width=_WINDOW, tokens=tokens, prefill=True, output_rows=_WINDOW // 2)
-        verify = Verify(spans=[span], blocks=[BlockChange(ids=range(blocks))])
+        verify = VerifyCommand(spans=[span], blocks=[BlockChange(ids=range(blocks))])
         rows.append(Executor(loaded.model).forward(verify)[:-1].log_softmax(1))
     return torch.cat(rows), loaded.weight_bytes

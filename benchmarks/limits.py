@@ -12,8 +12,8 @@ from paceline.kernels.cpu import _native
 from paceline.kernels.cpu.arena import huge_zeros
 from paceline.kernels.cpu.backend import format_number
 from paceline.kernels.interface.formats import BF16, WeightFormat
-from paceline.worker.spec.layers import ExpertsSpec, LayerSpec
-from paceline.worker.spec.model import ModelSpec
+from paceline.worker.config.layers import ExpertsSpec, LayerSpec
+from paceline.worker.config.model import ModelSpec
 
 _READ_FLOATS = 1 << 28  # a gibibyte, far more than any cache
 _TRIES = 3

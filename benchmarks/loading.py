@@ -18,10 +18,10 @@ from benchmarks.loads import SHAPES, Loads
 from benchmarks.rounds import print_header, print_row
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.proto.control_pb2 import Launch, Model
+from paceline.worker.config.families.registry import read_config
+from paceline.worker.config.shards import INDEX, StoredTensor
 from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.parallel.placement import Placement
-from paceline.worker.spec.families.registry import read_config
-from paceline.worker.spec.shards import INDEX, StoredTensor
 from paceline.worker.step.loading import load_model
 from paceline.worker.weights import tensors
 

@@ -5,11 +5,10 @@ from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import cast
 
-from paceline.cluster.cli.load import Summary
-from paceline.cluster.cli.workload import read_workload
-from paceline.router.formats.template import ChatTemplate
-from paceline.router.formats.tokenizer import Tokenizer
-from paceline.worker.spec.families.registry import read_config
+from paceline.cluster.cli.bench.load import Summary, read_workload
+from paceline.router.frontend.formats.template import ChatTemplate
+from paceline.router.frontend.formats.tokenizer import Tokenizer
+from paceline.worker.config.families.registry import read_config
 
 WORKLOADS = Path(__file__).parent / "workloads"
 SHAPES = Path(__file__).parent / "shapes"

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from benchmarks.loads import PREFILL_TOKENS, REPLY_TOKENS, Load, Loads
 from benchmarks.rounds import print_header, print_row, ratio, speed
 from benchmarks.servers import Server, llama_cpp, paceline
-from paceline.worker.spec.caches import CachePlan
+from paceline.worker.config.caches import CachePlan
 
 _LONG, _PREFIX = 10 * PREFILL_TOKENS, 2000
 

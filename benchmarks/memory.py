@@ -7,8 +7,8 @@ from argparse import Namespace
 from benchmarks.loads import Loads
 from benchmarks.rounds import print_header, print_row
 from benchmarks.servers import memory_field, paceline
-from paceline.worker.spec.caches import CachePlan
-from paceline.worker.spec.quantization import ROUNDINGS
+from paceline.worker.config.caches import CachePlan
+from paceline.worker.config.stored.format import ROUNDINGS
 
 
 def memory(options: Namespace, loads: Loads) -> None:

@@ -13,7 +13,7 @@ from benchmarks.loads import Loads
 from benchmarks.rounds import compare, print_header, print_row, ratio, speed
 from benchmarks.servers import Server, llama_cpp, paceline
 from paceline.kernels.interface.formats import BF16
-from paceline.worker.spec.quantization import ROUNDINGS
+from paceline.worker.config.stored.format import ROUNDINGS
 
 _STREAMS = 1, 2, 4, 8, 16
 

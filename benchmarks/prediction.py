@@ -18,11 +18,11 @@ from benchmarks.loads import REPLY_TOKENS, SHAPES, Loads
 from benchmarks.relay import measure_relay
 from benchmarks.rounds import print_header, print_row
 from benchmarks.step_model import Cluster, Link, step_seconds
-from paceline.cluster.planning.resources import share_cores
+from paceline.cluster.planning.host import share_cores
 from paceline.kernels.cpu.backend import CpuBackend
+from paceline.worker.config.families.registry import read_config
 from paceline.worker.parallel.placement import Placement
-from paceline.worker.parallel.shared_memory import SharedMemoryTransport
-from paceline.worker.spec.families.registry import read_config
+from paceline.worker.parallel.transport import SharedMemoryTransport
 
 # Assumed: 70% of an H100 SXM's published memory and bf16 speeds, and of NVLink within a node of
 # eight or 400 Gb/s beyond it. The latencies are guesses.

@@ -9,7 +9,7 @@ from benchmarks.limits import Probe, summarise
 from benchmarks.loads import PREFILL_TOKENS, REPLY_TOKENS, SHAPES, Load, Loads
 from benchmarks.rounds import compare, print_header, print_row, speed
 from benchmarks.servers import memory_field, paceline
-from paceline.worker.spec.families.registry import read_config
+from paceline.worker.config.families.registry import read_config
 
 _COLUMNS = "Paceline", "Limit", "Share", "Of the best", "GB/s read"
 _SHAPE, _PROMPT_TOKENS = SHAPES / "gpt-oss-20b", 32

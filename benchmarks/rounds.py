@@ -6,7 +6,7 @@ from statistics import harmonic_mean, median
 
 from benchmarks.loads import Load
 from benchmarks.servers import Server
-from paceline.cluster.cli.load import Summary
+from paceline.cluster.cli.bench.load import Summary
 
 
 def compare(

@@ -20,9 +20,9 @@ from benchmarks.real_size import real_size
 from benchmarks.recovery import recovery
 from benchmarks.relay import router
 from benchmarks.speech import speech
+from paceline.cluster.planning.host import usable_cores
 from paceline.cluster.planning.model_source import fetch_description
-from paceline.cluster.planning.resources import usable_cores
-from paceline.worker.spec.quantization import ROUNDINGS
+from paceline.worker.config.stored.format import ROUNDINGS
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _IN_ORDER = (

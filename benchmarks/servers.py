@@ -16,7 +16,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.loads import Load
-from paceline.cluster.cli.load import Progress, Summary, paceline_sender, run_load
+from paceline.cluster.cli.bench.load import Progress, Summary, paceline_sender, run_load
 from paceline.cluster.client import AsyncClient, Options
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import LogLevel, Settings

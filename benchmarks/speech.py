@@ -19,8 +19,8 @@ from paceline.cluster.client import Client
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.proto.control_pb2 import Speech
 from paceline.proto.inference_pb2 import GenerateRequest
-from paceline.proto.protocol.tokens import SpeechIds
-from paceline.worker.spec.families.higgs import CODEC_PREFIX
+from paceline.proto.tokens import SpeechIds
+from paceline.worker.config.families.higgs import CODEC_PREFIX
 from paceline.worker.speech.sampler import CodeSampler
 from paceline.worker.speech.vocoder import Vocoder
 from tests.support.speech_oracle import RowSampler

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from benchmarks.limits import Machine, chance_woken, layer_sizes
-from paceline.worker.spec.caches import CachePlan
-from paceline.worker.spec.model import ModelSpec
+from paceline.worker.config.caches import CachePlan
+from paceline.worker.config.model import ModelSpec
 
 
 @dataclass(frozen=True)

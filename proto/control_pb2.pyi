@@ -169,7 +169,7 @@ class Launch(_message.Message):
 Global___Launch: _TypeAlias = Launch  # noqa: Y015
 
 @_typing.final
-class RoutesShape(_message.Message):
+class RoutedExpertsShape(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LAYERS_FIELD_NUMBER: _builtins.int
@@ -192,7 +192,7 @@ class RoutesShape(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___RoutesShape: _TypeAlias = RoutesShape  # noqa: Y015
+Global___RoutedExpertsShape: _TypeAlias = RoutedExpertsShape  # noqa: Y015
 
 @_typing.final
 class Network(_message.Message):
@@ -320,7 +320,7 @@ class Model(_message.Message):
         """Requests may use these too."""
 
     @_builtins.property
-    def routes(self) -> Global___RoutesShape:
+    def routes(self) -> Global___RoutedExpertsShape:
         """Set if requests may ask for their routed experts."""
 
     def __init__(
@@ -345,7 +345,7 @@ class Model(_message.Message):
         template_kwargs: _builtins.str = ...,
         seed: _builtins.int | None = ...,
         digest: _builtins.str = ...,
-        routes: Global___RoutesShape | None = ...,
+        routes: Global___RoutedExpertsShape | None = ...,
         logprobs_mode: _builtins.str = ...,
         force_include_usage: _builtins.bool = ...,
     ) -> None: ...

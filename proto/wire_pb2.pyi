@@ -51,12 +51,12 @@ class Envelope(_message.Message):
 
     READY_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
-    VERIFY_FIELD_NUMBER: _builtins.int
-    VERDICT_FIELD_NUMBER: _builtins.int
+    VERIFY_COMMAND_FIELD_NUMBER: _builtins.int
+    COMMITTED_ROWS_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     DRAFT_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
-    SHADOWPASS_FIELD_NUMBER: _builtins.int
+    SHADOW_PASS_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.int
     @_builtins.property
@@ -64,9 +64,9 @@ class Envelope(_message.Message):
     @_builtins.property
     def plan(self) -> Global___Plan: ...
     @_builtins.property
-    def verify(self) -> Global___Verify: ...
+    def verify_command(self) -> Global___VerifyCommand: ...
     @_builtins.property
-    def verdict(self) -> Global___Verdict: ...
+    def committed_rows(self) -> Global___CommittedRows: ...
     @_builtins.property
     def result(self) -> Global___Result: ...
     @_builtins.property
@@ -74,25 +74,25 @@ class Envelope(_message.Message):
     @_builtins.property
     def drafts(self) -> Global___Drafts: ...
     @_builtins.property
-    def shadowpass(self) -> Global___ShadowPass: ...
+    def shadow_pass(self) -> Global___ShadowPass: ...
     def __init__(
         self,
         *,
         ready: Global___Ready | None = ...,
         plan: Global___Plan | None = ...,
-        verify: Global___Verify | None = ...,
-        verdict: Global___Verdict | None = ...,
+        verify_command: Global___VerifyCommand | None = ...,
+        committed_rows: Global___CommittedRows | None = ...,
         result: Global___Result | None = ...,
         draft: Global___Draft | None = ...,
         drafts: Global___Drafts | None = ...,
-        shadowpass: Global___ShadowPass | None = ...,
+        shadow_pass: Global___ShadowPass | None = ...,
         incarnation: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "draft", b"draft", "drafts", b"drafts", "plan", b"plan", "ready", b"ready", "result", b"result", "shadowpass", b"shadowpass", "verdict", b"verdict", "verify", b"verify"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "committed_rows", b"committed_rows", "draft", b"draft", "drafts", b"drafts", "plan", b"plan", "ready", b"ready", "result", b"result", "shadow_pass", b"shadow_pass", "verify_command", b"verify_command"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "draft", b"draft", "drafts", b"drafts", "incarnation", b"incarnation", "plan", b"plan", "ready", b"ready", "result", b"result", "shadowpass", b"shadowpass", "verdict", b"verdict", "verify", b"verify"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "committed_rows", b"committed_rows", "draft", b"draft", "drafts", b"drafts", "incarnation", b"incarnation", "plan", b"plan", "ready", b"ready", "result", b"result", "shadow_pass", b"shadow_pass", "verify_command", b"verify_command"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["ready", "plan", "verify", "verdict", "result", "draft", "drafts", "shadowpass"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["ready", "plan", "verify_command", "committed_rows", "result", "draft", "drafts", "shadow_pass"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -192,7 +192,7 @@ class Admission(_message.Message):
         """The prompt, then whatever was generated before a preemption."""
 
     @_builtins.property
-    def parameters(self) -> Global___PickParameters: ...
+    def parameters(self) -> Global___SamplingParameters: ...
     def __init__(
         self,
         *,
@@ -201,7 +201,7 @@ class Admission(_message.Message):
         home: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         cached_rows: _builtins.int = ...,
-        parameters: Global___PickParameters | None = ...,
+        parameters: Global___SamplingParameters | None = ...,
         scored_rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["parameters", b"parameters"]  # noqa: Y015
@@ -213,7 +213,7 @@ class Admission(_message.Message):
 Global___Admission: _TypeAlias = Admission  # noqa: Y015
 
 @_typing.final
-class PickParameters(_message.Message):
+class SamplingParameters(_message.Message):
     """How a sequence's tokens are picked."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -227,7 +227,7 @@ class PickParameters(_message.Message):
     GRAMMAR_HAS_CALLS_FIELD_NUMBER: _builtins.int
     CALL_OPENERS_FIELD_NUMBER: _builtins.int
     ANSWER_HEAD_FIELD_NUMBER: _builtins.int
-    CLAIMED_FIELD_NUMBER: _builtins.int
+    EXPECTED_TOKENS_FIELD_NUMBER: _builtins.int
     SHARES_REPLIES_FIELD_NUMBER: _builtins.int
     BAD_WORDS_FIELD_NUMBER: _builtins.int
     PROCESSED_LOGPROBS_FIELD_NUMBER: _builtins.int
@@ -261,7 +261,7 @@ class PickParameters(_message.Message):
         """These must follow the thinking block's end, and are no part of the answer."""
 
     @_builtins.property
-    def claimed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    def expected_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """A reply to verify. Prefill chunks may run on through these tokens, and pick at each."""
 
     @_builtins.property
@@ -280,18 +280,18 @@ class PickParameters(_message.Message):
         grammar_has_calls: _builtins.bool = ...,
         call_openers: _abc.Iterable[Global___CallOpener] | None = ...,
         answer_head: _abc.Iterable[_builtins.int] | None = ...,
-        claimed: _abc.Iterable[_builtins.int] | None = ...,
+        expected_tokens: _abc.Iterable[_builtins.int] | None = ...,
         shares_replies: _builtins.bool = ...,
         bad_words: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
         processed_logprobs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_head", b"answer_head", "bad_words", b"bad_words", "call_openers", b"call_openers", "claimed", b"claimed", "codebooks", b"codebooks", "grammar", b"grammar", "grammar_has_calls", b"grammar_has_calls", "newline_ids", b"newline_ids", "options", b"options", "processed_logprobs", b"processed_logprobs", "prompt_length", b"prompt_length", "shares_replies", b"shares_replies", "thinking", b"thinking"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_head", b"answer_head", "bad_words", b"bad_words", "call_openers", b"call_openers", "codebooks", b"codebooks", "expected_tokens", b"expected_tokens", "grammar", b"grammar", "grammar_has_calls", b"grammar_has_calls", "newline_ids", b"newline_ids", "options", b"options", "processed_logprobs", b"processed_logprobs", "prompt_length", b"prompt_length", "shares_replies", b"shares_replies", "thinking", b"thinking"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___PickParameters: _TypeAlias = PickParameters  # noqa: Y015
+Global___SamplingParameters: _TypeAlias = SamplingParameters  # noqa: Y015
 
 @_typing.final
 class CallOpener(_message.Message):
@@ -401,7 +401,7 @@ class BlockChange(_message.Message):
 Global___BlockChange: _TypeAlias = BlockChange  # noqa: Y015
 
 @_typing.final
-class Verify(_message.Message):
+class VerifyCommand(_message.Message):
     """Rank 0 to the workers: one forward pass. The collectives follow from this message alone."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -445,7 +445,7 @@ class Verify(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Verify: _TypeAlias = Verify  # noqa: Y015
+Global___VerifyCommand: _TypeAlias = VerifyCommand  # noqa: Y015
 
 @_typing.final
 class Span(_message.Message):
@@ -502,7 +502,7 @@ Global___Span: _TypeAlias = Span  # noqa: Y015
 
 @_typing.final
 class Draft(_message.Message):
-    """Rank 0 to a worker, before a Verify whose releases and blocks it repeats: run the model drafter."""
+    """Rank 0 to a worker, before a VerifyCommand whose releases and blocks it repeats: run the model drafter."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -625,22 +625,22 @@ Global___SpanDrafts: _TypeAlias = SpanDrafts  # noqa: Y015
 
 @_typing.final
 class ShadowPass(_message.Message):
-    """Rank 0 to the workers, before a Verify: one pass of the 4-bit shadow. No Verdict follows it."""
+    """Rank 0 to the workers, before a VerifyCommand: one pass of the 4-bit shadow. No CommittedRows follows it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     VERIFY_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
     index: _builtins.int
-    """How many passes have run since the last Verify."""
+    """How many passes have run since the last VerifyCommand."""
     @_builtins.property
-    def verify(self) -> Global___Verify:
-        """Spans of one row. The first pass has the coming Verify's releases and blocks."""
+    def verify(self) -> Global___VerifyCommand:
+        """Spans of one row. The first pass has the coming VerifyCommand's releases and blocks."""
 
     def __init__(
         self,
         *,
-        verify: Global___Verify | None = ...,
+        verify: Global___VerifyCommand | None = ...,
         index: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["verify", b"verify"]  # noqa: Y015
@@ -652,7 +652,7 @@ class ShadowPass(_message.Message):
 Global___ShadowPass: _TypeAlias = ShadowPass  # noqa: Y015
 
 @_typing.final
-class Verdict(_message.Message):
+class CommittedRows(_message.Message):
     """Rank 0 to the workers."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -662,7 +662,7 @@ class Verdict(_message.Message):
     step: _builtins.int
     @_builtins.property
     def committed_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """For each span of the Verify: the anchor plus accepted drafts, or a whole prefill chunk."""
+        """For each span of the VerifyCommand: the anchor plus accepted drafts, or a whole prefill chunk."""
 
     def __init__(
         self,
@@ -676,7 +676,7 @@ class Verdict(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
+Global___CommittedRows: _TypeAlias = CommittedRows  # noqa: Y015
 
 @_typing.final
 class Result(_message.Message):

@@ -8,20 +8,19 @@ from collections.abc import Callable
 import uvloop
 
 from paceline.proto.control_pb2 import Launch, Order, Report
-from paceline.router.api.anthropic.routes import AnthropicApi
-from paceline.router.api.grpc_server import GrpcServer
-from paceline.router.api.http_server import HttpApi, HttpServer
-from paceline.router.api.openai.routes import OpenAiApi
-from paceline.router.api.responses.routes import ResponsesApi
-from paceline.router.api.training import TrainingApi
-from paceline.router.engine.engine import Engine
-from paceline.router.engine.pausing import Pauser
-from paceline.router.engine.reloading import Reloads
-from paceline.router.engine.service import Port, Service
-from paceline.router.input.validation import Validator
-from paceline.router.scheduling.policy import POLICIES
-from paceline.router.scheduling.scheduler import Scheduler
-from paceline.router.speech.speaker import Speaker
+from paceline.router.core.scheduling.policy import POLICIES
+from paceline.router.core.scheduling.scheduler import Scheduler
+from paceline.router.core.training import Pauser, Reloads
+from paceline.router.frontend.apis.anthropic.routes import AnthropicApi
+from paceline.router.frontend.apis.openai.routes import OpenAiApi
+from paceline.router.frontend.apis.responses.routes import ResponsesApi
+from paceline.router.frontend.apis.training import TrainingApi
+from paceline.router.frontend.engine import Engine
+from paceline.router.frontend.grpc.server import GrpcServer
+from paceline.router.frontend.http.server import HttpApi, HttpServer
+from paceline.router.frontend.input.validation import Validator
+from paceline.router.frontend.speech.speaker import Speaker
+from paceline.router.service import Port, Service
 
 
 def make_engine(launch: Launch) -> Engine:

@@ -14,7 +14,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from paceline.worker.spec.families import registry
+from paceline.worker.config.families import registry
 
 VOCAB_SIZE = 389
 EOS = 0

@@ -27,7 +27,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     """Among the last, this long file would leave the other workers idle."""
-    items.sort(key=lambda item: item.path.name != "test_picker.py")
+    items.sort(key=lambda item: item.path.name != "test_sampler.py")
 
 
 def pytest_collection_finish():

@@ -10,15 +10,19 @@ from typing import NoReturn
 
 import torch
 
+from paceline.common.errors import StartupError
+from paceline.common.grammars import GrammarCompiler, GrammarError
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.backend import Backend
-from paceline.kernels.interface.sizes import BLOCK_ROWS
+from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Launch, Report
+from paceline.proto.encoding import private_path
 from paceline.proto.inference_pb2 import RankInfo
-from paceline.proto.model.grammars import GrammarCompiler, GrammarError
-from paceline.proto.protocol.encoding import private_path
-from paceline.proto.system.errors import StartupError
-from paceline.proto.wire_pb2 import Draft, Ready, ShadowPass, Verdict, Verify
+from paceline.proto.wire_pb2 import CommittedRows, Draft, Ready, ShadowPass, VerifyCommand
+from paceline.worker.config.drafters.registry import read_drafter
+from paceline.worker.config.families.registry import read_config
+from paceline.worker.config.model import ModelSpec
+from paceline.worker.config.stored.format import ROUNDINGS
 from paceline.worker.parallel.channel import Channel
 from paceline.worker.parallel.dispatch import (
     Alone,
@@ -28,28 +32,21 @@ from paceline.worker.parallel.dispatch import (
 )
 from paceline.worker.parallel.placement import Placement
 from paceline.worker.parallel.rendezvous import Rendezvous
-from paceline.worker.parallel.shared_memory import SharedMemoryTransport
-from paceline.worker.parallel.transport import TorchTransport
-from paceline.worker.proof.first_start import check_first_start
+from paceline.worker.parallel.transport import SharedMemoryTransport, TorchTransport
 from paceline.worker.runtime.cuda import open_gpu
 from paceline.worker.runtime.devices import SHARED_MEMORY, Device, open_cpu
 from paceline.worker.runtime.executor import Executor
-from paceline.worker.runtime.shadow import ShadowExecutor
-from paceline.worker.sampling.picker import Picker
-from paceline.worker.sampling.rule import PickRule
-from paceline.worker.spec.drafters.registry import read_drafter
-from paceline.worker.spec.families.registry import read_config
-from paceline.worker.spec.model import ModelSpec
-from paceline.worker.spec.quantization import ROUNDINGS
+from paceline.worker.sampling.rule import SamplingRule
+from paceline.worker.sampling.sampler import TextSampler
+from paceline.worker.selftest.trial import check_first_start
 from paceline.worker.speculation.controller import AdaptiveCounts
-from paceline.worker.speculation.counts import FixedCounts
 from paceline.worker.speculation.drafters.drafter import Drafter, ModelSource
 from paceline.worker.speculation.drafters.ngram import NgramDrafter
 from paceline.worker.speculation.drafters.remote import RemoteDrafter
-from paceline.worker.speculation.drafters.shadow import ShadowDrafter
+from paceline.worker.speculation.drafters.shadow import ShadowDrafter, ShadowExecutor
 from paceline.worker.speculation.drafters.suffix import SuffixDrafter
-from paceline.worker.speculation.speculator import Speculator
-from paceline.worker.speech.picker import SpeechPicker
+from paceline.worker.speculation.speculator import FixedCounts, Speculator
+from paceline.worker.speech.sampler import SpeechSampler
 from paceline.worker.step.loading import load_model
 from paceline.worker.step.rank_zero import RankZero
 from paceline.worker.step.warm_up import make_executor, make_shadow_executor
@@ -161,7 +158,7 @@ def _run_rank_zero(
     RankZero(executor, picker, speculator, router, workers).run()
 
 
-def _make_speculator(launch: Launch, model: ModelSource | None, picker: PickRule) -> Speculator:
+def _make_speculator(launch: Launch, model: ModelSource | None, picker: SamplingRule) -> Speculator:
     adaptive = launch.rank.adaptive_drafts
     copiers: list[Drafter] = [NgramDrafter(1 if adaptive else _SHORTEST_UNJUDGED_MATCH)]
     if launch.rank.suffix_cache and launch.limits.max_drafts:
@@ -169,13 +166,13 @@ def _make_speculator(launch: Launch, model: ModelSource | None, picker: PickRule
     return Speculator(copiers, model, AdaptiveCounts() if adaptive else FixedCounts(), picker)
 
 
-def _make_picker(launch: Launch, backend: Backend) -> PickRule:
+def _make_picker(launch: Launch, backend: Backend) -> SamplingRule:
     if launch.model.HasField("speech"):
-        return SpeechPicker(backend, launch.model.speech, launch.limits.max_num_seqs)
+        return SpeechSampler(backend, launch.model.speech, launch.limits.max_num_seqs)
     grammars = GrammarCompiler(launch.model)
     with suppress(GrammarError):  # the router then refuses every grammar, with this cause
         _ = grammars.tokenizer  # now, since reading it would hold up a step
-    return Picker(backend, launch.model, grammars)
+    return TextSampler(backend, launch.model, grammars)
 
 
 def _run_worker(
@@ -183,8 +180,8 @@ def _run_worker(
 ) -> NoReturn:
     rank_zero.send(ready)
     while True:
-        order: Draft | ShadowPass | Verify
-        order = rank_zero.receive(Draft, ShadowPass, Verify)  # type: ignore[assignment]
+        order: Draft | ShadowPass | VerifyCommand
+        order = rank_zero.receive(Draft, ShadowPass, VerifyCommand)  # type: ignore[assignment]
         if isinstance(order, Draft):
             rank_zero.send(executor.draft(order))
         elif isinstance(order, ShadowPass):
@@ -192,4 +189,4 @@ def _run_worker(
             shadow.run(order)
         else:
             executor.forward(order)
-            executor.commit(order, rank_zero.receive(Verdict))
+            executor.commit(order, rank_zero.receive(CommittedRows))

@@ -12,8 +12,8 @@ from benchmarks.loads import Load
 from benchmarks.rounds import print_header, print_row
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
-from paceline.kernels.interface.sizes import BLOCK_ROWS
-from paceline.proto.wire_pb2 import BlockChange, Span, Verify
+from paceline.kernels.interface.constants import BLOCK_ROWS
+from paceline.proto.wire_pb2 import BlockChange, Span, VerifyCommand
 from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.runtime.cuda import open_gpu
 from paceline.worker.runtime.devices import open_cpu
@@ -35,23 +35,23 @@ def time_by_kernel(trial: Trial) -> None:
     _report(trial, trial.prefill.name, executor, _prefill_step(trial.prefill.prompts[0], 0))
 
 
-def _prefill_step(prompt: list[int], slot: int) -> Verify:
+def _prefill_step(prompt: list[int], slot: int) -> VerifyCommand:
     blocks = len(prompt) // BLOCK_ROWS + 1
     span = Span(slot=slot, width=len(prompt), tokens=prompt, prefill=True, output_rows=1)
     table = BlockChange(slot=slot, ids=range(slot * blocks, (slot + 1) * blocks))
-    return Verify(spans=[span], blocks=[table])
+    return VerifyCommand(spans=[span], blocks=[table])
 
 
-def _decode_step(executor: Executor, load: Load) -> Verify:
+def _decode_step(executor: Executor, load: Load) -> VerifyCommand:
     """Reads the prompts first, as rows that attend to rubbish would all choose the same experts."""
-    step = Verify(bucket=executor.graphs.bucket_for(load.streams) if executor.graphs else 0)
+    step = VerifyCommand(bucket=executor.graphs.bucket_for(load.streams) if executor.graphs else 0)
     for slot, prompt in enumerate(load.prompts):
         executor.forward(_prefill_step(prompt, slot))
         step.spans.add(slot=slot, position=len(prompt), width=1, tokens=prompt[:1], output_rows=1)
     return step
 
 
-def _report(trial: Trial, name: str, executor: Executor, step: Verify) -> None:
+def _report(trial: Trial, name: str, executor: Executor, step: VerifyCommand) -> None:
     """Nothing is committed, so the same step can run again."""
     seconds = trial.best_seconds(lambda: executor.forward(step), _STEPS)
     activity = ProfilerActivity.CUDA if trial.on_gpu else ProfilerActivity.CPU

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.loads import Load
-from paceline.worker.spec.families.registry import read_config
+from paceline.worker.config.families.registry import read_config
 
 
 @dataclass(frozen=True)

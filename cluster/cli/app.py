@@ -8,23 +8,21 @@ from typing import Annotated
 import typer
 
 from paceline.cluster.cli.batch.command import run_batch
-from paceline.cluster.cli.bench import bench
-from paceline.cluster.cli.chat import chat
-from paceline.cluster.cli.doctor import doctor
-from paceline.cluster.cli.generate import generate
-from paceline.cluster.cli.openai_server import ServerError
-from paceline.cluster.cli.serve import serve
+from paceline.cluster.cli.bench.command import bench
+from paceline.cluster.cli.bench.openai_client import ServerError
+from paceline.cluster.cli.generate import chat, generate
+from paceline.cluster.cli.launch_line import VllmCommand
+from paceline.cluster.cli.serve import doctor, serve
 from paceline.cluster.cli.speak import speak
 from paceline.cluster.cli.startup import console
 from paceline.cluster.cli.text_input import BadInput
 from paceline.cluster.cli.verify import verify
-from paceline.cluster.cli.vllm_command import VllmCommand
 from paceline.cluster.client import (
     PacelineError,
 )
 from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.cluster.supervisor.logs import flush_logs
-from paceline.proto.system.errors import StartupError
+from paceline.common.errors import StartupError
 
 app = typer.Typer(
     help="Serve mixture-of-experts language models. No speed-up ever changes a token.",

@@ -9,8 +9,7 @@ from typing import Self
 
 import httpx
 
-from paceline.router.api.access import RETRY_AFTER_SECONDS
-from paceline.router.api.addresses import UNIX
+from paceline.router.frontend.ports import RETRY_AFTER_SECONDS, UNIX
 
 _CONNECT_SECONDS = 30
 _MOST_DESCRIPTORS = 1 << 16

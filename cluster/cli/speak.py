@@ -26,10 +26,10 @@ from paceline.cluster.client import (
     SpeechOptions,
 )
 from paceline.cluster.planning.settings import DeviceKind, Quantization
+from paceline.common.audio import MEDIA_TYPES, audio_file
 from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH
-from paceline.proto.model.audio import MEDIA_TYPES, audio_file
-from paceline.proto.protocol.tokens import SAMPLE_RATE
-from paceline.router.api.access import MAX_REQUEST_BYTES
+from paceline.proto.tokens import SAMPLE_RATE
+from paceline.router.frontend.ports import MAX_REQUEST_BYTES
 
 
 def speak(

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.progress import Progress
 
-from paceline.cluster.planning.fitting import plan_launches, router_role
-from paceline.cluster.planning.routed_experts import check_routes_have_a_key
+from paceline.cluster.planning.fitting import check_routes_have_a_key, plan_launches, router_role
 from paceline.cluster.planning.settings import LogFormat, Settings
 from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.cluster.supervisor.follower import Follower
@@ -17,8 +16,8 @@ from paceline.cluster.supervisor.leader import Supervisor
 from paceline.cluster.supervisor.logs import start_logging
 from paceline.cluster.supervisor.node import Node
 from paceline.proto.control_pb2 import Launch, Serving
-from paceline.proto.protocol.windows import most_long_sequences
-from paceline.router.api.addresses import listen
+from paceline.proto.limits import most_long_sequences
+from paceline.router.frontend.ports import listen
 
 logger = logging.getLogger(__name__)
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -33,7 +32,9 @@ def running_node(model: str, settings: Settings) -> Iterator[Node]:
         with Follower(plan_launches(model, settings), settings) as follower:
             yield follower
         return
-    from paceline.router.api.early_http import EarlyHttp  # commands that only connect need none
+    from paceline.router.frontend.early_http import (
+        EarlyHttp,  # commands that only connect need none
+    )
 
     with EarlyHttp(router_role(settings)) as early:
         logger.info("listening", extra={"http": early.address})

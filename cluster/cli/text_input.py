@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline.proto.system.text import NotText, decode_text, encoding_of
+from paceline.common.files import NotText, decode_text, encoding_of
 
 # surrogateescape would do, but for UTF-16.
 _MARK_BAD_BYTES = "paceline.mark"

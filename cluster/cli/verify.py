@@ -12,21 +12,20 @@ import typer
 
 from paceline.cluster.cli.batch.claims import (
     Claim,
+    CommittedRows,
     Finding,
     Requests,
-    Verdict,
     batch_claims,
     is_result,
 )
 from paceline.cluster.cli.batch.files import Input, opened_input
+from paceline.cluster.cli.bench.openai_client import DEFAULT_URL, ServerError, base_url, cause_of
 from paceline.cluster.cli.http_connections import Connections
-from paceline.cluster.cli.openai_server import DEFAULT_URL, ServerError, base_url, cause_of
-from paceline.cluster.cli.options import ApiKey, TlsCa, quietly_serving
-from paceline.cluster.cli.settings_flags import with_settings_flags
+from paceline.cluster.cli.options import ApiKey, TlsCa, quietly_serving, with_settings_flags
 from paceline.cluster.cli.startup import console
 from paceline.cluster.cli.text_input import BadInput, read_authorities
 from paceline.cluster.planning.vllm.translation import flag_of
-from paceline.proto.system.errors import in_one_line
+from paceline.common.errors import in_one_line
 
 _AT_ONCE = 16
 _OTHER_FINGERPRINT = (
@@ -99,9 +98,9 @@ def verify(
             console.print(f"{unanswered} of the requests in {requests} have no result.")
     for advice in sorted(checker.advice):
         console.print(advice)
-    shown = (each for each in Verdict if counts[each] or each is not Verdict.SKIPPED)
+    shown = (each for each in CommittedRows if counts[each] or each is not CommittedRows.SKIPPED)
     console.print(", ".join(f"{counts[each]} {each}" for each in shown))
-    raise typer.Exit(1 if counts[Verdict.FAILED] or counts[Verdict.REFUSED] else 0)
+    raise typer.Exit(1 if counts[CommittedRows.FAILED] or counts[CommittedRows.REFUSED] else 0)
 
 
 def _read_requests(path: Path) -> Requests:
@@ -126,17 +125,17 @@ def _saved_claim(label: str, text: str) -> Claim:
     try:
         return Claim(label, text.encode())
     except UnicodeEncodeError:
-        return Claim(label, finding=Finding(Verdict.REFUSED, "the line is not valid text"))
+        return Claim(label, finding=Finding(CommittedRows.REFUSED, "the line is not valid text"))
 
 
 def _require_a_reply(file: Input, claims: Iterable[Claim]) -> None:
     """So that a slip costs one line, and no start of a model."""
-    causes: dict[Verdict, str] = {}
+    causes: dict[CommittedRows, str] = {}
     for claim in claims:
-        if not claim.finding or claim.finding.verdict is Verdict.FAILED:
+        if not claim.finding or claim.finding.verdict is CommittedRows.FAILED:
             return
         causes.setdefault(claim.finding.verdict, f"{claim.label}: {claim.finding.detail}")
-    cause = causes.get(Verdict.REFUSED) or causes.get(Verdict.SKIPPED, "it is empty")
+    cause = causes.get(CommittedRows.REFUSED) or causes.get(CommittedRows.SKIPPED, "it is empty")
     raise BadInput(f"{file.name} has nothing to verify; {cause}")
 
 
@@ -145,14 +144,14 @@ class _Checker:
         self._server, self._path = server, path
         self.advice: set[str] = set()
 
-    async def check_all(self, claims: Iterator[Claim]) -> Counter[Verdict]:
-        counts = Counter[Verdict]()
+    async def check_all(self, claims: Iterator[Claim]) -> Counter[CommittedRows]:
+        counts = Counter[CommittedRows]()
         async with self._server:
             while some := list(islice(claims, _AT_ONCE)):
                 findings = await asyncio.gather(*map(self._check, some))
                 for claim, (verdict, detail) in zip(some, findings, strict=True):
                     counts[verdict] += 1
-                    joint = " by" if verdict is Verdict.VERIFIED else ":"
+                    joint = " by" if verdict is CommittedRows.VERIFIED else ":"
                     print(f"{claim.label}: {verdict}{joint} {detail}", flush=True)
         return counts
 
@@ -160,11 +159,11 @@ class _Checker:
         if claim.finding:
             return claim.finding
         found = await self._ask(claim.body)
-        if found.verdict is Verdict.FAILED and claim.dated_body:
-            if (again := await self._ask(claim.dated_body)).verdict is Verdict.VERIFIED:
+        if found.verdict is CommittedRows.FAILED and claim.dated_body:
+            if (again := await self._ask(claim.dated_body)).verdict is CommittedRows.VERIFIED:
                 return again
             self.advice.add(_OTHER_DAY)
-        return (claim.if_false or found) if found.verdict is Verdict.FAILED else found
+        return (claim.if_false or found) if found.verdict is CommittedRows.FAILED else found
 
     async def _ask(self, body: bytes) -> Finding:
         try:
@@ -177,9 +176,9 @@ class _Checker:
         if not reply.is_success:
             if "another system_fingerprint" in (cause := cause_of(reply.content)):
                 self.advice.add(_OTHER_FINGERPRINT)
-            return Finding(Verdict.REFUSED, cause)
+            return Finding(CommittedRows.REFUSED, cause)
         found = reply.json()
         if found["verified"]:
-            return Finding(Verdict.VERIFIED, found["system_fingerprint"])
+            return Finding(CommittedRows.VERIFIED, found["system_fingerprint"])
         cause = f"token {found['first_mismatch']} is not this model's, or is missing"
-        return Finding(Verdict.FAILED, cause)
+        return Finding(CommittedRows.FAILED, cause)

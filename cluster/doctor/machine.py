@@ -1,4 +1,7 @@
-"""What this machine has. Nothing that is missing or broken stops the list."""
+"""What this machine has. Nothing that is missing or broken stops the list.
+
+The doctor's report goes out line by line, so that a crash leaves all that came before it.
+"""
 
 import os
 import platform
@@ -11,11 +14,23 @@ from pathlib import Path
 import psutil
 import torch
 
-from paceline.cluster.doctor.printing import gigabytes, heading, line
 from paceline.cluster.planning.gpus import Gpu, describe_driver, find_gpus
-from paceline.cluster.planning.resources import usable_cores, usable_memory
+from paceline.cluster.planning.host import usable_cores, usable_memory
+from paceline.common.errors import StartupError, in_one_line
 from paceline.kernels.cpu import _native
-from paceline.proto.system.errors import StartupError, in_one_line
+
+
+def heading(title: str) -> None:
+    print(title, flush=True)
+
+
+def line(label: str, text: str) -> None:
+    print(f"  {label:<14} {text}", flush=True)
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:.1f} GB"
+
 
 _SHARED_MEMORY = Path("/dev/shm")
 _HOPPER = 90
@@ -71,7 +86,7 @@ def _show_compiler(capability: int) -> None:
         line("Triton", "none")
         return
     try:
-        from paceline.kernels.gpu.card import assembler_version
+        from paceline.kernels.gpu.launching import assembler_version
 
         line("ptxas", f"{assembler_version(capability)}, for sm_{capability}")
     except Exception as error:  # a broken install may raise anything, and is what to report

@@ -1,26 +1,33 @@
-"""A model for one script: a cluster with no port, behind vLLM's `LLM`."""
+"""A model for one script: a cluster with no port, behind vLLM's `LLM`.
 
+Keeps a cluster busy with any number of requests, from a thread with no event loop of ours.
+"""
+
+import json
 import os
 import threading
+import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from datetime import date
 from functools import partial
 from itertools import count
-from typing import Any, Self, TypeVar
+from queue import SimpleQueue
+from typing import Any, NamedTuple, Self, TypeVar
 
 import grpc
 from tqdm.auto import tqdm
 
-from paceline.cluster.cli.batch.dates import servers_date
+from paceline.cluster.cli.batch.repeatability import servers_date
 from paceline.cluster.cli.startup import own_cluster
 from paceline.cluster.client import CHANNEL_OPTIONS, PacelineError
-from paceline.cluster.offline.feeding import answers
 from paceline.cluster.offline.outputs import Job, RequestOutput
 from paceline.cluster.offline.prompts import (
     Messages,
     Prompt,
+    Tokenization,
     as_conversations,
     as_prompts,
     chat_request,
@@ -28,14 +35,54 @@ from paceline.cluster.offline.prompts import (
     given_text,
 )
 from paceline.cluster.offline.sampling_params import SamplingParams, request_of
-from paceline.cluster.offline.tokenization import Tokenization
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.vllm.translation import settings_from
-from paceline.proto.inference_pb2 import GenerateRequest
+from paceline.proto.inference_pb2 import GenerateRequest, GenerateResponse
 from paceline.proto.inference_pb2_grpc import InferenceStub
-from paceline.router.api.fields import set_field
-from paceline.router.core.errors import InvalidRequest
-from paceline.router.input.validation import Validator
+from paceline.router.core.scheduling.sequence import Times
+from paceline.router.errors import InvalidRequest
+from paceline.router.frontend.input.validation import Validator
+from paceline.router.frontend.parsing import set_field
+
+
+class Answer(NamedTuple):
+    place: int  # of its request
+    response: GenerateResponse
+    times: Times
+
+
+def answers(
+    stub: InferenceStub, requests: Sequence[GenerateRequest], most_open: int
+) -> Generator[Answer]:
+    """As they end. Closing the generator cancels the rest.
+
+    Other threads may fill the queue too. A refused request waits for one of these to end, or, with
+    none open, for as long as the router says.
+    """
+    unsent, room = deque(range(len(requests))), most_open
+    calls: dict[Any, int] = {}
+    ended: SimpleQueue[Any] = SimpleQueue()
+    try:
+        while unsent or calls:
+            while unsent and len(calls) < room:
+                index = unsent.popleft()
+                calls[call := stub.Generate.future(requests[index])] = index
+                call.add_done_callback(ended.put)
+            index = calls.pop(call := ended.get())
+            trailers = dict(call.trailing_metadata() or ())
+            if call.code() == grpc.StatusCode.OK:
+                room = min(room + 1, most_open)
+                yield Answer(index, call.result(), Times(**json.loads(trailers["x-times"])))
+            elif "retry-after" in trailers:
+                unsent.appendleft(index)
+                room = max(len(calls), 1)
+                time.sleep(0 if calls else float(trailers["retry-after"]))
+            else:
+                raise PacelineError(call.code(), f"prompt {index}: {call.details()}")
+    finally:
+        for call in calls:
+            call.cancel()
+
 
 T = TypeVar("T")
 _Params = SamplingParams | Sequence[SamplingParams] | None

@@ -7,10 +7,9 @@ from enum import Enum
 from typing import Any, Self
 
 from paceline.proto.inference_pb2 import GenerateRequest
-from paceline.router.api.fields import set_field
-from paceline.router.api.openai.bodies import ChatBody
-from paceline.router.api.openai.translation import chat_request
-from paceline.router.core.json_input import parse_object
+from paceline.router.frontend.apis.shared.bodies import ChatBody
+from paceline.router.frontend.apis.shared.translation import chat_request
+from paceline.router.frontend.parsing import parse_object, set_field
 
 
 @dataclass(kw_only=True)

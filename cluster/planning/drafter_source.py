@@ -3,17 +3,16 @@
 from collections.abc import Container
 from pathlib import Path
 
-from paceline.cluster.planning.hub import Hub
-from paceline.cluster.planning.model_source import fetch_description, fetch_weights
+from paceline.cluster.planning.model_source import Hub, fetch_description, fetch_weights
 from paceline.cluster.planning.settings import Settings, Speculation
+from paceline.common.errors import StartupError
+from paceline.common.files import read_json
+from paceline.common.vocabulary import ordinary_tokens
 from paceline.proto.control_pb2 import DrafterSource
-from paceline.proto.model.files import read_json
-from paceline.proto.model.vocabulary import ordinary_tokens
-from paceline.proto.system.errors import StartupError
-from paceline.worker.spec.drafters.registry import KINDS
-from paceline.worker.spec.drafters.shadow import ShadowSpec
-from paceline.worker.spec.model import ModelSpec
-from paceline.worker.spec.shards import locate_tensors
+from paceline.worker.config.drafters.decoders import ShadowSpec
+from paceline.worker.config.drafters.registry import KINDS
+from paceline.worker.config.model import ModelSpec
+from paceline.worker.config.shards import locate_tensors
 
 
 def choose_drafter(

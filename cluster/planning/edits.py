@@ -12,9 +12,9 @@ from typing import Any
 
 from paceline.cluster.planning.model_source import SMALL_FILES
 from paceline.cluster.planning.settings import Settings
-from paceline.proto.model.files import read_json, read_text
-from paceline.proto.system.errors import StartupError
-from paceline.router.input.generation_config import DEFAULT_KEYS, REPLY_LENGTH
+from paceline.common.errors import StartupError
+from paceline.common.files import read_json, read_text
+from paceline.router.frontend.input.sampling import DEFAULT_KEYS, REPLY_LENGTH
 
 logger = logging.getLogger(__name__)
 

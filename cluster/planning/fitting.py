@@ -1,4 +1,7 @@
-"""Turns the settings and a model into the launches of a node's processes."""
+"""Turns the settings and a model into the launches of a node's processes.
+
+Whether a server may return routed experts, and in what shape.
+"""
 
 import json
 import logging
@@ -17,30 +20,54 @@ from paceline.cluster.planning.edits import (
 from paceline.cluster.planning.fingerprint import model_digest
 from paceline.cluster.planning.gpus import describe_driver
 from paceline.cluster.planning.hardware import Hardware, choose_hardware
-from paceline.cluster.planning.hub import Hub
+from paceline.cluster.planning.host import usable_cores
 from paceline.cluster.planning.limits import fit_limits
 from paceline.cluster.planning.memory import budget_for
 from paceline.cluster.planning.model_source import (
     SMALL_FILES,
+    Hub,
     commit_of,
     describe_model,
     fetch_description,
     fetch_weights,
     needs_weight_files,
 )
-from paceline.cluster.planning.resources import usable_cores
-from paceline.cluster.planning.routed_experts import routes_shape
 from paceline.cluster.planning.settings import LoadFormat, Settings
 from paceline.cluster.planning.topology import check_topology
-from paceline.proto.control_pb2 import Launch, Limits, Model, RankRole, RouterRole
-from paceline.proto.system.errors import StartupError
-from paceline.router.input.generation_config import read_defaults
-from paceline.worker.spec.drafters.registry import read_drafter
-from paceline.worker.spec.families.registry import read_config
-from paceline.worker.spec.model import ModelSpec
-from paceline.worker.spec.quantization import ROUNDINGS
-from paceline.worker.spec.shards import has_half_weights, locate_tensors
-from paceline.worker.spec.stamps import stamp_files
+from paceline.common.errors import StartupError
+from paceline.proto.control_pb2 import (
+    Launch,
+    Limits,
+    Model,
+    RankRole,
+    RoutedExpertsShape,
+    RouterRole,
+)
+from paceline.router.frontend.input.sampling import read_defaults
+from paceline.worker.config.drafters.registry import read_drafter
+from paceline.worker.config.families.registry import read_config
+from paceline.worker.config.layers import ExpertsSpec
+from paceline.worker.config.model import ModelSpec
+from paceline.worker.config.shards import has_half_weights, locate_tensors, stamp_files
+from paceline.worker.config.stored.format import ROUNDINGS
+
+_FLAG = "--enable-return-routed-experts"
+
+
+def check_routes_have_a_key(settings: Settings) -> None:
+    """For a server with ports. A script's own cluster has no other client."""
+    if settings.enable_return_routed_experts and not settings.api_key:
+        raise StartupError(f"{_FLAG} needs --api-key")
+
+
+def routes_shape(spec: ModelSpec, settings: Settings) -> RoutedExpertsShape | None:
+    if not settings.enable_return_routed_experts:
+        return None
+    mlps = [layer.mlp for layer in spec.layers if isinstance(layer.mlp, ExpertsSpec)]
+    if not mlps:
+        raise StartupError(f"{_FLAG} needs a model with experts, and this one is dense")
+    return RoutedExpertsShape(layers=len(mlps), top_k=mlps[0].routing.top_k, experts=spec.experts)
+
 
 logger = logging.getLogger(__name__)
 

@@ -7,24 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from paceline.cluster.planning.cards import CARDS
 from paceline.cluster.planning.drafter_source import choose_drafter
 from paceline.cluster.planning.edits import described, edited_config
-from paceline.cluster.planning.gpus import Gpu
+from paceline.cluster.planning.gpus import CARDS, Gpu
 from paceline.cluster.planning.hardware import Hardware
-from paceline.cluster.planning.hub import Hub
 from paceline.cluster.planning.limits import asked_limits, fit_limits, require_room
 from paceline.cluster.planning.memory import Budget
-from paceline.cluster.planning.model_source import fetch_description
+from paceline.cluster.planning.model_source import Hub, fetch_description
 from paceline.cluster.planning.settings import MOST_RANKS, LoadFormat, Settings
-from paceline.kernels.interface.sizes import BLOCK_ROWS
+from paceline.common.errors import StartupError
+from paceline.common.files import read_json
+from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Limits
-from paceline.proto.model.files import read_json
-from paceline.proto.system.errors import StartupError
-from paceline.worker.spec.drafters.registry import read_drafter
-from paceline.worker.spec.families.registry import read_config
-from paceline.worker.spec.quantization import ROUNDINGS
-from paceline.worker.spec.shards import INDEX, SINGLE_FILE, locate_tensors
+from paceline.worker.config.drafters.registry import read_drafter
+from paceline.worker.config.families.registry import read_config
+from paceline.worker.config.shards import INDEX, SINGLE_FILE, locate_tensors
+from paceline.worker.config.stored.format import ROUNDINGS
 
 H100 = CARDS["H100"].gpu
 

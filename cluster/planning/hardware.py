@@ -3,10 +3,15 @@
 from dataclasses import dataclass
 
 from paceline.cluster.planning.gpus import Gpu, find_gpus
-from paceline.cluster.planning.numa import NumaNode, numa_nodes
-from paceline.cluster.planning.resources import share_cores, usable_cores, usable_memory
+from paceline.cluster.planning.host import (
+    NumaNode,
+    numa_nodes,
+    share_cores,
+    usable_cores,
+    usable_memory,
+)
 from paceline.cluster.planning.settings import DeviceKind, Settings
-from paceline.proto.system.errors import StartupError
+from paceline.common.errors import StartupError
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from paceline.cluster.planning.hardware import Hardware
 from paceline.cluster.planning.settings import Settings
-from paceline.kernels.interface.sizes import BLOCK_ROWS
+from paceline.common.errors import StartupError
+from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Limits
-from paceline.proto.system.errors import StartupError
-from paceline.worker.spec.caches import CachePlan
-from paceline.worker.spec.drafters.drafter import DrafterSpec
-from paceline.worker.spec.model import ModelSpec
-from paceline.worker.spec.step_memory import reserve_bytes
+from paceline.worker.config.caches import CachePlan
+from paceline.worker.config.drafters.drafter import DrafterSpec
+from paceline.worker.config.model import ModelSpec
+from paceline.worker.config.step_memory import reserve_bytes
 
 _HOST_RUNTIME_BYTES = 400 << 20
 # What CUDA and NCCL keep on a card for themselves. Neither figure has been measured.

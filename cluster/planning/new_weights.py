@@ -1,5 +1,12 @@
-"""Checks that a folder holds other weights for the model being served, and pins them."""
+"""Checks that a folder holds other weights for the model being served, and pins them.
 
+Whether two folders' tokenizers, templates and sampling defaults mean the same.
+
+Transformers' save_pretrained writes them all anew, so their bytes seldom agree.
+"""
+
+import filecmp
+import json
 import subprocess
 import sys
 from contextlib import suppress
@@ -7,27 +14,70 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
-from paceline.cluster.planning.digests import hashed_shards
+import tokenizers
+
 from paceline.cluster.planning.edits import copy_small_files, edited_files
-from paceline.cluster.planning.fingerprint import model_digest
-from paceline.cluster.planning.model_source import SMALL_FILES, refuse_an_adapter
-from paceline.cluster.planning.same_text import mean_the_same, same_bytes
+from paceline.cluster.planning.fingerprint import hashed_shards, model_digest
+from paceline.cluster.planning.model_source import SMALL_FILES, describe_model, refuse_an_adapter
 from paceline.cluster.planning.settings import Settings
+from paceline.common.errors import StartupError
+from paceline.common.files import MODELOPT_CONFIG, TOKENIZER, special_token_texts
+from paceline.common.vocabulary import tokenizer_description
 from paceline.proto.control_pb2 import DrafterSource, Model
-from paceline.proto.model.files import MODELOPT_CONFIG
-from paceline.proto.system.errors import StartupError
-from paceline.worker.spec.families.registry import read_config
-from paceline.worker.spec.quantization import ROUNDINGS
-from paceline.worker.spec.shards import (
+from paceline.router.frontend.formats.template import ChatTemplate
+from paceline.router.frontend.input.sampling import read_defaults
+from paceline.worker.config.families.registry import read_config
+from paceline.worker.config.shards import (
     INDEX,
+    again_if_touched,
     find_shards,
     has_half_weights,
     layout_of,
     locate_tensors,
     pin_shards,
 )
-from paceline.worker.spec.stamps import again_if_touched
+from paceline.worker.config.stored.format import ROUNDINGS
+
+_AFFIXES = "continuing_subword_prefix", "end_of_word_suffix"
+_THE_TEXT_ALONE = [{"Sequence": {"id": "A", "type_id": 0}}]
+
+
+def same_bytes(one: Path, other: Path) -> bool:
+    return one.exists() and other.exists() and filecmp.cmp(one, other, shallow=False)
+
+
+def mean_the_same(model: Model, ours: Path, theirs: Path) -> bool:
+    """Files that cannot be read do not."""
+    try:
+        return _settings(model, ours) == _settings(model, theirs) and (
+            same_bytes(ours / TOKENIZER, theirs / TOKENIZER)
+            or _tokenizer(ours) == _tokenizer(theirs)
+        )
+    except Exception:  # the tokenizers library raises nothing narrower
+        return False
+
+
+def _settings(model: Model, folder: Path) -> dict[str, object]:
+    return {
+        "template": ChatTemplate(folder).source,
+        "special tokens": special_token_texts(folder),
+        "ends": list(describe_model(model.name, folder, model.vocab_size).eos_ids),
+        "sampling": read_defaults(model, folder),
+    }
+
+
+def _tokenizer(folder: Path) -> dict[str, Any]:
+    """As the library would write it, less the parts that do nothing here."""
+    loaded = tokenizers.Tokenizer.from_str(tokenizer_description(folder))
+    parts: dict[str, Any] = json.loads(loaded.to_str()) | {"truncation": None, "padding": None}
+    parts["model"] |= {name: parts["model"].get(name) or "" for name in _AFFIXES}
+    last = parts["post_processor"] or {}
+    if last.get("type") == "ByteLevel" or last.get("single") == _THE_TEXT_ALONE:
+        parts["post_processor"] = None  # it adds no token
+    return parts
+
 
 _OF_THE_WEIGHTS = "config.json", MODELOPT_CONFIG, INDEX
 _KEPT = [name for name in SMALL_FILES if name not in _OF_THE_WEIGHTS]

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from paceline.proto.control_pb2 import Logging
-from paceline.proto.protocol.encoding import MAX_WIDTH
+from paceline.proto.encoding import MAX_WIDTH
 
 MOST_RANKS, MOST_SEQUENCES = 256, 4096
 SECRETS = "api_key", "admin_key", "cluster_secret", "hf_token"  # which no message may show
@@ -60,7 +60,7 @@ class LoadFormat(StrEnum):
 
 
 class Quantization(StrEnum):
-    """The values of --quantization. Each is in worker/spec/quantization.py too."""
+    """The values of --quantization. Each is in worker/config/stored/format.py too."""
 
     NONE = "none"
     INT8 = "int8"

@@ -8,9 +8,9 @@ from functools import cache
 from zmq.utils import z85
 
 from paceline.cluster.planning.settings import Settings
+from paceline.common.errors import StartupError
+from paceline.common.network import first_address
 from paceline.proto.control_pb2 import Limits, Network
-from paceline.proto.system.errors import StartupError
-from paceline.proto.system.network import first_address
 
 _DEFAULT_PORT = 29400
 _SHORTEST_SECRET = 16

@@ -17,6 +17,8 @@ from queue import SimpleQueue
 from typing import NoReturn
 
 from paceline.cluster.supervisor.logs import flush_logs, start_logging
+from paceline.common.errors import BrokenPromise, ModelChanged, StartupError, in_one_line
+from paceline.common.processes import on_parents_death
 from paceline.proto.control_pb2 import (
     CAUSE_BROKEN_PROMISE,
     CAUSE_CANNOT_START,
@@ -27,8 +29,6 @@ from paceline.proto.control_pb2 import (
     Order,
     Report,
 )
-from paceline.proto.system.errors import BrokenPromise, ModelChanged, StartupError, in_one_line
-from paceline.proto.system.parent import on_parents_death
 
 HEARTBEAT_SECONDS = 0.25
 _CAUSES = {BrokenPromise: CAUSE_BROKEN_PROMISE, ModelChanged: CAUSE_MODEL_CHANGED}

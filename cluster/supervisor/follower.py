@@ -2,6 +2,8 @@
 
 Invariant: it reports an incarnation only once no rank of an earlier one is left. It never ends its
 ranks for a drain, since the leader's streams need them.
+
+A follower's side of reloads: it prepares the weights that the leader names.
 """
 
 import logging
@@ -16,14 +18,51 @@ from paceline.cluster.planning.fitting import host_kv_room
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.planning.topology import address_towards, find_leader, leader_address
 from paceline.cluster.supervisor.child import HEARTBEAT_SECONDS
-from paceline.cluster.supervisor.children import ClusterFailed, silence_seconds
-from paceline.cluster.supervisor.followed_weights import FollowedWeights
-from paceline.cluster.supervisor.identity import identity_of
+from paceline.cluster.supervisor.children import ClusterFailed, Spawn, silence_seconds
+from paceline.cluster.supervisor.membership import identity_of
 from paceline.cluster.supervisor.node import Node
-from paceline.cluster.supervisor.spawning import Spawn
+from paceline.cluster.supervisor.reloading import Preparation
+from paceline.common.errors import StartupError
+from paceline.common.network import join_address, secure
 from paceline.proto.control_pb2 import CAUSE_CUT_OFF, Directive, Fault, Heartbeat, Launch, Network
-from paceline.proto.system.errors import StartupError
-from paceline.proto.system.network import join_address, secure
+
+
+class FollowedWeights:
+    def __init__(
+        self, launches: Sequence[Launch], settings: Settings, originals: dict[str, str]
+    ) -> None:
+        _, *self._ranks = launches
+        self._settings, self._originals = settings, originals
+        self._preparations: dict[int, Preparation] = {}
+
+    def follow(self, directive: Directive, heartbeat: Heartbeat) -> None:
+        named = {each.id: each for each in (directive.served, directive.candidate) if each.id}
+        for stale in self._preparations.keys() - named.keys():
+            self._preparations.pop(stale).discard()
+        heartbeat.ClearField("prepared")
+        for number, weights in named.items():
+            if number not in self._preparations:
+                new = Preparation(weights, self._ranks[0], self._settings, self._originals)
+                self._preparations[number] = new
+            if (outcome := self._preparations[number].outcome) is not None:
+                heartbeat.prepared[number].CopyFrom(outcome)
+
+    def ranks(self, directive: Directive) -> list[Launch] | None:
+        """Their launches. None while a node that joined after a reload is catching up."""
+        weights = directive.candidate if directive.on_trial else directive.served
+        if not weights.id:
+            return self._ranks
+        preparation = self._preparations[weights.id]
+        if (outcome := preparation.outcome) is None:
+            return None
+        if outcome.identity != weights.identity:
+            cause = outcome.error or "this node has other files there"
+            raise StartupError(f"the leader has reloaded from {weights.folder}, but {cause}")
+        launches = [Launch.FromString(each.SerializeToString()) for each in self._ranks]
+        for launch in launches:
+            launch.model.CopyFrom(preparation.model)
+        return launches
+
 
 logger = logging.getLogger(__name__)
 

@@ -2,29 +2,76 @@
 
 Invariants: any fault ends every rank of its incarnation, on every node, before the next starts.
 The router is never restarted, as it alone holds the sequences.
+
+When to give up on ranks that have never served.
+
+Until then nothing says how long a start should take, or that it can succeed at all.
 """
 
 import logging
 import math
 import secrets
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from paceline.cluster.planning.settings import Settings
-from paceline.cluster.supervisor.children import Child, ClusterFailed
-from paceline.cluster.supervisor.first_start import FirstStart
+from paceline.cluster.supervisor.children import Child, ClusterFailed, Spawn
 from paceline.cluster.supervisor.membership import Membership
 from paceline.cluster.supervisor.node import Node
 from paceline.cluster.supervisor.reloading import Reloader
-from paceline.cluster.supervisor.spawning import Spawn
+from paceline.common.errors import BrokenPromise, ModelChanged, StartupError
 from paceline.proto import control_pb2
-from paceline.proto.control_pb2 import Directive, Fault, Launch, Order, Report, Serving
-from paceline.proto.system.errors import BrokenPromise, ModelChanged, StartupError
+from paceline.proto.control_pb2 import (
+    CAUSE_CANNOT_START,
+    Directive,
+    Fault,
+    Launch,
+    Order,
+    Progress,
+    Report,
+    Serving,
+)
+
+
+class FirstStart:
+    """Each method returns if the start may go on, and otherwise raises the reason."""
+
+    def __init__(self, idle_seconds: float) -> None:
+        self._idle_seconds = idle_seconds
+        self._steps, self._advanced_at = 0, 0.0
+        self._first_fault: str | None = None
+
+    def allow_retry(self, fault: Fault) -> None:
+        if fault.cause == CAUSE_CANNOT_START:
+            raise StartupError(fault.description)
+        if (first := self._first_fault) is not None:
+            causes = first if first == fault.description else f"{first}, then {fault.description}"
+            raise ClusterFailed(f"the first start failed twice: {causes}")
+        self._first_fault = fault.description
+
+    def require_progress(self, ranks: Mapping[int, Progress], started_at: float) -> None:
+        """One rank's progress counts for all, since the others may be waiting for it."""
+        now, steps = time.monotonic(), sum(each.steps for each in ranks.values())
+        if steps != self._steps:
+            self._steps, self._advanced_at = steps, now
+        if now - max(self._advanced_at, started_at) > self._idle_seconds:
+            raise ClusterFailed(
+                f"the first start got no further for {self._idle_seconds:g} s (--start-timeout): "
+                + _stages(ranks)
+            )
+
+
+def _stages(ranks: Mapping[int, Progress]) -> str:
+    by_stage = defaultdict(list)
+    for rank in sorted(ranks):
+        by_stage[ranks[rank].stage].append(str(rank))
+    return "; ".join(f"rank {', '.join(which)} was {stage}" for stage, which in by_stage.items())
+
 
 logger = logging.getLogger(__name__)
 

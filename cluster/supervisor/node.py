@@ -11,10 +11,8 @@ from contextlib import ExitStack
 from typing import Self
 
 from paceline.cluster.planning.settings import Settings
-from paceline.cluster.supervisor.children import Child, Children, ClusterFailed
-from paceline.cluster.supervisor.pinning import pin_models
-from paceline.cluster.supervisor.private_folder import private_folder, swept_if_killed
-from paceline.cluster.supervisor.spawning import Spawn
+from paceline.cluster.supervisor.children import Child, Children, ClusterFailed, Spawn
+from paceline.cluster.supervisor.private_folder import pin_models, private_folder, swept_if_killed
 from paceline.proto.control_pb2 import Launch, Limits, Network, Progress, Report
 
 logger = logging.getLogger(__name__)

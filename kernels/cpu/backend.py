@@ -21,14 +21,11 @@ from paceline.kernels.interface.backend import (
     Routing,
     Sampling,
 )
-from paceline.kernels.interface.formats import INT4, WeightFormat
-from paceline.kernels.interface.gates import SILU, Gate
-from paceline.kernels.interface.masks import CAUSAL, AttentionMask
-from paceline.kernels.interface.quantization import empty_weights, quantize
-from paceline.kernels.interface.sizes import BLOCK_ROWS, MAX_GROUPS, MAX_TOP_K
+from paceline.kernels.interface.composed import Unfused
+from paceline.kernels.interface.constants import BLOCK_ROWS, MAX_GROUPS, MAX_TOP_K
+from paceline.kernels.interface.formats import CAUSAL, INT4, SILU, AttentionMask, Gate, WeightFormat
 from paceline.kernels.interface.transfers import HostTransfers
-from paceline.kernels.interface.unfused import Unfused
-from paceline.kernels.interface.weights import Weights
+from paceline.kernels.interface.weights import Weights, empty_weights, quantize
 
 # As in native/kernels.h.
 _FORMATS = "bf16", "fp16", "int8", "fp8", "int4", "mxfp4", "nvfp4"

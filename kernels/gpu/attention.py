@@ -20,12 +20,11 @@ from paceline.kernels.gpu.attention_inputs import (
     rotate_and_store,
     rotate_and_store_latents,
 )
-from paceline.kernels.gpu.card import Card
-from paceline.kernels.gpu.launching import launch, power_of_two
-from paceline.kernels.gpu.spans import span_of
-from paceline.kernels.interface import sizes
+from paceline.kernels.gpu.device_functions import span_of
+from paceline.kernels.gpu.launching import Card, launch, power_of_two
+from paceline.kernels.interface import constants as sizes
 from paceline.kernels.interface.backend import AttentionMetadata, KvCache, Norm
-from paceline.kernels.interface.masks import CAUSAL, AttentionMask
+from paceline.kernels.interface.formats import CAUSAL, AttentionMask
 
 _BLOCK_ROWS = tl.constexpr(sizes.BLOCK_ROWS)
 _TILE = 64  # pairs of a row and a query head

@@ -8,10 +8,10 @@ long as there is room for its lanes' results.
 import triton
 import triton.language as tl
 
-from paceline.kernels.gpu.spans import SEARCH, span_of
-from paceline.kernels.interface import sizes
+from paceline.kernels.gpu.device_functions import SEARCH, span_of
+from paceline.kernels.interface import constants
 
-_BLOCK_ROWS = tl.constexpr(sizes.BLOCK_ROWS)
+_BLOCK_ROWS = tl.constexpr(constants.BLOCK_ROWS)
 
 
 @triton.jit

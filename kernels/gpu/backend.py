@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from paceline.kernels.gpu import attention, experts, matmul, picks, recurrence, rowwise, sampler
-from paceline.kernels.gpu import residual as adding
-from paceline.kernels.gpu.card import Card
-from paceline.kernels.gpu.launching import ceil_div, launch, long_row, whole_row
-from paceline.kernels.gpu.routing import route
+from paceline.kernels.gpu import rowwise as adding
+from paceline.kernels.gpu.experts import route
+from paceline.kernels.gpu.launching import Card, ceil_div, launch, long_row, whole_row
 from paceline.kernels.gpu.transfers import CudaTransfers
 from paceline.kernels.interface.backend import (
     Adjustments,
@@ -27,13 +26,10 @@ from paceline.kernels.interface.backend import (
     Routing,
     Sampling,
 )
-from paceline.kernels.interface.formats import WeightFormat
-from paceline.kernels.interface.gates import Gate
-from paceline.kernels.interface.masks import CAUSAL, AttentionMask
-from paceline.kernels.interface.quantization import quantize
-from paceline.kernels.interface.sizes import BLOCK_ROWS
-from paceline.kernels.interface.support import by_sorting
-from paceline.kernels.interface.weights import Weights
+from paceline.kernels.interface.composed import by_sorting
+from paceline.kernels.interface.constants import BLOCK_ROWS
+from paceline.kernels.interface.formats import CAUSAL, AttentionMask, Gate, WeightFormat
+from paceline.kernels.interface.weights import Weights, quantize
 
 
 class GpuBackend(CudaTransfers):

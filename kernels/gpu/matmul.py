@@ -15,9 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline.kernels.gpu.card import Card
-from paceline.kernels.gpu.launching import ceil_div, launch, power_of_two
-from paceline.kernels.gpu.widening import load_nibbles, widen
+from paceline.kernels.gpu.device_functions import load_nibbles, widen
+from paceline.kernels.gpu.launching import Card, ceil_div, launch, power_of_two
 from paceline.kernels.interface.backend import Matrix
 
 _FULL_GRID = 128  # about one program for each multiprocessor

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from paceline.kernels.gpu.keys import id_of, nan_first, read_logits, sound_best
+from paceline.kernels.gpu.device_functions import id_of, nan_first, read_logits, sound_best
 
 
 @triton.jit

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from paceline.kernels.gpu.device_functions import span_of
 from paceline.kernels.gpu.launching import ceil_div, launch, power_of_two
-from paceline.kernels.gpu.spans import span_of
 from paceline.kernels.interface.backend import AttentionMetadata, DeltaRule
 
 _COLUMNS = 16

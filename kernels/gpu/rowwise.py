@@ -1,9 +1,17 @@
-"""Kernels with one program for each row, so that no row can affect another."""
+"""Kernels with one program for each row, so that no row can affect another.
+
+Kernels that add to a row of the residual, and may take its next RMS norm in the same launch.
+
+The norm sums its squares as integers. So its bits are the same in each of these kernels, however
+the compiler deals the row to threads there, and a batch or a rank count may choose among them.
+"""
 
 import triton
 import triton.language as tl
 
-from paceline.kernels.gpu.widening import load_nibbles, widen
+from paceline.kernels.gpu.device_functions import load_nibbles, widen
+from paceline.kernels.gpu.matmul import sum_of_parts
+from paceline.kernels.interface import constants
 
 
 @triton.jit
@@ -89,3 +97,163 @@ def soft_cap(x: tl.tensor, limit: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.const
     own = x + tl.program_id(0).to(tl.int64) * SIZE + at
     grown = tl.exp(tl.load(own, at < SIZE) * (2 / limit))
     tl.store(own, limit - 2 * limit / (grown + 1), at < SIZE)
+
+
+_FIXED_POINT_SCALE = tl.constexpr(constants.FIXED_POINT_SCALE)
+_TERM_LIMIT = tl.constexpr(constants.TERM_LIMIT)
+_SQUARE_SCALE = tl.constexpr(2.0**40)  # of the row's largest square
+
+
+@triton.jit
+def _own_row(SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    at = tl.arange(0, BLOCK)
+    return tl.program_id(0).to(tl.int64) * SIZE + at, at < SIZE
+
+
+@triton.jit
+def _store_normed(
+    values: tl.tensor, weight: tl.tensor, out: tl.tensor, epsilon: tl.tensor, SIZE: tl.constexpr
+) -> None:
+    at, inside = _own_row(SIZE, values.shape[0])
+    values = tl.where(inside, values, 0.0)
+    peak = tl.maximum(tl.max(tl.where(values == values, tl.abs(values), float("inf"))), 1e-15)
+    shares = tl.where(peak < float("inf"), values * (1 / peak), 0.0)
+    total = tl.sum((shares * shares * _SQUARE_SCALE).to(tl.int64)).to(tl.float32)
+    scale = 1 / tl.sqrt(total * (1 / (_SQUARE_SCALE * SIZE)) * peak * peak + epsilon)
+    weights = tl.load(weight + tl.arange(0, values.shape[0]), inside)
+    tl.store(out + at, values * scale * weights, inside)
+
+
+@triton.jit
+def _add(
+    added: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    SIZE: tl.constexpr,
+) -> None:
+    at, inside = _own_row(SIZE, added.shape[0])
+    values = tl.load(residual + at, inside) + added
+    tl.store(residual + at, values, inside)
+    if weight is not None:
+        _store_normed(values, weight, out, epsilon, SIZE)
+
+
+@triton.jit
+def rms_norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    at, inside = _own_row(SIZE, BLOCK)
+    _store_normed(tl.load(x + at, inside).to(tl.float32), weight, out, epsilon, SIZE)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def add_parts(
+    products: tl.tensor,
+    parts: tl.tensor,
+    scale: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    added = sum_of_parts(products, parts, SIZE, BLOCK, SIZE) * scale
+    _add(added, residual, weight, out, epsilon, SIZE)
+
+
+@triton.jit
+def _fixed_point_sum(
+    outputs: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    first: tl.tensor,
+    local: tl.tensor,
+    TOP_K: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Of a row's terms from this rank's experts. Also whether any did not fit."""
+    row, at = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    total, misfits = tl.zeros((BLOCK,), tl.int64), tl.zeros((BLOCK,), tl.int32)
+    for place in tl.static_range(TOP_K):
+        choice = row * TOP_K + place
+        expert = tl.load(experts + choice) - first
+        own = (expert >= 0) & (expert < local)
+        term = tl.load(outputs + choice * SIZE + at, at < tl.where(own, SIZE, 0), 0.0)
+        term *= tl.load(weights + choice, own, 0.0)
+        fits = tl.abs(term) < _TERM_LIMIT
+        total += (tl.where(fits, term, 0.0) * _FIXED_POINT_SCALE).to(tl.int64)
+        misfits = tl.where(fits, misfits, 1)
+    return total, tl.max(misfits)
+
+
+@triton.jit
+def _from_fixed_point(total: tl.tensor, misfits: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    factor = tl.where(misfits != 0, float("nan"), scale)
+    return total.to(tl.float32) * (1 / _FIXED_POINT_SCALE) * factor
+
+
+@triton.jit(do_not_specialize=["first", "local"])
+def sum_terms(
+    outputs: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    first: tl.tensor,
+    local: tl.tensor,
+    TOP_K: tl.constexpr,
+    sums: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    total, misfits = _fixed_point_sum(outputs, experts, weights, first, local, TOP_K, SIZE, BLOCK)
+    row, at = sums + tl.program_id(0).to(tl.int64) * (SIZE + 1), tl.arange(0, BLOCK)
+    tl.store(row + at, total, at < SIZE)
+    tl.store(row + SIZE, misfits)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def add_sums(
+    sums: tl.tensor,
+    parts: tl.tensor,
+    scale: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, at = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    total, misfits = tl.zeros((BLOCK,), tl.int64), tl.zeros((), tl.int64)
+    for part in range(parts):
+        part_at = sums + (part * tl.num_programs(0) + row) * (SIZE + 1)
+        total += tl.load(part_at + at, at < SIZE, 0)
+        misfits += tl.load(part_at + SIZE)
+    _add(_from_fixed_point(total, misfits, scale), residual, weight, out, epsilon, SIZE)
+
+
+@triton.jit
+def add_terms(
+    outputs: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    TOP_K: tl.constexpr,
+    scale: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`sum_terms` and `add_sums`, for a rank that holds every expert."""
+    total, misfits = _fixed_point_sum(outputs, experts, weights, 0, 1 << 30, TOP_K, SIZE, BLOCK)
+    _add(_from_fixed_point(total, misfits, scale), residual, weight, out, epsilon, SIZE)

@@ -10,12 +10,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline.kernels.gpu.keys import id_of, nan_first, rank_keys, read_logits, sound_best
+from paceline.kernels.gpu.device_functions import (
+    id_of,
+    nan_first,
+    rank_keys,
+    read_logits,
+    sound_best,
+)
 from paceline.kernels.gpu.launching import ceil_div, launch, long_row, power_of_two
-from paceline.kernels.interface import sizes
+from paceline.kernels.interface import constants
 from paceline.kernels.interface.backend import Sampling
 
-_MASS_SCALE = tl.constexpr(sizes.MASS_SCALE)
+_MASS_SCALE = tl.constexpr(constants.MASS_SCALE)
 _SHORTLIST = 64  # keys from each chunk, at most
 
 

@@ -10,9 +10,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from paceline.kernels.interface.formats import WeightFormat
-from paceline.kernels.interface.gates import Gate
-from paceline.kernels.interface.masks import CAUSAL, AttentionMask
+from paceline.kernels.interface.formats import CAUSAL, AttentionMask, Gate, WeightFormat
 from paceline.kernels.interface.transfers import Transfers
 from paceline.kernels.interface.weights import Weights
 

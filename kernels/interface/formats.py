@@ -1,7 +1,15 @@
-"""How a matrix's weights are held. Nothing here imports torch."""
+"""What a model's description tells a backend: weight formats, gates and masks.
 
+How a matrix's weights are held. Nothing here imports torch.
+
+How a gated matrix joins a gate and an up. Nothing here imports torch.
+
+Nothing here imports torch, so that a model's description can name a mask.
+"""
+
+import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 _SCALE_BYTES = {"fp32": 4, "fp16": 2, "e4m3": 1, "e8m0": 1}
 
@@ -43,3 +51,31 @@ def int4(group: int, *, has_zeros: bool) -> WeightFormat:
 
 
 INT4 = int4(32, has_zeros=True)  # what rounding at load makes
+
+
+class Gate(NamedTuple):
+    """g * sigmoid(slope * g + cubic * g^3) * (u + shift).
+
+    g is the gate, at most `limit`, and u is the up, within `limit` of 0.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+
+SILU = Gate()
+GELU = Gate(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # its tanh form
+
+
+@dataclass(frozen=True)
+class AttentionMask:
+    """Which positions a row attends to. By default, all up to its own."""
+
+    first: int = 0
+    window: int = 0  # if not 0, none this far back or further
+    whole_span: bool = False  # the later rows of its span too
+
+
+CAUSAL = AttentionMask()

@@ -1,5 +1,11 @@
-"""Every kernel in plain torch: an oracle within a tolerance, never used for serving."""
+"""Every kernel in plain torch: an oracle within a tolerance, never used for serving.
 
+Attention in plain torch, a row at a time. Tensors are [rows, heads, size].
+
+The reference, with the roundings that a CPU applies to a row before it multiplies.
+"""
+
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -17,17 +23,63 @@ from paceline.kernels.interface.backend import (
     Routing,
     Sampling,
 )
-from paceline.kernels.interface.formats import FP32, WeightFormat
-from paceline.kernels.interface.gates import Gate
-from paceline.kernels.interface.masks import CAUSAL, AttentionMask
+from paceline.kernels.interface.composed import Unfused, by_sorting
+from paceline.kernels.interface.constants import (
+    BLOCK_ROWS,
+    FIXED_POINT_SCALE,
+    MASS_SCALE,
+    TERM_LIMIT,
+)
+from paceline.kernels.interface.formats import (
+    BF16,
+    CAUSAL,
+    FP32,
+    INT8,
+    AttentionMask,
+    Gate,
+    WeightFormat,
+)
 from paceline.kernels.interface.noise import gumbel
-from paceline.kernels.interface.quantization import dequantize, quantize
-from paceline.kernels.interface.sizes import BLOCK_ROWS, FIXED_POINT_SCALE, MASS_SCALE, TERM_LIMIT
-from paceline.kernels.interface.support import by_sorting
 from paceline.kernels.interface.transfers import HostTransfers, InOrder
-from paceline.kernels.interface.unfused import Unfused
-from paceline.kernels.interface.weights import Weights
-from paceline.kernels.reference.attention import attend, rotate
+from paceline.kernels.interface.weights import Weights, dequantize, quantize
+
+
+def rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    cosine, sine = rotation[:, None].chunk(2, dim=-1)
+    low, high, rest = heads.tensor_split([cosine.shape[-1], 2 * cosine.shape[-1]], dim=-1)
+    return torch.cat([low * cosine - high * sine, high * cosine + low * sine, rest], dim=-1)
+
+
+def attend(
+    queries: Tensor,
+    new: tuple[Tensor, Tensor],
+    pools: tuple[Tensor, Tensor],
+    metadata: AttentionMetadata,
+    scale: float,
+    mask: AttentionMask,
+    sinks: Tensor | None,
+) -> Tensor:
+    """`new` and `pools` are each keys and values."""
+    heads, (_, kv_heads, value_size) = queries.shape[1], pools[1].shape
+    out = torch.empty(len(queries), heads, value_size)
+    sunk = torch.full((heads, 1), -torch.inf) if sinks is None else sinks[:, None]
+    for span, (start, end) in enumerate(pairwise(metadata.span_starts.tolist())):
+        if start == end:
+            continue
+        table = metadata.blocks[metadata.table_starts[span] :]
+        positions = torch.arange(int(metadata.positions[end - 1]) + 1)
+        kv_rows = table[positions // BLOCK_ROWS] * BLOCK_ROWS + positions % BLOCK_ROWS
+        for pool, rows in zip(pools, new, strict=True):
+            pool[kv_rows[start - end :]] = rows[start:end].half()
+        for row in range(start, end if heads else start):
+            own = int(metadata.positions[row]) + 1
+            first = max(mask.first, own - mask.window if mask.window else 0)
+            seen = kv_rows[first : None if mask.whole_span else own]
+            keys, values = (pool[seen].float().transpose(0, 1) for pool in pools)
+            scores = queries[row].reshape(kv_heads, heads // kv_heads, -1) @ keys.mT * scale
+            masses = torch.cat([sunk, scores.flatten(0, 1)], 1).softmax(1)[:, 1:]
+            out[row] = (torch.unflatten(masses, 0, (kv_heads, -1)) @ values).flatten(0, 1)
+    return out.flatten(1)
 
 
 def _in_strong_groups(scores: Tensor, router: Router) -> Tensor:
@@ -263,3 +315,34 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
         (gate, up), (slope, cubic, limit, shift) = product.chunk(2, dim=-1), matrix.gate
         gate, up = gate.clamp_max(limit), up.clamp(-limit, limit)
         return gate * (gate * (slope + cubic * gate * gate)).sigmoid() * (up + shift)
+
+
+_RUN = 32  # of a row's values share a unit, against 4-bit weights
+
+
+def _round_to_int8(x: Tensor, size: int) -> Tensor:
+    groups = []
+    for group in torch.split(x, size, -1):
+        unit = group.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+        groups.append((group.double() * (1 / unit)).round() * unit)
+    return torch.cat(groups, -1).float()
+
+
+class RoundedRows(ReferenceBackend):
+    def pack(
+        self, weights: Weights, gate: Gate | None = None, bias: Tensor | None = None
+    ) -> Matrix:
+        matrix = super().pack(weights, gate, bias)
+        return replace(matrix, format=weights.format, order=weights.order)
+
+    def _multiply(self, x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:
+        if matrix.format == BF16:
+            x = x.bfloat16().float()
+        elif matrix.format == INT8:
+            x = _round_to_int8(x, INT8.group)
+        elif matrix.order is not None:
+            order = matrix.order.view(-1, matrix.inputs)[index]
+            x = _round_to_int8(x[:, order], _RUN)[:, order.argsort()]
+        elif matrix.format.bits == 4:
+            x = _round_to_int8(x, _RUN)
+        return super()._multiply(x, matrix, index)

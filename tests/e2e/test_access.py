@@ -15,8 +15,8 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 from paceline.cluster.client import Client, PacelineError
-from paceline.proto.system.errors import StartupError
-from paceline.router.api.training import TrainingApi
+from paceline.common.errors import StartupError
+from paceline.router.frontend.apis.training import TrainingApi
 from tests.support.clusters import PACELINE, running_cluster
 
 AUTHORITY = trustme.CA()

@@ -10,8 +10,8 @@ import openai
 import pytest
 
 from paceline.cluster.client import Client
-from paceline.router.api.openai.placeholders import placeholder
-from paceline.router.formats.tokenizer import Tokenizer
+from paceline.router.frontend.apis.shared.placeholders import placeholder
+from paceline.router.frontend.formats.tokenizer import Tokenizer
 from tests.support.clusters import running_cluster
 from tests.support.features import SCHEMA, THINK, WEATHER
 

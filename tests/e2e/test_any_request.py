@@ -13,7 +13,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.proto.inference_pb2_grpc import InferenceStub
-from paceline.router.api.openai import bodies
+from paceline.router.frontend.apis.shared import bodies
 from tests.support.clusters import bystander
 from tests.support.features import SCHEMA, TOOLS
 

@@ -17,7 +17,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from paceline.cluster.client import AsyncClient, PacelineError
 from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
-from paceline.router.formats.tokenizer import Tokenizer
+from paceline.router.frontend.formats.tokenizer import Tokenizer
 from tests.checkpoints import EOS, VOCAB_SIZE
 from tests.support.clusters import bystander, essence, frozen_worker, running_cluster, wait_until
 from tests.support.responses import join_responses

@@ -11,7 +11,7 @@ import torch
 from paceline.cluster.planning import fitting
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.leader import Supervisor
-from paceline.proto.system.errors import StartupError
+from paceline.common.errors import StartupError
 from tests.support.clusters import essence, running_cluster
 from tests.support.nvidia import pretend_gpus
 

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 import torch
 
-from paceline.proto.system.errors import StartupError
+from paceline.common.errors import StartupError
 from tests.checkpoints import VOCAB_SIZE, edit_json, write_checkpoint
 from tests.support.clusters import essence, running_cluster
 from tests.support.drafters import DflashOracle, DraftModelOracle, MtpOracle

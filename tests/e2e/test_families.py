@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from paceline.proto.protocol.windows import blocks_for_chunks, blocks_for_one
+from paceline.proto.limits import blocks_for_chunks, blocks_for_one
 from tests.checkpoints import FAMILIES, VOCAB_SIZE, make_fp8, write_checkpoint
 from tests.support.clusters import assert_equals_plain, record, running_cluster
 from tests.support.faults import restarts

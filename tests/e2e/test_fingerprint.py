@@ -8,12 +8,13 @@ import pytest
 from huggingface_hub import constants
 from smg_grpc_proto.generated.vllm_engine_pb2 import GenerateRequest
 
-from paceline.cluster.planning import digests, fingerprint
+from paceline.cluster.planning import fingerprint
+from paceline.cluster.planning import fingerprint as digests
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.proto.control_pb2 import Model
-from paceline.router.engine.build import fingerprint_of
-from paceline.worker.spec import stamps
+from paceline.router.core.status import fingerprint_of
+from paceline.worker.config import shards
 from tests.checkpoints import edit_json
 from tests.support.clusters import running_cluster
 
@@ -85,8 +86,8 @@ def test_each_thing_that_decides_a_reply_changes_it(granite_copy, monkeypatch):
 
 
 def test_weights_are_hashed_once_until_they_change(granite_copy, tmp_path, monkeypatch):
-    hashed, hash_file = [], stamps._hash.__wrapped__
-    monkeypatch.setattr(stamps, "_hash", lambda file: hashed.append(file) or hash_file(file))
+    hashed, hash_file = [], shards._hash.__wrapped__
+    monkeypatch.setattr(shards, "_hash", lambda file: hashed.append(file) or hash_file(file))
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setattr(digests, "_LEAST_KEPT_BYTES", 0)
     monkeypatch.setattr(digests, "_MOST_KEPT", 1)

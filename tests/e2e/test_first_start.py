@@ -12,7 +12,7 @@ from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.cluster.supervisor.follower import Follower
 from paceline.cluster.supervisor.leader import Supervisor
-from paceline.proto.system.errors import BrokenPromise
+from paceline.common.errors import BrokenPromise
 from tests.support.clusters import wait_until
 from tests.support.rigged_child import RiggedChild, fork_server
 from tests.support.servers import SECRET, free_port

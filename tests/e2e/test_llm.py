@@ -21,8 +21,8 @@ import pytest
 import paceline
 from paceline import LLM, SamplingParams, StructuredOutputsParams
 from paceline.cluster.client import PacelineError
+from paceline.common.errors import StartupError
 from paceline.inputs import TextPrompt, TokensPrompt
-from paceline.proto.system.errors import StartupError
 from paceline.sampling_params import RequestOutputKind
 from tests.checkpoints import CHAT_TEMPLATE
 from tests.support.chats import HELLO

@@ -13,10 +13,9 @@ from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor import follower
 from paceline.cluster.supervisor.children import ClusterFailed
-from paceline.cluster.supervisor.identity import identity_of
-from paceline.cluster.supervisor.membership import Membership
+from paceline.cluster.supervisor.membership import Membership, identity_of
+from paceline.common.errors import StartupError
 from paceline.proto.control_pb2 import Directive, Heartbeat
-from paceline.proto.system.errors import StartupError
 from tests.support.clusters import essence, running_cluster
 from tests.support.faults import mixed_requests, restarts, stream_through
 from tests.support.rigged_child import RiggedChild
@@ -79,7 +78,9 @@ def test_strangers_are_refused_by_name_and_cost_the_cluster_nothing(
         refused("--cluster-secret differs", cluster_secret=SECRET.upper())
         refused(r"this node: its model is \w+, but the leader's is \w+$", tuned)
         refused("its --ranks is 4, but the leader's is 2", ranks=4)
-        monkeypatch.setattr("paceline.cluster.supervisor.identity._native.SOURCE_DIGEST", "another")
+        monkeypatch.setattr(
+            "paceline.cluster.supervisor.membership._native.SOURCE_DIGEST", "another"
+        )
         refused("its build is")
         assert cluster.client.generate([5], max_tokens=2).choices
         assert restarts(cluster) == 0

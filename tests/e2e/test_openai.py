@@ -12,8 +12,8 @@ import pydantic
 import pytest
 
 from paceline.proto.inference_pb2 import GenerateRequest
-from paceline.router.api.openai.bodies import ChatBody
-from paceline.router.formats.tokenizer import Tokenizer
+from paceline.router.frontend.apis.shared.bodies import ChatBody
+from paceline.router.frontend.formats.tokenizer import Tokenizer
 from tests.support.clusters import bystander
 from tests.support.features import CALL, THINK, TOOLS, WEATHER
 

@@ -16,7 +16,7 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from paceline.cluster.cli.workload import read_workload
+from paceline.cluster.cli.bench.load import read_workload
 from tests.support.clusters import essence, running_cluster
 from tests.support.packers import compressed
 

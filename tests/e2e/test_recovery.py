@@ -11,8 +11,8 @@ import pytest
 
 from paceline.cluster.client import PacelineError
 from paceline.cluster.supervisor.children import ClusterFailed
+from paceline.common.errors import ModelChanged
 from paceline.proto.control_pb2 import Serving
-from paceline.proto.system.errors import ModelChanged
 from tests.checkpoints import edit_json
 from tests.support.chats import wandering_chat
 from tests.support.clusters import essence, running_cluster, wait_until

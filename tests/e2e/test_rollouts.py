@@ -12,7 +12,7 @@ import torch
 from paceline.cluster.client import PacelineError
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
-from paceline.proto.system.errors import StartupError
+from paceline.common.errors import StartupError
 from tests.support.clusters import essence, running_cluster
 from tests.support.commands import run
 from tests.support.faults import restarts

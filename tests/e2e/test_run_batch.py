@@ -12,9 +12,8 @@ import psutil
 import pytest
 
 from paceline.cluster.cli.batch.files import opened_output
-from paceline.cluster.cli.batch.identity import batch_identity
 from paceline.cluster.cli.batch.lines import read_lines
-from paceline.cluster.cli.batch.seeds import seeded
+from paceline.cluster.cli.batch.repeatability import batch_identity, seeded
 from paceline.cluster.cli.text_input import BadInput, FileLine
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings

@@ -6,7 +6,7 @@ import pytest
 
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
-from paceline.proto.system.errors import StartupError
+from paceline.common.errors import StartupError
 from tests.checkpoints import VOCAB_SIZE, edit_json, make_fp8, write_checkpoint
 from tests.support.clusters import assert_equals_plain, essence, record, running_cluster
 

@@ -14,11 +14,11 @@ from safetensors.torch import load_file, save_file
 from paceline.cluster.client import Client
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
-from paceline.cluster.supervisor import followed_weights
-from paceline.cluster.supervisor.preparation import Preparation
+from paceline.cluster.supervisor import follower
+from paceline.cluster.supervisor.reloading import Preparation
+from paceline.common.errors import StartupError
 from paceline.proto.control_pb2 import Weights
 from paceline.proto.inference_pb2 import FINISH_REASON_ABORT
-from paceline.proto.system.errors import StartupError
 from tests.checkpoints import edit_json
 from tests.e2e.test_nodes import following
 from tests.support.clusters import frozen_worker, running_cluster, wait_until
@@ -278,7 +278,7 @@ def test_nodes_reload_together_or_not_at_all(granite, plain, new, fresh, monkeyp
         first.enter_context(following(granite, **group))
         with training(granite, **group) as trainer:
             with monkeypatch.context() as patch:
-                patch.setattr(followed_weights, "Preparation", elsewhere)
+                patch.setattr(follower, "Preparation", elsewhere)
                 assert "on node 1" in trainer.reload(new)["message"]
             assert trainer.decoded() == decoded(plain)
             assert trainer.reload(new)["success"]

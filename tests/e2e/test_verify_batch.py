@@ -11,10 +11,9 @@ import pytest
 from typer.testing import CliRunner
 
 from paceline.cluster.cli.app import app
-from paceline.cluster.cli.batch.dates import dated
+from paceline.cluster.cli.batch.command import send_all
 from paceline.cluster.cli.batch.lines import read_lines
-from paceline.cluster.cli.batch.seeds import seeded
-from paceline.cluster.cli.batch.sending import send_all
+from paceline.cluster.cli.batch.repeatability import dated, seeded
 from paceline.cluster.cli.text_input import FileLine
 from tests.checkpoints import CHAT_TEMPLATE
 from tests.support.chats import HELLO

@@ -9,8 +9,8 @@ from benchmarks.loads import SHAPES
 from paceline.cluster.planning.edits import described, edited_files
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
-from paceline.proto.system.errors import StartupError
-from paceline.worker.spec.families.registry import read_config
+from paceline.common.errors import StartupError
+from paceline.worker.config.families.registry import read_config
 from tests.checkpoints import edit_json
 from tests.support.clusters import running_cluster
 from tests.support.servers import serve

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from paceline.kernels.interface.backend import DeltaRule, KvCache, Matrix
-from paceline.kernels.interface.masks import AttentionMask
+from paceline.kernels.interface.formats import AttentionMask
 from paceline.kernels.interface.weights import Weights
 
 pytest.register_assert_rewrite("tests.gpu.checks")
@@ -47,7 +47,7 @@ def backend_class():
     """Imported late, as Triton must know beforehand whether it interprets."""
     if torch.cuda.is_available():
         from paceline.kernels.gpu.backend import GpuBackend
-        from paceline.kernels.gpu.card import Card
+        from paceline.kernels.gpu.launching import Card
 
         major, minor = torch.cuda.get_device_capability()
         return partial(GpuBackend, torch.device("cuda", 0), card=Card.of(10 * major + minor))

@@ -11,23 +11,23 @@ from unittest.mock import patch
 import torch
 
 from paceline.kernels.gpu.backend import GpuBackend
-from paceline.kernels.gpu.card import Card
+from paceline.kernels.gpu.launching import Card
 from paceline.kernels.interface.formats import INT4, INT8
-from paceline.kernels.interface.quantization import empty_weights
 from paceline.kernels.interface.transfers import Arrived
+from paceline.kernels.interface.weights import empty_weights
 from paceline.proto.control_pb2 import Launch, Limits
-from paceline.proto.protocol.encoding import most_rows_at_home
-from paceline.proto.wire_pb2 import Span, Verify
+from paceline.proto.encoding import most_rows_at_home
+from paceline.proto.wire_pb2 import Span, VerifyCommand
+from paceline.worker.config.drafters.registry import read_drafter
+from paceline.worker.config.families.registry import read_config
+from paceline.worker.config.stored.floats import BlockFp8, ModelOpt, Mxfp4
+from paceline.worker.config.stored.format import WeightPlan
+from paceline.worker.config.stored.integers import Gptq
 from paceline.worker.parallel.dispatch import Alone, SummedInTransit
 from paceline.worker.parallel.placement import Placement
 from paceline.worker.parallel.transport import TorchTransport
 from paceline.worker.runtime.devices import Device
 from paceline.worker.runtime.executor import Executor
-from paceline.worker.spec.drafters.registry import read_drafter
-from paceline.worker.spec.families.registry import read_config
-from paceline.worker.spec.quantization import WeightPlan
-from paceline.worker.spec.stored.floats import BlockFp8, ModelOpt, Mxfp4
-from paceline.worker.spec.stored.integers import Gptq
 from paceline.worker.step import loading
 from paceline.worker.step.warm_up import make_executor, make_shadow_executor
 from paceline.worker.weights.dummy import DummyTensors
@@ -133,7 +133,7 @@ class DryRank:
 
     def step(self, *spans):
         """The logits. Each span is its home, its width and its output rows."""
-        verify = Verify(
+        verify = VerifyCommand(
             spans=[
                 Span(slot=slot, home=home, width=width, tokens=[0] * width, output_rows=outputs)
                 for slot, (home, width, outputs) in enumerate(spans)

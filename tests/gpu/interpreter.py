@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from paceline.kernels.gpu.backend import GpuBackend
-from paceline.kernels.gpu.card import Card
+from paceline.kernels.gpu.launching import Card
 from paceline.kernels.interface.transfers import Arrived
 
 _patched_modules = set()

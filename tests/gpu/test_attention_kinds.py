@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from paceline.kernels.interface.masks import AttentionMask
+from paceline.kernels.interface.formats import AttentionMask
 from tests.gpu.checks import ON_GPU, REFERENCE, assert_near, one_type, shorten_lanes
 from tests.kernels.drivers import attend, attend_latents
 

@@ -7,8 +7,8 @@ import pytest
 
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.wire_pb2 import DraftSpan, Span
-from paceline.worker.model.batch import HostBatch
-from paceline.worker.runtime.graphs import buckets_for
+from paceline.worker.layers.batch import HostBatch
+from paceline.worker.runtime.passes import buckets_for
 from tests.checkpoints import FAMILIES, write_checkpoint
 
 pytestmark = [pytest.mark.gpu_path, pytest.mark.usefixtures("backend_class")]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from paceline.kernels.interface.backend import AttentionMetadata
-from paceline.worker.spec.step_memory import GRAPH_OVERHEAD_BYTES, reserve_bytes
+from paceline.worker.config.step_memory import GRAPH_OVERHEAD_BYTES, reserve_bytes
 from tests.kernels.drivers import ints, sampling
 
 pytestmark = [pytest.mark.gpu_path, pytest.mark.usefixtures("backend_class")]

@@ -6,10 +6,9 @@ The doctor compiles its kernels one at a time. After these, it finds them in Tri
 import pytest
 import torch
 
-from paceline.cluster.doctor.promise import _GPU_EFFORT
-from paceline.cluster.doctor.published import published_cases
-from paceline.worker.proof.case import distinct
-from paceline.worker.proof.trial import Trial
+from paceline.cluster.doctor.promise import _GPU_EFFORT, published_cases
+from paceline.worker.selftest.case import distinct
+from paceline.worker.selftest.trial import Trial
 from tests.gpu.places import GPUS
 
 pytestmark = [pytest.mark.gpu_path, pytest.mark.skipif(not GPUS, reason="no GPU")]

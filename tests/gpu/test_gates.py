@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from paceline.kernels.interface.formats import MXFP4
-from paceline.kernels.interface.gates import GELU
+from paceline.kernels.interface.formats import GELU, MXFP4
 from tests.gpu.checks import ON_GPU, REFERENCE, check_rows, one_type, rounded
 from tests.kernels import drivers
 from tests.kernels.drivers import CLAMPED, mix, pack, weights

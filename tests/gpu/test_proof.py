@@ -8,11 +8,10 @@ import torch
 
 from paceline.kernels.interface.formats import INT8
 from paceline.proto.control_pb2 import Launch
-from paceline.worker.proof.case import Effort
-from paceline.worker.proof.catalogue import Catalogue
-from paceline.worker.proof.first_start import check_first_start
-from paceline.worker.proof.trial import Trial
-from paceline.worker.spec.families.registry import read_config
+from paceline.worker.config.families.registry import read_config
+from paceline.worker.selftest.case import Effort
+from paceline.worker.selftest.catalogue import Catalogue
+from paceline.worker.selftest.trial import Trial, check_first_start
 from tests.checkpoints import write_checkpoint
 
 pytestmark = pytest.mark.gpu_path

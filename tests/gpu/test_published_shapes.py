@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.loads import SHAPES
-from paceline.worker.spec.families.registry import read_config
+from paceline.worker.config.families.registry import read_config
 from tests.checkpoints import edit_json
 from tests.gpu.places import GPUS, REHEARSAL, gpu_cluster, needs_a_gpu
 from tests.support.clusters import essence

@@ -10,12 +10,12 @@ import torch
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.kernels.interface.formats import INT8
-from paceline.proto.wire_pb2 import BlockChange, Span, Verify
+from paceline.proto.wire_pb2 import BlockChange, Span, VerifyCommand
+from paceline.worker.config.families.registry import read_config
 from paceline.worker.parallel.dispatch import SummedInTransit
 from paceline.worker.parallel.placement import Placement
 from paceline.worker.parallel.transport import TorchTransport
 from paceline.worker.runtime.cuda import open_gpu
-from paceline.worker.spec.families.registry import read_config
 from paceline.worker.step.loading import load_model
 from paceline.worker.step.warm_up import make_executor
 from tests.checkpoints import VOCAB_SIZE, WIDE, make_fp8, write_checkpoint
@@ -196,7 +196,7 @@ def test_graphs_with_nccl_collectives_equal_eager_steps(granite):
         for position, width in (0, 3), (3, 1), (4, 9), (13, 16):
             tokens = range(position, position + width)
             span = Span(position=position, width=width, tokens=tokens, output_rows=width)
-            verify = Verify(spans=[span], blocks=[BlockChange(ids=[5, 2])])
+            verify = VerifyCommand(spans=[span], blocks=[BlockChange(ids=[5, 2])])
             logits = eager.forward(verify)
             verify.bucket = replaying.graphs.bucket_for(width)
             assert torch.equal(replaying.forward(verify), logits)

@@ -16,11 +16,20 @@ from paceline.kernels.interface.backend import (
     Routing,
     Sampling,
 )
-from paceline.kernels.interface.formats import FP8, INT4, INT8, MXFP4, NVFP4, int4
-from paceline.kernels.interface.gates import GELU, SILU, Gate
-from paceline.kernels.interface.masks import CAUSAL, AttentionMask
-from paceline.kernels.interface.quantization import stand_in
-from paceline.kernels.interface.weights import SCALE_TYPES, Weights
+from paceline.kernels.interface.formats import (
+    CAUSAL,
+    FP8,
+    GELU,
+    INT4,
+    INT8,
+    MXFP4,
+    NVFP4,
+    SILU,
+    AttentionMask,
+    Gate,
+    int4,
+)
+from paceline.kernels.interface.weights import SCALE_TYPES, Weights, stand_in
 
 # What every instruction set and thread count must equal bit for bit.
 BASELINE = CpuBackend(1, "portable")

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from paceline.kernels.interface.masks import AttentionMask
+from paceline.kernels.interface.formats import AttentionMask
 from tests.kernels.checks import REFERENCE
 from tests.kernels.drivers import BASELINE, attend, attend_latents
 

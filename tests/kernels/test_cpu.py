@@ -7,10 +7,9 @@ from torch.testing import assert_close
 
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.backend import Norm, Routing
+from paceline.kernels.interface.constants import FIXED_POINT_SCALE
 from paceline.kernels.interface.formats import INT4, INT8, MXFP4
-from paceline.kernels.interface.quantization import quantize
-from paceline.kernels.interface.sizes import FIXED_POINT_SCALE
-from paceline.kernels.interface.weights import Weights
+from paceline.kernels.interface.weights import Weights, quantize
 from paceline.kernels.reference.backend import ReferenceBackend
 from tests.kernels import drivers
 from tests.kernels.checks import REFERENCE, check_rows

@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from paceline.kernels.interface.formats import FP8, INT8, MXFP4
-from paceline.kernels.interface.gates import GELU
+from paceline.kernels.interface.formats import FP8, GELU, INT8, MXFP4
 from tests.kernels import drivers
 from tests.kernels.checks import REFERENCE, check_rows
 from tests.kernels.drivers import BASELINE, mix, pack, weights

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from paceline.proto.protocol.encoding import WireEnd
-from paceline.proto.system.errors import WireError
-from paceline.proto.wire_pb2 import BlockChange, Envelope, Plan, Span, Verdict, Verify
+from paceline.common.errors import WireError
+from paceline.proto.encoding import WireEnd
+from paceline.proto.wire_pb2 import BlockChange, CommittedRows, Envelope, Plan, Span, VerifyCommand
 from tests.support.in_process import load_executor
 
 
@@ -15,8 +15,8 @@ def span(width, **fields):
 
 def test_a_step_survives_the_round_trip():
     sender, receiver = WireEnd(), WireEnd()
-    verify = Verify(spans=[span(32), span(100, slot=1, prefill=True)])
-    for message in (verify, Verdict(committed_rows=[7, 100]), Verify(step=1)):
+    verify = VerifyCommand(spans=[span(32), span(100, slot=1, prefill=True)])
+    for message in (verify, CommittedRows(committed_rows=[7, 100]), VerifyCommand(step=1)):
         assert receiver.decode(sender.encode(message), type(message)) == message
 
 
@@ -33,17 +33,19 @@ def test_a_step_survives_the_round_trip():
 )
 def test_a_bad_verify_is_refused_at_both_ends(spans):
     with pytest.raises(WireError):
-        WireEnd().encode(Verify(spans=spans))
+        WireEnd().encode(VerifyCommand(spans=spans))
     with pytest.raises(WireError):
-        WireEnd().decode(Envelope(verify=Verify(spans=spans)).SerializeToString(), Verify)
+        WireEnd().decode(
+            Envelope(verify_command=VerifyCommand(spans=spans)).SerializeToString(), VerifyCommand
+        )
 
 
 @pytest.mark.parametrize("rows", [[0, 5], [4, 5], [3, 4], [3]])
 def test_committed_rows_must_fit_their_spans(rows):
     codec = WireEnd()
-    codec.encode(Verify(spans=[span(3), span(5, slot=1, prefill=True)]))
+    codec.encode(VerifyCommand(spans=[span(3), span(5, slot=1, prefill=True)]))
     with pytest.raises(WireError):
-        codec.encode(Verdict(committed_rows=rows))
+        codec.encode(CommittedRows(committed_rows=rows))
 
 
 def test_gaps_truncation_and_wrong_kinds():
@@ -52,8 +54,8 @@ def test_gaps_truncation_and_wrong_kinds():
         WireEnd().decode(data, Plan)
     with pytest.raises(WireError, match="unreadable"):
         WireEnd().decode(data[:-2], Plan)
-    with pytest.raises(WireError, match="expected a Verify, received plan"):
-        WireEnd().decode(data, Verify)
+    with pytest.raises(WireError, match="expected a VerifyCommand, received plan"):
+        WireEnd().decode(data, VerifyCommand)
     with pytest.raises(WireError, match="another incarnation"):
         WireEnd(incarnation=1).decode(data, Plan)
 
@@ -63,7 +65,7 @@ def test_gaps_truncation_and_wrong_kinds():
 )
 def test_indices_that_would_leave_a_buffer_stop_before_the_kernels(granite, spans, blocks):
     with pytest.raises(WireError):
-        load_executor(granite).forward(Verify(spans=spans, blocks=[BlockChange(ids=blocks)]))
+        load_executor(granite).forward(VerifyCommand(spans=spans, blocks=[BlockChange(ids=blocks)]))
 
 
 def test_nothing_is_pickled():
@@ -72,7 +74,7 @@ def test_nothing_is_pickled():
         r"pickle|_pyobj|(gather|scatter|broadcast|send|recv)_object|torch\.load"
         r"|connection\.(send|recv)\("
     )
-    folders = ["cluster", "proto", "router", "worker", "kernels"]
+    folders = ["cluster", "common", "proto", "router", "worker", "kernels"]
     sources = [path for folder in folders for path in (root / folder).rglob("*.py")]
     assert len(sources) > 30
     assert [path for path in sources if pickling.search(path.read_text())] == []

@@ -8,8 +8,8 @@ import tokenizers
 
 from paceline.cluster.requests import make_request
 from paceline.proto.control_pb2 import Model
-from paceline.router.formats.tokenizer import Tokenizer
-from paceline.router.input.chat_prompt import ChatPrompts
+from paceline.router.frontend.formats.tokenizer import Tokenizer
+from paceline.router.frontend.input.chat_prompt import ChatPrompts
 from tests.support.published_chats import published_template
 
 _TAG = re.compile(

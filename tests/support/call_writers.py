@@ -7,11 +7,11 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from paceline.proto.inference_pb2 import FINISH_REASON_TOOL_CALLS
 from paceline.proto.wire_pb2 import THINKING_AHEAD, THINKING_OPEN, Outcome
-from paceline.router.core.errors import InvalidRequest
-from paceline.router.core.json_input import parse_json
-from paceline.router.formats.call_syntax import json_or
-from paceline.router.formats.events import Call, Reasoning, Text, merged
-from paceline.router.output.text_reply import TextReply
+from paceline.router.errors import InvalidRequest
+from paceline.router.frontend.formats.call_syntax import json_or
+from paceline.router.frontend.formats.chat_format import Call, Reasoning, Text, merged
+from paceline.router.frontend.output.text_reply import TextReply
+from paceline.router.frontend.parsing import parse_json
 from tests.support.chats import HELLO
 
 TRL = next(iter(distributions(name="trl")), None)

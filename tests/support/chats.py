@@ -7,8 +7,8 @@ from paceline.cluster.requests import make_request
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.inference_pb2 import GenerateResponse
 from paceline.proto.wire_pb2 import Outcome
-from paceline.router.input.validation import Validator
-from paceline.router.output.text_reply import TextReply
+from paceline.router.frontend.input.validation import Validator
+from paceline.router.frontend.output.text_reply import TextReply
 from tests.checkpoints import CHAT_TEMPLATE, EOS, VOCAB_SIZE
 from tests.support.features import CALL, TOOLS
 from tests.support.responses import join_responses

@@ -8,10 +8,10 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Deep
 
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.proto.control_pb2 import Launch
-from paceline.proto.wire_pb2 import BlockChange, Span, Verify
+from paceline.proto.wire_pb2 import BlockChange, Span, VerifyCommand
+from paceline.worker.config.families.registry import read_config
 from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.runtime.executor import Executor
-from paceline.worker.spec.families.registry import read_config
 from paceline.worker.step.dry_run import dry_run
 from paceline.worker.step.loading import load_model
 from tests.checkpoints import VOCAB_SIZE
@@ -37,7 +37,7 @@ def held_bytes(folder, rounding=None, dummy=False):
 
 def all_logits(executor, tokens):
     span = Span(width=len(tokens), tokens=tokens, prefill=True, output_rows=len(tokens))
-    verify = Verify(spans=[span], blocks=[BlockChange(ids=range(KV_BLOCKS))])
+    verify = VerifyCommand(spans=[span], blocks=[BlockChange(ids=range(KV_BLOCKS))])
     return executor.forward(verify)
 
 

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.common.grammars import GrammarCompiler
 from paceline.kernels.interface.backend import Sampling
 from paceline.kernels.interface.noise import noise_key
 from paceline.kernels.reference.backend import ReferenceBackend
 from paceline.proto.control_pb2 import Model
-from paceline.proto.model.grammars import GrammarCompiler
 from paceline.proto.wire_pb2 import (
     THINKING_AHEAD,
     THINKING_CLOSED,
     THINKING_OPEN,
     THINKING_UNSPECIFIED,
-    PickParameters,
+    SamplingParameters,
 )
 
 
@@ -28,7 +28,7 @@ class Oracle:
     def __init__(self, model: Model) -> None:
         self._model, self._compiler = model, GrammarCompiler(model)
 
-    def pick(self, logits: Tensor, parameters: PickParameters, tokens: Sequence[int]) -> int:
+    def pick(self, logits: Tensor, parameters: SamplingParameters, tokens: Sequence[int]) -> int:
         """-1 if no token is legal."""
         options = parameters.options
         logits = self._penalise(logits.clone(), parameters, tokens)
@@ -47,7 +47,7 @@ class Oracle:
         return int(ReferenceBackend().sample(logits[None], sampling))
 
     def _penalise(
-        self, logits: Tensor, parameters: PickParameters, tokens: Sequence[int]
+        self, logits: Tensor, parameters: SamplingParameters, tokens: Sequence[int]
     ) -> Tensor:
         options = parameters.options
         start = self._end_of_last_call(tokens) if options.penalize_since_tool_call else 0
@@ -73,7 +73,7 @@ class Oracle:
                 end, opened = index + 1, False
         return end
 
-    def _legal(self, parameters: PickParameters, reply: list[int]) -> Tensor:
+    def _legal(self, parameters: SamplingParameters, reply: list[int]) -> Tensor:
         model, options = self._model, parameters.options
         opener, closer, call = model.thinking.open, model.thinking.close, model.tool_call.open
         shaped = bool(parameters.grammar or options.require_tool_call)
@@ -122,7 +122,7 @@ class Oracle:
         return legal
 
 
-def _gap(parameters: PickParameters, tokens: list[int], allowed: bool) -> tuple[int, list[int]]:
+def _gap(parameters: SamplingParameters, tokens: list[int], allowed: bool) -> tuple[int, list[int]]:
     """How many more newlines may come before an answer, and the tokens without those that did."""
     room = 2 * allowed
     while room and tokens and tokens[0] in parameters.newline_ids:
@@ -130,7 +130,7 @@ def _gap(parameters: PickParameters, tokens: list[int], allowed: bool) -> tuple[
     return room, tokens
 
 
-def _first_call(parameters: PickParameters, answer: list[int]) -> int | None:
+def _first_call(parameters: SamplingParameters, answer: list[int]) -> int | None:
     starts = (
         start
         for opener in parameters.call_openers

@@ -3,13 +3,13 @@
 import torch
 
 from paceline.cluster.requests import make_request
+from paceline.common.grammars import GrammarCompiler
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.proto.control_pb2 import Limits
-from paceline.proto.model.grammars import GrammarCompiler
 from paceline.proto.wire_pb2 import Admission
-from paceline.router.input.validation import Validator
-from paceline.worker.sampling.picker import Picker
-from paceline.worker.sampling.rule import PickOrder
+from paceline.router.frontend.input.validation import Validator
+from paceline.worker.sampling.rule import SampleOrder
+from paceline.worker.sampling.sampler import TextSampler
 from tests.checkpoints import VOCAB_SIZE
 from tests.support.pick_oracle import Oracle
 
@@ -19,7 +19,7 @@ class Bench:
         self.model, self.backend = model, CpuBackend(1)
         self.validator = Validator(model, Limits(block_rows=16, kv_blocks=64, max_model_len=512))
         self.picker, self.oracle = (
-            Picker(self.backend, model, GrammarCompiler(model)),
+            TextSampler(self.backend, model, GrammarCompiler(model)),
             Oracle(model),
         )
 
@@ -34,7 +34,7 @@ class Bench:
         logits = torch.zeros(1 + len(drafts), VOCAB_SIZE)
         logits[:, :2] = -9
         logits[:, favourites] = torch.arange(len(favourites), 0.0, -1)
-        return self.picker.launch(logits, [PickOrder(0, drafts=drafts)]).commit()[0]
+        return self.picker.launch(logits, [SampleOrder(0, drafts=drafts)]).commit()[0]
 
     def reply(self, length, *favourites):
         return [token for _ in range(length) for token in self.pick(*favourites).tokens]

@@ -15,8 +15,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from paceline.proto.model.grammars import GrammarCompiler
-from paceline.proto.model.vocabulary import LETTER_OF_BYTE
+from paceline.common.grammars import GrammarCompiler
+from paceline.common.vocabulary import LETTER_OF_BYTE
 from paceline.worker.sampling.constraints import Constraints
 from paceline.worker.sampling.grammar import Grammar
 from tests.checkpoints import CORPUS

@@ -12,9 +12,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 from paceline.cluster.supervisor import child
-from paceline.cluster.supervisor.spawning import ENVIRONMENT
-from paceline.router.scheduling.allocator import Allocator
-from paceline.router.scheduling.scheduler import Scheduler
+from paceline.cluster.supervisor.children import ENVIRONMENT
+from paceline.router.core.scheduling.allocator import Allocator
+from paceline.router.core.scheduling.scheduler import Scheduler
 
 ROUTER_FAULTS = {
     "keep-over-runs": (Scheduler, "_is_over_run", staticmethod(lambda span: False)),

@@ -13,14 +13,14 @@ from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.gpu import transfers
 from paceline.kernels.interface.transfers import Arrived
 from paceline.worker import rank
-from paceline.worker.model.caches import Caches
+from paceline.worker.layers.caches import Caches
 from paceline.worker.runtime.devices import SHARED_MEMORY, Device
 from paceline.worker.runtime.executor import Executor
-from paceline.worker.runtime.shadow import ShadowExecutor
 from paceline.worker.sampling.grammar import Grammar
 from paceline.worker.sampling.penalties import Penalties
 from paceline.worker.speculation.drafters.drafter import Proposal
 from paceline.worker.speculation.drafters.ngram import NgramDrafter
+from paceline.worker.speculation.drafters.shadow import ShadowExecutor
 from paceline.worker.speculation.drafters.stepwise import DraftModel
 from tests.support.deferred import DeferredBackend
 from tests.support.rigged_start import START_FAULTS, rig_start

@@ -48,7 +48,7 @@ class Server:
         for child in sorted(self.process.children(), key=_age):
             with suppress(psutil.NoSuchProcess):
                 # One that has been forked and has yet to start its program is neither.
-                if "paceline.cluster.supervisor.nursery" in (command := child.cmdline()):
+                if "paceline.cluster.supervisor.fork_server" in (command := child.cmdline()):
                     found += sorted(child.children(), key=_age)
                 elif "paceline.cluster.supervisor.child" in command:
                     found.append(child)

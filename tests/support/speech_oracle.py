@@ -10,7 +10,7 @@ from paceline.kernels.interface.backend import Sampling
 from paceline.kernels.interface.noise import noise_key
 from paceline.kernels.reference.backend import ReferenceBackend
 from paceline.proto.inference_pb2 import GenerateRequest
-from paceline.proto.protocol.tokens import SpeechIds
+from paceline.proto.tokens import SpeechIds
 
 
 class RowSampler:

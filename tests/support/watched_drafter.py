@@ -5,10 +5,12 @@ import os
 from collections import defaultdict
 
 from paceline.worker.runtime.executor import Executor
-from paceline.worker.speculation.counts import FixedCounts
-from paceline.worker.speculation.drafters import dflash, dflash2, dspark, stepwise
+from paceline.worker.speculation.drafters import dflash, stepwise
+from paceline.worker.speculation.drafters import dflash as dflash2
+from paceline.worker.speculation.drafters import dflash as dspark
 from paceline.worker.speculation.drafters.drafter import Proposal
 from paceline.worker.speculation.drafters.remote import RemoteDrafter
+from paceline.worker.speculation.speculator import FixedCounts
 from tests.support.shared_files import write_whole
 from tests.support.substitution import substitute
 

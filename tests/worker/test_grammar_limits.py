@@ -7,11 +7,10 @@ import pytest
 import torch
 
 from paceline.cluster.planning.model_source import describe_model
-from paceline.proto.model.grammars import GrammarError
-from paceline.worker.sampling import slot_picks
-from paceline.worker.sampling.grammar import Grammar
-from paceline.worker.sampling.grammar_walk import GrammarWalk
-from paceline.worker.sampling.rule import PickOrder
+from paceline.common.grammars import GrammarError
+from paceline.worker.sampling import slot_sampling
+from paceline.worker.sampling.grammar import Grammar, GrammarWalk
+from paceline.worker.sampling.rule import SampleOrder
 from tests.checkpoints import VOCAB_SIZE
 from tests.support.picker_bench import Bench
 
@@ -21,7 +20,7 @@ BLOWS_UP = {"regex": "([a-z]*[a-m][a-z]{20,400}[n-z]{0,9})+!"}
 
 @pytest.fixture
 def bench(granite, monkeypatch):
-    monkeypatch.setattr(slot_picks, "SLOW_SECONDS", 60)  # or a slow mask would end the drafts
+    monkeypatch.setattr(slot_sampling, "SLOW_SECONDS", 60)  # or a slow mask would end the drafts
     return Bench(describe_model("tiny", granite, VOCAB_SIZE))
 
 
@@ -37,7 +36,7 @@ def until_it_fails(bench, options, alphabet, drafts=0, restart_after=None):
         logits = torch.zeros(drafts + 1, VOCAB_SIZE)
         logits[range(drafts + 1), wanted] = 1
         guesses = [each if rng.random() < 0.8 else rng.choice(letters) for each in wanted[:-1]]
-        [outcome] = bench.picker.launch(logits, [PickOrder(0, drafts=guesses)]).commit()
+        [outcome] = bench.picker.launch(logits, [SampleOrder(0, drafts=guesses)]).commit()
         reply, error = reply + list(outcome.tokens), outcome.error
     return len(reply), error
 

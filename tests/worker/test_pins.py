@@ -15,11 +15,11 @@ import pytest
 import torch
 
 from paceline.kernels.cpu.backend import CpuBackend
-from paceline.kernels.interface.arithmetic import ARITHMETIC_VERSION
+from paceline.kernels.interface.constants import ARITHMETIC_VERSION
 from paceline.kernels.interface.noise import noise_key
 from paceline.proto.inference_pb2 import GenerateRequest
+from paceline.worker.config.stored.format import ROUNDINGS
 from paceline.worker.sampling.rows import SampledRows, ScoredRows
-from paceline.worker.spec.quantization import ROUNDINGS
 from tests.checkpoints import VOCAB_SIZE, edit_tensors, write_checkpoint
 from tests.support.in_process import all_logits, load_executor
 from tests.support.unrounded import UnroundedRows

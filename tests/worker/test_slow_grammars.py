@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from paceline.cluster.planning.model_source import describe_model
-from paceline.worker.sampling import slot_picks
+from paceline.worker.sampling import slot_sampling
 from paceline.worker.sampling.grammar import Grammar
 from tests.checkpoints import VOCAB_SIZE
 from tests.support.picker_bench import Bench
@@ -40,11 +40,11 @@ def test_after_a_slow_mask_the_next_are_made_off_the_step(bench, monkeypatch):
     def mask(grammar):
         if not grammar._walk.glance().mask:
             threads.append(threading.current_thread() is threading.main_thread())
-            grammar.seconds += 2 * slot_picks.SLOW_SECONDS * (len(threads) == 2)
+            grammar.seconds += 2 * slot_sampling.SLOW_SECONDS * (len(threads) == 2)
         return ask(grammar)
 
     monkeypatch.setattr(Grammar, "mask", mask)
-    monkeypatch.setattr(slot_picks, "SLOW_SECONDS", 60)
+    monkeypatch.setattr(slot_sampling, "SLOW_SECONDS", 60)
     bench.admit([5], regex="[ab]+")
     assert bench.reply(2, a) == [a] * 2
     assert bench.picker.count_legal(0, [a]) == 0

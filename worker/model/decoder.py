@@ -5,15 +5,11 @@ from typing import Protocol
 from torch import Tensor
 
 from paceline.kernels.interface.backend import Matrix
-from paceline.worker.model.batch import Batch
-from paceline.worker.model.expert_load import ExpertLoad
-from paceline.worker.model.forward_pass import ForwardPass
-from paceline.worker.model.layer import Layer
-from paceline.worker.model.load_context import LoadContext
-from paceline.worker.model.norm import load_norm
-from paceline.worker.model.residual import Residual
-from paceline.worker.model.routing_log import RoutingLog
-from paceline.worker.model.sandwich import SandwichLayer
+from paceline.worker.layers.batch import Batch
+from paceline.worker.layers.forward_pass import ForwardPass, Residual
+from paceline.worker.layers.layer import Layer, SandwichLayer
+from paceline.worker.layers.load_context import LoadContext, load_norm
+from paceline.worker.model.routed_experts import ExpertLoad, RoutingLog
 
 _HEADS = ("lm_head.weight", "language_model.lm_head.weight")
 _PREFIXES = ("model.", "model.language_model.", "language_model.model.")

@@ -3,9 +3,9 @@ from collections.abc import Callable, Sequence
 
 import zmq
 
+from paceline.common.network import secure
 from paceline.proto.control_pb2 import Launch
-from paceline.proto.protocol.encoding import M, WireEnd, WireMessage
-from paceline.proto.system.network import secure
+from paceline.proto.encoding import M, WireEnd, WireMessage
 
 # Probes keep a firewall from forgetting an idle connection, and find a lost one in 25 s.
 _KEEP_ALIVE = {

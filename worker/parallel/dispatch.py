@@ -1,7 +1,7 @@
 """Which rows go to which rank in a step, and how their results come home.
 
 Invariant: every size comes from `counts`, the rows of each rank, which all ranks work out from
-the same Verify. A rank with no rows still takes part.
+the same VerifyCommand. A rank with no rows still takes part.
 """
 
 from typing import Protocol

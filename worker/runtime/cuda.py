@@ -8,11 +8,11 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from paceline.common.errors import StartupError
 from paceline.proto.control_pb2 import Launch
-from paceline.proto.system.errors import StartupError
+from paceline.worker.config.model import ModelSpec
+from paceline.worker.config.step_memory import GRAPH_OVERHEAD_BYTES
 from paceline.worker.runtime.devices import Device
-from paceline.worker.spec.model import ModelSpec
-from paceline.worker.spec.step_memory import GRAPH_OVERHEAD_BYTES
 
 _OLDEST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
 
@@ -21,7 +21,7 @@ def open_gpu(launch: Launch, spec: ModelSpec) -> Device:
     role = launch.rank.gpu
     _require_cuda(role.driver)
     from paceline.kernels.gpu.backend import GpuBackend  # Triton is absent from CPU installs
-    from paceline.kernels.gpu.card import Card
+    from paceline.kernels.gpu.launching import Card
 
     device = torch.device("cuda", role.index)
     torch.cuda.set_device(device)

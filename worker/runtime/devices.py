@@ -10,8 +10,7 @@ from paceline.kernels.cpu import _native
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.backend import Backend
 from paceline.proto.control_pb2 import Launch, RankRole
-from paceline.worker.runtime.graphs import Capture
-from paceline.worker.runtime.passes import Record
+from paceline.worker.runtime.passes import Capture, Record
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""What every rank does with a Verify and its Verdict.
+"""What every rank does with a VerifyCommand and its CommittedRows.
 
 Invariant: a slot's KV is valid exactly below its committed position. Rows of rejected drafts lie
 past it, where the next span overwrites them before anything reads them. Recurrent state is
@@ -13,14 +13,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.kernels.interface.sizes import BLOCK_ROWS
-from paceline.proto.system.errors import WireError
-from paceline.proto.wire_pb2 import BlockChange, Draft, Drafts, DraftSpan, Span, Verdict, Verify
-from paceline.worker.model.batch import HostBatch
+from paceline.common.errors import WireError
+from paceline.kernels.interface.constants import BLOCK_ROWS
+from paceline.proto.wire_pb2 import (
+    BlockChange,
+    CommittedRows,
+    Draft,
+    Drafts,
+    DraftSpan,
+    Span,
+    VerifyCommand,
+)
+from paceline.worker.layers.batch import HostBatch
 from paceline.worker.model.decoder import Decoder
-from paceline.worker.runtime.graphs import Graphs
 from paceline.worker.runtime.model_drafter import ModelDrafter
-from paceline.worker.runtime.passes import Eager, Passes
+from paceline.worker.runtime.passes import Eager, Graphs, Passes
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +49,7 @@ class Executor:
         self.positions: dict[int, int] = {}
         self.accepted: dict[int, int] = {}  # drafts of each slot's last verify
 
-    def update_tables(self, message: Draft | Verify) -> None:
+    def update_tables(self, message: Draft | VerifyCommand) -> None:
         """Safe to repeat."""
         for slot in message.releases:
             for known in (self.tables, self.window_tables, self.positions, self.accepted):
@@ -79,7 +86,9 @@ class Executor:
             drafts.drafts.add(ids=sound, odds=odds[: len(sound)])
         return drafts
 
-    def forward(self, verify: Verify, feed: tuple[Tensor, list[int]] | None = None) -> Tensor:
+    def forward(
+        self, verify: VerifyCommand, feed: tuple[Tensor, list[int]] | None = None
+    ) -> Tensor:
         """On rank 0, the logits of all the spans' output rows.
 
         For a fed step, rank 0 gives the last step's picks, and each span's row among them.
@@ -119,7 +128,7 @@ class Executor:
                 model.caches.take_snapshot(span.slot, span.snapshot)
         return model.logits(hidden, host.output_counts)
 
-    def commit(self, verify: Verify, verdict: Verdict) -> None:
+    def commit(self, verify: VerifyCommand, verdict: CommittedRows) -> None:
         for span, rows in zip(verify.spans, verdict.committed_rows, strict=True):
             self.positions[slot := span.slot] = span.position + rows
             self.accepted[slot] = 0 if span.prefill else rows - 1

@@ -2,26 +2,47 @@
 
 Invariant: `state` is a function of the sequence's tokens, and restoring an earlier one undoes
 everything since, the grammar included. `allows` and `mask` always agree.
+
+Bars the token that would complete a bad word.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from paceline.common.reply_parts import Place, ReplyParts, Tokens
 from paceline.kernels.interface.transfers import Array
 from paceline.proto.control_pb2 import Model
-from paceline.proto.protocol.reply_parts import Place, ReplyParts, Tokens
+from paceline.proto.inference_pb2 import TokenIds
 from paceline.proto.wire_pb2 import (
     THINKING_AHEAD,
     THINKING_CLOSED,
     THINKING_OPEN,
     THINKING_UNSPECIFIED,
-    PickParameters,
+    SamplingParameters,
 )
-from paceline.worker.sampling.bad_words import BadWords
 from paceline.worker.sampling.grammar import Grammar
+
+
+class BadWords:
+    """Its state is `begun`: those ends of the reply that are the start of a word."""
+
+    def __init__(self, words: Iterable[TokenIds]) -> None:
+        self._last_after = defaultdict[Tokens, list[int]](list)
+        for word in (tuple(each.ids) for each in words):
+            self._last_after[word[:-1]].append(word[-1])
+        self._starts = {head[:end] for head in self._last_after for end in range(1, len(head) + 1)}
+
+    def after(self, begun: tuple[Tokens, ...], token: int) -> tuple[Tokens, ...]:
+        return tuple(
+            longer for start in ((), *begun) if (longer := (*start, token)) in self._starts
+        )
+
+    def barred(self, begun: tuple[Tokens, ...]) -> Tokens:
+        return tuple(token for start in ((), *begun) for token in self._last_after.get(start, ()))
 
 
 class ConstraintState(NamedTuple):
@@ -43,7 +64,9 @@ class Legal(NamedTuple):
 
 
 class Constraints:
-    def __init__(self, model: Model, parameters: PickParameters, grammar: Grammar | None) -> None:
+    def __init__(
+        self, model: Model, parameters: SamplingParameters, grammar: Grammar | None
+    ) -> None:
         options = parameters.options
         self.grammar = grammar
         self._parts = ReplyParts(model.thinking, model.tool_call, parameters)

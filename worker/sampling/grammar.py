@@ -1,17 +1,118 @@
 """A sequence's place in its grammar.
 
 Invariant: its answers, and the token at which it fails, depend on the kept tokens alone.
+
+Walks a grammar so that every mask, and every failure, depends on the kept tokens alone.
+
+llguidance charges only for work that its lexer has not cached. A matcher's copies share that lexer,
+and its failure, and after a rollback it can repeat a mask of the abandoned branch. So a sequence
+compiles two matchers of its own, and rolls neither back. The judge has one history: a mask at every
+place, then the token kept there. The scout runs ahead over drafts, and its failure only ends them.
 """
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import numpy as np
+from llguidance import LLMatcher
 
+from paceline.common.grammars import GrammarCompiler, GrammarError, matcher_error
 from paceline.kernels.interface.transfers import Array
-from paceline.proto.model.grammars import GrammarCompiler
-from paceline.worker.sampling.grammar_walk import GrammarWalk, Place
+
+MAX_FORCED_TOKENS = 16_384  # llguidance tokenises all the forced text again at every token
+
+
+@dataclass
+class Place:
+    """What the grammar says after some tokens. `mask` and `forced` are empty until looked at."""
+
+    stopped: bool
+    accepting: bool
+    mask: bytes = b""
+    forced: list[int] = field(default_factory=list)
+
+
+def _glance(matcher: LLMatcher) -> Place:
+    place = Place(matcher.is_stopped(), matcher.is_accepting())
+    if matcher.is_error():
+        raise matcher_error(matcher)
+    return place
+
+
+def _look(matcher: LLMatcher, place: Place) -> Place:
+    if not place.mask:
+        mask = matcher.compute_bitmask()  # first: it releases the GIL, and does most of the work
+        forced = matcher.compute_ff_tokens()
+        if matcher.is_error():
+            raise matcher_error(matcher)
+        if len(forced) > MAX_FORCED_TOKENS:
+            raise GrammarError(f"it forces more than {MAX_FORCED_TOKENS} tokens in a row")
+        place.mask, place.forced = mask, forced
+    return place
+
+
+class GrammarWalk:
+    """Tokens are kept, but for those taken between `start_drafts` and `keep`."""
+
+    def __init__(self, compiler: GrammarCompiler, source: str) -> None:
+        self._judge, self._scout = compiler.compile(source), compiler.compile(source)
+        self._place = _glance(self._judge)
+        self.kept = 0  # tokens given to the judge, with any that it refused
+        self._drafting = False
+        self._depth = 0  # drafts taken
+        # The last drafts tried from here, as a step goes over them twice, and the scout after them.
+        self._tried: list[tuple[int, Place]] = []
+        self._ahead: LLMatcher | None = None
+
+    def glance(self) -> Place:
+        """This place, without paying for its mask."""
+        return self._tried[self._depth - 1][1] if self._depth else self._place
+
+    def look(self) -> Place:
+        return self.glance() if self._depth else _look(self._judge, self._place)
+
+    def start_drafts(self) -> None:
+        self._drafting = True
+
+    def advance(self, token: int) -> None:
+        if not self._drafting:
+            self._keep_one(token)
+            return
+        if self._depth == len(self._tried) or self._tried[self._depth][0] != token:
+            self._try(token)
+        self._depth += 1
+
+    def keep(self, length: int) -> None:
+        """Ends the drafts, and keeps those within the first `length` tokens. The judge may fail."""
+        drafts = [token for token, _ in self._tried[: length - self.kept]]
+        self._drafting, self._depth = False, 0
+        for token in drafts:
+            self._keep_one(token)
+            self.look()
+
+    def _keep_one(self, token: int) -> None:
+        self.look()
+        self.kept, self._tried, self._ahead = self.kept + 1, [], None
+        self._judge.consume_token(token)
+        self._place = _glance(self._judge)
+        self._scout.consume_token(token)
+
+    def _try(self, token: int) -> None:
+        ahead, self._ahead = self._ahead, None
+        if ahead is None or self._depth < len(self._tried):
+            del self._tried[self._depth :]
+            ahead = self._scout.deep_copy()
+            for draft, _ in self._tried:
+                ahead.consume_token(draft)
+        ahead.consume_token(token)
+        place = _look(ahead, _glance(ahead))
+        # A lexer that gives out amid forced text says so only at the next token.
+        if place.forced and not (probe := ahead.deep_copy()).consume_token(place.forced[0]):
+            raise matcher_error(probe)
+        self._tried.append((token, place))
+        self._ahead = ahead
 
 
 class Grammar:

@@ -10,7 +10,7 @@ from paceline.proto.wire_pb2 import Admission, Outcome
 
 
 @dataclass(slots=True)
-class PickOrder:
+class SampleOrder:
     """A span's rows of logits: those that score the prompt, then those to pick from."""
 
     slot: int
@@ -23,7 +23,7 @@ class PickOrder:
         self.rows = len(self.scored) + self.picks + len(self.drafts)
 
 
-class PendingPicks(Protocol):
+class PendingSamples(Protocol):
     """A step's picks, which the device may still be working out."""
 
     @property
@@ -37,7 +37,7 @@ class PendingPicks(Protocol):
         """For each order, the accepted drafts and one token more, unless picking failed there."""
 
 
-class PickRule(Protocol):
+class SamplingRule(Protocol):
     """How rows of logits become a slot's tokens."""
 
     def admit(self, admission: Admission) -> None: ...
@@ -56,7 +56,7 @@ class PickRule(Protocol):
     def count_legal(self, slot: int, drafts: Sequence[int]) -> int:
         """How many leading drafts could be picked with another token to follow."""
 
-    def launch(self, logits: Tensor, orders: Sequence[PickOrder]) -> PendingPicks:
+    def launch(self, logits: Tensor, orders: Sequence[SampleOrder]) -> PendingSamples:
         """`logits` holds the orders' rows in turn. Earlier picks must have been committed."""
 
 

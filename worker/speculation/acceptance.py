@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.proto.protocol.encoding import MAX_WIDTH
+from paceline.proto.encoding import MAX_WIDTH
 from paceline.worker.speculation.drafters.drafter import Proposal
 
 _UNTRIED_MODEL = 0.7

@@ -11,12 +11,10 @@ from operator import truediv
 
 import numpy as np
 
-from paceline.proto.protocol.encoding import MAX_WIDTH
+from paceline.proto.encoding import MAX_WIDTH
 from paceline.worker.speculation.acceptance import Acceptance, Record
-from paceline.worker.speculation.cost import StepCost
+from paceline.worker.speculation.costs import PassCost, StepCost, Stopping
 from paceline.worker.speculation.drafters.drafter import Pace, Proposal
-from paceline.worker.speculation.passes import PassCost
-from paceline.worker.speculation.stopping import Stopping
 
 _LEAST_CHANCE = 0.05
 _MARGIN = 1.02  # for error in the estimates, which choosing the best of them rewards

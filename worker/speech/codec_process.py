@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from paceline.common.errors import StartupError
+from paceline.common.processes import HEADER_BYTES, framed, on_parents_death
 from paceline.proto.control_pb2 import CodecAnswer, CodecJob
-from paceline.proto.protocol.tokens import LONGEST_CHUNK
-from paceline.proto.system.errors import StartupError
-from paceline.proto.system.parent import on_parents_death
-from paceline.proto.system.pipes import HEADER_BYTES, framed
+from paceline.proto.tokens import LONGEST_CHUNK
 from paceline.worker.speech.vocoder import Vocoder
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from paceline.kernels.interface.backend import Matrix
 from paceline.kernels.interface.weights import Weights
+from paceline.worker.layers.load_context import LoadContext
 from paceline.worker.model.decoder import Decoder
-from paceline.worker.model.load_context import LoadContext
 
 _TEXT = "tied.embedding.text_embedding.weight"
 _CODES = "tied.embedding.modality_embeddings.0.embedding.weight"

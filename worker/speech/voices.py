@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import HubertConfig, HubertModel
 
+from paceline.common.errors import StartupError
 from paceline.kernels.interface.transfers import Array
-from paceline.proto.protocol.tokens import SAMPLE_RATE
-from paceline.proto.system.errors import StartupError
-from paceline.worker.speech.codec_layers import CodecLayers
+from paceline.proto.tokens import SAMPLE_RATE
+from paceline.worker.speech.vocoder import CodecLayers
 
 MAX_CLIP_SECONDS = 30
 _RATES = range(4_000, 192_001)

@@ -3,24 +3,49 @@
 It runs the ranks' own loader, so the two never disagree about names, shapes and types.
 
     python -m paceline.worker.step.dry_run FOLDER [DRAFTER_KIND]
+
+A checkpoint that checks its tensors as a load does, but copies next to none of their bytes.
 """
 
 import signal
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from paceline.common.errors import StartupError, in_one_line
+from paceline.common.processes import on_parents_death
+from paceline.kernels.interface.backend import Matrix
+from paceline.kernels.interface.formats import Gate
+from paceline.kernels.interface.weights import Weights
 from paceline.kernels.reference.backend import ReferenceBackend
 from paceline.proto.control_pb2 import DrafterSource, Launch, Model
-from paceline.proto.system.errors import StartupError, in_one_line
-from paceline.proto.system.parent import on_parents_death
+from paceline.worker.config.drafters.decoders import MtpSpec
+from paceline.worker.config.families.registry import read_config
 from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.parallel.placement import Placement
-from paceline.worker.spec.drafters.mtp import MtpSpec
-from paceline.worker.spec.families.registry import read_config
 from paceline.worker.step.loading import load_model
-from paceline.worker.weights.outline import Outline
+from paceline.worker.weights.checkpoint import Checkpoint
+
+
+class Outline(Checkpoint):
+    """Each matrix has its format and its rows, but only one column, of zeros."""
+
+    def read(self, name: str, shape: tuple[int, ...], keep: range | None = None) -> Weights:
+        empty = super().read(name, shape, range(0))
+        rows = shape[0] if keep is None else len(keep), *shape[1:-1]
+        scales, zeros, factors = (
+            None if part is None else part.new_zeros(*rows, 1)
+            for part in (empty.scales, empty.zeros, empty.factors)
+        )
+        return Weights(empty.format, empty.values.new_zeros(*rows, 1), scales, zeros, factors)
+
+    def stack(
+        self, patterns: Sequence[str], shape: tuple[int, ...], keep: range, gate: Gate | None = None
+    ) -> Matrix:
+        """It checks every rank's share."""
+        return super().stack(patterns, shape, range(shape[0]), gate)
 
 
 def dry_run(folder: str, drafter_kind: str = "") -> None:

@@ -6,31 +6,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from paceline.common.errors import StartupError
 from paceline.kernels.interface.backend import Backend
 from paceline.proto.control_pb2 import Launch
-from paceline.proto.system.errors import StartupError
-from paceline.worker.model.caches import Caches
+from paceline.worker.config.drafters.decoders import DraftModelSpec, MtpSpec, ShadowSpec
+from paceline.worker.config.drafters.dflash import DflashSpec, DsparkSpec
+from paceline.worker.config.drafters.drafter import DrafterSpec
+from paceline.worker.config.drafters.eagle3 import Eagle3Spec
+from paceline.worker.config.drafters.registry import read_drafter
+from paceline.worker.config.model import ModelSpec
+from paceline.worker.config.shards import again_if_touched, locate_tensors
+from paceline.worker.layers.caches import Caches
+from paceline.worker.layers.load_context import LoadContext
 from paceline.worker.model.decoder import Decoder
-from paceline.worker.model.expert_load import ExpertLoad
-from paceline.worker.model.load_context import LoadContext
-from paceline.worker.model.routing_log import RoutingLog
+from paceline.worker.model.routed_experts import ExpertLoad, RoutingLog
 from paceline.worker.parallel.dispatch import Alone, Dispatcher
 from paceline.worker.runtime.model_drafter import ModelDrafter
-from paceline.worker.spec.drafters.dflash import DflashSpec
-from paceline.worker.spec.drafters.draft_model import DraftModelSpec
-from paceline.worker.spec.drafters.drafter import DrafterSpec
-from paceline.worker.spec.drafters.dspark import DsparkSpec
-from paceline.worker.spec.drafters.eagle3 import Eagle3Spec
-from paceline.worker.spec.drafters.mtp import MtpSpec
-from paceline.worker.spec.drafters.registry import read_drafter
-from paceline.worker.spec.drafters.shadow import ShadowSpec
-from paceline.worker.spec.model import ModelSpec
-from paceline.worker.spec.shards import locate_tensors
-from paceline.worker.spec.stamps import again_if_touched
-from paceline.worker.speculation.drafters.dflash import Dflash
-from paceline.worker.speculation.drafters.dspark import Dspark
-from paceline.worker.speculation.drafters.eagle3 import Eagle3
-from paceline.worker.speculation.drafters.stepwise import DraftModel, Mtp
+from paceline.worker.speculation.drafters.dflash import Dflash, Dspark
+from paceline.worker.speculation.drafters.stepwise import DraftModel, Eagle3, Mtp
 from paceline.worker.speech.decoder import SpeechDecoder
 from paceline.worker.weights.checkpoint import Checkpoint
 from paceline.worker.weights.dummy import DummyTensors, dummy_reader

@@ -1,7 +1,7 @@
 """Rank 0's loop: Plans in, Results out.
 
 Invariants: rank 0 alone decides drafts, picks and committed rows. All that it knows of a slot
-can be rebuilt from the slot's tokens. A Verdict leaves before its Result and the next Verify.
+can be rebuilt from the slot's tokens. CommittedRows leave before their Result and the next command.
 
 While the device still works on one step, the next may be *fed*: launched on picks that the host
 has not read. It can have no drafts, which would need those picks.
@@ -15,15 +15,14 @@ from typing import NoReturn
 
 from torch import Tensor
 
-from paceline.proto.protocol.encoding import most_rows_at_home
-from paceline.proto.wire_pb2 import Plan, Result, Verdict, Verify, Work
+from paceline.proto.encoding import most_rows_at_home
+from paceline.proto.wire_pb2 import CommittedRows, Plan, Result, VerifyCommand, Work
 from paceline.worker.parallel.channel import Channel
 from paceline.worker.runtime.executor import Executor
-from paceline.worker.sampling.rule import PendingPicks, PickRule
+from paceline.worker.sampling.rule import PendingSamples, SamplingRule
 from paceline.worker.speculation.drafters.drafter import DraftOrder
 from paceline.worker.speculation.speculator import Speculator
-from paceline.worker.step.routes import StepRoutes
-from paceline.worker.step.slots import Slot, SlotSpan
+from paceline.worker.step.slots import Slot, SlotSpan, StepRoutedExperts
 
 _PATIENCE_SECONDS = 0.01  # with nothing else to run, before the router may have something
 
@@ -34,11 +33,11 @@ _Verifies = list[tuple[Slot, int]]  # each with the rows that it has room for
 class Step:
     plan: Plan
     result: Result
-    verify: Verify = field(init=False)
+    verify: VerifyCommand = field(init=False)
     spans: list[SlotSpan] = field(init=False)  # as in `verify`
-    picks: PendingPicks = field(init=False)
+    picks: PendingSamples = field(init=False)
     expert_choices: Callable[[], list[int]] = list
-    routes: StepRoutes | None = None
+    routes: StepRoutedExperts | None = None
     may_feed: bool = False
     judged: bool = False
 
@@ -55,7 +54,7 @@ class RankZero:
     def __init__(
         self,
         executor: Executor,
-        picker: PickRule,
+        picker: SamplingRule,
         speculator: Speculator,
         router: Channel,
         workers: Sequence[Channel],
@@ -83,7 +82,9 @@ class RankZero:
             if load:
                 step.expert_choices = load.start_reading()
             if model.routing_log:
-                step.routes = StepRoutes(model.backend, model.routing_log, step.verify, step.spans)
+                step.routes = StepRoutedExperts(
+                    model.backend, model.routing_log, step.verify, step.spans
+                )
             with step.timing("pick"):
                 step.picks = self._picker.launch(logits, [span[2] for span in step.spans])
             del logits  # or the next step would need memory for both
@@ -173,7 +174,7 @@ class RankZero:
         if self._workers:
             spans.sort(key=lambda span: span[0].home)
         step.spans, step.result.fed = spans, fed
-        step.verify = Verify(
+        step.verify = VerifyCommand(
             step=step.plan.step,
             releases=step.plan.releases,
             blocks=[work.blocks for work in step.plan.work if work.HasField("blocks")],
@@ -186,14 +187,14 @@ class RankZero:
         self._tell_workers(step.verify)
 
     def _judge(self, step: Step, committed_rows: list[int]) -> None:
-        verdict = Verdict(step=step.plan.step, committed_rows=committed_rows)
+        verdict = CommittedRows(step=step.plan.step, committed_rows=committed_rows)
         self._tell_workers(verdict)
         self._executor.commit(step.verify, verdict)
         for span, rows in zip(step.spans, committed_rows, strict=True):
             span[0].position += rows
         step.judged = True
 
-    def _tell_workers(self, message: Verify | Verdict) -> None:
+    def _tell_workers(self, message: VerifyCommand | CommittedRows) -> None:
         if self._workers:
             self._workers[0].send_to_all(message, self._workers[1:])
 

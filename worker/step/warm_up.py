@@ -8,21 +8,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from paceline.kernels.interface.sizes import BLOCK_ROWS
+from paceline.common.errors import StartupError
+from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.inference_pb2 import GenerateRequest
-from paceline.proto.protocol.step_rows import most_logit_rows
-from paceline.proto.system.errors import StartupError
-from paceline.proto.wire_pb2 import BlockChange, DraftSpan, Span, Verify
+from paceline.proto.limits import most_logit_rows
+from paceline.proto.wire_pb2 import BlockChange, DraftSpan, Span, VerifyCommand
+from paceline.worker.config.model import ModelSpec
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.runtime.devices import Device
 from paceline.worker.runtime.executor import Executor
-from paceline.worker.runtime.graphs import Capture, Graphs, PassSizes
 from paceline.worker.runtime.model_drafter import ModelDrafter
-from paceline.worker.runtime.passes import Replays
-from paceline.worker.runtime.shadow import ShadowExecutor
+from paceline.worker.runtime.passes import Capture, Graphs, PassSizes, Replays
 from paceline.worker.sampling.rows import SampledRows, ScoredRows
-from paceline.worker.spec.model import ModelSpec
+from paceline.worker.speculation.drafters.shadow import ShadowExecutor
 
 
 def make_executor(
@@ -163,7 +162,9 @@ class _Rehearsal:
         span = Span(width=rows, tokens=tokens, prefill=True, output_rows=outputs)
         for span.home in range(model.placement.ranks):
             windows = self._table if model.caches.window_blocks else ()
-            verify = Verify(spans=[span], blocks=[BlockChange(ids=self._table, window_ids=windows)])
+            verify = VerifyCommand(
+                spans=[span], blocks=[BlockChange(ids=self._table, window_ids=windows)]
+            )
             self._pick(Executor(model).forward(verify))
             self._progress()
 

@@ -7,12 +7,10 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from paceline.common.errors import StartupError
 from paceline.kernels.interface.backend import Backend, Matrix
-from paceline.kernels.interface.formats import FP32, WeightFormat
-from paceline.kernels.interface.gates import Gate
-from paceline.kernels.interface.quantization import dequantize
-from paceline.kernels.interface.weights import Weights
-from paceline.proto.system.errors import StartupError
+from paceline.kernels.interface.formats import FP32, Gate, WeightFormat
+from paceline.kernels.interface.weights import Weights, dequantize
 from paceline.worker.weights.readers.reader import Reader, Wanted
 from paceline.worker.weights.tensors import TensorFiles
 

@@ -7,9 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from paceline.kernels.interface.quantization import stand_in
-from paceline.kernels.interface.weights import Weights
-from paceline.worker.spec.stored.format import StoredFormat
+from paceline.kernels.interface.weights import Weights, stand_in
+from paceline.worker.config.stored.format import StoredFormat
 from paceline.worker.weights.readers.reader import Reader, Wanted, read_floats
 from paceline.worker.weights.tensors import TensorFiles
 

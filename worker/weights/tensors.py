@@ -11,8 +11,8 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from paceline.proto.system.errors import StartupError
-from paceline.worker.spec.shards import StoredTensor, unchanged_throughout
+from paceline.common.errors import StartupError
+from paceline.worker.config.shards import StoredTensor, unchanged_throughout
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
 # Old checkpoints store these, though they follow from the config.

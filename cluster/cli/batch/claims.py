@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
-from paceline.cluster.cli.batch.dates import dated, needs_date
 from paceline.cluster.cli.batch.files import Input
 from paceline.cluster.cli.batch.lines import (
     COMPLETE,
@@ -20,11 +19,11 @@ from paceline.cluster.cli.batch.lines import (
     parts_of,
     read_lines,
 )
-from paceline.cluster.cli.batch.seeds import prompts_of
-from paceline.router.core.request import choice_seed
+from paceline.cluster.cli.batch.repeatability import dated, needs_date, prompts_of
+from paceline.router.request import choice_seed
 
 
-class Verdict(StrEnum):
+class CommittedRows(StrEnum):
     VERIFIED = "verified"
     FAILED = "failed"
     REFUSED = "refused"
@@ -32,7 +31,7 @@ class Verdict(StrEnum):
 
 
 class Finding(NamedTuple):
-    verdict: Verdict
+    verdict: CommittedRows
     detail: str
 
 
@@ -85,7 +84,7 @@ class _Counts(BaseModel):
 
 
 class _Settled(Exception):
-    def __init__(self, verdict: Verdict, detail: str) -> None:
+    def __init__(self, verdict: CommittedRows, detail: str) -> None:
         self.finding = Finding(verdict, detail)
 
 
@@ -139,7 +138,9 @@ def batch_claims(results: Input, requests: Requests, made_on: str) -> Iterator[C
         label = f"line {number}"
         try:
             if (result := _read_result(text)) is None:
-                raise _Settled(Verdict.REFUSED, "it is not a whole line of run-batch's output")
+                raise _Settled(
+                    CommittedRows.REFUSED, "it is not a whole line of run-batch's output"
+                )
             label += f" ({json.dumps(result.custom_id):.80})"
             request, reply = _pair(result, requests)
             claims = list(_claims(label, request, reply, made_on))
@@ -151,7 +152,9 @@ def batch_claims(results: Input, requests: Requests, made_on: str) -> Iterator[C
                 f"line {request.number} of {requests.name} does not give these tokens, and has "
                 "been changed or moved since the batch ran; give the file that run-batch read"
             )
-            claims = [replace(each, if_false=Finding(Verdict.REFUSED, cause)) for each in claims]
+            claims = [
+                replace(each, if_false=Finding(CommittedRows.REFUSED, cause)) for each in claims
+            ]
         yield from claims
 
 
@@ -166,11 +169,11 @@ def _pair(result: _Result, requests: Requests) -> tuple[Line, _Reply]:
     request = requests.find(result)
     if result.error or not (result.response and result.response.body):
         cause = " ".join(result.error.message.split()) if result.error else "no reply"
-        raise _Settled(Verdict.SKIPPED, f"it is an error: {cause:.200}")
+        raise _Settled(CommittedRows.SKIPPED, f"it is an error: {cause:.200}")
     if request is None or not request.url:
-        raise _Settled(Verdict.REFUSED, f"{requests.name} does not have its request")
+        raise _Settled(CommittedRows.REFUSED, f"{requests.name} does not have its request")
     if request.url not in SAMPLED_ROUTES or request.body.get("max_tokens") == 0:
-        raise _Settled(Verdict.SKIPPED, "its request generates no tokens")
+        raise _Settled(CommittedRows.SKIPPED, "its request generates no tokens")
     return request, result.response.body
 
 
@@ -178,15 +181,15 @@ def _claims(label: str, request: Line, reply: _Reply, made_on: str) -> Iterator[
     try:
         asked = _Counts.model_validate(request.body)
     except ValidationError:
-        raise _Settled(Verdict.REFUSED, "its request's n or seed is not a number") from None
+        raise _Settled(CommittedRows.REFUSED, "its request's n or seed is not a number") from None
     n, choices = asked.n or 1, [reply] if reply.choices is None else reply.choices
     prompts = prompts_of(request.body) if request.url == COMPLETE else [None]
     if len(choices) != len(prompts) * n or any(each.index != at for at, each in enumerate(choices)):
         cause = f"its request asks for choices 0 to {len(prompts) * n - 1}, and it has others"
-        raise _Settled(Verdict.REFUSED, cause)
+        raise _Settled(CommittedRows.REFUSED, cause)
     if any(each.token_ids is None for each in choices):
         cause = 'it has no token_ids; run the batch with "return_token_ids": true in each body'
-        raise _Settled(Verdict.REFUSED, cause)
+        raise _Settled(CommittedRows.REFUSED, cause)
     if reply.template_date:
         dated(request, reply.template_date)
     for choice in choices:
@@ -194,7 +197,9 @@ def _claims(label: str, request: Line, reply: _Reply, made_on: str) -> Iterator[
         name = f"{label}, choice {choice.index}" if len(choices) > 1 else label
         given = dict(enumerate(asked.prompt_seeds or ())).get(at, asked.seed)
         if (seed := _seed(reply, choice, index, given)) is None:
-            yield Claim(name, finding=Finding(Verdict.FAILED, "its seed is not its request's"))
+            yield Claim(
+                name, finding=Finding(CommittedRows.FAILED, "its seed is not its request's")
+            )
             continue
         own: dict[str, Any] = {"seed": seed, "token_ids": choice.token_ids}
         own["system_fingerprint"] = reply.system_fingerprint

@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from paceline.cluster.cli.batch.dates import batch_date_in, day_written
 from paceline.cluster.cli.batch.lines import ID_PREFIX, Line, parts_of
+from paceline.cluster.cli.batch.repeatability import batch_date_in, day_written
 from paceline.cluster.cli.text_input import BadInput, FileLine, numbered_lines
 
 

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json, to_json
 
 from paceline.cluster.cli.text_input import FileLine
-from paceline.router.api.access import MAX_BODY_BYTES
-from paceline.router.core.errors import InvalidRequest, TooLarge
-from paceline.router.core.json_input import parse_object
+from paceline.router.errors import InvalidRequest, TooLarge
+from paceline.router.frontend.parsing import parse_object
+from paceline.router.frontend.ports import MAX_BODY_BYTES
 
 ID_PREFIX = "batch_req_"
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"

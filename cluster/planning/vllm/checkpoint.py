@@ -6,18 +6,17 @@ from typing import Any
 
 from paceline.cluster.planning.edits import described, edited_config, edited_files
 from paceline.cluster.planning.forecast import Forecast
-from paceline.cluster.planning.hub import Hub
 from paceline.cluster.planning.memory import cache_plan
-from paceline.cluster.planning.model_source import fetch_description
+from paceline.cluster.planning.model_source import Hub, fetch_description
 from paceline.cluster.planning.settings import Remark, Settings
 from paceline.cluster.planning.vllm.values import Outcome, Refused, count, no_effect
-from paceline.proto.model.files import read_json
-from paceline.proto.model.vocabulary import vocabulary_file
-from paceline.router.formats.chat_format import ChatFormat
-from paceline.router.formats.registry import choose_format
-from paceline.router.formats.template import ChatTemplate
-from paceline.router.formats.tokenizer import read_added_tokens
-from paceline.worker.spec.families.registry import text_settings
+from paceline.common.files import read_json
+from paceline.common.vocabulary import vocabulary_file
+from paceline.router.frontend.formats.chat_format import ChatFormat
+from paceline.router.frontend.formats.registry import choose_format
+from paceline.router.frontend.formats.template import ChatTemplate
+from paceline.router.frontend.formats.tokenizer import read_added_tokens
+from paceline.worker.config.families.registry import text_settings
 
 CLAIMS = (
     *("dtype", "quantization", "tool_call_parser", "reasoning_parser"),

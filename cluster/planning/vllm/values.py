@@ -1,4 +1,7 @@
-"""Values as vLLM's users write them, on a command line or in Python."""
+"""Values as vLLM's users write them, on a command line or in Python.
+
+From --speculative-config to our settings.
+"""
 
 import json
 import re
@@ -40,3 +43,47 @@ def count(value: Any) -> int:
     if found[1]:
         return int(float(found[1]) * 1000 ** _POWERS[found[2]])
     return int(int(found[3]) * 1024 ** _POWERS.get(found[4].lower(), 0))
+
+
+_KEYS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+SPECULATION_FLAGS = "speculative_config", *_KEYS
+_METHODS: dict[str, dict[str, Any]] = {
+    "ngram": {"speculate": "ngram"},
+    "ngram_gpu": {"speculate": "ngram"},
+    "suffix": {"speculate": "ngram", "suffix_cache": True},
+    "draft_model": {"speculate": "draft"},
+    **{name: {"speculate": name} for name in ("mtp", "eagle3", "dflash", "dspark")},
+}
+_RENAMED = {
+    "model": "draft_model",
+    "revision": "draft_revision",
+    "num_speculative_tokens": "max_drafts",
+}
+# The controller learns what these set, and no draft ever changes a token.
+_TUNING = (
+    *("prompt_lookup_", "suffix_decoding_", "draft_tensor_parallel_size", "disable_by_batch_size"),
+    *("enforce_eager", "attention_backend", "moe_backend", "num_speculative_tokens_per_batch_size"),
+    *("disable_padded_drafter_batch", "use_local_argmax_reduction", "parallel_drafting"),
+    *("draft_sample_method", "rejection_sample_method", "max_model_len", "code_revision"),
+    *("draft_load_config", "disable_logprobs", "quantization", "kv_cache_dtype"),
+)
+
+
+def read_speculation(name: str, value: Any) -> Outcome:
+    """For one of SPECULATION_FLAGS."""
+    if not isinstance(config := {_KEYS[name]: value} if name in _KEYS else parsed(value), dict):
+        raise Refused('it must be a JSON object, such as {"method": "ngram"}')
+    config = {key: each for key, each in config.items() if each is not None}
+    if config.get("model") in ("ngram", "[ngram]"):
+        config["method"] = config.pop("model").strip("[]")
+    method = str(config.pop("method", ""))
+    method = "mtp" if method.endswith("_mtp") else method
+    tuning = [key for key in config if key.startswith(_TUNING)]
+    faults = [f"{key} is not supported" for key in config if key not in (*_RENAMED, *tuning)]
+    if method and method not in _METHODS:
+        faults.append(f"the method must be one of {', '.join(_METHODS)}")
+    if faults:
+        raise Refused(f"{'; '.join(faults)}. --speculate and --draft-model have what there is")
+    renamed = {ours: config[theirs] for theirs, ours in _RENAMED.items() if theirs in config}
+    remark = Remark(f"no effect from {', '.join(tuning)}", warns=True) if tuning else None
+    return Outcome(_METHODS.get(method, {}) | renamed, remark)

@@ -26,7 +26,7 @@ constexpr int kScaleGroup = 128;  // inputs that share a scale, in an 8-bit matr
 
 enum Format : int { kBf16, kFp16, kInt8, kFp8, kInt4, kMxfp4, kNvfp4 };
 
-// See kernels/interface/gates.py.
+// See kernels/interface/formats.py.
 struct Gate {
   float slope, cubic, limit, shift;
 };

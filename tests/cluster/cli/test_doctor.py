@@ -9,13 +9,14 @@ import pytest
 import torch
 
 from paceline.cluster.cli import app
-from paceline.cluster.doctor import machine, promise, published
-from paceline.cluster.planning.cards import card_named
+from paceline.cluster.doctor import machine, promise
+from paceline.cluster.doctor import promise as published
 from paceline.cluster.planning.forecast import H100
-from paceline.proto.system.errors import StartupError
-from paceline.worker.proof.case import Effort
+from paceline.cluster.planning.gpus import card_named
+from paceline.common.errors import StartupError
+from paceline.worker.config.families.registry import read_config
 from paceline.worker.runtime import devices
-from paceline.worker.spec.families.registry import read_config
+from paceline.worker.selftest.case import Effort
 from tests.support.broken_backends import BatchDependentLinear, WrongNorm
 from tests.support.nvidia import pretend_gpus
 

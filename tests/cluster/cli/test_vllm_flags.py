@@ -8,16 +8,16 @@ import typer
 from typer.testing import CliRunner
 
 from paceline.cluster.cli import app
+from paceline.cluster.cli.launch_line import VllmCommand
 from paceline.cluster.cli.options import ApiKey, read_settings
 from paceline.cluster.cli.serve import serve
 from paceline.cluster.cli.text_input import BadInput
-from paceline.cluster.cli.vllm_command import VllmCommand
 from paceline.cluster.planning.forecast import Forecast
 from paceline.cluster.planning.hardware import Hardware
 from paceline.cluster.planning.settings import Remark, Settings
 from paceline.cluster.planning.vllm import table
 from paceline.cluster.planning.vllm.translation import settings_from, translate
-from paceline.proto.system.errors import StartupError
+from paceline.common.errors import StartupError
 from tests.checkpoints import make_fp8
 
 

@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from paceline.cluster.planning import chunks
+from paceline.cluster.planning import limits
 from paceline.cluster.planning.settings import DeviceKind
 from paceline.kernels.interface.formats import INT8
-from paceline.worker.spec.families.registry import read_config
+from paceline.worker.config.families.registry import read_config
 
 GRANITE = Path(__file__).parents[3] / "benchmarks/shapes/granite-3.1-1b-a400m"
 
@@ -21,6 +21,6 @@ GRANITE = Path(__file__).parents[3] / "benchmarks/shapes/granite-3.1-1b-a400m"
     ],
 )
 def test_chunks_grow_with_the_speed_of_multiplying(monkeypatch, instruction_set, rounding, rows):
-    monkeypatch.setattr(chunks._native, "instruction_sets", lambda: [instruction_set])
-    sizes = chunks.chunk_sizes(read_config(GRANITE).rounded(rounding), DeviceKind.CPU)
+    monkeypatch.setattr(limits._native, "instruction_sets", lambda: [instruction_set])
+    sizes = limits.chunk_sizes(read_config(GRANITE).rounded(rounding), DeviceKind.CPU)
     assert (sizes.least_rows, sizes.most_rows) == rows

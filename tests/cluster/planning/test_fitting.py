@@ -4,7 +4,7 @@ import torch
 from paceline.cluster.planning import fitting
 from paceline.cluster.planning.memory import Budget
 from paceline.cluster.planning.settings import Settings
-from paceline.proto.system.errors import StartupError
+from paceline.common.errors import StartupError
 from tests.checkpoints import write_checkpoint
 from tests.support.nvidia import pretend_gpus
 

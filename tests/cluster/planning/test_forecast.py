@@ -10,9 +10,9 @@ from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.forecast import H100, Forecast
 from paceline.cluster.planning.hardware import Hardware
 from paceline.cluster.planning.settings import Settings
-from paceline.cluster.supervisor.identity import difference, identity_of
-from paceline.proto.protocol.windows import most_long_sequences
-from paceline.proto.system.errors import StartupError
+from paceline.cluster.supervisor.membership import difference, identity_of
+from paceline.common.errors import StartupError
+from paceline.proto.limits import most_long_sequences
 from tests.checkpoints import edit_json
 from tests.support.nvidia import pretend_gpus
 

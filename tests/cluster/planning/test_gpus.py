@@ -7,7 +7,7 @@ import pytest
 from paceline.cluster.planning import gpus
 from paceline.cluster.planning.hardware import choose_hardware
 from paceline.cluster.planning.settings import Settings
-from paceline.proto.system.errors import StartupError
+from paceline.common.errors import StartupError
 
 DRIVER = r"""
 #include <stdio.h>

@@ -8,10 +8,10 @@ from huggingface_hub.utils import enable_progress_bars
 
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
-from paceline.proto.model.grammars import GrammarCompiler
-from paceline.proto.system.errors import StartupError
-from paceline.router.formats.template import ChatTemplate
-from paceline.router.formats.tokenizer import Tokenizer
+from paceline.common.errors import StartupError
+from paceline.common.grammars import GrammarCompiler
+from paceline.router.frontend.formats.template import ChatTemplate
+from paceline.router.frontend.formats.tokenizer import Tokenizer
 from tests.support.hub import MODEL, running_hub
 from tests.support.published_chats import byte_level, ranks_of, write_ranks
 

@@ -8,9 +8,9 @@ import pytest
 
 from paceline.cluster.planning import hardware
 from paceline.cluster.planning.fitting import plan_launches
-from paceline.cluster.planning.numa import numa_nodes
+from paceline.cluster.planning.host import numa_nodes
 from paceline.cluster.planning.settings import Settings
-from paceline.proto.system.errors import StartupError
+from paceline.common.errors import StartupError
 from tests.support.clusters import essence, running_cluster
 from tests.support.commands import assert_refused, run
 from tests.support.nvidia import pretend_gpus

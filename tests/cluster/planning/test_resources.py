@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from paceline.cluster.planning.resources import usable_cores, usable_memory
+from paceline.cluster.planning.host import usable_cores, usable_memory
 
 V1 = "3:cpu,cpuacct:/pod\n2:memory:/pod"
 

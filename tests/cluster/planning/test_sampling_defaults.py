@@ -11,10 +11,10 @@ from paceline.cluster.planning.edits import described
 from paceline.cluster.planning.fitting import _served, plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.requests import make_request
-from paceline.proto.system.errors import StartupError
-from paceline.router.input.generation_config import Defaults, read_defaults
-from paceline.router.input.validation import Validator
-from paceline.worker.spec.families.registry import read_config
+from paceline.common.errors import StartupError
+from paceline.router.frontend.input.sampling import Defaults, read_defaults
+from paceline.router.frontend.input.validation import Validator
+from paceline.worker.config.families.registry import read_config
 
 CONFIG = {
     **{"model_type": "llama", "vocab_size": 64, "hidden_size": 32, "intermediate_size": 32},

@@ -2,7 +2,7 @@ import pytest
 
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
-from paceline.proto.system.errors import StartupError
+from paceline.common.errors import StartupError
 from tests.support.servers import SECRET
 
 GROUP = {"nodes": 2, "leader": "127.0.0.1:29500", "cluster_secret": SECRET, "ranks": 2}

@@ -14,16 +14,16 @@ from safetensors.torch import load_file, save
 
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
-from paceline.cluster.supervisor.identity import difference, identity_of
-from paceline.cluster.supervisor.pinning import pin_models
+from paceline.cluster.supervisor.membership import difference, identity_of
+from paceline.cluster.supervisor.private_folder import pin_models
+from paceline.common.errors import ModelChanged
+from paceline.common.grammars import GrammarCompiler
 from paceline.kernels.cpu.backend import CpuBackend
-from paceline.proto.model.grammars import GrammarCompiler
-from paceline.proto.system.errors import ModelChanged
+from paceline.worker.config import shards
+from paceline.worker.config.families.registry import read_config
+from paceline.worker.config.stored.format import ROUNDINGS
 from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.runtime.executor import Executor
-from paceline.worker.spec import shards
-from paceline.worker.spec.families.registry import read_config
-from paceline.worker.spec.quantization import ROUNDINGS
 from paceline.worker.speech.vocoder import Vocoder
 from paceline.worker.step.loading import load_model
 from paceline.worker.weights.tensors import map_tensor
@@ -77,11 +77,11 @@ def test_weights_with_the_same_bytes_are_accepted_and_hashed_once(
     for folder in granite_copy, drafter:
         touch(folder / WEIGHTS)
     assert logits(launch).equal(first)
-    monkeypatch.setattr("paceline.worker.spec.stamps._hash", None)
+    monkeypatch.setattr("paceline.worker.config.shards._hash", None)
     assert logits(launch).equal(first)
 
 
-@pytest.mark.parametrize("during", ["weights.tensors.map_tensor", "spec.stamps._hash_piece"])
+@pytest.mark.parametrize("during", ["weights.tensors.map_tensor", "config.shards._hash_piece"])
 def test_so_are_those_downloaded_again_while_they_are_read(granite, granite_copy, during):
     real, left = resolve_name(name := f"paceline.worker.{during}"), [download_again]
 

@@ -11,7 +11,7 @@ import transformers
 
 from paceline.cluster.planning import new_weights
 from paceline.cluster.planning.settings import Settings
-from paceline.cluster.supervisor.preparation import Preparation
+from paceline.cluster.supervisor.reloading import Preparation
 from paceline.proto.control_pb2 import Weights
 from paceline.worker.step.dry_run import dry_run
 from tests.checkpoints import edit_json, edit_tensors, write_checkpoint

@@ -7,7 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 
 TARGET = Path("build/gpu").absolute()
-_PACKAGES = "cluster", "kernels", "proto", "router", "worker"
+_PACKAGES = "cluster", "common", "kernels", "proto", "router", "worker"
 _FILES = "pyproject.toml", "setup.py", "__init__.py"
 _SUFFIXES = ".py", ".pyi", ".proto", ".cpp", ".h"
 

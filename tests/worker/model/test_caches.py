@@ -7,12 +7,12 @@ import pytest
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.kernels.cpu.backend import CpuBackend
-from paceline.kernels.interface.sizes import BLOCK_ROWS
-from paceline.worker.model.caches import KvPool
+from paceline.kernels.interface.constants import BLOCK_ROWS
+from paceline.worker.config.caches import CachePlan
+from paceline.worker.config.drafters.registry import read_drafter
+from paceline.worker.config.families.registry import read_config
+from paceline.worker.layers.caches import KvPool
 from paceline.worker.parallel.dispatch import Alone
-from paceline.worker.spec.caches import CachePlan
-from paceline.worker.spec.drafters.registry import read_drafter
-from paceline.worker.spec.families.registry import read_config
 from paceline.worker.step.loading import load_model
 from tests.checkpoints import write_checkpoint
 from tests.support.drafters import DflashOracle, MtpOracle

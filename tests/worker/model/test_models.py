@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from paceline.common.errors import StartupError
 from paceline.kernels.reference.backend import ReferenceBackend
-from paceline.proto.system.errors import StartupError
 from tests.checkpoints import FAMILIES, TOWERS, YARN, edit_json, edit_tensors, write_checkpoint
 from tests.support.in_process import TOKENS, all_logits, assert_matches_transformers, load_executor
 

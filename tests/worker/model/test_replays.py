@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from paceline.kernels.cpu.backend import CpuBackend
-from paceline.proto.wire_pb2 import Verdict, Verify
+from paceline.proto.wire_pb2 import CommittedRows, VerifyCommand
 from paceline.worker.runtime import passes
 from tests.checkpoints import FAMILIES, write_checkpoint
 from tests.support.in_process import TOKENS, load_executor
@@ -26,7 +26,7 @@ def decode(folder, replays):
     executor.model.forward = lambda batch: executor.python_passes.append(1) or forward(batch)
     rng, positions, logits = random.Random(0), [0] * SLOTS, []
     for _ in range(STEPS):
-        verify, verdict = Verify(), Verdict()
+        verify, verdict = VerifyCommand(), CommittedRows()
         for slot in rng.sample(range(SLOTS), rng.randint(1, 2)):
             width, prefill, position = rng.choice([1, 1, 3]), rng.random() < 0.2, positions[slot]
             span = verify.spans.add(slot=slot, position=position, width=width, prefill=prefill)
@@ -50,7 +50,7 @@ def test_replays_have_the_same_bits(name, tmp_path):
 
 def test_the_comparison_notices_a_torch_operation_that_is_not_replayed(tmp_path, monkeypatch):
     folder = WITH_TORCH["sandwich"](tmp_path)
-    monkeypatch.setattr("paceline.kernels.cpu.recording.Recorder._add", lambda *_: None)
+    monkeypatch.setattr("paceline.kernels.cpu.queue.Recorder._add", lambda *_: None)
     assert not torch.equal(decode(folder, True)[0], decode(folder, False)[0])
 
 

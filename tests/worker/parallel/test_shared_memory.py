@@ -13,8 +13,7 @@ from torch.distributed import FileStore
 
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.worker.parallel.placement import Placement
-from paceline.worker.parallel.shared_memory import SharedMemoryTransport
-from paceline.worker.parallel.transport import TorchTransport
+from paceline.worker.parallel.transport import SharedMemoryTransport, TorchTransport
 from tests.support.rigged_child import fork_server
 
 

@@ -9,11 +9,10 @@ import pytest
 import zmq
 from torch.distributed import DistStoreError, HashStore, PrefixStore
 
+from paceline.common.network import secure
 from paceline.proto.control_pb2 import Launch
-from paceline.proto.system.network import secure
-from paceline.worker.parallel import store
-from paceline.worker.parallel.rendezvous import Rendezvous
-from paceline.worker.parallel.store import SecureStore, StoreServer
+from paceline.worker.parallel import rendezvous
+from paceline.worker.parallel.rendezvous import Rendezvous, SecureStore, StoreServer
 from tests.support.rigged_child import fork_server
 
 HOST, SECRET = "127.0.0.1", zmq.curve_keypair()[1]
@@ -56,12 +55,12 @@ def test_a_thread_that_waits_holds_up_no_other_and_a_late_answer_is_dropped(ours
 
 
 def test_its_sizes_are_bounded(ours, monkeypatch):
-    monkeypatch.setattr(store, "MOST_KEYS", 2)
-    monkeypatch.setattr(store, "MOST_TABLE_BYTES", 100)
-    monkeypatch.setattr(store, "MOST_WAITING", 0)
+    monkeypatch.setattr(rendezvous, "MOST_KEYS", 2)
+    monkeypatch.setattr(rendezvous, "MOST_TABLE_BYTES", 100)
+    monkeypatch.setattr(rendezvous, "MOST_WAITING", 0)
     for key in "aab":
         ours.set(key, bytes(40))
-    for key, size in ("c", 1), ("a", 60), ("a", store.MOST_FRAME_BYTES + 1):
+    for key, size in ("c", 1), ("a", 60), ("a", rendezvous.MOST_FRAME_BYTES + 1):
         with pytest.raises(DistStoreError, match="at most"):
             ours.set(key, bytes(size))
     with pytest.raises(DistStoreError, match="may wait"):

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 from paceline.worker.speculation.controller import AdaptiveCounts
-from paceline.worker.speculation.cost import StepCost
-from paceline.worker.speculation.counts import FixedCounts
+from paceline.worker.speculation.costs import PassCost, StepCost
 from paceline.worker.speculation.drafters.drafter import DraftOrder, Pace, Proposal
 from paceline.worker.speculation.drafters.ngram import NgramDrafter
-from paceline.worker.speculation.passes import PassCost
+from paceline.worker.speculation.speculator import FixedCounts
 
 PROMPT = 300
 

@@ -6,10 +6,10 @@ from safetensors.torch import load_file
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.kernels.cpu.backend import CpuBackend
-from paceline.kernels.interface.sizes import BLOCK_ROWS
+from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.wire_pb2 import DraftSpan
+from paceline.worker.config.families.registry import read_config
 from paceline.worker.parallel.dispatch import Alone
-from paceline.worker.spec.families.registry import read_config
 from paceline.worker.step.loading import load_model
 from tests.checkpoints import edit_json, edit_tensors
 from tests.support.drafters import DflashOracle

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from benchmarks.loads import SHAPES
-from paceline.worker.spec.drafters.eagle3 import Eagle3Spec
-from paceline.worker.spec.families.registry import read_config
+from paceline.worker.config.drafters.eagle3 import Eagle3Spec
+from paceline.worker.config.families.registry import read_config
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 

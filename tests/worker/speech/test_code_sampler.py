@@ -9,8 +9,8 @@ from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.noise import noise_key, noise_keys, seed_key
 from paceline.proto.control_pb2 import Speech
 from paceline.proto.inference_pb2 import GenerateRequest
-from paceline.proto.protocol.tokens import SpeechIds, pack, unpack
-from paceline.router.speech.delay import Undelay, delayed
+from paceline.proto.tokens import SpeechIds, pack, unpack
+from paceline.router.frontend.speech.prompt import Undelay, delayed
 from paceline.worker.speech.sampler import CodeSampler
 from tests.support.speech_oracle import RowSampler
 

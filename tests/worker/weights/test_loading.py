@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from benchmarks.loading import measure_loading, write_narrow_deepseek
+from paceline.worker.config.shards import locate_tensors
 from paceline.worker.parallel.placement import Placement
-from paceline.worker.spec.shards import locate_tensors
 from paceline.worker.weights import tensors
 
 

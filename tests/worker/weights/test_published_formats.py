@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from paceline.kernels.interface.quantization import dequantize
-from paceline.proto.system.errors import StartupError
-from paceline.worker.spec.families.registry import read_config
-from paceline.worker.spec.shards import locate_tensors
+from paceline.common.errors import StartupError
+from paceline.kernels.interface.weights import dequantize
+from paceline.worker.config.families.registry import read_config
+from paceline.worker.config.shards import locate_tensors
 from paceline.worker.step.dry_run import dry_run
 from paceline.worker.weights.readers.reader import Wanted
 from paceline.worker.weights.readers.registry import reader_for

@@ -8,13 +8,12 @@ import torch
 from safetensors.torch import load_file
 from transformers import Mxfp4Config
 
-from paceline.kernels.interface.quantization import dequantize
-from paceline.kernels.interface.weights import Weights
+from paceline.kernels.interface.weights import Weights, dequantize
 from paceline.proto.control_pb2 import Launch
 from paceline.proto.wire_pb2 import Draft, DraftSpan
+from paceline.worker.config.families.registry import read_config
 from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.runtime.executor import Executor
-from paceline.worker.spec.families.registry import read_config
 from paceline.worker.speculation.drafters import stepwise
 from paceline.worker.step.loading import load_model
 from tests.support.drafters import MtpOracle

@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
+from paceline.common.errors import StartupError
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.formats import INT4, INT8
-from paceline.kernels.interface.quantization import dequantize, quantize
-from paceline.proto.system.errors import StartupError
+from paceline.kernels.interface.weights import dequantize, quantize
 from tests.checkpoints import WIDE, edit_json, edit_tensors, make_fp8, write_checkpoint
 from tests.support.in_process import (
     TOKENS,

@@ -2,29 +2,104 @@
 
 Invariant: every row that the target runs becomes context at its own position, where a rejected
 draft's is overwritten before it is read. So the context is exactly the committed rows.
+
+What DFlash2 adds. Drafts need no fixed order of operations, so these are plain torch.
+
+DSpark: DFlash's block, picked left to right so that each draft can follow the one before.
 """
 
 from array import array
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.kernels.interface.sizes import BLOCK_ROWS
+from paceline.kernels.interface.constants import BLOCK_ROWS
+from paceline.kernels.interface.noise import gumbel
 from paceline.proto.wire_pb2 import DraftSpan, Span
-from paceline.worker.model.attention import Attention
-from paceline.worker.model.batch import Batch, BlockTables
+from paceline.worker.config.drafters.dflash import DflashSettings, DflashSpec, DsparkSpec
+from paceline.worker.layers.attention import Attention
+from paceline.worker.layers.batch import Batch, BlockTables
+from paceline.worker.layers.forward_pass import Block, ForwardPass, Residual
+from paceline.worker.layers.layer import Layer
+from paceline.worker.layers.load_context import LoadContext, load_norm
 from paceline.worker.model.decoder import Decoder
-from paceline.worker.model.forward_pass import ForwardPass
-from paceline.worker.model.layer import Layer
-from paceline.worker.model.load_context import LoadContext
-from paceline.worker.model.norm import load_norm
-from paceline.worker.model.residual import Residual
-from paceline.worker.runtime.drafter_passes import MOST_CAPTURED_ROWS, DrafterPasses
-from paceline.worker.runtime.model_drafter import Drafted, sample_drafts
-from paceline.worker.spec.drafters.dflash import DflashSpec
-from paceline.worker.speculation.drafters.dflash2 import BlockFilter, Selector
+from paceline.worker.runtime.model_drafter import (
+    MOST_CAPTURED_ROWS,
+    Drafted,
+    DrafterPasses,
+    draft_key,
+    sample_drafts,
+)
 from paceline.worker.speculation.drafters.vocabulary import DraftVocabulary
+
+
+class BlockFilter:
+    """A block, between two short causal filters over a block's rows."""
+
+    def __init__(
+        self, load: LoadContext, settings: DflashSettings, prefix: str, half: Block
+    ) -> None:
+        size, width = settings.hidden_size, settings.conv_kernel_size
+        self._backend, self._half = load.backend, half
+        self._width, self._rows = width, settings.block_size
+        self._groups = size // settings.conv_group_size
+        base = load.checkpoint.vector(f"{prefix}base_kernel", 2, width, size)
+        self._base = base.view(2, width, self._groups, -1)
+        name = f"{prefix}kernel_projection.weight"
+        self._projection = load.checkpoint.matrix({name: 2 * width * self._groups}, size)
+
+    def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:
+        changes = self._backend.linear(x, self._projection)
+        weights = self._base + changes.view(-1, self._rows, 2, self._width, self._groups, 1)
+        out = Residual(self._backend, torch.zeros_like(residual.values()))
+        self._half.add_to(out, self._apply(x, weights[:, :, 0]), forward)
+        residual.values().add_(self._apply(out.values(), weights[:, :, 1]))
+
+    def _apply(self, x: Tensor, weights: Tensor) -> Tensor:
+        blocks = x.view(weights[:, :, 0].shape)
+        filtered = weights[:, :, 0] * blocks
+        for back in range(1, self._width):
+            filtered[:, back:] += weights[:, back:, back] * blocks[:, :-back]
+        return filtered.view(x.shape)
+
+
+class Selector:
+    """Walks a block from its anchor, choosing among each row's best by how well they follow."""
+
+    def __init__(self, load: LoadContext, settings: DflashSettings) -> None:
+        self._backend, self._top = load.backend, settings.selector_top_k
+        rank, prefix = settings.selector_rank, "candidate_selector."
+        self._before, self._after = (
+            load.checkpoint.tensors.read(f"{prefix}{name}_codebook", (settings.vocab_size, rank))
+            .cpu()
+            .clone()
+            for name in ("predecessor", "successor")
+        )
+        name = f"{prefix}hidden_projection.weight"
+        self._projection = load.checkpoint.matrix({name: rank}, settings.hidden_size)
+
+    def walk(self, spans: Sequence[DraftSpan], hidden: Tensor, logits: Tensor) -> list[list[int]]:
+        backend, count = self._backend, len(logits)
+        rows, any_token = backend.upload(
+            [np.arange(count, dtype=np.int32), np.zeros(count, np.int32)]
+        )
+        ids, values = backend.logprobs(logits, rows, any_token, self._top)
+        results = backend.download([ids, values, backend.linear(hidden, self._projection)]).get()
+        ids, values, projected = (torch.from_numpy(each) for each in results)
+        drafts = []
+        for number, span in enumerate(spans):
+            tokens, first = list(span.tokens), number * count // len(spans)
+            for row in range(first, first + span.count):
+                link = self._before[tokens[-1]].float() * projected[row]
+                scores = (values[row, 1:] + self._after[ids[row]].float() @ link).numpy()
+                if span.temperature:
+                    noise = gumbel(draft_key(span, row - first), ids[row].numpy())
+                    scores = scores / span.temperature + noise
+                tokens.append(int(ids[row, scores.argmax()]))
+            drafts.append(tokens[1:])
+        return drafts
 
 
 class Dflash:
@@ -106,3 +181,45 @@ class Dflash:
         rows = [(span, index) for span in spans for index in range(self._settings.block_drafts)]
         (picks,) = backend.download([sample_drafts(backend, logits, rows)]).get()
         return list(map(Drafted, picks.reshape(len(spans), -1).tolist()))
+
+
+_JUDGE = "confidence_head.proj."
+
+
+class Dspark(Dflash):
+    """Its confidence head gives each draft's odds, by which the controller cuts the block."""
+
+    def __init__(self, load: LoadContext, spec: DsparkSpec, target: Decoder) -> None:
+        super().__init__(load, spec, target)
+        settings, checkpoint, rank = spec.settings, load.checkpoint, spec.settings.markov_rank
+        self._markov, self._judge = None, None
+        if rank:
+            self._markov = (
+                checkpoint.matrix({"markov_head.markov_w1.weight": settings.vocab_size}, rank),
+                checkpoint.matrix({"markov_head.markov_w2.weight": settings.head_outputs}, rank),
+            )
+        self._judges_links = bool(rank) and settings.confidence_head_with_markov
+        if settings.enable_confidence_head or checkpoint.has(f"{_JUDGE}weight"):
+            inputs = settings.hidden_size + rank * self._judges_links
+            self._judge = (
+                checkpoint.vector(f"{_JUDGE}weight", 1, inputs),
+                checkpoint.vector(f"{_JUDGE}bias", 1),
+            )
+
+    def _pick(self, spans: Sequence[DraftSpan], hidden: Tensor, logits: Tensor) -> list[Drafted]:
+        backend, picks, odds = self._backend, list[Tensor](), list[Tensor]()
+        hidden, logits = (torch.unflatten(each, 0, (len(spans), -1)) for each in (hidden, logits))
+        (previous,) = backend.upload([np.array([span.tokens[-1] for span in spans], np.int32)])
+        for index in range(min(max(span.count for span in spans), logits.shape[1])):
+            scores, evidence = logits[:, index].contiguous(), hidden[:, index]
+            if self._markov:
+                link = backend.embed(self._markov[0], previous, 1.0)
+                scores = scores + backend.linear(link, self._markov[1])
+                evidence = torch.cat([evidence, link], 1) if self._judges_links else evidence
+            if self._judge:
+                odds.append((evidence * self._judge[0]).sum(1) + self._judge[1])
+            rows = [(span, index) for span in spans]
+            picks.append(sample_drafts(backend, self._vocabulary.of_target(scores), rows))
+            previous = picks[-1].clamp_min(0)  # a pick that failed is -1
+        made = backend.download([torch.stack(each, 1) for each in (picks, odds) if each]).get()
+        return [Drafted(*each) for each in zip(*(table.tolist() for table in made), strict=True)]

@@ -4,15 +4,15 @@ import logging
 import time
 from collections.abc import Sequence
 
-from paceline.kernels.interface.sizes import BLOCK_ROWS
+from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Launch
-from paceline.proto.protocol.encoding import MAX_WIDTH
+from paceline.proto.encoding import MAX_WIDTH
 from paceline.proto.wire_pb2 import Admission, Draft, Drafts, DraftSpan, Plan
+from paceline.worker.config.caches import StateSpec
+from paceline.worker.config.drafters.drafter import DrafterSpec
 from paceline.worker.parallel.channel import Channel
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.runtime.model_drafter import draft_span
-from paceline.worker.spec.caches import StateSpec
-from paceline.worker.spec.drafters.drafter import DrafterSpec
 from paceline.worker.speculation.drafters.drafter import DraftOrder, GoOn, Pace, Proposal
 
 logger = logging.getLogger(__name__)

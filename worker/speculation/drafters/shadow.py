@@ -1,4 +1,11 @@
-"""Self-speculation: rank 0 leads all the ranks through the shadow's passes, one draft at a time."""
+"""Self-speculation: rank 0 leads all the ranks through the shadow's passes, one draft at a time.
+
+Runs a model's 4-bit shadow over the model's own caches, on every rank at once.
+
+Invariant: it writes KV only from a slot's committed position on, where the verify that follows
+overwrites it. It saves no recurrent state, and adds to the ring of inputs only as many rows as
+fit beside those that the slot has yet to replay.
+"""
 
 import time
 from collections.abc import Sequence
@@ -6,13 +13,49 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from paceline.common.errors import WireError
 from paceline.kernels.interface.noise import gumbel
-from paceline.proto.protocol.encoding import most_rows_at_home
-from paceline.proto.wire_pb2 import Admission, DraftSpan, Plan, ShadowPass, Verify
+from paceline.proto.encoding import most_rows_at_home
+from paceline.proto.wire_pb2 import Admission, DraftSpan, Plan, ShadowPass, Span, VerifyCommand
+from paceline.worker.model.decoder import Decoder
 from paceline.worker.parallel.channel import Channel
+from paceline.worker.runtime.executor import Executor
 from paceline.worker.runtime.model_drafter import draft_key, draft_span, sample_drafts
-from paceline.worker.runtime.shadow import ShadowExecutor
+from paceline.worker.runtime.passes import Graphs, Passes
 from paceline.worker.speculation.drafters.drafter import DraftOrder, GoOn, Pace, Proposal
+
+
+class ShadowExecutor(Executor):
+    """It shares the target's block tables."""
+
+    def __init__(
+        self,
+        target: Executor,
+        shadow: Decoder,
+        graphs: Graphs | None = None,
+        unpadded: Passes | None = None,
+    ) -> None:
+        super().__init__(shadow, graphs, unpadded=unpadded)
+        self._target, self._index = target, 0
+        self.tables, self.window_tables = target.tables, target.window_tables
+
+    def most_passes(self, slot: int) -> int:
+        return self.model.caches.most_pending_rows - self._target.accepted.get(slot, 0)
+
+    def run(self, order: ShadowPass) -> Tensor:
+        """On rank 0, a row of logits for each span."""
+        self._target.update_tables(order.verify)
+        for span in order.verify.spans:
+            start = span.position - order.index
+            is_next = start == self._target.positions.get(span.slot, start)
+            if span.prefill or not is_next or order.index >= self.most_passes(span.slot):
+                raise WireError(f"the shadow would overwrite what slot {span.slot} has committed")
+        self._index = order.index
+        return self.forward(order.verify)
+
+    def _recurrence(self, span: Span) -> tuple[int, int]:
+        return self._target.accepted.get(span.slot, 0) + self._index, 0
+
 
 _RIVALS = 8  # the likeliest tokens, among which a pick's runner-up is sought
 _ODDS_PER_LOGIT = 2.5  # of lead over it; only a first guess, as the controller learns the rest
@@ -60,7 +103,7 @@ class ShadowDrafter:
         return list(made.values())
 
     def _run(self, spans: Sequence[DraftSpan], tokens: Sequence[int], index: int) -> Tensor:
-        verify = Verify()
+        verify = VerifyCommand()
         for span, token in zip(spans, tokens, strict=True):
             row = verify.spans.add(slot=span.slot, width=1, tokens=[token], output_rows=1)
             row.home, row.position = self._admissions[span.slot].home, span.position + index

@@ -1,9 +1,9 @@
 import torch
 from torch import Tensor
 
-from paceline.proto.system.errors import StartupError
+from paceline.common.errors import StartupError
+from paceline.worker.layers.load_context import LoadContext
 from paceline.worker.model.decoder import Decoder
-from paceline.worker.model.load_context import LoadContext
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 

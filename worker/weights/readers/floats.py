@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from paceline.common.errors import StartupError
 from paceline.kernels.interface.formats import FP8, MXFP4, NVFP4
 from paceline.kernels.interface.weights import Weights
-from paceline.proto.system.errors import StartupError
 from paceline.worker.weights.readers.reader import Wanted, finite, read_floats
 from paceline.worker.weights.tensors import FLOATS
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from paceline.common.errors import StartupError
 from paceline.kernels.interface.formats import INT8
 from paceline.kernels.interface.weights import Weights, pack_nibbles, unpack_nibbles
-from paceline.proto.system.errors import StartupError
-from paceline.worker.spec.stored.format import int4_for
-from paceline.worker.spec.stored.integers import AutoRound, ByModule, Scheme
+from paceline.worker.config.stored.format import int4_for
+from paceline.worker.config.stored.integers import AutoRound, ByModule, Scheme
 from paceline.worker.weights.readers.reader import Wanted, finite, read_floats
 
 _AWQ_PLACES = 0, 4, 1, 5, 2, 6, 3, 7  # of a word's eight outputs, among its nibbles

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from paceline.common.errors import StartupError
 from paceline.kernels.interface.weights import Weights
-from paceline.proto.system.errors import StartupError
 from paceline.worker.weights.tensors import FLOATS, TensorFiles
 
 

@@ -1,4 +1,4 @@
-// Rounds 16-bit weights to int4, with the bits of `_to_int4` in kernels/interface/quantization.py.
+// Rounds 16-bit weights to int4, with the bits of `_to_int4` in kernels/interface/weights.py.
 
 constexpr int kTriedSteps = 16;
 

@@ -1,0 +1,102 @@
+"""Operations that a backend may compose from its others, and from torch's.
+
+For a backend whose launches are too cheap to be worth joining.
+
+`Backend.processed_logits` in torch, for a device on which a sort is cheap.
+
+Invariant: a row's result depends on that row alone. Floats are only ever combined element by
+element, and the one sum is of integers.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.kernels.interface.backend import Backend, Filters, Matrix, Norm, Routing
+from paceline.kernels.interface.constants import MASS_SCALE
+
+
+class Unfused:
+    """Makes the joined operations of a Backend from the plain ones."""
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        raise NotImplementedError
+
+    def experts(
+        self, x: Tensor, routing: Routing, first: int, gate_up: Matrix, down: Matrix
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def add_expert_sums(
+        self, residual: Tensor, sums: Tensor, scale: float, then: Norm | None = None
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def add_experts(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        routing: Routing,
+        gate_up: Matrix,
+        down: Matrix,
+        scale: float,
+        then: Norm | None = None,
+    ) -> Tensor:
+        sums = self.experts(x, routing, 0, gate_up, down)
+        return self.add_expert_sums(residual, sums, scale, then)
+
+    def _then(self, residual: Tensor, norm: Norm | None) -> Tensor:
+        return self.rms_norm(residual, norm) if norm else residual
+
+
+_LEAST_EXPONENT = -87.0  # below it the sampler gives a token no weight
+_ROUNDER = 1.5 * 2**23
+
+
+def by_sorting(
+    backend: Backend, adjusted: Tensor, filters: Filters, drawn: Tensor | None
+) -> Tensor:
+    best = backend.argmax(adjusted[None]).long().clamp_min(0)
+    if not filters.temperature:
+        return torch.full_like(adjusted, -torch.inf).index_fill_(0, best, 0)
+    scaled = (adjusted - adjusted[best]) * float(np.float32(1) / np.float32(filters.temperature))
+    kept = _support(adjusted, scaled, filters)
+    if drawn is not None:  # a GPU's exp may round a token at the very edge the other way
+        kept.index_fill_(0, drawn.long().clamp_min(0), True)
+    return scaled.masked_fill_(~kept, -torch.inf)
+
+
+def _support(logits: Tensor, scaled: Tensor, filters: Filters) -> Tensor:
+    kept, has_nucleus = scaled >= _LEAST_EXPONENT, filters.top_p < 1
+    if filters.min_p:
+        kept &= _exp(scaled) >= filters.min_p
+    if not (filters.top_k or has_nucleus):
+        return kept
+    # By logit, as scaling can make ties.
+    ids = logits.sort(descending=True, stable=True).indices[: filters.top_k or None]
+    leading = kept[ids]
+    if has_nucleus:
+        mass = (_exp(scaled[ids]) * MASS_SCALE).long() * leading
+        through = mass.cumsum(0)
+        leading &= (through - mass).double() < through[-1].double() * filters.top_p
+    return torch.zeros_like(kept).scatter_(0, ids, leading)
+
+
+def _exp(x: Tensor) -> Tensor:
+    """The CPU sampler's, step for step: an ulp can move the edge of the support."""
+    x = x.clamp_min(_LEAST_EXPONENT)
+    octaves = _fma(x, 1.44269504, _ROUNDER) - _ROUNDER
+    rest = _fma(octaves, -1.42860677e-6, _fma(octaves, -0.693145752, x))
+    series = torch.full_like(x, 1 / 5040)
+    for term in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 0.5, 1.0, 1.0):
+        series = _fma(series, rest, term)
+    return series * ((octaves.int() + 127) << 23).view(torch.float32)
+
+
+def _fma(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
+    """The product of two floats is exact as a double."""
+    return (a.double() * _widened(b) + _widened(c)).float()
+
+
+def _widened(value: Tensor | float) -> Tensor | float:
+    return value.double() if isinstance(value, Tensor) else float(np.float32(value))

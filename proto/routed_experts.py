@@ -1,0 +1,16 @@
+"""How routed experts are stored, between rank 0 and the router and in a reply."""
+
+from paceline.proto.control_pb2 import RoutedExpertsShape
+
+
+def id_bytes(shape: RoutedExpertsShape) -> int:
+    return 1 if shape.experts <= 256 else 2
+
+
+def id_type(shape: RoutedExpertsShape) -> str:
+    """As NumPy names it."""
+    return f"<u{id_bytes(shape)}"
+
+
+def row_bytes(shape: RoutedExpertsShape) -> int:
+    return shape.layers * shape.top_k * id_bytes(shape)

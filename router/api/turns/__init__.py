@@ -1,1 +1,0 @@
-"""What the APIs share whose reply is one turn of ordered parts: Responses and Messages."""

@@ -1,0 +1,289 @@
+"""Prometheus metrics, under vLLM's names wherever the meaning is the same.
+
+Each metric's meaning, with its own labels or its buckets.
+
+A step only adds to plain numbers. They are turned into samples when they are scraped.
+"""
+
+import time
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from paceline.proto.control_pb2 import Limits, Model
+from paceline.proto.inference_pb2 import FINISH_REASON_ABORT, FINISH_REASON_LENGTH
+from paceline.proto.wire_pb2 import Result, Timings
+from paceline.router import errors
+from paceline.router.core.scheduling.scheduler import Scheduler
+from paceline.router.core.scheduling.sequence import Sequence, Times
+from paceline.router.core.status import State, build_of
+from paceline.router.frontend.output.generation import Generation
+from paceline.router.frontend.output.reply import Reply
+from paceline.router.frontend.waiting_room import WaitingRoom
+
+GAUGES = {
+    "vllm:num_requests_running": ("Sequences that hold a slot.", ""),
+    "vllm:num_requests_waiting": ("Sequences that wait for one.", ""),
+    "vllm:kv_cache_usage_perc": ("Share of the KV blocks in use, from 0 to 1.", ""),
+    "vllm:cache_config_info": ("The KV pool of all the ranks.", "block_size num_gpu_blocks"),
+    "paceline:model_info": (
+        "What is served.",
+        "version revision quantization system_fingerprint weight_version",
+    ),
+    "paceline:waiting_tokens": ("Prompt tokens of the sequences that have yet to start.", ""),
+    "paceline:ready": ("1 while the ranks are warm.", ""),
+    "paceline:draining": ("1 once the server is shutting down.", ""),
+    "paceline:rank_kv_cache_usage": ("Share of a rank's KV blocks in use.", "rank"),
+}
+
+COUNTERS = {
+    "vllm:prompt_tokens": ("Prompt tokens admitted.", ""),
+    "vllm:prompt_tokens_cached": ("Those that the cache supplied.", ""),
+    "vllm:prefix_cache_queries": ("Prompt tokens looked up in the prefix cache.", ""),
+    "vllm:prefix_cache_hits": ("Those found there.", ""),
+    "vllm:generation_tokens": ("Tokens committed to replies.", ""),
+    "vllm:num_preemptions": ("Sequences sent back to wait for blocks.", ""),
+    "vllm:request_success": ("Sequences that have ended.", "finished_reason"),
+    "vllm:admission_rejections": ("Requests refused.", "reason"),
+    "paceline:refusals": ("The same, by the error's code.", "code"),
+    "paceline:intake_seconds": ("Finished sequences' time from arrival to the queue.", ""),
+    "paceline:sequence_paused_seconds": ("Sequences' time lost to preemptions and restarts.", ""),
+    "vllm:spec_decode_num_drafts": ("Verifies with drafts.", ""),
+    "vllm:spec_decode_num_draft_tokens": ("Drafts verified.", ""),
+    "vllm:spec_decode_num_accepted_tokens": ("Drafts accepted.", ""),
+    "vllm:spec_decode_num_accepted_tokens_per_pos": ("Drafts accepted, by position.", "position"),
+    "paceline:draft_tokens_per_pos": ("Drafts verified, by position.", "position"),
+    "paceline:verifies": ("Verifies, by the width chosen.", "width"),
+    "paceline:suspended_spans": ("Spans of sequences whose drafts did not pay.", ""),
+    "paceline:over_runs": ("Spans launched for an allocation that ended.", ""),
+    "paceline:steps": ("Steps run.", "fed"),
+    "paceline:step_seconds": ("Time that rank 0 spent in each phase of its steps.", "phase"),
+    "paceline:expert_choices": ("Rows routed to a rank's experts, over all layers.", "rank"),
+    "paceline:restarts": ("Restarts of the ranks.", "cause"),
+    "paceline:paused_seconds": ("Time spent waiting for the ranks to restart.", ""),
+}
+
+# vLLM's edges, so that a mixed fleet's histograms can be summed, and finer ones below its gaps'.
+# fmt: off
+_FIRST_TOKEN = (
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40,
+    80, 160, 640, 2560,
+)
+_GAP = (
+    0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5,
+    5, 7.5, 10, 20, 40, 80,
+)
+_REQUEST = (
+    0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680,
+)
+# fmt: on
+_TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+_STEP_ROWS = (1, *(8 << power for power in range(12)))
+
+# These all start with "vllm:".
+HISTOGRAMS: dict[str, tuple[str, tuple[float, ...]]] = {
+    "time_to_first_token_seconds": ("Arrival to first token.", _FIRST_TOKEN),
+    "inter_token_latency_seconds": ("Between steps that gave a sequence tokens.", _GAP),
+    "request_time_per_output_token_seconds": ("A sequence's mean, after the first.", _GAP),
+    "e2e_request_latency_seconds": ("Arrival to last token.", _REQUEST),
+    "request_queue_time_seconds": ("Arrival to first admission.", _REQUEST),
+    "request_prefill_time_seconds": ("First admission to first token.", _REQUEST),
+    "request_decode_time_seconds": ("First token to last.", _REQUEST),
+    "request_inference_time_seconds": ("First admission to last token.", _REQUEST),
+    "request_prompt_tokens": ("Prompt tokens of a finished sequence.", _TOKENS),
+    "request_generation_tokens": ("Tokens that it generated.", _TOKENS),
+    "iteration_tokens_total": ("Rows committed by one step.", _STEP_ROWS),
+}
+
+
+_REJECTIONS: dict[type, str] = {
+    errors.RequestError: "invalid",
+    errors.Overloaded: "overloaded",
+    errors.NotReady: "not_ready",
+}
+_REFUSALS = (errors.InvalidRequest, errors.Overloaded, errors.NotReady)
+
+
+class Served(NamedTuple):
+    """The labels of `paceline:model_info`."""
+
+    version: str
+    revision: str
+    quantization: str
+    system_fingerprint: str = ""
+    weight_version: str = ""
+
+
+class _Histogram:
+    def __init__(self, edges: tuple[float, ...]) -> None:
+        self.edges, self.counts, self.sum = edges, [0] * (len(edges) + 1), 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.edges, value)] += 1
+        self.sum += value
+
+
+class Metrics(Collector):
+    def __init__(
+        self, model: Model, limits: Limits, scheduler: Scheduler, state: State, room: WaitingRoom
+    ) -> None:
+        self._labels = {"model_name": model.name, "engine": "0"}
+        self.served: Callable[[], Served] = lambda: Served(**build_of(model))
+        self._room = room
+        self._limits, self._scheduler, self._state = limits, scheduler, state
+        self._histograms = {name: _Histogram(edges) for name, (_, edges) in HISTOGRAMS.items()}
+        self._endings = dict.fromkeys(["stop", "length", "abort", "error"], 0)
+        self._rejections = dict.fromkeys(_REJECTIONS.values(), 0)
+        # Each starts at 0, or a rate would miss its first.
+        kinds = [kind for base in _REFUSALS for kind in (base, *base.__subclasses__())]
+        self._refusals = Counter({kind.code: 0 for kind in kinds})
+        self._paused_seconds = self._intake_seconds = 0.0
+        self._steps = {"false": 0, "true": 0}
+        self._phases = dict.fromkeys(Timings.DESCRIPTOR.fields_by_name, 0.0)
+        self._expert_choices = [0] * limits.ranks
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def observe_step(self, result: Result) -> None:
+        self._steps["true" if result.fed else "false"] += 1
+        for phase in self._phases:
+            self._phases[phase] += getattr(result.timings, phase)
+        for rank, choices in enumerate(result.expert_choices):
+            self._expert_choices[rank] += choices
+        self._observe(iteration_tokens_total=sum(each.committed_rows for each in result.outcomes))
+
+    def observe_tokens(self, generation: Generation, sequence: Sequence, tokens: int) -> None:
+        now, times = time.monotonic(), sequence.times
+        if tokens and times.first_token:
+            self._histograms["inter_token_latency_seconds"].observe(now - times.last_token)
+        elif tokens:
+            times.first_token = now
+            self._observe(time_to_first_token_seconds=now - times.arrived)
+        if times.interrupted:
+            self._paused_seconds += (pause := times.open_pause(now))
+            times.paused += pause
+        times.last_token, times.interrupted = now, False
+        reply = generation.replies[sequence.request.choice]
+        if reply.finish_reason and not reply.needs_audio:
+            self._observe_finish(reply, sequence.times)
+
+    def observe_refusal(self, error: errors.RequestError) -> None:
+        self._rejections[error.look_up(_REJECTIONS)] += 1
+        self._refusals[error.code] += 1
+
+    def observe_end(self, generation: Generation) -> None:
+        """Counts the sequences that did not finish, and speech, which finishes with its audio."""
+        failed = generation.error and not isinstance(generation.error, errors.Aborted)
+        for sequence, reply in zip(generation.sequences, generation.replies, strict=True):
+            if generation.owes_audio or reply.finish_reason in (0, FINISH_REASON_ABORT):
+                self._endings["error" if failed else "abort"] += 1
+            elif reply.needs_audio:
+                self._observe_finish(reply, sequence.times)
+
+    def _observe_finish(self, reply: Reply, times: Times) -> None:
+        self._endings["length" if reply.finish_reason == FINISH_REASON_LENGTH else "stop"] += 1
+        self._intake_seconds += times.queued - times.arrived
+        decode = times.last_token - times.first_token
+        self._observe(
+            e2e_request_latency_seconds=times.last_token - times.arrived,
+            request_queue_time_seconds=times.admitted - times.arrived,
+            request_prefill_time_seconds=times.first_token - times.admitted,
+            request_decode_time_seconds=decode,
+            request_inference_time_seconds=times.last_token - times.admitted,
+            request_prompt_tokens=len(reply.request.prompt),
+            request_generation_tokens=reply.length,
+        )
+        if reply.length > 1:
+            self._observe(request_time_per_output_token_seconds=decode / (reply.length - 1))
+
+    def _observe(self, **values: float) -> None:
+        for name, value in values.items():
+            self._histograms[name].observe(value)
+
+    def collect(self) -> Iterator[Metric]:
+        for name, value in self._read().items():
+            is_gauge = name in GAUGES
+            meaning, label = (GAUGES if is_gauge else COUNTERS)[name]
+            labels = [*self._labels, *label.split()]
+            family = (GaugeMetricFamily if is_gauge else CounterMetricFamily)(
+                name, meaning, labels=labels
+            )
+            for key, number in value.items() if label else [((), value)]:
+                own = key if isinstance(key, tuple) else (key,)
+                family.add_metric([*self._labels.values(), *map(str, own)], number)
+            yield family
+        for name, histogram in self._histograms.items():
+            edges = [*(str(float(edge)) for edge in histogram.edges), "+Inf"]
+            made = HistogramMetricFamily(
+                f"vllm:{name}", HISTOGRAMS[name][0], labels=list(self._labels)
+            )
+            buckets = list(zip(edges, accumulate(histogram.counts), strict=True))
+            made.add_metric(list(self._labels.values()), buckets, histogram.sum)
+            yield made
+
+    def _read(self) -> dict[str, Any]:
+        """A number, or numbers by their labels' values."""
+        scheduler, limits, state = self._scheduler, self._limits, self._state
+        totals, pools = scheduler.totals, scheduler.allocator.pools
+        drafts = Counter({width - 1: count for width, count in totals.widths.items()})
+        drafted, accepted = (_by_position(each, limits) for each in (drafts, totals.accepted))
+        return {
+            "vllm:num_requests_running": len(scheduler.running),
+            "vllm:num_requests_waiting": len(scheduler.waiting),
+            "vllm:kv_cache_usage_perc": scheduler.allocator.usage,
+            "vllm:cache_config_info": {(limits.block_rows, limits.ranks * limits.kv_blocks): 1},
+            "paceline:model_info": {self.served(): 1},
+            "paceline:waiting_tokens": self._room.tokens,
+            "paceline:ready": state.warm,
+            "paceline:draining": state.draining,
+            "paceline:rank_kv_cache_usage": {
+                rank: (pool.size - pool.available) / (pool.size or 1)
+                for rank, pool in enumerate(pools)
+            },
+            "vllm:prompt_tokens": totals.prompt_tokens,
+            "vllm:prompt_tokens_cached": totals.cached_tokens,
+            "vllm:prefix_cache_queries": totals.prompt_tokens,
+            "vllm:prefix_cache_hits": totals.cached_tokens,
+            "vllm:generation_tokens": totals.generated_tokens,
+            "vllm:num_preemptions": totals.preemptions,
+            "vllm:request_success": self._endings,
+            "vllm:admission_rejections": self._rejections,
+            "paceline:refusals": self._refusals,
+            "paceline:sequence_paused_seconds": self._paused_seconds,
+            "paceline:intake_seconds": self._intake_seconds,
+            "vllm:spec_decode_num_drafts": totals.accepted.total(),
+            "vllm:spec_decode_num_draft_tokens": sum(drafted.values()),
+            "vllm:spec_decode_num_accepted_tokens": sum(accepted.values()),
+            "vllm:spec_decode_num_accepted_tokens_per_pos": accepted,
+            "paceline:draft_tokens_per_pos": drafted,
+            "paceline:verifies": {1 + n: drafts[n] for n in range(limits.max_drafts + 1)},
+            "paceline:suspended_spans": totals.suspended,
+            "paceline:over_runs": totals.over_runs,
+            "paceline:steps": self._steps,
+            "paceline:step_seconds": self._phases,
+            "paceline:expert_choices": dict(enumerate(self._expert_choices)),
+            "paceline:restarts": {c: state.restarts[c] for c in ("died", "stalled", "cut_off")},
+            "paceline:paused_seconds": state.paused_seconds,
+        }
+
+
+def _by_position(verifies: Mapping[int, int], limits: Limits) -> dict[int, int]:
+    """From verifies by their number of drafts, how many had one at each position."""
+    return {
+        position: sum(count for drafts, count in verifies.items() if drafts > position)
+        for position in range(limits.max_drafts)
+    }

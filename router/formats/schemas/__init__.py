@@ -1,1 +1,0 @@
-"""From a client's JSON schema to the one that llguidance enforces."""

@@ -1,1 +1,0 @@
-"""Ways to write a call that several families share, or that are long: readers and grammars."""

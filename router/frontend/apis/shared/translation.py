@@ -1,0 +1,240 @@
+"""From OpenAI's requests to paceline.v1's."""
+
+import json
+from typing import Any
+
+from pydantic import BaseModel
+
+from paceline.proto.inference_pb2 import Chat, ChatMessage, GenerateRequest, ToolCall
+from paceline.router.errors import InvalidRequest, check_count
+from paceline.router.frontend.apis.shared.bodies import (
+    MAX_PROMPTS,
+    ChatBody,
+    CompletionBody,
+    ContentPart,
+    Conversation,
+    Message,
+    Sampled,
+    Strict,
+    StructuredOutputs,
+)
+from paceline.router.frontend.apis.shared.placeholders import check_question, placeholder_for
+from paceline.router.frontend.formats.escaping import unescaped
+from paceline.router.frontend.input.sampling import MAX_CHOICES
+from paceline.router.frontend.input.validation import Validator
+from paceline.router.frontend.parsing import parse_object, set_field
+from paceline.router.frontend.ports import MAX_REQUEST_BYTES
+
+_COMPLETION_TOKENS = 16  # OpenAI's default
+_TEXT_PARTS = "text", "input_text", "output_text", "refusal"
+_COPIED = [
+    field.name
+    for field in GenerateRequest.DESCRIPTOR.fields
+    if field.name in Sampled.model_fields
+    and field not in GenerateRequest.DESCRIPTOR.oneofs_by_name["structured_output"].fields
+]
+
+
+def _dumps(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _sampled(body: Sampled, **overrides: Any) -> GenerateRequest:
+    fields = {name: getattr(body, name) for name in _COPIED} | overrides
+    fields["stop"] = list(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop))
+    if body.stream and body.prompt_logprobs is not None:
+        raise InvalidRequest("prompt_logprobs cannot be streamed", "prompt_logprobs")
+    fields["top_k"] = 0 if body.top_k == -1 else body.top_k
+    if body.top_p == 0:
+        fields |= {"top_p": None, "top_k": 1}
+    request = GenerateRequest(keep_special_tokens=not body.skip_special_tokens)
+    for name, value in (fields | _structured_output(body)).items():
+        if value is not None:
+            set_field(request, name, value)
+    return request
+
+
+def _structured_output(body: Sampled) -> dict[str, Any]:
+    own, standard = body.structured_outputs, body.response_format
+    loose = standard.definition if standard.type == "json_object" else None
+    asked: list[tuple[str, Any]] = [
+        ("json_schema", _dumps(loose) if loose else None),
+        ("json_schema", None if own.definition is None else _dumps(own.definition)),
+        ("json_object", own.json_object or (standard.type == "json_object" and not loose) or None),
+        ("regex", own.regex),
+        ("choice", None if own.choice is None else {"values": own.choice}),
+        ("grammar", own.grammar),
+        ("structural_tag", None if own.structural_tag is None else _dumps(own.structural_tag)),
+        ("json_schema", _dumps(body.json_schema) if body.json_schema else None),
+        ("json_object", body.json_object or None),
+        ("regex", body.regex or None),
+        ("choice", {"values": body.choice} if body.choice else None),
+        ("grammar", body.grammar or None),
+        ("structural_tag", _dumps(body.structural_tag) if body.structural_tag else None),
+    ]
+    if standard.type == "json_schema":
+        if standard.json_schema is None:
+            raise InvalidRequest("response_format.json_schema is missing", "response_format")
+        asked.append(("json_schema", _dumps(standard.json_schema.definition)))
+    if standard.type == "structural_tag":
+        tag = {"structures": standard.structures, "triggers": standard.triggers}
+        asked.append(("structural_tag", _dumps(tag)))
+    asked = [pair for pair in asked if pair[1] is not None]
+    if len(asked) > 1:
+        raise InvalidRequest("give only one response_format or kind of structured_outputs")
+    strict = standard.json_schema.strict if standard.json_schema else None
+    return _with_white_space(dict(asked), own) | {"strict_schema": strict}
+
+
+def _with_white_space(asked: dict[str, Any], own: StructuredOutputs) -> dict[str, Any]:
+    """vLLM's two options become the schema's own."""
+    style: dict[str, Any] = {"whitespace_pattern": own.whitespace_pattern}
+    if own.disable_any_whitespace or own.whitespace_pattern == "":
+        style = {"whitespace_pattern": None, "whitespace_flexible": False}
+    elif own.whitespace_pattern is None:
+        return asked
+    if not (text := '{"type": "object"}' if "json_object" in asked else asked.get("json_schema")):
+        return asked
+    schema = parse_object("json_schema", text)
+    if isinstance(given := schema.get("x-guidance", {}), dict):
+        schema["x-guidance"] = given | style
+    return {"json_schema": _dumps(schema)}
+
+
+def _part_text(part: ContentPart) -> str:
+    return part.text or part.refusal if part.type in _TEXT_PARTS else placeholder_for(part.type)
+
+
+def _is_blank(part: BaseModel) -> bool:
+    return part.model_fields_set <= {"type"} and dict(part).get("type", "text") in _TEXT_PARTS
+
+
+def check_content(question: Strict, field: str) -> None:
+    """For a user's last message, on any API. Its text may be empty, but may not be left out."""
+    parts = content if isinstance(content := dict(question)["content"], list) else None
+    is_blank = parts is not None and all(_is_blank(part) for part in parts)
+    if is_blank or "content" not in question.model_fields_set:
+        raise InvalidRequest("the last message has no content", field)
+
+
+def _check_question(body: Conversation) -> None:
+    """Only the newest message can be refused, as a client cannot take back the others."""
+    if not body.messages or (last := body.messages[-1]).role != "user":
+        return
+    check_content(last, "messages")
+    parts = [] if isinstance(last.content, str) else last.content
+    unread = (part.type for part in parts if part.type not in _TEXT_PARTS)
+    check_question(unread, body.messages, bool(body.tools), "messages")
+
+
+def _message(message: Message) -> ChatMessage:
+    content, blocks = message.content, message.thinking_blocks
+    if not isinstance(content, str):
+        blocks = blocks or content
+        content = "\n".join(_part_text(p) for p in content if "thinking" not in p.type)
+    thinking = "\n".join(block.thinking for block in blocks if block.thinking)
+    return ChatMessage(
+        role=message.role,
+        content=content,
+        name=message.name,
+        reasoning=message.reasoning or message.reasoning_content or thinking,
+        tool_call_id=message.tool_call_id,
+        tool_calls=[
+            ToolCall(id=call.id, name=call.function.name, arguments=_dumps(call.function.arguments))
+            for call in message.tool_calls
+        ],
+    )
+
+
+def chat_of(body: Conversation) -> Chat:
+    _check_question(body)
+    arguments: dict[str, Any] = {}
+    if body.add_generation_prompt is not None:
+        arguments["add_generation_prompt"] = body.add_generation_prompt
+    if body.template_date:
+        arguments["template_date"] = body.template_date
+    if body.documents:
+        arguments["documents"] = body.documents
+    if effort := body.reasoning_effort or body.reasoning.effort:
+        arguments |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    if body.reasoning.enabled is not None:
+        arguments["enable_thinking"] = body.reasoning.enabled
+    if thinking := body.thinking:
+        arguments["enable_thinking"] = thinking.type != "disabled"
+        arguments |= thinking.model_dump(include={"clear_thinking"}, exclude_none=True)
+    chat = Chat(
+        messages=map(_message, body.messages),
+        parallel_tool_calls=body.parallel_tool_calls,
+        continue_final_message=body.continue_final_message,
+        template_kwargs=_dumps(arguments | body.chat_template_kwargs),
+    )
+    for function in (tool.function for tool in body.tools):
+        schema = "" if function.parameters is None else _dumps(function.parameters)
+        chat.tools.add(
+            name=function.name,
+            description=function.description,
+            parameters=schema,
+            strict=function.strict,
+        )
+    if isinstance(body.tool_choice, str):
+        chat.tool_choice = body.tool_choice
+    else:
+        chat.tool_choice, chat.tool_name = "required", body.tool_choice.function.name
+    return chat
+
+
+def chat_tokens(body: Conversation, validator: Validator) -> list[int]:
+    """Whether or not the context holds them."""
+    text = validator.render(chat_of(body)).text
+    validator.lengths.check_text(len(unescaped(text).encode()))
+    return validator.tokenizer.encode_rendered(text)
+
+
+def chat_request(body: ChatBody) -> GenerateRequest:
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
+    limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    request = _sampled(
+        body, max_tokens=limit, logprobs=body.top_logprobs if body.logprobs else None
+    )
+    request.chat.CopyFrom(chat_of(body))
+    return request
+
+
+def completion_requests(body: CompletionBody, validator: Validator) -> list[GenerateRequest]:
+    batched = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
+    prompts: list[Any] = list(body.prompt) if batched else [body.prompt]
+    check_count("prompt times n", range(len(prompts) * min(body.n or 1, MAX_CHOICES)), MAX_PROMPTS)
+    limit = _COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens
+    if body.return_routed_experts and limit == 0:
+        raise InvalidRequest("return_routed_experts needs a max_tokens of 1 or more", "max_tokens")
+    scores = [body.prompt_logprobs, body.logprobs if body.echo else None]
+    shared = _sampled(
+        body,
+        # A request to score the prompt alone makes one token, which is not shown.
+        max_tokens=1 if body.echo and limit == 0 else limit,
+        logprobs=body.logprobs,
+        prompt_logprobs=max((each for each in scores if each is not None), default=None),
+    )
+    if shared.ByteSize() * len(prompts) > MAX_REQUEST_BYTES:
+        raise InvalidRequest(
+            f"the options, once for each prompt, are over {MAX_REQUEST_BYTES} bytes"
+        )
+    requests = []
+    for prompt in prompts:
+        requests.append(request := GenerateRequest())
+        request.CopyFrom(shared)
+        if not isinstance(prompt, str):
+            set_field(request, "token_ids", {"ids": prompt})
+        elif body.add_special_tokens:
+            request.text = prompt
+        else:
+            to_truncate = body.truncate_prompt_tokens is not None
+            validator.lengths.check_prompt(prompt, to_truncate=to_truncate)
+            request.token_ids.ids.extend(validator.tokenizer.encode(prompt, add_bos=False))
+    if body.prompt_seeds and (len(body.prompt_seeds) != len(prompts) or body.seed is not None):
+        name = "prompt_seeds"
+        raise InvalidRequest(f"{name} must have one for each prompt, in place of seed", name)
+    for request, seed in zip(requests, body.prompt_seeds, strict=False):
+        set_field(request, "seed", seed)
+    return requests

@@ -1,0 +1,194 @@
+"""What the ways of writing one call have in common, for reading them and for their grammars.
+
+Lets a call be parsed by plain recursive descent while its text is still arriving.
+
+A parser is a generator that yields whenever it needs more. It cannot tell how the text was cut.
+"""
+
+import json
+import re
+from collections.abc import Container, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from paceline.router.errors import InvalidRequest
+from paceline.router.frontend.parsing import parse_json
+
+_T = TypeVar("_T")
+Reading = Generator[None, None, _T]
+
+_SPACE = re.compile(r"[ \t\r\n]")
+_MOST_CLOSERS = 2  # a call's and its section's
+
+
+class Unreadable(Exception):
+    """The text is no call, or could be either of two."""
+
+
+class CutShort(Exception):
+    """The parser needs more, but a stop or a limit has ended the reply."""
+
+
+class Cursor:
+    """A place in a list of *atoms*: single characters, and the whole spellings of marker tokens."""
+
+    def __init__(self, opener: str = "", closer: str = "", *, patient: bool = False) -> None:
+        self.opener, self.closer = opener, closer  # the markers around the calls
+        self.patient = patient  # what follows a call may be held back until its end is certain
+        self.atoms: list[str] = []
+        self.position = 0
+        self.in_string = False
+        self._ended = self._whole = False
+
+    def end(self, *, whole: bool) -> None:
+        self._ended, self._whole = True, whole
+
+    def since(self, start: int) -> str:
+        return "".join(self.atoms[start : self.position])
+
+    @contextmanager
+    def looking_ahead(self) -> Iterator[None]:
+        start = self.position
+        try:
+            yield
+        finally:
+            self.position = start
+
+    def peek(self) -> Reading[str]:
+        """The next atom. It is empty once the model has ended its reply."""
+        while self.position == len(self.atoms):
+            if self._whole:
+                return ""
+            if self._ended:
+                raise CutShort
+            yield
+        return self.atoms[self.position]
+
+    def next(self) -> Reading[str]:
+        atom = yield from self.peek()
+        self.position += bool(atom)
+        return atom
+
+    def take_atom(self, *options: str) -> Reading[str]:
+        """Passes the next atom if it is one of these, so a marker counts only as a token."""
+        atom = yield from self.peek()
+        return (yield from self.next()) if atom in options else ""
+
+    def take(self, *options: str) -> Reading[str]:
+        """Passes the first of these that comes next, as a token or spelled out."""
+        start = self.position
+        for option in filter(None, options):
+            if (yield from self.take_atom(option)):
+                return option
+            for character in option:
+                if not (yield from self.take_atom(character)):
+                    break
+            else:
+                return option
+            self.position = start
+        return ""
+
+    def run(self, kind: re.Pattern[str], most: float = float("inf")) -> Reading[str]:
+        """Passes characters of a kind."""
+        start = self.position
+        while self.position - start < most and kind.fullmatch((yield from self.peek())):
+            self.position += 1
+        return self.since(start)
+
+    def spaces(self) -> Reading[str]:
+        return self.run(_SPACE)
+
+    def some(self, stops: Container[str]) -> Reading[str]:
+        """Passes the characters that have come so far, up to a marker or one of the stops."""
+        yield from self.peek()
+        atoms, start = self.atoms, self.position
+        end = start
+        while end < len(atoms) and len(atoms[end]) == 1 and atoms[end] not in stops:
+            end += 1
+        self.position = end
+        return self.since(start)
+
+    def at_boundary(self) -> Reading[bool]:
+        """Whether a marker or the reply's end comes next. Outside a string, no value goes on."""
+        with self.looking_ahead():
+            return len((yield from self.peek())) != 1 or bool((yield from self.take(self.closer)))
+
+    def at_end(self, *closers: str) -> Reading[bool]:
+        """Whether the reply has nothing more, but for markers that close a call."""
+        with self.looking_ahead():
+            for _ in range(_MOST_CLOSERS):
+                if (yield from self.take_atom(self.closer, *closers)):
+                    yield from self.spaces()
+            return not (yield from self.peek())
+
+
+# Models expect to indent, and write nonsense if they may not; but with no bound they pad for ever.
+JSON_STYLE = {"whitespace_flexible": True, "whitespace_pattern": r"[\x20\x0A\x09]{1,32}"}
+# As templates show the arguments of earlier calls.
+ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANY_OBJECT = {"x-guidance": ONE_LINE, "type": "object"}
+LONGEST_NAME = 128  # of a tool or a parameter
+NAME_LETTER = re.compile(r"[A-Za-z0-9_.:/-]")
+NAME_PATTERN = f"{NAME_LETTER.pattern}{{1,{LONGEST_NAME}}}"  # of a tool
+
+
+class CallPiece(NamedTuple):
+    """More of a call."""
+
+    name: str = ""  # a new call starts
+    arguments: str = ""  # more of its JSON
+    is_last: bool = False  # it has been read whole
+
+
+class CallWriter(Protocol):
+    """Takes a call as it is made out."""
+
+    @property
+    def doubtful(self) -> bool:
+        """No marker has promised a call."""
+
+    def begin(self, name: str) -> None: ...
+
+    def write(self, arguments: str) -> None:
+        """More of the JSON, which cannot be taken back."""
+
+    def finish(self, arguments: str) -> None:
+        """The rest of it, with the last brace."""
+
+
+class CallReader(Protocol):
+    """One way to spell a call."""
+
+    start: str = ""  # what each call starts with, where one marker opens several
+
+    def read(self, text: Cursor, call: CallWriter) -> Reading[None]:
+        """Reads one call and finishes it, or raises `Unreadable`."""
+
+
+def read_name(text: Cursor) -> Reading[str]:
+    """Passes a tool's name, if one comes next, and any space before it."""
+    yield from text.spaces()
+    return (yield from text.run(NAME_LETTER, LONGEST_NAME))
+
+
+def json_or(text: str, fallback: Any) -> Any:
+    try:
+        return parse_json("", text)
+    except InvalidRequest:
+        return fallback
+
+
+def json_string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def lark_literal(text: str) -> str:
+    return json_string(text)
+
+
+def lark_token(token: int) -> str:
+    return f"<[{token}]>"
+
+
+def lark_json(schema: dict[str, Any]) -> str:
+    return f"%json {json.dumps(schema)}"

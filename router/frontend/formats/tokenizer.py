@@ -1,0 +1,117 @@
+"""The model's tokenizer."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import tokenizers
+
+from paceline.common.errors import StartupError
+from paceline.common.vocabulary import (
+    LETTER_OF_BYTE,
+    added_tokens,
+    tokenizer_description,
+    vocabulary_file,
+)
+from paceline.router.frontend.formats.escaping import PromptEncoder, encode_text
+
+_BYTE_OF = {letter: byte for byte, letter in LETTER_OF_BYTE.items()}
+
+
+def read_added_tokens(folder: Path, vocab_size: int) -> dict[str, int]:
+    """Ids by spelling, of those that the model can write."""
+    tokens = added_tokens(folder)
+    return {token["content"]: token["id"] for token in tokens if token["id"] < vocab_size}
+
+
+def _load(folder: Path) -> tokenizers.Tokenizer:
+    description = tokenizer_description(folder)
+    try:
+        loaded = tokenizers.Tokenizer.from_str(description)
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"cannot read {vocabulary_file(folder)}: {error}") from None
+    loaded.no_truncation()
+    loaded.no_padding()
+    return loaded
+
+
+def _bytes_only() -> tokenizers.Tokenizer:
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {letter: index for index, letter in enumerate(alphabet)}
+    made = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    made.decoder = tokenizers.decoders.ByteLevel()
+    return made
+
+
+class Tokenizer:
+    """Text to ids and back. An `optional` one that is absent has a token for each byte."""
+
+    def __init__(self, folder: Path, *, optional: bool = False) -> None:
+        absent = optional and not vocabulary_file(folder).exists()
+        self._inner = _bytes_only() if absent else _load(folder)
+        added = self._inner.get_added_tokens_decoder()
+        self._added = frozenset(added)
+        self.is_byte_level = isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel)
+        self._texts: dict[int, str] = {}  # at most the vocabulary
+        self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        newlines = {token for text in ("\n", "\n\n") for token in encode_text(self._inner, text)}
+        self.newline_ids = sorted(t for t in newlines if set(self.bytes_of(t)) == {ord("\n")})
+        self._prompts = PromptEncoder(self._inner, self.special_ids, "")
+
+    def encode(self, text: str, *, add_bos: bool = True) -> list[int]:
+        """A plain prompt, with whatever start token the model expects."""
+        return encode_text(self._inner, text, add_bos=add_bos)
+
+    def added_id(self, text: str) -> int | None:
+        """Of the added token that is spelled so."""
+        found = self._inner.token_to_id(text)
+        return found if found in self._added else None
+
+    def declare_markers(self, tokens: Iterable[int], template: str) -> None:
+        """Names the added tokens that shape this template's chats, beside the special ones."""
+        self._prompts = PromptEncoder(self._inner, self.special_ids.union(tokens), template)
+
+    def escape(self, text: str) -> str:
+        """Breaks up the spelling of markers, so that `encode_rendered` reads it as text."""
+        return self._prompts.escaper.escape(text)
+
+    def escape_reply(self, text: str, opener: str, closer: str) -> str:
+        """The same, but for the markers of a thinking block at its start."""
+        return self._prompts.escaper.escape_reply(text, opener, closer)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """A chat template's output, in which what clients wrote is escaped."""
+        return self._prompts.encode(text)
+
+    def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
+        return str(self._inner.decode(list(tokens), not keep_special))
+
+    def text_anywhere(self, token: int) -> str:
+        """Its text after any whole character. Empty if that depends on the tokens around it."""
+        if (text := self._texts.get(token)) is None:
+            text = self.decode([token], True) if self.is_byte_level else ""
+            text = self._texts[token] = "" if "\ufffd" in text else text
+        return text
+
+    def decode_long(self, tokens: Sequence[int]) -> str:
+        """With its special tokens, and without holding the GIL."""
+        return str(self._inner.decode_batch([list(tokens)], False)[0])
+
+    def bytes_of(self, token: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        piece = self._inner.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self.is_byte_level:
+            return bytes(_BYTE_OF.get(letter, 0x3F) for letter in piece)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("▁", " ").encode()
+
+    def spelling(self, token: int) -> str:
+        data = self.bytes_of(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

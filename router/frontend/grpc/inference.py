@@ -1,0 +1,86 @@
+"""paceline.v1.Inference. A client's cancellation or deadline cancels its handler."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import asdict, replace
+
+from paceline.proto import inference_pb2_grpc
+from paceline.proto.control_pb2 import RouterRole
+from paceline.proto.inference_pb2 import (
+    GenerateRequest,
+    GenerateResponse,
+    ServerInfoRequest,
+    ServerInfoResponse,
+    SpeakRequest,
+    VerifyRequest,
+    VerifyResponse,
+)
+from paceline.router.frontend.engine import Engine
+from paceline.router.frontend.grpc.status import Context, as_call
+from paceline.router.frontend.output.generation import Generation
+from paceline.router.frontend.output.reply import Delta
+from paceline.router.frontend.verification import verify
+
+
+def _response(generation: Generation, deltas: list[Delta], *, first: bool) -> GenerateResponse:
+    response = GenerateResponse()
+    for delta in deltas:
+        delta.flattened(response.choices.add())
+    if first:
+        response.seed = generation.request.options.seed
+        response.system_fingerprint = generation.fingerprint
+        response.template_date = generation.request.template_date
+        response.prompt_logprobs.extend(generation.replies[0].prompt_logprobs)
+    if generation.ended and not generation.error:
+        response.usage.CopyFrom(generation.usage())
+    return response
+
+
+def _times(generation: Generation) -> str:
+    """The first choice's, but for the last token of all."""
+    times = [sequence.times for sequence in generation.sequences]
+    return json.dumps(asdict(replace(times[0], last_token=max(each.last_token for each in times))))
+
+
+class Inference(inference_pb2_grpc.InferenceServicer):
+    def __init__(self, engine: Engine, role: RouterRole) -> None:
+        self._engine, self._role = engine, role
+
+    async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
+        async with self._serve(request, context, whole=True) as generation:
+            deltas = await generation.whole()
+            if self._role.private:  # a script on this machine shares its monotonic clock
+                context.set_trailing_metadata((("x-times", _times(generation)),))
+            return _response(generation, deltas, first=True)
+
+    async def GenerateStream(  # type: ignore[override]
+        self, request: GenerateRequest, context: Context
+    ) -> None:
+        async with self._serve(request, context) as generation:
+            first = True
+            async for deltas in generation.pieces():
+                await context.write(_response(generation, deltas, first=first))
+                first = False
+
+    async def Speak(self, request: SpeakRequest, context: Context) -> None:  # type: ignore[override]
+        async with self._serve(request, context) as generation:
+            async for piece in self._engine.speaker.pieces(generation, request.codes_only):
+                await context.write(piece)
+
+    async def Verify(self, request: VerifyRequest, context: Context) -> VerifyResponse:
+        async with as_call(self._engine, self._role, context) as caller:
+            return await verify(self._engine, caller, request)
+
+    async def ServerInfo(self, request: ServerInfoRequest, context: Context) -> ServerInfoResponse:
+        return self._engine.info()
+
+    @asynccontextmanager
+    async def _serve(
+        self, request: GenerateRequest | SpeakRequest, context: Context, *, whole: bool = False
+    ) -> AsyncIterator[Generation]:
+        async with (
+            as_call(self._engine, self._role, context) as caller,
+            self._engine.serve(caller, request, whole=whole) as (generation,),
+        ):
+            yield generation

@@ -1,0 +1,261 @@
+"""vllm.grpc.engine.VllmEngine, so that gateways made for vLLM can route here.
+
+Translates between vLLM's gRPC messages and paceline.v1's.
+"""
+
+import asyncio
+import hashlib
+import io
+import time
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import grpc
+from smg_grpc_proto.generated import common_pb2
+from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
+
+from paceline.common.files import DESCRIPTION_FILES, read_json
+from paceline.proto.control_pb2 import RouterRole
+from paceline.proto.inference_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    Choice,
+    GenerateRequest,
+    Logprobs,
+)
+from paceline.router.errors import Aborted, InvalidRequest
+from paceline.router.frontend.engine import Engine
+from paceline.router.frontend.grpc.status import Context, as_call
+from paceline.router.frontend.output.generation import Generation
+from paceline.router.frontend.parsing import set_field
+
+_HANDLED = {"request_id", "tokenized", "text", "sampling_params", "stream"}
+# Replies hold no text, so most of what shapes text is inert.
+_INERT = {"spaces_between_special_tokens", "skip_special_tokens"}
+_FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
+
+
+def read_request(raw: vllm.GenerateRequest) -> GenerateRequest:
+    """Our fields have vLLM's names. Its "zero means unset" holds, as a zero is never listed."""
+    for field, value in raw.ListFields():
+        if field.name not in _HANDLED and (field.name, value) != ("data_parallel_rank", 0):
+            raise InvalidRequest(f"{field.name} is not supported")
+    request = GenerateRequest()
+    request.token_ids.ids.MergeFrom(raw.tokenized.input_ids)
+    if raw.text:
+        request.text = raw.text
+    for field, value in raw.sampling_params.ListFields():
+        if field.name == "choice":
+            request.choice.values.extend(value.choices)
+            request.choice.SetInParent()
+        elif field.name in GenerateRequest.DESCRIPTOR.fields_by_name:
+            set_field(request, field.name, value)
+        elif field.name not in _INERT:
+            raise InvalidRequest(f"{field.name} is not supported")
+    return request
+
+
+def _tops(entries: Sequence[Logprobs]) -> list[vllm.TopLogProbs]:
+    return [vllm.TopLogProbs(values=each.top_logprobs, token_ids=each.top_ids) for each in entries]
+
+
+def _logprobs(generation: Generation, choice: Choice, with_prompt: bool) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if choice.logprobs:
+        fields["output_logprobs"] = vllm.OutputLogProbs(
+            token_logprobs=[each.logprob for each in choice.logprobs],
+            token_ids=choice.token_ids,
+            top_logprobs=_tops(choice.logprobs),
+        )
+    if with_prompt and generation.request.options.HasField("prompt_logprobs"):
+        entries = generation.replies[0].prompt_logprobs
+        fields["input_logprobs"] = vllm.InputLogProbs(
+            token_logprobs=[{}, *({"value": each.logprob} for each in entries)],
+            token_ids=generation.request.prompt,
+            top_logprobs=[vllm.TopLogProbs(), *_tops(entries)],
+        )
+    return fields
+
+
+def _counts(generation: Generation, index: int) -> dict[str, Any]:
+    cached = generation.sequences[0].cached_tokens
+    return {
+        "index": index,
+        "prompt_tokens": len(generation.request.prompt),
+        "cached_tokens": cached,
+    }
+
+
+def chunk(generation: Generation, choice: Choice, first: bool) -> vllm.GenerateResponse:
+    message = vllm.GenerateStreamChunk(
+        token_ids=choice.token_ids,
+        completion_tokens=len(choice.token_ids),
+        **_counts(generation, choice.index),
+        **_logprobs(generation, choice, first),
+    )
+    return vllm.GenerateResponse(chunk=message)
+
+
+def complete(generation: Generation, choice: Choice, streamed: bool) -> vllm.GenerateResponse:
+    """With the choice's totals. One that has not finished was aborted."""
+    sequence = generation.sequences[choice.index]
+    message = vllm.GenerateComplete(
+        output_ids=sequence.tokens[len(generation.request.prompt) :],
+        finish_reason=_FINISH_REASONS.get(choice.finish_reason, "abort"),
+        completion_tokens=sequence.generated,
+        spec_draft_tokens=sequence.drafted,
+        spec_accepted_tokens=sum(sequence.accepted.elements()),
+        **_counts(generation, choice.index),
+        **({} if streamed else _logprobs(generation, choice, True)),
+    )
+    if choice.HasField("stop_token_id"):
+        message.matched_token_id = choice.stop_token_id
+    elif choice.HasField("stop_string"):
+        message.matched_stop_str = choice.stop_string
+    return vllm.GenerateResponse(complete=message)
+
+
+_CHUNK_BYTES = 64 << 10
+
+
+class VllmEngine:
+    def __init__(self, engine: Engine, role: RouterRole) -> None:
+        self._engine, self._role, self._started = engine, role, time.monotonic()
+        self._config = read_json(Path(engine.model.folder) / "config.json")
+        # By tenant and id. A client's id is only a handle for Abort, and may be used twice.
+        self._by_id: defaultdict[tuple[int, str], list[asyncio.Future[None]]] = defaultdict(list)
+
+    async def Generate(self, request: vllm.GenerateRequest, context: Context) -> None:
+        engine = self._engine
+        async with as_call(engine, self._role, context, request.request_id) as caller:
+            with self._abortable(caller.tenant, request.request_id) as aborted:
+                ours = await engine.off_loop(lambda: read_request(request), request.ByteSize())
+                async with engine.serve(caller, ours, whole=not request.stream) as (started,):
+                    # vLLM's messages have no field for it.
+                    fingerprint = "x-system-fingerprint", started.fingerprint
+                    await context.send_initial_metadata((fingerprint,))
+                    aborted.add_done_callback(lambda _: engine.fail(started, Aborted("")))
+                    await self._relay(started, request.stream, context)
+
+    @contextmanager
+    def _abortable(self, tenant: int, request_id: str) -> Iterator[asyncio.Future[None]]:
+        aborted, handles = asyncio.Future[None](), self._by_id[tenant, request_id]
+        handles.append(aborted)
+        try:
+            yield aborted
+        finally:
+            handles.remove(aborted)
+            if not handles:
+                del self._by_id[tenant, request_id]
+
+    @staticmethod
+    async def _relay(generation: Generation, stream: bool, context: Context) -> None:
+        unfinished, heard = set(range(len(generation.sequences))), set()
+        try:
+            if not stream:
+                for choice, _ in await generation.whole():
+                    await context.write(complete(generation, choice, streamed=False))
+                return
+            async for deltas in generation.pieces():
+                for choice, _ in deltas:
+                    await context.write(chunk(generation, choice, choice.index not in heard))
+                    heard.add(choice.index)
+                    if choice.finish_reason:
+                        unfinished.remove(choice.index)
+                        await context.write(complete(generation, choice, streamed=True))
+        except Aborted:
+            for index in unfinished:
+                await context.write(complete(generation, Choice(index=index), streamed=True))
+
+    async def Abort(self, request: vllm.AbortRequest, context: Context) -> vllm.AbortResponse:
+        async with as_call(self._engine, self._role, context) as caller:
+            for request_id in request.request_ids:
+                for aborted in self._by_id.get((caller.tenant, request_id), ()):
+                    if not aborted.done():
+                        aborted.set_result(None)
+        return vllm.AbortResponse()
+
+    async def HealthCheck(self, request: Any, context: Context) -> vllm.HealthCheckResponse:
+        engine = self._engine
+        return vllm.HealthCheckResponse(healthy=engine.ready, message=engine.state.describe())
+
+    async def GetModelInfo(self, request: Any, context: Context) -> vllm.GetModelInfoResponse:
+        model, length, config = self._engine.model, self._engine.validator.max_length, self._config
+        return vllm.GetModelInfoResponse(
+            model_path=model.source,
+            tokenizer_path=model.source,
+            served_model_name=model.name,
+            is_generation=True,
+            max_context_length=length,
+            max_req_input_len=max(length - 1, 0),
+            vocab_size=model.vocab_size,
+            model_type=config["model_type"],
+            architectures=config.get("architectures"),
+            eos_token_ids=model.eos_ids,
+            pad_token_id=config.get("pad_token_id"),
+            bos_token_id=config.get("bos_token_id"),
+        )
+
+    async def GetServerInfo(self, request: Any, context: Context) -> vllm.GetServerInfoResponse:
+        scheduler, limits = self._engine.scheduler, self._engine.limits
+        return vllm.GetServerInfoResponse(
+            active_requests=len(scheduler.running) + len(scheduler.waiting),
+            uptime_seconds=time.monotonic() - self._started,
+            server_type="vllm-grpc",
+            data_parallel_size=1,
+            block_size=limits.block_rows,
+            max_num_seqs=limits.max_num_seqs,
+            constrained_decoding_start="after_reasoning",
+        )
+
+    async def GetLoads(self, request: Any, context: Context) -> vllm.GetLoadsResponse:
+        scheduler, limits = self._engine.scheduler, self._engine.limits
+        running, waiting = len(scheduler.running), len(scheduler.waiting)
+        usage, tokens = (
+            scheduler.allocator.usage,
+            limits.ranks * limits.kv_blocks * limits.block_rows,
+        )
+        load = vllm.SchedulerLoad(
+            num_running_reqs=running,
+            num_waiting_reqs=waiting,
+            num_total_reqs=running + waiting,
+            num_used_tokens=round(usage * tokens),
+            max_total_num_tokens=tokens,
+            token_usage=usage,
+            utilization=usage,
+            max_running_requests=limits.max_num_seqs,
+            num_waiting_uncached_tokens=sum(len(each.tokens) for each in scheduler.waiting),
+        )
+        now = datetime.now(UTC).isoformat()
+        return vllm.GetLoadsResponse(
+            timestamp=now, version=version("paceline"), dp_rank_count=1, loads=[load]
+        )
+
+    async def GetTokenizer(self, request: Any, context: Context) -> None:
+        archive = await self._engine.off_loop(lambda: self._tokenizer_archive)
+        for start in range(0, len(archive), _CHUNK_BYTES):
+            last = start + _CHUNK_BYTES >= len(archive)
+            digest = hashlib.sha256(archive).hexdigest() if last else ""
+            data = archive[start : start + _CHUNK_BYTES]
+            await context.write(common_pb2.GetTokenizerChunk(data=data, sha256=digest))
+
+    @cached_property
+    def _tokenizer_archive(self) -> bytes:
+        buffer, folder = io.BytesIO(), Path(self._engine.model.folder)
+        with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name in DESCRIPTION_FILES:
+                if (folder / name).is_file():
+                    archive.writestr(name, (folder / name).read_bytes())
+        return buffer.getvalue()
+
+    async def _unimplemented(self, request: Any, context: Context) -> None:
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "Paceline does not offer this method")
+
+    Embed = FlushCache = StartProfile = StopProfile = SubscribeKvEvents = _unimplemented

@@ -1,0 +1,34 @@
+"""Which requests may learn from each other's caches.
+
+A hit in the prefix cache confirms a guessed prompt, and an accepted draft a guessed reply. So a
+request shares prefixes only under its own key, and replies only in a scope that its client named.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+from paceline.proto.control_pb2 import RoutedExpertsShape
+from paceline.proto.wire_pb2 import SamplingParameters
+from paceline.router.frontend.formats.chat_format import ChatFormat
+from paceline.router.frontend.formats.tool_set import ToolSet
+from paceline.router.request import Request
+
+
+@dataclass(frozen=True)
+class TextRequest(Request):
+    """A request, with what it takes to read its tokens as text."""
+
+    stop_ids: frozenset[int] = frozenset()
+    chat_format: ChatFormat | None = None  # None: a completion, which is all text
+    tools: ToolSet | None = None
+    routes: RoutedExpertsShape | None = None  # if it wants its routed experts
+
+
+def confine(parameters: SamplingParameters, tenant: int, *, offline: bool) -> None:
+    """Makes `cache_salt` stand for the whole scope. An `offline` engine has only one client."""
+    options = parameters.options
+    parameters.shares_replies = offline or bool(options.cache_salt or options.prompt_cache_key)
+    scope = json.dumps([tenant, options.cache_salt, options.prompt_cache_key])
+    options.cache_salt = hashlib.sha256(scope.encode()).hexdigest()
+    options.ClearField("prompt_cache_key")

@@ -1,0 +1,179 @@
+"""What the scheduler plans in particular situations."""
+
+import random
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
+
+from paceline.router.core.scheduling.policy import ArrivalOrder
+from paceline.router.core.scheduling.scheduler import Scheduler
+from tests.router.core.scheduling.fakes import (
+    FakeRanks,
+    make_limits,
+    make_sequence,
+    outcomes_of,
+)
+
+
+def run_to_the_end(scheduler, ranks):
+    plans = []
+    while plan := scheduler.plan():
+        plans.append(plan)
+        scheduler.settle(ranks.step(plan))
+    return plans
+
+
+def test_a_sequence_sure_to_end_is_not_launched_ahead():
+    scheduler = Scheduler(make_limits(), ArrivalOrder(), prefix_cache=True, run_ahead=True)
+    scheduler.add(make_sequence([1, 2, 3], max_tokens=1))
+    assert scheduler.plan()
+    assert scheduler.plan() is None
+
+
+def test_a_claim_waits_for_its_chunk_rather_than_take_a_step_of_one_row():
+    scheduler = Scheduler(make_limits(), ArrivalOrder(), prefix_cache=True, run_ahead=True)
+    scheduler.add(make_sequence([1, 2, 3], max_tokens=20, claimed=[1] * 20))
+    result = outcomes_of(scheduler.plan(), scheduler)
+    assert scheduler.plan() is None
+    result.outcomes[0].checkable = 19
+    scheduler.settle(result)
+    assert [work.prefill_rows for work in scheduler.plan().work] == [19]
+
+
+def test_decoding_goes_on_while_a_long_prompt_arrives_in_chunks():
+    limits = make_limits(max_num_batched_tokens=8)
+    scheduler = Scheduler(limits, ArrivalOrder(), prefix_cache=False, run_ahead=False)
+    scheduler.add(make_sequence([1], max_tokens=9))
+    scheduler.add(make_sequence([2] * 20, max_tokens=1))
+    plans = run_to_the_end(scheduler, FakeRanks(limits, random.Random(0)))
+    chunks = [[work.prefill_rows for work in plan.work] for plan in plans]
+    assert chunks[:4] == [[1, 7], [0, 7], [0, 6], [0]]
+
+
+def step_seconds(plan):
+    """Like a MoE on a CPU: the first rows wake experts, and each costs a little besides."""
+    rows = sum(work.prefill_rows or 1 for work in plan.work)
+    return 0.01 + 0.06 * (1 - 0.75**rows) + 0.002 * rows
+
+
+def gaps_beside_a_long_prompt(streams, pace_prefill, arrives_at):
+    limits = make_limits(kv_blocks=999, max_num_seqs=17, max_num_batched_tokens=512)
+    scheduler = Scheduler(
+        limits, ArrivalOrder(), prefix_cache=False, run_ahead=True, pace_prefill=pace_prefill
+    )
+    ranks, plans, gaps = FakeRanks(limits, random.Random(0)), deque(), []
+    for _ in range(streams):
+        scheduler.add(make_sequence([1], max_tokens=180))
+    long = make_sequence([2] * 600, max_tokens=1)
+    while not long.generated:
+        plans.extend(iter(scheduler.plan, None))
+        result = ranks.step(plan := plans.popleft())
+        gaps.append(step_seconds(plan))
+        result.timings.forward = gaps[-1]
+        scheduler.settle(result)
+        if len(gaps) == arrives_at:
+            scheduler.add(long)
+    usual = step_seconds(SimpleNamespace(work=[SimpleNamespace(prefill_rows=0)] * streams))
+    return [gap / usual for gap in gaps[arrives_at:]]
+
+
+@pytest.mark.parametrize(("streams", "arrives_at"), [(1, 8), (16, 8), (16, 1)])
+def test_pacing_keeps_gaps_short_and_the_prompt_moving(streams, arrives_at):
+    paced, unpaced = (gaps_beside_a_long_prompt(streams, on, arrives_at) for on in (True, False))
+    assert max(paced) < 5 < max(unpaced)
+    assert max(paced) > 2
+
+
+@pytest.mark.parametrize(("least_rows", "is_quick"), [(512, True), (4, False)])
+def test_on_a_gpu_a_stream_does_not_starve_a_prompt(least_rows, is_quick):
+    limits = make_limits(
+        kv_blocks=2000, max_num_batched_tokens=4096, chunks={"least_rows": least_rows}
+    )
+    scheduler = Scheduler(
+        limits, ArrivalOrder(), prefix_cache=False, run_ahead=False, pace_prefill=True
+    )
+    scheduler.add(stream := make_sequence([1], max_tokens=999))
+    long, waited = make_sequence([2] * 4096, max_tokens=1), 0
+    while not long.generated and waited < 0.5:
+        plan = scheduler.plan()
+        result = outcomes_of(plan, scheduler)
+        rows = sum(work.prefill_rows for work in plan.work)
+        result.timings.forward = 0.022 + 25e-6 * rows if rows else 0.004
+        waited += result.timings.forward * (stream.generated >= 8)
+        scheduler.settle(result)
+        if stream.generated == 8:
+            scheduler.add(long)
+    assert (waited < 0.5) == is_quick
+
+
+def test_a_step_has_few_rows_that_need_logits():
+    limits = make_limits(kv_blocks=2000, max_num_batched_tokens=4096, max_num_seqs=40)
+    scheduler = Scheduler(limits, ArrivalOrder(), prefix_cache=False, run_ahead=False)
+    for length in 200, 200:
+        scheduler.add(make_sequence([1] * length, max_tokens=1, prompt_logprobs=1))
+    scheduler.add(make_sequence([2] * 900, max_tokens=1))
+    plan = scheduler.plan()
+    assert [work.prefill_rows for work in plan.work] == [200, 56, 900]
+    assert plan.draft_budget == 512 - 3
+
+
+def test_streams_that_a_restart_paused_are_not_paced():
+    limits, rng = make_limits(kv_blocks=99), random.Random(0)
+    scheduler = Scheduler(
+        limits, ArrivalOrder(), prefix_cache=False, run_ahead=False, pace_prefill=True
+    )
+    ranks, sequences = FakeRanks(limits, rng), [make_sequence([1] * n, 99) for n in (3, 150)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    while not sequences[1].generated:
+        scheduler.settle(ranks.step(scheduler.plan()))
+    for sequence in scheduler.lose_ranks():
+        sequence.crashes += 1
+    plans = run_to_the_end(scheduler, FakeRanks(limits, rng))
+    assert [work.prefill_rows for work in plans[1].work] == [0, 63]
+
+
+def test_a_burst_of_prompts_is_not_paced():
+    limits = make_limits(kv_blocks=99)
+    scheduler = Scheduler(
+        limits, ArrivalOrder(), prefix_cache=False, run_ahead=False, pace_prefill=True
+    )
+    for length in (40, 63):
+        scheduler.add(make_sequence([1] * length, max_tokens=3))
+    plans = run_to_the_end(scheduler, FakeRanks(limits, random.Random(0)))
+    assert [work.prefill_rows for work in plans[1].work] == [0, 39]
+
+
+def test_blocks_kept_for_drafts_are_rolled_back_before_anyone_is_preempted():
+    limits = make_limits(kv_blocks=8)
+    scheduler = Scheduler(limits, ArrivalOrder(), prefix_cache=False, run_ahead=False)
+    scheduler.add(make_sequence([1, 2], max_tokens=11))
+    scheduler.add(make_sequence([3, 4], max_tokens=30, max_drafts=29))
+    never_drafts = SimpleNamespace(randint=min)
+    run_to_the_end(scheduler, FakeRanks(limits, never_drafts))
+    assert scheduler.totals.generated_tokens == 41
+    assert scheduler.totals.preemptions == 0
+
+
+def test_a_cached_prefix_draws_sequences_home_until_the_load_outweighs_it():
+    limits = make_limits(ranks=2, kv_blocks=40)
+    scheduler = Scheduler(limits, ArrivalOrder(), prefix_cache=True, run_ahead=False)
+    for prompt in ([9] * 21, [5] * 21):
+        scheduler.add(make_sequence(prompt, max_tokens=1))
+    run_to_the_end(scheduler, FakeRanks(limits, random.Random(0)))
+    for _ in range(3):
+        scheduler.add(make_sequence([5] * 21, max_tokens=1))
+    admissions = scheduler.plan().admissions
+    assert [(each.home, each.cached_rows) for each in admissions] == [(1, 20), (1, 20), (0, 0)]
+
+
+def test_a_prefix_is_reused_only_as_far_as_a_snapshot():
+    limits = make_limits(kv_blocks=40, snapshots=4)
+    scheduler = Scheduler(limits, ArrivalOrder(), prefix_cache=True, run_ahead=False)
+    ranks, reused = FakeRanks(limits, random.Random(0)), []
+    for prompt in [5] * 30, [5] * 30, [5] * 14 + [6], [5] * 14 + [7]:
+        scheduler.add(sequence := make_sequence(prompt, max_tokens=1))
+        run_to_the_end(scheduler, ranks)
+        reused.append(sequence.cached_tokens)
+    assert reused == [0, 24, 0, 12]

@@ -1,0 +1,94 @@
+"""One request cannot make another's stream wait long, whatever it asks for."""
+
+from collections import deque
+
+import pytest
+
+from paceline.proto.wire_pb2 import Result
+from paceline.router.core.scheduling.policy import ArrivalOrder
+from paceline.router.core.scheduling.scheduler import Scheduler
+from tests.router.core.scheduling.fakes import make_limits, make_sequence
+
+CHUNKS = {"least_rows": 23, "most_rows": 81, "doubling_context": 4000}
+
+
+class SlowRanks:
+    """Granite's times on two cores. Every draft that a plan has room for is right."""
+
+    def __init__(self):
+        self.held = {}
+
+    def step(self, plan):
+        for new in plan.admissions:
+            self.held[new.slot] = new, new.cached_rows
+        result, drafts_left = Result(), plan.draft_budget
+        result.timings.forward = 0.035
+        for work in plan.work:
+            admission, rows = self.held[work.slot]
+            if rows >= work.row_limit:
+                continue
+            most = admission.parameters.options.max_drafts
+            drafts = 0 if work.prefill_rows else min(work.row_limit - rows - 1, most, drafts_left)
+            width, drafts_left = work.prefill_rows or 1 + drafts, drafts_left - drafts
+            self.held[work.slot] = admission, rows + width
+            tokens = [1] * min(max(rows + width + 1 - len(admission.tokens), 0), width)
+            result.outcomes.add(
+                epoch=admission.epoch, committed_rows=width, tokens=tokens, drafted=drafts
+            )
+            result.timings.forward += 0.006 * width * (1 + rows / 4000)
+        return result
+
+
+def gaps_beside(request, *, head_start, paced=True):
+    """Of a stream that starts `head_start` steps before the request, or after it if negative."""
+    limits = make_limits(
+        kv_blocks=99999, max_num_seqs=64, max_num_batched_tokens=512, chunks=CHUNKS
+    )
+    scheduler = Scheduler(
+        limits, ArrivalOrder(), prefix_cache=False, run_ahead=True, pace_prefill=paced
+    )
+    stream, ranks, plans = make_sequence([1], max_tokens=9999), SlowRanks(), deque()
+    gaps, step, waited = [], 0, 0
+    while not all(each.output.ended for each in request):
+        if step == max(-head_start, 0):
+            scheduler.add(stream)
+        for sequence in request if step == max(head_start, 0) else ():
+            scheduler.add(sequence, party="request")
+        plans.extend(iter(scheduler.plan, None))
+        result, had_begun = ranks.step(plans.popleft()), stream.generated
+        waited, step = waited + result.timings.forward, step + 1
+        if stream in scheduler.settle(result):
+            gaps += [waited] if had_begun else []
+            waited = 0
+    return gaps
+
+
+REQUESTS = {
+    "choices": lambda: [make_sequence([2] * 12, max_tokens=40) for _ in range(63)],
+    "drafts": lambda: [make_sequence([2] * 3, max_tokens=200, max_drafts=15) for _ in range(40)],
+    "prompts": lambda: [make_sequence([2] * 500, max_tokens=9) for _ in range(8)],
+}
+
+
+@pytest.mark.parametrize("head_start", [1, 9, -14])
+@pytest.mark.parametrize("kind", REQUESTS)
+def test_a_stream_flows_beside_any_request(kind, head_start):
+    assert max(gaps_beside(REQUESTS[kind](), head_start=head_start), default=0) < 0.4
+
+
+@pytest.mark.parametrize("kind", REQUESTS)
+def test_without_pacing_it_does_not(kind):
+    assert max(gaps_beside(REQUESTS[kind](), head_start=1, paced=False)) > 1
+
+
+def test_a_request_alone_has_whole_steps():
+    limits = make_limits(kv_blocks=9999, max_num_seqs=64, max_num_batched_tokens=512, chunks=CHUNKS)
+    scheduler = Scheduler(
+        limits, ArrivalOrder(), prefix_cache=False, run_ahead=False, pace_prefill=True
+    )
+    for _ in range(63):
+        scheduler.add(make_sequence([2], max_tokens=9), party="request")
+    ranks = SlowRanks()
+    for _ in range(5):
+        scheduler.settle(ranks.step(plan := scheduler.plan()))
+        assert len(plan.work) == 63

@@ -1,0 +1,69 @@
+import asyncio
+import os
+import signal
+from contextlib import asynccontextmanager
+
+import pytest
+
+from paceline.cluster.planning.model_source import describe_model
+from paceline.common.grammars import SMALL_GRAMMAR_CHARACTERS
+from paceline.router.errors import InvalidRequest, NotReady, Overloaded
+from paceline.router.frontend.input import grammar_gate
+from tests.checkpoints import VOCAB_SIZE
+
+
+def grammar(number, padding=0):
+    return f'start: "{number}"{" " * padding}'
+
+
+def large(number):
+    return grammar(number, SMALL_GRAMMAR_CHARACTERS)
+
+
+@asynccontextmanager
+async def gate_for(folder):
+    gate = grammar_gate.GrammarGate(describe_model("", folder, VOCAB_SIZE))
+    try:
+        yield gate
+    finally:
+        for trials in (gate._small, gate._large):
+            await trials._end_process()
+
+
+def test_a_stalled_or_killed_compiler_gives_a_retryable_error(granite, monkeypatch):
+    async def run():
+        async with gate_for(granite) as gate:
+            await gate.let_in("regex", grammar(0))
+            os.kill((stalled := gate._small._process).pid, signal.SIGSTOP)
+            with monkeypatch.context() as patch:
+                patch.setattr(grammar_gate, "TRIAL_SECONDS", 0.01)
+                with pytest.raises(NotReady, match="regex did not compile in"):
+                    await gate.let_in("regex", grammar(1))
+            assert stalled.returncode == -signal.SIGKILL
+            assert await gate.let_in("regex", grammar(1)) == grammar(1)
+
+            os.kill(gate._small._process.pid, signal.SIGKILL)
+            with pytest.raises(NotReady, match="was stopped"):
+                await gate.let_in("regex", grammar(2))
+
+    asyncio.run(run())
+
+
+def test_a_small_grammar_passes_a_full_queue_of_large_ones(granite, monkeypatch):
+    monkeypatch.setattr(grammar_gate, "MAX_WAITING_GRAMMARS", 10)
+
+    async def run():
+        async with gate_for(granite) as gate:
+            await gate.let_in("regex", large(-1))
+            os.kill(gate._large._process.pid, signal.SIGSTOP)
+            queued = [asyncio.create_task(gate.let_in("regex", large(n % 10))) for n in range(12)]
+            assert await gate.let_in("regex", grammar(0)) == grammar(0)
+            with pytest.raises(InvalidRequest, match=r"regex does not compile: .*absent"):
+                await gate.let_in("regex", "start: absent")
+            with pytest.raises(Overloaded, match="10 grammars are waiting"):
+                await gate.let_in("regex", large(10))
+            queued.pop(0).cancel()
+            os.kill(gate._large._process.pid, signal.SIGCONT)
+            assert await asyncio.gather(*queued) == [large(n % 10) for n in range(1, 12)]
+
+    asyncio.run(run())

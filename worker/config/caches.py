@@ -1,0 +1,113 @@
+"""What layers and drafters keep between steps, and the one planner that sizes it all."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Protocol
+
+from paceline.kernels.interface.constants import BLOCK_ROWS
+from paceline.proto.control_pb2 import Limits
+
+_HALF, _FLOAT = 2, 4  # bytes
+
+
+class CacheSpec(Protocol):
+    """One layer's cache on one rank."""
+
+    @property
+    def window(self) -> int:
+        """If not 0, it needs no position this far back."""
+
+    @property
+    def token_bytes(self) -> int:
+        """For each position of the pool of blocks."""
+
+    def slot_bytes(self, max_drafts: int) -> int:
+        """For each slot, and each snapshot of one."""
+
+
+@dataclass(frozen=True)
+class KvSpec:
+    """Keys and values in 16 bits, for every position."""
+
+    kv_heads: int
+    head_size: int
+    value_size: int  # as in KvCache
+    window: int = 0
+    spare_blocks: int = 0  # of each slot's own, for rows past those that the router reserved
+
+    @property
+    def token_bytes(self) -> int:
+        return self.kv_heads * (self.head_size + self.value_size) * _HALF
+
+    def slot_bytes(self, max_drafts: int) -> int:
+        return self.spare_blocks * BLOCK_ROWS * self.token_bytes
+
+
+@dataclass(frozen=True)
+class HiddenSpec:
+    """The target's hidden state in 16 bits, for every position."""
+
+    size: int
+    window = 0
+
+    @property
+    def token_bytes(self) -> int:
+        return self.size * _HALF
+
+    def slot_bytes(self, max_drafts: int) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """Recurrent state in fp32, and a ring of the layer's latest inputs."""
+
+    state: tuple[int, ...]
+    input_size: int
+    inputs_read: int  # for one row, its own included
+    token_bytes = window = 0
+
+    def shapes(self, max_drafts: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The ring holds enough to replay any verify."""
+        return self.state, (max_drafts + self.inputs_read, self.input_size)
+
+    def slot_bytes(self, max_drafts: int) -> int:
+        return sum(map(prod, self.shapes(max_drafts))) * _FLOAT
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    """The memory of all of a rank's caches. Only the target's have snapshots.
+
+    Its windows lie in a second pool of blocks. A drafter's keep every position, in the main.
+    """
+
+    target: tuple[CacheSpec, ...]
+    drafter: tuple[CacheSpec, ...] = ()
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(each.token_bytes for each in (*self.target, *self.drafter)) - self._window_bytes
+
+    @property
+    def window_rows(self) -> int:
+        return max(each.window for each in self.target)
+
+    @property
+    def window_block_bytes(self) -> int:
+        return BLOCK_ROWS * self._window_bytes
+
+    @property
+    def _window_bytes(self) -> int:
+        return sum(each.token_bytes for each in self.target if each.window)
+
+    def snapshot_bytes(self, max_drafts: int) -> int:
+        """0 if blocks alone restore a prefix."""
+        return sum(each.slot_bytes(max_drafts) for each in self.target)
+
+    def fixed_bytes(self, limits: Limits) -> int:
+        """All but the main pool of blocks."""
+        slots, drafts = limits.max_num_seqs, limits.max_drafts
+        drafter = sum(each.slot_bytes(drafts) for each in self.drafter)
+        state = ((limits.home_slots or slots) + limits.snapshots) * self.snapshot_bytes(drafts)
+        return state + slots * drafter + limits.window_blocks * self.window_block_bytes

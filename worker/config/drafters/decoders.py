@@ -1,0 +1,96 @@
+"""Drafters that are decoders like their target: a smaller model, its MTP head and its shadow."""
+
+from collections.abc import Container
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from paceline.common.errors import StartupError
+from paceline.common.files import read_json
+from paceline.kernels.interface.formats import INT4, AttentionMask
+from paceline.worker.config.caches import CacheSpec
+from paceline.worker.config.drafters.drafter import (
+    SPECULATORS_KIND,
+    DrafterSpec,
+    OnHiddenStatesSpec,
+    require_same,
+)
+from paceline.worker.config.families.registry import read_config
+from paceline.worker.config.layers import GatedDeltaSpec
+from paceline.worker.config.model import ModelSpec
+from paceline.worker.config.stored.format import WeightPlan
+
+
+class DraftModelSpec(DrafterSpec):
+    """Any supported model that has the target's vocabulary."""
+
+    kind = "draft"
+
+    @classmethod
+    def is_in_folder(cls, config: dict[str, Any]) -> bool:
+        return True
+
+    @classmethod
+    def read(cls, folder: Path, target: ModelSpec) -> Self:
+        if other := read_json(folder / "config.json").get(SPECULATORS_KIND):
+            raise StartupError(
+                f"the drafter's {SPECULATORS_KIND} is {other!r:.40}; dflash, dspark and eagle3 load"
+            )
+        model = read_config(folder, target.weights.rounding)
+        require_same("vocabulary", model.vocab_size, target.vocab_size)
+        return cls(model)
+
+    def weight_bytes(self, ranks: int) -> int:
+        return self.model.weight_bytes(1)
+
+
+class MtpSpec(OnHiddenStatesSpec):
+    """The target's own multi-token prediction head, which is one layer."""
+
+    kind = "mtp"
+    has_own_folder = False
+
+    @classmethod
+    def is_in_target(cls, target: ModelSpec, tensors: Container[str] | None) -> bool:
+        head = target.mtp
+        return head is not None and (tensors is None or head.weight(head.join) in tensors)
+
+    @classmethod
+    def read(cls, folder: Path, target: ModelSpec) -> Self:
+        head = target.mtp
+        assert head
+        assert not isinstance(head.layer.mixer, GatedDeltaSpec)
+        mixer = replace(head.layer.mixer, mask=AttentionMask(first=cls.first_row))
+        unused = [prefix for prefix in target.unused if prefix != head.prefix]
+        unused += [head.prefix + name for name in head.copies]
+        layers, prefix = (replace(head.layer, mixer=mixer),), head.prefix + head.layer_prefix
+        return cls(replace(target, layers=layers, layer_prefix=prefix, unused=(*unused,)))
+
+
+class ShadowSpec(DrafterSpec):
+    """The target itself in 4 bits, sharded as it is, with its embedding and its caches."""
+
+    kind = "self"
+    has_own_folder = False
+    is_automatic = False  # it costs memory
+
+    @classmethod
+    def is_in_target(cls, target: ModelSpec, tensors: Container[str] | None) -> bool:
+        return True
+
+    @classmethod
+    def read(cls, folder: Path, target: ModelSpec) -> Self:
+        if target.weights.of_layers.bits == 4:
+            raise StartupError(
+                "--speculate self drafts with a 4-bit copy of the weights, and this model's "
+                f"are {target.weights.of_layers.name} already"
+            )
+        return cls(replace(target, weights=WeightPlan(rounding=INT4)))
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return ()
+
+    def weight_bytes(self, ranks: int) -> int:
+        untied = replace(self.model, tied_head=False)
+        return untied.weight_bytes(ranks) // ranks - self.model.table_bytes

@@ -1,0 +1,142 @@
+"""What the supervisor and rank 0 know of a model drafter.
+
+What the configs of DFlash, DSpark and EAGLE-3 drafters share, whoever wrote them.
+"""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from paceline.common.errors import StartupError
+from paceline.proto.encoding import MAX_WIDTH
+from paceline.worker.config.caches import CacheSpec, HiddenSpec
+from paceline.worker.config.families.settings import OF_DRAFTERS, DecoderSettings
+from paceline.worker.config.families.windows import FULL, SLIDING
+from paceline.worker.config.model import ModelSpec
+
+
+@dataclass(frozen=True)
+class DrafterSpec:
+    """Each kind is a subclass: how it is recognised, its size and its limits."""
+
+    kind: ClassVar[str]  # its value of --speculate
+    has_own_folder: ClassVar[bool] = True  # or else it comes from the target's checkpoint
+    is_automatic: ClassVar[bool] = True  # --speculate auto may choose it
+    one_pass: ClassVar[bool] = False  # makes all of a span's drafts, from its anchor alone
+    first_row: ClassVar[int] = 0  # the first position that it reads
+
+    model: ModelSpec
+
+    @classmethod
+    def is_in_folder(cls, config: dict[str, Any]) -> bool:
+        """Whether --draft-model, which has this config.json, is of this kind."""
+        return False
+
+    @classmethod
+    def is_in_target(cls, target: ModelSpec, tensors: Container[str] | None) -> bool:
+        """Whether the target's checkpoint holds one. Dummy weights have no list of tensors."""
+        return False
+
+    @classmethod
+    def read(cls, folder: Path, target: ModelSpec) -> Self:
+        """Refuses a drafter that does not fit its target."""
+        raise NotImplementedError
+
+    def most_drafts(self, wanted: int) -> int:
+        """That one call makes for a span, if --max-drafts is `wanted`."""
+        return wanted
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return self.model.caches
+
+    @property
+    def layer_bytes(self) -> int:
+        return replace(self.model, tied_head=True).weight_bytes(1) - self.model.table_bytes
+
+    def weight_bytes(self, ranks: int) -> int:
+        """On each rank: its layers, and the target's whole head unless that rank has it already."""
+        return self.layer_bytes + self.model.table_bytes * (ranks > 1)
+
+
+class OnHiddenStatesSpec(DrafterSpec):
+    """Each of its rows reads a hidden state that the target left at the position before."""
+
+    first_row = 1
+
+    @property
+    def hidden_states(self) -> HiddenSpec:
+        return HiddenSpec(self.model.hidden_size)
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return *self.model.caches, self.hidden_states
+
+
+def require_same(what: str, ours: int, theirs: int) -> None:
+    if ours != theirs:
+        raise StartupError(f"the drafter's {what} is {ours}, but the target's is {theirs}")
+
+
+SPECULATORS_KIND = "speculators_model_type"
+
+
+def flatten(config: dict[str, Any]) -> dict[str, Any]:
+    """`speculators` nests the layers' settings, and z-lab the drafter's."""
+    for key in ("transformer_layer_config", "dflash_config"):
+        if isinstance(nested := config.get(key), dict):
+            config = config | nested
+    window = config.get("swa_window_size") or config.get("sliding_window")
+    switched = _window_by_switch(config) if window else {}
+    return config | switched | {"window": window, "use_sliding_window": False}
+
+
+def _window_by_switch(config: dict[str, Any]) -> dict[str, Any]:
+    """A config may turn its window on without listing the layers that have it."""
+    kinds, layers = config.get("layer_types"), config.get("num_hidden_layers")
+    full = config.get("max_window_layers") or 0
+    if not (isinstance(layers, int) and isinstance(full, int)):
+        return {}
+    if config.get("use_swa") and SLIDING not in str(kinds):
+        return {"layer_types": [SLIDING] * layers, "sliding_window_non_causal": True}
+    if config.get("use_sliding_window") and not kinds:
+        return {"layer_types": [FULL if index < full else SLIDING for index in range(layers)]}
+    return {}
+
+
+class DrafterSettings(DecoderSettings):
+    """Of a flattened config.json."""
+
+    idle_values: ClassVar[Mapping[str, tuple[object, ...]]] = OF_DRAFTERS
+
+    draft_vocab_size: PositiveInt | None = None  # if its head has only some of the tokens
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    window: int | None = Field(default=None, ge=MAX_WIDTH)
+
+    @model_validator(mode="after")
+    def _check_layer_types(self) -> Self:
+        kinds, layers = self.layer_types, self.num_hidden_layers
+        if kinds and (len(kinds) != layers or ("sliding_attention" in kinds and not self.window)):
+            raise ValueError("layer_types must name every layer, and sliding ones need a window")
+        return self
+
+    @property
+    def head_outputs(self) -> int:
+        return self.draft_vocab_size or self.vocab_size
+
+    def window_of(self, layer: int) -> int:
+        """0 for none."""
+        slides = self.layer_types and self.layer_types[layer] == "sliding_attention"
+        return (self.window or 0) if slides else 0
+
+
+def checked_taps(key: str, ids: Sequence[int], first: int, target_layers: int) -> tuple[int, ...]:
+    """As HiddenStateHook numbers them, from `ids` in which `first` is the first layer's output."""
+    if not -1 <= min(ids) - first <= max(ids) - first < target_layers:
+        raise StartupError(
+            f"the drafter's {key} are {list(ids)}, but the target has {target_layers} layers"
+        )
+    return tuple(each - first for each in ids)

@@ -1,0 +1,21 @@
+"""The kinds of model drafter. Each has its class in worker/speculation/drafters."""
+
+from pathlib import Path
+
+from paceline.proto.control_pb2 import DrafterSource
+from paceline.worker.config.drafters.decoders import DraftModelSpec, MtpSpec, ShadowSpec
+from paceline.worker.config.drafters.dflash import DflashSpec, DsparkSpec
+from paceline.worker.config.drafters.drafter import DrafterSpec
+from paceline.worker.config.drafters.eagle3 import Eagle3Spec
+from paceline.worker.config.model import ModelSpec
+
+# In the order in which they are tried. Any folder passes for a draft model.
+KINDS: dict[str, type[DrafterSpec]] = {
+    spec.kind: spec
+    for spec in (MtpSpec, ShadowSpec, DsparkSpec, DflashSpec, Eagle3Spec, DraftModelSpec)
+}
+
+
+def read_drafter(source: DrafterSource, target: ModelSpec) -> DrafterSpec | None:
+    """None for n-grams alone."""
+    return KINDS[source.kind].read(Path(source.folder), target) if source.kind else None

@@ -1,0 +1,78 @@
+"""The supported architectures, by the model_type in their config.json."""
+
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from paceline.common.errors import StartupError
+from paceline.common.files import read_json
+from paceline.kernels.interface.formats import WeightFormat
+from paceline.worker.config.families.settings import DecoderSettings, naming_the_setting
+from paceline.worker.config.model import ModelSpec
+from paceline.worker.config.stored.registry import with_quantization_config
+
+# A file of this folder, and its class.
+FAMILIES = {
+    "deepseek_v3": "deepseek_v3:DeepseekV3",
+    "gemma4": "gemma4:Gemma4",
+    "glm4_moe": "sigmoid_moe:Glm4Moe",
+    "glm4_moe_lite": "deepseek_v3:DeepseekV3",
+    "gpt_oss": "gpt_oss:GptOss",
+    "granitemoe": "granitemoe:GraniteMoe",
+    "higgs_multimodal_qwen3": "higgs:Higgs",
+    "hy_v3": "sigmoid_moe:Hy3",
+    "kimi_k2": "deepseek_v3:DeepseekV3",
+    "kimi_k25": "deepseek_v3:KimiK25",
+    "llama": "llama:Llama",
+    "mimo_v2_flash": "mimo_v2_flash:MimoV2Flash",
+    "minimax_m2": "sigmoid_moe:MiniMaxM2",
+    "mixtral": "llama:Mixtral",
+    "olmoe": "olmoe:Olmoe",
+    "qwen2": "qwen:Qwen2",
+    "qwen2_moe": "qwen:Qwen2Moe",
+    "qwen3": "qwen:Qwen3",
+    "qwen3_moe": "qwen:Qwen3Moe",
+    "qwen3_5": "qwen3_5:Qwen35",
+    "qwen3_5_moe": "qwen3_5:Qwen35Moe",
+}
+_INDEXER = "an indexer that picks the keys to attend to"
+# Each with its name, and what it needs that no layer here has.
+UNSERVED = {
+    "deepseek_v32": ("DeepSeek-V3.2", _INDEXER),
+    "deepseek_v4": (
+        "DeepSeek-V4",
+        "compressed attention, an indexer, hyper-connections and hash routing",
+    ),
+    "glm_moe_dsa": ("GLM-5", _INDEXER),
+    "nemotron_h": ("Nemotron 3", "Mamba-2 layers, and experts with a squared ReLU"),
+}
+
+
+def read_config(folder: Path, rounding: WeightFormat | None = None) -> ModelSpec:
+    raw = read_json(folder / "config.json")
+    family: type[DecoderSettings] = resolve_name(f"{__package__}.{_entry_for(raw)}")
+    with naming_the_setting():
+        spec = family.model_validate(text_settings(raw, folder)).describe()
+    return spec.rounded(rounding)
+
+
+def text_settings(raw: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A model that also sees nests its text's settings, but the outer ones tie its head."""
+    if isinstance(text := raw.get("text_config"), dict):
+        raw = text | {key: value for key, value in raw.items() if value is not None}
+    return with_quantization_config(raw, folder)
+
+
+def _entry_for(raw: dict[str, Any]) -> str:
+    kind = str(raw.get("model_type")).removesuffix("_text")
+    if raw.get("architectures") == ["MiniMaxM2ForCausalLM"]:
+        kind = "minimax_m2"  # its first release, and the copies made of that, say mixtral
+    if kind in UNSERVED:
+        name, needs = UNSERVED[kind]
+        raise StartupError(f"{name} ({kind}) is not supported: it needs {needs}")
+    if kind not in FAMILIES:
+        raise StartupError(
+            f"unknown architecture {raw.get('model_type')!r} in config.json; "
+            f"supported: {', '.join(FAMILIES)}"
+        )
+    return FAMILIES[kind]

@@ -1,0 +1,62 @@
+"""Watches which experts the rows choose, for the metrics and for the requests that ask.
+
+Counts the rows routed to each rank's experts. Every rank routes every row, so rank 0 can.
+
+The experts that each row of the last pass chose. Every rank routes every row, so rank 0 can.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.kernels.interface.backend import Backend
+from paceline.proto.control_pb2 import Limits, RoutedExpertsShape
+from paceline.proto.limits import most_captured_rows
+from paceline.worker.parallel.placement import Placement
+
+
+class ExpertLoad:
+    """The counts stay on the device, and are read without waiting for it."""
+
+    def __init__(self, backend: Backend, placement: Placement, experts: int) -> None:
+        self._backend = backend
+        # The first counts padding, whose expert is -1.
+        self._counts = torch.zeros(1 + experts, dtype=torch.int64, device=backend.device)
+        self._one = self._counts.new_ones(1)
+        self._starts = [1 + share.start for share in placement.shares(experts)]
+        self._reported = np.zeros(placement.ranks, np.int64)
+
+    def add(self, choices: list[Tensor]) -> None:
+        """Once a step, for all its layers. It may be captured in a graph."""
+        counters = torch.cat(choices).view(-1) + 1
+        self._counts.index_add_(0, counters, self._one.expand(len(counters)))
+
+    def start_reading(self) -> Callable[[], list[int]]:
+        """The function gives each rank's count since the last reading."""
+        download = self._backend.download([self._counts])
+
+        def finish() -> list[int]:
+            before, self._reported = (
+                self._reported,
+                np.add.reduceat(download.get()[0], self._starts),
+            )
+            return list((self._reported - before).tolist())
+
+        return finish
+
+
+class RoutingLog:
+    """`rows` never moves, so a captured or recorded pass can write it. Each pass overwrites it."""
+
+    def __init__(self, backend: Backend, shape: RoutedExpertsShape, limits: Limits) -> None:
+        most = max(limits.max_num_batched_tokens, most_captured_rows(limits) * limits.ranks)
+        self.shape = shape
+        self.rows = torch.zeros(
+            most, shape.layers, shape.top_k, dtype=torch.int32, device=backend.device
+        )
+
+    def write(self, choices: list[Tensor]) -> None:
+        """Once a pass, for all its MoE layers."""
+        self.rows[: len(choices[0])].copy_(torch.stack(choices, 1))

@@ -1,0 +1,111 @@
+"""A kernel with inputs of some size, in a form that any backend can run.
+
+Seeded inputs that are equal on every device, and that every 16-bit type holds.
+"""
+
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import prod
+
+import torch
+from torch import Tensor
+
+from paceline.kernels.interface.backend import Backend, Norm
+from paceline.kernels.interface.formats import FP16, WeightFormat
+from paceline.kernels.interface.weights import Weights, stand_in
+
+Run = Callable[[range], Sequence[Tensor]]
+"""Computes some rows of the batch with no others beside them. Each result has a row for each."""
+
+Prepare = Callable[[Backend], Run]
+"""Makes the weights and inputs, which are the same for every backend."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """Cases of one name are the same case."""
+
+    kernel: str
+    detail: str
+    rows: int
+    prepare: Prepare
+    shared_out: Prepare | None = None  # the same work, as several ranks would do it
+    tolerance: float = 1e-3
+    may_round: bool = False  # to the backend's 16-bit type, which widens the tolerance
+    reference_rows: int = 32  # the reference is slow, so it computes only the first rows
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel} ({self.detail})"
+
+
+def distinct(cases: Iterable[Case]) -> list[Case]:
+    return list({case.name: case for case in cases}.values())
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much of a model's size its cases take on. A cap of None leaves the real size."""
+
+    rows: int
+    logit_rows: int
+    context: int
+    max_drafts: int
+    ranks: int = 1
+    most_outputs: int | None = None
+    most_experts: int | None = None
+    batches_only: bool = False  # leaves out the kernels that never see more than one row
+
+    def outputs(self, real: int) -> int:
+        return min(real, self.most_outputs or real)
+
+
+# Drawing every value of a large tensor would take seconds. With a prime period, no rows are alike.
+_PERIOD = 262_139
+_FIRST_SPANS = 0, 1, 4, 8
+
+
+def noise(
+    name: str,
+    shape: tuple[int, ...],
+    device: torch.device,
+    deviation: float = 1.0,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    count, generator = prod(shape), torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    drawn = torch.randn(min(count, _PERIOD), generator=generator) * deviation
+    period = drawn.bfloat16().to(device, dtype)
+    return period.repeat(-(-count // _PERIOD))[:count].view(shape)
+
+
+def weights(name: str, shape: tuple[int, ...], kind: WeightFormat, device: torch.device) -> Weights:
+    dtype = torch.float16 if kind == FP16 else torch.bfloat16
+    values = noise(name, shape, device, shape[-1] ** -0.5, dtype)
+    return stand_in(values, kind) if kind.group else Weights.of_floats(values)
+
+
+def norm(shape: tuple[int, ...], device: torch.device) -> Norm:
+    return Norm(1 + noise("norm", shape, device, 0.1), 1e-6)
+
+
+def ints(values: Iterable[int], device: torch.device) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.int32, device=device)
+
+
+def take(tensor: Tensor, rows: range) -> Tensor:
+    """A copy: a kernel may overwrite it, and Triton compiles anew for an unaligned address."""
+    return tensor[rows.start : rows.stop].clone()
+
+
+def spans_of(rows: int) -> list[range]:
+    """The rows of each sequence in a batch: a decode, two verifies and a prefill chunk."""
+    starts = [start for start in _FIRST_SPANS if start < rows]
+    return [range(*ends) for ends in pairwise([*starts, rows])]
+
+
+def within(span: range, rows: range) -> range:
+    """Those of `rows` that are in the span, counted from its start."""
+    first, stop = (min(max(end - span.start, 0), len(span)) for end in (rows.start, rows.stop))
+    return range(first, stop)
