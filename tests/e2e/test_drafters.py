@@ -130,9 +130,11 @@ def test_a_draft_model_shares_the_targets_noise_and_stops_at_its_own_context(
     flags = {"draft_model": str(twin), "adaptive_drafts": False, "suffix_cache": False}
     with running_cluster(granite, ranks=3, **flags) as cluster:
         replies = cluster.all_at_once(requests)
+        # Alone, as others' prompts can leave a step no rows for drafts.
+        alone = cluster.one_by_one(requests[index] for index in (0, 6, -1))
     assert list(map(essence, replies)) == list(map(essence, plain.one_by_one(requests)))
     assert all(each.usage.accepted_draft_tokens == each.usage.draft_tokens for each in replies)
-    assert [replies[index].usage.draft_tokens for index in (0, 6, -1)] == [10, 4, 0]
+    assert [each.usage.draft_tokens for each in alone] == [10, 4, 0]
 
 
 def test_a_drafter_that_fails_costs_only_its_drafts(granite, llama, plain):

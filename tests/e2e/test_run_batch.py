@@ -194,7 +194,8 @@ def test_a_run_keeps_the_date_of_its_first_lines_and_says_how_to_go_on(granite, 
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, preexec_fn=heeding
     ) as process:
-        wait_until(lambda: output.read_bytes().count(b"\n") >= 7)
+        wait_until(lambda: output.read_bytes().count(b"\n") >= 7 or process.poll() is not None)
+        assert process.poll() is None, process.stderr.read()
         process.send_signal(signal.SIGINT)
         said = process.communicate(timeout=60)[1]
     written = [json.loads(each)["response"]["body"] for each in output.read_text().splitlines()]
