@@ -54,7 +54,7 @@ def _require(condition: bool, problem: str) -> None:
 
 
 def _check_verify(verify: VerifyCommand) -> None:
-    spans, fed, ids_per_token = verify.spans[:], verify.fed, verify.codebooks or 1
+    spans, fed, ids_per_token = verify.spans[:], verify.fed, verify.ids_per_token or 1
     homes = [span.home for span in spans]
     _require(homes == sorted(homes), "spans are not in order of home")
     _require(len({span.slot for span in spans}) == len(spans), "a slot has two spans")
@@ -112,7 +112,7 @@ class WireEnd:
         if isinstance(message, Ready | Draft | Drafts):
             return
         if isinstance(message, ShadowPass):
-            _check_verify(message.verify)
+            _check_verify(message.command)
             return
         kind = type(message)
         if message.step != self._steps[kind]:

@@ -84,7 +84,7 @@ def _load(
     device = open_gpu(launch, spec) if launch.rank.HasField("gpu") else open_cpu(launch)
     advance("joining the others")
     backend, dispatcher = device.backend, _join_ranks(launch, device, rendezvous)
-    if not launch.rank.proven:
+    if not launch.rank.self_tested:
         check_first_start(launch, spec, backend, partial(advance, "checking its kernels"))
     advance("loading")
     model, drafter, weight_bytes, rounded = load_model(

@@ -139,7 +139,7 @@ def _served(model: str, folder: Path, spec: ModelSpec, settings: Settings) -> Mo
             seed=settings.seed,
             logprobs_mode=settings.logprobs_mode,
             force_include_usage=settings.enable_force_include_usage,
-            routes=routes_shape(spec, settings),
+            routed_experts=routes_shape(spec, settings),
         )
     )
     usual_length = read_defaults(served, folder).max_tokens

@@ -109,7 +109,7 @@ class Node:
             launch = Launch(incarnation=incarnation, network=network)
             launch.MergeFrom(planned)
             launch.limits.CopyFrom(limits)
-            launch.rank.proven = launch.rank.rank in self._proven
+            launch.rank.self_tested = launch.rank.rank in self._proven
             self._progress[launch.rank.rank] = Progress(stage="starting")
             self._children.start(launch)
 

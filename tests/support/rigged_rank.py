@@ -122,7 +122,7 @@ def open_with_buckets(launch, blocks=10_000, open_cpu=rank.open_cpu):
 def open_interpreter(launch):
     from tests.gpu.interpreter import Interpreted
 
-    launch.rank.proven = True  # the proof is slow there, and has a test of its own
+    launch.rank.self_tested = True  # the proof is slow there, and has a test of its own
     return Device(Interpreted(), capture=lambda step: step)
 
 

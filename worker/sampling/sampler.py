@@ -98,7 +98,7 @@ class LaunchedSamples:
             outcome.tokens.append(pick)
             if pick != row.token:
                 return outcome
-        outcome.complete, outcome.checkable = row.completes, own.prepare_claim()
+        outcome.complete, outcome.known_rows = row.completes, own.prepare_claim()
         return outcome
 
     def _commit_simple(self, own: SlotSampling, order: SampleOrder, row: int) -> Outcome:

@@ -86,9 +86,9 @@ def _build(
     model.hook = drafter
     if model.placement.rank == 0 and spec.experts:
         model.expert_load = ExpertLoad(backend, model.placement, spec.experts)
-    model.routes_every_row = launch.model.HasField("routes")
+    model.routes_every_row = launch.model.HasField("routed_experts")
     if model.placement.rank == 0 and model.routes_every_row:
-        model.routing_log = RoutingLog(backend, launch.model.routes, launch.limits)
+        model.routing_log = RoutingLog(backend, launch.model.routed_experts, launch.limits)
     return Loaded(model, drafter, checkpoint.weight_bytes + drafter_bytes, shadow)
 
 

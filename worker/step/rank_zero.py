@@ -180,7 +180,7 @@ class RankZero:
             blocks=[work.blocks for work in step.plan.work if work.HasField("blocks")],
             spans=[span[1] for span in spans],
             fed=fed,
-            codebooks=self._executor.model.spec.codebooks,
+            ids_per_token=self._executor.model.spec.ids_per_token,
         )
         if self._executor.graphs and spans:
             step.verify.bucket = self._executor.graphs.bucket_for(most_rows_at_home(step.verify))

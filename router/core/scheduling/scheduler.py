@@ -367,7 +367,7 @@ class Scheduler:
             self.remove(sequence)
         else:
             self.allocator.advance(allocation)
-            if outcome.checkable:
-                end = min(allocation.rows + outcome.checkable, sequence.max_rows)
+            if outcome.known_rows:
+                end = min(allocation.rows + outcome.known_rows, sequence.max_rows)
                 allocation.prefill_end = self.allocator.grow(allocation, end)
         return len(kept)

@@ -89,14 +89,14 @@ def routes_wanted(
     options, name = parameters.options, "return_routed_experts"
     if not options.return_routed_experts:
         return None
-    if not model.HasField("routes"):
+    if not model.HasField("routed_experts"):
         raise InvalidRequest(f"{name} needs a server with --enable-return-routed-experts", name)
-    size = parameters.prompt_length * options.n * row_bytes(model.routes)
+    size = parameters.prompt_length * options.n * row_bytes(model.routed_experts)
     if size > limits.max_unread_bytes > 0:
         raise InvalidRequest(
             f"the prompt's routed experts make {size} bytes, over --max-unread-bytes", name
         )
-    return model.routes
+    return model.routed_experts
 
 
 def wants_processed_logprobs(parameters: SamplingParameters, model: Model) -> bool:

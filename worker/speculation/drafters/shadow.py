@@ -44,14 +44,14 @@ class ShadowExecutor(Executor):
 
     def run(self, order: ShadowPass) -> Tensor:
         """On rank 0, a row of logits for each span."""
-        self._target.update_tables(order.verify)
-        for span in order.verify.spans:
+        self._target.update_tables(order.command)
+        for span in order.command.spans:
             start = span.position - order.index
             is_next = start == self._target.positions.get(span.slot, start)
             if span.prefill or not is_next or order.index >= self.most_passes(span.slot):
                 raise WireError(f"the shadow would overwrite what slot {span.slot} has committed")
         self._index = order.index
-        return self.forward(order.verify)
+        return self.forward(order.command)
 
     def _recurrence(self, span: Span) -> tuple[int, int]:
         return self._target.accepted.get(span.slot, 0) + self._index, 0
@@ -112,7 +112,7 @@ class ShadowDrafter:
             verify.blocks.extend(work.blocks for work in self._plan.work if work.HasField("blocks"))
         if graphs := self._executor.graphs:
             verify.bucket = graphs.bucket_for(most_rows_at_home(verify))
-        order = ShadowPass(verify=verify, index=index)
+        order = ShadowPass(command=verify, index=index)
         if self._workers:
             self._workers[0].send_to_all(order, self._workers[1:])
         return self._executor.run(order)

@@ -140,5 +140,5 @@ class FakeRanks:
         outcome = Outcome(epoch=epoch, committed_rows=committed, tokens=tokens, drafted=drafted)
         if tokens and slot.admission.parameters.expected_tokens:
             slot.ready = max(slot.ready, slot.rows + self.rng.choice([0, 0, 3, 20]))
-            outcome.checkable = slot.ready - slot.rows
+            outcome.known_rows = slot.ready - slot.rows
         return outcome

@@ -36,7 +36,7 @@ def test_a_claim_waits_for_its_chunk_rather_than_take_a_step_of_one_row():
     scheduler.add(make_sequence([1, 2, 3], max_tokens=20, claimed=[1] * 20))
     result = outcomes_of(scheduler.plan(), scheduler)
     assert scheduler.plan() is None
-    result.outcomes[0].checkable = 19
+    result.outcomes[0].known_rows = 19
     scheduler.settle(result)
     assert [work.prefill_rows for work in scheduler.plan().work] == [19]
 
