@@ -55,7 +55,7 @@ class Loads:
         return [self.render([SYSTEM, *chat]) for chat in chats]
 
     def render(self, chat: list[dict[str, str]]) -> list[int]:
-        return self._tokenizer.encode_rendered(self._template.render([*chat]))
+        return self._tokenizer.encode(self._template.render([*chat]), add_bos=False)
 
     def text(self, tokens: int) -> list[int]:
         """The workloads' prompts end to end, and round again if need be."""

@@ -1,21 +1,27 @@
 """What the router, the ranks and the supervisors share of TCP."""
 
 import socket
+from typing import NamedTuple
 
 import zmq
 
 _MAX_MESSAGE_BYTES = 1 << 30
 
 
+class Address(NamedTuple):
+    family: socket.AddressFamily
+    host: str  # in digits
+
+
 def join_address(host: str, port: int | str) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def first_address(host: str) -> tuple[socket.AddressFamily, str]:
-    """IPv4 if the host has it."""
+def first_address(host: str) -> Address:
+    """Resolves a host, to an IPv4 address if it has one."""
     found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
-    family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-    return family, str(address[0])
+    addresses = (Address(family, str(digits)) for family, *_, (digits, *_) in found)
+    return min(addresses, key=lambda each: each.family != socket.AF_INET)
 
 
 def secure(end: zmq.Socket[bytes], key: bytes, *, listens: bool) -> None:

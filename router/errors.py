@@ -35,8 +35,13 @@ class ContextOverflow(InvalidRequest):
     """Agents compact their history when they see this code, or OpenAI's words for it."""
 
     code = "context_length_exceeded"
-    tokens: int | None = None  # the prompt's, if they were counted and alone are too many
-    most_tokens = 0
+
+    def __init__(
+        self, message: str, field: str, *, tokens: int | None = None, most_tokens: int = 0
+    ) -> None:
+        super().__init__(message, field)
+        self.tokens = tokens  # the prompt's, if they were counted and alone are too many
+        self.most_tokens = most_tokens
 
 
 class TooLarge(InvalidRequest):
@@ -115,7 +120,4 @@ class GenerationFailed(RequestError):
 
 def check_count(name: str, items: Sized, most: int) -> None:
     if len(items) > most:
-        cause = f"{name} has {len(items)} entries; the limit is {most}"
-        if name in ("messages", "input"):  # which an agent cures by compacting them
-            raise ContextOverflow(f"This model's maximum context length is passed. {cause}", name)
-        raise InvalidRequest(cause, name)
+        raise InvalidRequest(f"{name} has {len(items)} entries; the limit is {most}", name)

@@ -49,7 +49,7 @@ def find_leader(settings: Settings, limits: Limits) -> Network | None:
 
 
 def address_towards(host: str) -> str:
-    with socket.socket(first_address(host)[0], socket.SOCK_DGRAM) as probe:
+    with socket.socket(first_address(host).family, socket.SOCK_DGRAM) as probe:
         probe.connect((host, _DEFAULT_PORT))  # sends nothing, and only picks a route
         return str(probe.getsockname()[0])
 

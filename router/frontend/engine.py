@@ -38,7 +38,7 @@ from paceline.router.frontend.input.grammar_gate import GrammarGate
 from paceline.router.frontend.input.sampling import MAX_CHOICES
 from paceline.router.frontend.input.text_request import TextRequest, confine
 from paceline.router.frontend.input.validation import Validator
-from paceline.router.frontend.off_loop import TimedOffLoop
+from paceline.router.frontend.off_loop import OffLoop
 from paceline.router.frontend.output.checked_reply import CheckedReply
 from paceline.router.frontend.output.generation import (
     MAX_HELD_REPLY_BYTES,
@@ -75,7 +75,7 @@ class Engine:
         self.fingerprint = ""  # until the ranks have said what they run on
         self._room = WaitingRoom(limits, scheduler)
         self.metrics = Metrics(model, limits, scheduler, self.state, self._room)
-        self.off_loop = TimedOffLoop()
+        self.off_loop = OffLoop()
         self._grammars = GrammarGate(model)
         self.wakeup = asyncio.Event()  # the scheduler may have a new plan
         self._generations: dict[Sequence, Generation] = {}
@@ -246,7 +246,7 @@ class Engine:
 
         def prepare() -> tuple[TextRequest, Generation]:
             if isinstance(raw, VerifyRequest):
-                request = self.validator.validate_claim(raw)
+                request = self.validator.validate_expected(raw)
             else:
                 request = self.validator.validate(raw)
                 most = max(MAX_HELD_REPLY_BYTES, self.limits.max_unread_bytes) // choices

@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from paceline.common.errors import StartupError
-from paceline.common.network import first_address, join_address
+from paceline.common.network import Address, first_address, join_address
 from paceline.proto.control_pb2 import RouterRole
 from paceline.router.errors import Overloaded
 from paceline.router.frontend.off_loop import LARGE_BYTES, SMALL_BYTES
@@ -83,9 +83,9 @@ _BACKLOG = 2048
 _EVERY_ADDRESS = "::"  # of both IPv6 and IPv4
 
 
-def resolve(host: str) -> tuple[socket.AddressFamily, str]:
+def resolve(host: str) -> Address:
     if host == _EVERY_ADDRESS and not socket.has_dualstack_ipv6():
-        return socket.AF_INET, "0.0.0.0"  # which are all that such a machine has
+        return Address(socket.AF_INET, "0.0.0.0")  # which are all that such a machine has
     try:
         return first_address(host)
     except (socket.gaierror, UnicodeError) as error:

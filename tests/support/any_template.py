@@ -47,7 +47,7 @@ class Prompts:
         return self.chats.render(make_request(messages, options).chat).text
 
     def tokens(self, *chat, **arguments):
-        return self.tokenizer.encode_rendered(self.rendered(*chat, **arguments))
+        return self.chats.encoder.encode(self.rendered(*chat, **arguments))
 
     def text(self, *chat, **arguments):
         return self.tokenizer.decode(self.tokens(*chat, **arguments), keep_special=True)

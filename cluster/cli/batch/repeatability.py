@@ -20,8 +20,8 @@ from typing import Any
 from paceline.cluster.cli.batch.lines import CHAT, COMPLETE, SAMPLED_ROUTES, TURN_ROUTES, Line
 from paceline.cluster.planning.settings import Settings
 from paceline.proto.control_pb2 import Launch, Model
-from paceline.router.frontend.apis.shared.bodies import MAX_PROMPTS
 from paceline.router.frontend.formats.template import ChatTemplate
+from paceline.router.frontend.input.sampling import MAX_PROMPTS
 from paceline.router.request import SEED_BITS
 
 # The last release whose output could not be continued from the one before. The model's digest

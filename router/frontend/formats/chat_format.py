@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from paceline.proto.control_pb2 import Markers
 from paceline.proto.wire_pb2 import SamplingParameters, Thinking
-from paceline.router.frontend.formats.tokenizer import Tokenizer
+from paceline.router.frontend.formats.escaping import PromptEncoder
 from paceline.router.frontend.formats.tool_set import ToolSet
 from paceline.router.request import Request
 
@@ -180,7 +180,7 @@ class ChatFormat(ABC):
         parameters: SamplingParameters,
         prompt: Sequence[int],
         tools: ToolSet | None,
-        tokenizer: Tokenizer,
+        encoder: PromptEncoder,
     ) -> None:
         """The last word on a request's rules, if an answer does not simply follow thinking."""
         return

@@ -57,7 +57,6 @@ class Tokenizer:
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         newlines = {token for text in ("\n", "\n\n") for token in encode_text(self._inner, text)}
         self.newline_ids = sorted(t for t in newlines if set(self.bytes_of(t)) == {ord("\n")})
-        self._prompts = PromptEncoder(self._inner, self.special_ids, "")
 
     def encode(self, text: str, *, add_bos: bool = True) -> list[int]:
         """A plain prompt, with whatever start token the model expects."""
@@ -68,21 +67,9 @@ class Tokenizer:
         found = self._inner.token_to_id(text)
         return found if found in self._added else None
 
-    def declare_markers(self, tokens: Iterable[int], template: str) -> None:
-        """Names the added tokens that shape this template's chats, beside the special ones."""
-        self._prompts = PromptEncoder(self._inner, self.special_ids.union(tokens), template)
-
-    def escape(self, text: str) -> str:
-        """Breaks up the spelling of markers, so that `encode_rendered` reads it as text."""
-        return self._prompts.escaper.escape(text)
-
-    def escape_reply(self, text: str, opener: str, closer: str) -> str:
-        """The same, but for the markers of a thinking block at its start."""
-        return self._prompts.escaper.escape_reply(text, opener, closer)
-
-    def encode_rendered(self, text: str) -> list[int]:
-        """A chat template's output, in which what clients wrote is escaped."""
-        return self._prompts.encode(text)
+    def prompt_encoder(self, marker_ids: Iterable[int], template: str) -> PromptEncoder:
+        """`marker_ids` are the added tokens that shape its chats, beside the special ones."""
+        return PromptEncoder(self._inner, self.special_ids.union(marker_ids), template)
 
     def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
         return str(self._inner.decode(list(tokens), not keep_special))

@@ -188,7 +188,7 @@ def _calls_per_connection(limits: Limits) -> int:
 
 def _bind(server: grpc.aio.Server, role: RouterRole) -> str:
     # One address, or gRPC would be content with any of a name's that is free.
-    bound = join_address(resolve(role.host)[1], role.grpc_port)
+    bound = join_address(resolve(role.host).host, role.grpc_port)
     try:
         if role.tls_cert:
             credentials = grpc.ssl_server_credentials([read_tls_files(role)])

@@ -1,6 +1,7 @@
 """From a chat's messages, tools and template arguments to its prompt's tokens."""
 
 import secrets
+from collections.abc import Sized
 from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from paceline.common.errors import StartupError
 from paceline.proto.control_pb2 import Model
 from paceline.proto.inference_pb2 import Chat, ChatMessage, ToolCall
-from paceline.router.errors import InvalidRequest, check_count
+from paceline.router.errors import ContextOverflow, InvalidRequest
 from paceline.router.frontend.formats.call_syntax import json_or
 from paceline.router.frontend.formats.chat_format import AddedTokens, ChatFormat, Message
 from paceline.router.frontend.formats.efforts import Efforts
@@ -28,20 +29,22 @@ _SWITCH_WORDS = {"true": True, "false": False}
 
 
 class Rendered(NamedTuple):
-    text: str  # for `Tokenizer.encode_rendered`; limits count it `unescaped`
+    text: str  # for `ChatPrompts.encoder`; limits count it `unescaped`
     tools: ToolSet | None
     date: str  # that the template took for today; empty if it reads none
 
 
 class ChatPrompts:
     def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
-        folder, self._tokenizer = Path(model.folder), tokenizer
+        folder = Path(model.folder)
         self.template = ChatTemplate(folder)
         added = read_added_tokens(folder, model.vocab_size)
         self.format = choose_format(added, self.template.source)
         self._habits = TemplateHabits(self.template, self.format)
         self._efforts = Efforts(self.template.source, self._habits.sample)
-        tokenizer.declare_markers(self._marker_ids(model, added), self.template.source)
+        self.encoder = tokenizer.prompt_encoder(
+            self._marker_ids(model, added), self.template.source
+        )
         self._think_markers = _think_markers(self.format, tokenizer)
         try:
             self._usual = _read_arguments(model.template_kwargs)
@@ -52,7 +55,7 @@ class ChatPrompts:
     def render(self, chat: Chat) -> Rendered:
         if not chat.messages:
             raise InvalidRequest("the prompt is empty: chat has no messages", "messages")
-        check_count("messages", chat.messages, MAX_MESSAGES)
+        check_message_count(chat.messages)
         tools = read_tools(chat, self.format.takes_tools)
         arguments = self._efforts.fit(self._usual, _read_arguments(chat.template_kwargs))
         day = arguments["template_date"] = (pinned_date(arguments) or date.today()).isoformat()
@@ -110,8 +113,8 @@ class ChatPrompts:
     def _content(self, raw: ChatMessage) -> str:
         """A reply may come back with its thinking block in it, which templates look for."""
         if self._think_markers and raw.role == "assistant" and not raw.reasoning:
-            return self._tokenizer.escape_reply(raw.content, *self._think_markers)
-        return self._tokenizer.escape(raw.content)
+            return self.encoder.escape_reply(raw.content, *self._think_markers)
+        return self.encoder.escape(raw.content)
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
         arguments = json_or(call.arguments, None)
@@ -125,13 +128,24 @@ class ChatPrompts:
             return {self._escape(key): self._escape(each) for key, each in value.items()}
         if isinstance(value, list):
             return list(map(self._escape, value))
-        return self._tokenizer.escape(value) if isinstance(value, str) else value
+        return self.encoder.escape(value) if isinstance(value, str) else value
+
+
+def check_message_count(messages: Sized) -> None:
+    """Too many messages count as an overflow, which an agent cures by compacting them."""
+    if len(messages) > MAX_MESSAGES:
+        raise ContextOverflow(
+            "This model's maximum context length is passed. "
+            f"messages has {len(messages)} entries; the limit is {MAX_MESSAGES}",
+            "messages",
+        )
 
 
 def _think_markers(chat_format: ChatFormat, tokenizer: Tokenizer) -> tuple[str, ...]:
     """As a reply's text may hold them. Special tokens never reach a reply's text."""
     if (block := chat_format.thinking) is None:
-        special = tokenizer.added_id(MarkedFormat.think_markers[1]) in tokenizer.special_ids
+        _, closer = MarkedFormat.think_markers
+        special = tokenizer.added_id(closer) in tokenizer.special_ids
         return () if special else MarkedFormat.think_markers
     if block.close in tokenizer.special_ids:
         return ()

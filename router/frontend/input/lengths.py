@@ -54,12 +54,13 @@ class Lengths:
     def fit_reply(self, raw: GenerateRequest, prompt_tokens: int) -> int:
         """The most tokens that the reply may have."""
         if (room := self.context - prompt_tokens) < 1:
-            overflow = self._overflow(
+            message = self._overflow_message(
                 f"However, your messages resulted in {prompt_tokens} tokens and the reply needs "
                 "at least one"
             )
-            overflow.tokens, overflow.most_tokens = prompt_tokens, self.context - 1
-            raise overflow
+            raise ContextOverflow(
+                message, "messages", tokens=prompt_tokens, most_tokens=self.context - 1
+            )
         if not raw.HasField("max_tokens"):
             return room
         if raw.max_tokens == 0:
@@ -74,22 +75,25 @@ class Lengths:
             )
         return min(raw.max_tokens, room)
 
-    def check_claim(self, raw: GenerateRequest, prompt_tokens: int, claimed: int) -> None:
+    def check_expected(self, raw: GenerateRequest, prompt_tokens: int, expected: int) -> None:
         """A reply must not fail its verification because it was made in a larger context."""
         if raw.truncate_prompt_tokens == -1:
             name = "truncate_prompt_tokens"
             raise InvalidRequest(f"{name} -1 depends on the server; give the prompt's tokens", name)
         has_own_limit = 0 < raw.max_tokens <= self.context - prompt_tokens
-        if (total := prompt_tokens + claimed) > self.context and not has_own_limit:
+        if (total := prompt_tokens + expected) > self.context and not has_own_limit:
             raise self._overflow(f"The prompt and token_ids make {total}", "token_ids")
 
     def _bytes(self, least: int) -> int:
         return max(least, _BYTES_PER_TOKEN * self.context)
 
     def _overflow(self, cause: str, field: str = "messages") -> ContextOverflow:
+        return ContextOverflow(self._overflow_message(cause), field)
+
+    def _overflow_message(self, cause: str) -> str:
         """Clients match OpenAI's opening words, and some read the numbers in them."""
         limit = f"the context holds {self.context} (--max-model-len)"
         if self.context < self._limits.max_model_len:
             limit = f"the KV pool holds {self.context} (--kv-cache-tokens)"
         opening = f"This model's maximum context length is {self.context} tokens"
-        return ContextOverflow(f"{opening}. {cause}, but {limit}", field)
+        return f"{opening}. {cause}, but {limit}"

@@ -20,6 +20,7 @@ from paceline.proto.wire_pb2 import SamplingParameters
 from paceline.router.errors import InvalidRequest
 
 MAX_CHOICES = 128
+MAX_PROMPTS = 512  # in one completion, each counted once for each of its choices
 MAX_LOGPROBS = 20
 MAX_BIASES = 1024
 MAX_SALT_CHARACTERS = 256
@@ -83,7 +84,7 @@ def normalise_options(
 _RAW, _PROCESSED = "raw_logprobs", "processed_logprobs"
 
 
-def routes_wanted(
+def routed_experts_wanted(
     parameters: SamplingParameters, model: Model, limits: Limits
 ) -> RoutedExpertsShape | None:
     options, name = parameters.options, "return_routed_experts"

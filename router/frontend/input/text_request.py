@@ -22,7 +22,7 @@ class TextRequest(Request):
     stop_ids: frozenset[int] = frozenset()
     chat_format: ChatFormat | None = None  # None: a completion, which is all text
     tools: ToolSet | None = None
-    routes: RoutedExpertsShape | None = None  # if it wants its routed experts
+    routed_experts: RoutedExpertsShape | None = None  # None: it does not want them
 
 
 def confine(parameters: SamplingParameters, tenant: int, *, offline: bool) -> None:

@@ -22,7 +22,7 @@ from paceline.router.frontend.input.sampling import (
     MAX_BIASES,
     normalise_options,
     read_defaults,
-    routes_wanted,
+    routed_experts_wanted,
     wants_processed_logprobs,
 )
 from paceline.router.frontend.input.text_request import TextRequest
@@ -113,7 +113,7 @@ class Validator:
             tools = enforce_tools(tools, raw, parameters, chat_format, self.tokenizer)
         if parameters.call_openers or not (parameters.grammar and raw.grammar_from_first_token):
             parameters.thinking = chat_format.thinking_after(prompt, self.tokenizer.special_ids)
-        chat_format.fit_rules(parameters, prompt, tools, self.tokenizer)
+        chat_format.fit_rules(parameters, prompt, tools, self.chats.encoder)
         parameters.processed_logprobs = wants_processed_logprobs(parameters, self._model)
         stop_ids = frozenset(
             [*raw.stop_token_ids, *(() if raw.ignore_eos else self._model.eos_ids)]
@@ -125,10 +125,10 @@ class Validator:
             stop_ids=stop_ids,
             chat_format=chat_format if raw.HasField("chat") else None,
             tools=tools,
-            routes=routes_wanted(parameters, self._model, self._limits),
+            routed_experts=routed_experts_wanted(parameters, self._model, self._limits),
         )
 
-    def validate_claim(self, raw: VerifyRequest) -> TextRequest:
+    def validate_expected(self, raw: VerifyRequest) -> TextRequest:
         asked = GenerateRequest()
         asked.CopyFrom(raw.request)
         if asked.n > 1:
@@ -145,7 +145,7 @@ class Validator:
         request = self._validate(asked, cap if len(raw.token_ids) <= cap else 0)
         if request.options.temperature and not asked.HasField("seed"):
             raise InvalidRequest("a sampled reply needs the seed that came with it", "seed")
-        self.lengths.check_claim(asked, len(request.prompt), len(raw.token_ids))
+        self.lengths.check_expected(asked, len(request.prompt), len(raw.token_ids))
         # One past the limit is enough to show that there are too many.
         request.parameters.expected_tokens.extend(raw.token_ids[: request.options.max_tokens + 1])
         return request
@@ -161,7 +161,7 @@ class Validator:
             if has_grammar or binds_calls or raw.HasField("thinking_token_budget"):
                 text += self.chats.format.lead_in(text)
             check_text(unescaped(text))
-            prompt = self.tokenizer.encode_rendered(text)
+            prompt = self.chats.encoder.encode(text)
         elif raw.text:
             check_text(raw.text)
             prompt = self.tokenizer.encode(raw.text)

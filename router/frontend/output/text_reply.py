@@ -60,8 +60,8 @@ class TextReply(Reply):
         self._detokenizer = Detokenizer(tokenizer, request.prompt, options.keep_special_tokens)
         self._stops = StopFinder(tuple(options.stop), options.include_stop_str_in_output)
         self._reader = chat_format.reader(request, request.tools) if chat_format else ReplyReader()
-        self._routes = Routes(request.routes) if request.routes else None
-        self.route_bytes = row_bytes(request.routes) if request.routes else 0
+        self._routes = Routes(request.routed_experts) if request.routed_experts else None
+        self.route_bytes = row_bytes(request.routed_experts) if request.routed_experts else 0
 
     @property
     def reasoning_tokens(self) -> int:

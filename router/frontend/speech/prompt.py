@@ -93,13 +93,14 @@ class SpeechPrompts:
 
     def _section(self, marker: str, text: str = "") -> list[int]:
         tokenizer, tokens, plain = self._validator.tokenizer, [], ""
+        encoder = self._validator.chats.encoder
         for piece in _TAG.split(text):
             if _TAG.fullmatch(piece) and (tag := tokenizer.added_id(piece)) is not None:
-                tokens += [*tokenizer.encode_rendered(tokenizer.escape(plain)), tag]
+                tokens += [*encoder.encode(encoder.escape(plain)), tag]
                 plain = ""
             else:
                 plain += piece
-        tokens += tokenizer.encode_rendered(tokenizer.escape(plain))
+        tokens += encoder.encode(encoder.escape(plain))
         # Only if the tokenizer does not count a marker as special.
         if not {*self._markers.values()}.isdisjoint(tokens):
             raise InvalidRequest("the text spells one of the prompt's own markers", "input")

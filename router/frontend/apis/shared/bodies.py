@@ -23,7 +23,7 @@ from pydantic import (
 
 from paceline.router.errors import InvalidRequest, check_count
 from paceline.router.frontend.formats.tool_set import MAX_TOOLS
-from paceline.router.frontend.input.chat_prompt import MAX_MESSAGES
+from paceline.router.frontend.input.chat_prompt import check_message_count
 from paceline.router.frontend.input.sampling import MAX_BIASES, MAX_LOGPROBS
 from paceline.router.frontend.parsing import parse_object
 
@@ -66,7 +66,6 @@ def unsupported(name: str, known: Collection[str]) -> InvalidRequest:
     return InvalidRequest(message, name)
 
 
-MAX_PROMPTS = 512
 # fmt: off
 _INERT = {
     "user", "metadata", "store", "service_tier", "safety_identifier",
@@ -84,7 +83,6 @@ _NEUTRAL = {
     "modalities": ["text"],
 }
 _MOST_ENTRIES = {
-    "messages": MAX_MESSAGES,
     "tools": MAX_TOOLS,
     "logit_bias": MAX_BIASES,
     **dict.fromkeys(["content", "thinking_blocks", "tool_calls", "documents"], 4096),
@@ -105,6 +103,8 @@ class Part(BaseModel):
         if not isinstance(raw, dict):
             return raw
         check_count("an object", raw, _MOST_FIELDS)
+        if isinstance(raw.get("messages"), list | dict):
+            check_message_count(raw["messages"])
         for name, most in _MOST_ENTRIES.items():
             if isinstance(raw.get(name), list | dict):
                 check_count(name, raw[name], most)

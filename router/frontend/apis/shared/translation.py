@@ -8,7 +8,6 @@ from pydantic import BaseModel
 from paceline.proto.inference_pb2 import Chat, ChatMessage, GenerateRequest, ToolCall
 from paceline.router.errors import InvalidRequest, check_count
 from paceline.router.frontend.apis.shared.bodies import (
-    MAX_PROMPTS,
     ChatBody,
     CompletionBody,
     ContentPart,
@@ -20,7 +19,7 @@ from paceline.router.frontend.apis.shared.bodies import (
 )
 from paceline.router.frontend.apis.shared.placeholders import check_question, placeholder_for
 from paceline.router.frontend.formats.escaping import unescaped
-from paceline.router.frontend.input.sampling import MAX_CHOICES
+from paceline.router.frontend.input.sampling import MAX_CHOICES, MAX_PROMPTS
 from paceline.router.frontend.input.validation import Validator
 from paceline.router.frontend.parsing import parse_object, set_field
 from paceline.router.frontend.ports import MAX_REQUEST_BYTES
@@ -187,7 +186,7 @@ def chat_tokens(body: Conversation, validator: Validator) -> list[int]:
     """Whether or not the context holds them."""
     text = validator.render(chat_of(body)).text
     validator.lengths.check_text(len(unescaped(text).encode()))
-    return validator.tokenizer.encode_rendered(text)
+    return validator.chats.encoder.encode(text)
 
 
 def chat_request(body: ChatBody) -> GenerateRequest:

@@ -30,8 +30,8 @@ from paceline.router.frontend.formats.chat_format import (
     calls_answered,
 )
 from paceline.router.frontend.formats.efforts import nearest_effort
+from paceline.router.frontend.formats.escaping import PromptEncoder
 from paceline.router.frontend.formats.families.harmony_reader import HarmonyReader, HarmonyTokens
-from paceline.router.frontend.formats.tokenizer import Tokenizer
 from paceline.router.frontend.formats.tool_set import ToolSet
 from paceline.router.request import Request
 
@@ -127,7 +127,7 @@ class HarmonyFormat(ChatFormat):
         parameters: SamplingParameters,
         prompt: Sequence[int],
         tools: ToolSet | None,
-        tokenizer: Tokenizer,
+        encoder: PromptEncoder,
     ) -> None:
         options = parameters.options
         has_budget = options.HasField("thinking_token_budget")
@@ -135,7 +135,7 @@ class HarmonyFormat(ChatFormat):
             raise InvalidRequest("require_tool_call needs a chat with tools for this model")
         if not (parameters.grammar or has_budget):
             return
-        analysis = tokenizer.encode_rendered(_ANALYSIS)
+        analysis = encoder.encode(_ANALYSIS)
         if list(prompt[-len(analysis) :]) != analysis:
             self._check_without_analysis(parameters, prompt)
             return
@@ -147,7 +147,7 @@ class HarmonyFormat(ChatFormat):
             :
         ]  # any header may address a tool, so each is under the grammar
         if tools is None:
-            parameters.answer_head.extend(tokenizer.encode_rendered(_FINAL))
+            parameters.answer_head.extend(encoder.encode(_FINAL))
         elif not parameters.grammar:  # or it could go on in a second analysis message
             parameters.grammar, parameters.grammar_has_calls = self.call_grammar(tools, None), True
 

@@ -12,6 +12,7 @@ from paceline.proto.control_pb2 import Limits
 from paceline.router.errors import ContextOverflow
 from paceline.router.frontend.apis.shared.bodies import ChatBody
 from paceline.router.frontend.apis.shared.translation import chat_request
+from paceline.router.frontend.formats.escaping import PromptEncoder
 from paceline.router.frontend.formats.tokenizer import Tokenizer
 from paceline.router.frontend.input.lengths import Lengths
 from paceline.router.frontend.input.validation import Validator
@@ -30,7 +31,7 @@ def validator_for(folder, **flags):
 def test_a_hopeless_prompt_is_an_overflow_and_is_not_tokenised(granite, prompt, monkeypatch):
     validator = validator_for(granite)
     monkeypatch.delattr(Tokenizer, "encode")
-    monkeypatch.delattr(Tokenizer, "encode_rendered")
+    monkeypatch.delattr(PromptEncoder, "encode")
     with pytest.raises(ContextOverflow, match="maximum context length is 100 tokens"):
         validator.validate(make_request(prompt, {}))
 
