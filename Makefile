@@ -14,7 +14,7 @@ GRANITE := ibm-granite/granite-3.1-1b-a400m-instruct
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
-NATIVE := $(wildcard kernels/cpu/native/*.cpp kernels/cpu/native/*.h kernels/cpu/native/ops/*.h)
+NATIVE := $(wildcard kernels/cpu/native/*.cpp kernels/cpu/native/*.h kernels/cpu/native/*/*.h)
 PROTOS := $(patsubst %,paceline/%,$(wildcard proto/*.proto))
 OWN_PYTHON := $(or $(shell command -v $(PYTHON)),$(PYTHON))
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin:/usr/sbin

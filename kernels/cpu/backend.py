@@ -27,7 +27,7 @@ from paceline.kernels.interface.formats import CAUSAL, INT4, SILU, AttentionMask
 from paceline.kernels.interface.transfers import HostTransfers
 from paceline.kernels.interface.weights import Weights, empty_weights, quantize
 
-# As in native/kernels.h.
+# As in native/layouts/all.h.
 _FORMATS = "bf16", "fp16", "int8", "fp8", "int4", "mxfp4", "nvfp4"
 
 
@@ -63,10 +63,7 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
             return quantize(values, target, self.device)
         values = values if values.itemsize == 2 else values.bfloat16()
         rounded, inputs = empty_weights(values.shape, target, self.device), values.shape[-1]
-        source = (
-            self._address(values, values.dtype),
-            format_number(Weights.of_floats(values).format),
-        )
+        source = self._address(values, values.dtype), values.dtype is torch.float16
         self._run.round_to_int4(*source, values.numel() // inputs, inputs, *self._parts(rounded))
         return rounded
 

@@ -1,3 +1,4 @@
+// The kernels for AVX2.
 #if defined(__x86_64__)
 #include <immintrin.h>
 
@@ -37,7 +38,7 @@ inline Ints widen_bytes(const char* from) {
   return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
 }
 
-// As assembly, or the compiler regroups the additions and runs out of registers.
+// This is assembly, or the compiler regroups the additions and runs out of registers.
 inline Ints add_byte_products(Ints x, Ints weights, Ints sums) {
   asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16((__m256i)weights, (__m256i)x)));
   return sums;

@@ -1,3 +1,4 @@
+// The kernels for AVX-512, alone and with its extensions.
 #if defined(__x86_64__)
 #include <immintrin.h>
 
@@ -38,7 +39,7 @@ inline Ints widen_bytes(const char* from) {
                                           _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
 
-// As assembly, or the compiler regroups the additions and runs out of registers.
+// This is assembly, or the compiler regroups the additions and runs out of registers.
 inline Ints add_byte_products(Ints x, Ints weights, Ints sums) {
   asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(_mm512_maddubs_epi16((__m512i)weights, (__m512i)x)));
   return sums;
@@ -49,7 +50,7 @@ inline Ints look_up(const uint8_t* table, Ints bytes) {
   return (Ints)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, row), (__m512i)bytes);
 }
 
-// As assembly, these two need no further build of every kernel.
+// These two are assembly, so that they need no further build of every kernel.
 struct Vpdpbusd {
   static Ints add(Ints x, Ints weights, Ints sums) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
@@ -64,15 +65,24 @@ struct Vdpbf16ps {
   }
 };
 
+// clang-format off
 #include "ops/all.h"
-#include "ops/amx.h"
+#include "layouts/int8_amx.h"
+// clang-format on
 
-template <class Bf16, class Int8 = Int8Quads<Vpdpbusd>>
-using WithVnni = Products<Bf16, Int8, NibbleQuads<Vpdpbusd>>;
+struct Vnni : NoExtensions {
+  using ByteDot = Vpdpbusd;
+};
+struct VnniAndAmx : Vnni {
+  static constexpr bool kAmx = true;
+};
+struct VnniAndBf16 : Vnni {
+  using Bf16Dot = Vdpbf16ps;
+};
 
-const Kernels kVnniKernels = kKernelsWith<WithVnni<Bf16Singles>>;
-const Kernels kAmxKernels = kKernelsWith<WithVnni<Bf16Singles, Int8Amx>>;
-const Kernels kBf16Kernels = kKernelsWith<WithVnni<Bf16Pairs<Vdpbf16ps>>>;
+const Kernels kVnniKernels = kKernelsWith<Vnni>;
+const Kernels kAmxKernels = kKernelsWith<VnniAndAmx>;
+const Kernels kBf16Kernels = kKernelsWith<VnniAndBf16>;
 
 }  // namespace paceline::avx512
 PACELINE_END_TARGET

@@ -1,4 +1,4 @@
-// The table of kernels that each instruction set fills from the one source in ops/.
+// The table of kernels that each instruction set fills from the one source in ops/ and layouts/.
 //
 // Invariant: every output element has one fixed order of operations. It does not depend on the
 // other rows of the call, on the thread, or on the instruction set.
@@ -24,20 +24,18 @@ constexpr int kBlockRows = 16;  // positions in one KV block
 
 constexpr int kScaleGroup = 128;  // inputs that share a scale, in an 8-bit matrix
 
-enum Format : int { kBf16, kFp16, kInt8, kFp8, kInt4, kMxfp4, kNvfp4 };
-
 // See kernels/interface/formats.py.
 struct Gate {
   float slope, cubic, limit, shift;
 };
 
-// One packed matrix, or a stack of them; see ops/panels.h for the layout.
+// One packed matrix, or a stack of them; see layouts/layout.h.
 struct Matrix {
   char* data;
   int count;
   int outputs;
   int inputs;
-  int format;
+  int layout;  // as layout_number() gives it
   bool gated;  // each output joins a gate and an up, and takes two columns
   // These three matter only in 4 bits.
   int group;
@@ -103,9 +101,10 @@ struct Adjustments {
 
 // kernels/interface/backend.py says what each one computes.
 struct Kernels {
+  int (*layout_number)(const char* name);
   int64_t (*packed_size)(Pool&, Matrix);
   void (*pack)(Pool&, Unpacked, Matrix);
-  void (*round_to_int4)(Pool&, const uint16_t* weights, int format, int rows, int inputs,
+  void (*round_to_int4)(Pool&, const uint16_t* weights, bool is_fp16, int rows, int inputs,
                         uint8_t* values, uint16_t* scales, uint8_t* zeros, float* factors);
   void (*embed)(Pool&, Matrix, const int32_t* tokens, int rows, float scale, float* out);
   void (*rms_norm)(Pool&, const float* x, int rows, int size, const float* weight, float epsilon,
@@ -137,7 +136,7 @@ struct Kernels {
   void (*recur)(Pool&, const float* x, DeltaRule, int spans, const int32_t* starts,
                 const int32_t* positions, const int32_t* orders, float* out);
   float (*probe_read)(Pool&, const float* data, int64_t count);
-  double (*probe_multiply)(Pool&, int tasks, int format);
+  double (*probe_multiply)(Pool&, int tasks, int layout);
   void (*linear_heads)(Pool&, const float* x, int rows, Matrix, float* out);
   void (*latent_attention)(Pool&, const float* queries, float* turned, float* latents, int heads,
                            const float* rotation, int rotated, PagedRows, float scale, int first,

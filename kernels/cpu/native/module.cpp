@@ -25,7 +25,7 @@ bool may_use_amx() {
 }
 #endif
 
-// Those that this processor runs, fastest first.
+// Lists those that this processor runs, fastest first.
 std::vector<std::pair<std::string, const Kernels*>> instruction_sets() {
   std::vector<std::pair<std::string, const Kernels*>> sets;
 #if defined(__x86_64__) && !defined(PACELINE_LANES)
@@ -54,10 +54,18 @@ const Kernels& kernels_for(const std::string& name) {
   throw py::value_error("this processor cannot run the " + name + " kernels");
 }
 
+int layout_number(const std::string& name) {
+  const int number = portable::kKernels.layout_number(name.c_str());
+  if (number < 0) throw py::value_error("the CPU kernels have no layout for " + name + " weights");
+  return number;
+}
+
+// The kernels of a recorded pass, in order.
 struct Calls {
   std::vector<std::function<void()>> all;
 };
 
+// Runs, queues or records one instruction set's kernels; see cpu/queue.py.
 struct Runner {
   Runner(const std::string& instruction_set, int threads)
       : kernels(kernels_for(instruction_set)), pool(std::max(threads, 1)) {}
@@ -135,6 +143,7 @@ PYBIND11_MODULE(_native, module) {
     for (const auto& set : instruction_sets()) names.push_back(set.first);
     return names;
   });
+  module.def("layout_number", layout_number);
   bind_struct<Gate, float, float, float, float>(module, "Gate");
   bind_struct<Matrix, char*, int, int, int, int, bool, int, bool, Indices, Weights, Gate>(module,
                                                                                           "Matrix");

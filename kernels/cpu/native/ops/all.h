@@ -10,15 +10,9 @@
 // clang-format off
 #include "vectors.h"
 #include "tile.h"
-#include "panels.h"
-#include "nibble_panels.h"
-#include "stacks.h"
-#include "packing.h"
 #include "rows.h"
-#include "nibble_products.h"
-#include "products.h"
-#include "strips.h"
-#include "nibble_strips.h"
+#include "../layouts/all.h"
+#include "packing.h"
 #include "rounding.h"
 #include "matmul.h"
 #include "norm.h"
@@ -27,24 +21,25 @@
 #include "latent.h"
 #include "routing.h"
 #include "experts.h"
-#include "picks.h"
+#include "logits.h"
 #include "sampling.h"
 #include "recurrence.h"
 #include "probes.h"
 // clang-format on
 
-// `With` is a Products.
-template <class With>
-constexpr Kernels kKernelsWith = {packed_size,
+// `Has` is NoExtensions, or derives from it.
+template <class Has>
+constexpr Kernels kKernelsWith = {Layouts::number_of,
+                                  packed_size,
                                   pack,
                                   round_to_int4,
                                   embed,
                                   rms_norm,
-                                  linear<With>,
+                                  linear<Has>,
                                   rotation,
                                   attention,
-                                  route<With>,
-                                  experts<With>,
+                                  route<Has>,
+                                  experts<Has>,
                                   add_expert_sums,
                                   argmax,
                                   adjust,
@@ -55,9 +50,9 @@ constexpr Kernels kKernelsWith = {packed_size,
                                   gate,
                                   recur,
                                   probe_read,
-                                  probe_multiply<With>,
-                                  linear_heads<With>,
+                                  probe_multiply<Has>,
+                                  linear_heads<Has>,
                                   latent_attention,
                                   soft_cap};
 
-const Kernels kKernels = kKernelsWith<Products<>>;
+const Kernels kKernels = kKernelsWith<NoExtensions>;

@@ -41,11 +41,11 @@ inline void store_key_and_value(const HeadCache& cache, int position, const floa
     store_halves(values + i, load(value + i));
 }
 
-// Of one head. They stay in the first cache, while as many more are fetched.
+// So many blocks of one head stay in the L1 cache, while as many more are fetched.
 constexpr int kBlocksAtOnce = 4;
 constexpr int kTasksForAThread = 2;  // at least, if there are heads enough
 constexpr int kMostScoreRows = 16;   // of one task; each is as long as the context
-// In a tile. More than in a matmul, as they share the widening of each key and value.
+// A tile has more rows than in a matmul, as they share the widening of each key and value.
 constexpr int kMaxQueries = kRegisters * 3 / 8;
 
 // Queries that share a KV head, and the same queries of the next `heads - 1`. Neighbouring heads

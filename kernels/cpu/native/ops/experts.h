@@ -37,7 +37,7 @@ inline void sum_terms(const float* const* outputs, const float* weights, int ter
 }
 
 // Applies experts [first, first + count), which the two stacks hold, and skips all others.
-template <class With>
+template <class Has>
 void experts(Pool& pool, const float* x, int rows, int top_k, const int32_t* experts,
              const float* weights, int first, int count, Matrix gate_up, Matrix down,
              int64_t* sums) {
@@ -66,8 +66,8 @@ void experts(Pool& pool, const float* x, int rows, int top_k, const int32_t* exp
   static thread_local Scratch<float> scratch;
   float* inner = scratch.at_least(terms * (down.inputs + size));
   float* outputs = inner + terms * down.inputs;
-  multiply<With>(pool, x, rows, &sources, groups, gate_up, 1.0f, false, inner);
-  multiply<With>(pool, inner, terms, nullptr, groups, down, 1.0f, false, outputs);
+  multiply<Has>(pool, x, rows, &sources, groups, gate_up, 1.0f, false, inner);
+  multiply<Has>(pool, inner, terms, nullptr, groups, down, 1.0f, false, outputs);
 
   for_each_row(pool, rows, [&](int64_t row) {
     const float* row_outputs[kMaxTopK];

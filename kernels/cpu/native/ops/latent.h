@@ -40,7 +40,7 @@ void score_latents(const LatentTask& task, const float* queries, float* keys, fl
   }
 }
 
-// One vector of heads, whose scores lie `pitch` apart. They become masses; it returns their sums.
+// Turns the scores of one vector of heads, `pitch` apart, into masses, and returns their sums.
 inline Vec exponentiate_heads(const LatentTask& task, float* scores, int64_t pitch, float scale) {
   Vec peak = splat(-kInfinity), total = {};
   for (int position = task.begin; position < task.end; ++position) {

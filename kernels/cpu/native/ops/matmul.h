@@ -1,4 +1,4 @@
-// Rows of fp32 activations times packed weights, shared out over threads.
+// Multiplies rows of fp32 activations by weights in any layout, on all threads.
 
 // Consecutive rows that meet the same matrix of a stack.
 struct RowGroup {
@@ -42,24 +42,56 @@ inline void finish_row(const float* products, const Matrix& stack, const float* 
   }
 }
 
+// Rows lie an odd number of cache lines apart, or a tile's would evict each other.
+template <class Layout, class Product>
+int64_t prepared_pitch(const Matrix& matrix) {
+  return round_up(Layout::template row_words<Product>(matrix), 32) + 16;
+}
+
+// Row i is row `sources[i]` of x, or else row i. They are valid until this thread's next call.
+template <class Layout, class Product>
+std::vector<const float*> prepare_rows(Pool& pool, const float* x, int rows,
+                                       const std::vector<int>* sources, const Matrix& matrix) {
+  static thread_local Scratch<float> scratch;
+  const int64_t size = matrix.inputs, pitch = prepared_pitch<Layout, Product>(matrix);
+  std::vector<const float*> pointers(sources ? sources->size() : rows);
+  int copies = 0, overrun = 0;
+  if constexpr (kHasBlocks<Product>) {
+    if (sources && Product::takes(sources->size(), matrix)) copies = sources->size();
+    overrun = Product::kRowsAtOnce;
+  }
+  float* prepared = scratch.at_least((rows + copies + overrun) * pitch);
+  for_each_row(pool, rows, [&](int64_t row) {
+    Product::prepare(x + row * size, size, prepared + row * pitch);
+  });
+  for (size_t i = 0; i < pointers.size(); ++i)
+    pointers[i] = prepared + (sources ? (*sources)[i] : i) * pitch;
+  if (copies)
+    for_each_row(pool, copies, [&](int64_t i) {
+      float* copy = prepared + (rows + i) * pitch;
+      std::copy_n(std::exchange(pointers[i], copy), pitch, copy);
+    });
+  return pointers;
+}
+
 template <int Rows>
 using Count = std::integral_constant<int, Rows>;
 
 // Row i of `out` is x[i] times the matrix of i's group.
-template <class Product>
+template <class Layout, class Product>
 void multiply_groups(Pool& pool, const float* const* x, const std::vector<RowGroup>& groups,
                      const Matrix& stack, float scale, bool add, float* out) {
   const int strips = strip_count(stack), tasks = groups.size() * strips;
   const auto strip_of = [&](int task) {
     const int64_t strip = groups[task / strips].matrix * strips + task % strips;
-    return panel_at(stack, strip * kStripPanels);
+    return panel_at<Layout>(stack, strip * kStripPanels);
   };
   pool.run(tasks, [&](int task) {
     const RowGroup& group = groups[task / strips];
     const int first_output = task % strips * strip_outputs(stack);
     const int outputs = std::min(strip_outputs(stack), stack.outputs - first_output);
     const int panels = ceil_div(outputs * kStripPanels, strip_outputs(stack));
-    const int64_t first_bias = int64_t{group.matrix} * stack.outputs * (1 + stack.gated);
+    const int64_t first_bias = int64_t{group.matrix} * stack.outputs * (stack.gated ? 2 : 1);
     const float* bias = stack.bias ? stack.bias + first_bias + first_output : nullptr;
     // Cuts the group into even tiles of at most `most` rows, for multiply(x, rows, ...).
     const auto by_tiles = [&](auto most, auto multiply) {
@@ -82,24 +114,22 @@ void multiply_groups(Pool& pool, const float* const* x, const std::vector<RowGro
       if (Product::takes(group.rows, stack))
         return by_tiles(Count<Product::kRowsAtOnce>{}, [&](auto x, int rows, Prefetch& prefetch,
                                                            StripRows products) {
-          Product::multiply_block(*x, prepared_pitch<Product>(stack), rows, strip_of(task), panels,
-                                  stack, prefetch, products);
+          Product::multiply_block(*x, prepared_pitch<Layout, Product>(stack), rows, strip_of(task),
+                                  panels, stack, prefetch, products);
         });
-    constexpr int kMost = has_nibbles(Product::kFormat) ? kMaxNibbleRows : kMaxTileRows;
+    constexpr int kMost = Layout::kMostRows;
     by_tiles(Count<kMost>{}, [&](auto x, int rows, Prefetch& prefetch, StripRows products) {
       with_tile_rows<kMost>(rows, [&](auto count) {
         constexpr int kRows = decltype(count)::value;
-        const char* strip = strip_of(task);
-        if constexpr (has_nibbles(Product::kFormat))
-          multiply_nibble_strip<kRows, Product>(x, strip, panels, stack, prefetch, products);
-        else
-          multiply_strip<kRows, Product>(x, strip, panels, stack, prefetch, products);
+        Layout::template multiply_strip<kRows, Product>(x, strip_of(task), panels, stack, prefetch,
+                                                        products);
       });
     });
   });
 }
 
-// A copy of each row in the order of its matrix's columns, valid until this thread's next call.
+// Copies each row in the order of its matrix's inputs. They are valid until this thread's next
+// call.
 inline const float* reorder_rows(Pool& pool, const float* x, int rows,
                                  const std::vector<int>* sources,
                                  const std::vector<RowGroup>& groups, const Matrix& stack) {
@@ -118,7 +148,7 @@ inline const float* reorder_rows(Pool& pool, const float* x, int rows,
 }
 
 // Row i of `out` is row `sources[i]` of x, or else row i, times the matrix of i's group.
-template <class With>
+template <class Has>
 void multiply(Pool& pool, const float* x, int rows, const std::vector<int>* sources,
               const std::vector<RowGroup>& groups, const Matrix& stack, float scale, bool add,
               float* out) {
@@ -126,23 +156,24 @@ void multiply(Pool& pool, const float* x, int rows, const std::vector<int>* sour
     rows = sources ? sources->size() : rows;
     x = reorder_rows(pool, x, rows, std::exchange(sources, nullptr), groups, stack);
   }
-  With::with(stack.format, [&](auto product) {
-    using Product = decltype(product);
-    const auto inputs = prepare_rows<Product>(pool, x, rows, sources, stack);
-    multiply_groups<Product>(pool, inputs.data(), groups, stack, scale, add, out);
+  Layouts::with(stack.layout, [&](auto layout) {
+    using Layout = decltype(layout);
+    using Product = typename Layout::template Product<Has>;
+    const auto inputs = prepare_rows<Layout, Product>(pool, x, rows, sources, stack);
+    multiply_groups<Layout, Product>(pool, inputs.data(), groups, stack, scale, add, out);
   });
 }
 
-template <class With>
+template <class Has>
 void linear(Pool& pool, const float* x, int rows, Matrix matrix, float scale, bool add,
             float* out) {
   std::vector<RowGroup> groups;
   add_row_groups(groups, 0, 0, rows);
-  multiply<With>(pool, x, rows, nullptr, groups, matrix, scale, add, out);
+  multiply<Has>(pool, x, rows, nullptr, groups, matrix, scale, add, out);
 }
 
 // A row has a head for each matrix of the stack.
-template <class With>
+template <class Has>
 void linear_heads(Pool& pool, const float* x, int rows, Matrix stack, float* out) {
   static thread_local Scratch<float> scratch;
   const int64_t heads = stack.count, size = stack.outputs;
@@ -153,7 +184,7 @@ void linear_heads(Pool& pool, const float* x, int rows, Matrix stack, float* out
     for (int row = 0; row < rows; ++row) sources.push_back(row * heads + head);
   }
   float* const by_head = scratch.at_least(rows * heads * size);
-  multiply<With>(pool, x, rows * heads, &sources, groups, stack, 1.0f, false, by_head);
+  multiply<Has>(pool, x, rows * heads, &sources, groups, stack, 1.0f, false, by_head);
   for_each_row(pool, rows, [&](int64_t row) {
     for (int64_t head = 0; head < heads; ++head)
       std::copy_n(by_head + (head * rows + row) * size, size, out + (row * heads + head) * size);

@@ -1,3 +1,5 @@
+// RMS norms, of whole rows and of each head.
+
 inline void normalise(const float* from, int size, const float* weight, float epsilon, float* to) {
   const float squares = ordered_sum(size, [&](int i) {
     const Vec value = load_first(from + i, size - i);

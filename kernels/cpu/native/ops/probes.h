@@ -1,4 +1,4 @@
-// The two limits that benchmarks compare against: memory reads and multiply-adds.
+// Measures the two limits that benchmarks compare against: memory reads and multiply-adds.
 
 // Reads `count` floats, a multiple of 2^16, as four streams for each thread.
 inline float probe_read(Pool& pool, const float* data, int64_t count) {
@@ -32,20 +32,19 @@ void run_chains(Pool& pool, int tasks, int rounds) {
   });
 }
 
-// Runs independent chains of a format's product in registers, and returns the operations.
-template <class With>
-double probe_multiply(Pool& pool, int tasks, int format) {
+// Runs independent chains of a layout's product in registers, and returns the operations.
+template <class Has>
+double probe_multiply(Pool& pool, int tasks, int layout_number) {
   constexpr int kRounds = 1 << 20;
   double each = 0;
-  With::with(format, [&](auto product) {
-    using Product = decltype(product);
+  Layouts::with(layout_number, [&](auto layout) {
+    using Product = typename decltype(layout)::template Product<Has>;
     if constexpr (kHasBlocks<Product>) {
       pool.run(tasks, [&](int) { Product::probe(kRounds); });
       each = Product::kProbeProducts;
     } else {
       run_chains<Product>(pool, tasks, kRounds);
-      each = 4.0 * kLanes * kAccumulators;
-      if constexpr (!has_nibbles(Product::kFormat)) each /= weight_bytes(format) * Product::kParts;
+      each = kLanes * kAccumulators * Product::kInputsPerAdd;
     }
   });
   return 2 * each * kRounds * tasks;

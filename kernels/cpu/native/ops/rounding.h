@@ -39,7 +39,7 @@ inline void round_group(const float* weights, uint8_t* codes, uint16_t* scale, u
   }
 }
 
-inline void round_to_int4(Pool& pool, const uint16_t* weights, int format, int rows, int inputs,
+inline void round_to_int4(Pool& pool, const uint16_t* weights, bool is_fp16, int rows, int inputs,
                           uint8_t* values, uint16_t* scales, uint8_t* zeros, float* factors) {
   const int groups = ceil_div(inputs, kRunInputs), size = groups * kRunInputs;
   for_each_row(pool, rows, [&](int64_t row) {
@@ -51,8 +51,8 @@ inline void round_to_int4(Pool& pool, const uint16_t* weights, int format, int r
     for (int i = 0; i < size; i += kLanes) {
       uint16_t __attribute__((vector_size(2 * kLanes))) bits;
       std::memcpy(&bits, narrow + i, sizeof bits);
-      const Vec value = format == kFp16 ? load_halves(narrow + i)
-                                        : (Vec)(__builtin_convertvector(bits, Words) << 16);
+      const Vec value =
+          is_fp16 ? load_halves(narrow + i) : (Vec)(__builtin_convertvector(bits, Words) << 16);
       store(wide + i, value);
       peaks = larger_magnitudes(peaks, value);
     }

@@ -1,8 +1,8 @@
-// Which experts each row goes to, and what each counts for.
+// Chooses each row's experts, and their weights.
 
 constexpr int kMaxTopK = 32;
 
-// An insertion sort of the best so far. Only a strictly larger score overtakes, so ties go to the
+// Sorts the best so far by insertion. Only a strictly larger score overtakes, so ties go to the
 // lowest id, and a row of NaN still names real experts.
 inline void choose_best(const float* scores, int count, int top_k, float* best, int32_t* chosen) {
   for (int id = 0; id < count; ++id) {
@@ -54,13 +54,13 @@ inline void choose_by_sigmoid(const Router& router, float* logits, float* biased
   for (int i = 0; router.renormalise && i < router.top_k; ++i) weights[i] /= total + 1e-20f;
 }
 
-template <class With>
+template <class Has>
 void route(Pool& pool, const float* x, int rows, Router router, const int32_t* padding,
            int32_t* experts, float* weights) {
   static thread_local Scratch<float> scratch;
   const int64_t count = router.experts, outputs = router.scorer.outputs, top_k = router.top_k;
   float* const products = scratch.at_least(rows * (outputs + count));
-  linear<With>(pool, x, rows, router.scorer, 1.0f, false, products);
+  linear<Has>(pool, x, rows, router.scorer, 1.0f, false, products);
   for_each_row(pool, rows, [&](int64_t row) {
     float *logits = products + row * outputs, *own = weights + row * top_k;
     int32_t* chosen = experts + row * top_k;

@@ -1,4 +1,4 @@
-// Rounding a stretch of a row to int8, by its own values alone.
+// Rounds a stretch of a row to int8, by its own values alone.
 
 // The bits of magnitudes are ordered as they are, with NaN above all.
 PACELINE_INLINE Ints larger_magnitudes(Ints peaks, Vec values) {
@@ -20,7 +20,7 @@ PACELINE_INLINE void store_as(void* to, Ints values) {
   std::memcpy(to, &narrow, sizeof narrow);
 }
 
-// To [-127, 127], with zeros past `size`. Returns their unit, or NaN if a value is not finite.
+// Rounds to [-127, 127], with zeros past `size`. Returns the unit, or NaN if a value is not finite.
 template <int Vectors>
 PACELINE_INLINE float round_vectors(const float* from, int size, Ints (&rounded)[Vectors]) {
   Vec values[Vectors];

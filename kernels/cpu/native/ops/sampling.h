@@ -35,7 +35,7 @@ inline double log(double x) {
   return 2 * z * series + octaves * 0.6931471805599453;
 }
 
-// The first `count` tokens in no order, except that the last of them comes last.
+// Returns the best `count` tokens in no order, except that the worst of them comes last.
 inline std::vector<Ranked> leading(const float* logits, int size, int count) {
   std::vector<Ranked> kept;
   float floor = -kInfinity;
@@ -57,7 +57,7 @@ inline std::vector<Ranked> leading(const float* logits, int size, int count) {
   return kept;
 }
 
-// 32 random bits for each token, from the row's key alone. The same as kernels/interface/noise.py.
+// Makes 32 random bits for each token from the row's key alone, as kernels/interface/noise.py does.
 PACELINE_INLINE Words noise_bits(uint64_t key, Ints ids) {
   const auto mix = [](Words x) __attribute__((always_inline)) {
     x = (x ^ (x >> 16)) * 0x85ebca6bu;
@@ -78,7 +78,7 @@ struct WeightedRow {
     return kept ? load(weights + i) : Vec{};
   }
 
-  // In integers, so that the order of the sum cannot matter.
+  // The mass is summed in integers, so that the order of the sum cannot matter.
   int64_t mass_up_to(Ranked bound) const {
     using Longs = int64_t __attribute__((vector_size(8 * kLanes)));
     Longs sums = {};
@@ -91,7 +91,7 @@ struct WeightedRow {
     return total;
   }
 
-  // The largest weight / -log(1 - uniform), which is the largest logit / T + Gumbel noise.
+  // Finds the largest weight / -log(1 - uniform), which is the largest logit / T + Gumbel noise.
   int32_t race_up_to(Ranked bound, uint64_t key) const {
     double best = 0;
     int32_t winner = -1;
@@ -151,7 +151,7 @@ inline void sample(Pool& pool, const float* logits, int rows, int size, const fl
   });
 }
 
-// The first token at which the mass reaches `nucleus`, which the whole row's must.
+// Finds the first token at which the mass reaches `nucleus`, which the whole row's must.
 inline Ranked nucleus_bound(const WeightedRow& row, double nucleus) {
   std::vector<Ranked> tokens;
   for (int64_t count = 64;; count *= 16) {

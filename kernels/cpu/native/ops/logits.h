@@ -1,6 +1,6 @@
-// Choosing tokens from rows of logits.
+// Kernels that edit rows of logits, or find their largest.
 
-// The lowest id among the largest logits, or -1 if a logit is NaN or the largest is not finite.
+// Returns the lowest id of the largest logit, or -1 if that is not finite or any logit is NaN.
 inline int32_t argmax_row(const float* logits, int size) {
   Vec best = splat(-kInfinity);
   Ints best_at = {}, broken = {};

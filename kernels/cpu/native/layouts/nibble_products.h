@@ -1,11 +1,13 @@
 // The ways to multiply a row by 4-bit weights. A row is rounded to int8 in runs of 32, and each
 // run, or half a run where groups are that short, is summed exactly. So all give the same bits.
 
+constexpr int kRunInputs = 32;
+
 struct RoundedRun {
   int32_t quads[kRunInputs / 4];
   float unit;  // NaN if a value is not finite
-  // Minus the sums of the first two bytes of the quads, and of the last two, as 16-bit halves.
-  // Times a group's zero they start its sum. For the whole run, then for each half.
+  // Each holds two 16-bit halves: minus the sums of the quads' first two bytes, and of their last
+  // two. Times a group's zero they start its sum. The whole run's comes first, then each half's.
   int32_t starts[3];
 };
 
@@ -27,7 +29,7 @@ inline void round_to_runs(const float* from, int size, RoundedRun* to) {
   }
 }
 
-// In 16-bit halves. A half's sum may wrap on the way, but ends within 16 * 15 * 127.
+// Sums in 16-bit halves. A half's sum may wrap on the way, but ends within 16 * 15 * 127.
 struct NibbleHalves {
   using Halves = uint16_t __attribute__((vector_size(sizeof(Vec))));
   static PACELINE_INLINE Ints start(Ints zeros, Ints sums) {
@@ -41,25 +43,47 @@ struct NibbleHalves {
   }
 };
 
-// By an instruction that takes four inputs at once.
-template <class Add>
-struct NibbleQuads : Add {
+// Sums by an instruction that takes four inputs at once.
+template <class Dot>
+struct NibbleQuads : Dot {
   static PACELINE_INLINE Ints start(Ints zeros, Ints sums) {
     return add_pair_products(zeros, sums, Ints{});
   }
   static PACELINE_INLINE Ints total(Ints sums) { return sums; }
 };
 
-template <int Format, class Sums>
-struct Nibbles : Sums {
-  static constexpr int kFormat = Format;
+template <class Layout, class Sums>
+struct NibbleProduct : Sums {
+  static constexpr int kInputsPerAdd = 4;
   using Sum = Ints;
 
   static PACELINE_INLINE Ints weights(const char* step, int vector, int part) {
     const Words codes = (Words)load(step + vector * sizeof(Vec)) >> 4 * part & 0x0f0f0f0fu;
-    return Format == kInt4 ? (Ints)codes : look_up(kFp4Levels, (Ints)codes);
+    return Layout::levels((Ints)codes);
   }
   static void prepare(const float* from, int size, float* to) {
     round_to_runs(from, size, reinterpret_cast<RoundedRun*>(to));
   }
 };
+
+inline char* room_for_runs(size_t bytes) {
+  static thread_local Scratch<char> scratch;
+  return scratch.at_least(bytes);
+}
+
+// Copies rows as [run][row], so that one register addresses them all. The copy is valid until this
+// thread's next call.
+template <int Rows>
+const RoundedRun* interleave_runs(const float* const* rows, int runs) {
+  if (Rows == 1) return reinterpret_cast<const RoundedRun*>(*rows);
+  // Whole vectors are copied. A row's pitch has room for that, and the next copy covers the excess.
+  constexpr int kSize = sizeof(RoundedRun);
+  char* const copies = room_for_runs(Rows * runs * kSize + sizeof(Vec));
+  for (int64_t run = 0; run < runs; ++run)
+#pragma GCC unroll 16
+    for (int r = 0; r < Rows; ++r)
+      for (int at = 0; at < kSize; at += sizeof(Vec))
+        store(copies + (run * Rows + r) * kSize + at,
+              load(reinterpret_cast<const char*>(rows[r]) + run * kSize + at));
+  return reinterpret_cast<const RoundedRun*>(copies);
+}

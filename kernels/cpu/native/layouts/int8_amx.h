@@ -1,5 +1,5 @@
-// int8 on Intel's AMX, for blocks of many rows. Its sums are integers and are scaled as in
-// strips.h, so the bits are those of every other int8 product. AMX's bf16 has another order of
+// The int8 product on Intel's AMX, for blocks of many rows. Its sums are integers, scaled as in
+// stepped.h, so the bits are those of every other int8 product. AMX's bf16 has another order of
 // additions, and is not used.
 //
 // Registers 0 to 3 hold the sums of two sets of 16 rows by a panel's two vectors, 4 and 5 those
@@ -18,7 +18,7 @@ struct Int8Amx : Int8Quads<Vpdpbusd> {
                              const Matrix& matrix, Prefetch& prefetch, StripRows out) {
     const Registers configured;
     const int groups = group_count(matrix), pieces = panels * groups;
-    const int64_t apart = stream_bytes(matrix);
+    const int64_t apart = stream_bytes<Int8>(matrix);
     const auto weights_of = [&](int piece) {
       return strip + piece / groups * apart + piece % groups * kGroupBytes;
     };
@@ -60,7 +60,8 @@ struct Int8Amx : Int8Quads<Vpdpbusd> {
   }
 
  private:
-  // For each use, as other libraries in the same thread set their own shapes.
+  // The tiles are configured for each use, as other libraries in the same thread set their own
+  // shapes.
   struct Registers {
     Registers() {
       alignas(64) static constexpr struct {
