@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import ssl
 import sys
 import tempfile
 import threading
@@ -28,6 +29,8 @@ from tests.support.shared_files import finished_lines, write_whole
 PLAIN = {"ranks": 1, "threads": 1, "speculate": "off", "run_ahead": False, "prefix_cache": False}
 PLAIN["enforce_eager"] = True
 PACELINE = str(Path(sys.executable).with_name("paceline"))
+# Without a context of ours, httpx reads the system's certificates at each call, which takes 20 ms.
+_HTTP = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
 _BYSTANDERS = [
     {"max_tokens": 380, "ignore_eos": True, "max_drafts": 0},
     {"max_tokens": 99, "temperature": 1, "seed": 4},
@@ -112,7 +115,7 @@ class Cluster:
         self.client = GreedyClient(self.address)
 
     def get(self, path):
-        return httpx.get(self.url + path, trust_env=False)
+        return httpx.get(self.url + path, **_HTTP)
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.get("/metrics").text)
@@ -122,7 +125,7 @@ class Cluster:
         return sum(values)
 
     def post(self, path, **body):
-        return httpx.post(self.url + path, json=body, trust_env=False, timeout=60)
+        return httpx.post(self.url + path, json=body, timeout=60, **_HTTP)
 
     def one_by_one(self, requests):
         return [self.client.generate(prompt, **options) for prompt, options in requests]
@@ -160,7 +163,9 @@ class Cluster:
 
 @contextmanager
 def running_cluster(model, *, plain=False, faults="", edit=lambda launch: None, **flags):
+    """A rank has one thread unless `flags` say otherwise, as the tests share the cores."""
     flags = {"device": "cpu", "kv_cache_tokens": 4096, **(PLAIN if plain else {}), **flags}
+    flags.setdefault("threads", 1)
     settings = Settings(**{"grpc_port": 0, "http_port": 0, "log_level": "warning", **flags})
     launches = plan_launches(str(model), settings)
     for launch in launches:

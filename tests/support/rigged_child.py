@@ -7,6 +7,7 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 from unittest.mock import patch
@@ -45,6 +46,18 @@ class RiggedChild:
         return self._process.exitcode
 
 
+def _share_the_cores(role):
+    """A rank expects its cores to itself, but here it has other tests' processes beside it.
+
+    Bound to a core, it would wait behind them, and its peers would spin meanwhile. The batch policy
+    is what a rank gives itself when it knows that it will use Gloo, which a rig may force on it.
+    """
+    if not role.HasField("memory_node"):
+        role.ClearField("cores")
+    if sys.platform == "linux":
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def main(folder, faults, environment, connection):
     os.environ.update(environment)
     for fault in ROUTER_FAULTS.keys() & faults:
@@ -55,6 +68,7 @@ def main(folder, faults, environment, connection):
         if launch.HasField("rank"):
             from tests.support.rigged_rank import rig
 
+            _share_the_cores(launch.rank)
             rig(folder, faults)
         run(launch, *link)
 
