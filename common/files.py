@@ -13,6 +13,19 @@ from typing import Any
 
 from paceline.common.errors import StartupError
 
+MODELOPT_CONFIG = "hf_quant_config.json"
+TOKENIZER, TIKTOKEN = "tokenizer.json", "tiktoken.model"
+DESCRIPTION_FILES = (
+    MODELOPT_CONFIG,
+    "config.json",
+    "generation_config.json",
+    TOKENIZER,
+    TIKTOKEN,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 # UTF-32's little-endian mark begins with UTF-16's.
 _MARKS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
@@ -46,21 +59,6 @@ def decode_text(data: bytes) -> str:
             f"{error.start}){guess}; save it as UTF-8"
         ) from None
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-MODELOPT_CONFIG = "hf_quant_config.json"
-TOKENIZER, TIKTOKEN = "tokenizer.json", "tiktoken.model"
-DESCRIPTION_FILES = (
-    MODELOPT_CONFIG,
-    "config.json",
-    "generation_config.json",
-    TOKENIZER,
-    TIKTOKEN,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
-_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def refuse_lfs_pointer(path: Path) -> None:

@@ -11,6 +11,7 @@ import sys
 
 from google.protobuf.message import Message
 
+HEADER_BYTES = 4
 _PR_SET_PDEATHSIG = 1
 
 
@@ -18,9 +19,6 @@ def on_parents_death(send: signal.Signals) -> None:
     """A frozen process cannot see a pipe close, but Linux can still signal it."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, send)
-
-
-HEADER_BYTES = 4
 
 
 def framed(message: Message) -> bytes:

@@ -17,7 +17,7 @@ from paceline.proto.wire_pb2 import (
 Tokens = tuple[int, ...]
 
 MOST_NEWLINES = 2  # tokens; with no bound a model that must not talk would pad for ever
-_ANSWER_START = (-1,)
+_ANSWER_START = (-1,)  # a stand-in token, with which an opener that must lead the answer begins
 
 
 class Place(NamedTuple):
@@ -39,7 +39,7 @@ class ReplyParts:
         self.newlines = tuple(parameters.newline_ids)
         self._head = tuple(parameters.answer_head)
         self._openers = {
-            _ANSWER_START * opener.leading + tuple(opener.tokens)
+            (*_ANSWER_START, *opener.tokens) if opener.leading else tuple(opener.tokens)
             for opener in parameters.call_openers
         }
         self._begun = {each[: end + 1] for each in self._openers for end in range(len(each))}
@@ -72,12 +72,12 @@ class ReplyParts:
         elif place.newlines and token in self.newlines:
             return place._replace(newlines=place.newlines - 1), ()
         if place.shaped:
-            return Place(THINKING_CLOSED, True), (token,)
+            return Place(THINKING_CLOSED, shaped=True), (token,)
         opening = (*place.opening, token)
         while opening and opening not in self._begun:
             opening = opening[1:]
         if opening in self._openers:
-            return Place(THINKING_CLOSED, True), tuple(each for each in opening if each >= 0)
+            return Place(THINKING_CLOSED, shaped=True), tuple(each for each in opening if each >= 0)
         # Only a leading marker opens a thinking block. Later ones are tokens like any other.
         thinking = THINKING_UNSPECIFIED if place.thinking == THINKING_AHEAD else place.thinking
         return Place(thinking, False, 0, opening), ()

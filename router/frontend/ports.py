@@ -28,6 +28,8 @@ MAX_REQUEST_BYTES = 8 << 20  # as a gRPC message
 # Agents send every screenshot of a history again with each turn, though the model sees none.
 MAX_BODY_BYTES = 64 << 20
 MAX_HEAD_BYTES = 64 << 10
+MAX_HELD_BYTES = 512 << 20
+MAX_HELD_WITH_HUGE = 448 << 20
 HEAD_SECONDS = 20
 BODY_SECONDS = 60
 BODY_BYTES_PER_SECOND = 256 << 10  # each so many that arrive over HTTP earn one more second
@@ -36,6 +38,9 @@ DEAF_SECONDS = 300  # a peer that takes nothing for so long is gone
 RETRY_AFTER_SECONDS = 1
 WRONG_BEARER_KEY = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
 WRONG_ADMIN_KEY = "this route takes only the --admin-key; send it as 'Authorization: Bearer KEY'"
+UNIX = "unix:"
+_BACKLOG = 2048
+_EVERY_ADDRESS = "::"  # of both IPv6 and IPv4
 
 
 def bearer_key(authorization: str) -> str:
@@ -78,11 +83,6 @@ def _read_pem(path: str) -> bytes:
     return Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
 
 
-UNIX = "unix:"
-_BACKLOG = 2048
-_EVERY_ADDRESS = "::"  # of both IPv6 and IPv4
-
-
 def resolve(host: str) -> Address:
     if host == _EVERY_ADDRESS and not socket.has_dualstack_ipv6():
         return Address(socket.AF_INET, "0.0.0.0")  # which are all that such a machine has
@@ -119,10 +119,6 @@ def http_listener(role: RouterRole) -> socket.socket:
     if role.HasField("http_socket"):
         return socket.socket(fileno=role.http_socket)
     return listen(role.host, role.http_port, "--http-port")
-
-
-MAX_HELD_BYTES = 512 << 20
-MAX_HELD_WITH_HUGE = 448 << 20
 
 
 class HeldBytes:

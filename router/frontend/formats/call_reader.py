@@ -21,7 +21,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 from paceline.router.frontend.formats.call_syntax import (
-    CallPiece,
     CallReader,
     CallWriter,
     Cursor,
@@ -41,30 +40,23 @@ _ESCAPE = re.compile(
     r"|\\.",
     re.DOTALL,
 )
-
-
-class WholeCharacters:
-    """Passes JSON through as it arrives, with U+FFFD for the escape of each lone surrogate."""
-
-    def __init__(self) -> None:
-        self._held = ""
-
-    def push(self, text: str) -> str:
-        text, self._held = self._held + text, ""
-        return _ESCAPE.sub(self._mend, text)
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return re.sub(_HIGH, "\ufffd", held)
-
-    def _mend(self, escape: re.Match[str]) -> str:
-        if escape["undecided"]:
-            self._held = escape[0]
-            return ""
-        return "\ufffd" if escape["half"] else escape[0]
-
-
 _AFTER_A_CALL = re.compile(r"[\s,;\]}]")
+
+
+class _CallPiece(NamedTuple):
+    """More of a call."""
+
+    name: str = ""  # a new call starts
+    arguments: str = ""  # more of its JSON
+    is_last: bool = False  # it has been read whole
+
+
+class _Drafts(NamedTuple):
+    """Calls with which the thinking so far ends."""
+
+    output: list[_CallPiece | str]
+    written: list[str]
+    tokens_before: int  # of reasoning
 
 
 class CallBlock(CallWriter):
@@ -78,13 +70,13 @@ class CallBlock(CallWriter):
     ) -> None:
         self.text, self._reader, self._vet = text, reader, vet
         self.has_call = self.has_fault = self.ended = False
-        self._output: list[CallPiece | str] = []
+        self._output: list[_CallPiece | str] = []
         self._name, self._is_sent = "", False  # of the call that is being read
         self._placed = 0  # atoms that have become calls or text
         self._reading = self._read()
 
     def push(self, atoms: Iterable[str]) -> None:
-        self.text.atoms.extend(atoms)
+        self.text.extend(atoms)
         try:
             next(self._reading)
         except StopIteration:
@@ -94,7 +86,7 @@ class CallBlock(CallWriter):
         self.text.end(whole=whole)
         self.push(())
 
-    def take(self) -> list[CallPiece | str]:
+    def take(self) -> list[_CallPiece | str]:
         """What has been made out since last time: pieces of calls, and text that is none."""
         output, self._output = self._output, []
         return output
@@ -109,12 +101,12 @@ class CallBlock(CallWriter):
         self._name, self.has_call = name, True
 
     def write(self, arguments: str) -> None:
-        self._output.append(CallPiece("" if self._is_sent else self._name, arguments))
+        self._output.append(_CallPiece("" if self._is_sent else self._name, arguments))
         self._is_sent, self._vet = True, None
 
     def finish(self, arguments: str) -> None:
         self.write(arguments)
-        self._output.append(CallPiece(is_last=True))
+        self._output.append(_CallPiece(is_last=True))
         self._name, self._is_sent, self._placed = "", False, self.text.position
 
     def _read(self) -> Reading[None]:
@@ -122,7 +114,7 @@ class CallBlock(CallWriter):
             while (yield from self._read_call()):
                 pass
         except CutShort:
-            self.text.position = len(self.text.atoms)
+            self.text.skip_rest()
             if self._name and not self._is_sent:
                 self.write("{")
             if self._is_sent:
@@ -147,17 +139,15 @@ class CallBlock(CallWriter):
             with suppress(CutShort):
                 yield from text.run(_AFTER_A_CALL)
             self._placed = text.position
-        is_over = (yield from text.take(text.closer)) or (yield from text.peek()) in (
-            "",
-            text.opener,
-        )
-        return not is_over
+        if (yield from text.take(text.closer)):
+            return False
+        return (yield from text.peek()) not in ("", text.opener)
 
     def _give_up(self) -> None:
         if self._is_sent:
             self._placed = self.text.position
         self._name, self._is_sent, self.has_fault = "", False, True
-        self.text.in_string = False
+        self.text.leave_string()
         self._place_text()
 
     def _pass_text(self, failed_at: int) -> Reading[None]:
@@ -167,21 +157,13 @@ class CallBlock(CallWriter):
             with text.looking_ahead():
                 if text.position > failed_at and (yield from text.take(self._reader.start)):
                     return
-            text.position += 1
+            text.skip()
             self._place_text()
 
     def _place_text(self) -> None:
         if written := self.text.since(self._placed):
             self._output.append(written)
         self._placed = self.text.position
-
-
-class _Drafts(NamedTuple):
-    """Calls with which the thinking so far ends."""
-
-    output: list[CallPiece | str]
-    written: list[str]
-    tokens_before: int  # of reasoning
 
 
 class CallingReader(ReplyReader):
@@ -203,7 +185,7 @@ class CallingReader(ReplyReader):
         self._is_open = False  # the last call has yet to be read whole
         self._drafts: _Drafts | None = None
 
-    def _add_output(self, output: Iterable[CallPiece | str]) -> None:
+    def _add_output(self, output: Iterable[_CallPiece | str]) -> None:
         """What a `CallBlock` has made out."""
         for piece in output:
             if isinstance(piece, str):
@@ -273,3 +255,24 @@ class CallingReader(ReplyReader):
     @cached_property
     def _prompt_hash(self) -> str:
         return hashlib.sha256(array("I", self._request.prompt)).hexdigest()
+
+
+class WholeCharacters:
+    """Passes JSON through as it arrives, with U+FFFD for the escape of each lone surrogate."""
+
+    def __init__(self) -> None:
+        self._held = ""
+
+    def push(self, text: str) -> str:
+        text, self._held = self._held + text, ""
+        return _ESCAPE.sub(self._mend, text)
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return re.sub(_HIGH, "\ufffd", held)
+
+    def _mend(self, escape: re.Match[str]) -> str:
+        if escape["undecided"]:
+            self._held = escape[0]
+            return ""
+        return "\ufffd" if escape["half"] else escape[0]

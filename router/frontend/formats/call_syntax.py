@@ -7,9 +7,9 @@ A parser is a generator that yields whenever it needs more. It cannot tell how t
 
 import json
 import re
-from collections.abc import Container, Generator, Iterator
+from collections.abc import Container, Generator, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from paceline.router.errors import InvalidRequest
 from paceline.router.frontend.parsing import parse_json
@@ -17,6 +17,14 @@ from paceline.router.frontend.parsing import parse_json
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]
 
+# Models expect to indent, and write nonsense if they may not; but with no bound they pad for ever.
+JSON_STYLE = {"whitespace_flexible": True, "whitespace_pattern": r"[\x20\x0A\x09]{1,32}"}
+# As templates show the arguments of earlier calls.
+ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANY_OBJECT = {"x-guidance": ONE_LINE, "type": "object"}
+LONGEST_NAME = 128  # of a tool or a parameter
+NAME_LETTER = re.compile(r"[A-Za-z0-9_.:/-]")
+NAME_PATTERN = f"{NAME_LETTER.pattern}{{1,{LONGEST_NAME}}}"  # of a tool
 _SPACE = re.compile(r"[ \t\r\n]")
 _MOST_CLOSERS = 2  # a call's and its section's
 
@@ -27,6 +35,31 @@ class Unreadable(Exception):
 
 class CutShort(Exception):
     """The parser needs more, but a stop or a limit has ended the reply."""
+
+
+class CallWriter(Protocol):
+    """Takes a call as it is made out."""
+
+    @property
+    def doubtful(self) -> bool:
+        """No marker has promised a call."""
+
+    def begin(self, name: str) -> None: ...
+
+    def write(self, arguments: str) -> None:
+        """More of the JSON, which cannot be taken back."""
+
+    def finish(self, arguments: str) -> None:
+        """The rest of it, with the last brace."""
+
+
+class CallReader(Protocol):
+    """One way to spell a call."""
+
+    start: str = ""  # what each call starts with, where one marker opens several
+
+    def read(self, text: "Cursor", call: CallWriter) -> Reading[None]:
+        """Reads one call and finishes it, or raises `Unreadable`."""
 
 
 class Cursor:
@@ -40,8 +73,28 @@ class Cursor:
         self.in_string = False
         self._ended = self._whole = False
 
+    def extend(self, atoms: Iterable[str]) -> None:
+        self.atoms.extend(atoms)
+
     def end(self, *, whole: bool) -> None:
         self._ended, self._whole = True, whole
+
+    def skip(self) -> None:
+        """Passes the atom that `peek` has shown."""
+        self.position += 1
+
+    def skip_rest(self) -> None:
+        self.position = len(self.atoms)
+
+    def go_back(self, position: int) -> None:
+        self.position = position
+
+    def enter_string(self) -> None:
+        """Within a string, the reply's reader keeps special tokens as text."""
+        self.in_string = True
+
+    def leave_string(self) -> None:
+        self.in_string = False
 
     def since(self, start: int) -> str:
         return "".join(self.atoms[start : self.position])
@@ -65,8 +118,8 @@ class Cursor:
         return self.atoms[self.position]
 
     def next(self) -> Reading[str]:
-        atom = yield from self.peek()
-        self.position += bool(atom)
+        if atom := (yield from self.peek()):
+            self.position += 1
         return atom
 
     def take_atom(self, *options: str) -> Reading[str]:
@@ -120,49 +173,6 @@ class Cursor:
                 if (yield from self.take_atom(self.closer, *closers)):
                     yield from self.spaces()
             return not (yield from self.peek())
-
-
-# Models expect to indent, and write nonsense if they may not; but with no bound they pad for ever.
-JSON_STYLE = {"whitespace_flexible": True, "whitespace_pattern": r"[\x20\x0A\x09]{1,32}"}
-# As templates show the arguments of earlier calls.
-ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-ANY_OBJECT = {"x-guidance": ONE_LINE, "type": "object"}
-LONGEST_NAME = 128  # of a tool or a parameter
-NAME_LETTER = re.compile(r"[A-Za-z0-9_.:/-]")
-NAME_PATTERN = f"{NAME_LETTER.pattern}{{1,{LONGEST_NAME}}}"  # of a tool
-
-
-class CallPiece(NamedTuple):
-    """More of a call."""
-
-    name: str = ""  # a new call starts
-    arguments: str = ""  # more of its JSON
-    is_last: bool = False  # it has been read whole
-
-
-class CallWriter(Protocol):
-    """Takes a call as it is made out."""
-
-    @property
-    def doubtful(self) -> bool:
-        """No marker has promised a call."""
-
-    def begin(self, name: str) -> None: ...
-
-    def write(self, arguments: str) -> None:
-        """More of the JSON, which cannot be taken back."""
-
-    def finish(self, arguments: str) -> None:
-        """The rest of it, with the last brace."""
-
-
-class CallReader(Protocol):
-    """One way to spell a call."""
-
-    start: str = ""  # what each call starts with, where one marker opens several
-
-    def read(self, text: Cursor, call: CallWriter) -> Reading[None]:
-        """Reads one call and finishes it, or raises `Unreadable`."""
 
 
 def read_name(text: Cursor) -> Reading[str]:

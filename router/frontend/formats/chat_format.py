@@ -18,6 +18,9 @@ from paceline.router.frontend.formats.escaping import PromptEncoder
 from paceline.router.frontend.formats.tool_set import ToolSet
 from paceline.router.request import Request
 
+Message = dict[str, Any]
+AddedTokens = Mapping[str, int]  # ids by spelling
+
 
 @dataclass(frozen=True, slots=True)
 class Text:
@@ -46,95 +49,11 @@ class Call:
 Event = Text | Reasoning | Call
 
 
-def merged(events: Iterable[Event]) -> Iterator[Event]:
-    """With one event for each run of text, of reasoning or of one call."""
-    for _, run in groupby(events, lambda each: (type(each), getattr(each, "index", 0))):
-        parts = list(run)
-        if len(parts) == 1:
-            yield parts[0]
-        else:
-            yield replace(parts[0], text="".join(part.text for part in parts))
-
-
-Message = dict[str, Any]
-CallPlace = tuple[int, int]  # the index of a message, and of a call in it
-
-
-def joined(messages: list[Message]) -> str:
-    """Their contents, as paragraphs."""
-    return "\n\n".join(filter(None, (each["content"] for each in messages)))
-
-
-def calls_answered(messages: list[Message]) -> dict[int, CallPlace]:
-    """By the index of each result that has one. Ids may be empty, or repeat."""
-    answered: dict[int, CallPlace] = {}
-    waiting: defaultdict[str, deque[CallPlace]] = defaultdict(deque)
-    for at, message in enumerate(messages):
-        for index, call in enumerate(message.get("tool_calls", [])):
-            same = waiting[call["id"]]
-            if same and same[0][0] != at:
-                same.clear()  # an earlier turn's, which got no result
-            same.append((at, index))
-        if message["role"] == "tool" and (same := waiting[message.get("tool_call_id", "")]):
-            answered[at] = same.popleft()
-    return answered
-
-
-def with_call_ids(messages: list[Message], call_id: Callable[[str, int], str]) -> list[Message]:
-    """Each call, and its result, gets an id from its name and its number in the conversation."""
-    numbers, renamed = count(), list(messages)
-    for at, message in enumerate(messages):
-        if calls := message.get("tool_calls"):
-            calls = [c | {"id": call_id(c["function"]["name"], next(numbers))} for c in calls]
-            renamed[at] = message | {"tool_calls": calls}
-    for at, (caller, index) in calls_answered(messages).items():
-        renamed[at] = messages[at] | {"tool_call_id": renamed[caller]["tool_calls"][index]["id"]}
-    return renamed
-
-
-AddedTokens = Mapping[str, int]  # ids by spelling
-
-
 class SpelledOpener(NamedTuple):
     """Text with which a model starts a call, when it leaves out the marker token."""
 
     text: str
     leading: bool  # only at the start of the answer
-
-
-class ReplyReader:
-    """Sorts one reply into events as its tokens arrive. This one takes it all for text.
-
-    Invariant: once merged, the events do not depend on how the text was cut or when it was taken.
-    """
-
-    def __init__(self) -> None:
-        self.calls = 0
-        self.left_call_open = False
-        self.in_header = False  # its text reaches no client, so it holds no stop string
-        self.reasoning_tokens = 0
-        self._events: list[Event] = []
-
-    def is_marker(self, token: int) -> bool:
-        """Whether the token, if it comes next, divides the reply and has no text."""
-        return False
-
-    def mark(self, token: int, spelling: str) -> None:
-        """A marker has come, and all the text before it has been written."""
-
-    def count(self, token: int) -> None:
-        """Another token has come. Its text may be held back."""
-
-    def write(self, text: str) -> None:
-        if text:
-            self._events.append(Text(text))
-
-    def flush(self, whole: bool) -> None:
-        """No more text will come. Unless the reply is `whole`, an open call was cut short."""
-
-    def take(self) -> list[Event]:
-        events, self._events = self._events, []
-        return list(merged(events)) if len(events) > 1 else events
 
 
 class ChatFormat(ABC):
@@ -206,4 +125,81 @@ class ChatFormat(ABC):
         """
 
     @abstractmethod
-    def reader(self, request: Request, tools: ToolSet | None) -> ReplyReader: ...
+    def reader(self, request: Request, tools: ToolSet | None) -> "ReplyReader": ...
+
+
+class ReplyReader:
+    """Sorts one reply into events as its tokens arrive. This one takes it all for text.
+
+    Invariant: once merged, the events do not depend on how the text was cut or when it was taken.
+    """
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.left_call_open = False
+        self.in_header = False  # its text reaches no client, so it holds no stop string
+        self.reasoning_tokens = 0
+        self._events: list[Event] = []
+
+    def is_marker(self, token: int) -> bool:
+        """Whether the token, if it comes next, divides the reply and has no text."""
+        return False
+
+    def mark(self, token: int, spelling: str) -> None:
+        """A marker has come, and all the text before it has been written."""
+
+    def count(self, token: int) -> None:
+        """Another token has come. Its text may be held back."""
+
+    def write(self, text: str) -> None:
+        if text:
+            self._events.append(Text(text))
+
+    def flush(self, whole: bool) -> None:
+        """No more text will come. Unless the reply is `whole`, an open call was cut short."""
+
+    def take(self) -> list[Event]:
+        events, self._events = self._events, []
+        return list(merged(events)) if len(events) > 1 else events
+
+
+def merged(events: Iterable[Event]) -> Iterator[Event]:
+    """With one event for each run of text, of reasoning or of one call."""
+    for _, run in groupby(events, lambda each: (type(each), getattr(each, "index", 0))):
+        parts = list(run)
+        if len(parts) == 1:
+            yield parts[0]
+        else:
+            yield replace(parts[0], text="".join(part.text for part in parts))
+
+
+class CallPlace(NamedTuple):
+    message: int  # its index in the chat
+    call: int  # its index in that message
+
+
+def calls_answered(messages: list[Message]) -> dict[int, CallPlace]:
+    """By the index of each result that has one. Ids may be empty, or repeat."""
+    answered: dict[int, CallPlace] = {}
+    waiting: defaultdict[str, deque[CallPlace]] = defaultdict(deque)
+    for at, message in enumerate(messages):
+        for index, call in enumerate(message.get("tool_calls", [])):
+            same = waiting[call["id"]]
+            if same and same[0].message != at:
+                same.clear()  # an earlier turn's, which got no result
+            same.append(CallPlace(at, index))
+        if message["role"] == "tool" and (same := waiting[message.get("tool_call_id", "")]):
+            answered[at] = same.popleft()
+    return answered
+
+
+def with_call_ids(messages: list[Message], call_id: Callable[[str, int], str]) -> list[Message]:
+    """Each call, and its result, gets an id from its name and its number in the conversation."""
+    numbers, renamed = count(), list(messages)
+    for at, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            calls = [c | {"id": call_id(c["function"]["name"], next(numbers))} for c in calls]
+            renamed[at] = message | {"tool_calls": calls}
+    for at, (caller, index) in calls_answered(messages).items():
+        renamed[at] = messages[at] | {"tool_call_id": renamed[caller]["tool_calls"][index]["id"]}
+    return renamed

@@ -12,21 +12,7 @@ from paceline.router.errors import InvalidRequest
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _UNCOMMON = ("xhigh", "max")
-
-
-def nearest_effort(effort: object, taken: Sequence[str]) -> str:
-    """A tie goes to the higher, and no wish to reason becomes none."""
-    if effort not in EFFORTS:
-        raise InvalidRequest(
-            f"reasoning_effort is {effort!r:.40}; it must be one of {', '.join(EFFORTS)}",
-            "reasoning_effort",
-        )
-
-    def distance(level: str) -> tuple[bool, int, int]:
-        above = EFFORTS.index(level) - EFFORTS.index(effort)
-        return level == "none" != effort, abs(above), -above
-
-    return min(taken, key=distance)
+_OWN_SWITCH = re.compile(r"\bthinking is (not )?defined")
 
 
 class Efforts:
@@ -75,7 +61,19 @@ class Efforts:
         return known + (named or [each for each in alike if each not in _UNCOMMON])
 
 
-_OWN_SWITCH = re.compile(r"\bthinking is (not )?defined")
+def nearest_effort(effort: object, taken: Sequence[str]) -> str:
+    """A tie goes to the higher, and no wish to reason becomes none."""
+    if effort not in EFFORTS:
+        raise InvalidRequest(
+            f"reasoning_effort is {effort!r:.40}; it must be one of {', '.join(EFFORTS)}",
+            "reasoning_effort",
+        )
+
+    def distance(level: str) -> tuple[bool, int, int]:
+        above = EFFORTS.index(level) - EFFORTS.index(effort)
+        return level == "none" != effort, abs(above), -above
+
+    return min(taken, key=distance)
 
 
 def switch_thinking(given: dict[str, Any], template: str) -> dict[str, Any]:

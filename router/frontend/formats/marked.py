@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence, Set
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.proto.control_pb2 import Markers
 from paceline.proto.wire_pb2 import THINKING_AHEAD, THINKING_CLOSED, THINKING_OPEN, Thinking
@@ -23,6 +23,14 @@ from paceline.router.frontend.formats.marked_reader import (
 from paceline.router.frontend.formats.syntaxes.json_calls import JsonCalls, json_call_rules
 from paceline.router.frontend.formats.tool_set import ToolSet
 from paceline.router.request import Request
+
+
+class CallLayout(NamedTuple):
+    """Lark for what a reply has after its opening marker. The rule `call` is any one call."""
+
+    first: str  # the first call
+    more: str = ""  # each further one, if there may be any
+    last: str = ""  # what follows them all
 
 
 class MarkedFormat(ChatFormat):
@@ -77,7 +85,7 @@ class MarkedFormat(ChatFormat):
         rules = [
             line for rule, name in names.items() for line in self._call_rules(rule, name, tools)
         ]
-        first, more, last = self._around_calls()
+        first, more, last = self._call_layout()
         more = f"({more})*" if more and not tools.single else ""
         rules += [f"call: {' | '.join(names)}", f"calls: {first} {more} {last}"]
         starts = [f"{self._marker} calls"]
@@ -93,6 +101,24 @@ class MarkedFormat(ChatFormat):
     def reader(self, request: Request, tools: ToolSet | None) -> ReplyReader:
         calls = self._call_reader(tools) if tools else None
         return MarkedReader(self, request, tools, calls, self._quirks(request.prompt))
+
+    def _call_reader(self, tools: ToolSet) -> CallReader:
+        return JsonCalls()
+
+    def _call_rules(self, rule: str, name: str, tools: ToolSet) -> list[str]:
+        """Lark that defines `rule`: one call to this tool."""
+        heads = [f'{{"name": "{name}", "arguments": ']
+        return json_call_rules(rule, heads, tools.enforced.get(name))
+
+    def _call_layout(self) -> CallLayout:
+        """Lark for the first `call`, for each further one, and for what follows the last."""
+        assert self.tool_call
+        first = f'"\\n" call "\\n" <[{self.tool_call.close}]>'
+        return CallLayout(first, f'"\\n" {self._marker} {first}')
+
+    def _unmarked_calls(self, tools: ToolSet) -> str:
+        """Lark for calls that start with a spelled opener, in a format that has `unmarked`."""
+        return "calls"
 
     def _quirks(self, prompt: Sequence[int]) -> Quirks:
         return Quirks(self.unmarked, self._call_markers, self.thinking_label)
@@ -113,21 +139,3 @@ class MarkedFormat(ChatFormat):
         """In Lark."""
         assert self.tool_call
         return lark_token(self.tool_call.open)
-
-    def _call_reader(self, tools: ToolSet) -> CallReader:
-        return JsonCalls()
-
-    def _call_rules(self, rule: str, name: str, tools: ToolSet) -> list[str]:
-        """Lark that defines `rule`: one call to this tool."""
-        heads = [f'{{"name": "{name}", "arguments": ']
-        return json_call_rules(rule, heads, tools.enforced.get(name))
-
-    def _around_calls(self) -> tuple[str, str, str]:
-        """Lark for the first `call`, for each further one, and for what follows the last."""
-        assert self.tool_call
-        first = f'"\\n" call "\\n" <[{self.tool_call.close}]>'
-        return first, f'"\\n" {self._marker} {first}', ""
-
-    def _unmarked_calls(self, tools: ToolSet) -> str:
-        """Lark for calls that start with a spelled opener, in a format that has `unmarked`."""
-        return "calls"

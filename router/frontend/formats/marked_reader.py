@@ -114,7 +114,8 @@ class MarkedReader(CallingReader):
             self._end_blocks(whole=False)  # the model broke off its draft, and starts afresh
         self._place, _ = self._parts.after(self._place, token)
         self._read([spelling] if token in self._tokens.markers else spelling)
-        self.reasoning_tokens += self._thinks
+        if self._thinks:
+            self.reasoning_tokens += 1
 
     def _start_part(self, token: int, spelling: str) -> None:
         block = self._block
@@ -134,7 +135,8 @@ class MarkedReader(CallingReader):
             self._read(added)
 
     def count(self, token: int) -> None:
-        self.reasoning_tokens += self._thinks
+        if self._thinks:
+            self.reasoning_tokens += 1
         self._place, _ = self._parts.after(self._place, token)
 
     def write(self, text: str) -> None:

@@ -27,6 +27,71 @@ from paceline.router.frontend.off_loop import checkpoint
 _OF_EVERY_DICT = frozenset(dir(dict))
 
 
+class ChatTemplate:
+    """The model's own program from messages to a prompt's text."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            source = self.source = _read_source(folder) or ""
+            self._template = (
+                compile_template(source, special_token_texts(folder)) if source else None
+            )
+        except (jinja2.TemplateError, LookupError, TypeError) as error:
+            raise StartupError(f"cannot use the chat template: {error}") from None
+
+    @property
+    def reads_date(self) -> bool:
+        return "strftime_now" in self.source
+
+    def render(
+        self, messages: list[dict[str, Any]], arguments: dict[str, Any] | None = None
+    ) -> str:
+        if self._template is None:
+            raise InvalidRequest("this model has no chat template; send text or token ids")
+        defaults: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
+        defaults["strftime_now"] = (pinned_date(arguments or {}) or date.today()).strftime
+        try:
+            return self._template.render({**defaults, **(arguments or {}), "messages": messages})
+        except RequestError:
+            raise
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InvalidRequest(f"the chat template refused the messages: {error}") from None
+
+
+def pinned_date(arguments: dict[str, Any]) -> date | None:
+    """The day that a template is to take for today."""
+    try:
+        given = arguments.get("template_date")
+        return None if given is None else date.fromisoformat(given)
+    except (ValueError, TypeError):
+        raise InvalidRequest(
+            "template_date must be a day, as YYYY-MM-DD", "template_date"
+        ) from None
+
+
+def compile_template(source: str, variables: dict[str, Any]) -> jinja2.Template:
+    sandbox = _Sandbox(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    sandbox.filters.update(tojson=_to_json, checkpoint=lambda _: checkpoint())
+    sandbox.globals.update(variables, raise_exception=_raise_exception)
+    program = sandbox.parse(source)
+    for loop in list(program.find_all(nodes.For)):
+        _leave_when_idle(loop)
+        _add_checkpoint(loop)
+    program.set_lineno(1).set_environment(sandbox)
+    return sandbox.from_string(program)
+
+
+def _read_source(folder: Path) -> str | None:
+    if (path := folder / "chat_template.jinja").is_file():
+        return read_text(path)
+    source = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
+    if isinstance(source, list):
+        return {entry["name"]: entry["template"] for entry in source}.get("default")
+    return source
+
+
 class _GenerationTag(Extension):
     """Marks the assistant's text for training. Here it only passes its body through."""
 
@@ -48,20 +113,6 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         except (KeyError, AttributeError):
             return self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
-
-
-def compile_template(source: str, variables: dict[str, Any]) -> jinja2.Template:
-    sandbox = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    sandbox.filters.update(tojson=_to_json, checkpoint=lambda _: checkpoint())
-    sandbox.globals.update(variables, raise_exception=_raise_exception)
-    program = sandbox.parse(source)
-    for loop in list(program.find_all(nodes.For)):
-        _leave_when_idle(loop)
-        _add_checkpoint(loop)
-    program.set_lineno(1).set_environment(sandbox)
-    return sandbox.from_string(program)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -102,54 +153,3 @@ def _add_checkpoint(loop: nodes.For) -> None:
         # Unlike a call, a filter skips the sandbox's checks. Its input keeps it from being folded.
         call = nodes.Filter(nodes.ContextReference(), "checkpoint", [], [], None, None)
         loop.body.insert(0, nodes.ExprStmt(call))
-
-
-def _read_source(folder: Path) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        return read_text(path)
-    source = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
-    if isinstance(source, list):
-        return {entry["name"]: entry["template"] for entry in source}.get("default")
-    return source
-
-
-def pinned_date(arguments: dict[str, Any]) -> date | None:
-    """The day that a template is to take for today."""
-    try:
-        given = arguments.get("template_date")
-        return None if given is None else date.fromisoformat(given)
-    except (ValueError, TypeError):
-        raise InvalidRequest(
-            "template_date must be a day, as YYYY-MM-DD", "template_date"
-        ) from None
-
-
-class ChatTemplate:
-    """The model's own program from messages to a prompt's text."""
-
-    def __init__(self, folder: Path) -> None:
-        try:
-            source = self.source = _read_source(folder) or ""
-            self._template = (
-                compile_template(source, special_token_texts(folder)) if source else None
-            )
-        except (jinja2.TemplateError, LookupError, TypeError) as error:
-            raise StartupError(f"cannot use the chat template: {error}") from None
-
-    @property
-    def reads_date(self) -> bool:
-        return "strftime_now" in self.source
-
-    def render(
-        self, messages: list[dict[str, Any]], arguments: dict[str, Any] | None = None
-    ) -> str:
-        if self._template is None:
-            raise InvalidRequest("this model has no chat template; send text or token ids")
-        defaults: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
-        defaults["strftime_now"] = (pinned_date(arguments or {}) or date.today()).strftime
-        try:
-            return self._template.render({**defaults, **(arguments or {}), "messages": messages})
-        except RequestError:
-            raise
-        except Exception as error:  # a template is a program, and can raise anything
-            raise InvalidRequest(f"the chat template refused the messages: {error}") from None

@@ -8,12 +8,16 @@ A conversation that the template can show is left as it is.
 from collections.abc import Iterator, Sequence
 from datetime import date
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from paceline.router.errors import InvalidRequest
-from paceline.router.frontend.formats import recasting
-from paceline.router.frontend.formats.chat_format import ChatFormat, Message
-from paceline.router.frontend.formats.recasting import after_results, as_other_roles
+from paceline.router.frontend.formats.chat_format import (
+    ChatFormat,
+    Message,
+    calls_answered,
+    with_call_ids,
+)
 from paceline.router.frontend.formats.template import ChatTemplate
 
 _TOOL = {"name": "sample", "description": "A sample.", "parameters": {"properties": {}}}
@@ -35,17 +39,17 @@ class TemplateHabits:
         self._results = self._calls or self._stray_results
         self._repeats = self._shows("user", "user", "assistant", "assistant", "user")
         self._blanks = self._shows("user", "assistant", "user", blank=True)
-        # These two by whether tools are on offer, which some templates put in the first turn.
+        # These two go by whether tools are on offer, which some templates put in the first turn.
         first: Sequence[str | int] = (1, "tool") if self._calls else ("assistant",)
-        self._assistant_first = [self._shows(*first, "user", tools=on) for on in (False, True)]
-        self._no_user = [
-            self._shows("system", tools=on) and self._shows(*first, tools=on)
+        self._assistant_first = {on: self._shows(*first, "user", tools=on) for on in (False, True)}
+        self._no_user = {
+            on: self._shows("system", tools=on) and self._shows(*first, tools=on)
             for on in (False, True)
-        ]
+        }
 
     def render(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         if (tools := arguments["tools"]) and not self._bare_tools:
-            arguments = arguments | {"tools": list(map(recasting.with_parameters, tools))}
+            arguments = arguments | {"tools": list(map(_with_parameters, tools))}
         return self._render(self._recast(messages, tools is not None), arguments)
 
     def sample(self, **arguments: Any) -> str | None:
@@ -74,38 +78,38 @@ class TemplateHabits:
         if any(each["role"] == "tool" or "tool_calls" in each for each in messages):
             messages = self._with_results_fitted(messages)
         messages = [part for each in messages for part in self._parts(each)]
-        start = recasting.first_systems(messages)
+        start = _first_systems(messages)
         roles = [message["role"] for message in messages[start:]]
         starts_well = self._assistant_first if "user" in roles else self._no_user
         if roles[:1] != ["user"] and not starts_well[tools]:
             messages.insert(start, {"role": "user", "content": ""})
         if not self._repeats:
-            messages = recasting.alternating(messages)
+            messages = _alternating(messages)
         if not self._blanks:
             messages = [each | {"content": each["content"] or " "} for each in messages]
         return messages
 
     def _with_system_fitted(self, messages: list[Message]) -> list[Message]:
-        count = recasting.first_systems(messages)
+        count = _first_systems(messages)
         first, rest = messages[:count], messages[count:]
         if not self._system:
             first = [each | {"role": "user"} for each in first]
         elif count > 1 and not self._several_systems:
-            first = recasting.alternating(first)
+            first = _alternating(first)
         if any(each["role"] == "system" for each in rest):
             if not (self._system_in_place and self._stray_results):
-                rest = after_results(rest)
+                rest = _after_results(rest)
             if not self._system_in_place:
-                rest = as_other_roles(rest, stray_results=self._only_results_keep_reasoning)
+                rest = _as_other_roles(rest, stray_results=self._only_results_keep_reasoning)
         return [*first, *rest]
 
     def _with_results_fitted(self, messages: list[Message]) -> list[Message]:
         if not (self._stray_results and self._results_anywhere):
-            messages = list(recasting.without_stray_results(messages, self._stray_results))
+            messages = list(_without_stray_results(messages, self._stray_results))
         if not self._any_ids:
-            messages = recasting.with_matching_ids(messages)
+            messages = _with_matching_ids(messages)
         if not self._user_after_result:
-            messages = list(recasting.with_results_answered(messages))
+            messages = list(_with_results_answered(messages))
         return messages
 
     @cached_property
@@ -147,7 +151,8 @@ class TemplateHabits:
             for before, after in histories:
                 plain = self._try([*first, *before, *after], {}) or ""
                 text = self._try([*first, *before, later, *after], {}) or ""
-                earlier = "".join(plain.rpartition(before[-1]["content"])[:2])
+                head, last_said, _ = plain.rpartition(before[-1]["content"])
+                earlier = head + last_said
                 if not (text.startswith(earlier) and later["content"] in text[len(earlier) :]):
                     return False
         return True
@@ -164,7 +169,7 @@ class TemplateHabits:
     def _parts(self, message: Message) -> Iterator[Message]:
         calls = message.get("tool_calls", [])
         if message["role"] == "tool" and not self._results:
-            yield recasting.as_users(message)
+            yield _as_users(message)
         elif calls and not self._calls:
             text = self._format.calls_as_text([call["function"] for call in calls])
             kept = {key: value for key, value in message.items() if key != "tool_calls"}
@@ -209,3 +214,102 @@ def _open_loop() -> list[Message]:
         {"role": "assistant", "content": "", "tool_calls": [call], **_REASONED},
         _said("tool", "result") | {"tool_call_id": "call_0"},
     ]
+
+
+def _first_systems(messages: list[Message]) -> int:
+    """How many system messages the chat starts with."""
+    return next((at for at, m in enumerate(messages) if m["role"] != "system"), len(messages))
+
+
+def _as_users(result: Message) -> Message:
+    return {"role": "user", "content": result["content"]}
+
+
+def _without_stray_results(messages: list[Message], after_any_reply: bool) -> Iterator[Message]:
+    """Those that follow no call, or else no reply at all, become the user's."""
+    expected = False
+    for message in messages:
+        if message["role"] != "tool":
+            replied = message["role"] == "assistant"
+            expected = "tool_calls" in message or (after_any_reply and replied)
+        yield _as_users(message) if message["role"] == "tool" and not expected else message
+
+
+def _with_matching_ids(messages: list[Message]) -> list[Message]:
+    """Every call has an id, and a result that answers none is the user's."""
+    if not all(call["id"] for each in messages for call in each.get("tool_calls", [])):
+        messages = with_call_ids(messages, lambda _, number: f"call{number:05}")
+    answered = calls_answered(messages)
+    return [
+        _as_users(each) if each["role"] == "tool" and at not in answered else each
+        for at, each in enumerate(messages)
+    ]
+
+
+def _with_results_answered(messages: list[Message]) -> Iterator[Message]:
+    """An empty reply parts a result from the user's next message."""
+    last_role = ""
+    for message in messages:
+        if (last_role, message["role"]) == ("tool", "user"):
+            yield {"role": "assistant", "content": ""}
+        yield message
+        last_role = message["role"]
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """With neighbours of one role _joined, unless calls or their results would be lost."""
+    runs: list[list[Message]] = []
+    for message in messages:
+        last = runs[-1][-1] if runs else {}
+        if last.get("role") == message["role"] != "tool" and "tool_calls" not in last:
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [run[-1] | {"content": _joined(run)} for run in runs]
+
+
+def _with_parameters(tool: Message) -> Message:
+    empty = {"type": "object", "properties": {}}
+    return tool | {
+        "function": tool["function"] | {"parameters": tool["function"].get("parameters", empty)}
+    }
+
+
+def _after_results(messages: list[Message]) -> list[Message]:
+    """One that parts calls from their results waits until those are over."""
+    ordered: list[Message] = []
+    for in_gap, run in groupby(messages, key=lambda each: each["role"] in ("system", "tool")):
+        part = list(run)
+        if in_gap and ordered and "tool_calls" in ordered[-1]:
+            part.sort(key=lambda each: each["role"] == "system")
+        ordered += part
+    return ordered
+
+
+def _as_other_roles(messages: list[Message], *, stray_results: bool) -> list[Message]:
+    """Each joins the result before it, or else is the user's. The first message is not one.
+
+    With `stray_results`, one that alone would end the model's reasoning is a result of its own.
+    """
+    runs = [list(run) for _, run in groupby(messages, key=lambda each: each["role"] == "system")]
+    recast: list[Message] = []
+    reasoned = False  # since the user last spoke
+    for run, following in zip(runs, [*runs[1:], None], strict=True):
+        user_follows = following is not None and following[0]["role"] == "user"
+        if run[0]["role"] != "system":
+            recast += run
+            for each in run:
+                reasoned = each["role"] != "user" and (reasoned or "reasoning" in each)
+        elif recast[-1]["role"] == "tool":
+            recast[-1] = recast[-1] | {"content": _joined([recast[-1], *run])}
+        elif stray_results and reasoned and not user_follows:
+            recast.append({"role": "tool", "content": _joined(run)})
+        else:
+            recast += [each | {"role": "user"} for each in run]
+            reasoned = False
+    return recast
+
+
+def _joined(messages: list[Message]) -> str:
+    """Joins their contents as paragraphs."""
+    return "\n\n".join(filter(None, (each["content"] for each in messages)))

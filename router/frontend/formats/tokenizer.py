@@ -18,32 +18,6 @@ from paceline.router.frontend.formats.escaping import PromptEncoder, encode_text
 _BYTE_OF = {letter: byte for byte, letter in LETTER_OF_BYTE.items()}
 
 
-def read_added_tokens(folder: Path, vocab_size: int) -> dict[str, int]:
-    """Ids by spelling, of those that the model can write."""
-    tokens = added_tokens(folder)
-    return {token["content"]: token["id"] for token in tokens if token["id"] < vocab_size}
-
-
-def _load(folder: Path) -> tokenizers.Tokenizer:
-    description = tokenizer_description(folder)
-    try:
-        loaded = tokenizers.Tokenizer.from_str(description)
-    except Exception as error:  # the library raises nothing narrower
-        raise StartupError(f"cannot read {vocabulary_file(folder)}: {error}") from None
-    loaded.no_truncation()
-    loaded.no_padding()
-    return loaded
-
-
-def _bytes_only() -> tokenizers.Tokenizer:
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocabulary = {letter: index for index, letter in enumerate(alphabet)}
-    made = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    made.decoder = tokenizers.decoders.ByteLevel()
-    return made
-
-
 class Tokenizer:
     """Text to ids and back. An `optional` one that is absent has a token for each byte."""
 
@@ -102,3 +76,29 @@ class Tokenizer:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def read_added_tokens(folder: Path, vocab_size: int) -> dict[str, int]:
+    """Ids by spelling, of those that the model can write."""
+    tokens = added_tokens(folder)
+    return {token["content"]: token["id"] for token in tokens if token["id"] < vocab_size}
+
+
+def _load(folder: Path) -> tokenizers.Tokenizer:
+    description = tokenizer_description(folder)
+    try:
+        loaded = tokenizers.Tokenizer.from_str(description)
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"cannot read {vocabulary_file(folder)}: {error}") from None
+    loaded.no_truncation()
+    loaded.no_padding()
+    return loaded
+
+
+def _bytes_only() -> tokenizers.Tokenizer:
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {letter: index for index, letter in enumerate(alphabet)}
+    made = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    made.decoder = tokenizers.decoders.ByteLevel()
+    return made

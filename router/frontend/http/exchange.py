@@ -91,14 +91,34 @@ class Exchange:
         self.id = request_id(self.headers.get("x-request-id", ""))
         self.reply_headers: dict[str, str] = {}  # they override the usual ones, but for an error
         self.arrived = self._last_sent = time.monotonic()
-        self.tenant = 0
+        self._tenant = 0
         self._send, self._streaming, self._ended = send, False, False
         self._of_events = asyncio.Event()
         self._filler: Callable[[], bytes] = _comment
 
     @property
     def caller(self) -> Caller:
-        return Caller(self.id, self.arrived, self.tenant)
+        return Caller(self.id, self.arrived, self._tenant)
+
+    async def accept(self, tenant: int, receive: Receive, hold: Callable[[int], None]) -> bool:
+        """Reads the body, once the key has shown its tenant. Returns False if the client left."""
+        self._tenant = tenant
+        _check_size(int(self.headers.get("content-length", 0)))
+        body = io.BytesIO()  # which gives up its bytes without a copy
+        due = asyncio.get_running_loop().time() + BODY_SECONDS
+        try:
+            async with asyncio.timeout_at(due) as timeout:
+                while (message := await receive())["type"] == "http.request":
+                    hold(body.write(message.get("body", b"")))
+                    _check_size(body.tell())
+                    if not message.get("more_body"):
+                        self.body = body.getvalue()
+                        return True
+                    timeout.reschedule(due + body.tell() // BODY_BYTES_PER_SECOND)
+        except TimeoutError:
+            seconds = BODY_SECONDS + body.tell() // BODY_BYTES_PER_SECOND
+            raise errors.TooSlow(f"the body took over {seconds} seconds") from None
+        return False
 
     async def answer(self, body: Any, status: int = 200) -> None:
         data = body if isinstance(body, bytes) else to_json(body)
@@ -150,7 +170,7 @@ class Exchange:
 
 Handler = Callable[[Exchange], Awaitable[None]]
 Refused = Callable[[str, float, errors.RequestError], None]
-"""Hears of a request's id, the time of its arrival, and its error."""
+"""It is told a refused request's id, the time of its arrival, and its error."""
 
 
 class Endpoint:
@@ -170,9 +190,9 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, framing = Exchange(scope, send), self._framing
         try:
-            exchange.tenant = self._admit(framing.key_in(exchange.headers))
+            tenant = self._admit(framing.key_in(exchange.headers))
             with self._held.share() as hold:
-                if await _read_body(exchange, receive, hold):
+                if await exchange.accept(tenant, receive, hold):
                     await self._until_disconnect(exchange, receive)
         except errors.RequestError as error:
             self._refused(exchange.id, exchange.arrived, error)
@@ -204,26 +224,6 @@ class AdminEndpoint(Endpoint):
         if not is_admin(self._role, key):
             raise errors.WrongKey(WRONG_ADMIN_KEY)
         return super()._admit(key)
-
-
-async def _read_body(exchange: Exchange, receive: Receive, hold: Callable[[int], None]) -> bool:
-    """False if the client left meanwhile."""
-    _check_size(int(exchange.headers.get("content-length", 0)))
-    body = io.BytesIO()  # which gives up its bytes without a copy
-    due = asyncio.get_running_loop().time() + BODY_SECONDS
-    try:
-        async with asyncio.timeout_at(due) as timeout:
-            while (message := await receive())["type"] == "http.request":
-                hold(body.write(message.get("body", b"")))
-                _check_size(body.tell())
-                if not message.get("more_body"):
-                    exchange.body = body.getvalue()
-                    return True
-                timeout.reschedule(due + body.tell() // BODY_BYTES_PER_SECOND)
-    except TimeoutError:
-        seconds = BODY_SECONDS + body.tell() // BODY_BYTES_PER_SECOND
-        raise errors.TooSlow(f"the body took over {seconds} seconds") from None
-    return False
 
 
 def _check_size(size: int) -> None:

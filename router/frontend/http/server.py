@@ -55,6 +55,68 @@ class HttpApi(Protocol):
         """Each one's method, path and handler."""
 
 
+class HttpServer:
+    """The first of its APIs also answers for paths that are under none of their routes."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        role: RouterRole,
+        apis: Sequence[HttpApi],
+        admin_apis: Sequence[HttpApi] = (),
+    ) -> None:
+        async def refuse(error: RequestError, scope: Scope, _: Receive, send: Send) -> None:
+            exchange = Exchange(scope, send)
+            engine.record_refusal(exchange.id, exchange.arrived, error)
+            await exchange.fail(HttpError.of(error), _framing_at(scope["path"], apis))
+
+        self._socket = http_listener(role)
+        app = PageGuard(_make_app(engine, role, apis, admin_apis), role, self._socket, refuse)
+        self._server = make_uvicorn(app, role, apis[0].framing, engine.record_refusal)
+        if role.private:
+            self._address = UNIX + self._socket.getsockname()
+            return
+        self._address = join_address(role.host, self._socket.getsockname()[1])
+        if sys.platform == "linux":  # accepted connections inherit it
+            self._socket.setsockopt(socket.SOL_TCP, socket.TCP_USER_TIMEOUT, 1000 * DEAF_SECONDS)
+
+    def add_address(self, serving: Serving) -> None:
+        serving.http_address = self._address
+
+    async def serve(self) -> None:
+        await self._server.serve([self._socket])
+
+    async def stop(self, grace_seconds: float) -> None:
+        self._server.should_exit = True
+
+    async def set_ready(self, ready: bool) -> None:
+        """/health asks the engine each time."""
+
+
+def make_uvicorn(
+    app: ASGIApp, role: RouterRole, framing: Framing, refused: Refused
+) -> uvicorn.Server:
+    def refuse(error: RequestError, arrived: float) -> tuple[int, bytes]:
+        refused(request_id(""), arrived, error)
+        answer = HttpError.of(error)
+        return answer.status, to_json(framing.error_body(answer))
+
+    if role.tls_cert:
+        read_tls_files(role)
+    config = uvicorn.Config(
+        app,
+        http=cast(Any, partial(LimitedConnection, refuse)),
+        log_config=None,
+        log_level="error",
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=_IDLE_SECONDS,
+        ssl_certfile=role.tls_cert or None,
+        ssl_keyfile=role.tls_key or None,
+    )
+    return _Uvicorn(config)
+
+
 def _framing_at(path: str, apis: Sequence[HttpApi]) -> Framing:
     owners = (api for api in apis for _, above, _ in api.routes() if path.startswith(above))
     return next(owners, apis[0]).framing
@@ -95,65 +157,3 @@ class _Uvicorn(uvicorn.Server):
     def capture_signals(self) -> nullcontext[None]:  # type: ignore[override]
         """Signals are the supervisor's business."""
         return nullcontext()
-
-
-def make_uvicorn(
-    app: ASGIApp, role: RouterRole, framing: Framing, refused: Refused
-) -> uvicorn.Server:
-    def refuse(error: RequestError, arrived: float) -> tuple[int, bytes]:
-        refused(request_id(""), arrived, error)
-        answer = HttpError.of(error)
-        return answer.status, to_json(framing.error_body(answer))
-
-    if role.tls_cert:
-        read_tls_files(role)
-    config = uvicorn.Config(
-        app,
-        http=cast(Any, partial(LimitedConnection, refuse)),
-        log_config=None,
-        log_level="error",
-        lifespan="off",
-        ws="none",
-        timeout_keep_alive=_IDLE_SECONDS,
-        ssl_certfile=role.tls_cert or None,
-        ssl_keyfile=role.tls_key or None,
-    )
-    return _Uvicorn(config)
-
-
-class HttpServer:
-    """The first of its APIs also answers for paths that are under none of their routes."""
-
-    def __init__(
-        self,
-        engine: Engine,
-        role: RouterRole,
-        apis: Sequence[HttpApi],
-        admin_apis: Sequence[HttpApi] = (),
-    ) -> None:
-        async def refuse(error: RequestError, scope: Scope, _: Receive, send: Send) -> None:
-            exchange = Exchange(scope, send)
-            engine.record_refusal(exchange.id, exchange.arrived, error)
-            await exchange.fail(HttpError.of(error), _framing_at(scope["path"], apis))
-
-        self._socket = http_listener(role)
-        app = PageGuard(_make_app(engine, role, apis, admin_apis), role, self._socket, refuse)
-        self._server = make_uvicorn(app, role, apis[0].framing, engine.record_refusal)
-        if role.private:
-            self._address = UNIX + self._socket.getsockname()
-            return
-        self._address = join_address(role.host, self._socket.getsockname()[1])
-        if sys.platform == "linux":  # accepted connections inherit it
-            self._socket.setsockopt(socket.SOL_TCP, socket.TCP_USER_TIMEOUT, 1000 * DEAF_SECONDS)
-
-    def add_address(self, serving: Serving) -> None:
-        serving.http_address = self._address
-
-    async def serve(self) -> None:
-        await self._server.serve([self._socket])
-
-    async def stop(self, grace_seconds: float) -> None:
-        self._server.should_exit = True
-
-    async def set_ready(self, ready: bool) -> None:
-        """/health asks the engine each time."""

@@ -26,6 +26,8 @@ from paceline.router.frontend.formats.tool_set import ToolSet
 from paceline.router.frontend.parsing import parse_object
 
 MAX_GRAMMAR_CHARACTERS = 1 << 17
+MAX_BAD_WORDS = 256
+MAX_BAD_WORD_CHARACTERS = 128
 
 
 class _Structure(BaseModel):
@@ -48,7 +50,7 @@ def grammar_source(raw: GenerateRequest, tokenizer: Tokenizer) -> str:
     if kind is None or (kind == "json_object" and not raw.json_object):
         return ""
     if kind == "json_object" or kind == "json_schema":
-        return LLMatcher.grammar_from_json_schema(json.dumps(answer_schema(raw)))
+        return LLMatcher.grammar_from_json_schema(json.dumps(_answer_schema(raw)))
     if kind == "choice":
         values = list(raw.choice.values)
         _check_length(kind, json.dumps(values, ensure_ascii=False) if values else "")
@@ -58,37 +60,6 @@ def grammar_source(raw: GenerateRequest, tokenizer: Tokenizer) -> str:
     if kind == "structural_tag":
         return grammar_from("lark", _tagged_text(text, tokenizer))
     return str(text) if kind == "grammar" else grammar_from(kind, text)
-
-
-def _tagged_text(text: str, tokenizer: Tokenizer) -> str:
-    name, tags = "structural_tag", []
-    try:
-        given = _StructuralTag.model_validate(parse_object(name, text))
-    except ValidationError:
-        shape = "triggers, and structures that each have begin, schema and end"
-        raise InvalidRequest(f"{name} must have {shape}; its format is not read", name) from None
-    for each in given.structures:
-        if not (trigger := next(filter(each.begin.startswith, given.triggers), "")):
-            raise InvalidRequest(f"{name} has a begin that starts with none of its triggers", name)
-        schema = enforceable(each.definition, strict=True, name=name, style=JSON_STYLE)
-        tags.append(StructTag(trigger=trigger, begin=each.begin, grammar=schema, end=each.end))
-    are_tokens = any(tokenizer.added_id(tag.trigger) is not None for tag in tags)
-    return StructTag.to_grammar(tags, assume_special=are_tokens)
-
-
-def answer_schema(raw: GenerateRequest) -> dict[str, Any]:
-    """What llguidance is given for the request's `json_schema` or `json_object`."""
-    _check_length(
-        "json_schema", text := '{"type": "object"}' if raw.json_object else raw.json_schema
-    )
-    strict = raw.strict_schema or not raw.HasField("strict_schema")
-    schema = parse_object("json_schema", text)
-    return enforceable(schema, strict=strict, name="json_schema", style=JSON_STYLE)
-
-
-def _check_length(name: str, text: str) -> None:
-    if not 0 < len(text) <= MAX_GRAMMAR_CHARACTERS:
-        raise InvalidRequest(f"{name} must have 1 to {MAX_GRAMMAR_CHARACTERS} characters")
 
 
 def enforce_tools(
@@ -106,7 +77,7 @@ def enforce_tools(
     elif parameters.grammar:
         if not (raw.json_schema or raw.json_object):
             raise InvalidRequest("with tools, the structured output must be JSON", "tools")
-        answer = answer_schema(raw)
+        answer = _answer_schema(raw)
         tools = tools.enforcing(tools.callable)
     elif tools.strict:
         tools = tools.enforcing(tools.strict)
@@ -125,10 +96,6 @@ def enforce_tools(
     return tools
 
 
-MAX_BAD_WORDS = 256
-MAX_BAD_WORD_CHARACTERS = 128
-
-
 def bad_word_tokens(words: Sequence[str], tokenizer: Tokenizer) -> list[TokenIds]:
     """A word has other tokens after a space than at the start of a line, so both are barred."""
     check_count("bad_words", words, MAX_BAD_WORDS)
@@ -139,3 +106,34 @@ def bad_word_tokens(words: Sequence[str], tokenizer: Tokenizer) -> list[TokenIds
     spellings = (space + word.lstrip() for word in words for space in ("", " "))
     encoded = (tokenizer.encode(each, add_bos=False) for each in spellings)
     return [TokenIds(ids=ids) for ids in encoded if ids]
+
+
+def _answer_schema(raw: GenerateRequest) -> dict[str, Any]:
+    """What llguidance is given for the request's `json_schema` or `json_object`."""
+    _check_length(
+        "json_schema", text := '{"type": "object"}' if raw.json_object else raw.json_schema
+    )
+    strict = raw.strict_schema or not raw.HasField("strict_schema")
+    schema = parse_object("json_schema", text)
+    return enforceable(schema, strict=strict, name="json_schema", style=JSON_STYLE)
+
+
+def _tagged_text(text: str, tokenizer: Tokenizer) -> str:
+    name, tags = "structural_tag", []
+    try:
+        given = _StructuralTag.model_validate(parse_object(name, text))
+    except ValidationError:
+        shape = "triggers, and structures that each have begin, schema and end"
+        raise InvalidRequest(f"{name} must have {shape}; its format is not read", name) from None
+    for each in given.structures:
+        if not (trigger := next(filter(each.begin.startswith, given.triggers), "")):
+            raise InvalidRequest(f"{name} has a begin that starts with none of its triggers", name)
+        schema = enforceable(each.definition, strict=True, name=name, style=JSON_STYLE)
+        tags.append(StructTag(trigger=trigger, begin=each.begin, grammar=schema, end=each.end))
+    are_tokens = any(tokenizer.added_id(tag.trigger) is not None for tag in tags)
+    return StructTag.to_grammar(tags, assume_special=are_tokens)
+
+
+def _check_length(name: str, text: str) -> None:
+    if not 0 < len(text) <= MAX_GRAMMAR_CHARACTERS:
+        raise InvalidRequest(f"{name} must have 1 to {MAX_GRAMMAR_CHARACTERS} characters")

@@ -8,8 +8,10 @@ import json
 import signal
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
-from collections import OrderedDict
 from contextlib import suppress
+from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from paceline.common.grammars import SMALL_GRAMMAR_CHARACTERS
 from paceline.proto.control_pb2 import Model
@@ -21,10 +23,15 @@ TRIAL_SECONDS = 10
 WAIT_SECONDS = 60
 _START_SECONDS = 120
 _LONGEST_LINE = 16 << 20
-_TRIVIAL_GRAMMAR = "", 'start: "a"'
 _OWN_FAULTS = (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS)  # out of stack or of memory
 
-Asked = tuple[str, str]  # the request's field, and its grammar
+
+class _Grammar(NamedTuple):
+    field: str  # of the request
+    text: str
+
+
+_TRIVIAL_GRAMMAR = _Grammar("", 'start: "a"')
 
 
 class GrammarGate:
@@ -32,16 +39,13 @@ class GrammarGate:
 
     def __init__(self, model: Model) -> None:
         self._small, self._large = _Trials(model), _Trials(model)
-        self._passed: OrderedDict[Asked, str] = OrderedDict()
+        self._passed: LRUCache[_Grammar, str] = LRUCache(REMEMBERED_GRAMMARS)
 
     async def let_in(self, field: str, text: str) -> str:
         """The grammar as rank 0 knows it."""
-        if (source := self._passed.get(asked := (field, text))) is None:
+        if (source := self._passed.get(asked := _Grammar(field, text))) is None:
             trials = self._small if len(text) <= SMALL_GRAMMAR_CHARACTERS else self._large
             source = self._passed[asked] = await trials.result_of(asked)
-        self._passed.move_to_end(asked)
-        if len(self._passed) > REMEMBERED_GRAMMARS:
-            self._passed.popitem(last=False)
         return source
 
 
@@ -51,10 +55,10 @@ class _Trials:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._process: Process | None = None
-        self._waiting: dict[asyncio.Future[str], Asked] = {}
+        self._waiting: dict[asyncio.Future[str], _Grammar] = {}
         self._worker: asyncio.Task[None] | None = None
 
-    async def result_of(self, asked: Asked) -> str:
+    async def result_of(self, asked: _Grammar) -> str:
         if asked not in self._waiting.values() and (
             len(set(self._waiting.values())) >= MAX_WAITING_GRAMMARS
         ):
@@ -67,25 +71,27 @@ class _Trials:
         try:
             return await asyncio.wait_for(result, WAIT_SECONDS)
         except TimeoutError:
-            raise NotReady(f"{asked[0]} waited {WAIT_SECONDS} s to compile; retry later") from None
+            raise NotReady(
+                f"{asked.field} waited {WAIT_SECONDS} s to compile; retry later"
+            ) from None
         finally:
             self._waiting.pop(result, None)
 
     async def _work(self) -> None:
         while self._waiting:
-            asked = min(self._waiting.values(), key=lambda each: len(each[1]))
-            verdict = await self._try(asked)
+            asked = min(self._waiting.values(), key=lambda each: len(each.text))
+            outcome = await self._try(asked)
             for result in [each for each in self._waiting if self._waiting[each] == asked]:
                 del self._waiting[result]
                 if result.done():
                     continue
-                if isinstance(verdict, str):
-                    result.set_result(verdict)
+                if isinstance(outcome, str):
+                    result.set_result(outcome)
                 else:
-                    result.set_exception(verdict)
+                    result.set_exception(outcome)
 
-    async def _try(self, asked: Asked) -> str | InvalidRequest | NotReady:
-        field = asked[0]
+    async def _try(self, asked: _Grammar) -> str | InvalidRequest | NotReady:
+        field = asked.field
         try:
             if self._process is None or self._process.returncode is not None:
                 await self._start()
@@ -114,7 +120,7 @@ class _Trials:
         )
         await self._ask(_TRIVIAL_GRAMMAR, _START_SECONDS)
 
-    async def _ask(self, asked: Asked, seconds: float) -> tuple[str, str]:
+    async def _ask(self, asked: _Grammar, seconds: float) -> tuple[str, str]:
         process = self._process
         assert process
         assert process.stdin

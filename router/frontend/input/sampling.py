@@ -38,13 +38,21 @@ _RANGES = {
     "logprobs": (0, MAX_LOGPROBS),
     "prompt_logprobs": (0, MAX_LOGPROBS),
 }
+_RAW, _PROCESSED = "raw_logprobs", "processed_logprobs"
+
+REPLY_LENGTH = "max_new_tokens"
+_COUNTS = "top_k", REPLY_LENGTH
+_PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
+# As in vLLM, no other key counts: not do_sample, and not max_length.
+DEFAULT_KEYS = "temperature", "top_p", "min_p", *_PENALTIES, *_COUNTS
+_MOST_COUNT = 2**32 - 1
+# They read "0.5" and 20.0 too. A whole number stays one, as the fingerprint has its text.
+_COUNT, _NUMBER = TypeAdapter(int), TypeAdapter[float](int | float)
 
 
-def _check_range(name: str, value: float, least: float, most: float) -> None:
-    if not least <= value <= most:
-        raise InvalidRequest(
-            f"{name} is {value:g}; it must be from {round(least, 2)} to {most}", name
-        )
+class Defaults(NamedTuple):
+    sampling: dict[str, float]  # by the request's field
+    max_tokens: int = 0  # 0: as many as fit
 
 
 def normalise_options(
@@ -79,9 +87,6 @@ def normalise_options(
     if options.temperature <= _GREEDY_TEMPERATURE or options.top_k == 1:
         options.temperature = 0
     return options
-
-
-_RAW, _PROCESSED = "raw_logprobs", "processed_logprobs"
 
 
 def routed_experts_wanted(
@@ -133,21 +138,6 @@ def _rule_of_the_reply(parameters: SamplingParameters) -> str | None:
     return next((name for name, is_set in rules.items() if is_set), None)
 
 
-REPLY_LENGTH = "max_new_tokens"
-_COUNTS = "top_k", REPLY_LENGTH
-_PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
-# As in vLLM, no other key counts: not do_sample, and not max_length.
-DEFAULT_KEYS = "temperature", "top_p", "min_p", *_PENALTIES, *_COUNTS
-_MOST_COUNT = 2**32 - 1
-# They read "0.5" and 20.0 too. A whole number stays one, as the fingerprint has its text.
-_COUNT, _NUMBER = TypeAdapter(int), TypeAdapter[float](int | float)
-
-
-class Defaults(NamedTuple):
-    sampling: dict[str, float]  # by the request's field
-    max_tokens: int = 0  # 0: as many as fit
-
-
 def read_defaults(model: Model, folder: Path) -> Defaults:
     """A bad one stops the start, or every request would get the blame."""
     if not model.generation_config:
@@ -178,3 +168,10 @@ def _checked(name: str, given: Any, model: Model) -> float:
     elif not -1 <= value <= _MOST_COUNT:
         raise InvalidRequest(f"{name} is {value}; it must be from -1 to {_MOST_COUNT}")
     return max(value, 0) if is_count else value  # -1 is no limit, as 0 is
+
+
+def _check_range(name: str, value: float, least: float, most: float) -> None:
+    if not least <= value <= most:
+        raise InvalidRequest(
+            f"{name} is {value:g}; it must be from {round(least, 2)} to {most}", name
+        )

@@ -59,18 +59,40 @@ class Validator:
         """May take long on a long prompt, so it is called off the event loop."""
         return self._validate(raw, self._model.most_reply_tokens)
 
+    def validate_expected(self, raw: VerifyRequest) -> TextRequest:
+        asked = GenerateRequest()
+        asked.CopyFrom(raw.request)
+        if asked.n > 1:
+            raise InvalidRequest("token_ids are of one choice; give its own seed, and n 1", "n")
+        if not raw.token_ids:
+            raise InvalidRequest("token_ids is empty; give the reply's", "token_ids")
+        self.check_ids("token_ids", raw.token_ids)
+        asked.ClearField("logprobs")
+        asked.ClearField("prompt_logprobs")
+        asked.ClearField("return_routed_experts")
+        asked.max_drafts = 0
+        # This server's cap is not in the fingerprint, so a longer reply may be the model's too.
+        cap = self._model.most_reply_tokens
+        request = self._validate(asked, cap if len(raw.token_ids) <= cap else 0)
+        if request.options.temperature and not asked.HasField("seed"):
+            raise InvalidRequest("a sampled reply needs the seed that came with it", "seed")
+        self.lengths.check_expected(asked, len(request.prompt), len(raw.token_ids))
+        # One past the limit is enough to show that there are too many.
+        request.parameters.expected_tokens.extend(raw.token_ids[: request.options.max_tokens + 1])
+        return request
+
+    def check_ids(self, name: str, ids: Collection[int]) -> None:
+        size = self._model.vocab_size
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < size:
+                raise InvalidRequest(
+                    f"{name} has token id {token!s:.20}, outside the vocabulary of {size}"
+                )
+
     def _validate(self, raw: GenerateRequest, most_tokens: int) -> TextRequest:
         if self._model.HasField("speech"):
             raise InvalidRequest("this model only speaks; use Speak or /v1/audio/speech")
-        check_count("stop", raw.stop, MAX_STOPS)
-        if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in raw.stop):
-            raise InvalidRequest(f"each stop string must have 1 to {MAX_STOP_LENGTH} characters")
-        check_count("stop_token_ids", raw.stop_token_ids, MAX_STOP_IDS)
-        self.check_ids("stop_token_ids", raw.stop_token_ids)
-        check_count("allowed_token_ids", raw.allowed_token_ids, MAX_ALLOWED_IDS)
-        self.check_ids("allowed_token_ids", raw.allowed_token_ids)
-        check_count("logit_bias", raw.logit_bias, MAX_BIASES)
-        self.check_ids("logit_bias", raw.logit_bias)
+        self._check_lists(raw)
         defaults = {} if raw.ignore_generation_config else self.defaults.sampling
         options = normalise_options(raw, self._model, defaults)
         # A slow rendering starts again, so it comes before a seed is drawn.
@@ -82,20 +104,8 @@ class Validator:
         grammar = grammar_source(raw, self.tokenizer)
         prompt = self._prompt(raw, rendered, bool(grammar))
         tools = rendered.tools if rendered else None
-        options.max_tokens = self.lengths.fit_reply(raw, len(prompt))
-        if (usual := self.defaults.max_tokens) and not raw.HasField("max_tokens"):
-            options.max_tokens = min(options.max_tokens, max(usual, raw.min_tokens))
-        options.max_tokens = min(options.max_tokens, most_tokens or options.max_tokens)
-        if raw.min_tokens > options.max_tokens:
-            raise InvalidRequest(
-                f"min_tokens is {raw.min_tokens}, but the reply can have {options.max_tokens}"
-            )
-        if raw.HasField("prompt_logprobs"):
-            size = len(prompt) * options.n * token_bytes(raw.prompt_logprobs)
-            if size > self._limits.max_unread_bytes > 0:
-                raise InvalidRequest(
-                    f"the prompt's logprobs make {size} bytes, over --max-unread-bytes"
-                )
+        options.max_tokens = self._max_tokens(raw, len(prompt), most_tokens)
+        self._check_prompt_logprobs(options, len(prompt))
         most_drafts = self._limits.max_drafts
         if raw.max_drafts > most_drafts or not raw.HasField("max_drafts"):
             options.max_drafts = most_drafts
@@ -128,27 +138,34 @@ class Validator:
             routed_experts=routed_experts_wanted(parameters, self._model, self._limits),
         )
 
-    def validate_expected(self, raw: VerifyRequest) -> TextRequest:
-        asked = GenerateRequest()
-        asked.CopyFrom(raw.request)
-        if asked.n > 1:
-            raise InvalidRequest("token_ids are of one choice; give its own seed, and n 1", "n")
-        if not raw.token_ids:
-            raise InvalidRequest("token_ids is empty; give the reply's", "token_ids")
-        self.check_ids("token_ids", raw.token_ids)
-        asked.ClearField("logprobs")
-        asked.ClearField("prompt_logprobs")
-        asked.ClearField("return_routed_experts")
-        asked.max_drafts = 0
-        # This server's cap is not in the fingerprint, so a longer reply may be the model's too.
-        cap = self._model.most_reply_tokens
-        request = self._validate(asked, cap if len(raw.token_ids) <= cap else 0)
-        if request.options.temperature and not asked.HasField("seed"):
-            raise InvalidRequest("a sampled reply needs the seed that came with it", "seed")
-        self.lengths.check_expected(asked, len(request.prompt), len(raw.token_ids))
-        # One past the limit is enough to show that there are too many.
-        request.parameters.expected_tokens.extend(raw.token_ids[: request.options.max_tokens + 1])
-        return request
+    def _check_lists(self, raw: GenerateRequest) -> None:
+        check_count("stop", raw.stop, MAX_STOPS)
+        if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in raw.stop):
+            raise InvalidRequest(f"each stop string must have 1 to {MAX_STOP_LENGTH} characters")
+        check_count("stop_token_ids", raw.stop_token_ids, MAX_STOP_IDS)
+        self.check_ids("stop_token_ids", raw.stop_token_ids)
+        check_count("allowed_token_ids", raw.allowed_token_ids, MAX_ALLOWED_IDS)
+        self.check_ids("allowed_token_ids", raw.allowed_token_ids)
+        check_count("logit_bias", raw.logit_bias, MAX_BIASES)
+        self.check_ids("logit_bias", raw.logit_bias)
+
+    def _max_tokens(self, raw: GenerateRequest, prompt_tokens: int, cap: int) -> int:
+        """Takes the least of the context's room, the request's limit or its default, and `cap`."""
+        most = self.lengths.fit_reply(raw, prompt_tokens)
+        if (usual := self.defaults.max_tokens) and not raw.HasField("max_tokens"):
+            most = min(most, max(usual, raw.min_tokens))
+        most = min(most, cap or most)
+        if raw.min_tokens > most:
+            raise InvalidRequest(f"min_tokens is {raw.min_tokens}, but the reply can have {most}")
+        return most
+
+    def _check_prompt_logprobs(self, options: GenerateRequest, prompt_tokens: int) -> None:
+        if options.HasField("prompt_logprobs"):
+            size = prompt_tokens * options.n * token_bytes(options.prompt_logprobs)
+            if size > self._limits.max_unread_bytes > 0:
+                raise InvalidRequest(
+                    f"the prompt's logprobs make {size} bytes, over --max-unread-bytes"
+                )
 
     def _prompt(
         self, raw: GenerateRequest, rendered: Rendered | None, has_grammar: bool
@@ -171,11 +188,3 @@ class Validator:
             raise InvalidRequest("the prompt is empty; give text, chat or token_ids")
         self.check_ids("the prompt", prompt)
         return self.lengths.truncate(raw, prompt)
-
-    def check_ids(self, name: str, ids: Collection[int]) -> None:
-        size = self._model.vocab_size
-        for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < size:
-                raise InvalidRequest(
-                    f"{name} has token id {token!s:.20}, outside the vocabulary of {size}"
-                )

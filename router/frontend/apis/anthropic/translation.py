@@ -46,7 +46,32 @@ _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header.*\n*")
 _NEVER_SHOWN = "redacted_thinking", "fallback", "mcp_tool_listing"
 
 
-def chat_messages(body: MessagesBody) -> list[chat.Message]:
+def as_chat(body: MessagesBody, can_think: bool) -> chat.ChatBody:
+    _check_edits(body)
+    if body.resumption.get("token"):
+        message = "resumption.token is not supported; send the turn so far as the last message"
+        raise InvalidRequest(message, "resumption")
+    if body.messages and (last := body.messages[-1]).role == "user":
+        check_content(last, "messages")
+    messages = _chat_messages(body)
+    tools = _tools_on_offer(body)
+    check_question(_unread_in_question(body), messages, bool(tools), "messages")
+    return body.as_chat(
+        messages=messages,
+        max_tokens=body.max_tokens,
+        clamp_max_tokens=body.clamp_max_tokens,
+        stop=[*body.stop_sequences, *([body.stop] if isinstance(body.stop, str) else body.stop)],
+        tools=list(map(_tool, tools)),
+        tool_choice=_choice(body.tool_choice),
+        parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
+        response_format=_response_format(body),
+        reasoning_effort=_latest_effort(body),
+        continue_final_message=_continues(body, messages),
+        **_thinking(body, messages, can_think),
+    )
+
+
+def _chat_messages(body: MessagesBody) -> list[chat.Message]:
     """A system message stays in its place, so that the turns before it stay cached."""
     turns = _since_compaction(body.messages)
     last_user = max((at for at, each in enumerate(turns) if each.role == "user"), default=-1)
@@ -62,7 +87,7 @@ def chat_messages(body: MessagesBody) -> list[chat.Message]:
     return messages
 
 
-def tools_on_offer(body: MessagesBody) -> list[Tool]:
+def _tools_on_offer(body: MessagesBody) -> list[Tool]:
     """A deferred tool is offered from the start, so finding it does not cost the prefix cache."""
     defined: dict[str, Tool] = {}
     removed: set[str] = set()
@@ -70,17 +95,20 @@ def tools_on_offer(body: MessagesBody) -> list[Tool]:
         name = _name_in(change)
         if change.tool.definition:
             defined[name] = change.tool.definition
-        (removed.add if change.type == "tool_removal" else removed.discard)(name)
+        if change.type == "tool_removal":
+            removed.add(name)
+        else:
+            removed.discard(name)
     declared = [defined.pop(tool.name, tool) for tool in body.tools]
     return [tool for tool in (*declared, *defined.values()) if tool.name not in removed]
 
 
-def latest_effort(body: MessagesBody) -> str:
+def _latest_effort(body: MessagesBody) -> str:
     efforts = (each.output_config.effort for each in reversed(body.messages))
     return next(filter(None, efforts), body.output_config.effort)
 
 
-def unread_in_question(body: MessagesBody) -> Iterator[str]:
+def _unread_in_question(body: MessagesBody) -> Iterator[str]:
     for last in body.messages[-1:]:
         for block in _blocks(last.content) if last.role == "user" else ():
             if isinstance(block, Document) and not block.is_text:
@@ -187,31 +215,6 @@ def _text_of_block(block: Block) -> str:
 
 def _lines(*lines: str) -> str:
     return "\n".join(filter(None, lines))
-
-
-def as_chat(body: MessagesBody, can_think: bool) -> chat.ChatBody:
-    _check_edits(body)
-    if body.resumption.get("token"):
-        message = "resumption.token is not supported; send the turn so far as the last message"
-        raise InvalidRequest(message, "resumption")
-    if body.messages and (last := body.messages[-1]).role == "user":
-        check_content(last, "messages")
-    messages = chat_messages(body)
-    tools = tools_on_offer(body)
-    check_question(unread_in_question(body), messages, bool(tools), "messages")
-    return body.as_chat(
-        messages=messages,
-        max_tokens=body.max_tokens,
-        clamp_max_tokens=body.clamp_max_tokens,
-        stop=[*body.stop_sequences, *([body.stop] if isinstance(body.stop, str) else body.stop)],
-        tools=list(map(_tool, tools)),
-        tool_choice=_choice(body.tool_choice),
-        parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
-        response_format=_response_format(body),
-        reasoning_effort=latest_effort(body),
-        continue_final_message=_continues(body, messages),
-        **_thinking(body, messages, can_think),
-    )
 
 
 def _check_edits(body: MessagesBody) -> None:

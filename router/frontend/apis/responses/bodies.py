@@ -15,6 +15,8 @@ from paceline.router.frontend.apis.shared.bodies import Items
 from paceline.router.frontend.apis.shared.turn_bodies import Open, Other, TurnBody, by_type
 from paceline.router.frontend.input.sampling import MAX_LOGPROBS
 
+_TEXT_TYPES = "input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"
+
 
 class InputFormat(Open):
     type: Literal["text", "grammar"] = "text"
@@ -62,7 +64,6 @@ class TextPart(Open):
     refusal: str = ""
 
 
-_TEXT_TYPES = "input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"
 Part = Annotated[TextPart | Other, by_type(dict.fromkeys(_TEXT_TYPES, TextPart), usual="text")]
 Content = str | Items[Part]
 

@@ -31,6 +31,13 @@ _ONE_STRING = {
     "required": ["input"],
     "additionalProperties": False,
 }
+_OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+_MOST_OPENING_CHARACTERS = 64
+# As much of a JSON string as can be decoded. Half of a surrogate pair waits for the other.
+_WHOLE_CHARACTERS = re.compile(
+    r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4}'
+    r"|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})*+"
+)
 
 
 class Callee(NamedTuple):
@@ -161,15 +168,6 @@ def _function(member: Member) -> chat.Function:
     return chat.Function(
         name=member.name, description=description, parameters=parameters, strict=tool.strict
     )
-
-
-_OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
-_MOST_OPENING_CHARACTERS = 64
-# As much of a JSON string as can be decoded. Half of a surrogate pair waits for the other.
-_WHOLE_CHARACTERS = re.compile(
-    r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4}'
-    r"|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})*+"
-)
 
 
 def custom_arguments(text: str) -> str:

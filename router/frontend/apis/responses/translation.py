@@ -34,7 +34,6 @@ from paceline.router.frontend.apis.responses.tools import (
     members,
 )
 from paceline.router.frontend.apis.shared import bodies as chat
-from paceline.router.frontend.apis.shared.bodies import ChatBody, ResponseFormat
 from paceline.router.frontend.apis.shared.placeholders import (
     as_record,
     check_question,
@@ -53,7 +52,7 @@ from paceline.router.frontend.engine import Engine
 from paceline.router.frontend.formats.chat_format import Call, Event, Reasoning, Text
 from paceline.router.frontend.http.exchange import Exchange
 
-STATELESS = "nothing is stored here, so send the whole conversation as input"
+_STATELESS = "nothing is stored here, so send the whole conversation as input"
 # Another server's bookkeeping. The answer after a web search has its gist.
 # fmt: off
 _NEVER_SHOWN = {
@@ -71,16 +70,105 @@ _RESULT_FIELDS = {
 }
 _NOT_ARGUMENTS = {"status", "execution", "pending_safety_checks"}
 _CONTENT: TypeAdapter[Content] = TypeAdapter(Content)
+_REFUSED = {
+    "previous_response_id": _STATELESS,
+    "conversation": _STATELESS,
+    "background": "nothing is stored here, so stream the reply or wait for it",
+}
+_INSTRUCTING = "system", "developer"
+_USUAL_REPLY_SHARE = 8  # of the context, is freed for a reply that has no limit
 
-Part = Event | chat.Message
+_Part = Event | chat.Message
 
 
-def chat_messages(items: Sequence[Item]) -> list[chat.Message]:
+def as_chat(body: ResponsesBody, toolbox: Toolbox) -> chat.ChatBody:
+    _check(body)
+    system = [chat.Message(role="system", content=body.instructions)] if body.instructions else []
+    messages, tools = [*system, *_chat_messages(body.items)], toolbox.functions()
+    check_question(_unread_in_question(body.items), messages, bool(tools), "input")
+    if body.reasoning.context == "current_turn":
+        messages = _without_earlier_reasoning(messages)
+    effort, text = body.reasoning.effort, body.text
+    for update in (item for item in body.items if isinstance(item, ConfigurationUpdate)):
+        effort, text = update.reasoning.effort or effort, update.text or text
+    return body.as_chat(
+        messages=messages,
+        max_tokens=body.max_output_tokens,
+        tools=tools,
+        tool_choice=toolbox.choice(),
+        parallel_tool_calls=body.parallel_tool_calls,
+        response_format=_response_format(text.format),
+        reasoning_effort=effort,
+        logprobs=body.wants_logprobs,
+        top_logprobs=body.top_logprobs,
+    )
+
+
+async def fitted(body: chat.ChatBody, engine: Engine, exchange: Exchange) -> chat.ChatBody:
+    """Instructions, the last question and the last step after it stay, even if they overflow."""
+    context, messages = engine.validator.max_length, body.messages
+    question = max((at for at, each in enumerate(messages) if each.role == "user"), default=-1)
+    # A cut never parts a call from its result.
+    cuts = [
+        at
+        for at, each in enumerate(messages)
+        if each.role == ("user" if at <= question else "assistant")
+    ]
+
+    def since(cut: int) -> chat.ChatBody:
+        kept = [
+            each
+            for at, each in enumerate(messages)
+            if at >= cut or at == question or each.role in _INSTRUCTING
+        ]
+        return body.model_copy(update={"messages": kept, "clamp_max_tokens": True})
+
+    def fits(cut: int, usual_reply: int) -> bool:
+        reply = min(body.max_tokens or usual_reply, context // 2)
+        try:
+            return len(chat_tokens(since(cut), engine.validator)) + reply <= context
+        except TooLarge:
+            return False
+
+    def search() -> chat.ChatBody:
+        if not cuts or fits(0, usual_reply=1):
+            return since(0)
+        room = context // _USUAL_REPLY_SHARE
+        return since(cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda at: fits(at, room))])
+
+    return await engine.off_loop(search, len(exchange.body))
+
+
+def _check(body: ResponsesBody) -> None:
+    for name, reason in _REFUSED.items():
+        if getattr(body, name):
+            raise InvalidRequest(f"{name} is not supported; {reason}", name)
+    if body.multi_agent.get("enabled"):
+        raise InvalidRequest("multi_agent is not supported", "multi_agent")
+    if not (body.input or body.instructions):
+        raise InvalidRequest("the prompt is empty; give input", "input")
+    for last in body.items[-1:]:
+        if isinstance(last, Message) and last.role == "user":
+            check_content(last, "input")
+    if body.max_output_tokens is not None and body.max_output_tokens < 1:
+        raise InvalidRequest("max_output_tokens must be at least 1", "max_output_tokens")
+
+
+def _response_format(shape: TextFormat) -> chat.ResponseFormat:
+    if shape.type != "json_schema":
+        return chat.ResponseFormat(type=shape.type)
+    if shape.definition is None:
+        raise InvalidRequest("text.format.schema is missing", "text.format.schema")
+    schema = {"schema": shape.definition, "strict": shape.strict}
+    return chat.ResponseFormat.model_validate({"type": shape.type, "json_schema": schema})
+
+
+def _chat_messages(items: Sequence[Item]) -> list[chat.Message]:
     """The items of one of the assistant's turns make one message, unless two texts meet."""
     if any(isinstance(last, Other) and last.type == "compaction_trigger" for last in items[-1:]):
         message = "input of type 'compaction_trigger' is not supported; ask for a summary instead"
         raise InvalidRequest(message, "input")
-    runs: list[list[Part]] = [[]]
+    runs: list[list[_Part]] = [[]]
     for part in (part for item in items for part in _parts(item)):
         if runs[-1] and type(part) is type(runs[-1][-1]) is Text:
             runs.append([])
@@ -88,22 +176,22 @@ def chat_messages(items: Sequence[Item]) -> list[chat.Message]:
     return [message for run in runs for message in as_messages(run)]
 
 
-def without_earlier_reasoning(messages: Sequence[chat.Message]) -> list[chat.Message]:
+def _without_earlier_reasoning(messages: Sequence[chat.Message]) -> list[chat.Message]:
     question = max((at for at, each in enumerate(messages) if each.role == "user"), default=0)
     earlier = [each.model_copy(update={"reasoning": ""}) for each in messages[:question]]
     return [*earlier, *messages[question:]]
 
 
-def unread_in_question(items: Sequence[Item]) -> Iterator[str]:
+def _unread_in_question(items: Sequence[Item]) -> Iterator[str]:
     for last in items[-1:]:
         if isinstance(last, Message) and last.role == "user" and isinstance(last.content, list):
             yield from (p.type for p in last.content if isinstance(p, Other) and is_unread(p))
 
 
-def _parts(item: Item) -> Iterator[Part]:
+def _parts(item: Item) -> Iterator[_Part]:
     match item:
         case Message(role="") | Other(type="item_reference"):
-            message = f"input has an item_reference, or a message with no role; {STATELESS}"
+            message = f"input has an item_reference, or a message with no role; {_STATELESS}"
             raise InvalidRequest(message, "input")
         case Message(role="assistant"):
             yield Text(_text(item.content))
@@ -130,7 +218,7 @@ def _arguments(call: CallItem) -> str:
     return call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments)
 
 
-def _other_parts(item: Other) -> Iterator[Part]:
+def _other_parts(item: Other) -> Iterator[_Part]:
     """The API names each tool's items NAME_call and NAME_call_output, so new ones are read too."""
     kind, fields = item.type, item.fields
     call_id = str(fields.get("call_id") or fields.get("id") or "")
@@ -149,7 +237,7 @@ def _other_parts(item: Other) -> Iterator[Part]:
         ignored.note("item of type", kind)
 
 
-def _other_call(item: Other, call_id: str) -> Iterator[Part]:
+def _other_call(item: Other, call_id: str) -> Iterator[_Part]:
     fields, results = item.fields, _RESULT_FIELDS.get(item.type, ())
     given = {k: v for k, v in fields.items() if k not in _NOT_ARGUMENTS and k not in results}
     name = fields.get("name") or item.type.removesuffix("_call")
@@ -174,96 +262,3 @@ def _text(content: Content) -> str:
         text_of_other(part) if isinstance(part, Other) else part.text or part.refusal
         for part in content
     )
-
-
-_REFUSED = {
-    "previous_response_id": STATELESS,
-    "conversation": STATELESS,
-    "background": "nothing is stored here, so stream the reply or wait for it",
-}
-
-
-def as_chat(body: ResponsesBody, toolbox: Toolbox) -> ChatBody:
-    _check(body)
-    system = [chat.Message(role="system", content=body.instructions)] if body.instructions else []
-    messages, tools = [*system, *chat_messages(body.items)], toolbox.functions()
-    check_question(unread_in_question(body.items), messages, bool(tools), "input")
-    if body.reasoning.context == "current_turn":
-        messages = without_earlier_reasoning(messages)
-    effort, text = body.reasoning.effort, body.text
-    for update in (item for item in body.items if isinstance(item, ConfigurationUpdate)):
-        effort, text = update.reasoning.effort or effort, update.text or text
-    return body.as_chat(
-        messages=messages,
-        max_tokens=body.max_output_tokens,
-        tools=tools,
-        tool_choice=toolbox.choice(),
-        parallel_tool_calls=body.parallel_tool_calls,
-        response_format=_response_format(text.format),
-        reasoning_effort=effort,
-        logprobs=body.wants_logprobs,
-        top_logprobs=body.top_logprobs,
-    )
-
-
-def _check(body: ResponsesBody) -> None:
-    for name, reason in _REFUSED.items():
-        if getattr(body, name):
-            raise InvalidRequest(f"{name} is not supported; {reason}", name)
-    if body.multi_agent.get("enabled"):
-        raise InvalidRequest("multi_agent is not supported", "multi_agent")
-    if not (body.input or body.instructions):
-        raise InvalidRequest("the prompt is empty; give input", "input")
-    for last in body.items[-1:]:
-        if isinstance(last, Message) and last.role == "user":
-            check_content(last, "input")
-    if body.max_output_tokens is not None and body.max_output_tokens < 1:
-        raise InvalidRequest("max_output_tokens must be at least 1", "max_output_tokens")
-
-
-def _response_format(shape: TextFormat) -> ResponseFormat:
-    if shape.type != "json_schema":
-        return ResponseFormat(type=shape.type)
-    if shape.definition is None:
-        raise InvalidRequest("text.format.schema is missing", "text.format.schema")
-    schema = {"schema": shape.definition, "strict": shape.strict}
-    return ResponseFormat.model_validate({"type": shape.type, "json_schema": schema})
-
-
-_INSTRUCTING = "system", "developer"
-_USUAL_REPLY_SHARE = 8  # of the context, is freed for a reply that has no limit
-
-
-async def fitted(chat: ChatBody, engine: Engine, exchange: Exchange) -> ChatBody:
-    """Instructions, the last question and the last step after it stay, even if they overflow."""
-    context, messages = engine.validator.max_length, chat.messages
-    question = max((at for at, each in enumerate(messages) if each.role == "user"), default=-1)
-    # A cut never parts a call from its result.
-    cuts = [
-        at
-        for at, each in enumerate(messages)
-        if each.role == ("user" if at <= question else "assistant")
-    ]
-
-    def since(cut: int) -> ChatBody:
-        kept = [
-            each
-            for at, each in enumerate(messages)
-            if at >= cut or at == question or each.role in _INSTRUCTING
-        ]
-        return chat.model_copy(update={"messages": kept, "clamp_max_tokens": True})
-
-    def fits(cut: int, usual_reply: int) -> bool:
-        reply = min(chat.max_tokens or usual_reply, context // 2)
-        try:
-            return len(chat_tokens(since(cut), engine.validator)) + reply <= context
-        except TooLarge:
-            return False
-
-    def search() -> ChatBody:
-        if not cuts or fits(0, usual_reply=1):
-            return since(0)
-        room = context // _USUAL_REPLY_SHARE
-        return since(cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda at: fits(at, room))])
-
-    return await engine.off_loop(search, len(exchange.body))

@@ -27,6 +27,30 @@ from paceline.router.frontend.input.chat_prompt import check_message_count
 from paceline.router.frontend.input.sampling import MAX_BIASES, MAX_LOGPROBS
 from paceline.router.frontend.parsing import parse_object
 
+# fmt: off
+_INERT = {
+    "user", "metadata", "store", "service_tier", "safety_identifier",
+    "prompt_cache_retention", "prompt_cache_options", "prediction", "request_id",
+    "spaces_between_special_tokens", "cache_prompt", "keep_alive", "verbosity", "annotations",
+    "refusal", "parsed", "cache_control", "provider_specific_fields", "id", "status",
+    "vllm_xargs",
+}
+# fmt: on
+_NEUTRAL = {
+    **dict.fromkeys(["best_of", "length_penalty", "typical_p"], 1),
+    **dict.fromkeys(["top_a", "mirostat"], 0),
+    **dict.fromkeys(["use_beam_search", "echo", "prefix", "add_special_tokens"], False),
+    **dict.fromkeys(["return_tokens_as_token_ids", "disable_additional_properties"], False),
+    "do_sample": True,
+    "modalities": ["text"],
+}
+_MOST_ENTRIES = {
+    "tools": MAX_TOOLS,
+    "logit_bias": MAX_BIASES,
+    **dict.fromkeys(["content", "thinking_blocks", "tool_calls", "documents"], 4096),
+}
+_MOST_FIELDS = 256
+# A refusal points to the field that does the job here, if the body has that one.
 _INSTEAD = {
     "guided_json": "structured_outputs.json",
     "guided_regex": "structured_outputs.regex",
@@ -55,39 +79,6 @@ _INSTEAD = {
 }
 _LEAST_LIKENESS = 0.85
 
-
-def unsupported(name: str, known: Collection[str]) -> InvalidRequest:
-    name = name[:80]
-    message = f"{name} is not supported"
-    if (instead := _INSTEAD.get(name, "")).partition(".")[0] in known:
-        message += f"; use {instead}"
-    elif alike := get_close_matches(name, known, 1, _LEAST_LIKENESS):
-        message += f"; did you mean {alike[0]}?"
-    return InvalidRequest(message, name)
-
-
-# fmt: off
-_INERT = {
-    "user", "metadata", "store", "service_tier", "safety_identifier",
-    "prompt_cache_retention", "prompt_cache_options", "prediction", "request_id",
-    "spaces_between_special_tokens", "cache_prompt", "keep_alive", "verbosity", "annotations",
-    "refusal", "parsed", "cache_control", "provider_specific_fields", "id", "status",
-    "vllm_xargs",
-}
-# fmt: on
-_NEUTRAL = {
-    **dict.fromkeys(["best_of", "length_penalty", "typical_p", "do_sample"], 1),
-    **dict.fromkeys(["use_beam_search", "echo", "prefix", "top_a"], 0),
-    **dict.fromkeys(["add_special_tokens", "return_tokens_as_token_ids", "mirostat"], 0),
-    **dict.fromkeys(["disable_additional_properties"], 0),
-    "modalities": ["text"],
-}
-_MOST_ENTRIES = {
-    "tools": MAX_TOOLS,
-    "logit_bias": MAX_BIASES,
-    **dict.fromkeys(["content", "thinking_blocks", "tool_calls", "documents"], 4096),
-}
-_MOST_FIELDS = 256
 
 T = TypeVar("T")
 # Or each of a million wrong items would get an error of its own.
@@ -118,7 +109,7 @@ class Strict(Part):
     def _refuse_others(self) -> Self:
         for name, value in (self.model_extra or {}).items():
             if value not in ("", [], {}) and name not in _INERT and value != _NEUTRAL.get(name):
-                raise unsupported(name, type(self).model_fields)
+                raise _unsupported(name, type(self).model_fields)
         return self
 
     @classmethod
@@ -348,3 +339,13 @@ class TokenizeBody(Conversation):
 
 class DetokenizeBody(Named):
     tokens: Items[int]
+
+
+def _unsupported(name: str, known: Collection[str]) -> InvalidRequest:
+    name = name[:80]
+    message = f"{name} is not supported"
+    if (instead := _INSTEAD.get(name, "")).partition(".")[0] in known:
+        message += f"; use {instead}"
+    elif alike := get_close_matches(name, known, 1, _LEAST_LIKENESS):
+        message += f"; did you mean {alike[0]}?"
+    return InvalidRequest(message, name)

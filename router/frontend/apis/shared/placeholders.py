@@ -14,13 +14,15 @@ from paceline.router.errors import InvalidRequest
 from paceline.router.frontend.apis.shared.bodies import Message
 from paceline.router.frontend.apis.shared.turn_bodies import Other, ignored
 
-NOUNS = {
+_NOUNS = {
     **dict.fromkeys(["image", "input_image", "image_url", "computer_screenshot"], "image"),
     **dict.fromkeys(["input_file", "file", "container_upload"], "file"),
     **dict.fromkeys(["input_audio", "audio_url", "audio"], "audio"),
     **dict.fromkeys(["input_video", "video_url", "input_video_reference", "video"], "video"),
     "encrypted_content": "encrypted text",
 }
+_BOOKKEEPING = {"id", "call_id", "tool_use_id", "cache_control", "caller", "agent", "fingerprint"}
+_BINARY = re.compile(r"data:[\w/+.;=-]{0,99};base64,|[A-Za-z0-9+/]{1024}")
 
 
 def placeholder(kind: str) -> str:
@@ -29,7 +31,7 @@ def placeholder(kind: str) -> str:
 
 
 def placeholder_for(part_type: str) -> str:
-    return placeholder(NOUNS.get(part_type) or f"content of type {part_type!r:.40}")
+    return placeholder(_NOUNS.get(part_type) or f"content of type {part_type!r:.40}")
 
 
 def check_question(
@@ -47,18 +49,14 @@ def check_question(
         raise InvalidRequest(message, field)
 
 
-_BOOKKEEPING = {"id", "call_id", "tool_use_id", "cache_control", "caller", "agent", "fingerprint"}
-_BINARY = re.compile(r"data:[\w/+.;=-]{0,99};base64,|[A-Za-z0-9+/]{1024}")
-
-
 def is_unread(part: Other) -> bool:
-    return part.type in NOUNS or not isinstance(part.fields.get("text"), str)
+    return part.type in _NOUNS or not isinstance(part.fields.get("text"), str)
 
 
 def text_of_other(part: Other) -> str:
     if not is_unread(part):
         return str(part.fields["text"])
-    if part.type not in NOUNS:
+    if part.type not in _NOUNS:
         ignored.note("content of type", part.type)
     return placeholder_for(part.type)
 
@@ -75,8 +73,8 @@ def _legible(value: Any) -> Any:
         return list(map(_legible, value))
     if not isinstance(value, dict):
         return placeholder("file") if isinstance(value, str) and _BINARY.match(value) else value
-    if (kind := str(value.get("type"))) in NOUNS or kind == "base64":
-        return placeholder(NOUNS.get(kind, "file"))
+    if (kind := str(value.get("type"))) in _NOUNS or kind == "base64":
+        return placeholder(_NOUNS.get(kind, "file"))
     return {
         name: _legible(each)
         for name, each in value.items()

@@ -41,6 +41,19 @@ _NOTES = frozenset({
     "prompt_cache_breakpoint", "inference_geo", "diagnostics", "user_profile_id", "workspace_id",
 })
 # fmt: on
+# A chat's, and other servers'. Whoever sends one here expects it to shape the reply.
+# fmt: off
+_OTHER_APIS_FIELDS = frozenset({
+    "messages", "input", "prompt", "system", "instructions", "max_tokens", "max_completion_tokens",
+    "max_output_tokens", "max_new_tokens", "n_predict", "stop_sequences", "response_format",
+    "output_config", "output_format", "text", "format", "guided_json", "guided_regex",
+    "guided_choice", "guided_grammar", "ebnf", "functions", "function_call", "parallel_tool_calls",
+    "reasoning", "reasoning_effort", "thinking", "enable_thinking", "template_kwargs",
+    "chat_template", "logprobs", "top_logprobs", "prompt_logprobs", "return_routed_experts",
+    "best_of", "use_beam_search", "length_penalty", "do_sample", "typical_p", "top_a", "mirostat",
+    "repeat_penalty", "echo", "modalities", "audio", "web_search_options", "lora_path",
+})
+# fmt: on
 
 
 class IgnoredNames:
@@ -85,6 +98,21 @@ class Open(Strict):
         }
 
 
+class TurnBody(Open, Sampling, Templating):
+    """The fields that every API spells as a chat does."""
+
+    refused = _OTHER_APIS_FIELDS
+
+    n: int = 1
+
+    def as_chat(self, **recast: Any) -> ChatBody:
+        """`recast` holds the API's own fields, under a chat's names. None means absent."""
+        if self.n != 1:
+            raise InvalidRequest("n is not supported; a turn has one reply", "n")
+        shared = self.model_fields_set & TurnBody.model_fields.keys()
+        return ChatBody(**{name: getattr(self, name) for name in shared} | recast)
+
+
 class Other(BaseModel):
     """A block or an item of a type that has no class. Its fields may hold anything."""
 
@@ -105,36 +133,6 @@ def by_type(classes: Mapping[str, type[BaseModel]], usual: str) -> PlainValidato
         return classes.get(str(kind), Other).model_validate(raw)
 
     return PlainValidator(read)
-
-
-# A chat's, and other servers'. Whoever sends one here expects it to shape the reply.
-# fmt: off
-_OTHER_APIS_FIELDS = frozenset({
-    "messages", "input", "prompt", "system", "instructions", "max_tokens", "max_completion_tokens",
-    "max_output_tokens", "max_new_tokens", "n_predict", "stop_sequences", "response_format",
-    "output_config", "output_format", "text", "format", "guided_json", "guided_regex",
-    "guided_choice", "guided_grammar", "ebnf", "functions", "function_call", "parallel_tool_calls",
-    "reasoning", "reasoning_effort", "thinking", "enable_thinking", "template_kwargs",
-    "chat_template", "logprobs", "top_logprobs", "prompt_logprobs", "return_routed_experts",
-    "best_of", "use_beam_search", "length_penalty", "do_sample", "typical_p", "top_a", "mirostat",
-    "repeat_penalty", "echo", "modalities", "audio", "web_search_options", "lora_path",
-})
-# fmt: on
-
-
-class TurnBody(Open, Sampling, Templating):
-    """The fields that every API spells as a chat does."""
-
-    refused = _OTHER_APIS_FIELDS
-
-    n: int = 1
-
-    def as_chat(self, **recast: Any) -> ChatBody:
-        """`recast` holds the API's own fields, under a chat's names. None means absent."""
-        if self.n != 1:
-            raise InvalidRequest("n is not supported; a turn has one reply", "n")
-        shared = self.model_fields_set & TurnBody.model_fields.keys()
-        return ChatBody(**{name: getattr(self, name) for name in shared} | recast)
 
 
 def as_messages(parts: Iterable[chat_format.Event | Message]) -> Iterator[Message]:

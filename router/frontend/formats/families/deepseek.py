@@ -15,7 +15,7 @@ from paceline.router.frontend.formats.call_syntax import (
 )
 from paceline.router.frontend.formats.chat_format import AddedTokens, Message
 from paceline.router.frontend.formats.efforts import switch_thinking
-from paceline.router.frontend.formats.marked import MarkedFormat
+from paceline.router.frontend.formats.marked import CallLayout, MarkedFormat
 from paceline.router.frontend.formats.syntaxes.json_calls import CallMarkers, NamedJsonCalls
 from paceline.router.frontend.formats.tool_set import ToolSet
 
@@ -89,7 +89,7 @@ class DeepSeekFormat(MarkedFormat):
             ]
         else:
             bodies = [name + separator + text for name, text in calls]
-        written = ("\n" * self._fenced).join(begin + body + end for body in bodies)
+        written = ("\n" if self._fenced else "").join(begin + body + end for body in bodies)
         return self._opener + written + self.call_closer
 
     def _call_reader(self, tools: ToolSet) -> CallReader:
@@ -104,8 +104,10 @@ class DeepSeekFormat(MarkedFormat):
         arguments = lark_json(tools.enforced.get(name, ANY_OBJECT))
         return [f"{rule}: {begin} {body} {end}", f"{rule}_of: {arguments}"]
 
-    def _around_calls(self) -> tuple[str, str, str]:
-        return "call", '"\\n" call' if self._fenced else "call", self._token(self.call_closer)
+    def _call_layout(self) -> CallLayout:
+        return CallLayout(
+            "call", '"\\n" call' if self._fenced else "call", self._token(self.call_closer)
+        )
 
 
 def _dumps(value: Any) -> str:

@@ -2,9 +2,8 @@
 
 from paceline.router.frontend.formats.call_syntax import CallReader, lark_literal
 from paceline.router.frontend.formats.chat_format import AddedTokens, Message, with_call_ids
-from paceline.router.frontend.formats.marked import MarkedFormat
-from paceline.router.frontend.formats.syntaxes.gemma_calls import CALL, QUOTE, GemmaCalls
-from paceline.router.frontend.formats.syntaxes.gemma_grammar import GemmaGrammar
+from paceline.router.frontend.formats.marked import CallLayout, MarkedFormat
+from paceline.router.frontend.formats.syntaxes.gemma import CALL, QUOTE, GemmaCalls, GemmaGrammar
 from paceline.router.frontend.formats.tool_set import ToolSet
 
 
@@ -37,6 +36,6 @@ class GemmaFormat(MarkedFormat):
         grammar = GemmaGrammar(rule, self._token(QUOTE), schema, name in tools.strict)
         return [f"{rule}: {lark_literal(CALL + name)} {grammar.start}", *grammar.rules]
 
-    def _around_calls(self) -> tuple[str, str, str]:
+    def _call_layout(self) -> CallLayout:
         first = f"call {self._token(self.call_closer)}"
-        return first, f"{self._marker} {first}", ""
+        return CallLayout(first, f"{self._marker} {first}")

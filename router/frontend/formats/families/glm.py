@@ -10,20 +10,22 @@ from typing import Any
 from paceline.router.frontend.formats.call_syntax import CallReader, lark_literal
 from paceline.router.frontend.formats.chat_format import AddedTokens
 from paceline.router.frontend.formats.efforts import nearest_effort
-from paceline.router.frontend.formats.marked import MarkedFormat
+from paceline.router.frontend.formats.marked import CallLayout, MarkedFormat
 from paceline.router.frontend.formats.marked_reader import Quirks
 from paceline.router.frontend.formats.syntaxes.pairs import NEWLINE, PairCalls, PairMarkers
 from paceline.router.frontend.formats.tool_set import ToolSet
 
 _MARKERS = PairMarkers()
 _ASSISTANT = "<|assistant|>"
+_SUFFIXED = re.compile(r"<tool_sep(:\w+)>")
+_OTHER_MARKERS = ("<tool_calls>", "</tool_calls>", "<tool_sep>")
 
 
 class GlmFormat(MarkedFormat):
     """Before 4.7, a newline goes before every part of a reply, even the first."""
 
     call_parsers: tuple[str, ...] = ("glm45", "glm47")
-    inner_markers = _MARKERS[2:]
+    inner_markers = (_MARKERS.key, _MARKERS.end_key, _MARKERS.value, _MARKERS.end_value)
     enders = ("<|user|>", "<|observation|>")
 
     @classmethod
@@ -45,13 +47,9 @@ class GlmFormat(MarkedFormat):
         pairs, rules = _MARKERS.pair_rules(rule, name, tools, self._added)
         return [f"{rule}: {lark_literal(name)} {NEWLINE} {pairs}", *rules]
 
-    def _around_calls(self) -> tuple[str, str, str]:
+    def _call_layout(self) -> CallLayout:
         first = f"call {self._token(self.call_closer)}"
-        return first, f"{NEWLINE} {self._marker} {first}", ""
-
-
-_SUFFIXED = re.compile(r"<tool_sep(:\w+)>")
-_OTHER_MARKERS = ("<tool_calls>", "</tool_calls>", "<tool_sep>")
+        return CallLayout(first, f"{NEWLINE} {self._marker} {first}")
 
 
 class HyFormat(MarkedFormat):
@@ -88,10 +86,10 @@ class HyFormat(MarkedFormat):
         head = f"{lark_literal(name)} {self._token(self._separator)}"
         return [f"{rule}: {head} {NEWLINE} {pairs}", *rules]
 
-    def _around_calls(self) -> tuple[str, str, str]:
+    def _call_layout(self) -> CallLayout:
         opener, closer = self._token(self._markers.call), self._token(self._markers.end_call)
         each = f"{opener} call {closer} {NEWLINE}"
-        return f"{NEWLINE} {each}", each, self._token(self.call_closer)
+        return CallLayout(f"{NEWLINE} {each}", each, self._token(self.call_closer))
 
 
 def _suffix(added: AddedTokens, template: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.router.frontend.formats.call_syntax import CallReader, lark_literal
 from paceline.router.frontend.formats.chat_format import AddedTokens, SpelledOpener
-from paceline.router.frontend.formats.marked import MarkedFormat
+from paceline.router.frontend.formats.marked import CallLayout, MarkedFormat
 from paceline.router.frontend.formats.marked_reader import Unmarked
 from paceline.router.frontend.formats.syntaxes.json_calls import JsonCalls
 from paceline.router.frontend.formats.tool_set import ToolSet
@@ -40,8 +40,8 @@ class GraniteFormat(MarkedFormat):
     def _call_reader(self, tools: ToolSet) -> CallReader:
         return JsonCalls(_SPELLED_MARKER)
 
-    def _around_calls(self) -> tuple[str, str, str]:
-        return '"[" call', '", " call', '"]"'
+    def _call_layout(self) -> CallLayout:
+        return CallLayout('"[" call', '", " call', '"]"')
 
     def _unmarked_calls(self, tools: ToolSet) -> str:
         return f"{lark_literal(_SPELLED_MARKER)}? calls"

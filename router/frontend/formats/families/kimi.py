@@ -13,7 +13,7 @@ from paceline.router.frontend.formats.call_syntax import (
 )
 from paceline.router.frontend.formats.chat_format import AddedTokens, Message, with_call_ids
 from paceline.router.frontend.formats.efforts import switch_thinking
-from paceline.router.frontend.formats.marked import MarkedFormat
+from paceline.router.frontend.formats.marked import CallLayout, MarkedFormat
 from paceline.router.frontend.formats.marked_reader import Quirks
 from paceline.router.frontend.formats.syntaxes.json_calls import CallMarkers, NamedJsonCalls
 from paceline.router.frontend.formats.tool_set import ToolSet
@@ -60,8 +60,8 @@ class KimiFormat(MarkedFormat):
             f"{rule}_of: {lark_json(tools.enforced.get(name, ANY_OBJECT))}",
         ]
 
-    def _around_calls(self) -> tuple[str, str, str]:
-        return "call", "call", self._token(self.call_closer)
+    def _call_layout(self) -> CallLayout:
+        return CallLayout("call", "call", self._token(self.call_closer))
 
 
 def _call_id(name: str, number: int) -> str:

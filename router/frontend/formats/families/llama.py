@@ -5,7 +5,7 @@ from typing import Any
 
 from paceline.router.frontend.formats.call_syntax import JSON_STYLE, ONE_LINE, lark_json
 from paceline.router.frontend.formats.chat_format import AddedTokens, SpelledOpener
-from paceline.router.frontend.formats.marked import MarkedFormat
+from paceline.router.frontend.formats.marked import CallLayout, MarkedFormat
 from paceline.router.frontend.formats.marked_reader import Unmarked
 from paceline.router.frontend.formats.syntaxes.json_calls import json_call_rules
 from paceline.router.frontend.formats.tool_set import ToolSet
@@ -27,7 +27,9 @@ class LlamaFormat(MarkedFormat):
         return cls.call_openers[0] in added and '"parameters": ' in template
 
     def spelled_openers(self, tools: ToolSet) -> list[SpelledOpener]:
-        return [SpelledOpener(head + name, True) for name in tools.callable for head in _HEADS]
+        return [
+            SpelledOpener(head + name, leading=True) for name in tools.callable for head in _HEADS
+        ]
 
     def call_grammar(self, tools: ToolSet, answer: dict[str, Any] | None) -> str:
         if answer is None:
@@ -43,9 +45,9 @@ class LlamaFormat(MarkedFormat):
         heads = [f'{head}{name}", "parameters": ' for head in _HEADS]
         return json_call_rules(rule, heads, tools.enforced.get(name))
 
-    def _around_calls(self) -> tuple[str, str, str]:
+    def _call_layout(self) -> CallLayout:
         """The template can show only one call in a turn."""
-        return "call", "", ""
+        return CallLayout("call")
 
 
 def _whole_call(name: str, schema: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from paceline.router.frontend.formats.call_syntax import CallReader
 from paceline.router.frontend.formats.chat_format import AddedTokens
 from paceline.router.frontend.formats.efforts import switch_thinking
-from paceline.router.frontend.formats.marked import MarkedFormat
+from paceline.router.frontend.formats.marked import CallLayout, MarkedFormat
 from paceline.router.frontend.formats.marked_reader import Quirks, Unmarked
 from paceline.router.frontend.formats.syntaxes.xml import XmlCalls, XmlSyntax
 from paceline.router.frontend.formats.tool_set import ToolSet
@@ -40,5 +40,5 @@ class MiniMaxFormat(MarkedFormat):
     def _call_rules(self, rule: str, name: str, tools: ToolSet) -> list[str]:
         return _SYNTAX.call_rules(rule, name, tools)
 
-    def _around_calls(self) -> tuple[str, str, str]:
-        return '"\\n" call "\\n"', 'call "\\n"', self._token(self.call_closer)
+    def _call_layout(self) -> CallLayout:
+        return CallLayout('"\\n" call "\\n"', 'call "\\n"', self._token(self.call_closer))

@@ -7,10 +7,12 @@ import re
 
 from paceline.router.frontend.formats.call_syntax import CallReader
 from paceline.router.frontend.formats.chat_format import AddedTokens, SpelledOpener
-from paceline.router.frontend.formats.marked import MarkedFormat
+from paceline.router.frontend.formats.marked import CallLayout, MarkedFormat
 from paceline.router.frontend.formats.marked_reader import Unmarked
 from paceline.router.frontend.formats.syntaxes.xml import XmlCalls, XmlSyntax
 from paceline.router.frontend.formats.tool_set import ToolSet
+
+_UNPADDED_EXAMPLE = re.compile(r"<parameter=\w+>\w")
 
 
 class QwenCoderFormat(MarkedFormat):
@@ -39,9 +41,6 @@ class QwenCoderFormat(MarkedFormat):
         return f'call {more} ("\\n" <[{self.tool_call.close}]>)?'
 
 
-_UNPADDED_EXAMPLE = re.compile(r"<parameter=\w+>\w")
-
-
 class MimoFormat(QwenCoderFormat):
     """A value keeps the newlines at its ends."""
 
@@ -52,6 +51,6 @@ class MimoFormat(QwenCoderFormat):
     def matches(cls, added: AddedTokens, template: str) -> bool:
         return super().matches(added, template) and bool(_UNPADDED_EXAMPLE.search(template))
 
-    def _around_calls(self) -> tuple[str, str, str]:
-        first, _, last = super()._around_calls()
-        return first, f'"\\n"? {self._marker} {first}', last
+    def _call_layout(self) -> CallLayout:
+        first, _, last = super()._call_layout()
+        return CallLayout(first, f'"\\n"? {self._marker} {first}', last)

@@ -24,6 +24,11 @@ from paceline.router.frontend.formats.schemas.unions import TYPES, separating_ta
 
 Tags = frozenset[str]  # properties that a reply must give, where a schema declares them
 
+MAX_SCHEMA_CHARACTERS = 1 << 18
+_LONGEST_RESULT = 1 << 21
+_WORK_PER_CHARACTER = 4
+# With \u, a reply could spell a declared property's name another way, and give it any value.
+_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _IN_PLACE = ("$ref", "allOf", "anyOf", "oneOf")
 # Those that apply to one type, in an order where each finds what it builds on already made.
@@ -44,7 +49,41 @@ _KEYWORDS["integer"] = _KEYWORDS["number"]
 _FOR_ANY_TYPE = ("const", "enum", "not", "if", "$dynamicRef", "$recursiveRef")
 
 
-class Rewriter:
+def enforceable(
+    schema: dict[str, Any], *, strict: bool, name: str, style: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A schema for `%json`, or for `grammar_from_json_schema`, with `style` as its white space.
+
+    Strict, whatever fits the result fits `schema`, or InvalidRequest names `name` and the path to
+    what cannot be enforced. Otherwise that is skipped. The result keeps its top-level `properties`
+    and `required`; each property stands alone, given the result's `$defs` and `x-guidance`.
+    """
+    text = json.dumps(schema, ensure_ascii=False)
+    if len(text) > MAX_SCHEMA_CHARACTERS:
+        raise InvalidRequest(f"{name} has over {MAX_SCHEMA_CHARACTERS} characters", name)
+    if not isinstance(own := schema.get("x-guidance", {}), dict):
+        raise InvalidRequest(f"{name} has an x-guidance that is not an object", name)
+    strict = strict and not (own.get("lenient") or own.get("coerce_one_of"))
+
+    def give_up(path: str, cause: str) -> None:
+        if strict:
+            raise InvalidRequest(
+                f"{name} cannot be used as a strict schema: {path} cannot be enforced: {cause}. "
+                "Remove it, or set strict to false",
+                name,
+            )
+
+    try:
+        made = _Rewriter(Document(schema, _WORK_PER_CHARACTER * len(text)), give_up, strict).whole()
+    except TooMuchWork:
+        raise InvalidRequest(f"{name} has too many combinations of unions", name) from None
+    if len(json.dumps(made)) > _LONGEST_RESULT:
+        raise InvalidRequest(f"{name} expands to over {_LONGEST_RESULT} characters", name)
+    escapes = {} if "\\u00" in text else _ESCAPES  # it may need them for a control character
+    return {"x-guidance": {**style, **escapes, "lenient": not strict, **own}, **made}
+
+
+class _Rewriter:
     """`give_up` gets the path to each keyword that cannot be enforced, and why. It may raise."""
 
     def __init__(
@@ -260,44 +299,3 @@ def _allows_all(schema: Any) -> bool:
 
 def _is_decimal_text(schema: Any) -> bool:
     return isinstance(schema, dict) and str(schema.get("pattern")).startswith(PYDANTIC_DECIMAL)
-
-
-MAX_SCHEMA_CHARACTERS = 1 << 18
-_LONGEST_RESULT = 1 << 21
-_WORK_PER_CHARACTER = 4
-# With \u, a reply could spell a declared property's name another way, and give it any value.
-_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
-
-
-def enforceable(
-    schema: dict[str, Any], *, strict: bool, name: str, style: Mapping[str, Any]
-) -> dict[str, Any]:
-    """A schema for `%json`, or for `grammar_from_json_schema`, with `style` as its white space.
-
-    Strict, whatever fits the result fits `schema`, or InvalidRequest names `name` and the path to
-    what cannot be enforced. Otherwise that is skipped. The result keeps its top-level `properties`
-    and `required`; each property stands alone, given the result's `$defs` and `x-guidance`.
-    """
-    text = json.dumps(schema, ensure_ascii=False)
-    if len(text) > MAX_SCHEMA_CHARACTERS:
-        raise InvalidRequest(f"{name} has over {MAX_SCHEMA_CHARACTERS} characters", name)
-    if not isinstance(own := schema.get("x-guidance", {}), dict):
-        raise InvalidRequest(f"{name} has an x-guidance that is not an object", name)
-    strict = strict and not (own.get("lenient") or own.get("coerce_one_of"))
-
-    def give_up(path: str, cause: str) -> None:
-        if strict:
-            raise InvalidRequest(
-                f"{name} cannot be used as a strict schema: {path} cannot be enforced: {cause}. "
-                "Remove it, or set strict to false",
-                name,
-            )
-
-    try:
-        made = Rewriter(Document(schema, _WORK_PER_CHARACTER * len(text)), give_up, strict).whole()
-    except TooMuchWork:
-        raise InvalidRequest(f"{name} has too many combinations of unions", name) from None
-    if len(json.dumps(made)) > _LONGEST_RESULT:
-        raise InvalidRequest(f"{name} expands to over {_LONGEST_RESULT} characters", name)
-    escapes = {} if "\\u00" in text else _ESCAPES  # it may need them for a control character
-    return {"x-guidance": {**style, **escapes, "lenient": not strict, **own}, **made}

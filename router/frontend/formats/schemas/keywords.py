@@ -12,6 +12,8 @@ from typing import Any
 from paceline.router.frontend.formats.schemas.document import Document, Node, Unenforceable
 from paceline.router.frontend.formats.schemas.patterns import rust_patterns
 
+Schema = dict[str, Any]
+
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
 _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
@@ -38,6 +40,9 @@ _LARGEST = 9.2e18  # llguidance writes out a bound's digits as a 64-bit integer
 _LARGEST_NEAR_BOUND = 9e17  # it needs a digit to spare on the side that is open
 _SMALLEST = 1e-40
 _MOST_COUNT = (1 << 31) - 1
+_MOST_REFERENCES = 16
+_NOT_FOR_NAMES = {"anyOf", "allOf", "oneOf", "not", "if", "$ref"}
+_SAYS_SOMETHING = {*_NOT_FOR_NAMES, "const", "enum", "pattern", "minLength", "maxLength"}
 
 
 def _number(value: Any) -> int | float:
@@ -102,13 +107,6 @@ def constant(value: Any) -> Any:
     return value
 
 
-Schema = dict[str, Any]
-
-_MOST_REFERENCES = 16
-_NOT_FOR_NAMES = {"anyOf", "allOf", "oneOf", "not", "if", "$ref"}
-_SAYS_SOMETHING = {*_NOT_FOR_NAMES, "const", "enum", "pattern", "minLength", "maxLength"}
-
-
 def limit_names(document: Document, made: Schema, names: Node) -> None:
     """`propertyNames`, if that lists the names or gives them one pattern."""
     for _ in range(_MOST_REFERENCES):
@@ -125,7 +123,8 @@ def limit_names(document: Document, made: Schema, names: Node) -> None:
     if listed is None and not patterns:
         return
     others, declared = made.get("additionalProperties", True), made.get("properties", {})
-    if "patternProperties" in made or len(patterns) + (listed is not None) > 1:
+    is_several = len(patterns) > 1 or (patterns and listed is not None)
+    if "patternProperties" in made or is_several:
         raise Unenforceable("it is one of several rules for the names")
     if isinstance(listed, list):
         document.spend(len(listed) * len(str(others)) // 16)

@@ -39,7 +39,7 @@ class _Shape:
 
 def separating_tags(document: Document, parent: Node, options: list[Node]) -> frozenset[str]:
     """The properties that tell the options apart. A reply must give them, default or not."""
-    around = _Shape(_own_shape(document, parent, False).kinds)
+    around = _Shape(_own_shape(document, parent, tagged=False).kinds)
     shapes = [[around & shape for shape in _shapes(document, each, 0)] for each in options]
     # The usual unions, however long, need no comparing of pairs.
     every = [shape for option in shapes for shape in option]
@@ -114,9 +114,8 @@ def _own_shape(document: Document, node: Node, tagged: bool) -> _Shape:
     if isinstance(listed := [schema["const"]] if "const" in schema else schema.get("enum"), list):
         pairs = [(_KINDS.get(type(each), "number"), each) for each in listed]
         kinds &= {kind for kind, _ in pairs}
-        values = (
-            None if kinds & {"array", "object"} else frozenset(p for p in pairs if p[0] in kinds)
-        )
+        scalars = ((kind, each) for kind, each in pairs if kind in kinds)
+        values = None if kinds & {"array", "object"} else frozenset(scalars)
     properties = node.child("properties").members() if "properties" in schema else {}
     for name, each in properties.items() if tagged else ():
         options = [shape.values for shape in _shapes(document, each, 0, tagged=False)]

@@ -35,63 +35,11 @@ from paceline.router.frontend.formats.syntaxes.loose_json import (
 from paceline.router.frontend.formats.syntaxes.parameters import takes_nothing
 from paceline.router.frontend.formats.tool_set import ToolSet
 
-FENCES = ("```json", "```")
+_FENCES = ("```json", "```")
 _SPARE_BRACKET = re.compile(r"[}\])]")
-
-
-def read_arguments(text: Cursor, write: Write, closer: str = "") -> Reading[str]:
-    """Returns what it has not written. Models also put the object in a string, or null for none."""
-    if (yield from text.peek()) == "{":
-        return (yield from LooseJson(text, write, closer).read())
-    written = yield from read_value(text)
-    if written in ("null", '""', "[]"):
-        return "{}"
-    inner = json_or(written, None)
-    if isinstance(inner, str) and (arguments := mended(inner)).startswith("{"):
-        return arguments
-    raise Unreadable
-
-
-def read_lone_arguments(text: Cursor, call: CallWriter, closer: str = "") -> Reading[None]:
-    """Finishes a call that has nothing else after its name. It may be fenced, or be left out."""
-    yield from text.spaces()
-    yield from text.take(*FENCES)
-    yield from text.spaces()
-    rest = "{}"
-    if not ((yield from text.at_boundary()) or (yield from text.take(FENCES[-1]))):
-        rest = yield from read_arguments(text, call.write, closer)
-    yield from pass_closers(text, refused=(*QUOTES, "{"))
-    with suppress(CutShort):
-        yield from text.spaces()
-        yield from text.take_atom(closer)
-    call.finish(rest)
-
-
-def pass_closers(text: Cursor, refused: tuple[str, ...]) -> Reading[None]:
-    """Passes spare brackets and a fence. If more arguments follow, a brace came too early."""
-    with suppress(CutShort):
-        yield from text.run(_SPARE_BRACKET)
-        start = text.position
-        yield from text.spaces()
-        if not (yield from text.take(FENCES[-1])) or (yield from text.peek()).isalpha():
-            text.position = start
-        with text.looking_ahead():
-            yield from text.spaces()
-            has_comma = yield from text.take(",")
-            yield from text.spaces()
-            first = yield from text.peek()
-            if first in refused or (has_comma and first.isalpha()):
-                raise Unreadable
-
-
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _IGNORED = ("type", "id")
-
-
-def json_call_rules(rule: str, heads: list[str], schema: dict[str, Any] | None) -> list[str]:
-    """`heads` are the ways to write all before the arguments. No schema allows any object."""
-    head = " | ".join(map(lark_literal, heads))
-    return [f'{rule}: ({head}) {rule}_of "}}"', f"{rule}_of: {lark_json(schema or ANY_OBJECT)}"]
+_LONGEST_HEAD = 200
 
 
 class JsonCalls(CallReader):
@@ -101,7 +49,7 @@ class JsonCalls(CallReader):
         self._spelled_marker = spelled_marker
 
     def read(self, text: Cursor, call: CallWriter) -> Reading[None]:
-        for prelude in (self._spelled_marker,), () if call.doubtful else FENCES, ("[",):
+        for prelude in (self._spelled_marker,), () if call.doubtful else _FENCES, ("[",):
             yield from text.spaces()
             yield from text.take(*prelude)
         yield from text.spaces()
@@ -123,7 +71,7 @@ class JsonCalls(CallReader):
             key = yield from LooseJson(text, unwritten.append).read_key()
             if key in _ARGUMENTS and not unwritten:
                 write = call.write if is_named else unwritten.append
-                unwritten.append((yield from read_arguments(text, write)))
+                unwritten.append((yield from _read_arguments(text, write)))
             elif key == "name" and not is_named:
                 name = json_or((yield from read_value(text)), None)
                 if not (name and isinstance(name, str)):
@@ -137,17 +85,6 @@ class JsonCalls(CallReader):
         if not (is_named and (unwritten or closer)):
             raise Unreadable
         return "".join(unwritten) or "{}"
-
-
-def _take_closer(text: Cursor) -> Reading[str]:
-    """A list's bracket closes a call that lacks its brace."""
-    yield from text.spaces()
-    yield from text.take(",")
-    yield from text.spaces()
-    return (yield from text.take("}", "]"))
-
-
-_LONGEST_HEAD = 200
 
 
 class CallMarkers(NamedTuple):
@@ -189,3 +126,62 @@ class NamedJsonCalls(CallReader):
             raise Unreadable
         call.begin(name)
         yield from read_lone_arguments(text, call, end)
+
+
+def json_call_rules(rule: str, heads: list[str], schema: dict[str, Any] | None) -> list[str]:
+    """`heads` are the ways to write all before the arguments. No schema allows any object."""
+    head = " | ".join(map(lark_literal, heads))
+    return [f'{rule}: ({head}) {rule}_of "}}"', f"{rule}_of: {lark_json(schema or ANY_OBJECT)}"]
+
+
+def _read_arguments(text: Cursor, write: Write, closer: str = "") -> Reading[str]:
+    """Returns what it has not written. Models also put the object in a string, or null for none."""
+    if (yield from text.peek()) == "{":
+        return (yield from LooseJson(text, write, closer).read())
+    written = yield from read_value(text)
+    if written in ("null", '""', "[]"):
+        return "{}"
+    inner = json_or(written, None)
+    if isinstance(inner, str) and (arguments := mended(inner)).startswith("{"):
+        return arguments
+    raise Unreadable
+
+
+def read_lone_arguments(text: Cursor, call: CallWriter, closer: str = "") -> Reading[None]:
+    """Finishes a call that has nothing else after its name. It may be fenced, or be left out."""
+    yield from text.spaces()
+    yield from text.take(*_FENCES)
+    yield from text.spaces()
+    rest = "{}"
+    if not ((yield from text.at_boundary()) or (yield from text.take(_FENCES[-1]))):
+        rest = yield from _read_arguments(text, call.write, closer)
+    yield from pass_closers(text, refused=(*QUOTES, "{"))
+    with suppress(CutShort):
+        yield from text.spaces()
+        yield from text.take_atom(closer)
+    call.finish(rest)
+
+
+def pass_closers(text: Cursor, refused: tuple[str, ...]) -> Reading[None]:
+    """Passes spare brackets and a fence. If more arguments follow, a brace came too early."""
+    with suppress(CutShort):
+        yield from text.run(_SPARE_BRACKET)
+        start = text.position
+        yield from text.spaces()
+        if not (yield from text.take(_FENCES[-1])) or (yield from text.peek()).isalpha():
+            text.go_back(start)
+        with text.looking_ahead():
+            yield from text.spaces()
+            has_comma = yield from text.take(",")
+            yield from text.spaces()
+            first = yield from text.peek()
+            if first in refused or (has_comma and first.isalpha()):
+                raise Unreadable
+
+
+def _take_closer(text: Cursor) -> Reading[str]:
+    """A list's bracket closes a call that lacks its brace."""
+    yield from text.spaces()
+    yield from text.take(",")
+    yield from text.spaces()
+    return (yield from text.take("}", "]"))

@@ -129,7 +129,7 @@ class LooseJson:
         start = self._text.position
         if scalar := (yield from self._scalar()):
             return scalar
-        self._text.position = start
+        self._text.go_back(start)
         raise Unreadable
 
     def _scalar(self) -> Reading[str]:
@@ -146,7 +146,8 @@ class LooseJson:
         text = self._text
         quote = yield from text.next()
         stops = (quote, "\\") if quote in QUOTES else ()
-        start, text.in_string = text.position, True
+        start = text.position
+        text.enter_string()
         write('"')
         while True:
             if plain := (yield from text.some(stops)):
@@ -160,7 +161,7 @@ class LooseJson:
                 break
             else:
                 write(json_string(atom)[1:-1])
-        text.in_string = False
+        text.leave_string()
         write('"')
 
     def _ends_string(self, quote: str) -> Reading[bool]:
@@ -210,7 +211,7 @@ class LooseJson:
             digits = yield from text.run(_HEX, count)
             if len(digits) == count and int(digits, 16) <= sys.maxunicode:
                 return json.dumps(chr(int(digits, 16)))[1:-1]
-        text.position = start
+        text.go_back(start)
         return "\\\\"
 
 
@@ -236,7 +237,7 @@ def read_value(text: Cursor) -> Reading[str]:
 def mended(written: str) -> str:
     """As JSON, if it is one whole value and no more. If not, it is empty."""
     text = Cursor()
-    text.atoms += f"{written.strip()} "
+    text.extend(f"{written.strip()} ")
     text.end(whole=False)
     try:
         next(read_value(text))

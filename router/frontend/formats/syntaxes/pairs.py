@@ -65,7 +65,7 @@ class PairCalls(TaggedCalls):
         yield from text.spaces()
         after = yield from text.peek()
         if not name or len(after) == 1:
-            text.position = start
+            text.go_back(start)
             return ""
         if after not in (*self._markers, text.opener, text.closer):
             yield from text.next()  # a separator
@@ -83,5 +83,5 @@ class PairCalls(TaggedCalls):
         missing = [opened, closed, has_value].count("")
         if key and (not missing or (missing == 1 and (opened or call.is_due(key)))):
             return key
-        text.position = start
+        text.go_back(start)
         return ""

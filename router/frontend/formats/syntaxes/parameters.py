@@ -14,10 +14,9 @@ from paceline.router.frontend.formats.call_syntax import (
     lark_literal,
     lark_token,
 )
+from paceline.router.frontend.formats.schemas.keywords import Schema
 from paceline.router.frontend.formats.syntaxes.loose_json import PYTHON_WORDS, mended
 from paceline.router.frontend.formats.tool_set import ToolSet
-
-Schema = dict[str, Any]
 
 _BRACKETS = {"{": "object", "[": "array", "(": "array"}
 _NULLS = ("null", "None")

@@ -71,43 +71,6 @@ class OpenCall:
         self._writer.finish("}" if self.keys else "{}")
 
 
-class BareValue:
-    """It streams once it can only be a string. A last newline is held, as it may be padding."""
-
-    def __init__(self, parameter: Parameter, write: Write) -> None:
-        self._parameter, self._write = parameter, write
-        self.is_blank, self.ends_line = True, False
-        self._held: list[str] = []
-        self._start, self._streams = "", False
-        self._stream_if_text()
-
-    def add(self, text: str) -> None:
-        self.is_blank = self.is_blank and text.isspace()
-        if self.ends_line:
-            text = "\n" + text
-        self.ends_line = text.endswith("\n")
-        self._add(text.removesuffix("\n"))
-
-    def end(self, padding: str) -> None:
-        if self.ends_line and not padding:
-            self._add("\n")
-        self._write('"' if self._streams else self._parameter.as_json("".join(self._held)))
-
-    def _add(self, text: str) -> None:
-        if self._streams:
-            self._write(json_string(text)[1:-1])
-            return
-        self._held.append(text)
-        if len(self._start) < _TELLING:
-            self._start = (self._start + text)[:_TELLING]
-            self._stream_if_text()
-
-    def _stream_if_text(self) -> None:
-        if self._parameter.must_be_text(self._start):
-            self._streams = True
-            self._write(json_string("".join(self._held))[:-1])
-
-
 class TaggedCalls(CallReader):
     """A subclass knows the tags. Each of its methods passes one, or else stays where it is."""
 
@@ -166,7 +129,7 @@ class TaggedCalls(CallReader):
                 if (yield from self.take_key(text, call)):
                     raise Unreadable
             if self.end_call == text.closer:
-                text.position = start
+                text.go_back(start)
         elif (yield from text.peek()) != text.closer:
             with text.looking_ahead():
                 is_over = (yield from text.peek()) in ("", text.opener)
@@ -200,9 +163,9 @@ class _Value:
             yield from text.spaces()
             yield from self._tags.take_tag(text, self._tags.end_value)
         elif self._has_grammar or self._parameter.may_be_text or not (yield from self._read_json()):
-            text.in_string = True
+            text.enter_string()
             yield from self._read_bare()
-            text.in_string = False
+            text.leave_string()
 
     def _read_json(self) -> Reading[bool]:
         """Streams an array or an object. One that soon proves to be none is left unread."""
@@ -221,11 +184,11 @@ class _Value:
             except Unreadable:
                 pass
             call.take_back()
-        text.position = start
+        text.go_back(start)
         return False
 
     def _read_bare(self) -> Reading[None]:
-        text, value = self._text, BareValue(self._parameter, self._call.write)
+        text, value = self._text, _BareValue(self._parameter, self._call.write)
         while True:
             if plain := (yield from text.some(self._tags.tag_start)):
                 value.add(plain)
@@ -246,7 +209,7 @@ class _Value:
             if (yield from self._tags.take_tag(text, self._tags.end_value)):
                 self._holds_closer = True
             else:
-                text.position += 1
+                text.skip()
             value.add(text.since(start))
 
     def _at_quoted_call(self) -> Reading[bool]:
@@ -259,7 +222,7 @@ class _Value:
             yield from text.spaces()
             return bool((yield from tags.take_key(text, self._call)))
 
-    def _read_quoted_call(self, value: BareValue) -> Reading[None]:
+    def _read_quoted_call(self, value: "_BareValue") -> Reading[None]:
         """A value may show a whole call, whose tags are then that call's own."""
         text, tags, self._holds_closer = self._text, self._tags, True
         while not (end := (yield from tags.take_tag(text, tags.end_call))):
@@ -281,7 +244,7 @@ class _Value:
                 yield from text.spaces()
                 ends = yield from self._call_goes_on(is_closed, at_line_start)
         if not ends:
-            text.position = start
+            text.go_back(start)
             return _End.NOT_HERE
         if self._holds_closer and not is_closed:
             raise Unreadable
@@ -338,4 +301,41 @@ class _Value:
             ):
                 return False
             else:
-                text.position += 1
+                text.skip()
+
+
+class _BareValue:
+    """It streams once it can only be a string. A last newline is held, as it may be padding."""
+
+    def __init__(self, parameter: Parameter, write: Write) -> None:
+        self._parameter, self._write = parameter, write
+        self.is_blank, self.ends_line = True, False
+        self._held: list[str] = []
+        self._start, self._streams = "", False
+        self._stream_if_text()
+
+    def add(self, text: str) -> None:
+        self.is_blank = self.is_blank and text.isspace()
+        if self.ends_line:
+            text = "\n" + text
+        self.ends_line = text.endswith("\n")
+        self._add(text.removesuffix("\n"))
+
+    def end(self, padding: str) -> None:
+        if self.ends_line and not padding:
+            self._add("\n")
+        self._write('"' if self._streams else self._parameter.as_json("".join(self._held)))
+
+    def _add(self, text: str) -> None:
+        if self._streams:
+            self._write(json_string(text)[1:-1])
+            return
+        self._held.append(text)
+        if len(self._start) < _TELLING:
+            self._start = (self._start + text)[:_TELLING]
+            self._stream_if_text()
+
+    def _stream_if_text(self) -> None:
+        if self._parameter.must_be_text(self._start):
+            self._streams = True
+            self._write(json_string("".join(self._held))[:-1])

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 
 from paceline.router.frontend.formats.call_syntax import (
     LONGEST_NAME,
-    CallWriter,
     Cursor,
     Reading,
     lark_literal,
 )
-from paceline.router.frontend.formats.syntaxes.json_calls import JsonCalls
 from paceline.router.frontend.formats.syntaxes.parameters import parameter_rules
 from paceline.router.frontend.formats.syntaxes.tagged_calls import OpenCall, TaggedCalls
 from paceline.router.frontend.formats.tool_set import ToolSet
@@ -54,12 +52,6 @@ class XmlCalls(TaggedCalls):
         self._syntax, self.padding = syntax, syntax.padding
         self.start, self.end_call = syntax.opener, f"</{syntax.function}>"
 
-    def read(self, text: Cursor, call: CallWriter) -> Reading[None]:
-        """A model may fall back on the JSON that its forerunners wrote between the same markers."""
-        yield from text.spaces()
-        is_json = (yield from text.peek()) == "{"
-        yield from JsonCalls().read(text, call) if is_json else super().read(text, call)
-
     def take_tag(self, text: Cursor, tag: str) -> Reading[str]:
         return text.take(tag)
 
@@ -84,5 +76,5 @@ class XmlCalls(TaggedCalls):
                 return plain
             if name and is_closed and opening.endswith("="):
                 return name
-        text.position = start
+        text.go_back(start)
         return ""

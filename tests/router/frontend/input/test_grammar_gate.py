@@ -1,7 +1,7 @@
 import asyncio
 import os
 import signal
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 
@@ -21,20 +21,29 @@ def large(number):
 
 
 @asynccontextmanager
-async def gate_for(folder):
-    gate = grammar_gate.GrammarGate(describe_model("", folder, VOCAB_SIZE))
+async def gate_for(folder, monkeypatch):
+    """A gate, and a list of the processes that it has started."""
+    started, start = [], asyncio.create_subprocess_exec
+
+    async def watched(*command, **options):
+        started.append(await start(*command, **options))
+        return started[-1]
+
+    monkeypatch.setattr(asyncio, "create_subprocess_exec", watched)
     try:
-        yield gate
+        yield grammar_gate.GrammarGate(describe_model("", folder, VOCAB_SIZE)), started
     finally:
-        for trials in (gate._small, gate._large):
-            await trials._end_process()
+        for process in started:
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
 
 
 def test_a_stalled_or_killed_compiler_gives_a_retryable_error(granite, monkeypatch):
     async def run():
-        async with gate_for(granite) as gate:
+        async with gate_for(granite, monkeypatch) as (gate, started):
             await gate.let_in("regex", grammar(0))
-            os.kill((stalled := gate._small._process).pid, signal.SIGSTOP)
+            os.kill((stalled := started[-1]).pid, signal.SIGSTOP)
             with monkeypatch.context() as patch:
                 patch.setattr(grammar_gate, "TRIAL_SECONDS", 0.01)
                 with pytest.raises(NotReady, match="regex did not compile in"):
@@ -42,7 +51,7 @@ def test_a_stalled_or_killed_compiler_gives_a_retryable_error(granite, monkeypat
             assert stalled.returncode == -signal.SIGKILL
             assert await gate.let_in("regex", grammar(1)) == grammar(1)
 
-            os.kill(gate._small._process.pid, signal.SIGKILL)
+            os.kill(started[-1].pid, signal.SIGKILL)
             with pytest.raises(NotReady, match="was stopped"):
                 await gate.let_in("regex", grammar(2))
 
@@ -53,9 +62,9 @@ def test_a_small_grammar_passes_a_full_queue_of_large_ones(granite, monkeypatch)
     monkeypatch.setattr(grammar_gate, "MAX_WAITING_GRAMMARS", 10)
 
     async def run():
-        async with gate_for(granite) as gate:
+        async with gate_for(granite, monkeypatch) as (gate, started):
             await gate.let_in("regex", large(-1))
-            os.kill(gate._large._process.pid, signal.SIGSTOP)
+            os.kill(started[0].pid, signal.SIGSTOP)
             queued = [asyncio.create_task(gate.let_in("regex", large(n % 10))) for n in range(12)]
             assert await gate.let_in("regex", grammar(0)) == grammar(0)
             with pytest.raises(InvalidRequest, match=r"regex does not compile: .*absent"):
@@ -63,7 +72,7 @@ def test_a_small_grammar_passes_a_full_queue_of_large_ones(granite, monkeypatch)
             with pytest.raises(Overloaded, match="10 grammars are waiting"):
                 await gate.let_in("regex", large(10))
             queued.pop(0).cancel()
-            os.kill(gate._large._process.pid, signal.SIGCONT)
+            os.kill(started[0].pid, signal.SIGCONT)
             assert await asyncio.gather(*queued) == [large(n % 10) for n in range(1, 12)]
 
     asyncio.run(run())
