@@ -1,4 +1,4 @@
-"""Audio files from 16-bit mono samples, for the router and the command line."""
+"""Writes audio files from 16-bit mono samples, for the router and the command line."""
 
 import io
 import struct
@@ -15,7 +15,7 @@ _FORMAT = struct.pack("<IHHIIHH", 16, 1, 1, SAMPLE_RATE, 2 * SAMPLE_RATE, 2, 16)
 
 
 def wav_header(size: int = _UNKNOWN_SIZE) -> bytes:
-    """Without a size, for a stream."""
+    """Leave out the size for a stream, whose length is not yet known."""
     whole = struct.pack("<I", min(size + 36, _UNKNOWN_SIZE))
     return b"RIFF%bWAVEfmt %bdata%b" % (whole, _FORMAT, struct.pack("<I", size))
 

@@ -1,3 +1,6 @@
+"""The errors that stop a process, as opposed to one request."""
+
+
 class StartupError(Exception):
     """The cluster cannot start. The message is one line that names the cause."""
 
@@ -15,6 +18,6 @@ class WireError(Exception):
 
 
 def in_one_line(error: Exception) -> str:
-    """For an error that nobody foresaw, whose message may be of any length."""
+    """Describes an error that nobody foresaw, whose message may be of any length."""
     message = " ".join(str(error).split())[:300]
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

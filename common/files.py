@@ -1,8 +1,6 @@
-"""Reading text and a model's small files, as an editor or a shell may have written them.
+"""Reads text and a model's small files, as an editor or a shell may have written them.
 
-Text as an editor or a shell may have written it. Nothing is ever guessed or replaced.
-
-Reading the small files of a model folder, which the router and the ranks both do.
+An encoding is never guessed, and no character is ever replaced.
 """
 
 import codecs
@@ -34,11 +32,11 @@ _MARKS = {
 
 
 class NotText(ValueError):
-    """Its message reads on from the name of the input."""
+    """The bytes are not text. The message reads on from the name of the input."""
 
 
 def encoding_of(data: bytes) -> str:
-    """UTF-8, or what a byte-order mark says. The first four bytes are enough."""
+    """Returns UTF-8, or what a byte-order mark says. The first four bytes are enough."""
     encoding = next((name for marks, name in _MARKS.items() if data.startswith(marks)), "utf-8")
     if encoding == "utf-8" and b"\0" in data:
         raise NotText(

@@ -1,4 +1,4 @@
-"""Compiling a grammar, which the router tries and rank 0 then repeats, and its limits on work."""
+"""Compiles grammars, within limits on their work. The router tries each, and rank 0 repeats it."""
 
 from functools import cached_property
 from pathlib import Path
@@ -52,7 +52,7 @@ def _limits(source: str) -> LLParserLimits:
 
 
 class GrammarCompiler:
-    """For one model's vocabulary."""
+    """Compiles grammars for one model's vocabulary."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -67,7 +67,7 @@ class GrammarCompiler:
             raise GrammarError(f"grammars cannot use this model's tokenizer: {error}") from None
 
     def compile(self, source: str) -> LLMatcher:
-        """A matcher that has done the costly part of its first step. It releases the GIL."""
+        """Returns a matcher with the costly part of its first step done. It releases the GIL."""
         matcher = LLMatcher(self.tokenizer, source, log_level=0, limits=_limits(source))
         if not matcher.is_error():
             matcher.compute_bitmask()

@@ -1,4 +1,4 @@
-"""What the router, the ranks and the supervisors share of TCP."""
+"""Resolves addresses and secures connections, for the router, the ranks and the supervisors."""
 
 import socket
 from typing import NamedTuple
@@ -25,8 +25,11 @@ def first_address(host: str) -> Address:
 
 
 def secure(end: zmq.Socket[bytes], key: bytes, *, listens: bool) -> None:
-    """Both ends have one key pair. A CURVE handshake never sends the listener's public key and
-    fails without it, so each end proves that it knows the cluster's secret."""
+    """Encrypts a socket with the one key pair that both of its ends have.
+
+    A CURVE handshake never sends the listener's public key and fails without it, so each end proves
+    that it knows the cluster's secret.
+    """
     end.setsockopt(zmq.IPV6, socket.has_dualstack_ipv6())
     end.setsockopt(zmq.MAXMSGSIZE, _MAX_MESSAGE_BYTES)
     end.setsockopt(zmq.CURVE_SECRETKEY, key)

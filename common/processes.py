@@ -1,9 +1,4 @@
-"""Child processes: their lives, and messages on their pipes.
-
-Ties a process's life to its parent's.
-
-Length-prefixed messages on a pipe, between the router and the codec.
-"""
+"""Ties a child process to its parent: it dies with the parent, and talks to it over a pipe."""
 
 import ctypes
 import signal
@@ -16,11 +11,12 @@ _PR_SET_PDEATHSIG = 1
 
 
 def on_parents_death(send: signal.Signals) -> None:
-    """A frozen process cannot see a pipe close, but Linux can still signal it."""
+    """Has Linux signal this process then, since a frozen one cannot see a pipe close."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, send)
 
 
 def framed(message: Message) -> bytes:
+    """Puts the message's length before it, in `HEADER_BYTES` bytes."""
     data = message.SerializeToString()
     return len(data).to_bytes(HEADER_BYTES) + data

@@ -1,4 +1,4 @@
-"""Which part of a reply a token is in. Rank 0 masks by this, and the router reads by it.
+"""Tells which part of a reply a token is in. Rank 0 masks by this, and the router reads by it.
 
 A reply is a thinking block, if any, then a fixed head or a few newlines, then the answer.
 """
@@ -31,7 +31,10 @@ class Place(NamedTuple):
 
 
 class ReplyParts:
-    """Stateless, so that going back over a rejected draft is going back to an earlier `Place`."""
+    """Steps from one `Place` to the next.
+
+    It keeps no state, so going back over a rejected draft is going back to an earlier `Place`.
+    """
 
     def __init__(self, thinking: Markers, call: Markers, parameters: SamplingParameters) -> None:
         self._open, self._close = thinking.open, thinking.close
@@ -52,14 +55,14 @@ class ReplyParts:
         self.start = Place(parameters.thinking, shaped, 0 if shaped else MOST_NEWLINES)
 
     def movers(self, place: Place) -> frozenset[int] | None:
-        """After any other token the place is the same, and nothing joins. None if any may move."""
+        """Returns the only tokens that `after` would act on here, or None if it may act on any."""
         if place.thinking == THINKING_OPEN:
             return self._ends_thinking
         rests = not (place.shaped or place.newlines or place.opening or place.head)
         return self._starts_openers if rests and place.thinking != THINKING_AHEAD else None
 
     def after(self, place: Place, token: int) -> tuple[Place, Tokens]:
-        """The next place, and what joins the shaped answer: this token, a whole opener or none."""
+        """Returns the next place, and what the grammar must read: this token, an opener or none."""
         if place.head:
             return place._replace(head=place.head[1:]), ()
         if place.thinking == THINKING_OPEN:

@@ -1,4 +1,4 @@
-"""A model's vocabulary in the form of tokenizer.json, whichever file the checkpoint has it in."""
+"""Reads a model's vocabulary in the form of tokenizer.json, whichever file the checkpoint has."""
 
 import base64
 import json
@@ -25,13 +25,13 @@ _KIMI_SPLIT = _WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!
 
 
 def vocabulary_file(folder: Path) -> Path:
-    """It may not exist."""
+    """Returns the file that should hold the vocabulary. It may not exist."""
     has_only_ranks = (folder / TIKTOKEN).exists() and not (folder / TOKENIZER).exists()
     return folder / (TIKTOKEN if has_only_ranks else TOKENIZER)
 
 
 def tokenizer_description(folder: Path) -> str:
-    """For the tokenizers library and for llguidance."""
+    """Returns the JSON from which the tokenizers library and llguidance build a tokenizer."""
     path = vocabulary_file(folder)
     return read_text(path) if path.name == TOKENIZER else json.dumps(_describe_ranks(path))
 
@@ -44,7 +44,7 @@ def added_tokens(folder: Path) -> list[dict[str, Any]]:
 
 
 def ordinary_tokens(folder: Path) -> Any:
-    """To compare with another folder's. None if it has no vocabulary."""
+    """Returns the tokens to compare with another folder's, or None if there is no vocabulary."""
     path = vocabulary_file(folder)
     if path.name == TOKENIZER:
         return (read_json(path, optional=True).get("model") or {}).get("vocab")
@@ -52,7 +52,7 @@ def ordinary_tokens(folder: Path) -> Any:
 
 
 def _read_ranks(path: Path) -> dict[str, int]:
-    """By each token's byte-level spelling."""
+    """Maps each token's byte-level spelling to its rank."""
     words = read_text(path).split()
     try:
         tokens = (base64.b64decode(each, validate=True).decode("latin-1") for each in words[::2])

@@ -1,7 +1,4 @@
-"""Reads what clients send into checked values: JSON, and the fields of a request.
-
-JSON from clients: bodies, schemas, tools and template arguments.
-"""
+"""Reads what clients send into checked values: JSON, and the fields of a request."""
 
 import re
 from collections.abc import Iterator
@@ -70,12 +67,12 @@ def _mend(found: re.Match[bytes]) -> bytes:
 
 
 def _pieces(data: bytes) -> Iterator[bytes]:
-    """Other threads can run between them, which they cannot during one call over all the bytes."""
+    """Cuts the data, so that other threads can run between the calls over its pieces."""
     return (found[0] for found in _PIECE.finditer(data))
 
 
 def _count_punctuation(data: bytes) -> NDArray[np.int64]:
-    """How often each byte occurs outside strings, with their closing quotes. It builds no value."""
+    """Counts each byte outside strings, and their closing quotes, without building any value."""
     counts, in_string = np.zeros(256, np.int64), np.False_
     for piece in _pieces(data):
         letters = np.frombuffer(piece.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)

@@ -1,13 +1,4 @@
-"""What the HTTP and gRPC ports share: keys, TLS, sockets and limits.
-
-The API keys, the TLS files and the limits, which both ports share.
-
-The sockets that the APIs listen on.
-
-A limit on the bytes of all the requests that one port has open.
-
-Invariant: a small request is never refused for the large ones, and huge ones leave those room.
-"""
+"""What the HTTP and gRPC ports share: their limits, keys, TLS files and sockets."""
 
 import codecs
 import hmac
@@ -44,13 +35,13 @@ _EVERY_ADDRESS = "::"  # of both IPv6 and IPv4
 
 
 def bearer_key(authorization: str) -> str:
-    """Empty if the header holds none."""
+    """Returns the header's key, or an empty string if it holds none."""
     scheme, _, key = authorization.partition(" ")
     return key.strip() if scheme.lower() == "bearer" else ""
 
 
 def tenant_of(role: RouterRole, key: str) -> int | None:
-    """A number for each key, by which caches are kept apart. None if the key is wrong."""
+    """Returns the key's number, by which caches are kept apart, or None if the key is wrong."""
     if not role.api_keys:
         return 0
     keys = enumerate([*role.api_keys, role.admin_key])
@@ -66,7 +57,7 @@ def _matches(given: str, right: str) -> bool:
 
 
 def read_tls_files(role: RouterRole) -> tuple[bytes, bytes]:
-    """The private key and the certificate chain, once they are known to belong together."""
+    """Returns the private key and the certificate chain, once they are known to belong together."""
     try:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(role.tls_cert, role.tls_key, password="")
@@ -112,7 +103,7 @@ def private_path(role: RouterRole, api: str) -> str:
 
 
 def http_listener(role: RouterRole) -> socket.socket:
-    """The supervisor's, if it has been answering there."""
+    """Opens the HTTP socket, or takes over the supervisor's if that has been answering there."""
     if role.private:
         path = private_path(role, "http")
         return socket.create_server(path, family=socket.AF_UNIX, backlog=_BACKLOG)
@@ -122,14 +113,19 @@ def http_listener(role: RouterRole) -> socket.socket:
 
 
 class HeldBytes:
-    """A request counts until its reply ends, as what was parsed from it lives that long."""
+    """Limits the bytes of all the requests that one port has open.
+
+    A request counts until its reply ends, as what was parsed from it lives that long.
+
+    Invariant: a small request is never refused for the large ones, and huge ones leave those room.
+    """
 
     def __init__(self, released: Callable[[int], None] = lambda size: None) -> None:
         self._released, self._total = released, 0
 
     @contextmanager
     def share(self) -> Iterator[Callable[[int], None]]:
-        """Yields what adds to one request's bytes."""
+        """Yields a function that adds to one request's bytes, and refuses an excess."""
         size = 0
 
         def add(count: int) -> None:

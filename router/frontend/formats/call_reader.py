@@ -1,15 +1,7 @@
 """Reads a reply's calls into events, and decides what becomes of one that is broken.
 
-Keeps half a surrogate pair out of the JSON that a model writes.
-
-Clients decode such an escape to a string that they cannot encode again, so their next turn fails.
-
-Reads the calls that follow one opener, and decides what becomes of one that cannot be read.
-
 Invariant: a call's pieces join to the start of a JSON object, whose last brace is given out only
 when all of the call has been read. So no client can take a broken call for a finished one.
-
-From the pieces of a reply's calls to their events, with indices and ids.
 """
 
 import hashlib
@@ -44,7 +36,7 @@ _AFTER_A_CALL = re.compile(r"[\s,;\]}]")
 
 
 class _CallPiece(NamedTuple):
-    """More of a call."""
+    """A part of a call, as it was read."""
 
     name: str = ""  # a new call starts
     arguments: str = ""  # more of its JSON
@@ -52,7 +44,7 @@ class _CallPiece(NamedTuple):
 
 
 class _Drafts(NamedTuple):
-    """Calls with which the thinking so far ends."""
+    """The calls with which the thinking so far ends."""
 
     output: list[_CallPiece | str]
     written: list[str]
@@ -60,9 +52,10 @@ class _Drafts(NamedTuple):
 
 
 class CallBlock(CallWriter):
-    """A block with a `vet` is doubtful: it holds calls only if that accepts the first one's name.
+    """Reads the calls that follow one opener.
 
-    A call is given out from its first value on. If it breaks before that, all of it is text.
+    A call is given out from its first value on. If it breaks before that, all of it is text. A
+    block with a `vet` is *doubtful*: it holds calls only if that accepts the first one's name.
     """
 
     def __init__(
@@ -87,7 +80,7 @@ class CallBlock(CallWriter):
         self.push(())
 
     def take(self) -> list[_CallPiece | str]:
-        """What has been made out since last time: pieces of calls, and text that is none."""
+        """Returns what has been read since last time: pieces of calls, and text that is none."""
         output, self._output = self._output, []
         return output
 
@@ -123,7 +116,7 @@ class CallBlock(CallWriter):
                 self._place_text()
 
     def _read_call(self) -> Reading[bool]:
-        """Whether another may follow."""
+        """Returns whether another call may follow."""
         text = self.text
         with text.looking_ahead():
             yield from text.spaces()
@@ -151,7 +144,7 @@ class CallBlock(CallWriter):
         self._place_text()
 
     def _pass_text(self, failed_at: int) -> Reading[None]:
-        """Up to where the block ends, or another call starts than the one that failed."""
+        """Passes text until the block ends, or another call starts than the one that failed."""
         text = self.text
         while (yield from text.peek()) not in ("", text.opener, text.closer):
             with text.looking_ahead():
@@ -167,7 +160,7 @@ class CallBlock(CallWriter):
 
 
 class CallingReader(ReplyReader):
-    """What the readers of replies with calls share. `call_id` is for a family with its own ids.
+    """Gives calls their indices and ids. `call_id` is for a family with ids of its own.
 
     Calls inside the thinking are *drafts*, and are held back. They count only if the model neither
     reasons on after them nor makes another call. Otherwise they are reasoning.
@@ -186,7 +179,7 @@ class CallingReader(ReplyReader):
         self._drafts: _Drafts | None = None
 
     def _add_output(self, output: Iterable[_CallPiece | str]) -> None:
-        """What a `CallBlock` has made out."""
+        """Turns what a `CallBlock` has read into events."""
         for piece in output:
             if isinstance(piece, str):
                 self._end_arguments()
@@ -230,7 +223,7 @@ class CallingReader(ReplyReader):
             self._add_reasoning("".join(drafts.written))
 
     def _settle_drafts(self, whole: bool) -> None:
-        """At the reply's end. If that was cut short, a real call might yet have come."""
+        """Decides on the drafts at the reply's end. Had it gone on, a real call might have come."""
         if whole and not self.calls and (drafts := self._drafts):
             self._drafts, self.reasoning_tokens = None, drafts.tokens_before
             self._add_output(drafts.output)
@@ -258,7 +251,11 @@ class CallingReader(ReplyReader):
 
 
 class WholeCharacters:
-    """Passes JSON through as it arrives, with U+FFFD for the escape of each lone surrogate."""
+    """Passes JSON through as it arrives, with U+FFFD for the escape of each lone surrogate.
+
+    Clients decode such an escape to a string that they cannot encode again, so their next turn
+    would fail.
+    """
 
     def __init__(self) -> None:
         self._held = ""

@@ -1,8 +1,7 @@
-"""What the ways of writing one call have in common, for reading them and for their grammars.
+"""What the syntaxes of a tool call share, for reading calls and for writing their grammars.
 
-Lets a call be parsed by plain recursive descent while its text is still arriving.
-
-A parser is a generator that yields whenever it needs more. It cannot tell how the text was cut.
+A call is parsed by plain recursive descent while its text is still arriving. Each parser is a
+generator that yields whenever it needs more, so it cannot tell how the text was cut.
 """
 
 import json
@@ -38,23 +37,23 @@ class CutShort(Exception):
 
 
 class CallWriter(Protocol):
-    """Takes a call as it is made out."""
+    """Takes a call as it is read."""
 
     @property
     def doubtful(self) -> bool:
-        """No marker has promised a call."""
+        """Tells whether the call lacks a marker, so that it may yet prove to be text."""
 
     def begin(self, name: str) -> None: ...
 
     def write(self, arguments: str) -> None:
-        """More of the JSON, which cannot be taken back."""
+        """Takes more of the JSON, which cannot be taken back."""
 
     def finish(self, arguments: str) -> None:
-        """The rest of it, with the last brace."""
+        """Takes the rest of the JSON, with its last brace."""
 
 
 class CallReader(Protocol):
-    """One way to spell a call."""
+    """Parses one syntax of a call. The folder `syntaxes` has them all."""
 
     start: str = ""  # what each call starts with, where one marker opens several
 
@@ -108,7 +107,7 @@ class Cursor:
             self.position = start
 
     def peek(self) -> Reading[str]:
-        """The next atom. It is empty once the model has ended its reply."""
+        """Returns the next atom, which is empty once the model has ended its reply."""
         while self.position == len(self.atoms):
             if self._whole:
                 return ""
@@ -162,12 +161,15 @@ class Cursor:
         return self.since(start)
 
     def at_boundary(self) -> Reading[bool]:
-        """Whether a marker or the reply's end comes next. Outside a string, no value goes on."""
+        """Tells whether a marker or the reply's end comes next.
+
+        Only a string can go on past one.
+        """
         with self.looking_ahead():
             return len((yield from self.peek())) != 1 or bool((yield from self.take(self.closer)))
 
     def at_end(self, *closers: str) -> Reading[bool]:
-        """Whether the reply has nothing more, but for markers that close a call."""
+        """Tells whether the reply has nothing more, but for markers that close a call."""
         with self.looking_ahead():
             for _ in range(_MOST_CLOSERS):
                 if (yield from self.take_atom(self.closer, *closers)):

@@ -1,8 +1,8 @@
-"""What a family of models must say about its chats. `registry.py` lists the families.
+"""The seam between a family of models and the APIs.
 
-The parts of a reply, in the order in which the model wrote them. Every API frames these.
-
-A conversation as chat templates get it.
+A `ChatFormat` says how a family writes reasoning and tool calls, and `registry.py` lists them. Its
+`ReplyReader` sorts a reply into *events*, in the order in which the model wrote them. Every API
+frames those events, and knows no family.
 """
 
 from abc import ABC, abstractmethod
@@ -57,7 +57,10 @@ class SpelledOpener(NamedTuple):
 
 
 class ChatFormat(ABC):
-    """How one family writes reasoning and tool calls. Nothing else knows its markers' spellings."""
+    """Says how one family writes reasoning and tool calls. Nothing else spells its markers.
+
+    Most families subclass `MarkedFormat`, which implements all of this.
+    """
 
     # The ranks get these ids, to enforce a thinking budget or a required call.
     thinking: Markers | None = None
@@ -77,18 +80,19 @@ class ChatFormat(ABC):
 
     @classmethod
     @abstractmethod
-    def matches(cls, added: AddedTokens, template: str) -> bool: ...
+    def matches(cls, added: AddedTokens, template: str) -> bool:
+        """Tells whether a checkpoint with these added tokens and this template is the family's."""
 
     def template_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
-        """With the usual switches under this template's names. It refuses what cannot be had."""
+        """Puts the usual switches under this template's names, and refuses what it cannot do."""
         return given
 
     def template_messages(self, messages: list[Message], tools: list[Message]) -> list[Message]:
-        """As this template must have them. The ones given are left unchanged."""
+        """Returns the messages as this template must have them, and changes none in place."""
         return messages
 
     def lead_in(self, prompt: str) -> str:
-        """What the model would write before it thinks, for a reply under a grammar or a budget.
+        """Returns what the model writes before it thinks, for a reply with a grammar or budget.
 
         The ranks expect none of that, so it joins the prompt.
         """
@@ -101,31 +105,32 @@ class ChatFormat(ABC):
         tools: ToolSet | None,
         encoder: PromptEncoder,
     ) -> None:
-        """The last word on a request's rules, if an answer does not simply follow thinking."""
+        """Amends a request's rules, in a family whose answer does not simply follow thinking."""
         return
 
     @abstractmethod
     def calls_as_text(self, calls: list[dict[str, Any]]) -> str:
-        """Earlier calls' names and arguments, for a template that shows only content."""
+        """Spells earlier calls' names and arguments, for a template that shows only content."""
 
     @abstractmethod
     def thinking_after(self, prompt: Sequence[int], special_ids: Set[int]) -> Thinking.ValueType:
-        """Where the prompt leaves off."""
+        """Tells whether the prompt leaves the thinking block ahead, open or closed."""
 
     @abstractmethod
     def spelled_openers(self, tools: ToolSet) -> list[SpelledOpener]:
-        """Each must end where one of the model's tokens does."""
+        """Lists texts that start a call with no marker. Each must end where a token does."""
 
     @abstractmethod
     def call_grammar(self, tools: ToolSet, answer: dict[str, Any] | None) -> str:
-        """Lark for the calls that the tools allow.
+        """Writes Lark for the calls that the tools allow.
 
         Required calls are read from just after a marker that they need. Others are read from the
         marker or a spelled opener on; with the schema of an `answer`, the reply may be that too.
         """
 
     @abstractmethod
-    def reader(self, request: Request, tools: ToolSet | None) -> "ReplyReader": ...
+    def reader(self, request: Request, tools: ToolSet | None) -> "ReplyReader":
+        """Makes the reader of one request's reply."""
 
 
 class ReplyReader:
@@ -142,7 +147,7 @@ class ReplyReader:
         self._events: list[Event] = []
 
     def is_marker(self, token: int) -> bool:
-        """Whether the token, if it comes next, divides the reply and has no text."""
+        """Tells whether the token, if it comes next, divides the reply and has no text."""
         return False
 
     def mark(self, token: int, spelling: str) -> None:
@@ -164,7 +169,7 @@ class ReplyReader:
 
 
 def merged(events: Iterable[Event]) -> Iterator[Event]:
-    """With one event for each run of text, of reasoning or of one call."""
+    """Joins each run of text, of reasoning or of one call into one event."""
     for _, run in groupby(events, lambda each: (type(each), getattr(each, "index", 0))):
         parts = list(run)
         if len(parts) == 1:
@@ -179,7 +184,7 @@ class CallPlace(NamedTuple):
 
 
 def calls_answered(messages: list[Message]) -> dict[int, CallPlace]:
-    """By the index of each result that has one. Ids may be empty, or repeat."""
+    """Maps the index of each result to the call that it answers. Ids may be empty, or repeat."""
     answered: dict[int, CallPlace] = {}
     waiting: defaultdict[str, deque[CallPlace]] = defaultdict(deque)
     for at, message in enumerate(messages):

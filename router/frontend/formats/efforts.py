@@ -1,6 +1,6 @@
-"""`reasoning_effort`: clients know seven, and each template takes a few of them.
+"""Fits `reasoning_effort` and `enable_thinking` to what a template understands.
 
-`enable_thinking`, for templates that call it something else.
+Clients know seven efforts, and each template takes a few of them.
 """
 
 import re
@@ -16,14 +16,14 @@ _OWN_SWITCH = re.compile(r"\bthinking is (not )?defined")
 
 
 class Efforts:
-    """Which efforts a template takes. It is tried on each, when a chat first names one."""
+    """Finds which efforts a template takes, by trying each when a chat first names one."""
 
     def __init__(self, template: str, sample: Callable[..., str | None]) -> None:
         self._template, self._sample = template, sample
         self._own_words = {"none": "no_think"} if self._names("no_think") else {}
 
     def fit(self, usual: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-        """The server's template arguments under a chat's own, with an effort that is taken."""
+        """Lays a chat's template arguments over the server's, with an effort that is taken."""
         arguments = usual | own
         effort = arguments.pop("reasoning_effort", None)
         if effort == "none" and "enable_thinking" not in own:
@@ -62,7 +62,7 @@ class Efforts:
 
 
 def nearest_effort(effort: object, taken: Sequence[str]) -> str:
-    """A tie goes to the higher, and no wish to reason becomes none."""
+    """Chooses among `taken`. A tie goes to the higher, and no wish to reason becomes none."""
     if effort not in EFFORTS:
         raise InvalidRequest(
             f"reasoning_effort is {effort!r:.40}; it must be one of {', '.join(EFFORTS)}",
@@ -77,6 +77,7 @@ def nearest_effort(effort: object, taken: Sequence[str]) -> str:
 
 
 def switch_thinking(given: dict[str, Any], template: str) -> dict[str, Any]:
+    """Passes `enable_thinking` on as `thinking`, to a template that reads only that."""
     unread = "enable_thinking" in given and "enable_thinking" not in template
     if unread and _OWN_SWITCH.search(template):
         return {"thinking": bool(given["enable_thinking"]), **given}

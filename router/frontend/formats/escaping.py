@@ -1,9 +1,8 @@
-"""Keeps what a client wrote from spelling a marker, in whatever way a template puts it together.
+"""Tokenises a chat's prompt so that only the template's own markers become marker tokens.
 
-A break goes into each would-be marker. The template sees it, and the tokenizer does not: see
-`Tokenizer.encode_rendered`. A needless break therefore changes no token.
-
-Tokenises a chat's prompt, in which only the template's own markers are tokens.
+What a client wrote must not spell a marker, in whatever way a template puts it together. So a break
+goes into each would-be marker. The template sees it, and the tokenizer does not: see
+`PromptEncoder.encode`. A needless break therefore changes no token.
 """
 
 import re
@@ -33,12 +32,12 @@ _BEFORE_A_QUOTE = tuple(" `'\"(")
 
 
 def unescaped(text: str) -> str:
-    """As its senders wrote it, which is what limits count."""
+    """Returns the text as its senders wrote it, which is what limits count."""
     return text.replace(BREAK, "")
 
 
 def markers_among(added: Collection[str], used: str) -> set[str]:
-    """Tags that occur in `used`, and any with bars. Words, spaces and other HTML are text."""
+    """Finds the tags that occur in `used`, and any with bars. Words and other HTML are text."""
 
     def is_used(tag: str) -> bool:
         return tag in used or tag.replace("</", "<", 1) in used
@@ -60,7 +59,10 @@ class _Unmarked(NamedTuple):
 
 
 class PromptEncoder:
-    """An escaped marker gets the tokens that it would if it were not in the added vocabulary."""
+    """Escapes clients' texts for a template, and tokenises what it makes of them.
+
+    An escaped marker gets the tokens that it would if it were not in the added vocabulary.
+    """
 
     def __init__(
         self, tokenizer: tokenizers.Tokenizer, marker_ids: Set[int], template: str
@@ -97,11 +99,11 @@ class PromptEncoder:
         return ids
 
     def _split(self, escaped: str) -> list[str]:
-        """Texts and the template's markers, in turn."""
+        """Returns texts and the template's markers, in turn."""
         return list(map(unescaped, self._unbroken.split(escaped)))
 
     def _encode_around_markers(self, escaped: str) -> list[int]:
-        """In one piece, since some tokenizers treat the start of a text specially."""
+        """Encodes it all in one piece, since some tokenizers treat a text's start specially."""
         parts = self._split(escaped)
         texts, markers = parts[::2], [self._markers[e] for e in parts[1::2]]
         for at, marker in enumerate(markers):
@@ -123,7 +125,7 @@ class PromptEncoder:
         return ids
 
     def _by_letter(self, marker: int) -> list[int]:
-        """For one that is in the ordinary vocabulary too, where merges can reach it."""
+        """Spells out a marker that is in the ordinary vocabulary too, where merges can reach it."""
         model, spelling = self._tokenizer.model, self._added[marker].content
         if spelling == getattr(model, "unk_token", None):
             return [marker]
@@ -144,7 +146,7 @@ class PromptEncoder:
 
     @cached_property
     def _unmarked(self) -> _Unmarked:
-        """It shares the model, as a copy would hold the GIL for up to a second."""
+        """The copy shares the model, as copying that would hold the GIL for up to a second."""
         made, placeholder = tokenizers.Tokenizer(self._tokenizer.model), f"<{secrets.token_hex()}>"
         made.normalizer = self._tokenizer.normalizer
         made.pre_tokenizer = self._tokenizer.pre_tokenizer
@@ -205,7 +207,7 @@ class _Escaper:
         return self.escape(thought) + closed + self.escape(answer)
 
     def _at_the_end(self, text: str) -> Iterator[int]:
-        """Where a marker starts that the next text could finish."""
+        """Finds where a marker starts that the next text could finish."""
         end = len(text.rstrip())
         for found in self._opener.finditer(text, max(end - self._longest, 0), end):
             begun = text[found.start() : end].lower()
@@ -214,7 +216,7 @@ class _Escaper:
                 yield found.end()
 
     def _at_the_start(self, text: str) -> Iterator[int]:
-        """Where a marker's inside ends. Some templates make a tag of each key in a schema."""
+        """Finds where a marker's inside ends. Some templates make a tag of each key in a schema."""
         start = len(text) - len(text.lstrip())
         head = text[start : start + self._longest].rstrip()
         for found in self._stem_end.finditer(head):
@@ -223,7 +225,7 @@ class _Escaper:
 
 
 def _any_of(spellings: Iterable[str]) -> str:
-    """A pattern for the longest. It is a trie, as vocabularies reserve thousands of markers."""
+    """Makes a pattern for the longest match. It is a trie, as there may be thousands of markers."""
     if not (ordered := sorted(set(spellings))):
         return "(?!)"
     if len(ordered) == 1:

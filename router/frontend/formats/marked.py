@@ -34,7 +34,12 @@ class CallLayout(NamedTuple):
 
 
 class MarkedFormat(ChatFormat):
-    """Each call is a JSON object between two markers, unless a family says otherwise."""
+    """Qwen's format, and the base of most others. Each call is JSON between two markers.
+
+    A family sets the markers below, says in `matches` which checkpoints are its own, and overrides
+    what differs: `_call_reader` parses a call, `_call_rules` is the grammar of one, and
+    `_call_layout` is the grammar between them.
+    """
 
     call_openers: Sequence[str] = ("<tool_call>", "<|tool_call|>")  # the first that it has
     call_closer = "</tool_call>"
@@ -106,18 +111,18 @@ class MarkedFormat(ChatFormat):
         return JsonCalls()
 
     def _call_rules(self, rule: str, name: str, tools: ToolSet) -> list[str]:
-        """Lark that defines `rule`: one call to this tool."""
+        """Writes the Lark that defines `rule` as one call to this tool."""
         heads = [f'{{"name": "{name}", "arguments": ']
         return json_call_rules(rule, heads, tools.enforced.get(name))
 
     def _call_layout(self) -> CallLayout:
-        """Lark for the first `call`, for each further one, and for what follows the last."""
+        """Writes the Lark that goes before, between and after a reply's calls."""
         assert self.tool_call
         first = f'"\\n" call "\\n" <[{self.tool_call.close}]>'
         return CallLayout(first, f'"\\n" {self._marker} {first}')
 
     def _unmarked_calls(self, tools: ToolSet) -> str:
-        """Lark for calls that start with a spelled opener, in a format that has `unmarked`."""
+        """Writes Lark for calls that start with a spelled opener, if the format has `unmarked`."""
         return "calls"
 
     def _quirks(self, prompt: Sequence[int]) -> Quirks:
@@ -131,11 +136,11 @@ class MarkedFormat(ChatFormat):
         return CallTokens(self._opener, self.call_closer, spellings, others)
 
     def _token(self, spelling: str) -> str:
-        """In Lark."""
+        """Writes an added token in Lark."""
         return lark_token(self._added[spelling])
 
     @property
     def _marker(self) -> str:
-        """In Lark."""
+        """The token that opens calls, in Lark."""
         assert self.tool_call
         return lark_token(self.tool_call.open)

@@ -49,7 +49,7 @@ class _ThoughtEnd(NamedTuple):
 
 
 class MarkedReader(CallingReader):
-    """Without tools on offer, a call's markers are text.
+    """Reads a `MarkedFormat`'s reply. Without tools on offer, a call's markers are text.
 
     A block that lacks its marker, or is inside the thinking, is doubtful until it names an offered
     tool: it may be a mention or an answer.
@@ -151,7 +151,7 @@ class MarkedReader(CallingReader):
         self._settle_drafts(whole)
 
     def _read(self, atoms: Sequence[str]) -> None:
-        """One at a time, as a block may end at any of them, and leave some for what follows."""
+        """Reads one atom at a time, as a block may end at any and leave some for what follows."""
         unread = list(reversed(atoms))
         while unread:
             atom = unread.pop()

@@ -1,10 +1,6 @@
-"""A model's chat template, in a sandbox that is transformers' but quicker and interruptible.
-
-Jinja as transformers sets it up for chat templates, but quicker and interruptible.
+"""Runs a model's chat template, in a sandbox that is transformers' but quicker and interruptible.
 
 Invariant: a template gives the text that it gives under transformers.
-
-A model's chat template, and the date that it takes for today.
 """
 
 import json
@@ -59,7 +55,7 @@ class ChatTemplate:
 
 
 def pinned_date(arguments: dict[str, Any]) -> date | None:
-    """The day that a template is to take for today."""
+    """Returns the day that a template is to take for today, if the arguments name one."""
     try:
         given = arguments.get("template_date")
         return None if given is None else date.fromisoformat(given)

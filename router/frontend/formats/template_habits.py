@@ -27,7 +27,7 @@ _REASONED = {"reasoning": _THOUGHT, "reasoning_content": _THOUGHT}
 
 
 class TemplateHabits:
-    """What one template can show, and how to recast the rest."""
+    """Learns what one template can show, and recasts the rest."""
 
     def __init__(self, template: ChatTemplate, chat_format: ChatFormat) -> None:
         self._template, self._format = template, chat_format
@@ -53,11 +53,11 @@ class TemplateHabits:
         return self._render(self._recast(messages, tools is not None), arguments)
 
     def sample(self, **arguments: Any) -> str | None:
-        """The prompt for one question, or None if the template refuses these arguments."""
+        """Renders one question, or returns None if the template refuses these arguments."""
         return self._try([_said("user", "question")], arguments)
 
     def showcase(self) -> str:
-        """Some of each thing that the template writes, as it may build its markers from parts."""
+        """Renders some of everything, as the template may build its markers from parts."""
         turns = [_said("system", "rules"), *_open_loop(), _said("assistant", "answer")]
         recast = self._recast(turns, tools=True)
         return self._try(recast, {"tools": _OFFERED, "enable_thinking": True}) or ""
@@ -90,6 +90,12 @@ class TemplateHabits:
         return messages
 
     def _with_system_fitted(self, messages: list[Message]) -> list[Message]:
+        """Fits system messages, which agents also send in the middle of a chat as reminders.
+
+        Many templates refuse those, or move them to the start, where they spoil the prefix cache.
+        Nor can they always be the user's: a user's turn makes a template drop the reasoning before
+        it.
+        """
         count = _first_systems(messages)
         first, rest = messages[:count], messages[count:]
         if not self._system:
@@ -139,7 +145,7 @@ class TemplateHabits:
 
     @cached_property
     def _system_in_place(self) -> bool:
-        """Whether a later system message is shown where it stands, and alters nothing before it."""
+        """Tells whether a later system message is shown in place, and alters nothing before it."""
         if not (self._system and self._later_system):
             return False
         later, question = _said("system", "reminder"), _said("user", "question")
@@ -159,7 +165,7 @@ class TemplateHabits:
 
     @cached_property
     def _only_results_keep_reasoning(self) -> bool:
-        """Whether an answer's reasoning outlasts a result after it, but not a user's turn."""
+        """Tells whether an answer's reasoning outlasts a result after it, but not a user's turn."""
         answered = [_said("user", "question"), _said("assistant", "answer") | _REASONED]
         after_result, after_user = (
             self._try([*answered, _said(role, "more")], {}) or "" for role in ("tool", "user")
@@ -182,7 +188,7 @@ class TemplateHabits:
             yield message
 
     def _shows(self, *turns: str | int, tools: bool = False, blank: bool = False) -> bool:
-        """A turn is a role, or the number of calls that the assistant makes."""
+        """Tries a chat on the template. A turn is a role, or a number of the assistant's calls."""
         messages, marks = [], []
         for index, turn in enumerate(turns):
             if isinstance(turn, str):
@@ -217,7 +223,7 @@ def _open_loop() -> list[Message]:
 
 
 def _first_systems(messages: list[Message]) -> int:
-    """How many system messages the chat starts with."""
+    """Counts the system messages that the chat starts with."""
     return next((at for at, m in enumerate(messages) if m["role"] != "system"), len(messages))
 
 
@@ -226,7 +232,7 @@ def _as_users(result: Message) -> Message:
 
 
 def _without_stray_results(messages: list[Message], after_any_reply: bool) -> Iterator[Message]:
-    """Those that follow no call, or else no reply at all, become the user's."""
+    """Makes a result the user's if it follows no call or, with `after_any_reply`, no reply."""
     expected = False
     for message in messages:
         if message["role"] != "tool":
@@ -236,7 +242,7 @@ def _without_stray_results(messages: list[Message], after_any_reply: bool) -> It
 
 
 def _with_matching_ids(messages: list[Message]) -> list[Message]:
-    """Every call has an id, and a result that answers none is the user's."""
+    """Gives every call an id, and makes a result that answers none the user's."""
     if not all(call["id"] for each in messages for call in each.get("tool_calls", [])):
         messages = with_call_ids(messages, lambda _, number: f"call{number:05}")
     answered = calls_answered(messages)
@@ -247,7 +253,7 @@ def _with_matching_ids(messages: list[Message]) -> list[Message]:
 
 
 def _with_results_answered(messages: list[Message]) -> Iterator[Message]:
-    """An empty reply parts a result from the user's next message."""
+    """Puts an empty reply between a result and the user's next message."""
     last_role = ""
     for message in messages:
         if (last_role, message["role"]) == ("tool", "user"):
@@ -257,7 +263,7 @@ def _with_results_answered(messages: list[Message]) -> Iterator[Message]:
 
 
 def _alternating(messages: list[Message]) -> list[Message]:
-    """With neighbours of one role _joined, unless calls or their results would be lost."""
+    """Joins neighbours of one role, unless calls or their results would be lost."""
     runs: list[list[Message]] = []
     for message in messages:
         last = runs[-1][-1] if runs else {}
@@ -276,7 +282,7 @@ def _with_parameters(tool: Message) -> Message:
 
 
 def _after_results(messages: list[Message]) -> list[Message]:
-    """One that parts calls from their results waits until those are over."""
+    """Moves a system message that parts calls from their results to after those results."""
     ordered: list[Message] = []
     for in_gap, run in groupby(messages, key=lambda each: each["role"] in ("system", "tool")):
         part = list(run)
@@ -287,7 +293,9 @@ def _after_results(messages: list[Message]) -> list[Message]:
 
 
 def _as_other_roles(messages: list[Message], *, stray_results: bool) -> list[Message]:
-    """Each joins the result before it, or else is the user's. The first message is not one.
+    """Joins each system message to the result before it, or else makes it the user's.
+
+    The first message must not be a system message.
 
     With `stray_results`, one that alone would end the model's reasoning is a result of its own.
     """

@@ -1,4 +1,4 @@
-"""The model's tokenizer."""
+"""Turns text into token ids and back, with the model's own tokenizer."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ _BYTE_OF = {letter: byte for byte, letter in LETTER_OF_BYTE.items()}
 
 
 class Tokenizer:
-    """Text to ids and back. An `optional` one that is absent has a token for each byte."""
+    """Wraps the model's tokenizer. An `optional` one that is absent has a token for each byte."""
 
     def __init__(self, folder: Path, *, optional: bool = False) -> None:
         absent = optional and not vocabulary_file(folder).exists()
@@ -33,11 +33,11 @@ class Tokenizer:
         self.newline_ids = sorted(t for t in newlines if set(self.bytes_of(t)) == {ord("\n")})
 
     def encode(self, text: str, *, add_bos: bool = True) -> list[int]:
-        """A plain prompt, with whatever start token the model expects."""
+        """Encodes a plain prompt, with whatever start token the model expects."""
         return encode_text(self._inner, text, add_bos=add_bos)
 
     def added_id(self, text: str) -> int | None:
-        """Of the added token that is spelled so."""
+        """Returns the id of the added token that is spelled so, if there is one."""
         found = self._inner.token_to_id(text)
         return found if found in self._added else None
 
@@ -49,18 +49,18 @@ class Tokenizer:
         return str(self._inner.decode(list(tokens), not keep_special))
 
     def text_anywhere(self, token: int) -> str:
-        """Its text after any whole character. Empty if that depends on the tokens around it."""
+        """Returns its text after any whole character, or "" if that depends on its neighbours."""
         if (text := self._texts.get(token)) is None:
             text = self.decode([token], True) if self.is_byte_level else ""
             text = self._texts[token] = "" if "\ufffd" in text else text
         return text
 
     def decode_long(self, tokens: Sequence[int]) -> str:
-        """With its special tokens, and without holding the GIL."""
+        """Decodes with the special tokens, and without holding the GIL."""
         return str(self._inner.decode_batch([list(tokens)], False)[0])
 
     def bytes_of(self, token: int) -> bytes:
-        """What the token adds to a text, which may be part of a character."""
+        """Returns what the token adds to a text, which may be part of a character."""
         piece = self._inner.id_to_token(token) or ""
         if token in self._added:
             return piece.encode()
@@ -79,7 +79,7 @@ class Tokenizer:
 
 
 def read_added_tokens(folder: Path, vocab_size: int) -> dict[str, int]:
-    """Ids by spelling, of those that the model can write."""
+    """Maps the spelling of each added token that the model can write to its id."""
     tokens = added_tokens(folder)
     return {token["content"]: token["id"] for token in tokens if token["id"] < vocab_size}
 

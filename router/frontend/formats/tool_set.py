@@ -1,4 +1,4 @@
-"""The tools that a chat offers."""
+"""Checks the tools that a chat offers."""
 
 import re
 from collections.abc import Container
@@ -30,6 +30,7 @@ class ToolSet:
     enforced: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def enforcing(self, names: Container[str]) -> Self:
+        """Returns the set with a grammar's schema for each of these tools."""
         enforced = {
             name: enforceable(
                 schema, strict=name in self.strict, name=f"tools.{name}.parameters", style=ONE_LINE

@@ -1,4 +1,4 @@
-"""Limits on a connection until it has made a request, which uvicorn lacks."""
+"""Limits a connection until it has made a request, which uvicorn does not."""
 
 import asyncio
 import time
@@ -23,7 +23,10 @@ Refuse = Callable[[RequestError, float], tuple[int, bytes]]
 
 
 class LimitedConnection(HttpToolsProtocol):
-    """Invariant: while no handler has its request, a timer runs that will close it."""
+    """Adds limits on the size and time of a request's head to uvicorn's protocol.
+
+    Invariant: while no handler has its request, a timer runs that will close the connection.
+    """
 
     def __init__(self, refuse: Refuse, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -82,7 +85,7 @@ class LimitedConnection(HttpToolsProtocol):
         return self.cycle is not None and not self.cycle.response_complete
 
     def _tell_handlers(self) -> None:
-        """That the client has gone. uvicorn tells only the last of a pipeline."""
+        """Tells them all that the client has gone. uvicorn tells only the last of a pipeline."""
         for cycle in self._unanswered:
             cycle.disconnected = True
             cycle.message_event.set()

@@ -1,4 +1,4 @@
-"""One HTTP request, from its key and body to its last byte, for any API.
+"""Carries one HTTP request of any API, from its key and body to its reply's last byte.
 
 Invariant: a handler runs in one scope that the client's disconnect cancels, streaming or not.
 """
@@ -68,17 +68,17 @@ class HttpError:
 
 
 class Framing(Protocol):
-    """What HTTP APIs disagree on, apart from their bodies."""
+    """Says how an API takes its key and spells its errors."""
 
     wrong_key: str  # the message, which says where the key belongs
 
     def key_in(self, headers: Headers) -> str: ...
 
     def error_body(self, error: HttpError) -> Any:
-        """To be sent as JSON."""
+        """Returns what is sent as JSON for an error."""
 
     def error_events(self, error: HttpError) -> bytes:
-        """The last bytes of a stream of events that fails."""
+        """Returns the last bytes of a stream of events that fails."""
 
 
 class Exchange:
@@ -199,7 +199,7 @@ class Endpoint:
             await exchange.fail(HttpError.of(error), framing)
 
     def _admit(self, key: str) -> int:
-        """The key's tenant."""
+        """Returns the key's tenant, or refuses the key."""
         if (tenant := tenant_of(self._role, key)) is None:
             raise errors.WrongKey(self._framing.wrong_key)
         return tenant
@@ -218,7 +218,7 @@ class Endpoint:
 
 
 class AdminEndpoint(Endpoint):
-    """It takes the admin key alone, even where the other routes ask for none."""
+    """This endpoint takes the admin key alone, even where the other routes ask for none."""
 
     def _admit(self, key: str) -> int:
         if not is_admin(self._role, key):

@@ -1,4 +1,4 @@
-"""The HTTP port: probes and metrics, which are open and never wait on a step, and the APIs."""
+"""Serves the HTTP port: the APIs, and the probes and metrics, which never wait on a step."""
 
 import socket
 import sys
@@ -46,17 +46,17 @@ _IDLE_SECONDS = 75  # longer than clients and load balancers keep theirs
 
 
 class HttpApi(Protocol):
-    """Routes that share one framing."""
+    """An API is some routes that share one framing. `router/process.py` lists the APIs."""
 
     @property
     def framing(self) -> Framing: ...
 
     def routes(self) -> list[tuple[str, str, Handler]]:
-        """Each one's method, path and handler."""
+        """Lists each route's method, path and handler."""
 
 
 class HttpServer:
-    """The first of its APIs also answers for paths that are under none of their routes."""
+    """Serves the APIs. The first also answers for paths that are under none of their routes."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Which web pages may call the HTTP port.
+"""Decides which web pages may call the HTTP port.
 
 A browser lets any page send a simple POST, and names that page in `Origin`. A page whose own name
 has been pointed at loopback (DNS rebinding) could also read replies, but sends that name as `Host`.
@@ -26,7 +26,7 @@ Refuse = Callable[[RequestError, Scope, Receive, Send], Awaitable[None]]
 
 
 class PageGuard:
-    """An ASGI application around the whole port, probes and metrics included.
+    """Checks `Origin` and `Host` in front of the whole port, probes and metrics included.
 
     `Host` is checked only if the port listens on loopback. On other addresses a server has names
     that it cannot know, and proxies on its own machine pass them on over loopback too.
@@ -74,7 +74,7 @@ def _read_hosts(hosts: Sequence[str]) -> list[str]:
 
 
 def _name_in(host: str) -> str:
-    """In lower case, without its port, brackets or final dot. Empty if it is not a host."""
+    """Returns the name in lower case, with no port, brackets or final dot. A non-host gives ""."""
     found = _HOST.fullmatch(host := host.strip().lower()) or _HOST.fullmatch(f"[{host}]")
     return found["address"] or found["name"] if found else ""
 
@@ -89,5 +89,5 @@ def _is_loopback(name: str) -> bool:
 
 
 def _without_default_port(origin: str) -> str:
-    """Browsers leave it out."""
+    """Drops the port that browsers leave out of `Origin`."""
     return found[1] or found[2] if (found := _DEFAULT_PORT.fullmatch(origin)) else origin

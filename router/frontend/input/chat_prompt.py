@@ -1,4 +1,4 @@
-"""From a chat's messages, tools and template arguments to its prompt's tokens."""
+"""Turns a chat's messages, tools and template arguments into its prompt."""
 
 import secrets
 from collections.abc import Sized
@@ -29,12 +29,16 @@ _SWITCH_WORDS = {"true": True, "false": False}
 
 
 class Rendered(NamedTuple):
+    """A chat after its template has run."""
+
     text: str  # for `ChatPrompts.encoder`; limits count it `unescaped`
     tools: ToolSet | None
     date: str  # that the template took for today; empty if it reads none
 
 
 class ChatPrompts:
+    """Renders one model's chats, and holds its template, its chat format and their encoder."""
+
     def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
         folder = Path(model.folder)
         self.template = ChatTemplate(folder)
@@ -67,7 +71,7 @@ class ChatPrompts:
         return Rendered(render(messages, arguments), tools, day if self.template.reads_date else "")
 
     def _marker_ids(self, model: Model, added: AddedTokens) -> set[int]:
-        """The added tokens that the template or the format uses, special or not."""
+        """Finds the added tokens that the template or the format uses, special or not."""
         used = "\n".join([self.template.source, self._habits.showcase(), *self.format.enders])
         ids = {*model.eos_ids, *(added[each] for each in markers_among(added, used))}
         for pair in filter(None, (self.format.thinking, self.format.tool_call)):
@@ -75,7 +79,7 @@ class ChatPrompts:
         return ids
 
     def _render_unfinished(self, messages: list[Message], arguments: dict[str, Any]) -> str:
-        """Up to the end of the last message's content, which a tag finds in the text."""
+        """Renders up to the end of the last message's content, which a tag finds in the text."""
         if arguments.setdefault("add_generation_prompt", False):
             raise InvalidRequest(
                 "continue_final_message and add_generation_prompt cannot both be true",
@@ -142,7 +146,7 @@ def check_message_count(messages: Sized) -> None:
 
 
 def _think_markers(chat_format: ChatFormat, tokenizer: Tokenizer) -> tuple[str, ...]:
-    """As a reply's text may hold them. Special tokens never reach a reply's text."""
+    """Returns the thinking markers as a reply's text may hold them. Special tokens never do."""
     if (block := chat_format.thinking) is None:
         _, closer = MarkedFormat.think_markers
         special = tokenizer.added_id(closer) in tokenizer.special_ids

@@ -1,10 +1,7 @@
-"""What a reply must and must not say: its structured output, its calls and its bad words.
+"""Turns what a reply must and must not say into rules for rank 0.
 
-Writes a request's structured output as a grammar for llguidance.
-
-Decides which of a chat's calls a grammar holds to their schemas, and from which token.
-
-The token sequences that a request's `bad_words` rule out.
+A structured output and the calls of tools become a grammar for llguidance. Bad words become
+sequences of tokens.
 """
 
 import json
@@ -42,7 +39,7 @@ class _StructuralTag(BaseModel):
 
 
 def grammar_source(raw: GenerateRequest, tokenizer: Tokenizer) -> str:
-    """The request's structured output in llguidance's format, or nothing.
+    """Returns the request's structured output in llguidance's format, or an empty string.
 
     A `grammar` is left as it is: converting GBNF can take long, so its trial does that.
     """
@@ -69,7 +66,10 @@ def enforce_tools(
     chat_format: ChatFormat,
     tokenizer: Tokenizer,
 ) -> ToolSet:
-    """Puts the calls' rules in `parameters`, whose grammar so far is the structured output's."""
+    """Decides which calls a grammar holds to their schemas, and from which token.
+
+    It puts the rules in `parameters`, whose grammar so far is the structured output's.
+    """
     assert chat_format.tool_call
     answer = None
     if tools.required or raw.require_tool_call:
@@ -109,7 +109,7 @@ def bad_word_tokens(words: Sequence[str], tokenizer: Tokenizer) -> list[TokenIds
 
 
 def _answer_schema(raw: GenerateRequest) -> dict[str, Any]:
-    """What llguidance is given for the request's `json_schema` or `json_object`."""
+    """Returns what llguidance is given for the request's `json_schema` or `json_object`."""
     _check_length(
         "json_schema", text := '{"type": "object"}' if raw.json_object else raw.json_schema
     )

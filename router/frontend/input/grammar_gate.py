@@ -35,14 +35,14 @@ _TRIVIAL_GRAMMAR = _Grammar("", 'start: "a"')
 
 
 class GrammarGate:
-    """Small grammars have a process to themselves, so they never wait for a large one."""
+    """Tries each new grammar. Small ones have their own process, and never wait for a large one."""
 
     def __init__(self, model: Model) -> None:
         self._small, self._large = _Trials(model), _Trials(model)
         self._passed: LRUCache[_Grammar, str] = LRUCache(REMEMBERED_GRAMMARS)
 
     async def let_in(self, field: str, text: str) -> str:
-        """The grammar as rank 0 knows it."""
+        """Returns the grammar as rank 0 must be given it, or refuses it."""
         if (source := self._passed.get(asked := _Grammar(field, text))) is None:
             trials = self._small if len(text) <= SMALL_GRAMMAR_CHARACTERS else self._large
             source = self._passed[asked] = await trials.result_of(asked)
@@ -50,7 +50,7 @@ class GrammarGate:
 
 
 class _Trials:
-    """One process, which starts when first needed, and its queue. The shortest goes first."""
+    """Queues grammars for one process, which starts when first needed. The shortest goes first."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -134,7 +134,7 @@ class _Trials:
         return source, error
 
     async def _end_process(self) -> int | None:
-        """Its exit status."""
+        """Kills the process, and returns its exit status."""
         if self._process is None:
             return None
         with suppress(ProcessLookupError):

@@ -1,4 +1,4 @@
-"""How long a prompt, a reply and a text may be. What is hopeless is refused untokenised."""
+"""Limits the lengths of prompts, replies and texts. What cannot fit is refused untokenised."""
 
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.inference_pb2 import GenerateRequest
@@ -15,7 +15,10 @@ _AMPLE_REPLY_TOKENS = 4096
 
 
 class Lengths:
-    """It reads `limits` each time, as the ranks may have yet to size the KV pool."""
+    """Checks lengths.
+
+    It reads `limits` each time, as the ranks may have yet to size the KV pool.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -32,12 +35,12 @@ class Lengths:
             raise self._overflow(f"The prompt has {size} bytes, where {most} are read at most")
 
     def check_chat(self, size: int) -> None:
-        """For its bytes before it is rendered."""
+        """Checks a chat's bytes before it is rendered."""
         if size > (most := self._bytes(_LEAST_CHAT_BYTES)):
             raise self._overflow(f"The chat has {size} bytes, where {most} are read at most")
 
     def check_text(self, size: int) -> None:
-        """For bytes of text that are tokenised or detokenised, whatever the context holds."""
+        """Checks the bytes of a text to tokenise or detokenise, whatever the context holds."""
         if size > (most := self._bytes(_LEAST_TEXT_BYTES)):
             raise TooLarge(f"the text has {size} bytes; the limit is {most}", "prompt")
 
@@ -52,7 +55,7 @@ class Lengths:
         return prompt[-kept:]
 
     def fit_reply(self, raw: GenerateRequest, prompt_tokens: int) -> int:
-        """The most tokens that the reply may have."""
+        """Returns the most tokens that the reply may have."""
         if (room := self.context - prompt_tokens) < 1:
             message = self._overflow_message(
                 f"However, your messages resulted in {prompt_tokens} tokens and the reply needs "

@@ -1,9 +1,4 @@
-"""Checks how a request wants its tokens picked, and fills in the defaults.
-
-Checks what trainers ask for beside tokens: routed experts and processed logprobs.
-
-The sampling defaults of a checkpoint, as --generation-config and its override have left them.
-"""
+"""Checks a request's sampling options, and fills in the checkpoint's defaults."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -51,6 +46,8 @@ _COUNT, _NUMBER = TypeAdapter(int), TypeAdapter[float](int | float)
 
 
 class Defaults(NamedTuple):
+    """A checkpoint's sampling defaults, as --generation-config and its override have left them."""
+
     sampling: dict[str, float]  # by the request's field
     max_tokens: int = 0  # 0: as many as fit
 
@@ -58,7 +55,7 @@ class Defaults(NamedTuple):
 def normalise_options(
     raw: GenerateRequest, model: Model, defaults: Mapping[str, float]
 ) -> GenerateRequest:
-    """`defaults` come before the usual ones."""
+    """Returns the checked options. `defaults` take precedence over the usual ones."""
     options = GenerateRequest()
     options.CopyFrom(raw)
     options.ClearField("prompt")
@@ -122,6 +119,7 @@ def wants_processed_logprobs(parameters: SamplingParameters, model: Model) -> bo
 
 
 def _rule_of_the_reply(parameters: SamplingParameters) -> str | None:
+    """Names an option that edits a reply's logits and cannot apply to a prompt's, if any is set."""
     options = parameters.options
     rules = {
         "logit_bias": options.logit_bias,
@@ -139,7 +137,10 @@ def _rule_of_the_reply(parameters: SamplingParameters) -> str | None:
 
 
 def read_defaults(model: Model, folder: Path) -> Defaults:
-    """A bad one stops the start, or every request would get the blame."""
+    """Reads generation_config.json.
+
+    A bad value stops the start, or every request would be blamed.
+    """
     if not model.generation_config:
         return Defaults({})
     config, values = read_json(folder / "generation_config.json", optional=True), {}

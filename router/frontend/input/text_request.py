@@ -1,8 +1,4 @@
-"""Which requests may learn from each other's caches.
-
-A hit in the prefix cache confirms a guessed prompt, and an accepted draft a guessed reply. So a
-request shares prefixes only under its own key, and replies only in a scope that its client named.
-"""
+"""A checked request for text, and the scope within which it may share caches."""
 
 import hashlib
 import json
@@ -26,7 +22,12 @@ class TextRequest(Request):
 
 
 def confine(parameters: SamplingParameters, tenant: int, *, offline: bool) -> None:
-    """Makes `cache_salt` stand for the whole scope. An `offline` engine has only one client."""
+    """Makes `cache_salt` stand for the request's whole scope.
+
+    A hit in the prefix cache confirms a guessed prompt, and an accepted draft a guessed reply. So a
+    request shares prefixes only under its own key, and replies only in a scope that its client
+    named. An `offline` engine has only one client.
+    """
     options = parameters.options
     parameters.shares_replies = offline or bool(options.cache_salt or options.prompt_cache_key)
     scope = json.dumps([tenant, options.cache_salt, options.prompt_cache_key])

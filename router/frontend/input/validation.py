@@ -56,10 +56,11 @@ class Validator:
         return self.chats.render(chat)
 
     def validate(self, raw: GenerateRequest) -> TextRequest:
-        """May take long on a long prompt, so it is called off the event loop."""
+        """This may take long on a long prompt, so call it off the event loop."""
         return self._validate(raw, self._model.most_reply_tokens)
 
     def validate_expected(self, raw: VerifyRequest) -> TextRequest:
+        """Checks a request to verify a reply, whose tokens become the expected ones."""
         asked = GenerateRequest()
         asked.CopyFrom(raw.request)
         if asked.n > 1:

@@ -1,9 +1,4 @@
-"""The shape of a request to /v1/messages.
-
-The blocks of a message, and the tools that some of them define.
-
-The shape of a request to /v1/messages. A null is the same as an absent field.
-"""
+"""The shape of a request to /v1/messages. A null is the same as an absent field."""
 
 # ruff: noqa: RUF012 (pydantic copies its defaults)
 
@@ -37,7 +32,7 @@ class ThinkingBlock(Open):
 
 
 class ToolUse(Open):
-    """Of the client's tool, or of one that another server ran."""
+    """A call to the client's tool, or to one that another server ran."""
 
     id: str = ""
     name: str = ""

@@ -1,4 +1,4 @@
-"""A turn as a message: its blocks, and the events that build them."""
+"""Writes a turn as a message: its blocks, and the events that build them."""
 
 import hashlib
 from collections.abc import Iterator
@@ -106,7 +106,7 @@ class MessageWriter(TurnWriter):
         return reason
 
     def _incomplete_content(self) -> Json:
-        """The field, if there is any."""
+        """Returns the field if any call is unfinished."""
         calls = [
             {
                 "type": "incomplete_tool_use",

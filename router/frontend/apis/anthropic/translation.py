@@ -1,6 +1,4 @@
-"""From a request to /v1/messages to the chat that means the same.
-
-A conversation's blocks as a chat's messages, and the tools and effort that they leave in force.
+"""Translates a request to /v1/messages to the chat that means the same.
 
 Invariant: any block can stand anywhere, since a client cannot take back what its history holds.
 """
@@ -218,7 +216,7 @@ def _lines(*lines: str) -> str:
 
 
 def _check_edits(body: MessagesBody) -> None:
-    """Claude Code sends one that keeps everything."""
+    """Refuses edits of the context, but for Claude Code's, which keeps everything."""
     for edit in body.context_management.edits:
         if not (edit.type.startswith("clear_thinking") and edit.keep in ("all", {"type": "all"})):
             raise InvalidRequest(

@@ -1,9 +1,4 @@
-"""The shape of a request to /v1/responses.
-
-The items of a request's input, and the tools and settings that some of them carry.
-
-The shape of a request to /v1/responses. A null is the same as an absent field.
-"""
+"""The shape of a request to /v1/responses. A null is the same as an absent field."""
 
 # ruff: noqa: RUF012 (pydantic copies its defaults)
 
@@ -25,7 +20,7 @@ class InputFormat(Open):
 
 
 class Tool(Open):
-    """On offer, or referred to by its name."""
+    """A tool on offer, or a reference to one by its name."""
 
     type: str = "function"
     name: str = ""

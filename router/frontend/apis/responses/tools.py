@@ -1,4 +1,4 @@
-"""Responses' kinds of tools as plain functions, which are all that a model knows.
+"""Offers Responses' kinds of tools as plain functions, which are all that a model knows.
 
 A custom tool takes free text. The model writes it as a function's one argument, `input`.
 """
@@ -49,12 +49,14 @@ class Callee(NamedTuple):
 
 
 class Member(NamedTuple):
+    """A tool, with the namespace that holds it."""
+
     tool: Tool
     namespace: str = ""
 
     @property
     def name(self) -> str:
-        """As the model knows it."""
+        """The name by which the model knows it."""
         own = self.tool.type if self.tool.type == "tool_search" else self.tool.name
         return full_name(self.namespace, own)
 
@@ -181,7 +183,7 @@ def custom_input(call: Call) -> str:
 
 
 class CustomInput:
-    """Decodes that string while it is being written, if it is the first argument."""
+    """Decodes a custom tool's `input` while it is being written, if it is the first argument."""
 
     def __init__(self) -> None:
         self.length = 0  # of what it has given

@@ -1,11 +1,7 @@
-"""From a request to /v1/responses to the chat that means the same.
+"""Translates a request to /v1/responses to the chat that means the same.
 
-A request's items as a chat's messages.
-
-Invariant: no item that carries its own content is refused, since a client cannot take back what
-its history holds.
-
-`truncation: "auto"` leaves out the oldest turns of a conversation that would overflow.
+Invariant: no item that carries its own content is refused, since a client cannot take back what its
+history holds.
 """
 
 import json
@@ -105,7 +101,10 @@ def as_chat(body: ResponsesBody, toolbox: Toolbox) -> chat.ChatBody:
 
 
 async def fitted(body: chat.ChatBody, engine: Engine, exchange: Exchange) -> chat.ChatBody:
-    """Instructions, the last question and the last step after it stay, even if they overflow."""
+    """Leaves out the oldest turns of a chat that would overflow, for `truncation: "auto"`.
+
+    Instructions, the last question and the last step after it stay, even if they overflow.
+    """
     context, messages = engine.validator.max_length, body.messages
     question = max((at for at, each in enumerate(messages) if each.role == "user"), default=-1)
     # A cut never parts a call from its result.

@@ -1,11 +1,8 @@
-"""The shapes of OpenAI's requests, with vLLM's extensions. The other APIs are recast as these.
+"""A chat's body, as OpenAI shapes it and vLLM extends it. Every API recasts its chats as this.
 
-Refuses a field by name, and points to the one that does its job.
-
-The shapes of OpenAI's requests, with vLLM's extensions. Ranges are the validator's job.
-
-A null is the same as an absent field. A field that is not declared here is refused by name,
-unless it is empty, known to be inert, or at the value that means what Paceline does anyway.
+A null is the same as an absent field. A field that is not declared here is refused by name, unless
+it is empty, known to be inert, or at the value that means what Paceline does anyway. Ranges are the
+validator's job.
 """
 
 from collections.abc import Collection
@@ -86,7 +83,7 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Part(BaseModel):
-    """Its other fields are only ever notes, such as `annotations` or `cache_control`."""
+    """Ignores the fields that it does not declare, which are only notes such as `cache_control`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -103,6 +100,8 @@ class Part(BaseModel):
 
 
 class Strict(Part):
+    """Refuses by name the fields that it does not declare."""
+
     model_config = ConfigDict(extra="allow")
 
     @model_validator(mode="after")
@@ -203,7 +202,7 @@ class StreamOptions(Part):
 
 
 class UsageOptions(Part):
-    """OpenRouter's."""
+    """OpenRouter asks for usage this way."""
 
     include: bool = False
 
@@ -213,7 +212,7 @@ class Named(Strict):
 
 
 class Sampling(Named):
-    """What every HTTP API takes under these names."""
+    """The sampling fields that every HTTP API takes under these names."""
 
     min_tokens: int | None = None
     temperature: float | None = None
@@ -256,7 +255,10 @@ class Sampling(Named):
 
 
 class Sampled(Sampling):
-    """Those of its fields that GenerateRequest has too are copied there."""
+    """The fields that chats and completions share.
+
+    Those that GenerateRequest has are copied there.
+    """
 
     max_tokens: int | None = None
     n: int | None = None
@@ -270,6 +272,8 @@ class Sampled(Sampling):
 
 
 class Templating(Named):
+    """The fields that steer the chat template."""
+
     chat_template_kwargs: dict[str, Any] = {}
     template_date: str = ""  # as a reply gives it
     add_generation_prompt: bool | None = None
@@ -278,7 +282,7 @@ class Templating(Named):
 
 
 class Reasoning(Strict):
-    """OpenRouter's."""
+    """OpenRouter asks for reasoning this way."""
 
     effort: str = ""
     enabled: bool | None = None
@@ -288,7 +292,7 @@ class Reasoning(Strict):
 
 
 class Thinking(Strict):
-    """Anthropic's, which DeepSeek's and GLM's chats have too."""
+    """Anthropic asks for reasoning this way, and so do DeepSeek's and GLM's chats."""
 
     type: Literal["enabled", "adaptive", "disabled"] = "enabled"
     budget_tokens: int | None = None
@@ -296,6 +300,8 @@ class Thinking(Strict):
 
 
 class Conversation(Templating):
+    """The fields that make a chat's prompt."""
+
     messages: Items[Message] = []
     tools: Items[Tool] = []
     tool_choice: str | Tool = ""
@@ -342,6 +348,7 @@ class DetokenizeBody(Named):
 
 
 def _unsupported(name: str, known: Collection[str]) -> InvalidRequest:
+    """Refuses a field by name, and points to the one that does its job."""
     name = name[:80]
     message = f"{name} is not supported"
     if (instead := _INSTEAD.get(name, "")).partition(".")[0] in known:

@@ -1,4 +1,7 @@
-"""OpenAI's conventions over HTTP: a bearer key, its shape of error, and unnamed events."""
+"""OpenAI's conventions over HTTP, which every API but Anthropic's follows.
+
+They are a bearer key, its shape of error, and events that have no name.
+"""
 
 from typing import Any
 

@@ -1,8 +1,6 @@
-"""What a text-only model reads in place of a picture or a file.
+"""Makes the text that a model reads in place of a picture, a file or any other content.
 
 A client cannot take back what its history holds, so a refusal would end the conversation.
-
-What a model is shown of content that is not plain text. None of it may block a later turn.
 """
 
 import json
@@ -62,13 +60,13 @@ def text_of_other(part: Other) -> str:
 
 
 def as_record(value: Any) -> str:
-    """For the calls and results of tools that have shapes of their own: text, or else JSON."""
+    """Shows the call or result of a tool that has a shape of its own, as text or else as JSON."""
     shown = _legible(value)
     return shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False)
 
 
 def _legible(value: Any) -> Any:
-    """Without ids, ciphertext and encoded files, which would only fill the context."""
+    """Leaves out ids, ciphertext and encoded files, which would only fill the context."""
     if isinstance(value, list):
         return list(map(_legible, value))
     if not isinstance(value, dict):

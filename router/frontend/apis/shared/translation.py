@@ -1,4 +1,4 @@
-"""From OpenAI's requests to paceline.v1's."""
+"""Translates a chat's body to paceline.v1's request."""
 
 import json
 from typing import Any
@@ -83,14 +83,14 @@ def chat_of(body: Conversation) -> Chat:
 
 
 def chat_tokens(body: Conversation, validator: Validator) -> list[int]:
-    """Whether or not the context holds them."""
+    """Returns the prompt's tokens, whether or not the context holds them."""
     text = validator.render(chat_of(body)).text
     validator.lengths.check_text(len(unescaped(text).encode()))
     return validator.chats.encoder.encode(text)
 
 
 def check_content(question: Strict, field: str) -> None:
-    """For a user's last message, on any API. Its text may be empty, but may not be left out."""
+    """Checks a user's last message, on any API. Its text may be empty, but may not be left out."""
     parts = content if isinstance(content := dict(question)["content"], list) else None
     is_blank = parts is not None and all(_is_blank(part) for part in parts)
     if is_blank or "content" not in question.model_fields_set:

@@ -1,10 +1,7 @@
-"""What the requests of Responses and Messages share: each asks for one turn.
+"""What the requests of Responses and Messages share. Each asks for one turn of the assistant.
 
-Objects that take fields and types which we do not know, since the SDKs add some each month.
-
-A field that is known to change the answer is either read, or refused by name.
-
-A request for one turn. It is recast as a chat's body, so that both give the same tokens.
+They take fields and types that we do not know, since the SDKs add some each month. A field that is
+known to change the answer is either read, or refused by name.
 """
 
 import logging
@@ -78,7 +75,7 @@ ignored = IgnoredNames()
 
 
 class Open(Strict):
-    """Of the fields that it does not declare, only those in `refused` are left for `Strict`."""
+    """Ignores the fields that it does not declare, but for those in `refused`."""
 
     refused: ClassVar[frozenset[str]] = frozenset()
 
@@ -99,7 +96,10 @@ class Open(Strict):
 
 
 class TurnBody(Open, Sampling, Templating):
-    """The fields that every API spells as a chat does."""
+    """A request for one turn. It is recast as a chat's body, so that both give the same tokens.
+
+    It has the fields that every API spells as a chat does.
+    """
 
     refused = _OTHER_APIS_FIELDS
 

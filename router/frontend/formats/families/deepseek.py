@@ -32,7 +32,10 @@ _HEAD = re.compile(f"({NAME_PATTERN})")
 
 
 class DeepSeekFormat(MarkedFormat):
-    """V3.1 writes NAME, a separator and JSON. Before it: "function", that, NAME and fenced JSON."""
+    """V3.1 writes NAME, a separator and JSON.
+
+    Earlier models write "function", the separator, NAME and fenced JSON.
+    """
 
     call_parsers = ("deepseek_v3", "deepseek_v31")
     call_openers = (_marker("tool calls begin"),)

@@ -1,6 +1,7 @@
-"""GLM-4.5 to 4.7: NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value> between two markers.
+"""The formats of GLM-4.5 to 4.7 and of Hy3, whose calls are pairs of keys and values.
 
-Hy3: GLM's calls with <tool_sep> after the name, all between <tool_calls> and its closer.
+GLM writes NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value> between two markers. Hy3 adds
+<tool_sep> after the name, and puts all its calls between <tool_calls> and its closer.
 """
 
 import re

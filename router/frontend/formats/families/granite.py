@@ -28,7 +28,7 @@ class GraniteFormat(MarkedFormat):
         return opens and cls.call_closer not in added and "tools" in template
 
     def calls_as_text(self, calls: list[dict[str, Any]]) -> str:
-        """As the model wrote them. Shown the token, Granite 3.1 leaves out any marker next time."""
+        """Spells them as the model did. Shown the token, Granite 3.1 writes no marker next time."""
         marker = _SPELLED_MARKER if _TOOLS_ROLE in self._template else self._opener
         return marker + json.dumps(calls, ensure_ascii=False)
 

@@ -1,7 +1,4 @@
-"""gpt-oss's Harmony: a reply is several messages, each with a header that names its channel.
-
-Fits earlier turns and tools to what gpt-oss's template can show.
-"""
+"""gpt-oss's Harmony: a reply is several messages, each with a header that names its channel."""
 
 import json
 import re
@@ -55,7 +52,7 @@ _RECIPIENT = re.compile(rf"\bto=(functions\.)?({NAME_PATTERN})")
 
 
 class _HarmonyTokens(NamedTuple):
-    """Each is spelled as its name between <| and |>."""
+    """The ids of the markers, each of which is spelled as its name between <| and |>."""
 
     start: int
     channel: int
@@ -94,7 +91,7 @@ class HarmonyFormat(ChatFormat):
         return all(each in added for each in _SPELLINGS) and "<|channel|>" in template
 
     def template_arguments(self, given: dict[str, Any]) -> dict[str, Any]:
-        """It always reasons, and its template would show any word as the effort."""
+        """The model always reasons, and its template would show any word as the effort."""
         asked = given.get("reasoning_effort", "medium")
         effort = nearest_effort(asked if given.get("enable_thinking", True) else "none", _EFFORTS)
         if given.get("builtin_tools"):
@@ -294,7 +291,7 @@ def _one_call_each(messages: list[Message]) -> Iterator[Message]:
 
 
 def _shown_tool(tool: Message) -> Message:
-    """The template joins these to strings: a description, and the default of a choice."""
+    """Makes strings of a description and a choice's default, which the template joins to text."""
     function = {"description": "", **tool["function"]}
     properties = function.get("parameters", {}).get("properties")
     if isinstance(properties, dict):

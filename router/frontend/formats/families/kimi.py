@@ -39,7 +39,7 @@ class KimiFormat(MarkedFormat):
         return switch_thinking(given, self._template)
 
     def template_messages(self, messages: list[Message], tools: list[Message]) -> list[Message]:
-        """With the ids that the model gives, whichever the client sent. It copies what it sees."""
+        """Gives calls the model's own ids in place of the client's, as it copies what it sees."""
         return with_call_ids(messages, _call_id)
 
     def _quirks(self, prompt: Sequence[int]) -> Quirks:

@@ -1,6 +1,7 @@
-"""Qwen3-Coder and Qwen3.5: <function=NAME><parameter=KEY>... between two markers.
+"""The formats of Qwen3-Coder, Qwen3.5 and MiMo-V2, whose calls are XML.
 
-MiMo-V2: Qwen's XML, with no newlines around a value or between calls.
+Qwen writes <function=NAME><parameter=KEY>... between two markers. MiMo writes the same with no
+newlines around a value or between calls.
 """
 
 import re

@@ -18,6 +18,8 @@ class TooMuchWork(Exception):
 
 
 class Node(NamedTuple):
+    """A part of the schema, with its path."""
+
     value: Any
     path: str  # a JSON pointer, for messages
 
@@ -37,7 +39,7 @@ class Node(NamedTuple):
 
 
 class Document:
-    """It also counts the work spent on the schema, so that a refusal never depends on time."""
+    """Resolves references, and counts the work spent so that a refusal never depends on time."""
 
     def __init__(self, schema: dict[str, Any], work: int) -> None:
         self.root, self._work = Node(schema, "#"), work
@@ -52,7 +54,7 @@ class Document:
             raise TooMuchWork
 
     def target(self, node: Node) -> Node:
-        """Where the node's `$ref` leads."""
+        """Finds where the node's `$ref` leads."""
         if not isinstance(reference := node.value["$ref"], str):
             raise Unenforceable("it is not a string")
         uri = _join(self._bases[id(node.value)], reference)

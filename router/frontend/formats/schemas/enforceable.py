@@ -1,6 +1,4 @@
-"""The one way from a client's JSON schema to what llguidance is given.
-
-Rewrites a schema with only the keywords that llguidance enforces.
+"""Rewrites a client's JSON schema with only the keywords that llguidance enforces.
 
 Invariant: unless a keyword was given up on, whatever fits the result fits the original. A keyword
 that is not named here is a note, and is left out.
@@ -52,11 +50,12 @@ _FOR_ANY_TYPE = ("const", "enum", "not", "if", "$dynamicRef", "$recursiveRef")
 def enforceable(
     schema: dict[str, Any], *, strict: bool, name: str, style: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """A schema for `%json`, or for `grammar_from_json_schema`, with `style` as its white space.
+    """Returns a schema for `%json` or `grammar_from_json_schema`, with `style` as its white space.
 
-    Strict, whatever fits the result fits `schema`, or InvalidRequest names `name` and the path to
-    what cannot be enforced. Otherwise that is skipped. The result keeps its top-level `properties`
-    and `required`; each property stands alone, given the result's `$defs` and `x-guidance`.
+    If `strict`, whatever fits the result fits `schema`, or InvalidRequest names `name` and the path
+    to what cannot be enforced. Otherwise that is skipped. The result keeps its top-level
+    `properties` and `required`; each property stands alone, given the result's `$defs` and
+    `x-guidance`.
     """
     text = json.dumps(schema, ensure_ascii=False)
     if len(text) > MAX_SCHEMA_CHARACTERS:
@@ -84,7 +83,10 @@ def enforceable(
 
 
 class _Rewriter:
-    """`give_up` gets the path to each keyword that cannot be enforced, and why. It may raise."""
+    """Walks one schema.
+
+    `give_up` is told each unenforceable keyword's path and why, and may raise.
+    """
 
     def __init__(
         self, document: Document, give_up: Callable[[str, str], None], exact: bool
@@ -134,7 +136,7 @@ class _Rewriter:
         )
 
     def _repeats_type(self, node: Node, made: Schema) -> bool:
-        """Whether what the node refers to, or each of its options, has its type already."""
+        """Tells whether what the node refers to, or each of its options, has its type already."""
         union = next((key for key in ("anyOf", "oneOf") if key in node.value), "")
         try:
             options = node.child(union).items() if "anyOf" in made else [node]

@@ -1,9 +1,4 @@
-"""Rewrites the keywords for strings, numbers and objects in terms of those that llguidance has.
-
-The keywords for strings and numbers. Each function gives keywords that llguidance enforces.
-
-Rewrites the keywords for objects that llguidance lacks in terms of those that it has.
-"""
+"""Rewrites the keywords for strings, numbers and objects in terms of those that llguidance has."""
 
 import math
 from decimal import Decimal
@@ -58,7 +53,7 @@ def count(value: Any) -> int:
 
 
 def bound(keyword: str, value: Any) -> float | int | bool:
-    """Moved inwards, where llguidance cannot write it or would round it outwards."""
+    """Moves a bound inwards, where llguidance cannot write it or would round it outwards."""
     if isinstance(value, bool) and keyword.startswith("exclusive"):  # as draft 4 has it
         return value
     sign = 1 if keyword.lower().endswith("maximum") else -1
@@ -74,7 +69,7 @@ def bound(keyword: str, value: Any) -> float | int | bool:
 
 
 def close_narrow_range(made: dict[str, Any]) -> None:
-    """In a range under 1 wide, llguidance admits an excluded whole number. Ends it just inside."""
+    """Ends a range under 1 wide just inside an excluded whole number, which llguidance admits."""
     bounds = [value for key, value in made.items() if key in BOUNDS and type(value) is not bool]
     for exclusive, inclusive, inwards, tighter in _ENDS:
         end = made.get(inclusive) if made.get(exclusive) is True else made.get(exclusive)
@@ -98,7 +93,7 @@ def multiple(value: Any) -> float | int:
 
 
 def constant(value: Any) -> Any:
-    """llguidance holds a number as a double."""
+    """Refuses a number that a double cannot hold, as llguidance keeps numbers in those."""
     if isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             constant(each)
@@ -108,7 +103,7 @@ def constant(value: Any) -> Any:
 
 
 def limit_names(document: Document, made: Schema, names: Node) -> None:
-    """`propertyNames`, if that lists the names or gives them one pattern."""
+    """Rewrites `propertyNames`, if that lists the names or gives them one pattern."""
     for _ in range(_MOST_REFERENCES):
         if isinstance(names.value, dict) and names.value.keys() & _SAYS_SOMETHING == {"$ref"}:
             names = document.target(names)
@@ -147,7 +142,7 @@ def _name_patterns(rules: Schema) -> list[str]:
 
 
 def limit_count(made: Schema, keyword: str, value: int) -> None:
-    """`minProperties` or `maxProperties`."""
+    """Rewrites `minProperties` or `maxProperties`."""
     required = set(made.get("required", ()))
     optional = made.get("properties", {}).keys() - required
     closed = made.get("additionalProperties") is False and "patternProperties" not in made
@@ -165,7 +160,7 @@ def limit_count(made: Schema, keyword: str, value: int) -> None:
 
 
 def check_dependencies(made: Schema, dependencies: Node) -> None:
-    """Passes those that ask only for what is required anyway."""
+    """Refuses dependencies, unless they ask only for what is required anyway."""
     required = set(made.get("required", ()))
     for needs in (each.value for each in dependencies.members().values()):
         if not (

@@ -1,4 +1,4 @@
-"""From a schema's ECMAScript pattern to patterns in Rust's syntax, all of which must match."""
+"""Translates an ECMAScript pattern to patterns in Rust's syntax, all of which must match."""
 
 import re
 from itertools import pairwise

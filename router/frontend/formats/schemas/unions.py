@@ -38,7 +38,7 @@ class _Shape:
 
 
 def separating_tags(document: Document, parent: Node, options: list[Node]) -> frozenset[str]:
-    """The properties that tell the options apart. A reply must give them, default or not."""
+    """Finds the properties that tell the options apart. A reply must give them, default or not."""
     around = _Shape(_own_shape(document, parent, tagged=False).kinds)
     shapes = [[around & shape for shape in _shapes(document, each, 0)] for each in options]
     # The usual unions, however long, need no comparing of pairs.

@@ -1,4 +1,7 @@
-"""Reads Gemma's calls: like JSON, but keys go bare, and a token quotes strings with no escapes."""
+"""Reads Gemma's calls, and writes their grammar.
+
+They are like JSON, but keys go bare, and a token quotes strings, which have no escapes.
+"""
 
 import re
 from typing import Any
@@ -40,7 +43,7 @@ _FOR_JSON_TEXT = {"pattern", "format"}
 
 
 class GemmaCalls(CallReader):
-    """Plain JSON is read too, anywhere in a call, and so are parentheses for its braces."""
+    """Reads a call. Plain JSON is taken too, anywhere in it, and so are parentheses for braces."""
 
     def __init__(self, tools: ToolSet) -> None:
         self._tools = tools
@@ -110,7 +113,7 @@ class _Arguments(LooseJson):
         raise Unreadable
 
     def _at_keyword(self) -> Reading[bool]:
-        """Whether a parameter and an equals sign come next. Any other key may hold that sign."""
+        """Tells whether a parameter and "=" come next. Any other key may hold that sign."""
         text, names = self._text, self._parameters
         with text.looking_ahead():
             key = yield from text.run(_KEYWORD, LONGEST_NAME)
@@ -138,7 +141,7 @@ class _Arguments(LooseJson):
         return written
 
     def _key_joined_to(self, word: str) -> Reading[str]:
-        """The parameter with which the word ends, if a scalar is before it and a colon after."""
+        """Finds the parameter that ends the word, if a scalar is before it and a colon after."""
         if (yield from self._text.peek()) != ":":
             return ""
         keys = (key for key in self._parameters if word.endswith(key))
@@ -153,7 +156,13 @@ class _Arguments(LooseJson):
 
 
 class GemmaGrammar:
-    """`start` is a tool's arguments, given the `rules`. No schema allows any object."""
+    """Writes a tool's schema as Lark: `start` is its arguments, given the `rules`.
+
+    With no schema, any object is allowed.
+
+    Invariant: for a strict tool, a schema with any keyword that is not handled here is written as
+    JSON.
+    """
 
     def __init__(self, prefix: str, quote: str, schema: Schema | None, strict: bool) -> None:
         self.rules: list[str] = []
@@ -172,7 +181,7 @@ class GemmaGrammar:
         return self._names[body]
 
     def _reference(self, key: str, target: Schema) -> str:
-        """Defined later, as it may refer to itself."""
+        """Names a rule that is defined later, as it may refer to itself."""
         if key not in self._names:
             self._to_define.append((self._new_name(key), target))
         return self._names[key]
@@ -220,7 +229,7 @@ class GemmaGrammar:
         return f'"[" ({item} {more}){"" if schema.get("minItems") else "?"} "]"'
 
     def _object(self, schema: Schema) -> str:
-        """If it declares keys, only those, and in the order in which the template shows them."""
+        """Allows only the declared keys, if there are any, in the order that the template shows."""
         others, required = schema.get("additionalProperties", {}), schema.get("required", [])
         declared = dict.fromkeys(required, others) | schema.get("properties", {})
         if not declared and others is not False:
@@ -254,7 +263,7 @@ def _bounds(schema: Schema, noun: str, less: int = 0) -> str:
 
 
 def _can_be_met(schema: Schema) -> bool:
-    """If it plainly cannot, llguidance knows what to make of it."""
+    """Returns False for a schema that plainly cannot be met, which is then left to llguidance."""
     others, declared = schema.get("additionalProperties"), schema.get("properties", {})
     owed = [declared.get(key, others) for key in schema.get("required", [])]
     if schema.get("minItems"):

@@ -1,11 +1,4 @@
-"""Calls whose arguments are JSON.
-
-A call's arguments as one JSON object.
-
-A call written as {"name": ..., "arguments": ...}.
-
-A call as a head with its name and then JSON, between marker tokens of its own.
-"""
+"""Reads calls whose arguments are one JSON object, with the name inside it or before it."""
 
 import re
 from contextlib import suppress
@@ -43,7 +36,7 @@ _LONGEST_HEAD = 200
 
 
 class JsonCalls(CallReader):
-    """Objects with a name and arguments, in either order, alone or in a list."""
+    """Reads {"name": ..., "arguments": ...}, with its keys in either order, alone or in a list."""
 
     def __init__(self, spelled_marker: str = "") -> None:
         self._spelled_marker = spelled_marker
@@ -88,7 +81,7 @@ class JsonCalls(CallReader):
 
 
 class CallMarkers(NamedTuple):
-    """Their spellings."""
+    """The spellings of the marker tokens around and within one call."""
 
     begin: str
     separator: str
@@ -96,9 +89,10 @@ class CallMarkers(NamedTuple):
 
 
 class NamedJsonCalls(CallReader):
-    """`head` matches the word before the separator, and its group is the name.
+    """Reads a head with the tool's name and then JSON, between marker tokens of their own.
 
-    If that word is "function" and another follows the separator, the other is the name.
+    `head` matches the word before the separator, and its group is the name. If that word is
+    "function" and another follows the separator, the other is the name.
     """
 
     def __init__(self, markers: CallMarkers, head: re.Pattern[str], tools: ToolSet) -> None:
@@ -129,7 +123,10 @@ class NamedJsonCalls(CallReader):
 
 
 def json_call_rules(rule: str, heads: list[str], schema: dict[str, Any] | None) -> list[str]:
-    """`heads` are the ways to write all before the arguments. No schema allows any object."""
+    """`heads` are the ways to write all before the arguments.
+
+    With no schema, any object will do.
+    """
     head = " | ".join(map(lark_literal, heads))
     return [f'{rule}: ({head}) {rule}_of "}}"', f"{rule}_of: {lark_json(schema or ANY_OBJECT)}"]
 

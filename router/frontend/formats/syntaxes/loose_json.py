@@ -52,7 +52,7 @@ class LooseJson:
         return "".join(self._held)
 
     def read_key(self) -> Reading[str]:
-        """With its colon, and the space around that."""
+        """Reads a key, with its colon and the space around that."""
         if (yield from self._text.peek()) in self.quotes:
             spelled = yield from self._whole_string()
         else:
@@ -100,7 +100,10 @@ class LooseJson:
         yield from self._value()
 
     def _starts_item(self) -> Reading[bool]:
-        """Even with no comma before it. A plain quote may be one that lacks its escape."""
+        """Tells whether an item starts despite a missing comma.
+
+        A plain quote may lack an escape.
+        """
         first = yield from self._text.peek()
         return first == "{" or (first in self.quotes and first not in QUOTES)
 
@@ -142,7 +145,7 @@ class LooseJson:
         return "".join(parts)
 
     def _string(self, write: Write) -> Reading[None]:
-        """One that the reply leaves open is closed, unless it may have swallowed the call's end."""
+        """Reads a string. One left open is closed, unless it may have swallowed the call's end."""
         text = self._text
         quote = yield from text.next()
         stops = (quote, "\\") if quote in QUOTES else ()
@@ -186,7 +189,7 @@ class LooseJson:
             return (yield from text.peek()) == ":"
 
     def _may_follow_comma(self) -> Reading[bool]:
-        """In an object."""
+        """Tells whether what comes next can follow a comma in an object."""
         text = self._text
         yield from text.spaces()
         if (yield from text.peek()) in ("}", *self.quotes):
@@ -198,7 +201,7 @@ class LooseJson:
         return False
 
     def _escape(self, quote: str) -> Reading[str]:
-        """After a backslash. One that starts no escape stands for itself."""
+        """Reads what follows a backslash. One that starts no escape stands for itself."""
         text, start = self._text, self._text.position
         letter = yield from text.next()
         if letter == "'":
@@ -216,7 +219,7 @@ class LooseJson:
 
 
 def as_scalar(word: str) -> str:
-    """As JSON, if it is a number or a literal. If not, it is empty."""
+    """Returns a number or a literal as JSON, and any other word as an empty string."""
     word = PYTHON_WORDS.get(word, word)
     return word if _SCALAR.fullmatch(word) else ""
 
@@ -228,14 +231,14 @@ def _check_unclosed(atoms: list[str]) -> None:
 
 
 def read_value(text: Cursor) -> Reading[str]:
-    """One value, as JSON."""
+    """Reads one value, and returns it as JSON."""
     parts: list[str] = []
     parts.append((yield from LooseJson(text, parts.append).read()))
     return "".join(parts)
 
 
 def mended(written: str) -> str:
-    """As JSON, if it is one whole value and no more. If not, it is empty."""
+    """Returns the text as JSON if it is one whole value and no more, or else an empty string."""
     text = Cursor()
     text.extend(f"{written.strip()} ")
     text.end(whole=False)

@@ -1,4 +1,4 @@
-"""A call as its name, and then each key and each value between marker tokens of their own."""
+"""Reads calls that are a name, and then each key and value between marker tokens of their own."""
 
 import re
 from typing import NamedTuple
@@ -22,7 +22,7 @@ _LETTER = re.compile(r"[\w.-]")
 
 
 class PairMarkers(NamedTuple):
-    """Their spellings."""
+    """The spellings of the marker tokens of one call."""
 
     call: str = "<tool_call>"
     end_call: str = "</tool_call>"
@@ -34,7 +34,7 @@ class PairMarkers(NamedTuple):
     def pair_rules(
         self, rule: str, name: str, tools: ToolSet, added: AddedTokens
     ) -> tuple[str, list[str]]:
-        """Lark for a call's keys and values, and the rules that it refers to."""
+        """Writes Lark for a call's keys and values, and the rules that it refers to."""
         opens, closes, value = (lark_token(added[e]) for e in (self.key, self.end_key, self.value))
 
         def head(key: str) -> str:

@@ -1,4 +1,4 @@
-"""A parameter between tags, where a string goes bare and only the schema tells it from JSON."""
+"""Handles parameters between tags. A string goes bare, so only the schema tells it from JSON."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -40,7 +40,7 @@ class Parameter:
     strict: bool = False
 
     def rules(self, rule: str, end: str | int) -> list[str]:
-        """Lark that defines `rule`: the value and its `end`, which is a line's or a token."""
+        """Writes Lark that defines `rule`: the value and its `end`, which is text or a token."""
         closer = lark_literal(end + "\n") if isinstance(end, str) else lark_token(end)
         if not self.is_bare:
             shared = {k: v for k, v in self.tool.items() if k in ("$defs", "definitions")}
@@ -69,7 +69,7 @@ class Parameter:
         return json_string(text)
 
     def must_be_text(self, start: str) -> bool:
-        """Whether `as_json` makes a string of any text that starts so."""
+        """Tells whether `as_json` makes a string of any text that starts so."""
         if self._types == {"string"}:
             return True
         word = start.strip()
@@ -86,7 +86,7 @@ class Parameter:
 
     @cached_property
     def _schemas(self) -> list[Schema]:
-        """Its own, and those that its references and unions lead to."""
+        """Lists its own schema, and those that its references and unions lead to."""
         found = [self.schema]
         for each in found:
             unions = (each[key] for key in _UNIONS if isinstance(each.get(key), list))
@@ -105,7 +105,7 @@ class Parameter:
 
     @cached_property
     def _is_only_text(self) -> bool:
-        """Or null."""
+        """Tells whether it can only be a string or null."""
         return all(map(_types_of, self._alternatives)) and self._types - {"null"} == {"string"}
 
     @cached_property
@@ -132,7 +132,7 @@ def parameter_rules(
     end: str | int,
     gap: str = "",
 ) -> tuple[str, list[str]]:
-    """Lark for a call's parameters, and the rules that it refers to.
+    """Writes Lark for a call's parameters, and the rules that it refers to.
 
     `head` gives all before the value of a key, `any_head` of any key, and `gap` follows each `end`.
     """

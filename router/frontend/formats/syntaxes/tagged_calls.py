@@ -1,9 +1,8 @@
 """Reads a call whose values go bare between tags. Nothing escapes a tag that is part of a value.
 
 So a closing tag ends a value only if what follows goes on as a call does: with the next parameter,
-or with the call's own end and no stray end of a value after that. Under a grammar the first does.
-
-Writes a call's arguments as JSON, from keys and values that come one by one.
+or with the call's own end and no stray end of a value after that. Under a grammar, the first
+closing tag ends it.
 """
 
 from abc import abstractmethod
@@ -35,7 +34,10 @@ _TELLING = 32  # characters at the start of a value that show whether it can onl
 
 
 class OpenCall:
-    """A key is written with the start of its value."""
+    """Writes a call's arguments as JSON, from keys and values that come one by one.
+
+    A key is written with the start of its value.
+    """
 
     def __init__(self, tools: ToolSet, name: str, writer: CallWriter) -> None:
         self.name, self.enforced = name, name in tools.enforced
@@ -44,7 +46,7 @@ class OpenCall:
         self._head = self._on_trial = ""
 
     def is_due(self, key: str) -> bool:
-        """Whether the call has yet to give it, and the tool has it or declares none at all."""
+        """Tells whether the call has yet to give the key, and the tool has it or declares none."""
         return (key in self._parameters or not self._parameters) and key not in self.keys
 
     def add(self, key: str) -> Parameter:
@@ -251,7 +253,7 @@ class _Value:
         return _End.CLOSED if is_closed else _End.UNCLOSED
 
     def _call_goes_on(self, is_closed: bool, at_line_start: bool) -> Reading[bool]:
-        """Whether what comes next is the rest of the call, and not more of the value."""
+        """Tells whether what comes next is the rest of the call, and not more of the value."""
         text, tags = self._text, self._tags
         if key := (yield from tags.take_key(text, self._call)):
             is_mention = tags.tag_start and self._parameter.may_be_text and not at_line_start
@@ -281,7 +283,7 @@ class _Value:
         return (yield from self._tags.take_head(self._text)) in self._tags.tools.callable
 
     def _ends_later(self) -> Reading[bool]:
-        """Whether a value ends again before any other has begun."""
+        """Tells whether a value ends again before any other has begun."""
         text, tags = self._text, self._tags
         while True:
             if (yield from text.some(tags.tag_start)):
@@ -305,7 +307,10 @@ class _Value:
 
 
 class _BareValue:
-    """It streams once it can only be a string. A last newline is held, as it may be padding."""
+    """Streams a value once it can only be a string.
+
+    A last newline is held, as it may be padding.
+    """
 
     def __init__(self, parameter: Parameter, write: Write) -> None:
         self._parameter, self._write = parameter, write

@@ -1,4 +1,4 @@
-"""A call as XML text: a tag for the function, and in it a tag for each parameter."""
+"""Reads calls that are XML text: a tag for the function, and in it a tag for each parameter."""
 
 import re
 from collections.abc import Callable
@@ -19,7 +19,10 @@ _IN_A_TAG = re.compile(r"[^>\n]")
 
 @dataclass(frozen=True)
 class XmlSyntax:
-    """<{function}{joint}{quote}NAME{quote}>, and <parameter...>{padding}VALUE{padding}</...>."""
+    """Spells one dialect. A call opens with <{function}{joint}{quote}NAME{quote}>.
+
+    Each value has `padding` at both ends, inside its <parameter...> and </parameter>.
+    """
 
     function: str = "function"
     joint: str = "="

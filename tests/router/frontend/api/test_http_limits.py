@@ -13,8 +13,7 @@ from paceline.proto.control_pb2 import RouterRole
 from paceline.router.errors import Overloaded
 from paceline.router.frontend import ports
 from paceline.router.frontend.apis.shared.framing import DONE, OpenAiFraming, as_events
-from paceline.router.frontend.http import connection
-from paceline.router.frontend.http import exchange as http_exchange
+from paceline.router.frontend.http import connection, exchange
 from paceline.router.frontend.http.exchange import Endpoint
 from paceline.router.frontend.http.server import make_uvicorn
 from paceline.router.frontend.off_loop import LARGE_BYTES
@@ -54,38 +53,47 @@ CASES = {
     "a huge path": (b"GET /" + b"a" * 99_999, b"431", "headers_too_large"),
     "huge trailers": (CHUNKED + b"0\r\n" + b"X: a\r\n" * 99_999, b"", "headers_too_large"),
     "not HTTP": (b"\x16\x03\x01 hello", b"400", "invalid_request"),
-    "silence": (b"", b"", None),
-    "half a header": (GET + b"Acc", b"408", "timeout"),
-    "half a second request": (GET + b"\r\n" + GET, b"200", "timeout"),
-    "half a body": (POST + b"Content-Length: 9\r\n" + CLOSE + b"{", b"408", "timeout"),
     "a promise of too much": (POST + b"Content-Length: 90000000\r\n" + CLOSE, b"413", "too_large"),
     "too much": (CHUNKED[:-2] + CLOSE + b"100001\r\n" + b"a" * 0x100001, b"413", "too_large"),
     "a long pipeline": ((GET + b"\r\n") * 999, b"", "invalid_request"),
 }
+UNFINISHED = {
+    "silence": (b"", b"", None),
+    "half a header": (GET + b"Acc", b"408", "timeout"),
+    "half a second request": (GET + b"\r\n" + GET, b"200", "timeout"),
+    "half a body": (POST + b"Content-Length: 9\r\n" + CLOSE + b"{", b"408", "timeout"),
+}
+
+
+async def outcome_of(data):
+    """The answer's status, and the code of the refusal. The data is there before the server is."""
+    async with serving(lambda asked: asked.answer({})) as (port, codes):
+        client = socket.create_connection(("127.0.0.1", port))
+        client.sendall(data[:1024])
+        reader, writer = await asyncio.open_connection(sock=client)
+        writer.write(data[1024:])
+        (answer,) = await asyncio.gather(reader.read(), return_exceptions=True)
+        writer.close()
+    return [b"" if isinstance(answer, ConnectionError) else answer[9:12], *(codes or [None])]
+
+
+async def check_all(cases):
+    outcomes = await asyncio.gather(*(outcome_of(data) for data, *_ in cases.values()))
+    for (name, (_, *expected)), actual in zip(cases.items(), outcomes, strict=True):
+        assert actual == expected, name
 
 
 def test_each_connection_is_answered_and_closed(monkeypatch, caplog):
-    monkeypatch.setattr(connection, "HEAD_SECONDS", 1)
-    monkeypatch.setattr(http_exchange, "BODY_SECONDS", 2)
-    monkeypatch.setattr(http_exchange, "MAX_BODY_BYTES", 0x100000)
+    monkeypatch.setattr(exchange, "MAX_BODY_BYTES", 0x100000)
+    uvloop.run(check_all(CASES))
+    assert not caplog.records
 
-    async def send(data):
-        async with serving(lambda exchange: exchange.answer({})) as (port, codes):
-            reader, writer = await asyncio.open_connection("127.0.0.1", port)
-            writer.write(data)
-            (answer,) = await asyncio.gather(reader.read(), return_exceptions=True)
-            writer.close()
-        return (
-            data,
-            b"" if isinstance(answer, ConnectionError) else answer[9:12],
-            *(codes or [None]),
-        )
 
-    async def send_all():
-        return await asyncio.gather(*(send(data) for data, *_ in CASES.values()))
-
-    for (name, expected), actual in zip(CASES.items(), uvloop.run(send_all()), strict=True):
-        assert actual[1:] == expected[1:], name
+def test_an_unfinished_request_times_out(monkeypatch, caplog):
+    monkeypatch.setattr(connection, "HEAD_SECONDS", 0.001)
+    monkeypatch.setattr(exchange, "BODY_SECONDS", 0.001)
+    # Unlike uvloop, this loop reads what has arrived before it runs the timers that are due.
+    asyncio.run(check_all(UNFINISHED))
     assert not caplog.records
 
 
@@ -95,11 +103,11 @@ def test_large_bodies_share_a_limit_that_spares_small_ones(monkeypatch):
     async def crowd():
         held, release, large = asyncio.Event(), asyncio.Event(), b"a" * 100_000
 
-        async def handler(exchange):
-            if exchange.body == large:
+        async def handler(asked):
+            if asked.body == large:
                 held.set()
                 await release.wait()
-            await exchange.answer({})
+            await asked.answer({})
 
         async with serving(handler) as (port, _), httpx.AsyncClient(trust_env=False) as http:
             url = f"http://127.0.0.1:{port}"
@@ -123,8 +131,8 @@ def test_huge_bodies_leave_room_for_ordinary_ones():
 
 
 def test_a_body_that_keeps_coming_earns_more_time(monkeypatch):
-    monkeypatch.setattr(http_exchange, "BODY_SECONDS", 0)
-    monkeypatch.setattr(http_exchange, "BODY_BYTES_PER_SECOND", 1)
+    monkeypatch.setattr(exchange, "BODY_SECONDS", 0)
+    monkeypatch.setattr(exchange, "BODY_BYTES_PER_SECOND", 1)
 
     async def pieces():
         yield b"a" * 999
@@ -141,18 +149,18 @@ def test_a_body_that_keeps_coming_earns_more_time(monkeypatch):
 
 @pytest.mark.parametrize("started", [True, False])
 def test_a_silent_stream_sends_comments_that_the_sdk_skips(started, monkeypatch):
-    monkeypatch.setattr(http_exchange, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
 
     async def listen():
         heard = asyncio.Event()
 
-        async def handler(exchange):
+        async def handler(asked):
             heard.clear()
-            exchange.expect_events()
+            asked.expect_events()
             if started:
-                await exchange.stream(b"")
+                await asked.stream(b"")
             await heard.wait()
-            await exchange.end(as_events([{"id": "only"}]) + DONE)
+            await asked.end(as_events([{"id": "only"}]) + DONE)
 
         async with serving(handler) as (port, _), httpx.AsyncClient(trust_env=False) as http:
             url, received = f"http://127.0.0.1:{port}", b""

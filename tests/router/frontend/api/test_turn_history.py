@@ -227,7 +227,7 @@ def test_reasonings_context_says_whether_earlier_turns_keep_theirs(context, kept
 
 @pytest.fixture
 def logged(monkeypatch, caplog):
-    monkeypatch.setattr(turn_bodies.ignored, "_logged", set())
+    monkeypatch.setattr(turn_bodies.ignored, "note", turn_bodies.IgnoredNames().note)
     caplog.set_level(logging.WARNING, turn_bodies.logger.name)
     return caplog
 

@@ -80,10 +80,9 @@ def test_leaving_an_idle_loop_changes_no_text(body):
 @pytest.mark.parametrize("family", ["gemma-4", "gemma-4-earlier"])
 @pytest.mark.parametrize("turn", [tool_turn, spoken_turn])
 def test_gemmas_work_grows_as_its_chat_does(family, turn, monkeypatch):
-    lookups, usual = [], template._Sandbox.getattr
-    monkeypatch.setattr(
-        template._Sandbox, "getattr", lambda *given: lookups.append(0) or usual(*given)
-    )
+    sandbox = type(compile_template("", {}).environment)
+    lookups, usual = [], sandbox.getattr
+    monkeypatch.setattr(sandbox, "getattr", lambda *given: lookups.append(0) or usual(*given))
     counts = []
     for turns in (50, 200):
         ours(source_of(family), chat([turn] * turns))

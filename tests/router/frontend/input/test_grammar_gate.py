@@ -20,6 +20,12 @@ def large(number):
     return grammar(number, SMALL_GRAMMAR_CHARACTERS)
 
 
+def freeze(process):
+    """Until all its threads have stopped, it could still answer."""
+    os.kill(process.pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOWAIT)
+
+
 @asynccontextmanager
 async def gate_for(folder, monkeypatch):
     """A gate, and a list of the processes that it has started."""
@@ -43,7 +49,7 @@ def test_a_stalled_or_killed_compiler_gives_a_retryable_error(granite, monkeypat
     async def run():
         async with gate_for(granite, monkeypatch) as (gate, started):
             await gate.let_in("regex", grammar(0))
-            os.kill((stalled := started[-1]).pid, signal.SIGSTOP)
+            freeze(stalled := started[-1])
             with monkeypatch.context() as patch:
                 patch.setattr(grammar_gate, "TRIAL_SECONDS", 0.01)
                 with pytest.raises(NotReady, match="regex did not compile in"):
@@ -60,11 +66,13 @@ def test_a_stalled_or_killed_compiler_gives_a_retryable_error(granite, monkeypat
 
 def test_a_small_grammar_passes_a_full_queue_of_large_ones(granite, monkeypatch):
     monkeypatch.setattr(grammar_gate, "MAX_WAITING_GRAMMARS", 10)
+    for limit in ("TRIAL_SECONDS", "WAIT_SECONDS"):  # the large ones wait for the test
+        monkeypatch.setattr(grammar_gate, limit, 600)
 
     async def run():
         async with gate_for(granite, monkeypatch) as (gate, started):
             await gate.let_in("regex", large(-1))
-            os.kill(started[0].pid, signal.SIGSTOP)
+            freeze(started[0])
             queued = [asyncio.create_task(gate.let_in("regex", large(n % 10))) for n in range(12)]
             assert await gate.let_in("regex", grammar(0)) == grammar(0)
             with pytest.raises(InvalidRequest, match=r"regex does not compile: .*absent"):
