@@ -1,4 +1,7 @@
-"""A rank process: load, warm up, then step for ever. An idle rank waits on its socket."""
+"""A rank's process, which loads, warms up and then steps for ever.
+
+This is where a rank's parts are chosen and put together. An idle rank waits on its socket.
+"""
 
 import gc
 from collections.abc import Callable
@@ -18,7 +21,14 @@ from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Launch, Report
 from paceline.proto.encoding import private_path
 from paceline.proto.inference_pb2 import RankInfo
-from paceline.proto.wire_pb2 import CommittedRows, Draft, Ready, ShadowPass, VerifyCommand
+from paceline.proto.wire_pb2 import (
+    Admission,
+    CommittedRows,
+    Draft,
+    Ready,
+    ShadowPass,
+    VerifyCommand,
+)
 from paceline.worker.config.drafters.registry import read_drafter
 from paceline.worker.config.families.registry import read_config
 from paceline.worker.config.model import ModelSpec
@@ -49,9 +59,10 @@ from paceline.worker.speculation.speculator import FixedCounts, Speculator
 from paceline.worker.speech.sampler import SpeechSampler
 from paceline.worker.step.loading import load_model
 from paceline.worker.step.rank_zero import RankZero
+from paceline.worker.step.slots import Slot, SpeechSlot, open_text_slot
 from paceline.worker.step.warm_up import make_executor, make_shadow_executor
 
-_SHORTEST_UNJUDGED_MATCH = 3
+_SHORTEST_UNJUDGED_MATCH = 3  # With no controller to judge them, shorter matches make no drafts.
 
 
 def run_rank(launch: Launch, report: Callable[[Report], None]) -> NoReturn:
@@ -140,13 +151,13 @@ def _run_rank_zero(
 ) -> NoReturn:
     router = rendezvous.orders
     workers = [rendezvous.connect_to(rank) for rank in range(1, launch.limits.ranks)]
-    picker = _make_picker(launch, executor.model.backend)
+    open_slot, sampler = _choose_tokens(launch, executor.model.backend)
     model: ModelSource | None = None
     if shadow:
         model = ShadowDrafter(shadow, workers)
     elif described := read_drafter(launch.drafter, executor.model.spec):
         model = RemoteDrafter(launch, described, executor, workers)
-    speculator = _make_speculator(launch, model, picker)
+    speculator = _make_speculator(launch, model, sampler)
     for rank, worker in enumerate(workers, 1):
         if (theirs := worker.receive(Ready)).device_kind != ready.device_kind:
             raise StartupError(
@@ -155,24 +166,30 @@ def _run_rank_zero(
             )
         ready.ranks.extend(theirs.ranks)
     router.send(ready)
-    RankZero(executor, picker, speculator, router, workers).run()
+    RankZero(executor, open_slot, sampler, speculator, router, workers).run()
 
 
-def _make_speculator(launch: Launch, model: ModelSource | None, picker: SamplingRule) -> Speculator:
+def _make_speculator(
+    launch: Launch, model: ModelSource | None, sampler: SamplingRule
+) -> Speculator:
     adaptive = launch.rank.adaptive_drafts
     copiers: list[Drafter] = [NgramDrafter(1 if adaptive else _SHORTEST_UNJUDGED_MATCH)]
     if launch.rank.suffix_cache and launch.limits.max_drafts:
         copiers.append(SuffixDrafter())
-    return Speculator(copiers, model, AdaptiveCounts() if adaptive else FixedCounts(), picker)
+    return Speculator(copiers, model, AdaptiveCounts() if adaptive else FixedCounts(), sampler)
 
 
-def _make_picker(launch: Launch, backend: Backend) -> SamplingRule:
+def _choose_tokens(
+    launch: Launch, backend: Backend
+) -> tuple[Callable[[Admission], Slot], SamplingRule]:
+    """Returns the slots and the sampler for the model's kind of token: text or speech."""
     if launch.model.HasField("speech"):
-        return SpeechSampler(backend, launch.model.speech, launch.limits.max_num_seqs)
+        speech, slots = launch.model.speech, launch.limits.max_num_seqs
+        return partial(SpeechSlot, speech.codebooks), SpeechSampler(backend, speech, slots)
     grammars = GrammarCompiler(launch.model)
     with suppress(GrammarError):  # the router then refuses every grammar, with this cause
         _ = grammars.tokenizer  # now, since reading it would hold up a step
-    return TextSampler(backend, launch.model, grammars)
+    return open_text_slot, TextSampler(backend, launch.model, grammars)
 
 
 def _run_worker(

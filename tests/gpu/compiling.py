@@ -86,7 +86,7 @@ def _serve_at_random(rank, rng):
     for row in range(up_to(spans)):
         sampled.add(row, GenerateRequest(), 0, rng.choice([None, edits]), rng.choice([None, mask]))
     scored.add(range(up_to(spans)), rng.choice([0, 1, 16, 20]), rng.choice([(), [1]]))
-    scored.score(backend, logits, sampled.pick(backend, logits, backend.argmax(logits)))
+    scored.score(backend, logits, sampled.sample(backend, logits, backend.argmax(logits)))
 
     if rank.shadow:
         rank.shadowing.tables.update(rank.tables([1] * spans))

@@ -178,7 +178,10 @@ class PublishedChats(Chats):
         """Rank 0's."""
         parameters = self.request(**options).parameters
         grammar = Grammar(self.compiler, parameters.grammar) if parameters.grammar else None
-        return Constraints(self.model, parameters, grammar)
+        constraints = Constraints(self.model, parameters)
+        if grammar:
+            constraints.bind(grammar)
+        return constraints
 
     def allows(self, written, **options):
         constraints = self.constraints(**options)

@@ -22,6 +22,7 @@ from paceline.worker.speculation.drafters.drafter import Proposal
 from paceline.worker.speculation.drafters.ngram import NgramDrafter
 from paceline.worker.speculation.drafters.shadow import ShadowExecutor
 from paceline.worker.speculation.drafters.stepwise import DraftModel
+from paceline.worker.step.rank_zero import RankZero
 from tests.support.deferred import DeferredBackend
 from tests.support.rigged_start import START_FAULTS, rig_start
 from tests.support.shared_files import write_whole
@@ -59,23 +60,29 @@ def record_logits(path, slots, logits, orders):
     with path.open("a") as record:
         for order, rows in zip(orders, logits.split([o.rows for o in orders]), strict=True):
             slot = slots[order.slot]
-            for index, row in enumerate(() if slot.stuck else rows[len(order.scored) :]):
+            for index, row in enumerate(() if slot.stopped else rows[len(order.scored) :]):
                 history = json.dumps([*slot.tokens, *order.drafts[:index]])
                 digests = (history.encode(), row.cpu().numpy().tobytes())
                 print(*(hashlib.sha256(each).hexdigest() for each in digests), file=record)
 
 
+def recording_rank_zero(path, executor, open_slot, sampler, *others):
+    slots = {}
+
+    def open_and_keep(admission):
+        slots[admission.slot] = open_slot(admission)
+        return slots[admission.slot]
+
+    def record_and_launch(logits, orders, launch=sampler.launch):
+        record_logits(path, slots, logits, orders)
+        return launch(logits, orders)
+
+    substitute(sampler, "launch", record_and_launch)
+    return RankZero(executor, open_and_keep, sampler, *others)
+
+
 def rig(folder, faults):
-    class RecordingRankZero(rank.RankZero):
-        def run(self):
-            def launch(logits, orders, launch=self._picker.launch):
-                record_logits(folder / "logits", self._slots, logits, orders)
-                return launch(logits, orders)
-
-            self._picker.launch = launch
-            super().run()
-
-    substitute(rank, "RankZero", RecordingRankZero)
+    substitute(rank, "RankZero", partial(recording_rank_zero, folder / "logits"))
     substitute(rank, "NgramDrafter", partial(ScriptedDrafter, folder / "scripts"))
     for fault in faults:
         if fault == "watched-drafter":
@@ -122,7 +129,7 @@ def open_with_buckets(launch, blocks=10_000, open_cpu=rank.open_cpu):
 def open_interpreter(launch):
     from tests.gpu.interpreter import Interpreted
 
-    launch.rank.self_tested = True  # the proof is slow there, and has a test of its own
+    launch.rank.self_tested = True  # the self-test is slow there, and has a test of its own
     return Device(Interpreted(), capture=lambda step: step)
 
 

@@ -12,7 +12,7 @@ from paceline.worker.sampling import slot_sampling
 from paceline.worker.sampling.grammar import Grammar, GrammarWalk
 from paceline.worker.sampling.rule import SampleOrder
 from tests.checkpoints import VOCAB_SIZE
-from tests.support.picker_bench import Bench
+from tests.support.sampler_bench import Bench
 
 AMBIGUOUS = {"grammar": 'start: e\ne: e e | e e e | "a"', "min_tokens": 400, "max_tokens": 400}
 BLOWS_UP = {"regex": "([a-z]*[a-m][a-z]{20,400}[n-z]{0,9})+!"}
@@ -36,7 +36,7 @@ def until_it_fails(bench, options, alphabet, drafts=0, restart_after=None):
         logits = torch.zeros(drafts + 1, VOCAB_SIZE)
         logits[range(drafts + 1), wanted] = 1
         guesses = [each if rng.random() < 0.8 else rng.choice(letters) for each in wanted[:-1]]
-        [outcome] = bench.picker.launch(logits, [SampleOrder(0, drafts=guesses)]).commit()
+        [outcome] = bench.sampler.launch(logits, [SampleOrder(0, drafts=guesses)]).commit()
         reply, error = reply + list(outcome.tokens), outcome.error
     return len(reply), error
 
@@ -73,7 +73,7 @@ def test_drafts_that_only_the_scout_can_afford_are_cut_from_the_reply(bench, mon
 
 def test_a_rejected_draft_leaves_no_mask_behind(bench):
     source = 'start: "a" N "x" | "b" N "y"\nN: /[0-9]+/'
-    grammar = Grammar(bench.picker._threads.grammars, source)
+    grammar = Grammar(bench.grammars, source)
     a, b, one, x, y = (bench.encode(text)[0] for text in "ab1xy")
     for first, last in [(a, x), (b, y)]:
         grammar.start_drafts()
@@ -85,4 +85,4 @@ def test_a_rejected_draft_leaves_no_mask_behind(bench):
 
 def test_endless_forced_text_fails(bench):
     bench.admit([5], regex="((#%){100}){100}")
-    assert "forces more than 16384 tokens" in bench.pick(5).error
+    assert "forces more than 16384 tokens" in bench.sample(5).error

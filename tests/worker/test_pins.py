@@ -41,15 +41,15 @@ def fill_by_name(tensors):
         tensors[name] = torch.tensor(values).view(tensor.shape).to(tensor.dtype)
 
 
-def picks_and_logprobs(logits):
+def samples_and_logprobs(logits):
     backend, sampled, scored = CpuBackend(1), SampledRows(), ScoredRows()
     options = GenerateRequest(temperature=0.9, top_p=0.9, top_k=50, min_p=0.01)
     edits = np.array([5], np.int32), np.array([[1.5, 1.2, 0.3]], np.float32)
     for row in range(len(logits)):
         sampled.add(row, options, noise_key(7, row), edits, None)
     scored.add(range(len(logits)), 3)
-    picks = sampled.pick(backend, logits, backend.argmax(logits))
-    return picks, *scored.score(backend, logits, picks)
+    samples = sampled.sample(backend, logits, backend.argmax(logits))
+    return samples, *scored.score(backend, logits, samples)
 
 
 def digest_of(case, folder, backend=None):
@@ -58,7 +58,7 @@ def digest_of(case, folder, backend=None):
     edit_tensors(folder, fill_by_name)
     logits = all_logits(load_executor(folder, backend, rounding=ROUNDINGS.get(weights)), TOKENS)
     assert logits.isfinite().all()
-    results = logits, *picks_and_logprobs(logits)
+    results = logits, *samples_and_logprobs(logits)
     return sha256(b"".join(each.numpy().tobytes() for each in results)).hexdigest()[:16]
 
 

@@ -1,4 +1,4 @@
-"""The picker, with its fast paths and its drafts, against the oracle that has neither."""
+"""The sampler, with its fast paths and its drafts, against the oracle that has neither."""
 
 import random
 from collections import Counter
@@ -10,13 +10,13 @@ from paceline.cluster.planning.model_source import describe_model
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.transfers import Arrived
 from paceline.worker.sampling.grammar import Grammar
-from paceline.worker.sampling.rule import SampleOrder
-from paceline.worker.sampling.sampler import NO_LEGAL_TOKEN, NOT_FINITE
+from paceline.worker.sampling.rows import NO_LEGAL_TOKEN
+from paceline.worker.sampling.rule import NOT_FINITE, SampleOrder
 from tests.checkpoints import EOS, VOCAB_SIZE
 from tests.support.chats import HELLO, ONE_CALL, STRICT, Chats
 from tests.support.features import CALL, END_CALL, END_THINK, NEWLINE, THINK, TOOLS, draw_request
-from tests.support.picker_bench import Bench
 from tests.support.published_chats import needs_templates, write_text_files
+from tests.support.sampler_bench import Bench
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def run_against_the_oracle(bench, rng, asked, options, wish=()):
         said = list(asked)
         parameters = bench.admit(asked, **options).parameters
         while len(said) < len(asked) + 9 and said[-1] not in (-1, EOS):
-            said.append(bench.oracle.pick(random_logits(said), parameters, said))
+            said.append(bench.oracle.sample(random_logits(said), parameters, said))
         ends = range(len(asked) + 3, len(said))
         words = (bench.validator.tokenizer.decode(said[end - end % 3 - 1 : end]) for end in ends)
         options["bad_words"] = [word for word in words if word.strip()]
@@ -50,18 +50,18 @@ def run_against_the_oracle(bench, rng, asked, options, wish=()):
         return logits
 
     while len(truth) < len(prompt) + len(wish) + 25 and truth[-1] not in (-1, EOS):
-        truth.append(bench.oracle.pick(logits_after(truth), parameters, truth))
+        truth.append(bench.oracle.sample(logits_after(truth), parameters, truth))
     tokens, events = list(prompt), Counter()
     while len(tokens) < len(truth):
         if rng.random() < 0.1:
             bench.admit(asked, tokens[len(prompt) :], **options)
-        forced = list(bench.picker.forced_tokens(0))
+        forced = list(bench.sampler.forced_tokens(0))
         drafts = [token for token in truth[len(tokens) : -1] if token >= 0][: rng.randint(0, 5)]
         drafts += rng.choices([EOS, THINK, END_THINK, END_CALL, *tokens], k=rng.randint(0, 3))
         if rng.random() < 0.5:
-            drafts = drafts[: bench.picker.count_legal(0, drafts)]
+            drafts = drafts[: bench.sampler.count_legal(0, drafts)]
         logits = torch.stack([logits_after(tokens + drafts[:i]) for i in range(len(drafts) + 1)])
-        (outcome,) = bench.picker.launch(logits, [SampleOrder(0, drafts=drafts)]).commit()
+        (outcome,) = bench.sampler.launch(logits, [SampleOrder(0, drafts=drafts)]).commit()
         assert outcome.error or not forced or outcome.tokens[0] == forced[0]
         tokens += [*outcome.tokens, *[-1] * bool(outcome.error)]
         shorter = min(len(tokens), len(truth))
@@ -74,7 +74,7 @@ def run_against_the_oracle(bench, rng, asked, options, wish=()):
 
 
 @pytest.mark.parametrize("device", ["idle", "busy", "idle, and calls end at EOS"])
-def test_every_pick_is_the_oracles(bench, device, monkeypatch):
+def test_every_sample_is_the_oracles(bench, device, monkeypatch):
     monkeypatch.setattr(Arrived, "ready", lambda _: device != "busy")
     if device.endswith("EOS"):
         bench.model.tool_call.ClearField("close")
@@ -87,7 +87,7 @@ def test_every_pick_is_the_oracles(bench, device, monkeypatch):
 
 
 @pytest.mark.parametrize("style", ONE_CALL)
-def test_every_pick_around_a_call_is_the_oracles(granite_copy, style):
+def test_every_sample_around_a_call_is_the_oracles(granite_copy, style):
     chats, rng, events = Chats(granite_copy, style), random.Random(style), Counter()
     bench = Bench(chats.model)
     preludes = ["", "\n", "So <", "<think>a", "\n<think>a</think>\n\n", "<think></think>\n\n\n"]
@@ -102,7 +102,7 @@ def test_every_pick_around_a_call_is_the_oracles(granite_copy, style):
 
 @needs_templates
 @pytest.mark.parametrize("rule", [{}, {"json_object": True}], ids=str)
-def test_every_pick_around_the_head_of_an_answer_is_the_oracles(tmp_path, rule):
+def test_every_sample_around_the_head_of_an_answer_is_the_oracles(tmp_path, rule):
     write_text_files("gpt-oss", tmp_path)
     (tmp_path / "config.json").write_text("{}")
     bench, rng = Bench(describe_model("tiny", tmp_path, VOCAB_SIZE + 7)), random.Random(0)
@@ -121,14 +121,14 @@ def test_a_strict_tool_binds_from_any_opener_and_not_before(granite_copy, style,
         marked = call[0] == CALL
         for before in [], [THINK, 9, END_THINK, NEWLINE], *[text, [THINK, 9]] * marked:
             bench.admit(HELLO, before, tools=STRICT)
-            assert bench.picker.count_legal(0, call) >= len(call) - 1
-            assert bench.picker.count_legal(0, wrong) == wrong.index(*chats.encode("0"))
+            assert bench.sampler.count_legal(0, call) >= len(call) - 1
+            assert bench.sampler.count_legal(0, wrong) == wrong.index(*chats.encode("0"))
             bench.admit(HELLO, before, tools=TOOLS)
-            assert bench.picker.count_legal(0, wrong) == len(wrong)
+            assert bench.sampler.count_legal(0, wrong) == len(wrong)
     for question in "mask", "allows", "advance", "forced_tokens":
         monkeypatch.delattr(Grammar, question)
     bench.admit(HELLO, tools=STRICT)
-    assert bench.picker.count_legal(0, text) == len(text)
+    assert bench.sampler.count_legal(0, text) == len(text)
     assert bench.reply(2, EOS) == [EOS, EOS]
 
 
@@ -155,7 +155,7 @@ def test_a_legal_unpenalised_argmax_needs_no_pass_over_the_vocabulary(bench, mon
     bench.admit([5], regex="[ab]+", repetition_penalty=2, logit_bias={9: -1}, min_tokens=3)
     assert bench.reply(1, *letters) == letters[:1]
     with pytest.raises(AttributeError, match="adjust"):
-        bench.pick(*letters)
+        bench.sample(*letters)
 
 
 def test_penalties_have_vllms_meanings(bench):
@@ -190,23 +190,23 @@ def test_the_grammar_starts_in_the_middle_of_a_draft(bench, position):
     fence, brace = bench.encode("`")[0], bench.encode("{")[0]
     bench.admit([THINK], json_object=True, thinking_token_budget=position)
     drafts = [fence] * position + [END_THINK, fence, fence]
-    assert bench.picker.count_legal(0, drafts) == position + 1
-    assert bench.pick(fence, brace, drafts=drafts).tokens == [*drafts[: position + 1], brace]
+    assert bench.sampler.count_legal(0, drafts) == position + 1
+    assert bench.sample(fence, brace, drafts=drafts).tokens == [*drafts[: position + 1], brace]
 
 
 def test_a_row_with_no_legal_token_or_broken_logits_fails(bench):
     bench.admit([5], choice=["a"], min_tokens=2)
-    outcome = bench.pick(drafts=bench.encode("a"))
+    outcome = bench.sample(drafts=bench.encode("a"))
     assert (outcome.tokens, outcome.error) == (bench.encode("a"), NO_LEGAL_TOKEN)
     bench.admit([5], choice=["a"])
     logits = torch.zeros(1, VOCAB_SIZE).index_fill(1, torch.tensor(1), torch.nan)
-    assert bench.picker.launch(logits, [SampleOrder(0)]).commit()[0].error == NOT_FINITE
+    assert bench.sampler.launch(logits, [SampleOrder(0)]).commit()[0].error == NOT_FINITE
 
 
 def test_a_bad_word_loses_only_its_last_token(bench):
     *start, last = word = bench.encode(" quick brown")
     assert start
     bench.admit([5], reply=start, bad_words=["quick brown"])
-    assert bench.pick(last, 9).tokens == [9]
-    assert bench.pick(last, 9).tokens == [last]
-    assert bench.picker.count_legal(0, word) == len(start)
+    assert bench.sample(last, 9).tokens == [9]
+    assert bench.sample(last, 9).tokens == [last]
+    assert bench.sampler.count_legal(0, word) == len(start)

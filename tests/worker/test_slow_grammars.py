@@ -1,4 +1,4 @@
-"""A grammar's slow work happens between steps, and changes no pick."""
+"""A grammar's slow work happens between steps, and changes no sample."""
 
 import threading
 
@@ -8,7 +8,7 @@ from paceline.cluster.planning.model_source import describe_model
 from paceline.worker.sampling import slot_sampling
 from paceline.worker.sampling.grammar import Grammar
 from tests.checkpoints import VOCAB_SIZE
-from tests.support.picker_bench import Bench
+from tests.support.sampler_bench import Bench
 
 
 @pytest.fixture
@@ -28,10 +28,10 @@ def may_mask(monkeypatch):
 def test_an_admission_does_not_wait_for_its_grammar(bench, may_mask):
     bench.admit([5], slot=1, regex="ab")
     bench.admit([5])
-    assert bench.picker.unready([0, 1], patience=60) == {1}
+    assert bench.sampler.unready([0, 1], patience=60) == {1}
     assert bench.reply(1, 7) == [7]
     may_mask.set()
-    assert bench.picker.unready([1], patience=60) == set()
+    assert bench.sampler.unready([1], patience=60) == set()
 
 
 def test_after_a_slow_mask_the_next_are_made_off_the_step(bench, monkeypatch):
@@ -47,7 +47,7 @@ def test_after_a_slow_mask_the_next_are_made_off_the_step(bench, monkeypatch):
     monkeypatch.setattr(slot_sampling, "SLOW_SECONDS", 60)
     bench.admit([5], regex="[ab]+")
     assert bench.reply(2, a) == [a] * 2
-    assert bench.picker.count_legal(0, [a]) == 0
+    assert bench.sampler.count_legal(0, [a]) == 0
     assert bench.reply(5, a) == [a] * 5
     assert threads == [False, True, False, False, False, False, True]
-    assert bench.picker.count_legal(0, [a]) == 1
+    assert bench.sampler.count_legal(0, [a]) == 1

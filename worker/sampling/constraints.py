@@ -1,9 +1,10 @@
-"""Which tokens are legal next: the held-back end, thinking, a required call, a grammar, bad words.
+"""Says which tokens are legal next.
+
+The rules are min_tokens, the thinking block, a required tool call, a grammar, allowed token ids
+and bad words.
 
 Invariant: `state` is a function of the sequence's tokens, and restoring an earlier one undoes
 everything since, the grammar included. `allows` and `mask` always agree.
-
-Bars the token that would complete a bad word.
 """
 
 from collections import defaultdict
@@ -27,8 +28,11 @@ from paceline.proto.wire_pb2 import (
 from paceline.worker.sampling.grammar import Grammar
 
 
-class BadWords:
-    """Its state is `begun`: those ends of the reply that are the start of a word."""
+class _BadWords:
+    """Bars the token that would complete a bad word.
+
+    Its state is `begun`, which holds the ends of the reply that are the start of a word.
+    """
 
     def __init__(self, words: Iterable[TokenIds]) -> None:
         self._last_after = defaultdict[Tokens, list[int]](list)
@@ -46,29 +50,31 @@ class BadWords:
 
 
 class ConstraintState(NamedTuple):
+    """All that the rules remember of a reply so far."""
+
     place: Place
     owes_call: bool
     made: int = 0  # tokens of the reply
     thought: int = 0  # those inside the thinking block
     parsed: int = 0  # those that the grammar has consumed
     complete: bool = False
-    begun: tuple[Tokens, ...] = ()  # as in BadWords
+    begun: tuple[Tokens, ...] = ()  # the state of the bad words
 
 
-class Legal(NamedTuple):
-    """Everything, nothing or what the grammar allows; plus some tokens; less some others."""
+class _Legal(NamedTuple):
+    """The legal tokens are those of `base` and `plus`, without those of `less`."""
 
-    base: bool | Grammar
+    base: bool | Grammar  # every token, no token, or what a grammar allows
     plus: Tokens = ()
     less: Tokens = ()
 
 
 class Constraints:
-    def __init__(
-        self, model: Model, parameters: SamplingParameters, grammar: Grammar | None
-    ) -> None:
+    """Follows one reply through all of its request's rules."""
+
+    def __init__(self, model: Model, parameters: SamplingParameters) -> None:
         options = parameters.options
-        self.grammar = grammar
+        self.grammar: Grammar | None = None
         self._parts = ReplyParts(model.thinking, model.tool_call, parameters)
         self.state = ConstraintState(self._parts.start, options.require_tool_call)
         self._words = -(-model.vocab_size // 32)
@@ -83,13 +89,18 @@ class Constraints:
         self._call = model.tool_call.open
         allowed = options.allowed_token_ids
         self._allowed = _mask_of(self._words, allowed) if allowed else None
-        self._bad_words = BadWords(parameters.bad_words) if parameters.bad_words else None
-        # Any other token is legal, and is only counted. None if each token must be looked at.
+        self._bad_words = _BadWords(parameters.bad_words) if parameters.bad_words else None
+        # Any token outside this set is legal, and is only counted. None means that all matter.
         self.notable = self._find_notable()
+
+    def bind(self, grammar: Grammar) -> None:
+        """Takes the request's grammar, which is compiled on a thread, before the first token."""
+        self.grammar = grammar
 
     def advance(self, token: int) -> None:
         place, owes_call, made, thought, parsed, complete, begun = self.state
-        thought += place.thinking == THINKING_OPEN
+        if place.thinking == THINKING_OPEN:
+            thought += 1
         if self.notable is not None and token not in self.notable:
             self.state = ConstraintState(place, owes_call, made + 1, thought, parsed, complete)
             return
@@ -124,7 +135,7 @@ class Constraints:
         return token in plus or (base if isinstance(base, bool) else base.allows(token))
 
     def mask(self) -> Array | None:
-        """None if every token is legal. Equal masks are often the same array."""
+        """Returns None if every token is legal. Equal masks are often the same array."""
         mask, allowed = self._mask_by_rules(), self._allowed
         if allowed is None:
             return mask
@@ -155,31 +166,31 @@ class Constraints:
         base, _, less = self._legal()
         return movers.union(less) if base is True else None
 
-    def _legal(self) -> Legal:
+    def _legal(self) -> _Legal:
         legal = self._legal_by_place()
         if self._bad_words is None:
             return legal
         return legal._replace(less=legal.less + self._bad_words.barred(self.state.begun))
 
-    def _legal_by_place(self) -> Legal:
+    def _legal_by_place(self) -> _Legal:
         state, place, grammar = self.state, self.state.place, self.grammar
         less = self._enders if state.made < self._min_tokens else ()
         if place.thinking == THINKING_OPEN:
             if state.thought == self._budget:
-                return Legal(False, (self._close,))
-            return Legal(True, less=self._enders if place.shaped else less)
+                return _Legal(False, (self._close,))
+            return _Legal(True, less=self._enders if place.shaped else less)
         if place.head:
-            return Legal(False, place.head[:1])
+            return _Legal(False, place.head[:1])
         plus: Tokens = (self._open,) if place.thinking == THINKING_AHEAD else ()
         plus += self._parts.newlines if place.newlines else ()
         if state.owes_call:
-            return Legal(False, (*plus, self._call))
+            return _Legal(False, (*plus, self._call))
         less += self._markers if place.thinking == THINKING_CLOSED else ()
         if grammar is None or not place.shaped:
-            return Legal(True, less=less)
+            return _Legal(True, less=less)
         if grammar.may_end():
-            return Legal(grammar, plus + self._eos, less)
-        return Legal(grammar, plus, less + self._eos)
+            return _Legal(grammar, plus + self._eos, less)
+        return _Legal(grammar, plus, less + self._eos)
 
 
 def _mask_of(words: int, tokens: Sequence[int]) -> Array:
@@ -203,4 +214,4 @@ def _with_bits(base: Array, plus: Tokens, less: Tokens) -> Array:
 
 @lru_cache(256)
 def _fixed_mask(words: int, base: bool, plus: Tokens, less: Tokens) -> Array:
-    return _with_bits(np.full(words, 0xFFFFFFFF * base, np.uint32), plus, less)
+    return _with_bits(np.full(words, 0xFFFFFFFF if base else 0, np.uint32), plus, less)

@@ -1,8 +1,6 @@
-"""A sequence's place in its grammar.
+"""Follows a sequence through its grammar.
 
-Invariant: its answers, and the token at which it fails, depend on the kept tokens alone.
-
-Walks a grammar so that every mask, and every failure, depends on the kept tokens alone.
+Invariant: every mask, and the token at which the grammar fails, depend on the kept tokens alone.
 
 llguidance charges only for work that its lexer has not cached. A matcher's copies share that lexer,
 and its failure, and after a rollback it can repeat a mask of the abandoned branch. So a sequence
@@ -14,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher
@@ -21,11 +20,11 @@ from llguidance import LLMatcher
 from paceline.common.grammars import GrammarCompiler, GrammarError, matcher_error
 from paceline.kernels.interface.transfers import Array
 
-MAX_FORCED_TOKENS = 16_384  # llguidance tokenises all the forced text again at every token
+_MAX_FORCED_TOKENS = 16_384  # llguidance tokenises all the forced text again at every token
 
 
 @dataclass
-class Place:
+class _Place:
     """What the grammar says after some tokens. `mask` and `forced` are empty until looked at."""
 
     stopped: bool
@@ -34,27 +33,34 @@ class Place:
     forced: list[int] = field(default_factory=list)
 
 
-def _glance(matcher: LLMatcher) -> Place:
-    place = Place(matcher.is_stopped(), matcher.is_accepting())
+class _Tried(NamedTuple):
+    """A draft that the scout has taken, and the place after it."""
+
+    token: int
+    place: _Place
+
+
+def _glance(matcher: LLMatcher) -> _Place:
+    place = _Place(matcher.is_stopped(), matcher.is_accepting())
     if matcher.is_error():
         raise matcher_error(matcher)
     return place
 
 
-def _look(matcher: LLMatcher, place: Place) -> Place:
+def _look(matcher: LLMatcher, place: _Place) -> _Place:
     if not place.mask:
         mask = matcher.compute_bitmask()  # first: it releases the GIL, and does most of the work
         forced = matcher.compute_ff_tokens()
         if matcher.is_error():
             raise matcher_error(matcher)
-        if len(forced) > MAX_FORCED_TOKENS:
-            raise GrammarError(f"it forces more than {MAX_FORCED_TOKENS} tokens in a row")
+        if len(forced) > _MAX_FORCED_TOKENS:
+            raise GrammarError(f"it forces more than {_MAX_FORCED_TOKENS} tokens in a row")
         place.mask, place.forced = mask, forced
     return place
 
 
 class GrammarWalk:
-    """Tokens are kept, but for those taken between `start_drafts` and `keep`."""
+    """Steers the two matchers. It keeps all tokens but those between `start_drafts` and `keep`."""
 
     def __init__(self, compiler: GrammarCompiler, source: str) -> None:
         self._judge, self._scout = compiler.compile(source), compiler.compile(source)
@@ -63,14 +69,14 @@ class GrammarWalk:
         self._drafting = False
         self._depth = 0  # drafts taken
         # The last drafts tried from here, as a step goes over them twice, and the scout after them.
-        self._tried: list[tuple[int, Place]] = []
+        self._tried: list[_Tried] = []
         self._ahead: LLMatcher | None = None
 
-    def glance(self) -> Place:
-        """This place, without paying for its mask."""
-        return self._tried[self._depth - 1][1] if self._depth else self._place
+    def glance(self) -> _Place:
+        """Returns the present place, without paying for its mask."""
+        return self._tried[self._depth - 1].place if self._depth else self._place
 
-    def look(self) -> Place:
+    def look(self) -> _Place:
         return self.glance() if self._depth else _look(self._judge, self._place)
 
     def start_drafts(self) -> None:
@@ -80,7 +86,7 @@ class GrammarWalk:
         if not self._drafting:
             self._keep_one(token)
             return
-        if self._depth == len(self._tried) or self._tried[self._depth][0] != token:
+        if self._depth == len(self._tried) or self._tried[self._depth].token != token:
             self._try(token)
         self._depth += 1
 
@@ -111,20 +117,27 @@ class GrammarWalk:
         # A lexer that gives out amid forced text says so only at the next token.
         if place.forced and not (probe := ahead.deep_copy()).consume_token(place.forced[0]):
             raise matcher_error(probe)
-        self._tried.append((token, place))
+        self._tried.append(_Tried(token, place))
         self._ahead = ahead
 
 
 class Grammar:
-    """It knows nothing of the end-of-sequence token, beyond whether the text may end here."""
+    """Says what the grammar allows next, and times its own work.
+
+    It knows nothing of the end-of-sequence token, beyond whether the text may end here.
+    """
 
     def __init__(self, compiler: GrammarCompiler, source: str) -> None:
         self._walk = GrammarWalk(compiler, source)
-        self.seconds = 0.0  # of processor time, since its owner last set this to 0
+        self.seconds = 0.0  # of processor time since `take_seconds`
 
     @property
     def kept(self) -> int:
         return self._walk.kept
+
+    def take_seconds(self) -> float:
+        seconds, self.seconds = self.seconds, 0.0
+        return seconds
 
     def start_drafts(self) -> None:
         """Only the tokens from here to the next `roll_back` can be taken back."""
@@ -154,7 +167,7 @@ class Grammar:
     def mask(self) -> Array:
         return np.frombuffer(self._look().mask, np.uint32)
 
-    def _look(self) -> Place:
+    def _look(self) -> _Place:
         if (place := self._walk.glance()).mask:
             return place
         with self._timed():

@@ -23,6 +23,8 @@ def _counts_tokens(options: GenerateRequest) -> bool:
 
 
 class Penalties:
+    """Keeps an entry for each token that has a bias or has been seen."""
+
     def __init__(self, model: Model, options: GenerateRequest, prompt: Sequence[int]) -> None:
         self._repetition = np.float32(options.repetition_penalty)
         self._presence = np.float32(options.presence_penalty)
@@ -36,9 +38,10 @@ class Penalties:
         start = max((i + 1 for i, token in enumerate(prompt) if self._ends_call(token)), default=0)
         seen = set(prompt[start:] if self._repetition != 1 else ())
         bias = dict(options.logit_bias)
-        entries = [(token, bias.get(token, 0), token in seen, 0) for token in seen.union(bias)]
+        touched = seen.union(bias)
+        entries = [(token, bias.get(token, 0), token in seen, 0) for token in touched]
         self._entries = np.array(entries, _ENTRY)  # may have spare room at the end
-        self._index = {entry[0]: index for index, entry in enumerate(entries)}
+        self._index = {token: index for index, token in enumerate(touched)}
         self._only_lowers = (
             self._repetition >= 1
             and min(self._presence, self._frequency) >= 0
@@ -46,7 +49,7 @@ class Penalties:
         )
 
     def with_draft(self, token: int) -> Self:
-        """The penalties of the row after `token`. These stay as they are."""
+        """Returns the penalties of the row after `token`, and leaves these as they are."""
         after = copy.copy(self)
         after._entries, after._index = self._entries.copy(), self._index.copy()
         after.advance(token)
@@ -63,18 +66,17 @@ class Penalties:
             self._entries[index] = token, bias, True, replied + 1
 
     def spare(self, best: int) -> bool:
-        """Whether the raw argmax `best` is sure to stay the argmax."""
+        """Says whether the raw argmax `best` is sure to stay the argmax."""
         return bool(self._only_lowers) and best not in self._index
 
     def edits(self) -> tuple[Array, Array]:
-        """Ids and terms, as in Adjustments."""
+        """Returns the ids and their terms, as `Adjustments` takes them."""
         entries = self._entries[: len(self._index)]
         terms = np.empty((len(entries), 3), np.float32)
         terms[:, 0] = entries["bias"]
         terms[:, 1] = np.where(entries["seen"], self._repetition, 1)
-        terms[:, 2] = self._frequency * entries["replied"] + self._presence * (
-            entries["replied"] > 0
-        )
+        replied = entries["replied"]
+        terms[:, 2] = self._frequency * replied + self._presence * np.minimum(replied, 1)
         return entries["id"].copy(), terms
 
     def _ends_call(self, token: int) -> bool:

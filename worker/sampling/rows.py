@@ -1,6 +1,7 @@
-"""Gathers a step's rows that need more than their argmax, and runs the kernels once for all."""
+"""Gathers the rows that need more than their argmax, so that the kernels run once in a step."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
@@ -8,7 +9,10 @@ from torch import Tensor
 from paceline.kernels.interface.backend import Adjustments, Backend, Sampling
 from paceline.kernels.interface.transfers import Array
 from paceline.proto.inference_pb2 import GenerateRequest, Logprobs
+from paceline.proto.wire_pb2 import Outcome
+from paceline.worker.sampling.rule import NOT_FINITE
 
+NO_LEGAL_TOKEN = "no token is legal here: the grammar, min_tokens and the stop ids rule out all"
 _NO_EDITS = np.zeros(0, np.int32), np.zeros((0, 3), np.float32)
 
 
@@ -48,8 +52,8 @@ class SampledRows:
         self._top_k.append(options.top_k)
         self._keys.append(key)
 
-    def pick(self, backend: Backend, logits: Tensor, best: Tensor) -> Tensor:
-        """`best`, each row's raw argmax, with these rows' picks in its place."""
+    def sample(self, backend: Backend, logits: Tensor, best: Tensor) -> Tensor:
+        """Returns `best`, each row's raw argmax, with these rows' samples in its place."""
         if not self._rows:
             return best
         ids, terms = zip(*self._edits, strict=True)
@@ -68,13 +72,13 @@ class SampledRows:
         )
         adjustments = Adjustments(*changes)
         self._adjusted = backend.adjust(logits, adjustments)
-        picks = backend.sample(self._adjusted, Sampling(parameters, top_k, keys))
+        tokens = backend.sample(self._adjusted, Sampling(parameters, top_k, keys))
         # A mask must not hide that a row is broken.
         broken = best[adjustments.rows] < 0
-        return best.index_put((adjustments.rows,), picks.masked_fill(broken, -1))
+        return best.index_put((adjustments.rows,), tokens.masked_fill(broken, -1))
 
     def adjusted_rows(self) -> dict[int, Tensor]:
-        """By row, the logits that `pick` gave the sampler."""
+        """Returns the logits that each row was sampled from."""
         return {} if self._adjusted is None else dict(zip(self._rows, self._adjusted, strict=True))
 
 
@@ -95,7 +99,7 @@ class ScoredRows:
         known: Sequence[int] = (),
         processed_by: GenerateRequest | None = None,
     ) -> None:
-        """`known` holds the tokens to score, if they are not the rows' picks."""
+        """`known` holds the tokens to score, if they are not the rows' samples."""
         if processed_by is not None:
             self._processed_by |= dict.fromkeys(rows, processed_by)
         for row in rows:
@@ -105,28 +109,58 @@ class ScoredRows:
         self._known_tokens += known
 
     def process(
-        self, backend: Backend, logits: Tensor, picks: Tensor, sampled: SampledRows
+        self, backend: Backend, logits: Tensor, samples: Tensor, sampled: SampledRows
     ) -> None:
-        """Overwrites the rows that asked for it: a step has no memory for one more copy."""
+        """Processes the logits of rows that asked for it, in place, as a copy would not fit."""
         if not self._processed_by:
             return
         adjusted, known = sampled.adjusted_rows(), set(self._known_rows)
         for row, options in self._processed_by.items():
-            drawn = None if row in known else picks[row : row + 1]
+            drawn = None if row in known else samples[row : row + 1]
             logits[row] = backend.processed_logits(adjusted.get(row, logits[row]), options, drawn)
 
-    def score(self, backend: Backend, logits: Tensor, picks: Tensor) -> tuple[Tensor, ...]:
+    def score(self, backend: Backend, logits: Tensor, samples: Tensor) -> tuple[Tensor, ...]:
         if not self._indices:
             return ()
         arrays = [_ints(list(self._indices)), _ints(self._known_rows), _ints(self._known_tokens)]
         rows, known_rows, known_tokens = backend.upload(arrays)
-        tokens = picks.index_put((known_rows,), known_tokens)
+        tokens = samples.index_put((known_rows,), known_tokens)
         return backend.logprobs(logits, rows, tokens, self._top)
 
     def read(self, scores: Sequence[Array], row: int, token: int, top: int) -> Logprobs:
+        """Reads a row of what `score` gave: the token's logprob, then the likeliest tokens'."""
         ids, values = (each[self._indices[row]].tolist() for each in scores)
         if row in self._processed_by:
-            top = sum(value > -np.inf for value in values[1 : top + 1])
+            top = len([value for value in values[1 : top + 1] if value > -np.inf])
         return Logprobs(
             token_id=token, logprob=values[0], top_ids=ids[:top], top_logprobs=values[1 : top + 1]
         )
+
+
+@dataclass(slots=True)
+class StepRows:
+    """What the slots ask of one step's logits."""
+
+    known_best: list[int] | None  # each row's raw argmax, unless the device is still busy
+    sampled: SampledRows = field(default_factory=SampledRows)
+    scored: ScoredRows = field(default_factory=ScoredRows)
+
+
+@dataclass(slots=True)
+class Samples:
+    """What the device answered for one step's rows."""
+
+    best: list[int]  # each row's raw argmax, or -1 if its logits are not finite
+    tokens: list[int]  # each row's sample, or -1 if it has none
+    scored: ScoredRows
+    scores: Sequence[Array]
+
+    def logprobs(self, row: int, token: int, top: int) -> Logprobs:
+        return self.scored.read(self.scores, row, token, top)
+
+    def why_none(self, row: int) -> str:
+        return NOT_FINITE if self.best[row] < 0 else NO_LEGAL_TOKEN
+
+    def fail(self, row: int, outcome: Outcome) -> None:
+        """Ends an outcome at a row that has no sample."""
+        outcome.error, outcome.dead_end = self.why_none(row), self.best[row] >= 0

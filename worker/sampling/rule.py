@@ -1,4 +1,4 @@
-"""The seam for choosing tokens. One rule picks every row: prefill, decode and verify."""
+"""The seam for choosing tokens. One rule samples every row: prefill, decode and verify."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,61 +8,58 @@ from torch import Tensor
 
 from paceline.proto.wire_pb2 import Admission, Outcome
 
+NOT_FINITE = "the model's logits are not finite"
+
 
 @dataclass(slots=True)
 class SampleOrder:
-    """A span's rows of logits: those that score the prompt, then those to pick from."""
+    """A span's rows of logits: first those that score the prompt, then those to sample from."""
 
     slot: int
     scored: Sequence[int] = ()  # the prompt token that follows each scoring row
-    picks: bool = True  # if so, one row after the slot's tokens, and one more after each draft
+    samples: bool = True  # if so, one row follows the slot's tokens, and one follows each draft
     drafts: Sequence[int] = ()
     rows: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.rows = len(self.scored) + self.picks + len(self.drafts)
+        self.rows = len(self.scored) + (1 + len(self.drafts) if self.samples else 0)
 
 
 class PendingSamples(Protocol):
-    """A step's picks, which the device may still be working out."""
+    """A step's samples, which the device may still be working out."""
 
     @property
     def tokens(self) -> Tensor:
-        """Each row's pick, on the device; -1 where there is none."""
+        """Holds each row's sample on the device, or -1 where there is none."""
 
     def ready(self) -> bool:
-        """Whether `commit` would not have to wait for the device."""
+        """Says whether `commit` would return without waiting for the device."""
 
     def commit(self) -> list[Outcome]:
-        """For each order, the accepted drafts and one token more, unless picking failed there."""
+        """Returns each order's accepted drafts and one token more, unless sampling failed there."""
 
 
 class SamplingRule(Protocol):
-    """How rows of logits become a slot's tokens."""
+    """Turns rows of logits into each slot's tokens."""
 
     def admit(self, admission: Admission) -> None: ...
 
     def release(self, slot: int) -> None: ...
 
     def bars_feeding(self, slots: Sequence[int]) -> bool:
-        """Whether one of them needs its pick read before its next step starts."""
+        """Says whether any of these slots needs its sample read before its next step starts."""
 
     def unready(self, slots: Sequence[int], patience: float) -> set[int]:
-        """Those whose next pick would hold up the step. If all would, it waits so many seconds."""
+        """Returns the slots that would hold up a step, after `patience` seconds if all would."""
 
     def forced_tokens(self, slot: int) -> Sequence[int]:
-        """The slot's next tokens, as far as they are certain without the model."""
+        """Returns the slot's next tokens, as far as they are certain without the model."""
 
     def count_legal(self, slot: int, drafts: Sequence[int]) -> int:
-        """How many leading drafts could be picked with another token to follow."""
+        """Counts the leading drafts that could be sampled with another token to follow."""
 
     def launch(self, logits: Tensor, orders: Sequence[SampleOrder]) -> PendingSamples:
-        """`logits` holds the orders' rows in turn. Earlier picks must have been committed."""
+        """Starts to sample `logits`, which holds the orders' rows in turn.
 
-
-def committed_rows(drafts: Sequence[int], picks: Sequence[int]) -> int:
-    """Rows of a verify that stay in the cache: the anchor, then each draft up to the first miss."""
-    rows = 1
-    while rows <= len(drafts) and drafts[rows - 1] == picks[rows - 1]:
-        rows += 1
-    return rows
+        The last launch must have been committed.
+        """

@@ -1,73 +1,41 @@
-"""What the picker keeps for one slot, and the work on its grammar that no step waits for.
+"""One slot's part in sampling text: what its rows need, and what it keeps of their samples.
 
-Invariant: while a slot has a `job`, only that job touches its constraints. Where a mask is worked
-out changes no token.
-
-A reply that is being verified, whose rows are picked as if its tokens were the sequence's.
-
-The rules for its rows depend on no logit, so they are worked out ahead, many rows at a time. The
-constraints never go back, as the first pick that differs ends the sequence.
+Invariants:
+- Each row is sampled as if the drafts before it were already the sequence's tokens, and whatever
+  a rejected draft changed is undone before the step ends.
+- No step waits for a grammar. While a slot has a `job`, only that job touches its constraints,
+  and the thread on which a mask is made changes no token.
 """
 
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol
 
 from paceline.common.grammars import SMALL_GRAMMAR_CHARACTERS, GrammarCompiler, GrammarError
 from paceline.kernels.interface.noise import noise_key
-from paceline.kernels.interface.transfers import Array
 from paceline.proto.control_pb2 import Model
-from paceline.proto.limits import MOST_SCORED_ROWS
-from paceline.proto.wire_pb2 import Admission
-from paceline.worker.sampling.constraints import Constraints
+from paceline.proto.wire_pb2 import Admission, Outcome
+from paceline.worker.sampling.constraints import Constraints, ConstraintState
 from paceline.worker.sampling.grammar import Grammar
 from paceline.worker.sampling.penalties import Penalties, has_penalties
+from paceline.worker.sampling.rows import Samples, StepRows
+from paceline.worker.sampling.rule import NOT_FINITE, SampleOrder
+
+SLOW_SECONDS = 0.005  # A grammar that takes this much of a step is slow.
+_STEPS_TO_TRUST = 4  # It is trusted again after this many quick steps.
 
 
-@dataclass(slots=True)
-class ClaimedRow:
-    token: int
-    made: int  # tokens of the reply before it
-    mask: Array | None
-    completes: bool = False  # the grammar
+class PendingRows(Protocol):
+    """An order's rows, waiting for their samples."""
 
-
-class Claim:
-    def __init__(self, tokens: Sequence[int], constraints: Constraints) -> None:
-        """`constraints` will stand just before `tokens` when it is first prepared."""
-        self.rows: deque[ClaimedRow] = deque()  # ready to pick
-        self.failure: GrammarError | None = None  # after the last of those
-        self._left, self._constraints = deque(tokens), constraints
-
-    def prepare(self, rows: int = MOST_SCORED_ROWS) -> None:
-        """It stops at a token that the rules forbid, which no pick can equal."""
-        constraints = self._constraints
-        try:
-            while self._left and len(self.rows) < rows:
-                row = ClaimedRow(self._left.popleft(), constraints.state.made, constraints.mask())
-                self.rows.append(row)
-                if is_legal := constraints.allows(row.token):
-                    constraints.advance(row.token)
-                    row.completes = constraints.state.complete
-                if row.completes or not is_legal:
-                    self._left.clear()
-        except GrammarError as error:
-            self.failure = error
-            self._left.clear()
-
-
-SLOW_SECONDS = 0.005  # of a step, spent on one slot's grammar
-_STEPS_TO_TRUST = 4
-
-
-def describe_failure(error: GrammarError) -> str:
-    return f"the grammar failed: {error}"
+    def commit(self, first: int, samples: Samples) -> Outcome:
+        """Moves the slot past the tokens that it keeps. The order's rows start at `first`."""
 
 
 class GrammarThreads:
-    """Each slot has at most one job. Slow masks and large grammars hold up no small one's start."""
+    """Runs the slots' jobs, apart enough that no slow one holds up a small grammar's start."""
 
     def __init__(self, grammars: GrammarCompiler) -> None:
         self.grammars = grammars
@@ -76,96 +44,254 @@ class GrammarThreads:
 
 
 class SlotSampling:
-    """If its grammar was slow lately, its masks are made between steps, and it takes no drafts."""
+    """Keeps the penalties and constraints of a sequence that is being generated.
+
+    If its grammar was slow lately, its masks are made between steps, and it takes no drafts.
+    """
 
     def __init__(self, model: Model, threads: GrammarThreads, admission: Admission) -> None:
-        parameters, self.error, self._threads = admission.parameters, "", threads
-        self.options, self.prompt_length = parameters.options, parameters.prompt_length
-        self.constraints = Constraints(model, parameters, None)
-        self.has_grammar, self._wary_steps = bool(parameters.grammar), 0
-        self.penalties = None
-        if has_penalties(parameters.options):
-            prompt = admission.tokens[: parameters.prompt_length]
-            self.penalties = Penalties(model, parameters.options, prompt)
-        self.temperature, self.wants_logprobs = (
-            self.options.temperature,
-            self.options.HasField("logprobs"),
-        )
-        self.processed_by = self.options if parameters.processed_logprobs else None
-        reply = admission.tokens[parameters.prompt_length :]
-        self.claim = None
-        if parameters.expected_tokens:
-            self.claim = Claim(parameters.expected_tokens[len(reply) :], self.constraints)
-        self.is_watched = self.has_grammar or bool(self.claim)
-        self.is_simple = not (self.is_watched or self.penalties or self.wants_logprobs)
-        for token in reply:
-            self.count(token)
+        parameters, options = admission.parameters, admission.parameters.options
+        self._threads, self._options, self._temperature = threads, options, options.temperature
+        self._prompt_length = parameters.prompt_length
+        self._wants_logprobs = options.HasField("logprobs")
+        self._processed_by = options if parameters.processed_logprobs else None
+        self._constraints = Constraints(model, parameters)
+        self._penalties = None
+        if has_penalties(options):
+            self._penalties = Penalties(model, options, admission.tokens[: self._prompt_length])
+        self._has_grammar = bool(parameters.grammar)
+        self._is_simple = not (self._has_grammar or self._penalties or self._wants_logprobs)
+        self._simple_row = _SimpleRow(self._constraints)
+        self._wary_steps = 0  # until a slow grammar is trusted again
+        self._error = ""  # of a job
+        self.bars_feeding = self._has_grammar
         self.job: Future[None] | None = None
-        if self.has_grammar:
+
+        reply = admission.tokens[self._prompt_length :]
+        self._penalise(reply)
+        if self._has_grammar:
             is_small = len(parameters.grammar) <= SMALL_GRAMMAR_CHARACTERS
             starts = threads.starts if is_small else threads.large_starts
-            self.job = starts.submit(self._start, parameters.grammar, reply)
+            self.job = starts.submit(self._start_grammar, parameters.grammar, reply)
         else:
             self._follow(reply)
-            self.prepare_claim()
-
-    @property
-    def takes_drafts(self) -> bool:
-        return not (self._wary_steps or self.error)
-
-    def next_key(self) -> int:
-        return self.key_after(self.constraints.state.made)
-
-    def key_after(self, made: int) -> int:
-        return noise_key(self.options.seed, self.prompt_length + made)
-
-    def prepared(self) -> Self:
-        """Waits for its job."""
-        job, self.job = self.job, None
-        try:
-            if job:
-                job.result()
-        except GrammarError as error:
-            self.error = describe_failure(error)
-        return self
-
-    def count(self, token: int) -> None:
-        if self.penalties:
-            self.penalties.advance(token)
-
-    def end_step(self) -> None:
-        if grammar := self.constraints.grammar:
-            was_slow, grammar.seconds = grammar.seconds > SLOW_SECONDS, 0
-            self._wary_steps = _STEPS_TO_TRUST if was_slow else max(self._wary_steps - 1, 0)
-            if self._wary_steps:
-                self.job = self._threads.masks.submit(self._prepare_mask)
-
-    def prepare_claim(self) -> int:
-        """Returns how many of its rows are ready. A grammar's next ones are left to a job."""
-        if not self.claim:
-            return 0
-        if not self.has_grammar:
-            self.claim.prepare()
-        elif not self.claim.rows:
-            self.job = self._threads.masks.submit(self.claim.prepare)
-            return 0
-        return len(self.claim.rows)
 
     def cancel(self) -> None:
         if self.job:
             self.job.cancel()
 
-    def _start(self, source: str, reply: Sequence[int]) -> None:
-        self.constraints.grammar = Grammar(self._threads.grammars, source)
+    def forced_tokens(self) -> Sequence[int]:
+        try:
+            return self._constraints.forced_tokens() if self._takes_drafts() else ()
+        except GrammarError:  # Sampling will meet the error again, and report it.
+            return ()
+
+    def count_legal(self, drafts: Sequence[int]) -> int:
+        if not self._takes_drafts():
+            return 0
+        start, count = self._constraints.state, 0
+        while count < len(drafts) and self._pass_draft(drafts[count]):
+            count += 1
+        self._constraints.roll_back(start)
+        return count
+
+    def add_rows(self, order: SampleOrder, first: int, rows: StepRows) -> PendingRows:
+        """Adds what the order's rows, which start at `first`, need beyond their argmax."""
+        notable = self._constraints.notable if self._is_simple else None
+        if notable is None or order.rows != 1 or not order.samples:
+            return self._add_verify(order, first, rows)
+        best = rows.known_best
+        if self._temperature or (notable and (not best or best[first] in notable)):
+            mask = self._constraints.mask()
+            if self._temperature or mask is not None:
+                key = self._noise_key(self._constraints.state.made)
+                rows.sampled.add(first, self._options, key, None, mask)
+        return self._simple_row
+
+    def _add_verify(self, order: SampleOrder, first: int, rows: StepRows) -> PendingRows:
+        options, anchor = self._options, first + len(order.scored)
+        if order.scored:
+            scoring = range(first, anchor)
+            rows.scored.add(scoring, options.prompt_logprobs, order.scored, self._processed_by)
+        states: list[ConstraintState] = []
+        error = ""
+        if order.samples:
+            self._wait_for_job()
+            try:
+                self._walk_drafts(order.drafts, anchor, rows, states)
+            except GrammarError as failure:
+                error = describe_failure(failure)
+        if self._wants_logprobs:
+            sampled = range(anchor, anchor + len(states))
+            rows.scored.add(sampled, options.logprobs, (), self._processed_by)
+        return _VerifyRows(self._commit_verify, order, states, error)
+
+    def _walk_drafts(
+        self, drafts: Sequence[int], anchor: int, rows: StepRows, states: list[ConstraintState]
+    ) -> None:
+        """Adds each row that can matter, and appends the state before it to `states`.
+
+        It leaves the constraints somewhere among the drafts.
+        """
+        constraints, penalties = self._constraints, self._penalties
+        known_best = None if self._temperature else rows.known_best
+        for index in range(len(drafts) + 1):
+            states.append(constraints.state)
+            if self._error:
+                return
+            best = known_best[anchor + index] if known_best else -1
+            keeps_best = (
+                best >= 0 and (not penalties or penalties.spare(best)) and constraints.allows(best)
+            )
+            mask = None if keeps_best else constraints.mask()
+            if not keeps_best and (self._temperature or penalties or mask is not None):
+                edits = penalties.edits() if penalties else None
+                key = self._noise_key(constraints.state.made)
+                rows.sampled.add(anchor + index, self._options, key, edits, mask)
+            if index == len(drafts) or (keeps_best and best != drafts[index]):
+                return
+            if not self._pass_draft(drafts[index]):
+                return
+            penalties = penalties.with_draft(drafts[index]) if penalties else None
+
+    def _pass_draft(self, draft: int) -> bool:
+        """Advances over a draft, and says whether it is legal with another token to follow."""
+        constraints = self._constraints
+        with suppress(GrammarError):
+            if constraints.allows(draft):
+                if constraints.grammar:
+                    constraints.grammar.start_drafts()
+                constraints.advance(draft)
+                return not constraints.state.complete
+        return False
+
+    def _commit_verify(self, verify: "_VerifyRows", first: int, samples: Samples) -> Outcome:
+        outcome, options = Outcome(), self._options
+        for row, token in enumerate(verify.order.scored, first):
+            if samples.best[row] < 0:
+                return Outcome(error=NOT_FINITE)
+            outcome.prompt_logprobs.append(samples.logprobs(row, token, options.prompt_logprobs))
+        anchor = first + len(verify.order.scored)
+        if verify.states:
+            self._keep_tokens(verify, anchor, samples, outcome)
+            outcome.dead_end = outcome.error not in ("", NOT_FINITE)
+        if self._wants_logprobs:
+            for row, token in enumerate(outcome.tokens, anchor):
+                outcome.logprobs.append(samples.logprobs(row, token, options.logprobs))
+        return outcome
+
+    def _keep_tokens(
+        self, verify: "_VerifyRows", anchor: int, samples: Samples, outcome: Outcome
+    ) -> None:
+        """Keeps the accepted drafts and the sample after them, and rolls back the other drafts."""
+        constraints, reached = self._constraints, len(verify.states)
+        tokens = samples.tokens[anchor : anchor + reached]
+        rows = _committed_rows(verify.order.drafts[: reached - 1], tokens)
+        *accepted, last = tokens[:rows]
+        outcome.tokens.extend(accepted)
+        try:
+            constraints.roll_back(state := verify.states[rows - 1])
+        except GrammarError as error:  # The reply ends where it would have without drafts.
+            assert constraints.grammar
+            del outcome.tokens[len(accepted) - state.parsed + constraints.grammar.kept :]
+            outcome.error = describe_failure(error)
+            return
+        outcome.error = self._error or (verify.error if rows == reached else "")
+        if last < 0 and not outcome.error:
+            outcome.error = samples.why_none(anchor + rows - 1)
+        if outcome.error:
+            return
+        outcome.tokens.append(last)
+        self._penalise(outcome.tokens)
+        try:
+            constraints.advance(last)
+        except GrammarError as error:
+            outcome.error = describe_failure(error)
+        outcome.complete = constraints.state.complete
+        if constraints.grammar and not (outcome.complete or outcome.error):
+            self._watch_time(constraints.grammar)
+
+    def _watch_time(self, grammar: Grammar) -> None:
+        """Leaves the next mask to a job, if the grammar was slow lately."""
+        was_slow = grammar.take_seconds() > SLOW_SECONDS
+        self._wary_steps = _STEPS_TO_TRUST if was_slow else max(self._wary_steps - 1, 0)
+        if self._wary_steps:
+            self.job = self._threads.masks.submit(self._prepare_row)
+
+    def _takes_drafts(self) -> bool:
+        self._wait_for_job()
+        return not (self._wary_steps or self._error)
+
+    def _wait_for_job(self) -> None:
+        job, self.job = self.job, None
+        try:
+            if job:
+                job.result()
+        except GrammarError as error:
+            self._error = describe_failure(error)
+
+    def _start_grammar(self, source: str, reply: Sequence[int]) -> None:
+        self._constraints.bind(Grammar(self._threads.grammars, source))
         self._follow(reply)
-        if self.claim:
-            self.claim.prepare(1)  # or slow masks would hold up the start of other grammars
-        else:
-            self._prepare_mask()
+        self._prepare_row()
+
+    def _prepare_row(self) -> None:
+        """Does the grammar's work for the next row ahead of its step."""
+        self._constraints.mask()  # The grammar keeps it.
 
     def _follow(self, reply: Sequence[int]) -> None:
         for token in reply:
-            self.constraints.advance(token)
+            self._constraints.advance(token)
 
-    def _prepare_mask(self) -> None:
-        self.constraints.mask()  # its grammar keeps it
+    def _penalise(self, tokens: Sequence[int]) -> None:
+        if self._penalties:
+            for token in tokens:
+                self._penalties.advance(token)
+
+    def _noise_key(self, made: int) -> int:
+        """Returns the key of the row after `made` tokens of the reply."""
+        return noise_key(self._options.seed, self._prompt_length + made)
+
+
+@dataclass(slots=True)
+class _SimpleRow:
+    """The usual case, kept cheap: one row, with at most a temperature and a few barred tokens.
+
+    It holds nothing of any one step, so a slot reuses it.
+    """
+
+    constraints: Constraints
+
+    def commit(self, first: int, samples: Samples) -> Outcome:
+        outcome = Outcome()
+        if (token := samples.tokens[first]) < 0:
+            samples.fail(first, outcome)
+        else:
+            self.constraints.advance(token)
+            outcome.tokens.append(token)
+        return outcome
+
+
+@dataclass(slots=True)
+class _VerifyRows:
+    """The general case: rows that score the prompt, then the anchor's and the drafts'."""
+
+    on_samples: Callable[["_VerifyRows", int, Samples], Outcome]
+    order: SampleOrder
+    states: list[ConstraintState]  # before each sampled row that can matter
+    error: str  # of the last of those rows
+
+    def commit(self, first: int, samples: Samples) -> Outcome:
+        return self.on_samples(self, first, samples)
+
+
+def describe_failure(error: GrammarError) -> str:
+    return f"the grammar failed: {error}"
+
+
+def _committed_rows(drafts: Sequence[int], samples: Sequence[int]) -> int:
+    """Counts the rows that stay in the cache: the anchor, then each draft up to the first miss."""
+    rows = 1
+    while rows <= len(drafts) and drafts[rows - 1] == samples[rows - 1]:
+        rows += 1
+    return rows

@@ -102,11 +102,11 @@ class Speculator:
         copiers: Sequence[Drafter],
         model: ModelSource | None,
         counts: DraftCounts,
-        picker: SamplingRule,
+        sampler: SamplingRule,
     ) -> None:
         """The model is asked only for the slots that have no copy as good."""
         self.counts = counts
-        self._copiers, self._model, self._picker = copiers, model, picker
+        self._copiers, self._model, self._sampler = copiers, model, sampler
 
     def begin(self, plan: Plan) -> None:
         for slot in plan.releases:
@@ -136,7 +136,7 @@ class Speculator:
         drafts = {}
         for slot, count in self.counts.choose(proposals, rows, budget).items():
             tokens = proposals[slot].tokens[:count]
-            if legal := self._picker.count_legal(slot, tokens):
+            if legal := self._sampler.count_legal(slot, tokens):
                 drafts[slot] = list(tokens[:legal])
         return drafts
 
@@ -158,7 +158,7 @@ class Speculator:
         except Exception:
             logger.exception("the drafter failed, so this step has none of its drafts")
         for order in orders:
-            if forced := list(self._picker.forced_tokens(order.slot)[: order.limit]):
+            if forced := list(self._sampler.forced_tokens(order.slot)[: order.limit]):
                 own = proposals.get(order.slot, Proposal())
                 tokens = own.tokens if list(own.tokens[: len(forced)]) == forced else forced
                 proposals[order.slot] = replace(own, tokens=tokens, certain=len(forced))

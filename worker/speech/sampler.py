@@ -1,14 +1,10 @@
-"""The pick rule for speech, which has no drafts and no grammar.
+"""The sampling rule for speech, which has no drafts and no grammar.
 
-Samples a row of codes for every sequence at once.
-
-tests/support/speech_oracle.py says the same, slowly.
-
-Invariant: `sample` reads no value on the host and its shapes follow from the batch's size alone,
-so a CUDA graph can hold it. All that it remembers is in a pool indexed by slot.
+Each token is a row of codes, one for each codebook. tests/support/speech_oracle.py says the same,
+slowly.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -21,20 +17,25 @@ from paceline.proto.control_pb2 import Speech
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.proto.tokens import SpeechIds
 from paceline.proto.wire_pb2 import Admission, Outcome
-from paceline.worker.sampling.rule import PendingSamples, SampleOrder
-from paceline.worker.sampling.sampler import NOT_FINITE
+from paceline.worker.sampling.rule import NOT_FINITE, PendingSamples, SampleOrder
 
 _GREEDY_TEMPERATURE = 1e-5
 _NEVER = 2**62
 
 
 class CodeSampler:
+    """Samples a row of codes for every sequence at once.
+
+    Invariant: `sample` reads no value on the host, and its shapes follow from the batch's size
+    alone, so a CUDA graph can hold it. All that it remembers is in a pool indexed by slot.
+    """
+
     def __init__(self, backend: Backend, ids: SpeechIds, slots: int) -> None:
         self._backend, self._ids = backend, ids
         self._codebooks = torch.arange(ids.codebooks, device=backend.device)
-        # From an EOC's row to the last, which completes the frame before it.
+        # This many rows follow an EOC's. The last of them completes the frame before the EOC.
         self._wind_down = max(ids.codebooks - 2, 0)
-        # Rows made, how many there will be in all, the seed's key and top-k.
+        # A state is the rows made, how many there will be in all, the seed's key and top-k.
         self._states = torch.zeros(slots, 4, dtype=torch.int64, device=backend.device)
         self._shapes = torch.zeros(slots, 3, device=backend.device)
 
@@ -49,7 +50,7 @@ class CodeSampler:
         self._states[slot], self._shapes[slot] = self._backend.upload([state, shape])
 
     def sample(self, logits: Tensor, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """From `logits[batch, codebooks, codes]`: codes, their logprobs, and who is now done.
+        """Returns the codes of `logits[batch, codebooks, codes]`, their logprobs, and who is done.
 
         A code is -1 if its sequence was done already, or its logits are not finite.
         """
@@ -59,23 +60,23 @@ class CodeSampler:
         shapes = self._shapes[slots].repeat_interleave(books, 0, output_size=batch * books)
         keys = noise_keys(seed, step, self._codebooks).view(-1)
         top_k = top_k.int().expand(batch, books).contiguous().view(-1)
-        picks = backend.sample(logits, Sampling(shapes, top_k, keys))
+        samples = backend.sample(logits, Sampling(shapes, top_k, keys))
         temperatures = shapes[:, :1].masked_fill(shapes[:, :1] == 0, 1)
-        every_row = torch.arange(len(picks), dtype=torch.int32, device=picks.device)
-        _, logprobs = backend.logprobs(logits / temperatures, every_row, picks, 0)
+        every_row = torch.arange(len(samples), dtype=torch.int32, device=samples.device)
+        _, logprobs = backend.logprobs(logits / temperatures, every_row, samples, 0)
 
-        picks, was_done, delayed = picks.view(batch, books), step >= end, self._codebooks > step
-        codes = picks.masked_fill(delayed, ids.boc).masked_fill(was_done, -1)
+        samples, was_done, delayed = samples.view(batch, books), step >= end, self._codebooks > step
+        codes = samples.masked_fill(delayed, ids.boc).masked_fill(was_done, -1)
         logprobs = logprobs.view(batch, books).masked_fill(delayed | was_done, 0)
         ends_here = (end == _NEVER) & (step >= books) & (codes[:, :1] == ids.eoc)
         end = torch.where(ends_here, step + 1 + self._wind_down, end)
-        step = step + ~was_done
+        step = torch.where(was_done, step, step + 1)
         self._states[slots, :2] = torch.cat([step, end], 1)
         return codes, logprobs, (step >= end).view(-1).int()
 
 
 class SpeechSampler:
-    """Picks a row of codes for each slot."""
+    """Puts a `CodeSampler` behind the seam that the step loop samples through."""
 
     def __init__(self, backend: Backend, speech: Speech, slots: int) -> None:
         self._backend, ids = backend, SpeechIds(speech)
@@ -106,30 +107,41 @@ class SpeechSampler:
         return 0
 
     def launch(self, logits: Tensor, orders: Sequence[SampleOrder]) -> PendingSamples:
-        picking = [order.slot for order in orders if order.picks]
-        (slots,) = self._backend.upload([np.array(picking, np.int64)])
-        logits = logits.view(len(picking), self._ids.codebooks, self._ids.codes)
+        sampling = [order.slot for order in orders if order.samples]
+        (slots,) = self._backend.upload([np.array(sampling, np.int64)])
+        logits = logits.view(len(sampling), self._ids.codebooks, self._ids.codes)
         codes, *rest = self._sampler.sample(logits, slots)
         ids = torch.where(codes < 0, codes, codes + self._first_ids)
-        wanted = [self._wants_logprobs[order.slot] if order.picks else None for order in orders]
-        return _Pending(ids, self._backend.download([ids, *rest]), wanted)
+        wants_logprobs = {slot: self._wants_logprobs[slot] for slot in sampling}
+        return _LaunchedCodes(ids, self._backend.download([ids, *rest]), orders, wants_logprobs)
 
 
-class _Pending:
-    def __init__(self, ids: Tensor, download: Download, wanted: list[bool | None]) -> None:
-        """For each order: whether it wants logprobs, or None if it picks nothing."""
-        self.tokens, self._download, self._wanted = ids, download, wanted
+class _LaunchedCodes:
+    """A step's codes on their way from the device, with a row for each order that samples."""
+
+    def __init__(
+        self,
+        ids: Tensor,
+        download: Download,
+        orders: Sequence[SampleOrder],
+        wants_logprobs: Mapping[int, bool],
+    ) -> None:
+        self.tokens, self._download = ids, download
+        self._orders, self._wants_logprobs = orders, wants_logprobs
 
     def ready(self) -> bool:
         return self._download.ready()
 
     def commit(self) -> list[Outcome]:
         rows = zip(*(each.tolist() for each in self._download.get()), strict=True)
-        return [Outcome() if w is None else _outcome(w, *next(rows)) for w in self._wanted]
+        return [
+            _outcome(self._wants_logprobs[order.slot], *next(rows)) if order.samples else Outcome()
+            for order in self._orders
+        ]
 
 
 def _outcome(wants_logprobs: bool, ids: list[int], logprobs: list[float], done: int) -> Outcome:
-    if min(ids) < 0:  # or it was done already, and this is an over-run
+    if min(ids) < 0:  # This also marks an over-run, which the router discards.
         return Outcome(error=NOT_FINITE)
     outcome = Outcome(tokens=ids, complete=bool(done))
     for logprob in logprobs if wants_logprobs else ():

@@ -1,116 +1,163 @@
-"""Rank 0's view of the running sequences, and the spans that follow from it.
+"""Rank 0's view of each running sequence, and the spans that follow from it.
 
-Takes a step's routed experts off the device, for the slots that asked for them.
+`Slot` is an ordinary sequence of text. Other kinds subclass it, and are chosen once: by the model
+at start-up, and by the request at admission. The step loop treats them all alike.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from paceline.kernels.interface.backend import Backend
-from paceline.proto.routed_experts import id_type
 from paceline.proto.tokens import pack, unpack
-from paceline.proto.wire_pb2 import Admission, Outcome, Span, VerifyCommand, Work
-from paceline.worker.model.routed_experts import RoutingLog
+from paceline.proto.wire_pb2 import Admission, Span, Work
 from paceline.worker.sampling.rule import SampleOrder
 
 
-class Slot:
-    """A span that it returns lasts until its next, as filling one in costs less than making it."""
+@dataclass(slots=True)
+class SlotSpan:
+    """One slot's part in a step."""
 
-    def __init__(self, new: Admission) -> None:
-        parameters = new.parameters
-        self.number, self.epoch, self.home = new.slot, new.epoch, new.home
-        self.max_drafts, self._codebooks = parameters.options.max_drafts, parameters.codebooks
-        self.wants_routes = parameters.options.return_routed_experts
-        self.tokens = list(pack(new.tokens, self._codebooks))
-        self.position = new.cached_rows  # rows in the cache
-        self.stuck = False  # its pick failed or its reply is complete, so it has no next token
-        self._claimed, self._prompt_length = parameters.expected_tokens[:], parameters.prompt_length
-        # The prompt's rows whose logprobs are wanted.
-        self._unscored = range(new.scored_rows, parameters.prompt_length - 1)
-        self._decode = Span(slot=new.slot, home=new.home, width=1, tokens=[0], output_rows=1)
-        self._fed = Span(slot=new.slot, home=new.home, width=1, output_rows=1)
-        self._one_pick = SampleOrder(new.slot)
+    slot: int
+    home: int
+    message: Span  # what the ranks run
+    order: SampleOrder  # what is sampled from its logits
+    prefill_rows: int = 0  # 0 for a verify
+    drafted: int = 0
+
+
+class Slot:
+    """Keeps a sequence's tokens and its committed position.
+
+    A span that it returns is valid only until its next one. Spans of one row are reused, as
+    filling one in costs less than making it.
+    """
+
+    def __init__(self, admission: Admission) -> None:
+        parameters = admission.parameters
+        self.number, self.epoch, self.home = admission.slot, admission.epoch, admission.home
+        self.max_drafts = parameters.options.max_drafts
+        self.wants_routed_experts = parameters.options.return_routed_experts
+        self.tokens = list(self._tokens_of(admission.tokens))
+        self.position = admission.cached_rows  # the rows that are in the cache
+        self.stopped = False  # its sample failed or its reply is complete, so no token follows
+        # These rows of the prompt still need their logprobs.
+        self._unscored = range(admission.scored_rows, parameters.prompt_length - 1)
+        self._decode, self._fed = self._one_row(tokens=[0]), self._one_row(tokens=[])
 
     def extend(self, ids: Sequence[int]) -> int:
-        """Returns how many positions that adds."""
-        self.tokens += (new := pack(ids, self._codebooks) if self._codebooks else ids)
-        if self._claimed and new:
-            made = len(self.tokens) - self._prompt_length
-            self.stuck = made == len(self._claimed) or new[-1] != self._claimed[made - 1]
-        return len(new)
+        """Appends the tokens that these ids spell, and returns how many there are."""
+        self.tokens += ids
+        return len(ids)
+
+    def commit(self, rows: int) -> None:
+        self.position += rows
+
+    def stop(self) -> None:
+        self.stopped = True
 
     def room(self, work: Work) -> int:
-        return 0 if self.stuck else work.row_limit - self.position
+        """Returns how many rows the slot may run in this step."""
+        return 0 if self.stopped else work.row_limit - self.position
 
-    def prefill_span(self, work: Work) -> "SlotSpan":
+    def prefill_span(self, work: Work) -> SlotSpan:
+        """Returns the next chunk, which samples only if it reaches the last known token."""
         start, end = self.position, self.position + work.prefill_rows
-        unscored = self._unscored
+        known, unscored = len(self.tokens), self._unscored
         scored = self.tokens[max(start, unscored.start) + 1 : min(end, unscored.stop) + 1]
-        known, prompt = len(self.tokens), self._prompt_length
-        claimed = self._claimed[known - prompt : max(end, known) - prompt]
-        order = SampleOrder(self.number, scored, end >= known, claimed)
-        span = self._span(min(end, known) - start, order)
-        span.prefill = True
-        for name in ("restore", "snapshot"):
-            if work.HasField(name):
-                setattr(span, name, getattr(work, name))
-        return self, span, order, end - start
+        order = SampleOrder(self.number, scored, end >= known, self._tokens_ahead(end))
+        message = self._message(min(end, known) - start, order)
+        message.prefill = True
+        if work.HasField("restore"):
+            message.restore = work.restore
+        if work.HasField("snapshot"):
+            message.snapshot = work.snapshot
+        return SlotSpan(self.number, self.home, message, order, prefill_rows=work.prefill_rows)
 
-    def verify_span(self, drafts: Sequence[int] | None) -> "SlotSpan":
-        if drafts or self._codebooks:
-            order = SampleOrder(self.number, drafts=drafts or ())
-            return self, self._span(1, order), order, 0
-        span = self._decode
-        span.position, span.tokens[0] = self.position, self.tokens[self.position]
-        return self, span, self._one_pick, 0
+    def verify_span(self, drafts: Sequence[int] | None) -> SlotSpan:
+        """Returns the anchor and its drafts."""
+        if drafts:
+            return self._new_verify(drafts)
+        message = self._decode.message
+        message.position, message.tokens[0] = self.position, self.tokens[self.position]
+        return self._decode
 
-    def fed_span(self) -> "SlotSpan":
-        self._fed.position = self.position
-        return self, self._fed, self._one_pick, 0
+    def fed_span(self) -> SlotSpan:
+        """Returns one row, whose token is still on the device."""
+        self._fed.message.position = self.position
+        return self._fed
 
-    def _span(self, known_rows: int, order: SampleOrder) -> Span:
-        known = self.tokens[self.position : self.position + known_rows]
+    def _tokens_ahead(self, end: int) -> Sequence[int]:
+        """Returns the tokens past the slot's own that a chunk ending at `end` runs on through."""
+        return ()
+
+    def _tokens_of(self, ids: Sequence[int]) -> Sequence[int]:
+        return ids
+
+    def _ids_of(self, tokens: Sequence[int]) -> Sequence[int]:
+        return tokens
+
+    def _one_row(self, tokens: Sequence[int]) -> SlotSpan:
+        message = Span(slot=self.number, home=self.home, width=1, tokens=tokens, output_rows=1)
+        return SlotSpan(self.number, self.home, message, SampleOrder(self.number))
+
+    def _new_verify(self, drafts: Sequence[int]) -> SlotSpan:
+        order = SampleOrder(self.number, drafts=drafts)
+        return SlotSpan(self.number, self.home, self._message(1, order), order, drafted=len(drafts))
+
+    def _message(self, own_rows: int, order: SampleOrder) -> Span:
+        own = self.tokens[self.position : self.position + own_rows]
         return Span(
             slot=self.number,
             home=self.home,
             position=self.position,
-            width=known_rows + len(order.drafts),
-            tokens=[*unpack(known, self._codebooks), *order.drafts],
+            width=own_rows + len(order.drafts),
+            tokens=[*self._ids_of(own), *order.drafts],
             output_rows=order.rows,
         )
 
 
-SlotSpan = tuple[Slot, Span, SampleOrder, int]
-"""A slot's part in a step. The number is its rows of prefill."""
+class CheckedSlot(Slot):
+    """A reply that is being checked. Its chunks run on through the expected tokens.
+
+    It stops at the last expected token, or at the first sample that differs.
+    """
+
+    def __init__(self, admission: Admission) -> None:
+        super().__init__(admission)
+        self._expected = admission.parameters.expected_tokens[:]
+        self._prompt_length = admission.parameters.prompt_length
+
+    def extend(self, ids: Sequence[int]) -> int:
+        added = super().extend(ids)
+        made = len(self.tokens) - self._prompt_length
+        if added and (made == len(self._expected) or ids[-1] != self._expected[made - 1]):
+            self.stop()
+        return added
+
+    def _tokens_ahead(self, end: int) -> Sequence[int]:
+        known = len(self.tokens)
+        return self._expected[known - self._prompt_length : max(end, known) - self._prompt_length]
 
 
-class StepRoutedExperts:
-    """Made right after the step's pass. It does not wait for the device until `add_to`."""
+class SpeechSlot(Slot):
+    """A sequence whose every token is a row of ids, which its history packs into one integer."""
 
-    def __init__(
-        self, backend: Backend, log: RoutingLog, verify: VerifyCommand, spans: Sequence[SlotSpan]
-    ) -> None:
-        self._verify, self._type = verify, id_type(log.shape)
-        self._wanted = [at for at, span in enumerate(spans) if span[0].wants_routes]
-        rows = list(_rows_of_spans(verify)) if self._wanted else []
-        # Copies, since a fed step's pass comes before these are read.
-        copies = [log.rows[rows[at]].clone() for at in self._wanted]
-        self._download = backend.download(copies) if copies else None
+    def __init__(self, codebooks: int, admission: Admission) -> None:
+        self._codebooks = codebooks
+        super().__init__(admission)
 
-    def add_to(self, outcomes: Sequence[Outcome]) -> None:
-        """Only of committed rows, which leaves out rejected drafts."""
-        for at, rows in zip(
-            self._wanted, self._download.get() if self._download else (), strict=True
-        ):
-            outcome = outcomes[at]
-            outcome.routed_from = self._verify.spans[at].position
-            outcome.routed_experts = rows[: outcome.committed_rows].astype(self._type).tobytes()
+    def extend(self, ids: Sequence[int]) -> int:
+        return super().extend(self._tokens_of(ids))
+
+    def verify_span(self, drafts: Sequence[int] | None) -> SlotSpan:
+        return self._new_verify(())
+
+    def _tokens_of(self, ids: Sequence[int]) -> Sequence[int]:
+        return pack(ids, self._codebooks)
+
+    def _ids_of(self, tokens: Sequence[int]) -> Sequence[int]:
+        return unpack(tokens, self._codebooks)
 
 
-def _rows_of_spans(verify: VerifyCommand) -> Iterator[slice]:
-    """Among the rows of all the ranks. With a bucket, each rank's are padded to it."""
-    start = 0
-    for span in verify.spans:
-        start = max(start, span.home * verify.bucket)
-        yield slice(start, start + span.width)
-        start += span.width
+def open_text_slot(admission: Admission) -> Slot:
+    """Returns the kind of slot that a text model's request needs."""
+    return CheckedSlot(admission) if admission.parameters.expected_tokens else Slot(admission)

@@ -177,7 +177,7 @@ class _Rehearsal:
             sampled.add(row, GenerateRequest(), 0, None, None)
         scored.add(range(1), 1)
         logits = logits.view(len(logits) * ids, -1)
-        scored.score(backend, logits, sampled.pick(backend, logits, backend.argmax(logits)))
+        scored.score(backend, logits, sampled.sample(backend, logits, backend.argmax(logits)))
 
     def _draft(self, spans: int, rows: int) -> None:
         if drafter := self._drafter:

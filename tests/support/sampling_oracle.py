@@ -1,6 +1,6 @@
-"""One row's pick, worked out from the whole history with no state, batch or short cut.
+"""Samples one row from the whole history with no state, batch or short cut.
 
-It is never used for serving. The tests hold picker.py to it.
+It is never used for serving. The tests hold the text sampler to it.
 """
 
 from collections import Counter
@@ -28,8 +28,8 @@ class Oracle:
     def __init__(self, model: Model) -> None:
         self._model, self._compiler = model, GrammarCompiler(model)
 
-    def pick(self, logits: Tensor, parameters: SamplingParameters, tokens: Sequence[int]) -> int:
-        """-1 if no token is legal."""
+    def sample(self, logits: Tensor, parameters: SamplingParameters, tokens: Sequence[int]) -> int:
+        """Returns -1 if no token is legal."""
         options = parameters.options
         logits = self._penalise(logits.clone(), parameters, tokens)
         logits[~self._legal(parameters, list(tokens[parameters.prompt_length :]))] = -torch.inf
@@ -123,8 +123,8 @@ class Oracle:
 
 
 def _gap(parameters: SamplingParameters, tokens: list[int], allowed: bool) -> tuple[int, list[int]]:
-    """How many more newlines may come before an answer, and the tokens without those that did."""
-    room = 2 * allowed
+    """Returns how many more newlines may precede an answer, and the tokens after those that did."""
+    room = 2 if allowed else 0
     while room and tokens and tokens[0] in parameters.newline_ids:
         room, tokens = room - 1, tokens[1:]
     return room, tokens
