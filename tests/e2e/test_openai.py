@@ -279,7 +279,7 @@ def test_prompt_logprobs_have_vllms_shape(cluster):
 
 
 def test_every_field_of_the_sampling_manual_is_taken(cluster):
-    manual = (Path(__file__).parents[2] / "docs/sampling.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/generation.md").read_text()
     named = set(re.findall(r"`(\w+)`", manual)) & set(GenerateRequest.DESCRIPTOR.fields_by_name)
     assert {"regex", "require_tool_call"} < named <= set(ChatBody.model_fields)
 
