@@ -12,7 +12,7 @@ from paceline.kernels.cpu import _native
 from paceline.kernels.cpu.arena import huge_zeros
 from paceline.kernels.cpu.backend import format_number
 from paceline.kernels.interface.formats import BF16, WeightFormat
-from paceline.worker.config.layers import ExpertsSpec, LayerSpec
+from paceline.worker.config.layers import DenseSpec, ExpertsSpec, LayerSpec
 from paceline.worker.config.model import ModelSpec
 
 _READ_FLOATS = 1 << 28  # a gibibyte, far more than any cache
@@ -21,9 +21,10 @@ _TRIES = 3
 
 def layer_sizes(layer: LayerSpec, hidden: int) -> tuple[int, int, int, int]:
     """The weights of its mixer and of one expert; how many experts it has, and a row uses."""
-    mlp = layer.mlp
+    mixer, mlp = layer.blocks
+    assert isinstance(mlp, DenseSpec | ExpertsSpec)
     counts = (mlp.experts, mlp.routing.top_k) if isinstance(mlp, ExpertsSpec) else (1, 1)
-    return layer.mixer.weight_count(hidden), 3 * mlp.inner_size * hidden, *counts
+    return mixer.weight_count(hidden), 3 * mlp.inner_size * hidden, *counts
 
 
 def chance_woken(share: float, rows: int) -> float:
@@ -54,7 +55,9 @@ class Machine:
         for index, layer in enumerate(config.layers):
             mixer, expert, experts, top_k = layer_sizes(layer, config.hidden_size)
             woken = experts * chance_woken(top_k / experts, rows)
-            weights += config.weights.of_part(index, layer.mixer.module).bytes_per_weight * mixer
+            weights += (
+                config.weights.of_part(index, layer.mixers[0].module).bytes_per_weight * mixer
+            )
             weights += config.weights.of_layers.bytes_per_weight * woken * expert
             products += rows * (mixer + top_k * expert)
         return max(weights / self.bytes_per_second, 2 * products / self.operations_per_second)

@@ -1,20 +1,34 @@
-"""The sizes that the router and the ranks must work out alike from a cluster's limits.
+"""The sizes of steps and cache groups, which the router and the ranks must work out alike."""
 
-Limits on a step's rows: those that need logits, its largest tensor, and those of a graph.
-
-How many blocks the window layers can need, which both sizes their pool and guards it.
-"""
+from typing import NamedTuple
 
 from paceline.proto.control_pb2 import Limits
 
+MAIN_GROUP = 0  # This cache group keeps every position, and every model has it.
 MOST_SCORED_ROWS = 256  # of prompts whose logprobs were asked for, and of replies to verify
 _ROWS_WORTH_DRAFTING = 512
-# A paced chunk and the streams beside it. A larger step outlasts the launching of its kernels.
+# This holds a paced chunk and the streams beside it. A larger step outlasts its kernels' launches.
 _ROWS_WORTH_CAPTURING = 768
+_PLANS_IN_FLIGHT = 2
+
+
+class CacheGroup(NamedTuple):
+    """The caches that share one pool of blocks, and so one block table for each sequence."""
+
+    blocks: int
+    window_rows: int = 0  # If not 0, its caches need no position this far back.
+
+
+def cache_groups(limits: Limits) -> list[CacheGroup]:
+    """Lists each home's groups. The wire names a group by its index here."""
+    groups = [CacheGroup(limits.kv_blocks)]
+    if limits.window_blocks:
+        groups.append(CacheGroup(limits.window_blocks, limits.window_rows))
+    return groups
 
 
 def most_sampled_rows(limits: Limits) -> int:
-    """One for each span, and the drafts."""
+    """A step samples one row for each span, and one for each draft."""
     wanted = min(limits.max_num_seqs * (1 + limits.max_drafts), _ROWS_WORTH_DRAFTING)
     return min(max(wanted, limits.max_num_seqs), limits.max_num_batched_tokens)
 
@@ -24,29 +38,29 @@ def most_logit_rows(limits: Limits) -> int:
 
 
 def most_captured_rows(limits: Limits) -> int:
-    """On one rank."""
+    """The largest graph holds so many rows on each rank."""
     return min(_ROWS_WORTH_CAPTURING, limits.max_num_batched_tokens)
 
 
-_PLANS_IN_FLIGHT = 2
-
-
 def blocks_for_one(limits: Limits, most_rows: int) -> int:
-    """A window, a block that is filling, verifies in flight, and a block that a chunk starts."""
+    """Returns the most window blocks that one sequence can hold.
+
+    They are its window, a block that is filling, verifies in flight, and a chunk's first block.
+    """
     verifies, size = _PLANS_IN_FLIGHT * (1 + limits.max_drafts), limits.block_rows
     whole = -(-limits.window_rows // size) + 1 + -(-verifies // size) + 1
     return min(whole, -(-most_rows // size))
 
 
 def blocks_for_chunks(limits: Limits) -> int:
-    """Of all the prompts together."""
+    """Returns the window blocks that all the prompts' chunks in flight can hold together."""
     return -(-_PLANS_IN_FLIGHT * limits.max_num_batched_tokens // limits.block_rows)
 
 
 def most_long_sequences(limits: Limits) -> int:
-    """That can run at once, if each may fill a window. Shorter ones claim less."""
+    """So many sequences can run at once if each fills a window. Shorter ones reserve less."""
     if not limits.window_blocks:
         return limits.max_num_seqs
-    claimable = limits.window_blocks - blocks_for_chunks(limits)
-    on_each = claimable // blocks_for_one(limits, limits.max_model_len)
+    reservable = limits.window_blocks - blocks_for_chunks(limits)
+    on_each = reservable // blocks_for_one(limits, limits.max_model_len)
     return min(on_each * limits.ranks, limits.max_num_seqs)

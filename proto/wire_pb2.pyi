@@ -365,18 +365,20 @@ class Work(_message.Message):
     snapshot: _builtins.int
     """The recurrent state after the chunk is saved as this snapshot."""
     @_builtins.property
-    def blocks(self) -> Global___BlockChange: ...
+    def blocks(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockChange]:
+        """At most one for each cache group."""
+
     def __init__(
         self,
         *,
         slot: _builtins.int = ...,
         prefill_rows: _builtins.int = ...,
         row_limit: _builtins.int = ...,
-        blocks: Global___BlockChange | None = ...,
+        blocks: _abc.Iterable[Global___BlockChange] | None = ...,
         restore: _builtins.int | None = ...,
         snapshot: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_restore", b"_restore", "_snapshot", b"_snapshot", "blocks", b"blocks", "restore", b"restore", "snapshot", b"snapshot"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_restore", b"_restore", "_snapshot", b"_snapshot", "restore", b"restore", "snapshot", b"snapshot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["_restore", b"_restore", "_snapshot", b"_snapshot", "blocks", b"blocks", "prefill_rows", b"prefill_rows", "restore", b"restore", "row_limit", b"row_limit", "slot", b"slot", "snapshot", b"snapshot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
@@ -393,35 +395,31 @@ Global___Work: _TypeAlias = Work  # noqa: Y015
 
 @_typing.final
 class BlockChange(_message.Message):
-    """A change replaces a slot's block table from index `first` on."""
+    """A change replaces a slot's block table in one cache group, from index `first` on."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     SLOT_FIELD_NUMBER: _builtins.int
     FIRST_FIELD_NUMBER: _builtins.int
     IDS_FIELD_NUMBER: _builtins.int
-    WINDOW_FIRST_FIELD_NUMBER: _builtins.int
-    WINDOW_IDS_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     first: _builtins.int
-    window_first: _builtins.int
-    """If there are any window ids, they change its table in the window layers' pool likewise."""
+    group: _builtins.int
+    """An index into limits.py's `cache_groups`. The main group is 0."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
-    @_builtins.property
-    def window_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         slot: _builtins.int = ...,
         first: _builtins.int = ...,
         ids: _abc.Iterable[_builtins.int] | None = ...,
-        window_first: _builtins.int = ...,
-        window_ids: _abc.Iterable[_builtins.int] | None = ...,
+        group: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "ids", b"ids", "slot", b"slot", "window_first", b"window_first", "window_ids", b"window_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "group", b"group", "ids", b"ids", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -17,8 +17,7 @@ from paceline.common.errors import BrokenPromise, in_one_line
 from paceline.kernels.interface.backend import Backend
 from paceline.kernels.interface.formats import BF16, GELU, INT4, INT8, MXFP4, AttentionMask, Gate
 from paceline.proto.control_pb2 import Launch
-from paceline.worker.config.families.qwen import Qwen3Moe
-from paceline.worker.config.families.qwen3_5 import Qwen35Moe
+from paceline.worker.config.families.qwen import Qwen3Moe, Qwen35Moe
 from paceline.worker.config.layers import AttentionSpec, LatentSpec, RoutingSpec
 from paceline.worker.config.rope import RopeSpec
 from paceline.worker.config.stored.floats import BlockFp8, ModelOpt, Mxfp4

@@ -63,7 +63,7 @@ def check_routes_have_a_key(settings: Settings) -> None:
 def routes_shape(spec: ModelSpec, settings: Settings) -> RoutedExpertsShape | None:
     if not settings.enable_return_routed_experts:
         return None
-    mlps = [layer.mlp for layer in spec.layers if isinstance(layer.mlp, ExpertsSpec)]
+    mlps = [block for block in spec.blocks if isinstance(block, ExpertsSpec)]
     if not mlps:
         raise StartupError(f"{_FLAG} needs a model with experts, and this one is dense")
     return RoutedExpertsShape(layers=len(mlps), top_k=mlps[0].routing.top_k, experts=spec.experts)

@@ -18,7 +18,6 @@ from paceline.proto.control_pb2 import Chunks, Limits
 from paceline.proto.limits import blocks_for_chunks, blocks_for_one
 from paceline.worker.config.caches import CachePlan
 from paceline.worker.config.drafters.drafter import DrafterSpec
-from paceline.worker.config.layers import ExpertsSpec
 from paceline.worker.config.model import ModelSpec
 
 # On a GPU, a few rows wake nearly as many experts as hundreds do, and a whole step is short.
@@ -33,13 +32,10 @@ def chunk_sizes(spec: ModelSpec, device: DeviceKind) -> Chunks:
         return _ON_A_GPU
     weights = used = attention = 0
     width, dots = _speed_ups(spec)
-    for layer in spec.layers:
-        mixer, mlp, hidden = layer.mixer, layer.mlp, spec.hidden_size
-        own = mixer.weight_count(hidden) + mlp.weight_count(hidden, 1)
-        weights, used = weights + own, used + own
-        if isinstance(mlp, ExpertsSpec):
-            used -= (mlp.experts - mlp.routing.top_k) * 3 * mlp.inner_size * hidden
-        attention += mixer.reach * _ATTENTION_COST * dots
+    for block in spec.blocks:
+        weights += block.weight_count(spec.hidden_size)
+        used += block.active_weight_count(spec.hidden_size)
+        attention += block.reach * _ATTENTION_COST * dots
     return Chunks(
         least_rows=width * dots * _LEAST_REUSE * weights // used,
         # A newcomer waits for such a chunk, so it grows less.

@@ -141,7 +141,8 @@ class DryRank:
         )
         verify.bucket = self.graphs.bucket_for(most_rows_at_home(verify)) if self.graphs else 0
         executor = Executor(self.model, self.graphs)
-        executor.tables = self.tables(span.width for span in verify.spans)
+        for tables in executor.groups:
+            tables.update(self.tables(span.width for span in verify.spans))
         with self.in_group():
             return executor.forward(verify)
 

@@ -50,13 +50,13 @@ def test_a_step_depends_on_its_bucket_alone(family, own, ranks, tmp_path):
     captured, model, graphs = captures_of(rank)[0].calls, rank.model, rank.graphs
     idle = graphs.sizes.idle_batch(8).arrays
     for spans in spans_of((0, 8)), spans_of((0, 1), (0, 1), (ranks - 1, 2), (ranks - 1, 4)):
-        batch = HostBatch(spans, graphs.sizes.bucket(8), TABLES, model.placement)
+        batch = HostBatch(spans, graphs.sizes.bucket(8), [TABLES], model.placement)
         *fixed, blocks = model.backend.upload(batch.arrays, graphs.inputs)
         *padding, all_blocks = model.backend.upload(idle, graphs.inputs)
         assert outline(fixed) == outline(padding)
         assert blocks.storage_offset() == all_blocks.storage_offset()
         assert len(blocks) <= len(all_blocks)
-        batch.arrays = batch.arrays._replace(blocks=idle.blocks)
+        batch.make_room(len(all_blocks))
         on_device = batch.upload(model.backend, graphs.inputs)
         with rank.in_group():
             assert Trace(lambda: model.forward(on_device)).calls == captured  # noqa: B023

@@ -7,13 +7,19 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DeepseekV3Config
 
 from paceline.kernels.cpu.backend import CpuBackend
-from paceline.proto.control_pb2 import Launch
+from paceline.proto.control_pb2 import Launch, Limits
 from paceline.proto.wire_pb2 import BlockChange, Span, VerifyCommand
 from paceline.worker.config.families.registry import read_config
+from paceline.worker.config.shards import locate_tensors
+from paceline.worker.layers.caches import Caches
+from paceline.worker.layers.load_context import LoadContext
 from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.step.dry_run import dry_run
 from paceline.worker.step.loading import load_model
+from paceline.worker.weights.checkpoint import Checkpoint
+from paceline.worker.weights.readers.registry import reader_for
+from paceline.worker.weights.tensors import TensorFiles
 from tests.checkpoints import VOCAB_SIZE
 from tests.support.unrounded import UnroundedRows
 
@@ -22,12 +28,23 @@ _ANY_SIZE = {"experts_implementation": "eager"}  # the default needs rows of 16 
 TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=200)
 
 
-def load_executor(folder, backend=None, dispatcher=None, rounding=None, slots=1):
+def load_decoder(folder, backend=None, dispatcher=None, rounding=None, slots=1):
     launch = Launch(model={"folder": str(folder)}, limits={"max_num_seqs": slots, "max_drafts": 15})
     spec = read_config(folder, rounding)
     model = load_model(launch, spec, backend or CpuBackend(1), dispatcher or Alone()).model
     model.caches.allocate(KV_BLOCKS)
-    return Executor(model)
+    return model
+
+
+def load_context(folder, backend, kind=LoadContext):
+    """For a test that builds a part of a model itself."""
+    spec, tensors = read_config(folder), TensorFiles(locate_tensors(folder))
+    checkpoint = Checkpoint(tensors, reader_for(spec.weights.stored), None, backend)
+    return kind(spec, checkpoint, backend, Alone(), Caches(backend, Limits(max_num_seqs=1)))
+
+
+def load_executor(*arguments, **options):
+    return Executor(load_decoder(*arguments, **options))
 
 
 def held_bytes(folder, rounding=None, dummy=False):
@@ -37,8 +54,8 @@ def held_bytes(folder, rounding=None, dummy=False):
 
 def all_logits(executor, tokens):
     span = Span(width=len(tokens), tokens=tokens, prefill=True, output_rows=len(tokens))
-    verify = VerifyCommand(spans=[span], blocks=[BlockChange(ids=range(KV_BLOCKS))])
-    return executor.forward(verify)
+    command = VerifyCommand(spans=[span], blocks=[BlockChange(ids=range(KV_BLOCKS))])
+    return executor.forward(command)
 
 
 def load_in_transformers(folder, dtype=torch.float32, **options):

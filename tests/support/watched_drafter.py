@@ -6,8 +6,6 @@ from collections import defaultdict
 
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.speculation.drafters import dflash, stepwise
-from paceline.worker.speculation.drafters import dflash as dflash2
-from paceline.worker.speculation.drafters import dflash as dspark
 from paceline.worker.speculation.drafters.drafter import Proposal
 from paceline.worker.speculation.drafters.remote import RemoteDrafter
 from paceline.worker.speculation.speculator import FixedCounts
@@ -17,7 +15,7 @@ from tests.support.substitution import substitute
 
 def watch(folder):
     rows = defaultdict(list)
-    sample, walk, draft = stepwise.sample_drafts, dflash2.Selector.walk, Executor.draft
+    sample, walk, draft = stepwise.sample_drafts, dflash.Selector.walk, Executor.draft
     propose = RemoteDrafter.propose
 
     def sample_drafts(backend, logits, spans):
@@ -58,8 +56,7 @@ def watch(folder):
 
     substitute(stepwise, "sample_drafts", sample_drafts)
     substitute(dflash, "sample_drafts", sample_drafts)
-    substitute(dspark, "sample_drafts", sample_drafts)
-    substitute(dflash2.Selector, "walk", walk_block)
+    substitute(dflash.Selector, "walk", walk_block)
     substitute(Executor, "draft", draft_and_record)
     substitute(RemoteDrafter, "propose", propose_and_swap)
     substitute(FixedCounts, "is_suspended", is_suspended)

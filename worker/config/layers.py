@@ -1,28 +1,105 @@
-"""What a layer is made of: a mixer, then an MLP. Tensor names are relative to the layer.
+"""What a layer is made of: a list of blocks, each a mixer or an MLP.
 
-`weight_count` leaves out norms, biases and routing matrices, which are small. `work_bytes` is
-roughly the most that a GPU holds while it runs some rows through one. A mixer's `reach` is its
-pairs of multiplies for each row and each earlier position, however far back.
+Tensor names are relative to the layer. Each kind of block has its class in worker/layers.
 """
 
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Self
 
 from paceline.kernels.interface.constants import LANES, most_split_rows
 from paceline.kernels.interface.formats import CAUSAL, SILU, AttentionMask, Gate
-from paceline.worker.config.caches import KvSpec, StateSpec
+from paceline.worker.config.caches import CacheSpec, KvSpec, StateSpec
 from paceline.worker.config.rope import RopeSpec
+from paceline.worker.config.stored.format import WeightPlan
 
 
-def _lane_floats(rows: int, heads: int, size: int) -> int:
-    return min(rows, most_split_rows(heads, size)) * LANES * heads * (size + 4)
+class WeightBytes(NamedTuple):
+    """The memory of some weights."""
+
+    on_each: float  # Every rank holds these.
+    shared_out: float = 0.0  # The ranks hold one copy of these between them.
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSpec(ABC):
+    """Describes one block, well enough to size it without loading it."""
+
+    norm: str  # The block reads the residual through the norm of this name.
+    norm_after: str = ""  # Its result passes through this one, if it is named.
+
+    @property
+    @abstractmethod
+    def module(self) -> str:
+        """The name under which its tensors lie."""
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        """All that it keeps between steps."""
+        return ()
+
+    @property
+    def reach(self) -> int:
+        """Its pairs of multiplies for each row and each earlier position, however far back."""
+        return 0
+
+    @abstractmethod
+    def weight_count(self, hidden: int) -> int:
+        """Counts its weights, but for norms, biases and routers, which are small."""
+
+    def active_weight_count(self, hidden: int) -> int:
+        """Counts the weights that one row meets."""
+        return self.weight_count(hidden)
+
+    def weight_bytes(self, hidden: int, formats: WeightPlan, layer: int | str) -> WeightBytes:
+        """Sizes its weights in a layer that has this index or prefix."""
+        held = formats.of_part(layer, self.module)
+        return WeightBytes(self.weight_count(hidden) * held.bytes_per_weight)
+
+    @abstractmethod
+    def work_bytes(self, hidden: int, own_rows: int, all_rows: int) -> int:
+        """Estimates the most that a GPU holds while it runs so many rows through the block."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixerSpec(BlockSpec):
+    """A block in which a row reads its sequence's earlier positions."""
+
+    norm: str = "input_layernorm"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpSpec(BlockSpec):
+    """A block that treats each row alone."""
+
+    norm: str = "post_attention_layernorm"
 
 
 @dataclass(frozen=True)
-class AttentionSpec:
+class LayerSpec:
+    """Lists blocks in the order in which they add to the residual."""
+
+    blocks: tuple[BlockSpec, ...]
+    scalar: str = ""  # If it is named, this tensor then scales the residual.
+
+    @classmethod
+    def of(cls, *blocks: BlockSpec, scalar: str = "") -> Self:
+        return cls(blocks, scalar)
+
+    @property
+    def mixers(self) -> list[MixerSpec]:
+        return [block for block in self.blocks if isinstance(block, MixerSpec)]
+
+    @property
+    def mlps(self) -> list[MlpSpec]:
+        return [block for block in self.blocks if isinstance(block, MlpSpec)]
+
+
+@dataclass(frozen=True)
+class AttentionSpec(MixerSpec):
     """Grouped-query attention."""
 
-    module: ClassVar[str] = "self_attn"
+    module = "self_attn"
 
     heads: int
     kv_heads: int
@@ -55,24 +132,33 @@ class AttentionSpec:
         return KvSpec(*sizes, self.mask.window, self.spare_blocks)
 
     @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return (self.cache,)
+
+    @property
+    def query_outputs(self) -> int:
+        """The rows of the queries' matrix, which holds any gates too."""
+        return self.heads * self.head_size * (2 if self.gated else 1)
+
+    @property
     def reach(self) -> int:
         return 0 if self.mask.window else self.heads * (self.head_size + self.cache.value_size) // 2
 
     def weight_count(self, hidden: int) -> int:
-        keyed = ((1 + self.gated) * self.heads + self.kv_heads) * self.head_size
+        keyed = self.query_outputs + self.kv_heads * self.head_size
         values = self.cache.value_size
         return ((keyed + self.kv_heads * values) * self.joined_rows + self.heads * values) * hidden
 
-    def work_bytes(self, rows: int) -> int:
-        lanes = _lane_floats(rows, self.heads, self.cache.value_size)
-        return 4 * (rows * self.weight_count(1) + lanes * (not self.mask.window))
+    def work_bytes(self, hidden: int, own_rows: int, all_rows: int) -> int:
+        lanes = 0 if self.mask.window else _lane_floats(own_rows, self.heads, self.cache.value_size)
+        return 4 * (own_rows * self.weight_count(1) + lanes)
 
 
 @dataclass(frozen=True)
-class LatentSpec:
+class LatentSpec(MixerSpec):
     """Attention whose heads' keys and values all follow from one latent for each position."""
 
-    module: ClassVar[str] = "self_attn"
+    module = "self_attn"
 
     heads: int
     query_rank: int  # if not 0, queries pass through so many values, and a norm
@@ -93,31 +179,39 @@ class LatentSpec:
         return KvSpec(1, self.latent_size + self.rotated_size, 0)
 
     @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return (self.cache,)
+
+    @property
     def reach(self) -> int:
         return self.heads * (self.cache.head_size + self.latent_size) // 2
 
     @property
-    def expansion_count(self) -> int:
+    def _expansion_count(self) -> int:
         """The weights from latents to heads, which no checkpoint's format narrows."""
         return self.heads * (self.plain_size + self.value_size) * self.latent_size
 
     def weight_count(self, hidden: int) -> int:
         queries = self.heads * (self.plain_size + self.rotated_size) * (self.query_rank or hidden)
         outer = self.query_rank + self.cache.head_size + self.heads * self.value_size
-        return queries + outer * hidden + self.expansion_count
+        return queries + outer * hidden + self._expansion_count
 
-    def work_bytes(self, rows: int) -> int:
+    def weight_bytes(self, hidden: int, formats: WeightPlan, layer: int | str) -> WeightBytes:
+        wide, held = self._expansion_count, formats.of_part(layer, self.module)
+        narrow_bytes = (self.weight_count(hidden) - wide) * held.bytes_per_weight
+        return WeightBytes(narrow_bytes + wide * formats.of_tables.bytes_per_weight)
+
+    def work_bytes(self, hidden: int, own_rows: int, all_rows: int) -> int:
         size = self.cache.head_size
         head = 6 * (size + self.plain_size) + 2 * self.value_size
-        return rows * self.heads * head + 4 * _lane_floats(rows, self.heads, size)
+        return own_rows * self.heads * head + 4 * _lane_floats(own_rows, self.heads, size)
 
 
 @dataclass(frozen=True)
-class GatedDeltaSpec:
+class GatedDeltaSpec(MixerSpec):
     """A short convolution, then a recurrence by the gated delta rule."""
 
-    module: ClassVar[str] = "linear_attn"
-    reach: ClassVar[int] = 0
+    module = "linear_attn"
 
     key_heads: int
     value_heads: int
@@ -134,15 +228,19 @@ class GatedDeltaSpec:
         state = self.value_heads, self.key_size, self.value_size
         return StateSpec(state, self.channels + 2 * self.value_heads, self.conv_kernel_size)
 
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return (self.cache,)
+
     def weight_count(self, hidden: int) -> int:
         return (self.channels + 2 * self.value_heads * self.value_size) * hidden
 
-    def work_bytes(self, rows: int) -> int:
-        return 4 * rows * (self.channels + self.weight_count(1))
+    def work_bytes(self, hidden: int, own_rows: int, all_rows: int) -> int:
+        return 4 * own_rows * (self.channels + self.weight_count(1))
 
 
 @dataclass(frozen=True)
-class DenseSpec:
+class DenseSpec(MlpSpec):
     """One gated MLP, which every rank holds whole."""
 
     inner_size: int
@@ -154,9 +252,8 @@ class DenseSpec:
     def module(self) -> str:
         return self.prefix.removesuffix(".")
 
-    def weight_count(self, hidden: int, ranks: int) -> int:
-        """Over all the ranks."""
-        return ranks * 3 * self.inner_size * hidden
+    def weight_count(self, hidden: int) -> int:
+        return 3 * self.inner_size * hidden
 
     def work_bytes(self, hidden: int, own_rows: int, all_rows: int) -> int:
         return 2 * own_rows * self.inner_size
@@ -179,7 +276,7 @@ class RoutingSpec:
 
 
 @dataclass(frozen=True)
-class ExpertsSpec:
+class ExpertsSpec(MlpSpec):
     """Experts spread over the ranks. On disk they are stacked in two tensors, or each has three."""
 
     inner_size: int
@@ -198,23 +295,33 @@ class ExpertsSpec:
     def module(self) -> str:
         return self.separate[0].partition(".{}")[0]
 
-    def weight_count(self, hidden: int, ranks: int) -> int:
-        """Over all the ranks."""
-        shared = self.shared.weight_count(hidden, ranks) if self.shared else 0
-        return self.experts * 3 * self.inner_size * hidden + shared
+    def weight_count(self, hidden: int) -> int:
+        return self._count_with_shared(self.experts, hidden)
+
+    def active_weight_count(self, hidden: int) -> int:
+        return self._count_with_shared(self.routing.top_k, hidden)
+
+    def weight_bytes(self, hidden: int, formats: WeightPlan, layer: int | str) -> WeightBytes:
+        held = formats.of_experts(layer, self.module)
+        routed = self.experts * 3 * self.inner_size * hidden * held.bytes_per_weight
+        shared = self.shared.weight_bytes(hidden, formats, layer).on_each if self.shared else 0.0
+        return WeightBytes(on_each=shared, shared_out=routed)
 
     def work_bytes(self, hidden: int, own_rows: int, all_rows: int) -> int:
-        """Each choice's output in fp32, and each row's sums in int64."""
+        """It holds each choice's output in fp32, and each row's sums in int64."""
         return all_rows * (self.routing.top_k * (4 * hidden + 2 * self.inner_size) + 10 * hidden)
 
-
-MixerSpec = AttentionSpec | LatentSpec | GatedDeltaSpec
+    def _count_with_shared(self, experts: int, hidden: int) -> int:
+        shared = self.shared.weight_count(hidden) if self.shared else 0
+        return experts * 3 * self.inner_size * hidden + shared
 
 
 @dataclass(frozen=True)
-class LayerSpec:
-    """In a sandwich, each part has a norm after it too."""
+class ParallelExpertsSpec(ExpertsSpec):
+    """Experts whose shared one runs beside them, and which have norms apart from its."""
 
-    mixer: MixerSpec
-    mlp: DenseSpec | ExpertsSpec
-    norms: Literal["before", "sandwich"] = "before"
+    norm: str = field(default="pre_feedforward_layernorm", kw_only=True)
+
+
+def _lane_floats(rows: int, heads: int, size: int) -> int:
+    return min(rows, most_split_rows(heads, size)) * LANES * heads * (size + 4)

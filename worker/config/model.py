@@ -5,7 +5,7 @@ from functools import cached_property
 
 from paceline.kernels.interface.formats import WeightFormat
 from paceline.worker.config.caches import CacheSpec
-from paceline.worker.config.layers import DenseSpec, ExpertsSpec, LatentSpec, LayerSpec
+from paceline.worker.config.layers import BlockSpec, ExpertsSpec, LayerSpec, WeightBytes
 from paceline.worker.config.stored.format import WeightPlan
 
 
@@ -48,7 +48,7 @@ class ModelSpec:
     text_vocab_size: int = 0
     unused: tuple[str, ...] = ()  # prefixes of tensors that text generation has no use for
     context_reason: str = ""  # why the context is shorter than config.json says
-    # Keys that 0.2.0 read into other bits. They keep the two readings' fingerprints apart.
+    # These keys enter the fingerprint, since an earlier reading of them gave other bits.
     corrected_keys: tuple[str, ...] = field(default=(), compare=False)
     layer_prefix: str = ""  # of its one layer's tensors, if that is not in the numbered stack
 
@@ -57,59 +57,59 @@ class ModelSpec:
         return self.codebooks or 1
 
     @property
+    def blocks(self) -> list[BlockSpec]:
+        """All the layers' blocks, in order."""
+        return [block for layer in self.layers for block in layer.blocks]
+
+    @property
     def caches(self) -> tuple[CacheSpec, ...]:
-        return tuple(layer.mixer.cache for layer in self.layers)
+        return tuple(cache for block in self.blocks for cache in block.caches)
 
     @property
     def experts(self) -> int:
-        """In each layer that has any."""
-        mlps = (layer.mlp for layer in self.layers)
-        return next((mlp.experts for mlp in mlps if isinstance(mlp, ExpertsSpec)), 0)
+        """The number of routed experts in each layer that has any."""
+        return next((each.experts for each in self.blocks if isinstance(each, ExpertsSpec)), 0)
 
     @property
     def ways_to_fit(self) -> str:
         """Advice for when a GPU is too small. Only experts are shared out among the ranks."""
-        ways = ["raise --ranks"] * bool(self.experts) + ["raise --gpu-memory-utilization"]
-        ways += ["pass --quantization int8"] * (not self.weights.of_layers.group)
+        ways = ["raise --ranks"] if self.experts else []
+        ways.append("raise --gpu-memory-utilization")
+        if not self.weights.of_layers.group:
+            ways.append("pass --quantization int8")
         return ", ".join([*ways, "or use larger GPUs"])
 
     def rounded(self, rounding: WeightFormat | None) -> "ModelSpec":
-        """As --quantization makes it."""
+        """Returns the model as --quantization makes it."""
         return replace(self, weights=replace(self.weights, rounding=rounding))
 
     @property
     def table_bytes(self) -> int:
-        """Of the embedding, or of a whole head."""
+        """The size of the embedding, or of a whole head."""
         return int(self.vocab_size * self.hidden_size * self.weights.of_tables.bytes_per_weight)
 
     def weight_bytes(self, ranks: int) -> int:
-        """Over all ranks, roughly: one copy of the experts and head, and `ranks` of the rest.
+        """Estimates all the ranks' weights: one copy of the experts and head, `ranks` of the rest.
 
         Each rank counts as the one with the most experts, since that one must fit too.
         """
-        tables = self.vocab_size * (ranks + (ranks > 1 or not self.tied_head))
+        heads = 0 if self.tied_head and ranks == 1 else 1
+        tables = self.vocab_size * (ranks + heads)
         tables += ranks * self.text_vocab_size
-        shared_out, on_each = self._layer_bytes
+        on_each, shared_out = self._layer_bytes
         if experts := self.experts:
             shared_out *= (experts + -experts % ranks) / experts
         table_bytes = self.hidden_size * tables * self.weights.of_tables.bytes_per_weight
         return int(shared_out + ranks * on_each + table_bytes)
 
     @cached_property
-    def _layer_bytes(self) -> tuple[float, float]:
-        """Of what the ranks share out, and of what each of them holds."""
-        hidden, formats, shared_out, on_each = self.hidden_size, self.weights, 0.0, 0.0
-        for index, layer in enumerate(self.layers):
-            mixer, mlp = layer.mixer, layer.mlp
-            wide = mixer.expansion_count if isinstance(mixer, LatentSpec) else 0
-            name = self.layer_prefix or index
-            kind = formats.of_part(name, mixer.module)
-            on_each += (mixer.weight_count(hidden) - wide) * kind.bytes_per_weight
-            on_each += wide * formats.of_tables.bytes_per_weight
-            if isinstance(mlp, ExpertsSpec):
-                kind = formats.of_experts(name, mlp.module)
-                shared_out += mlp.weight_count(hidden, 0) * kind.bytes_per_weight
-            if dense := mlp if isinstance(mlp, DenseSpec) else mlp.shared:
-                kind = formats.of_part(name, dense.module)
-                on_each += dense.weight_count(hidden, 1) * kind.bytes_per_weight
-        return shared_out, on_each
+    def _layer_bytes(self) -> WeightBytes:
+        sizes = [
+            block.weight_bytes(self.hidden_size, self.weights, self.layer_prefix or index)
+            for index, layer in enumerate(self.layers)
+            for block in layer.blocks
+        ]
+        return WeightBytes(
+            on_each=sum(each.on_each for each in sizes),
+            shared_out=sum(each.shared_out for each in sizes),
+        )

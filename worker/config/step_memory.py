@@ -11,14 +11,14 @@ _MARGIN = 1.1
 
 
 def reserve_bytes(spec: ModelSpec, drafter: DrafterSpec | None, limits: Limits) -> int:
-    """No less than warm-up measures. It leaves out CUDA's and NCCL's own memory."""
+    """Returns no less than warm-up measures, but leaves out CUDA's and NCCL's own memory."""
     rows, logits, bucket = (
         limits.max_num_batched_tokens,
         most_logit_rows(limits),
         most_captured_rows(limits),
     )
     # Rank 0 holds them twice while it joins the ranks' shares, and copies those that it samples.
-    copies = logits + logits // limits.ranks * (limits.ranks > 1)
+    copies = logits + (logits // limits.ranks if limits.ranks > 1 else 0)
     models = [spec, drafter.model] if drafter else [spec]
     eager = max(4 * spec.vocab_size * (logits + copies), *(_pass(m, rows, rows) for m in models))
     captured = _pass(spec, bucket, bucket * limits.ranks)
@@ -27,8 +27,5 @@ def reserve_bytes(spec: ModelSpec, drafter: DrafterSpec | None, limits: Limits) 
 
 def _pass(spec: ModelSpec, own_rows: int, all_rows: int) -> int:
     hidden = spec.hidden_size
-    widest = max(
-        max(layer.mixer.work_bytes(own_rows), layer.mlp.work_bytes(hidden, own_rows, all_rows))
-        for layer in spec.layers
-    )
+    widest = max(block.work_bytes(hidden, own_rows, all_rows) for block in spec.blocks)
     return widest + _ROWS_BESIDE_A_LAYER * 4 * hidden * own_rows

@@ -1,25 +1,27 @@
+"""The mixers that attend over cached positions, for the sequences whose home is this rank."""
+
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from paceline.kernels.interface.backend import Norm
-from paceline.worker.config.layers import AttentionSpec
+from paceline.kernels.interface.weights import Weights, dequantize
+from paceline.worker.config.layers import AttentionSpec, LatentSpec
 from paceline.worker.layers.forward_pass import ForwardPass, Residual
+from paceline.worker.layers.linear import Linear
 from paceline.worker.layers.load_context import LoadContext
-from paceline.worker.weights.checkpoint import join
 
-
-def _half_of_each_head(rows: Tensor, size: int, half: int) -> Tensor:
-    """A gated head stores its query's rows, then its gate's."""
-    return rows.view(-1, 2, size, rows.shape[1])[:, half].flatten(0, 1)
+_LATENT_EPSILON = 1e-6  # It holds whatever the config says of the other norms.
 
 
 class Attention:
-    """Grouped-query attention for the sequences whose home is this rank, with their KV."""
+    """Grouped-query attention."""
 
     def __init__(self, load: LoadContext, spec: AttentionSpec, layer: str) -> None:
-        self._spec, self._model, self._backend = spec, load.model, load.backend
-        self._rotary, self._pool = load.rotary(spec.rope), load.caches.kv(spec.cache, layer)
-        prefix, size = f"{layer}self_attn.", spec.head_size
+        prefix, size = f"{layer}{spec.module}.", spec.head_size
+        self._spec, self._backend = spec, load.backend
+        self._rotary, self._pool = load.rotary(spec.rope), load.caches.kv(spec.cache, prefix)
         values = spec.kv_heads * spec.cache.value_size
         sizes = {"q": spec.heads * size, "k": spec.kv_heads * size, "v": values}
         self._load_projections(load, prefix, sizes)
@@ -31,44 +33,34 @@ class Attention:
 
     def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:
         backend, spec, rotation = self._backend, self._spec, forward.rotation(self._rotary)
-        qkv = backend.linear(x, self._qkv)
-        for first, norm in self._early_norms:
-            backend.norm_heads(qkv, first, norm)
-        metadata = forward.window_metadata if self._pool.is_window else forward.metadata
+        qkv = self._qkv(x)
+        for first_column, norm in self._early_norms.items():
+            backend.norm_heads(qkv, first_column, norm)
+        cache, metadata = self._pool.cache, forward.metadata[self._pool.group]
         attended = backend.attention(
-            qkv,
-            rotation,
-            self._pool.cache,
-            metadata,
-            spec.scale,
-            spec.mask,
-            self._norm,
-            self._sinks,
+            qkv, rotation, cache, metadata, spec.scale, spec.mask, self._norm, self._sinks
         )
         if self._gate:
-            backend.gate(attended, backend.linear(x, self._gate))
-        residual.add(backend.add_linear, attended, self._out, self._scale)
+            backend.gate(attended, self._gate(x))
+        self._out.add_to(residual, attended, self._scale)
 
     def add_context(self, x: Tensor, forward: ForwardPass) -> None:
         """Caches the keys and values of rows that have no queries."""
         assert self._kv
-        backend, rotation = self._backend, forward.rotation(self._rotary)
-        kv = backend.linear(x, self._kv)
-        backend.attention(
-            kv, rotation, self._pool.cache, forward.metadata, 1.0, norm=self._key_norm
-        )
+        rotation = forward.rotation(self._rotary)
+        cache, metadata = self._pool.cache, forward.metadata[self._pool.group]
+        self._backend.attention(self._kv(x), rotation, cache, metadata, 1.0, norm=self._key_norm)
 
     def _load_projections(self, load: LoadContext, prefix: str, sizes: dict[str, int]) -> None:
         spec, checkpoint, hidden = self._spec, load.checkpoint, load.model.hidden_size
-        q, k, v = (f"{prefix}{x}_proj.weight" for x in "qkv")
-        parts = checkpoint.parts(
-            {q: sizes["q"] * (1 + spec.gated), k: sizes["k"]}, inputs := spec.joined_rows * hidden
-        )
+        q, k, v, o = (f"{prefix}{x}_proj.weight" for x in "qkvo")
+        inputs = spec.joined_rows * hidden
+        parts = checkpoint.parts({q: spec.query_outputs, k: sizes["k"]}, inputs)
         parts[v] = parts[k] if spec.values_from == "k" else checkpoint.read(v, (sizes["v"], inputs))
         self._gate = None
         if spec.gated:
             both, size = parts[q], spec.head_size
-            self._gate = checkpoint.pack(both.select(lambda x: _half_of_each_head(x, size, 1)))
+            self._gate = load.linear_of({q: both.select(lambda x: _half_of_each_head(x, size, 1))})
             parts[q] = both.select(lambda x: _half_of_each_head(x, size, 0))
 
         def bias(outputs: dict[str, int]) -> Tensor:
@@ -76,12 +68,10 @@ class Attention:
                 [checkpoint.bias(f"{prefix}{x}_proj.bias", n) for x, n in outputs.items()]
             )
 
-        self._qkv = checkpoint.pack(join(parts), bias=bias(sizes) if spec.qkv_bias else None)
-        self._kv = checkpoint.pack(join({k: parts[k], v: parts[v]})) if spec.takes_context else None
-        out = checkpoint.read(
-            f"{prefix}o_proj.weight", (hidden, spec.heads * spec.cache.value_size)
-        )
-        self._out = checkpoint.pack(out, bias=bias({"o": hidden}) if spec.out_bias else None)
+        self._qkv = load.linear_of(parts, bias=bias(sizes) if spec.qkv_bias else None)
+        self._kv = load.linear_of({k: parts[k], v: parts[v]}) if spec.takes_context else None
+        out = checkpoint.parts({o: hidden}, spec.heads * spec.cache.value_size)
+        self._out = load.linear_of(out, bias=bias({"o": hidden}) if spec.out_bias else None)
 
     def _load_norms(self, load: LoadContext, prefix: str, sizes: dict[str, int]) -> None:
         kind, model = self._spec.qk_norm, load.model
@@ -94,13 +84,100 @@ class Attention:
             return Norm(torch.cat(rows), model.norm_epsilon)
 
         self._norm = self._key_norm = None
-        self._early_norms = []  # each with its first column
+        self._early_norms = {}  # The attention kernel cannot apply these. Keys are first columns.
         if kind == "each head":
             self._norm = norm("qk", self._spec.head_size)
             self._key_norm = Norm(self._norm.weight[self._spec.heads :].clone(), model.norm_epsilon)
         elif kind == "all heads":
-            self._early_norms = [(0, norm("q", sizes["q"])), (sizes["q"], norm("k", sizes["k"]))]
+            self._early_norms = {0: norm("q", sizes["q"]), sizes["q"]: norm("k", sizes["k"])}
         if self._spec.norms_values:
             shape = self._spec.kv_heads, self._spec.cache.value_size
             ones = Norm(torch.ones(shape, device=load.backend.device), model.norm_epsilon)
-            self._early_norms.append((sizes["q"] + sizes["k"], ones))
+            self._early_norms[sizes["q"] + sizes["k"]] = ones
+
+
+def _half_of_each_head(rows: Tensor, size: int, half: int) -> Tensor:
+    """A gated head stores its query's rows, then its gate's."""
+    return rows.view(-1, 2, size, rows.shape[1])[:, half].flatten(0, 1)
+
+
+class _LowRank(NamedTuple):
+    """The narrow projection, and its norm, that queries may pass through first."""
+
+    linear: Linear
+    norm: Norm
+
+
+class LatentAttention:
+    """Latent attention, always in its absorbed form.
+
+    Expanding the latents into keys and values would make prompts cheaper, but it rounds
+    differently, and a row's bits may not depend on whether it is read in a prompt or in a verify.
+    """
+
+    def __init__(self, load: LoadContext, spec: LatentSpec, layer: str) -> None:
+        checkpoint, hidden = load.checkpoint, load.model.hidden_size
+        prefix = f"{layer}{spec.module}."
+        self._spec, self._backend = spec, load.backend
+        self._rotary, self._pool = load.rotary(spec.rope), load.caches.kv(spec.cache, prefix)
+        self._load_queries(load, prefix)
+        name = f"{prefix}kv_a_proj_with_mqa.weight"
+        stored = checkpoint.read(name, (spec.cache.head_size, hidden))
+        order = torch.cat([torch.arange(spec.latent_size), spec.latent_size + self._half_split()])
+        self._compress = load.linear_of({name: stored.select(lambda rows: rows[order])})
+        weight = checkpoint.vector(f"{prefix}kv_a_layernorm.weight", spec.latent_size)
+        self._latent_norm = Norm(weight[None], _LATENT_EPSILON)
+        self._load_expansion(load, prefix)
+        self._out = load.linear({f"{prefix}o_proj.weight": hidden}, spec.heads * spec.value_size)
+
+    def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:
+        backend, spec, rotation = self._backend, self._spec, forward.rotation(self._rotary)
+        latents = self._compress(x)
+        backend.norm_heads(latents, 0, self._latent_norm)
+        if low_rank := self._low_rank:
+            x = backend.rms_norm(low_rank.linear(x), low_rank.norm)
+        attended = backend.latent_attention(
+            self._absorb(self._plain(x)),
+            self._turned(x),
+            latents,
+            rotation,
+            self._pool.cache,
+            forward.metadata[self._pool.group],
+            spec.scale,
+            spec.mask.first,
+        )
+        self._out.add_to(residual, self._expand(attended))
+
+    def _half_split(self) -> Tensor:
+        """Orders the rotated values so that their first half pairs with their second."""
+        order = torch.arange(self._spec.rotated_size)
+        return order.view(-1, 2).T.flatten() if self._spec.rotates_neighbours else order
+
+    def _load_queries(self, load: LoadContext, prefix: str) -> None:
+        spec, checkpoint, hidden = self._spec, load.checkpoint, load.model.hidden_size
+        self._low_rank = None
+        if rank := spec.query_rank:
+            norm = Norm(checkpoint.vector(f"{prefix}q_a_layernorm.weight", rank), _LATENT_EPSILON)
+            self._low_rank = _LowRank(load.linear({f"{prefix}q_a_proj.weight": rank}, hidden), norm)
+        outputs = spec.heads * (spec.plain_size + spec.rotated_size)
+        name = f"{prefix}{'q_b' if rank else 'q'}_proj.weight"
+        stored = checkpoint.read(name, (outputs, rank or hidden))
+        by_head = torch.arange(outputs).view(spec.heads, -1)
+
+        def part(columns: Tensor) -> Linear:
+            kept = by_head[:, columns].flatten()
+            return load.linear_of({name: stored.select(lambda rows: rows[kept])})
+
+        self._plain = part(torch.arange(spec.plain_size))
+        self._turned = part(spec.plain_size + self._half_split())
+
+    def _load_expansion(self, load: LoadContext, prefix: str) -> None:
+        """Widens it to 16 bits, as its keys' half is transposed across the groups of a scale."""
+        spec, sizes = self._spec, [self._spec.plain_size, self._spec.value_size]
+        shape = spec.heads * sum(sizes), spec.latent_size
+        stored = load.checkpoint.read(f"{prefix}kv_b_proj.weight", shape)
+        floats = dequantize(stored).bfloat16() if stored.format.group else stored.values
+        keys, values = torch.split(floats.view(spec.heads, sum(sizes), -1), sizes, 1)
+        self._absorb, self._expand = (
+            load.headwise_linear(Weights.of_floats(each.contiguous())) for each in (keys.mT, values)
+        )

@@ -1,4 +1,4 @@
-"""The memory behind the caches that a rank's layers and drafter declare."""
+"""The memory behind the caches that a rank's blocks and drafter declare."""
 
 import sys
 from itertools import chain
@@ -9,16 +9,17 @@ from torch import Tensor
 from paceline.kernels.interface.backend import Backend, KvCache
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Limits
+from paceline.proto.limits import MAIN_GROUP, CacheGroup, cache_groups
 from paceline.worker.config.caches import CachePlan, CacheSpec, HiddenSpec, KvSpec, StateSpec
 
 
 class KvPool:
-    """Its slots' spare blocks come after the router's. A window's blocks have their own tables."""
+    """Holds one KV cache, in its group's blocks. Slots' spare blocks come after the router's."""
 
     cache: KvCache
 
-    def __init__(self, spec: KvSpec, is_window: bool) -> None:
-        self.spec, self.is_window = spec, is_window
+    def __init__(self, spec: KvSpec, group: int) -> None:
+        self.spec, self.group = spec, group
 
     def allocate(self, backend: Backend, blocks: int, slots: int) -> None:
         spec = self.spec
@@ -27,7 +28,7 @@ class KvPool:
 
 
 class HiddenPool:
-    """Its last row takes the padding."""
+    """Holds a hidden state for each row of the main group. Its last row takes the padding."""
 
     states: Tensor
 
@@ -40,9 +41,9 @@ class HiddenPool:
 
 
 class Caches:
-    """One model's. The main pool of blocks has no memory until `allocate`; all else has.
+    """Holds one model's caches. The main group's have no memory until `allocate`.
 
-    A layer that asks a second time, as the shadow's do, gets the same.
+    A cache that is asked for twice by one name, as the shadow asks for the target's, is shared.
     """
 
     def __init__(self, backend: Backend, limits: Limits) -> None:
@@ -52,58 +53,68 @@ class Caches:
         self._kv: dict[str, KvPool] = {}
         self._states: dict[str, list[Tensor]] = {}
         self._drafters: Caches | None = None
-        self.blocks, self.window_blocks = 0, limits.window_blocks
+        self.groups = cache_groups(limits)
+        self._resize_main_group(0)
         self._state_slots = limits.home_slots or limits.max_num_seqs
 
     def for_drafter(self) -> "Caches":
-        """They lie in the same blocks as ours, and have no snapshots."""
+        """A drafter's caches all lie in our main group's blocks, and have no snapshots."""
         limits = Limits(max_num_seqs=self._limits.max_num_seqs, max_drafts=self._limits.max_drafts)
         self._drafters = Caches(self._backend, limits)
         return self._drafters
 
-    def kv(self, spec: KvSpec, layer: str) -> KvPool:
-        if layer not in self._kv:
+    def kv(self, spec: KvSpec, name: str) -> KvPool:
+        """It joins a group whose window covers its own, or else the main group."""
+        if name not in self._kv:
             self._specs.append(spec)
-            pool = self._kv[layer] = KvPool(spec, bool(spec.window and self.window_blocks))
-            if pool.is_window:
-                pool.allocate(self._backend, self.window_blocks, 0)
-            else:
+            fits = (
+                at for at, each in enumerate(self.groups) if 0 < spec.window <= each.window_rows
+            )
+            pool = self._kv[name] = KvPool(spec, next(fits, MAIN_GROUP))
+            if pool.group == MAIN_GROUP:
                 self._pools.append(pool)
-        return self._kv[layer]
+            else:
+                pool.allocate(self._backend, self.groups[pool.group].blocks, 0)
+        return self._kv[name]
 
     def hidden(self, spec: HiddenSpec) -> HiddenPool:
         self._specs.append(spec)
         self._pools.append(pool := HiddenPool(spec))
         return pool
 
-    def state(self, spec: StateSpec, layer: str) -> list[Tensor]:
-        """A tensor of each of its shapes, with an entry for each slot and then each snapshot."""
-        if layer not in self._states:
+    def state(self, spec: StateSpec, name: str) -> list[Tensor]:
+        """Returns a tensor for each shape, with an entry for each slot and then each snapshot."""
+        if name not in self._states:
             entries, device = self._state_slots + self._limits.snapshots, self._backend.device
             shapes = spec.shapes(self._limits.max_drafts)
             self._specs.append(spec)
-            self._states[layer] = [torch.empty(entries, *each, device=device) for each in shapes]
-        return self._states[layer]
+            self._states[name] = [torch.empty(entries, *each, device=device) for each in shapes]
+        return self._states[name]
 
     @property
     def most_pending_rows(self) -> int:
-        """That a slot may have run since its state was saved, as the rings hold no more."""
+        """A slot may run so many rows after its state was saved, as the rings hold no more."""
         return self._limits.max_drafts + 1 if self._states else sys.maxsize
 
     @property
     def plan(self) -> CachePlan:
         return CachePlan(tuple(self._specs), self._drafters.plan.target if self._drafters else ())
 
+    @property
+    def blocks(self) -> int:
+        """The size of the main group's pool."""
+        return self.groups[MAIN_GROUP].blocks
+
     def allocate(self, blocks: int) -> None:
-        """What the blocks held before is lost."""
-        self.blocks = blocks
+        """Gives the main group so many blocks. What it held before is lost."""
+        self._resize_main_group(blocks)
         for pool in self._pools:
             pool.allocate(self._backend, blocks, self._limits.max_num_seqs)
         if self._drafters:
             self._drafters.allocate(blocks)
 
     def entry(self, slot: int) -> int:
-        """Where the state of a slot of this home lies."""
+        """Returns the index of a slot's recurrent state on its home."""
         return slot // self._limits.ranks if self._limits.home_slots else slot
 
     def take_snapshot(self, slot: int, snapshot: int) -> None:
@@ -111,6 +122,9 @@ class Caches:
 
     def restore(self, slot: int, snapshot: int) -> None:
         self._copy_state(self._state_slots + snapshot, self.entry(slot))
+
+    def _resize_main_group(self, blocks: int) -> None:
+        self.groups[MAIN_GROUP] = CacheGroup(blocks)
 
     def _copy_state(self, source: int, target: int) -> None:
         for pool in chain(*self._states.values()):

@@ -1,14 +1,22 @@
-"""What the layers share while they run over one batch."""
+"""What a block is, and what the blocks share while they run over one batch."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from paceline.kernels.interface.backend import Backend, Norm
+from paceline.worker.config.rope import RopeSpec
 from paceline.worker.layers.batch import Batch
-from paceline.worker.layers.load_context import Rotary
+
+
+class Block(Protocol):
+    """One part of a layer: a mixer, which reads earlier positions, or an MLP, which does not."""
+
+    def add_to(self, residual: "Residual", x: Tensor, forward: "ForwardPass") -> None:
+        """Adds its result for this rank's rows `x`."""
 
 
 class Residual:
@@ -26,7 +34,7 @@ class Residual:
         self._addition = partial(operation, self.values(), *arguments)
 
     def values(self) -> Tensor:
-        """Later additions overwrite them."""
+        """Returns the sum itself, which later additions overwrite."""
         addition, self._addition = self._addition, None
         return addition(None) if addition else self._values
 
@@ -38,34 +46,50 @@ class Residual:
         return addition(norm) if addition else self._backend.rms_norm(self._values, norm)
 
 
+class Rotary:
+    """Turns positions into the rotation that `Backend.attention` takes."""
+
+    def __init__(self, spec: RopeSpec, backend: Backend) -> None:
+        self._backend, self._amplitude = backend, spec.amplitude
+        self._frequencies = torch.tensor(spec.frequencies, device=backend.device)
+
+    def __call__(self, positions: Tensor) -> Tensor:
+        rotation = self._backend.rotation(positions, self._frequencies)
+        return rotation if self._amplitude == 1 else rotation.mul_(self._amplitude)
+
+
 class ForwardPass:
-    """What the layers share while they run over one batch."""
+    """Holds the state of one pass over a batch, apart from the residual."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch, self._rotations = batch, dict[Rotary, Tensor]()
         self.metadata, self.rows = batch.metadata, batch.rows
-        self.window_metadata = batch.window_metadata
         self.expert_choices: list[Tensor] = []  # of each MoE layer, for all the ranks' rows
 
     def rotation(self, rotary: Rotary) -> Tensor:
         if rotary not in self._rotations:
-            self._rotations[rotary] = rotary(self.metadata.positions)
+            self._rotations[rotary] = rotary(self._batch.rotary_positions)
         return self._rotations[rotary]
+
+    def note_choices(self, experts: Tensor) -> None:
+        self.expert_choices.append(experts)
 
     @property
     def can_narrow(self) -> bool:
         return self.rows is not self._batch.outputs
 
     def narrow(self, hidden: Tensor) -> Tensor:
-        """Keeps only the rows that need logits. No mixer may follow. Safe to repeat."""
+        """Keeps only the rows that need logits. No mixer may follow. It is safe to repeat."""
         if not self.can_narrow:
             return hidden
         self.rows = self._batch.outputs
         return hidden[self._batch.output_rows]
 
 
-class Block(Protocol):
-    """A layer's mixer, or its MLP."""
-
-    def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:
-        """Adds its result for this rank's rows `x`."""
+def normed_result(
+    backend: Backend, block: Block, x: Tensor, forward: ForwardPass, norm: Norm
+) -> Tensor:
+    """Runs a block on an empty residual, and returns the norm of what it added."""
+    alone = Residual(backend, torch.zeros_like(x, dtype=torch.float32))
+    block.add_to(alone, x, forward)
+    return alone.normed(norm)

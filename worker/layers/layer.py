@@ -1,109 +1,90 @@
-"""A layer of a model or of a drafter.
+"""A layer of a model or of a drafter: a list of blocks, each with its norm."""
 
-Gemma 4's layer, in which every part has a norm after it as well as before.
-"""
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from paceline.kernels.interface.backend import Norm
+from paceline.kernels.interface.backend import Backend, Norm
 from paceline.worker.config.layers import (
     AttentionSpec,
+    BlockSpec,
     DenseSpec,
     ExpertsSpec,
     GatedDeltaSpec,
     LatentSpec,
     LayerSpec,
+    ParallelExpertsSpec,
 )
-from paceline.worker.layers.attention import Attention
-from paceline.worker.layers.forward_pass import Block, ForwardPass, Residual
-from paceline.worker.layers.latent import LatentAttention
-from paceline.worker.layers.load_context import LoadContext, load_norm
-from paceline.worker.layers.mlp import Dense, Experts
+from paceline.worker.layers.attention import Attention, LatentAttention
+from paceline.worker.layers.forward_pass import Block, ForwardPass, Residual, normed_result
+from paceline.worker.layers.load_context import LoadContext
+from paceline.worker.layers.mlp import Dense, Experts, ParallelExperts
 from paceline.worker.layers.recurrent import GatedDelta
 
-_BLOCKS: dict[type, Callable[[LoadContext, Any, str], Block]] = {
+_BLOCKS: dict[type[BlockSpec], Callable[[LoadContext, Any, str], Block]] = {
     AttentionSpec: Attention,
     GatedDeltaSpec: GatedDelta,
     LatentSpec: LatentAttention,
     DenseSpec: Dense,
     ExpertsSpec: Experts,
+    ParallelExpertsSpec: ParallelExperts,
 }
 
 
+class Sublayer(NamedTuple):
+    """A block, and the norm through which it reads the residual."""
+
+    norm: Norm
+    block: Block
+    is_mixer: bool
+
+
 class Layer:
-    """One pre-norm layer, of a model or of a drafter."""
+    """Adds its blocks' results to the residual in turn, and then applies any `scalar`."""
 
-    def __init__(self, load: LoadContext, spec: LayerSpec, prefix: str) -> None:
-        self.mixer_norm = load_norm(load, f"{prefix}input_layernorm.weight")
-        self.mixer = _BLOCKS[type(spec.mixer)](load, spec.mixer, prefix)
-        self._mlp_norm = load_norm(load, f"{prefix}post_attention_layernorm.weight")
-        self.mlp = _BLOCKS[type(spec.mlp)](load, spec.mlp, prefix)
-
-    def forward(self, residual: Residual, forward: ForwardPass, *, last: bool = False) -> None:
-        """Of a `last` layer, only the rows that need logits reach the MLP."""
-        self.forward_from(residual.normed(self.mixer_norm), residual, forward, last=last)
-
-    def forward_from(
-        self, x: Tensor, residual: Residual, forward: ForwardPass, *, last: bool
-    ) -> None:
-        """With `x` as the mixer's input."""
-        self.mixer.add_to(residual, x, forward)
-        if last and forward.can_narrow:
-            residual.select(forward.narrow)
-        self.mlp.add_to(residual, residual.normed(self._mlp_norm), forward)
-
-
-class _NormingExperts(Experts):
-    """The router and the experts read different norms, so rows travel before either is taken."""
-
-    def __init__(self, load: LoadContext, spec: ExpertsSpec, layer: str) -> None:
-        super().__init__(load, spec, layer)
-        router = load_norm(load, f"{layer}router.scale")
-        self._router_norm = replace(router, weight=router.weight * load.model.hidden_size**-0.5)
-        self._norm = load_norm(load, f"{layer}pre_feedforward_layernorm_2.weight")
-
-    def _inputs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        backend = self._backend
-        return backend.rms_norm(rows, self._router_norm), backend.rms_norm(rows, self._norm)
-
-
-class SandwichLayer:
-    """Torch only adds and scales here, element by element, which rounds one way everywhere."""
-
-    def __init__(self, load: LoadContext, spec: LayerSpec, prefix: str) -> None:
-        assert isinstance(spec.mixer, AttentionSpec)
-        assert isinstance(spec.mlp, ExpertsSpec)
-        assert spec.mlp.shared
-
-        def norm(name: str) -> Norm:
-            return load_norm(load, f"{prefix}{name}.weight")
-
-        self._backend, self._mixer = load.backend, Attention(load, spec.mixer, prefix)
-        self._dense = Dense(load, spec.mlp.shared, prefix)
-        self._experts = _NormingExperts(load, replace(spec.mlp, shared=None), prefix)
-        self._before_mixer = norm("input_layernorm")
-        self._after_mixer = norm("post_attention_layernorm")
-        self._before_dense = norm("pre_feedforward_layernorm")
-        self._after_dense = norm("post_feedforward_layernorm_1")
-        self._after_experts = norm("post_feedforward_layernorm_2")
-        self._after_both = norm("post_feedforward_layernorm")
-        self._scalar = load.checkpoint.vector(f"{prefix}layer_scalar", 1)
+    def __init__(self, sublayers: Sequence[Sublayer], scalar: Tensor | None = None) -> None:
+        mixed = max((at + 1 for at, each in enumerate(sublayers) if each.is_mixer), default=0)
+        self._to_last_mixer, self._rest = sublayers[:mixed], sublayers[mixed:]
+        self._scalar = scalar
 
     def forward(self, residual: Residual, forward: ForwardPass, *, last: bool = False) -> None:
-        def result(half: Block, x: Tensor, then: Norm) -> Tensor:
-            alone = Residual(self._backend, torch.zeros_like(x, dtype=torch.float32))
-            half.add_to(alone, x, forward)
-            return alone.normed(then)
-
-        mixed = result(self._mixer, residual.normed(self._before_mixer), self._after_mixer)
-        residual.values().add_(mixed)
+        """A `last` layer drops the rows that need no logits, once no mixer needs them."""
+        for each in self._to_last_mixer:
+            each.block.add_to(residual, residual.normed(each.norm), forward)
         if last and forward.can_narrow:
             residual.select(forward.narrow)
-        both = result(self._dense, residual.normed(self._before_dense), self._after_dense)
-        both.add_(result(self._experts, residual.values(), self._after_experts))
-        residual.values().add_(self._backend.rms_norm(both, self._after_both)).mul_(self._scalar)
+        for each in self._rest:
+            each.block.add_to(residual, residual.normed(each.norm), forward)
+        if self._scalar is not None:
+            residual.values().mul_(self._scalar)
+
+
+def load_layer(load: LoadContext, spec: LayerSpec, prefix: str) -> Layer:
+    sublayers = load_sublayers(load, spec, prefix)
+    scalar = load.checkpoint.vector(prefix + spec.scalar, 1) if spec.scalar else None
+    return Layer(sublayers, scalar)
+
+
+def load_sublayers(load: LoadContext, spec: LayerSpec, prefix: str) -> list[Sublayer]:
+    """A drafter may wrap or rearrange these before it makes a layer of them."""
+    sublayers = []
+    for each in spec.blocks:
+        norm = load.norm(f"{prefix}{each.norm}.weight")
+        block = _BLOCKS[type(each)](load, each, prefix)
+        if each.norm_after:
+            after = load.norm(f"{prefix}{each.norm_after}.weight")
+            block = _NormedAfter(load.backend, block, after)
+        sublayers.append(Sublayer(norm, block, is_mixer=each in spec.mixers))
+    return sublayers
+
+
+class _NormedAfter:
+    """Norms a block's result before it joins the residual."""
+
+    def __init__(self, backend: Backend, block: Block, norm: Norm) -> None:
+        self._backend, self._block, self._norm = backend, block, norm
+
+    def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:
+        result = normed_result(self._backend, self._block, x, forward, self._norm)
+        residual.values().add_(result)

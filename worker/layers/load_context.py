@@ -1,33 +1,36 @@
-"""What every layer is built from."""
+"""The factory that gives blocks their linears, experts, norms and caches."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 
-import torch
 from torch import Tensor
 
 from paceline.kernels.interface.backend import Backend, Norm
+from paceline.kernels.interface.formats import Gate
+from paceline.kernels.interface.weights import Weights
+from paceline.worker.config.layers import ExpertsSpec
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.rope import RopeSpec
 from paceline.worker.layers.caches import Caches
+from paceline.worker.layers.experts import (
+    ExpertLayer,
+    ExpertNorms,
+    ExpertRouter,
+    LocalExperts,
+    ShardedExperts,
+    load_router,
+    load_stacks,
+)
+from paceline.worker.layers.forward_pass import Rotary
+from paceline.worker.layers.linear import Embedding, HeadwiseLinear, Linear
 from paceline.worker.parallel.dispatch import Dispatcher
-from paceline.worker.weights.checkpoint import Checkpoint
-
-
-class Rotary:
-    """Turns positions into the rotation that `Backend.attention` takes."""
-
-    def __init__(self, spec: RopeSpec, backend: Backend) -> None:
-        self._backend, self._amplitude = backend, spec.amplitude
-        self._frequencies = torch.tensor(spec.frequencies, device=backend.device)
-
-    def __call__(self, positions: Tensor) -> Tensor:
-        rotation = self._backend.rotation(positions, self._frequencies)
-        return rotation if self._amplitude == 1 else rotation.mul_(self._amplitude)
+from paceline.worker.weights.checkpoint import Checkpoint, join
 
 
 @dataclass(frozen=True)
 class LoadContext:
-    """What every layer is built from."""
+    """Builds one model's parts for one rank. It alone decides which classes own the weights."""
 
     model: ModelSpec
     checkpoint: Checkpoint
@@ -36,14 +39,55 @@ class LoadContext:
     caches: Caches
     _rotaries: dict[RopeSpec, Rotary] = field(default_factory=dict)
 
+    def linear(self, outputs: dict[str, int], inputs: int, gate: Gate | None = None) -> Linear:
+        """Reads the named tensors, each with its number of outputs, and joins them."""
+        return self.linear_of(self.checkpoint.parts(outputs, inputs), gate)
+
+    def linear_of(
+        self, parts: Mapping[str, Weights], gate: Gate | None = None, bias: Tensor | None = None
+    ) -> Linear:
+        """Joins named tensors that the caller has read, and perhaps rearranged."""
+        return Linear(self.backend, self.checkpoint.pack(join(parts), gate, bias))
+
+    def linears(self, outputs: dict[str, int], inputs: int) -> list[Linear]:
+        """Works as `linear` does, but cuts wherever tensors with and without scales meet."""
+        parts = self.checkpoint.parts(outputs, inputs)
+        runs = groupby(parts, lambda name: parts[name].format.group)
+        return [self.linear_of({name: parts[name] for name in run}) for _, run in runs]
+
+    def unrounded_linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        """Loads a small matrix that --quantization leaves alone."""
+        weights = self.checkpoint.read(name, (outputs, inputs))
+        return Linear(self.backend, self.checkpoint.unrounded(weights))
+
+    def headwise_linear(self, stack: Weights) -> HeadwiseLinear:
+        return HeadwiseLinear(self.backend, self.checkpoint.pack(stack))
+
+    def embedding(self, name: str, ids: int, size: int) -> Embedding:
+        return self.embedding_of(self.checkpoint.read(name, (ids, size)))
+
+    def embedding_of(self, table: Weights) -> Embedding:
+        return Embedding(self.backend, self.checkpoint.pack(table))
+
+    def experts(
+        self, spec: ExpertsSpec, layer: str, norms: ExpertNorms | None = None
+    ) -> ExpertLayer:
+        """Loads a layer's router, and the experts that this rank holds."""
+        backend, dispatcher, hidden = self.backend, self.dispatcher, self.model.hidden_size
+        router = ExpertRouter(backend, load_router(self.checkpoint, spec, layer, hidden), norms)
+        own = dispatcher.placement.own(spec.experts)
+        stacks = load_stacks(self.checkpoint, spec, layer, hidden, own)
+        if dispatcher.exchanges:
+            return ShardedExperts(backend, router, stacks, dispatcher)
+        return LocalExperts(backend, router, stacks)
+
+    def norm(self, name: str) -> Norm:
+        """Loads a norm over the hidden size."""
+        weight = self.checkpoint.vector(name, self.model.hidden_size)
+        return Norm(weight + self.model.norm_offset, self.model.norm_epsilon)
+
     def rotary(self, spec: RopeSpec) -> Rotary:
         """Layers that rotate alike share one, so that a pass works out its angles once."""
         if spec not in self._rotaries:
             self._rotaries[spec] = Rotary(spec, self.backend)
         return self._rotaries[spec]
-
-
-def load_norm(load: LoadContext, name: str) -> Norm:
-    """Over the hidden size."""
-    weight = load.checkpoint.vector(name, load.model.hidden_size)
-    return Norm(weight + load.model.norm_offset, load.model.norm_epsilon)

@@ -1,8 +1,6 @@
 """Watches which experts the rows choose, for the metrics and for the requests that ask.
 
-Counts the rows routed to each rank's experts. Every rank routes every row, so rank 0 can.
-
-The experts that each row of the last pass chose. Every rank routes every row, so rank 0 can.
+Every rank routes every row, so rank 0 sees all the choices.
 """
 
 from collections.abc import Callable
@@ -18,7 +16,7 @@ from paceline.worker.parallel.placement import Placement
 
 
 class ExpertLoad:
-    """The counts stay on the device, and are read without waiting for it."""
+    """Counts the rows routed to each rank's experts on the device, and never waits for it."""
 
     def __init__(self, backend: Backend, placement: Placement, experts: int) -> None:
         self._backend = backend
@@ -29,12 +27,12 @@ class ExpertLoad:
         self._reported = np.zeros(placement.ranks, np.int64)
 
     def add(self, choices: list[Tensor]) -> None:
-        """Once a step, for all its layers. It may be captured in a graph."""
+        """Counts all the layers of one step. It may be captured in a graph."""
         counters = torch.cat(choices).view(-1) + 1
         self._counts.index_add_(0, counters, self._one.expand(len(counters)))
 
     def start_reading(self) -> Callable[[], list[int]]:
-        """The function gives each rank's count since the last reading."""
+        """Returns a function that gives each rank's count since the last reading."""
         download = self._backend.download([self._counts])
 
         def finish() -> list[int]:
@@ -48,7 +46,10 @@ class ExpertLoad:
 
 
 class RoutingLog:
-    """`rows` never moves, so a captured or recorded pass can write it. Each pass overwrites it."""
+    """Keeps the experts that each row of the last pass chose.
+
+    `rows` never moves, so a captured or recorded pass can write it.
+    """
 
     def __init__(self, backend: Backend, shape: RoutedExpertsShape, limits: Limits) -> None:
         most = max(limits.max_num_batched_tokens, most_captured_rows(limits) * limits.ranks)
@@ -58,5 +59,5 @@ class RoutingLog:
         )
 
     def write(self, choices: list[Tensor]) -> None:
-        """Once a pass, for all its MoE layers."""
+        """Overwrites the log with all the MoE layers of one pass."""
         self.rows[: len(choices[0])].copy_(torch.stack(choices, 1))

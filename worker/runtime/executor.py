@@ -7,7 +7,9 @@ saved after a verify's anchor, and the slot's next span first replays the drafts
 
 import logging
 from array import array
+from collections.abc import Sequence
 from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,16 +17,18 @@ from torch import Tensor
 
 from paceline.common.errors import WireError
 from paceline.kernels.interface.constants import BLOCK_ROWS
+from paceline.proto.limits import MAIN_GROUP
 from paceline.proto.wire_pb2 import (
     BlockChange,
     CommittedRows,
     Draft,
     Drafts,
     DraftSpan,
+    Plan,
     Span,
     VerifyCommand,
 )
-from paceline.worker.layers.batch import HostBatch
+from paceline.worker.layers.batch import BlockTables, HostBatch
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.runtime.model_drafter import ModelDrafter
 from paceline.worker.runtime.passes import Eager, Graphs, Passes
@@ -32,8 +36,15 @@ from paceline.worker.runtime.passes import Eager, Graphs, Passes
 logger = logging.getLogger(__name__)
 
 
+class Feed(NamedTuple):
+    """What rank 0 feeds a step with, before its host has read the last step's samples."""
+
+    tokens: Tensor  # the last step's samples, on the device
+    rows: list[int]  # each span's row among them
+
+
 class Executor:
-    """Runs the model over spans, and keeps each slot's block table and committed position."""
+    """Runs the model over spans, and keeps each slot's block tables and committed position."""
 
     def __init__(
         self,
@@ -41,40 +52,33 @@ class Executor:
         graphs: Graphs | None = None,
         drafter: ModelDrafter | None = None,
         unpadded: Passes | None = None,
+        groups: "list[dict[int, array[int]]] | None" = None,
     ) -> None:
-        self.unpadded = unpadded or Eager(model)
+        """`groups` holds each cache group's tables, if they are shared with another executor."""
+        self._unpadded = unpadded or Eager(model)
         self.model, self.graphs, self._drafter = model, graphs, drafter
-        self.tables: dict[int, array[int]] = {}
-        self.window_tables: dict[int, array[int]] = {}  # entries behind a window are stale
+        self._table_size = model.embedder.table.size
+        self.groups = groups or [{} for _ in model.caches.groups]
+        self.tables = self.groups[MAIN_GROUP]  # Drafters' caches lie in these blocks.
         self.positions: dict[int, int] = {}
         self.accepted: dict[int, int] = {}  # drafts of each slot's last verify
 
     def update_tables(self, message: Draft | VerifyCommand) -> None:
-        """Safe to repeat."""
+        """Applies the message's releases and new blocks. It is safe to repeat."""
         for slot in message.releases:
-            for known in (self.tables, self.window_tables, self.positions, self.accepted):
-                known.pop(slot, None)
+            self.positions.pop(slot, None)
+            self.accepted.pop(slot, None)
+            for tables in self.groups:
+                tables.pop(slot, None)
         for change in message.blocks:
-            if max(change.ids, default=0) >= self.model.caches.blocks:
-                raise WireError(f"slot {change.slot} was given a block outside the pool")
-            table = self.tables.setdefault(change.slot, array("i"))
-            table[change.first :] = array("i", change.ids)
-            if change.window_ids:
-                self._extend_window(change)
-
-    def _extend_window(self, change: BlockChange) -> None:
-        if max(change.window_ids) >= self.model.caches.window_blocks:
-            raise WireError(f"slot {change.slot} was given a block outside the windows' pool")
-        table = self.window_tables.setdefault(change.slot, array("i"))
-        table.extend([0] * (change.window_first - len(table)))
-        table[change.window_first :] = array("i", change.window_ids)
+            self._change_table(change)
 
     def draft(self, draft: Draft) -> Drafts:
         assert self._drafter
         self.update_tables(draft)
         for span in draft.spans:
             width = len(span.tokens) + max(span.count - 1, 0)
-            self._check_bounds(span, width)
+            self._check_bounds(span, width, [self.tables])
         try:
             made = self._drafter.draft(draft.spans, self.tables)
         except Exception:
@@ -86,37 +90,28 @@ class Executor:
             drafts.drafts.add(ids=sound, odds=odds[: len(sound)])
         return drafts
 
-    def forward(
-        self, verify: VerifyCommand, feed: tuple[Tensor, list[int]] | None = None
-    ) -> Tensor:
-        """On rank 0, the logits of all the spans' output rows.
-
-        For a fed step, rank 0 gives the last step's picks, and each span's row among them.
-        """
-        self.update_tables(verify)
-        for span in (spans := verify.spans[:]):
+    def forward(self, command: VerifyCommand, feed: Feed | None = None) -> Tensor:
+        """Runs one pass. On rank 0, it returns the logits of all the spans' output rows."""
+        self.update_tables(command)
+        for span in (spans := command.spans[:]):
             if (position := span.position) != self.positions.get(span.slot, position):
                 raise WireError(f"slot {span.slot} does not go on from its committed position")
-            self._check_bounds(span, span.width)
-            held = len(self.window_tables.get(span.slot, ())) * BLOCK_ROWS
-            if self.model.caches.window_blocks and position + span.width > held:
-                raise WireError(f"slot {span.slot} has rows beyond its window's blocks")
-        graphs = self.graphs if verify.bucket else None
-        if verify.bucket and (graphs is None or verify.bucket not in graphs.sizes.buckets):
-            raise WireError(f"no graph was captured for {verify.bucket} rows")
+            self._check_bounds(span, span.width, self.groups)
+        graphs = self.graphs if command.bucket else None
+        if command.bucket and (graphs is None or command.bucket not in graphs.sizes.buckets):
+            raise WireError(f"no graph was captured for {command.bucket} rows")
         model = self.model
         host = HostBatch(
             spans,
-            graphs.sizes.bucket(verify.bucket) if graphs else None,
-            self.tables,
+            graphs.sizes.bucket(command.bucket) if graphs else None,
+            self.groups,
             model.placement,
             lambda span: (model.caches.entry(span.slot), *self._recurrence(span)),
             model.spec.ids_per_token,
-            self.window_tables,
         )
-        passes = graphs or self.unpadded
+        passes = graphs or self._unpadded
         batch = passes.upload(host)
-        if verify.fed and spans:
+        if command.fed and spans:
             self._feed(batch.tokens, host.row_counts, feed)
         own = [span for span in spans if span.prefill and span.home == model.placement.rank]
         for span in own:
@@ -126,29 +121,47 @@ class Executor:
         for span in own:
             if span.HasField("snapshot"):
                 model.caches.take_snapshot(span.slot, span.snapshot)
-        return model.logits(hidden, host.output_counts)
+        return model.head.logits(hidden, host.output_counts)
 
-    def commit(self, verify: VerifyCommand, verdict: CommittedRows) -> None:
-        for span, rows in zip(verify.spans, verdict.committed_rows, strict=True):
+    def commit(self, command: VerifyCommand, committed: CommittedRows) -> None:
+        for span, rows in zip(command.spans, committed.committed_rows, strict=True):
             self.positions[slot := span.slot] = span.position + rows
             self.accepted[slot] = 0 if span.prefill else rows - 1
 
+    def _change_table(self, change: BlockChange) -> None:
+        groups, number = self.model.caches.groups, change.group
+        if number >= len(groups) or max(change.ids, default=0) >= groups[number].blocks:
+            raise WireError(f"slot {change.slot} was given a block outside the pool")
+        table = self.groups[number].setdefault(change.slot, array("i"))
+        if groups[number].window_rows:  # Entries behind a window are never read, or even sent.
+            table.extend([0] * (change.first - len(table)))
+        table[change.first :] = array("i", change.ids)
+
     def _recurrence(self, span: Span) -> tuple[int, int]:
+        """Returns how many rows the state must replay, and after how many more it is saved."""
         return self.accepted.get(span.slot, 0), span.width if span.prefill else 1
 
-    def _feed(self, own: Tensor, counts: list[int], feed: tuple[Tensor, list[int]] | None) -> None:
+    def _feed(self, own: Tensor, counts: list[int], feed: Feed | None) -> None:
         rank, own = self.model.placement.rank, own.view(-1, self.model.spec.ids_per_token)
         tokens = own.new_empty(sum(counts), own.shape[1])
         if feed:
-            (rows,) = self.model.backend.upload([np.array(feed[1], np.int32)])
-            # A pick that failed is -1. Its span runs on token 0, and is discarded as an over-run.
-            tokens = feed[0][rows].clamp_min(0).view_as(tokens)
+            (rows,) = self.model.backend.upload([np.array(feed.rows, np.int32)])
+            # A failed sample is -1. Its span runs on token 0, and is discarded as an over-run.
+            tokens = feed.tokens[rows].clamp_min(0).view_as(tokens)
         self.model.dispatcher.broadcast(tokens)
         own[: counts[rank]] = torch.split(tokens, counts)[rank]
 
-    def _check_bounds(self, span: Span | DraftSpan, width: int) -> None:
+    def _check_bounds(
+        self, span: Span | DraftSpan, width: int, groups: Sequence[BlockTables]
+    ) -> None:
         """The kernels trust their indices, so a bad one must stop here."""
-        if span.position + width > len(self.tables.get(span.slot, ())) * BLOCK_ROWS:
-            raise WireError(f"slot {span.slot} has rows beyond its blocks")
-        if max(span.tokens[:] or (0,)) >= self.model.embedding.outputs:
+        for tables in groups:
+            if span.position + width > len(tables.get(span.slot, ())) * BLOCK_ROWS:
+                raise WireError(f"slot {span.slot} has rows beyond its blocks")
+        if max(span.tokens[:] or (0,)) >= self._table_size:
             raise WireError(f"slot {span.slot} has a token outside the vocabulary")
+
+
+def block_changes(plan: Plan) -> list[BlockChange]:
+    """Gathers the new blocks of all a plan's work, for the message that passes them on."""
+    return [change for work in plan.work for change in work.blocks[:]]

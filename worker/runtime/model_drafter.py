@@ -2,8 +2,6 @@
 
 It has no collectives, so one that fails on a rank costs only that rank's drafts. Its KV lies in
 extra layers of the target's blocks.
-
-A drafter's forward passes on this rank alone, by graphs where it has them.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,10 +25,34 @@ from paceline.worker.runtime.passes import Capture, Graphs, PassSizes, longest_t
 MOST_CAPTURED_ROWS = 512
 
 
-class DrafterPasses:
-    """`forward` gives the final hidden states of a batch's output rows.
+class Drafted(NamedTuple):
+    """One span's drafts. It has at least the span's count of tokens, where -1 stands for none."""
 
-    It also gets `carried_size` fp32 values for each row. With `block_rows`, each span has so many.
+    tokens: Sequence[int]
+    odds: Sequence[float] = ()  # as in Proposal
+
+
+class ModelDrafter(HiddenStateHook, Protocol):
+    """A drafter with weights. It is built from a LoadContext, its spec and the target's parts."""
+
+    passes: "DrafterPasses"
+    catches_up: bool  # a span may have tokens before its anchor
+
+    def draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[Drafted]: ...
+
+
+class LatestDrafts(NamedTuple):
+    """The drafts that the last pass made, one for each span, still on the device."""
+
+    number: int  # of the drafts before them
+    tokens: Tensor
+
+
+class DrafterPasses:
+    """Runs a drafter's forward passes on this rank alone, by graphs where it has them.
+
+    `forward` gives the final hidden states of a batch's output rows, and also gets `carried_size`
+    fp32 values for each row. With `block_rows`, each span has so many rows.
     """
 
     def __init__(
@@ -64,41 +86,25 @@ class DrafterPasses:
         spans: Sequence[Span],
         tables: BlockTables,
         carried: Tensor | None = None,
-        drafts: tuple[int, Tensor] | None = None,
+        drafts: LatestDrafts | None = None,
     ) -> Tensor:
-        """Over the spans' tokens, or else over `drafts`: their index, and one for each span."""
+        """Runs one pass over the spans' tokens, or else over the `drafts`."""
 
         def recurrence(span: Span) -> tuple[int, int, int]:
-            return (span.slot, drafts[0], 0) if drafts else (span.slot, 0, len(span.tokens))
+            return (span.slot, drafts.number, 0) if drafts else (span.slot, 0, len(span.tokens))
 
         rows = len(spans) if drafts else sum(len(span.tokens) for span in spans)
         graphs = self._graphs if self._graphs and self._graphs.bucket_for(rows) else None
         bucket = graphs.sizes.bucket(graphs.bucket_for(rows)) if graphs else None
-        host = HostBatch(spans, bucket, tables, Placement(), recurrence)
+        host = HostBatch(spans, bucket, [tables], Placement(), recurrence)
         batch = host.upload(self._backend, graphs.inputs if graphs else None)
-        if drafts:  # a pick that failed is -1
-            torch.clamp_min(drafts[1], 0, out=batch.tokens[:rows])
+        if drafts:  # A failed sample is -1.
+            torch.clamp_min(drafts.tokens, 0, out=batch.tokens[:rows])
         if graphs is None:
             return self._forward(batch, None if carried is None else carried.float())
         if carried is not None and self._carried_size:
             self._carried[:rows] = carried
         return graphs.run(host, batch)
-
-
-class Drafted(NamedTuple):
-    """At least a span's count of tokens; -1 stands for none."""
-
-    tokens: Sequence[int]
-    odds: Sequence[float] = ()  # as in Proposal
-
-
-class ModelDrafter(HiddenStateHook, Protocol):
-    """Built from a LoadContext, its DrafterSpec and the target."""
-
-    passes: DrafterPasses
-    catches_up: bool  # a span may have tokens before its anchor
-
-    def draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[Drafted]: ...
 
 
 def draft_span(admission: Admission, position: int, tokens: Sequence[int], count: int) -> DraftSpan:
@@ -112,7 +118,7 @@ def draft_span(admission: Admission, position: int, tokens: Sequence[int], count
 def sample_drafts(
     backend: Backend, logits: Tensor, rows: Sequence[tuple[DraftSpan, int]]
 ) -> Tensor:
-    """Each row is a span's draft of some index. With the target's noise, the two often agree."""
+    """Samples each row as a span's draft of some index, with the noise that the target will use."""
     arrays: list[Array] = [
         np.array([(s.temperature, s.top_p, s.min_p) for s, _ in rows], np.float32),
         np.array([span.top_k for span, _ in rows], np.int32),

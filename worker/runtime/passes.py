@@ -1,7 +1,5 @@
 """The ways to run a model over a batch. All give the same bits.
 
-A forward pass, captured once for each bucket of rows and then replayed.
-
 Invariant: a captured pass reads only `inputs`, the weights and the caches, and writes only the
 caches and its result. Every rank captures and replays the same buckets in the same order, since
 a graph may hold collectives.
@@ -13,22 +11,24 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from paceline.kernels.cpu.queue import Recording
 from paceline.kernels.interface.backend import Backend
 from paceline.kernels.interface.constants import BLOCK_ROWS
-from paceline.kernels.interface.transfers import packed_bytes
+from paceline.kernels.interface.transfers import Array, packed_bytes
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.limits import most_captured_rows
-from paceline.worker.layers.batch import Batch, BatchArrays, Bucket, HostBatch
+from paceline.worker.layers.batch import Batch, BlockTables, Bucket, HostBatch
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.parallel.placement import Placement
 
 Record = Callable[[Callable[[], Tensor]], Recording]
 """Runs a function once, and keeps what it did."""
+
+Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
+"""Records a function's work on the device. A replay's result lasts until any other replay."""
 
 MOST_RECORDED_BYTES = 64 << 20
 _MOST_SHAPES = 256
@@ -36,10 +36,12 @@ _BYTES_FOR_A_HIDDEN_VALUE = 40  # about what one layer's outputs come to
 
 
 class Passes(Protocol):
+    """One way to run a model. A fed step writes its tokens between the two calls."""
+
     def upload(self, host: HostBatch) -> Batch: ...
 
     def run(self, host: HostBatch, batch: Batch) -> Tensor:
-        """The results for this rank's output rows, which last until the next run.
+        """Returns the results for this rank's output rows, which last until the next run.
 
         The batch must be the last that was uploaded.
         """
@@ -59,13 +61,13 @@ class Eager:
 
 
 class _Recorded(NamedTuple):
-    inputs: BatchArrays[np.ndarray]  # the memory of `batch`
+    inputs: list[Array]  # the memory of `batch`
     batch: Batch
     recording: Recording
 
 
 class Replays:
-    """For a CPU, where padding would cost arithmetic: it records each shape of batch as it is.
+    """Records each shape of batch as it is, since on a CPU padding would cost arithmetic.
 
     A shape is recorded when it comes a second time. Each rank decides alone, since a replay makes
     the same exchanges as the pass itself.
@@ -85,7 +87,7 @@ class Replays:
                 own[: len(new)] = new
             return recorded.batch
         if shape in self._shapes:
-            host.arrays = host.arrays._replace(blocks=np.resize(host.arrays.blocks, shape[-1]))
+            host.make_room(_room_for_blocks(host))
         return host.upload(self._model.backend)
 
     def run(self, host: HostBatch, batch: Batch) -> Tensor:
@@ -108,18 +110,17 @@ class Replays:
             self.nbytes -= oldest.recording.nbytes if oldest else 0
 
 
-def _shape_of(host: HostBatch) -> tuple[int, ...]:
-    """It ends with the room for block tables, which doubles as they grow."""
-    spans, room = len(host.arrays.table_starts), 1 << (len(host.arrays.blocks) - 1).bit_length()
-    return *host.row_counts, *host.output_counts, spans, room
+def _shape_of(host: HostBatch) -> Hashable:
+    return *host.row_counts, *host.output_counts, host.spans, _room_for_blocks(host)
 
 
-Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
-"""Records a function's work on the device. A replay's result lasts until any other replay."""
+def _room_for_blocks(host: HostBatch) -> int:
+    """The room doubles as the tables grow, so that a shape lasts for many steps."""
+    return 1 << (len(host.blocks) - 1).bit_length()
 
 
 def buckets_for(limits: Limits) -> list[int]:
-    """1, 2, 4, 8, then two to an octave."""
+    """Lists the rows of each graph: 1, 2, 4, 8, and then two sizes to an octave."""
     most = most_captured_rows(limits)
     sizes = {1, 2, 4, *(size << octave for octave in range(14) for size in (8, 12))}
     return [*sorted(size for size in sizes if size < most), most]
@@ -138,28 +139,31 @@ class PassSizes:
     table_blocks: int
     placement: Placement = field(default_factory=Placement)
     ids_per_token: int = 1
+    cache_groups: int = 1
 
     @classmethod
     def of_steps(cls, model: Decoder, limits: Limits) -> "PassSizes":
         table, ids = longest_table(limits, model.caches.blocks), model.spec.ids_per_token
-        table *= 2 if model.caches.window_blocks else 1
-        return cls(buckets_for(limits), limits.max_num_seqs, table, model.placement, ids)
+        buckets, groups = buckets_for(limits), len(model.caches.groups)
+        return cls(buckets, limits.max_num_seqs, table, model.placement, ids, groups)
 
     def bucket(self, rows: int) -> Bucket:
         return Bucket(rows, min(rows, self.slots))
 
     def idle_batch(self, rows: int) -> HostBatch:
-        """All padding, with room for every table."""
-        idle = HostBatch(
-            [], self.bucket(rows), {}, self.placement, ids_per_token=self.ids_per_token
-        )
-        blocks = np.zeros(min(rows, self.slots) * self.table_blocks, np.int32)
-        idle.arrays = idle.arrays._replace(blocks=blocks)
+        """Returns a batch that is all padding, with room for every table."""
+        bucket = self.bucket(rows)
+        groups: list[BlockTables] = [{}] * self.cache_groups
+        idle = HostBatch([], bucket, groups, self.placement, ids_per_token=self.ids_per_token)
+        idle.make_room(bucket.spans * self.cache_groups * self.table_blocks)
         return idle
 
 
 class Graphs:
-    """Passes over padded batches. `forward` must give a row for each of its batch's."""
+    """Captures a pass once for each bucket of rows, and replays it over padded batches.
+
+    `forward` must give a row for each of its batch's.
+    """
 
     def __init__(
         self,
@@ -176,7 +180,7 @@ class Graphs:
             batch = self._upload_idle(rows)
             return capture(lambda: forward(batch))
 
-        # The largest first, so that the others fit in the memory that it leaves.
+        # The largest goes first, so that the others fit in the memory that it leaves.
         self._replays = {rows: captured(rows) for rows in sizes.buckets[::-1]}
         # A graph's first replay sets it up, and no request should meet that, or a fault in it.
         for rows, replay in self._replays.items():
@@ -184,7 +188,7 @@ class Graphs:
             replay()
 
     def bucket_for(self, rows: int) -> int:
-        """0 if none holds so many."""
+        """Returns the smallest bucket that holds so many rows, or 0 if none does."""
         buckets = self.sizes.buckets
         return buckets[bisect_left(buckets, rows)] if rows <= buckets[-1] else 0
 

@@ -34,9 +34,10 @@ class Catalogue:
         return distinct([*self.mixers(), *self.mlps(), *self.tables(), *self.picks()])
 
     def mixers(self) -> Iterator[Case]:
-        mixers = (layer.mixer for layer in self._spec.layers)
         held = (
-            (mixer, self._spec.weights.of_part(i, mixer.module)) for i, mixer in enumerate(mixers)
+            (mixer, self._spec.weights.of_part(index, mixer.module))
+            for index, layer in enumerate(self._spec.layers)
+            for mixer in layer.mixers
         )
         for mixer, kind in dict.fromkeys(held):
             own = self._with_layers_in(kind)
@@ -49,16 +50,17 @@ class Catalogue:
                     yield from own._recurrence(mixer)
 
     def mlps(self) -> Iterator[Case]:
-        mlps, held = [layer.mlp for layer in self._spec.layers], []
+        layers, held = enumerate(self._spec.layers), []
+        mlps = [(index, mlp) for index, layer in layers for mlp in layer.mlps]
         routed = (
             (mlp, self._spec.weights.of_experts(index, mlp.module))
-            for index, mlp in enumerate(mlps)
+            for index, mlp in mlps
             if isinstance(mlp, ExpertsSpec)
         )
         for experts, kind in dict.fromkeys(routed):
             yield from self._with_layers_in(kind)._experts(experts)
-        for index, mlp in enumerate(mlps):
-            if dense := mlp if isinstance(mlp, DenseSpec) else mlp.shared:
+        for index, mlp in mlps:
+            if isinstance(dense := mlp.shared if isinstance(mlp, ExpertsSpec) else mlp, DenseSpec):
                 held.append((dense, self._spec.weights.of_part(index, dense.module)))
         for dense, kind in dict.fromkeys(held):
             yield from self._with_layers_in(kind)._dense(dense)

@@ -3,8 +3,6 @@
 It runs the ranks' own loader, so the two never disagree about names, shapes and types.
 
     python -m paceline.worker.step.dry_run FOLDER [DRAFTER_KIND]
-
-A checkpoint that checks its tensors as a load does, but copies next to none of their bytes.
 """
 
 import signal
@@ -30,7 +28,7 @@ from paceline.worker.weights.checkpoint import Checkpoint
 
 
 class Outline(Checkpoint):
-    """Each matrix has its format and its rows, but only one column, of zeros."""
+    """Checks its tensors as a load does, but gives each matrix only one column, of zeros."""
 
     def read(self, name: str, shape: tuple[int, ...], keep: range | None = None) -> Weights:
         empty = super().read(name, shape, range(0))

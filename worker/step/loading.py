@@ -18,19 +18,20 @@ from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.shards import again_if_touched, locate_tensors
 from paceline.worker.layers.caches import Caches
 from paceline.worker.layers.load_context import LoadContext
-from paceline.worker.model.decoder import Decoder
+from paceline.worker.model.decoder import Decoder, DecoderParts
 from paceline.worker.model.routed_experts import ExpertLoad, RoutingLog
+from paceline.worker.model.vocabulary import load_text_vocabulary
 from paceline.worker.parallel.dispatch import Alone, Dispatcher
 from paceline.worker.runtime.model_drafter import ModelDrafter
 from paceline.worker.speculation.drafters.dflash import Dflash, Dspark
 from paceline.worker.speculation.drafters.stepwise import DraftModel, Eagle3, Mtp
-from paceline.worker.speech.decoder import SpeechDecoder
+from paceline.worker.speech.vocabulary import load_speech_vocabulary
 from paceline.worker.weights.checkpoint import Checkpoint
 from paceline.worker.weights.dummy import DummyTensors, dummy_reader
 from paceline.worker.weights.readers.registry import reader_for
 from paceline.worker.weights.tensors import TensorFiles
 
-_DRAFTERS: dict[type[DrafterSpec], Callable[[LoadContext, Any, Decoder], ModelDrafter]] = {
+_DRAFTERS: dict[type[DrafterSpec], Callable[[LoadContext, Any, DecoderParts], ModelDrafter]] = {
     DflashSpec: Dflash,
     DraftModelSpec: DraftModel,
     DsparkSpec: Dspark,
@@ -40,6 +41,8 @@ _DRAFTERS: dict[type[DrafterSpec], Callable[[LoadContext, Any, Decoder], ModelDr
 
 
 class Loaded(NamedTuple):
+    """A rank's model, and its drafter or its shadow."""
+
     model: Decoder
     drafter: ModelDrafter | None
     weight_bytes: int  # of all three
@@ -71,25 +74,42 @@ def load_model(
 def _build(
     launch: Launch, load: LoadContext, described: DrafterSpec | None, its_own: Checkpoint | None
 ) -> Loaded:
-    spec, checkpoint, backend = load.model, load.checkpoint, load.backend
+    spec, checkpoint = load.model, load.checkpoint
+    load_vocabulary = load_speech_vocabulary if spec.codebooks else load_text_vocabulary
     drafter, shadow, drafter_bytes = None, None, 0
     with checkpoint.tensors.unchanged_throughout():
-        model = (SpeechDecoder if spec.codebooks else Decoder)(load)
+        parts = DecoderParts.load(load, load_vocabulary(load))
         if isinstance(described, ShadowSpec):
-            rounded = checkpoint.all_in(described.model.weights.of_layers)
-            shadow = Decoder(replace(load, checkpoint=rounded), model.embedding)
-            drafter_bytes = rounded.weight_bytes
+            rounded = replace(load, checkpoint=checkpoint.all_in(described.model.weights.of_layers))
+            vocabulary = load_text_vocabulary(rounded, lent=parts.embedder.table)
+            shadow = Decoder(rounded, DecoderParts.load(rounded, vocabulary))
+            drafter_bytes = rounded.checkpoint.weight_bytes
         elif described:
-            drafter = _load_drafter(described, its_own, load, model)
+            drafter = _load_drafter(described, its_own, load, parts)
             drafter_bytes = its_own.weight_bytes if its_own else 0
     checkpoint.finish(spec.unused)
-    model.hook = drafter
-    if model.placement.rank == 0 and spec.experts:
-        model.expert_load = ExpertLoad(backend, model.placement, spec.experts)
-    model.routes_every_row = launch.model.HasField("routed_experts")
-    if model.placement.rank == 0 and model.routes_every_row:
-        model.routing_log = RoutingLog(backend, launch.model.routed_experts, launch.limits)
+    model = _target(launch, load, parts, drafter)
     return Loaded(model, drafter, checkpoint.weight_bytes + drafter_bytes, shadow)
+
+
+def _target(
+    launch: Launch, load: LoadContext, parts: DecoderParts, drafter: ModelDrafter | None
+) -> Decoder:
+    """Only rank 0 watches the routing, since it sees every row's."""
+    backend, placement, experts = load.backend, load.dispatcher.placement, load.model.experts
+    expert_load, routing_log, is_logged = None, None, launch.model.HasField("routed_experts")
+    if placement.rank == 0 and experts:
+        expert_load = ExpertLoad(backend, placement, experts)
+    if placement.rank == 0 and is_logged:
+        routing_log = RoutingLog(backend, launch.model.routed_experts, launch.limits)
+    return Decoder(
+        load,
+        parts,
+        hook=drafter,
+        expert_load=expert_load,
+        routing_log=routing_log,
+        routes_every_row=is_logged,
+    )
 
 
 def _open(
@@ -108,9 +128,9 @@ def _open(
 
 
 def _load_drafter(
-    spec: DrafterSpec, its_own: Checkpoint | None, targets: LoadContext, target: Decoder
+    spec: DrafterSpec, its_own: Checkpoint | None, targets: LoadContext, target: DecoderParts
 ) -> ModelDrafter:
-    checkpoint, caches = its_own or targets.checkpoint, target.caches.for_drafter()
+    checkpoint, caches = its_own or targets.checkpoint, targets.caches.for_drafter()
     load = replace(
         targets, model=spec.model, checkpoint=checkpoint, dispatcher=Alone(), caches=caches
     )

@@ -33,7 +33,7 @@ from paceline.proto.wire_pb2 import (
 )
 from paceline.worker.model.routed_experts import RoutingLog
 from paceline.worker.parallel.channel import Channel
-from paceline.worker.runtime.executor import Executor
+from paceline.worker.runtime.executor import Executor, Feed, block_changes
 from paceline.worker.sampling.rule import PendingSamples, SamplingRule
 from paceline.worker.speculation.drafters.drafter import DraftOrder
 from paceline.worker.speculation.speculator import Speculator
@@ -136,7 +136,7 @@ class RankZero:
             command = self._announce(plan, spans, fed=True)
             row_of = {span.slot: row for row, span in enumerate(last.spans)}
             rows = [row_of[span.slot] for span in spans]
-            logits = self._executor.forward(command, (last.samples.tokens, rows))
+            logits = self._executor.forward(command, Feed(last.samples.tokens, rows))
         with _timed(last.result, _SAMPLING):
             self._read_samples(last)
         self._report(last)
@@ -187,7 +187,7 @@ class RankZero:
         command = VerifyCommand(
             step=plan.step,
             releases=plan.releases,
-            blocks=[work.blocks for work in plan.work if work.HasField("blocks")],
+            blocks=block_changes(plan),
             spans=[span.message for span in spans],
             fed=fed,
             ids_per_token=self._executor.model.spec.ids_per_token,

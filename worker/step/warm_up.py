@@ -1,4 +1,4 @@
-"""From loaded weights to an executor that will not compile, capture or allocate KV again."""
+"""Turns loaded weights into an executor that will not compile, capture or allocate KV again."""
 
 from array import array
 from bisect import bisect_left
@@ -38,8 +38,9 @@ def make_executor(
         rehearsal.run_smallest()
     else:
         rehearsal.run_every_size()
-        # Graphs have a pool of memory to themselves.
-        pools = [rehearsal.run_largest, *[rehearsal.run_largest_bucket] * bool(device.capture)]
+        pools = [rehearsal.run_largest]
+        if device.capture:  # Graphs have a pool of memory to themselves.
+            pools.append(rehearsal.run_largest_bucket)
         spare = _least_of_all_ranks(model, device.spare_bytes(pools))
         kv_blocks = _fit_blocks(
             spare // (BLOCK_ROWS * model.caches.plan.token_bytes), limits, model.spec
@@ -114,7 +115,7 @@ def _sizes_up_to(most: int) -> list[int]:
 
 
 class _Rehearsal:
-    """Passes whose results mean nothing. All their rows share one block, which takes no memory."""
+    """Runs passes whose results mean nothing. Their rows share one block, to save memory."""
 
     def __init__(
         self,
@@ -142,7 +143,7 @@ class _Rehearsal:
         self._step(min(2, self._limits.max_num_batched_tokens), outputs=1)
         for spans in _sizes_up_to(self._limits.max_num_seqs):
             self._draft(spans, 1)
-        # As a fed step does. NCCL may connect and allocate at a collective's first use.
+        # A fed step broadcasts, and NCCL may connect and allocate at a collective's first use.
         token = torch.zeros(1, dtype=torch.int32, device=self._model.backend.device)
         self._model.dispatcher.broadcast(token)
 
@@ -156,19 +157,18 @@ class _Rehearsal:
         self._model.forward(sizes.idle_batch(sizes.buckets[-1]).upload(self._model.backend))
 
     def _step(self, rows: int, outputs: int | None = None) -> None:
-        """Through the model and the picks, with all the rows on each rank in turn."""
+        """Runs the model and the sampler, with all the rows on each rank in turn."""
         model, outputs = self._model, outputs or min(rows, most_logit_rows(self._limits))
         tokens = [0] * rows * model.spec.ids_per_token
-        span = Span(width=rows, tokens=tokens, prefill=True, output_rows=outputs)
-        for span.home in range(model.placement.ranks):
-            windows = self._table if model.caches.window_blocks else ()
-            verify = VerifyCommand(
-                spans=[span], blocks=[BlockChange(ids=self._table, window_ids=windows)]
-            )
-            self._pick(Executor(model).forward(verify))
+        groups = range(len(model.caches.groups))
+        blocks = [BlockChange(group=group, ids=self._table) for group in groups]
+        for home in range(model.placement.ranks):
+            span = Span(home=home, width=rows, tokens=tokens, prefill=True, output_rows=outputs)
+            command = VerifyCommand(spans=[span], blocks=blocks)
+            self._sample(Executor(model).forward(command))
             self._progress()
 
-    def _pick(self, logits: Tensor) -> None:
+    def _sample(self, logits: Tensor) -> None:
         backend, ids = self._model.backend, self._model.spec.ids_per_token
         if self._model.placement.rank:
             return

@@ -1,11 +1,4 @@
-"""What a running sequence holds on its home, and the seam for each kind of cache.
-
-Names a block by all the tokens up to its end. Clients cannot make two keys collide.
-
-What a running sequence holds on its home.
-
-What the allocator asks of each kind of cache, in the order of an allocation's life.
-"""
+"""What a running sequence holds on its home, and the seam for each kind of cache."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -14,13 +7,19 @@ from dataclasses import dataclass, field
 
 from paceline.proto.wire_pb2 import Work
 
+# Templates end a prompt with a few tokens, such as <think>, that the next turn's will lack.
+GENERATION_PROMPT = 6
+
 
 class BlockKeys:
-    """The keys of a history's full blocks, each computed once. `tokens` may grow, not change."""
+    """Names each full block by all the tokens up to its end. Clients cannot make two keys collide.
+
+    Each key is computed once, so `tokens` may grow but not change.
+    """
 
     def __init__(self, tokens: list[int], salt: str) -> None:
         self._tokens = tokens
-        # Another kind of hash than a block's, so that no salt can pose as a prefix.
+        # This is another kind of hash than a block's, so that no salt can pose as a prefix.
         self._root = hashlib.blake2s(salt.encode()).digest()
         self._keys: list[bytes] = []
 
@@ -28,25 +27,51 @@ class BlockKeys:
         keys = self._keys
         while len(keys) < blocks:
             tokens = self._tokens[len(keys) * block_rows : (len(keys) + 1) * block_rows]
-            # As text, since a token is an integer of any size.
+            # Tokens are hashed as text, since a token is an integer of any size.
             named = (keys[-1] if keys else self._root) + repr(tokens).encode()
             keys.append(hashlib.sha256(named).digest())
         return keys[:blocks]
 
 
 @dataclass(slots=True)
-class Window:
-    """Its blocks in the window layers' pool. The numbers are places in its table there."""
+class BlockTable:
+    """An allocation's blocks in one cache group. Its numbers are indices in the ranks' table."""
 
-    first: int = 0
-    blocks: list[int] = field(default_factory=list)  # from `first` on
-    sent: int = 0
-    published: int = 0
-    forks: tuple[int, ...] = ()  # rows at which a later prompt is likely to part from it
+    group: int
+    blocks: list[int]  # from `first` on
+    first: int = 0  # The blocks before it have left the window.
+    sent: int = 0  # The ranks know the entries before it.
+    published: int = 0  # The entries before it were offered to the prefix cache.
 
     @property
     def end(self) -> int:
         return self.first + len(self.blocks)
+
+    def extend(self, blocks: list[int]) -> None:
+        self.blocks += blocks
+
+    def cut_back(self, end: int) -> list[int]:
+        """Removes and returns the entries from `end` on."""
+        removed = self.blocks[end - self.first :]
+        del self.blocks[end - self.first :]
+        self.sent = min(self.sent, end)
+        return removed
+
+    def drop_first(self) -> int:
+        self.first += 1
+        return self.blocks.pop(0)
+
+    def send(self, slot: int, work: Work) -> None:
+        """Adds the entries that the ranks do not know yet to the work."""
+        if unsent := self.blocks[self.sent - self.first :]:
+            work.blocks.add(slot=slot, group=self.group, first=self.sent, ids=unsent)
+            self.sent = self.end
+
+    def take_unpublished(self, end: int) -> dict[int, int]:
+        """Returns the blocks before `end` that are new to the prefix cache, by their indices."""
+        indices = range(max(self.published, self.first), end)
+        self.published = max(self.published, end)
+        return {index: self.blocks[index - self.first] for index in indices}
 
 
 @dataclass(eq=False, slots=True)
@@ -65,12 +90,8 @@ class Allocation:
     fewest_ahead: int = 0  # rows that the plans in flight add if no draft is accepted
     cuts: tuple[int, ...] = ()  # where a cache needs a prefill chunk to end
 
-    blocks: list[int] = field(default_factory=list)
-    blocks_sent: int = 0
-    published: int = 0  # leading blocks that were offered to the prefix cache
-
-    window: Window = field(default_factory=Window)
-    restore: int | None = None  # the snapshot that its first chunk starts from
+    forks: tuple[int, ...] = ()  # rows at which a later prompt is likely to part from it
+    tables: dict[int, BlockTable] = field(default_factory=dict)  # by cache group
 
     @property
     def fewest(self) -> int:
@@ -79,7 +100,7 @@ class Allocation:
 
     @property
     def furthest(self) -> int:
-        """The most."""
+        """The most rows that it can hold by then."""
         return min(self.row_limit, self.rows + self.fewest_ahead * self.widest)
 
     @property
@@ -87,24 +108,26 @@ class Allocation:
         left = self.prefill_end - self.rows - self.fewest_ahead
         return left if left > 0 else 0
 
+    def add_cuts(self, *rows: int) -> None:
+        self.cuts += rows
+
+    def add_forks(self, *rows: int) -> None:
+        self.forks += rows
+
     def next_chunk(self, budget: int) -> int:
         start = self.fewest
         return min(self.prefill_left, budget, *(cut - start for cut in self.cuts if cut > start))
 
 
-# Templates end a prompt with a few tokens, such as <think>, that the next turn's will lack.
-GENERATION_PROMPT = 6
-
-
 class CacheManager(ABC):
-    """One kind of cache on one home."""
+    """Manages one kind of cache on one home. Its methods follow an allocation's life."""
 
     @abstractmethod
     def reusable(self, keys: Sequence[bytes]) -> int:
-        """The most of these leading blocks that a new sequence could skip."""
+        """Returns the most of these leading blocks that a new sequence could skip."""
 
     def admits(self, most_rows: int) -> bool:
-        """Whether it can take on one more sequence, which may grow to so many rows."""
+        """Tells whether it can take on one more sequence, which may grow to so many rows."""
         return True
 
     @abstractmethod

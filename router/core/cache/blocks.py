@@ -1,19 +1,16 @@
-"""One home's KV blocks, the prefix cache over them, and each allocation's table.
-
-One home rank's KV blocks, and the prefix cache over them.
+"""One home's pools of KV blocks, and the prefix cache over them.
 
 Invariant: a block is free, idle (cached and unused) or in use, and exactly one of these. A cached
 block is full and is never written again.
-
-Each allocation's table of KV blocks.
 """
 
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import takewhile
 
-from paceline.proto.wire_pb2 import BlockChange, Work
-from paceline.router.core.cache.allocation import Allocation, CacheManager
+from paceline.proto.limits import MAIN_GROUP
+from paceline.proto.wire_pb2 import Work
+from paceline.router.core.cache.allocation import Allocation, BlockTable, CacheManager
 
 
 class BlockPool:
@@ -50,7 +47,7 @@ class BlockPool:
         return blocks
 
     def give_back(self, blocks: Sequence[int], *, evict_first: bool = False) -> None:
-        # Last block first, so that a prefix outlives its continuations.
+        # The last block goes first, so that a prefix outlives its continuations.
         for block in reversed(blocks):
             self._users[block] -= 1
             if self._users[block] > 0:
@@ -75,11 +72,31 @@ class BlockPool:
         return block
 
 
-class BlockManager(CacheManager):
-    """Keys and values for every row, so the one cache that grows with a sequence."""
+class GroupManager(CacheManager):
+    """Manages one cache group: its pool, and each allocation's table in it."""
+
+    def __init__(self, group: int, blocks: int, block_rows: int) -> None:
+        self.group, self.pool, self._block_rows = group, BlockPool(blocks), block_rows
+
+    def publish(self, allocation: Allocation, rows: int) -> None:
+        full = rows // self._block_rows
+        if fresh := allocation.tables[self.group].take_unpublished(full):
+            keys = allocation.keys.first(full, self._block_rows)
+            for index, block in fresh.items():
+                self.pool.publish(block, keys[index])
+
+    def close(self, allocation: Allocation) -> None:
+        self.pool.give_back(allocation.tables[self.group].blocks)
+
+    def _blocks_for(self, rows: int) -> int:
+        return -(-rows // self._block_rows)
+
+
+class BlockManager(GroupManager):
+    """Manages the main group, which keeps every row and so grows with a sequence."""
 
     def __init__(self, blocks: int, block_rows: int) -> None:
-        self.pool, self._block_rows = BlockPool(blocks), block_rows
+        super().__init__(MAIN_GROUP, blocks, block_rows)
 
     def reusable(self, keys: Sequence[bytes]) -> int:
         return len(self.pool.cached_prefix(keys))
@@ -91,36 +108,19 @@ class BlockManager(CacheManager):
     def open(self, allocation: Allocation, shared_rows: int) -> None:
         reused = allocation.keys.first(allocation.rows // self._block_rows, self._block_rows)
         fresh = self._blocks_for(allocation.prefill_end) - len(reused)
-        allocation.blocks = self.pool.take(self.pool.cached_prefix(reused), fresh)
-        allocation.published = len(reused)
+        blocks = self.pool.take(self.pool.cached_prefix(reused), fresh)
+        allocation.tables[MAIN_GROUP] = BlockTable(MAIN_GROUP, blocks, published=len(reused))
 
     def grow(self, allocation: Allocation, rows: int) -> int:
-        wanted = self._blocks_for(rows) - len(allocation.blocks)
-        if wanted > 0:
-            allocation.blocks += self.pool.take([], min(wanted, self.pool.available))
-        return min(rows, len(allocation.blocks) * self._block_rows)
+        table = allocation.tables[MAIN_GROUP]
+        if (wanted := self._blocks_for(rows) - table.end) > 0:
+            table.extend(self.pool.take([], min(wanted, self.pool.available)))
+        return min(rows, table.end * self._block_rows)
 
     def roll_back(self, allocation: Allocation, rows: int) -> None:
-        keep = self._blocks_for(rows)
-        self.pool.give_back(allocation.blocks[keep:])
-        del allocation.blocks[keep:]
-        allocation.blocks_sent = min(allocation.blocks_sent, keep)
+        self.pool.give_back(allocation.tables[MAIN_GROUP].cut_back(self._blocks_for(rows)))
 
     def prepare(self, allocation: Allocation, work: Work) -> None:
-        if (first := allocation.blocks_sent) < len(allocation.blocks):
-            unsent = allocation.blocks[first:]
-            work.blocks.CopyFrom(BlockChange(slot=allocation.slot, first=first, ids=unsent))
-            allocation.blocks_sent = len(allocation.blocks)
-
-    def publish(self, allocation: Allocation, rows: int) -> None:
-        if (full := rows // self._block_rows) > allocation.published:
-            keys = allocation.keys.first(full, self._block_rows)
-            for index in range(allocation.published, full):
-                self.pool.publish(allocation.blocks[index], keys[index])
-            allocation.published = full
-
-    def close(self, allocation: Allocation) -> None:
-        self.pool.give_back(allocation.blocks)
-
-    def _blocks_for(self, rows: int) -> int:
-        return -(-rows // self._block_rows)
+        table = allocation.tables[MAIN_GROUP]
+        if table.sent < len(table.blocks):  # Most steps add no block, and make no call.
+            table.send(allocation.slot, work)

@@ -17,6 +17,7 @@ class SnapshotManager(CacheManager):
     def __init__(self, count: int, block_rows: int) -> None:
         self._block_rows = block_rows
         self._free = list(range(count))
+        self._restoring: dict[int, int] = {}  # the snapshot that a slot's first chunk starts from
         self._taking: dict[int, bytes] = {}
         self._cached: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
 
@@ -27,14 +28,14 @@ class SnapshotManager(CacheManager):
         if allocation.rows:
             key = self._key_at(allocation, allocation.rows)
             self._cached.move_to_end(key)
-            allocation.restore = self._cached[key]
-        # Where it parts from an earlier prompt, and where the next turn can go on from.
+            self._restoring[allocation.slot] = self._cached[key]
+        # Chunks end where it parts from an earlier prompt, and where its next turn can start.
         last = (allocation.prefill_end - GENERATION_PROMPT) // self._block_rows
-        allocation.cuts += shared_rows, last * self._block_rows
+        allocation.add_cuts(shared_rows, last * self._block_rows)
 
     def prepare(self, allocation: Allocation, work: Work) -> None:
-        if allocation.restore is not None:
-            work.restore, allocation.restore = allocation.restore, None
+        if allocation.slot in self._restoring:
+            work.restore = self._restoring.pop(allocation.slot)
         if work.prefill_rows and allocation.fewest in allocation.cuts:
             key = self._key_at(allocation, allocation.fewest)
             if key not in self._cached and (self._free or self._cached):
@@ -50,6 +51,9 @@ class SnapshotManager(CacheManager):
             self._cached[key] = work.snapshot
         else:
             self._free.append(work.snapshot)
+
+    def close(self, allocation: Allocation) -> None:
+        self._restoring.pop(allocation.slot, None)
 
     def _key_at(self, allocation: Allocation, rows: int) -> bytes:
         return allocation.keys.first(rows // self._block_rows, self._block_rows)[-1]

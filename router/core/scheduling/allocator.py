@@ -8,6 +8,7 @@ writes always come before the new user's.
 from itertools import count
 
 from paceline.proto.control_pb2 import Limits
+from paceline.proto.limits import MAIN_GROUP, cache_groups
 from paceline.proto.wire_pb2 import Work
 from paceline.router.core.cache.allocation import Allocation, CacheManager
 from paceline.router.core.cache.blocks import BlockManager, BlockPool
@@ -22,8 +23,9 @@ class _Home:
         self.caches: list[CacheManager] = [self.blocks]
         if limits.snapshots and prefix_cache:
             self.caches.append(SnapshotManager(limits.snapshots, limits.block_rows))
-        if limits.window_blocks:
-            self.caches.append(WindowManager(limits))
+        for number, group in enumerate(cache_groups(limits)):
+            if group.window_rows:
+                self.caches.append(WindowManager(number, group, limits))
 
     def has_room(self, sequence: Sequence, reused: list[bytes]) -> bool:
         admitted = all(cache.admits(sequence.max_rows) for cache in self.caches)
@@ -101,7 +103,7 @@ class Allocator:
 
     def grow(self, allocation: Allocation, rows: int) -> int:
         """Reserves room for `rows` rows, or for as many as it can. Returns how many."""
-        if rows <= len(allocation.blocks) * self._block_rows:
+        if rows <= len(allocation.tables[MAIN_GROUP].blocks) * self._block_rows:
             return rows
         return self._homes[allocation.home].blocks.grow(allocation, rows)
 
@@ -119,7 +121,8 @@ class Allocator:
 
     def publish(self, sequence: Sequence, allocation: Allocation) -> None:
         """Offers later sequences the settled rows of the tokens that the output kept."""
-        if self._prefix_cache and allocation.rows // self._block_rows > allocation.published:
+        published = allocation.tables[MAIN_GROUP].published
+        if self._prefix_cache and allocation.rows // self._block_rows > published:
             rows = min(allocation.rows, len(sequence.tokens) - 1)
             for cache in self._homes[allocation.home].caches:
                 cache.publish(allocation, rows)

@@ -97,7 +97,7 @@ def test_a_key_that_the_layers_lack_is_refused_unless_idle(spec_of, shape, key, 
 def test_mimo_keeps_its_two_thetas_under_any_scaling(spec_of, scaling, slowing):
     full, sliding, *_ = spec_of("mimo-v2-flash", rope_scaling=scaling).layers
     for layer, theta in (full, 5e6), (sliding, 1e4):
-        assert layer.mixer.rope.frequencies[-1] == pytest.approx(theta ** (-31 / 32) / slowing)
+        assert layer.mixers[0].rope.frequencies[-1] == pytest.approx(theta ** (-31 / 32) / slowing)
 
 
 @pytest.mark.parametrize(
@@ -113,8 +113,10 @@ def test_yarn_takes_what_transformers_takes_from_outside_it(spec_of, changes):
         transformers.AutoConfig.for_model(**config)
     )
     spec = spec_of("qwen3-30b-a3b", **changes)
-    assert spec.layers[0].mixer.rope.frequencies == pytest.approx(frequencies.tolist(), rel=1e-5)
-    assert spec.layers[0].mixer.rope.amplitude == pytest.approx(amplitude)
+    assert spec.layers[0].mixers[0].rope.frequencies == pytest.approx(
+        frequencies.tolist(), rel=1e-5
+    )
+    assert spec.layers[0].mixers[0].rope.amplitude == pytest.approx(amplitude)
     assert spec.corrected_keys
 
 
@@ -181,4 +183,4 @@ def test_a_drafters_window_may_be_turned_on_by_a_switch(spec_of, tmp_path, keys,
     edit_json(tmp_path / "config.json", model_type="qwen3", **own, **keys)
     for kind in DflashSpec, Eagle3Spec:
         layers = kind.read(tmp_path, target).model.layers
-        assert [layer.mixer.mask.window for layer in layers] == windows
+        assert [layer.mixers[0].mask.window for layer in layers] == windows

@@ -72,9 +72,11 @@ def test_latent_attention_caches_576_values_for_a_token_and_layer(shape):
 
 def test_mimos_own_keys():
     spec = read_config(SHAPES / "mimo-v2-flash")
-    mixers = [layer.mixer for layer in spec.layers]
+    mixers = [layer.mixers[0] for layer in spec.layers]
     assert [i for i, each in enumerate(mixers) if not each.mask.window] == [0, *range(5, 48, 6)]
-    assert [isinstance(layer.mlp, ExpertsSpec) for layer in spec.layers] == [False] + [True] * 47
+    assert [isinstance(layer.mlps[0], ExpertsSpec) for layer in spec.layers] == [False] + [
+        True
+    ] * 47
     for mixer, kv_heads, window, theta in (mixers[0], 4, 0, 5e6), (mixers[1], 8, 129, 1e4):
         assert (mixer.kv_heads, mixer.head_size, mixer.value_size) == (kv_heads, 192, 128)
         assert (mixer.mask.window, bool(mixer.sinks)) == (window, bool(window))
@@ -84,7 +86,7 @@ def test_mimos_own_keys():
 
 def test_gemmas_two_spellings_of_its_heads(spec_of):
     spec, config = read_config(SHAPES / "gemma-4-26b-a4b"), published("gemma-4-26b-a4b")
-    heads = [(layer.mixer.kv_heads, layer.mixer.head_size) for layer in spec.layers]
+    heads = [(layer.mixers[0].kv_heads, layer.mixers[0].head_size) for layer in spec.layers]
     assert heads == ([(8, 256)] * 5 + [(2, 512)]) * 5
     text, full = config["text_config"], {"head_dim": 512, "num_key_value_heads": 2}
     del text["global_head_dim"], text["num_global_key_value_heads"]
@@ -111,7 +113,7 @@ def test_minimax_in_awq_says_that_it_is_mixtral(spec_of):
     differences = {"model_type": "mixtral", "quantization_config": awq, "sliding_window": None}
     spec = spec_of(published("minimax-m2.7") | differences)
     assert spec.layers == read_config(SHAPES / "minimax-m2.7").layers
-    assert (len(spec.layers[0].mixer.rope.frequencies), spec.weights.name) == (32, "int4")
+    assert (len(spec.layers[0].mixers[0].rope.frequencies), spec.weights.name) == (32, "int4")
 
 
 @pytest.mark.parametrize(

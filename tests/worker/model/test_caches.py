@@ -1,17 +1,20 @@
 """What the supervisor plans for caches, from specs alone, is what a rank allocates."""
 
+import gc
 import shutil
 
 import pytest
+import torch
 
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.kernels.cpu.backend import CpuBackend
+from paceline.kernels.interface.backend import KvCache
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.worker.config.caches import CachePlan
 from paceline.worker.config.drafters.registry import read_drafter
 from paceline.worker.config.families.registry import read_config
-from paceline.worker.layers.caches import KvPool
+from paceline.worker.layers.caches import Caches, HiddenPool, KvPool
 from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.step.loading import load_model
 from tests.checkpoints import write_checkpoint
@@ -20,14 +23,18 @@ from tests.support.drafters import DflashOracle, MtpOracle
 BLOCKS = 7
 
 
+def tensors_in(holder):
+    if isinstance(holder, HiddenPool):
+        yield holder.states[1:]  # One row takes the padding.
+    elif isinstance(holder, torch.Tensor):
+        yield holder
+    elif isinstance(holder, Caches | KvPool | KvCache | dict | list):
+        for each in gc.get_referents(holder):
+            yield from tensors_in(each)
+
+
 def held_bytes(caches):
-    """But for the row that takes padding."""
-    tensors = [tensor for layer in caches._states.values() for tensor in layer]
-    for pool in {*caches._pools, *caches._kv.values()}:
-        is_kv = isinstance(pool, KvPool)
-        tensors += [pool.cache.keys, pool.cache.values] if is_kv else [pool.states[1:]]
-    own = sum(tensor.nbytes for tensor in tensors)
-    return own + (held_bytes(caches._drafters) if caches._drafters else 0)
+    return sum({each.data_ptr(): each.nbytes for each in tensors_in(caches)}.values())
 
 
 @pytest.mark.parametrize("kind", ["", "mtp", "dflash", "draft"])

@@ -1,4 +1,5 @@
 from array import array
+from unittest.mock import patch
 
 import pytest
 from safetensors.torch import load_file
@@ -15,14 +16,20 @@ from tests.checkpoints import edit_json, edit_tensors
 from tests.support.drafters import DflashOracle
 
 
+def kv_caches_of(model, blocks):
+    made, new = [], model.backend.new_kv_cache
+    with patch.object(model.backend, "new_kv_cache", lambda *x: made.append(new(*x)) or made[-1]):
+        model.caches.allocate(blocks)
+    return made
+
+
 def test_a_dflash_block_stays_out_of_blocks_that_were_taken_back(llama, tmp_path):
     DflashOracle(llama, tmp_path / "drafter")
     launch = plan_launches(
         str(llama), Settings(device="cpu", draft_model=str(tmp_path / "drafter"))
     )[1]
     model, drafter, *_ = load_model(launch, read_config(llama), CpuBackend(1), Alone())
-    model.caches.allocate(2)
-    cache = drafter._attentions[0]._pool.cache
+    cache = kv_caches_of(model, blocks=2)[-1]  # The drafter's come after the target's.
     keys = cache.keys.zero_().view(-1, cache.kv_heads * BLOCK_ROWS * cache.head_size)
     drafter.draft([DraftSpan(position=13, tokens=[5], count=2)], {0: array("i", [0, 1])})
     assert keys[0].any()

@@ -12,6 +12,7 @@ from paceline.kernels.interface.weights import Weights, dequantize
 from paceline.proto.control_pb2 import Launch
 from paceline.proto.wire_pb2 import Draft, DraftSpan
 from paceline.worker.config.families.registry import read_config
+from paceline.worker.layers.experts import load_router
 from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.speculation.drafters import stepwise
@@ -22,6 +23,7 @@ from tests.support.in_process import (
     TOKENS,
     all_logits,
     assert_matches_transformers,
+    load_context,
     load_executor,
     load_in_transformers,
 )
@@ -95,8 +97,10 @@ def test_transformers_reads_gpt_oss_blocks_as_its_oracle_has_them(tmp_path):
 def test_an_fp32_router_is_not_rounded(tmp_path):
     oracle = LAYOUTS["MiniMax-M2.7"].write(folder := tmp_path / "model")
     name = "model.layers.0.block_sparse_moe.gate.weight"
-    router = load_executor(folder).model._layers[0].mlp._router
     backend, stored = UnroundedRows(1), load_file(oracle / "model.safetensors")[name]
+    load = load_context(folder, backend)
+    experts, hidden = load.model.layers[0].mlps[0], load.model.hidden_size
+    router = load_router(load.checkpoint, experts, "model.layers.0.", hidden)
     terms = backend.linear(torch.eye(stored.shape[1]), router.scorer).T.chunk(2)
     torch.testing.assert_close(sum(terms), stored, rtol=2**-15, atol=0)
 

@@ -16,7 +16,7 @@ from paceline.worker.config.drafters.drafter import (
     require_same,
 )
 from paceline.worker.config.families.registry import read_config
-from paceline.worker.config.layers import GatedDeltaSpec
+from paceline.worker.config.layers import AttentionSpec, LatentSpec
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.stored.format import WeightPlan
 
@@ -59,11 +59,17 @@ class MtpSpec(OnHiddenStatesSpec):
     def read(cls, folder: Path, target: ModelSpec) -> Self:
         head = target.mtp
         assert head
-        assert not isinstance(head.layer.mixer, GatedDeltaSpec)
-        mixer = replace(head.layer.mixer, mask=AttentionMask(first=cls.first_row))
+        mask = AttentionMask(first=cls.first_row)
+        blocks = (
+            replace(block, mask=mask) if isinstance(block, AttentionSpec | LatentSpec) else block
+            for block in head.layer.blocks
+        )
         unused = [prefix for prefix in target.unused if prefix != head.prefix]
         unused += [head.prefix + name for name in head.copies]
-        layers, prefix = (replace(head.layer, mixer=mixer),), head.prefix + head.layer_prefix
+        layers, prefix = (
+            (replace(head.layer, blocks=tuple(blocks)),),
+            head.prefix + head.layer_prefix,
+        )
         return cls(replace(target, layers=layers, layer_prefix=prefix, unused=(*unused,)))
 
 

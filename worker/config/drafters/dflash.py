@@ -76,7 +76,7 @@ class DflashSettings(DrafterSettings):
             takes_context=True,
             spare_blocks=self.spare_blocks,
         )
-        return LayerSpec(attention, DenseSpec(self.intermediate_size))
+        return LayerSpec.of(attention, DenseSpec(self.intermediate_size))
 
     def tapped_layers(self, layers: int) -> tuple[int, ...]:
         if inputs := self.aux_hidden_state_layer_ids:

@@ -52,7 +52,7 @@ class Eagle3Settings(DrafterSettings):
             mask=AttentionMask(first=Eagle3Spec.first_row, window=self.window_of(index)),
             joined_rows=1 if index else 2,
         )
-        return LayerSpec(attention, DenseSpec(self.intermediate_size))
+        return LayerSpec.of(attention, DenseSpec(self.intermediate_size))
 
     def tapped_layers(self, layers: int) -> tuple[int, ...]:
         if self.eagle_aux_hidden_state_layer_ids:

@@ -18,7 +18,7 @@ from paceline.kernels.interface.constants import MAX_TOP_K
 from paceline.kernels.interface.formats import GELU
 from paceline.worker.config.families.settings import MoeSettings
 from paceline.worker.config.families.windows import WindowSettings
-from paceline.worker.config.layers import AttentionSpec, DenseSpec, LayerSpec
+from paceline.worker.config.layers import AttentionSpec, DenseSpec, LayerSpec, ParallelExpertsSpec
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.rope import Rope
 
@@ -34,6 +34,8 @@ class _Heads(BaseModel):
 
 
 class Gemma4(WindowSettings, MoeSettings):
+    """Every block has a norm after it as well as before."""
+
     enable_moe_block: Literal[True]
     hidden_size_per_layer_input: Literal[0]
     num_kv_shared_layers: Literal[0] = 0
@@ -59,15 +61,16 @@ class Gemma4(WindowSettings, MoeSettings):
         return cls.with_a_rope_for_each_type(raw)
 
     def layer(self, index: int) -> LayerSpec:
-        experts = self.experts(
+        experts = ParallelExpertsSpec(
+            self.moe_intermediate_size,
+            self.num_experts,
             self.routing(names=("router.proj.weight",), expert_scales="router.per_expert_scale"),
-            inner_size=self.moe_intermediate_size,
             shared=DenseSpec(self.intermediate_size, gate=GELU),
             stacked=("experts.gate_up_proj", "experts.down_proj"),
             separate=tuple(f"experts.{{}}.{x}_proj.weight" for x in ("gate", "up", "down")),
             gate=GELU,
         )
-        return LayerSpec(self._attention(index), experts, "sandwich")
+        return LayerSpec.of(self._attention(index), experts, scalar="layer_scalar")
 
     def describe(self) -> ModelSpec:
         # It was trained with this scale rounded to its weights' type.
@@ -92,6 +95,7 @@ class Gemma4(WindowSettings, MoeSettings):
             mask=self.mask(index),
             qk_norm="each head",
             norms_values=True,
+            norm_after="post_attention_layernorm",
             values_from="k" if self.attention_k_eq_v and not slides else "v",
         )
 

@@ -33,4 +33,4 @@ class GptOss(WindowSettings, MoeSettings):
             gate=Gate(self.swiglu_alpha, limit=self.swiglu_limit, shift=1.0),
             alternating=True,
         )
-        return LayerSpec(attention, experts)
+        return LayerSpec.of(attention, experts)

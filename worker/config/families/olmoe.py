@@ -11,4 +11,4 @@ class Olmoe(MoeSettings):
 
     def layer(self, index: int) -> LayerSpec:
         experts = self.experts(self.routing(renormalise=self.norm_topk_prob))
-        return LayerSpec(self.attention(qk_norm="all heads"), experts)
+        return LayerSpec.of(self.attention(qk_norm="all heads"), experts)

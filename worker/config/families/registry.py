@@ -11,14 +11,14 @@ from paceline.worker.config.families.settings import DecoderSettings, naming_the
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.stored.registry import with_quantization_config
 
-# A file of this folder, and its class.
+# Each entry names a file of this folder, and its class.
 FAMILIES = {
     "deepseek_v3": "deepseek_v3:DeepseekV3",
     "gemma4": "gemma4:Gemma4",
     "glm4_moe": "sigmoid_moe:Glm4Moe",
     "glm4_moe_lite": "deepseek_v3:DeepseekV3",
     "gpt_oss": "gpt_oss:GptOss",
-    "granitemoe": "granitemoe:GraniteMoe",
+    "granitemoe": "llama:GraniteMoe",
     "higgs_multimodal_qwen3": "higgs:Higgs",
     "hy_v3": "sigmoid_moe:Hy3",
     "kimi_k2": "deepseek_v3:DeepseekV3",
@@ -32,11 +32,11 @@ FAMILIES = {
     "qwen2_moe": "qwen:Qwen2Moe",
     "qwen3": "qwen:Qwen3",
     "qwen3_moe": "qwen:Qwen3Moe",
-    "qwen3_5": "qwen3_5:Qwen35",
-    "qwen3_5_moe": "qwen3_5:Qwen35Moe",
+    "qwen3_5": "qwen:Qwen35",
+    "qwen3_5_moe": "qwen:Qwen35Moe",
 }
 _INDEXER = "an indexer that picks the keys to attend to"
-# Each with its name, and what it needs that no layer here has.
+# Each entry has the family's name, and what it needs that no block here has.
 UNSERVED = {
     "deepseek_v32": ("DeepSeek-V3.2", _INDEXER),
     "deepseek_v4": (

@@ -70,7 +70,7 @@ class SigmoidMoeSettings(MoeSettings):
         kinds = self.mlp_layer_types
         is_dense = kinds[index] == "dense" if kinds else index < self.first_k_dense_replace
         mlp = DenseSpec(self.intermediate_size) if is_dense else self._sparse()
-        return LayerSpec(self.mixer(index), mlp)
+        return LayerSpec.of(self.mixer(index), mlp)
 
     def routing(self, **differences: Any) -> RoutingSpec:
         usual = super().routing(
@@ -89,7 +89,7 @@ class SigmoidMoeSettings(MoeSettings):
             return super().describe()
         prefixes = tuple(f"model.layers.{first + index}." for index in range(count))
         head = MtpHead(
-            LayerSpec(self.mixer(first), self._sparse()),
+            LayerSpec.of(self.mixer(first), self._sparse()),
             prefix=prefixes[0],
             layer_prefix="",
             token_norm="enorm",
@@ -164,4 +164,4 @@ class MiniMaxM2(MoeSettings):
         )
         separate = tuple(f"{_BLOCK}.experts.{{}}.w{part}.weight" for part in (1, 3, 2))
         experts = self.experts(routing, separate=separate)
-        return LayerSpec(self.attention(qk_norm="all heads"), experts)
+        return LayerSpec.of(self.attention(qk_norm="all heads"), experts)

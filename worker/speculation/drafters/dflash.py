@@ -1,15 +1,15 @@
-"""DFlash: a whole block of drafts from one pass, conditioned on the target's hidden states.
+"""DFlash and DSpark, which make all their drafts in one pass over the target's hidden states.
 
 Invariant: every row that the target runs becomes context at its own position, where a rejected
 draft's is overwritten before it is read. So the context is exactly the committed rows.
 
-What DFlash2 adds. Drafts need no fixed order of operations, so these are plain torch.
-
-DSpark: DFlash's block, picked left to right so that each draft can follow the one before.
+Drafts need no fixed order of operations, so plain torch may compute them.
 """
 
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,9 +22,10 @@ from paceline.worker.config.drafters.dflash import DflashSettings, DflashSpec, D
 from paceline.worker.layers.attention import Attention
 from paceline.worker.layers.batch import Batch, BlockTables
 from paceline.worker.layers.forward_pass import Block, ForwardPass, Residual
-from paceline.worker.layers.layer import Layer
-from paceline.worker.layers.load_context import LoadContext, load_norm
-from paceline.worker.model.decoder import Decoder
+from paceline.worker.layers.layer import Layer, load_sublayers
+from paceline.worker.layers.linear import Embedding, Linear
+from paceline.worker.layers.load_context import LoadContext
+from paceline.worker.model.decoder import DecoderParts
 from paceline.worker.runtime.model_drafter import (
     MOST_CAPTURED_ROWS,
     Drafted,
@@ -34,27 +35,30 @@ from paceline.worker.runtime.model_drafter import (
 )
 from paceline.worker.speculation.drafters.vocabulary import DraftVocabulary
 
+_JUDGE = "confidence_head.proj."
+_FILTERS = "attention_conv.", "mlp_conv."  # one for each block of a layer
 
-class BlockFilter:
-    """A block, between two short causal filters over a block's rows."""
+
+class _Filtered:
+    """Runs a layer's block between two short causal filters over each span, as DFlash2 does."""
 
     def __init__(
-        self, load: LoadContext, settings: DflashSettings, prefix: str, half: Block
+        self, load: LoadContext, settings: DflashSettings, prefix: str, block: Block
     ) -> None:
         size, width = settings.hidden_size, settings.conv_kernel_size
-        self._backend, self._half = load.backend, half
+        self._backend, self._block = load.backend, block
         self._width, self._rows = width, settings.block_size
         self._groups = size // settings.conv_group_size
         base = load.checkpoint.vector(f"{prefix}base_kernel", 2, width, size)
         self._base = base.view(2, width, self._groups, -1)
         name = f"{prefix}kernel_projection.weight"
-        self._projection = load.checkpoint.matrix({name: 2 * width * self._groups}, size)
+        self._projection = load.linear({name: 2 * width * self._groups}, size)
 
     def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:
-        changes = self._backend.linear(x, self._projection)
+        changes = self._projection(x)
         weights = self._base + changes.view(-1, self._rows, 2, self._width, self._groups, 1)
         out = Residual(self._backend, torch.zeros_like(residual.values()))
-        self._half.add_to(out, self._apply(x, weights[:, :, 0]), forward)
+        self._block.add_to(out, self._apply(x, weights[:, :, 0]), forward)
         residual.values().add_(self._apply(out.values(), weights[:, :, 1]))
 
     def _apply(self, x: Tensor, weights: Tensor) -> Tensor:
@@ -66,7 +70,7 @@ class BlockFilter:
 
 
 class Selector:
-    """Walks a block from its anchor, choosing among each row's best by how well they follow."""
+    """Walks from the anchor, choosing among each row's best by how well they follow (DFlash2)."""
 
     def __init__(self, load: LoadContext, settings: DflashSettings) -> None:
         self._backend, self._top = load.backend, settings.selector_top_k
@@ -78,7 +82,7 @@ class Selector:
             for name in ("predecessor", "successor")
         )
         name = f"{prefix}hidden_projection.weight"
-        self._projection = load.checkpoint.matrix({name: rank}, settings.hidden_size)
+        self._projection = load.linear({name: rank}, settings.hidden_size)
 
     def walk(self, spans: Sequence[DraftSpan], hidden: Tensor, logits: Tensor) -> list[list[int]]:
         backend, count = self._backend, len(logits)
@@ -86,7 +90,7 @@ class Selector:
             [np.arange(count, dtype=np.int32), np.zeros(count, np.int32)]
         )
         ids, values = backend.logprobs(logits, rows, any_token, self._top)
-        results = backend.download([ids, values, backend.linear(hidden, self._projection)]).get()
+        results = backend.download([ids, values, self._projection(hidden)]).get()
         ids, values, projected = (torch.from_numpy(each) for each in results)
         drafts = []
         for number, span in enumerate(spans):
@@ -103,59 +107,59 @@ class Selector:
 
 
 class Dflash:
+    """Drafts a block of tokens from an anchor and a row of masks."""
+
     catches_up = False
 
-    def __init__(self, load: LoadContext, spec: DflashSpec, target: Decoder) -> None:
+    def __init__(self, load: LoadContext, spec: DflashSpec, target: DecoderParts) -> None:
         settings, size = spec.settings, spec.model.hidden_size
         self.tapped_layers, self._settings = spec.tapped_layers, settings
         self._backend, self._caches = load.backend, load.caches
         self._vocabulary = DraftVocabulary(load, settings.head_outputs, target)
-        stated = settings.input_embedding_scale
-        self._embedding_scale = self._vocabulary.embedding_scale if stated is None else stated
-        self._join = load.checkpoint.matrix({"fc.weight": size}, len(self.tapped_layers) * size)
-        self._context_norm = load_norm(load, "hidden_norm.weight")
+        self._embedder = self._vocabulary.embedder
+        if settings.input_embedding_scale is not None:
+            self._embedder = replace(self._embedder, scale=settings.input_embedding_scale)
+        self._join = load.linear({"fc.weight": size}, len(self.tapped_layers) * size)
+        self._context_norm = load.norm("hidden_norm.weight")
         self._layers: list[Layer] = []
         self._attentions: list[Attention] = []
         for index, described in enumerate(spec.model.layers):
-            layer = Layer(load, described, prefix := f"layers.{index}.")
-            assert isinstance(layer.mixer, Attention)
-            self._layers.append(layer)
-            self._attentions.append(layer.mixer)
+            sublayers = load_sublayers(load, described, prefix := f"layers.{index}.")
+            self._attentions += [x.block for x in sublayers if isinstance(x.block, Attention)]
             if settings.conv_kernel_size:
-                layer.mixer = BlockFilter(load, settings, f"{prefix}attention_conv.", layer.mixer)
-                layer.mlp = BlockFilter(load, settings, f"{prefix}mlp_conv.", layer.mlp)
-        self._norm = load_norm(load, "norm.weight")
+                sublayers = [
+                    each._replace(block=_Filtered(load, settings, prefix + name, each.block))
+                    for each, name in zip(sublayers, _FILTERS, strict=True)
+                ]
+            self._layers.append(Layer(sublayers))
+        self._norm = load.norm("norm.weight")
         self._selector = Selector(load, settings) if settings.selector_rank else None
         self.passes = DrafterPasses(load.backend, self._forward, block_rows=settings.block_size)
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
-        joined = self._backend.linear(torch.cat(features, 1), self._join)
+        joined = self._join(torch.cat(features, 1))
         context, forward = self._backend.rms_norm(joined, self._context_norm), ForwardPass(batch)
         for attention in self._attentions:
             attention.add_context(context, forward)
 
     def draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[Drafted]:
-        # A few at a time, as every row of a block gets logits however few drafts are wanted.
+        # Spans go a few at a time, as each row of a block gets logits, wanted or not.
         step = MOST_CAPTURED_ROWS // self._settings.block_size
         groups = (spans[first : first + step] for first in range(0, len(spans), step))
         return [drafts for group in groups for drafts in self._draft(group, tables)]
 
     def _forward(self, batch: Batch, carried: Tensor | None) -> Tensor:
-        backend = self._backend
-        rows = backend.embed(self._vocabulary.embedding, batch.tokens, self._embedding_scale)
-        residual, forward = Residual(backend, rows), ForwardPass(batch)
+        residual, forward = Residual(self._backend, self._embedder(batch)), ForwardPass(batch)
         for layer in self._layers:
             layer.forward(residual, forward)
         return forward.narrow(residual.normed(self._norm))
 
     def _draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[Drafted]:
-        backend, settings = self._backend, self._settings
+        settings = self._settings
         masks, blocks, longer = [settings.mask_token_id] * (settings.block_size - 1), [], {}
         for span in spans:
-            tokens, spare = (
-                [*span.tokens, *masks],
-                self._caches.blocks + span.slot * settings.spare_blocks,
-            )
+            tokens = [*span.tokens, *masks]
+            spare = self._caches.blocks + span.slot * settings.spare_blocks
             # A table may still list blocks past the verify's rows, which the router has taken back.
             own = tables[span.slot][: (span.position + span.count) // BLOCK_ROWS + 1]
             longer[span.slot] = own + array("i", range(spare, spare + settings.spare_blocks))
@@ -168,58 +172,72 @@ class Dflash:
                 )
             )
         hidden = self.passes.run(blocks, longer)
-        logits = backend.linear(hidden, self._vocabulary.head, settings.output_multiplier)
+        logits = self._vocabulary.head(hidden, settings.output_multiplier)
         if cap := settings.final_logit_softcapping:
             logits = (logits / cap).tanh() * cap
-        return self._pick(spans, hidden, logits)
+        return self._sample(spans, hidden, logits)
 
-    def _pick(self, spans: Sequence[DraftSpan], hidden: Tensor, logits: Tensor) -> list[Drafted]:
-        """From a row for each draft of each span."""
+    def _sample(self, spans: Sequence[DraftSpan], hidden: Tensor, logits: Tensor) -> list[Drafted]:
+        """Samples from a row of logits for each draft of each span."""
         backend, logits = self._backend, self._vocabulary.of_target(logits)
         if self._selector:
             return list(map(Drafted, self._selector.walk(spans, hidden, logits)))
         rows = [(span, index) for span in spans for index in range(self._settings.block_drafts)]
-        (picks,) = backend.download([sample_drafts(backend, logits, rows)]).get()
-        return list(map(Drafted, picks.reshape(len(spans), -1).tolist()))
+        (samples,) = backend.download([sample_drafts(backend, logits, rows)]).get()
+        return list(map(Drafted, samples.reshape(len(spans), -1).tolist()))
 
 
-_JUDGE = "confidence_head.proj."
+class _MarkovHead(NamedTuple):
+    """Biases a draft's logits by the token before it."""
+
+    embedding: Embedding
+    head: Linear
+
+
+class _Judge(NamedTuple):
+    """The confidence head, whose product with a row is its draft's log-odds."""
+
+    weight: Tensor
+    bias: Tensor
 
 
 class Dspark(Dflash):
-    """Its confidence head gives each draft's odds, by which the controller cuts the block."""
+    """Samples DFlash's block left to right, so that each draft can follow the one before.
 
-    def __init__(self, load: LoadContext, spec: DsparkSpec, target: Decoder) -> None:
+    Its confidence head gives each draft's odds, by which the controller cuts the block.
+    """
+
+    def __init__(self, load: LoadContext, spec: DsparkSpec, target: DecoderParts) -> None:
         super().__init__(load, spec, target)
         settings, checkpoint, rank = spec.settings, load.checkpoint, spec.settings.markov_rank
         self._markov, self._judge = None, None
         if rank:
-            self._markov = (
-                checkpoint.matrix({"markov_head.markov_w1.weight": settings.vocab_size}, rank),
-                checkpoint.matrix({"markov_head.markov_w2.weight": settings.head_outputs}, rank),
+            self._markov = _MarkovHead(
+                load.embedding("markov_head.markov_w1.weight", settings.vocab_size, rank),
+                load.linear({"markov_head.markov_w2.weight": settings.head_outputs}, rank),
             )
         self._judges_links = bool(rank) and settings.confidence_head_with_markov
         if settings.enable_confidence_head or checkpoint.has(f"{_JUDGE}weight"):
-            inputs = settings.hidden_size + rank * self._judges_links
-            self._judge = (
+            inputs = settings.hidden_size + (rank if self._judges_links else 0)
+            self._judge = _Judge(
                 checkpoint.vector(f"{_JUDGE}weight", 1, inputs),
                 checkpoint.vector(f"{_JUDGE}bias", 1),
             )
 
-    def _pick(self, spans: Sequence[DraftSpan], hidden: Tensor, logits: Tensor) -> list[Drafted]:
-        backend, picks, odds = self._backend, list[Tensor](), list[Tensor]()
+    def _sample(self, spans: Sequence[DraftSpan], hidden: Tensor, logits: Tensor) -> list[Drafted]:
+        backend, samples, odds = self._backend, list[Tensor](), list[Tensor]()
         hidden, logits = (torch.unflatten(each, 0, (len(spans), -1)) for each in (hidden, logits))
         (previous,) = backend.upload([np.array([span.tokens[-1] for span in spans], np.int32)])
         for index in range(min(max(span.count for span in spans), logits.shape[1])):
             scores, evidence = logits[:, index].contiguous(), hidden[:, index]
             if self._markov:
-                link = backend.embed(self._markov[0], previous, 1.0)
-                scores = scores + backend.linear(link, self._markov[1])
+                link = self._markov.embedding(previous)
+                scores = scores + self._markov.head(link)
                 evidence = torch.cat([evidence, link], 1) if self._judges_links else evidence
             if self._judge:
-                odds.append((evidence * self._judge[0]).sum(1) + self._judge[1])
+                odds.append((evidence * self._judge.weight).sum(1) + self._judge.bias)
             rows = [(span, index) for span in spans]
-            picks.append(sample_drafts(backend, self._vocabulary.of_target(scores), rows))
-            previous = picks[-1].clamp_min(0)  # a pick that failed is -1
-        made = backend.download([torch.stack(each, 1) for each in (picks, odds) if each]).get()
+            samples.append(sample_drafts(backend, self._vocabulary.of_target(scores), rows))
+            previous = samples[-1].clamp_min(0)  # A failed sample is -1.
+        made = backend.download([torch.stack(each, 1) for each in (samples, odds) if each]).get()
         return [Drafted(*each) for each in zip(*(table.tolist() for table in made), strict=True)]

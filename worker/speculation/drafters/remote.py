@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Launch
 from paceline.proto.encoding import MAX_WIDTH
+from paceline.proto.limits import MAIN_GROUP
 from paceline.proto.wire_pb2 import Admission, Draft, Drafts, DraftSpan, Plan
 from paceline.worker.config.caches import StateSpec
 from paceline.worker.config.drafters.drafter import DrafterSpec
 from paceline.worker.parallel.channel import Channel
-from paceline.worker.runtime.executor import Executor
+from paceline.worker.runtime.executor import Executor, block_changes
 from paceline.worker.runtime.model_drafter import draft_span
 from paceline.worker.speculation.drafters.drafter import DraftOrder, GoOn, Pace, Proposal
 
@@ -49,7 +50,7 @@ class RemoteDrafter:
             del self._admissions[slot]
             self._read.pop(slot, None)
         self._admissions |= {each.slot: each for each in plan.admissions}
-        for change in (work.blocks for work in plan.work if work.HasField("blocks")):
+        for change in (each for each in block_changes(plan) if each.group == MAIN_GROUP):
             admission = self._admissions[change.slot]
             cached = max(admission.cached_rows // BLOCK_ROWS - change.first, 0)
             self._filled -= {(admission.home, block) for block in change.ids[cached:]}
@@ -63,7 +64,7 @@ class RemoteDrafter:
 
     def propose(self, orders: Sequence[DraftOrder], go_on: GoOn) -> list[Proposal]:
         started, caught_up = time.perf_counter(), False
-        changes = [work.blocks for work in self._plan.work if work.HasField("blocks")]
+        changes = block_changes(self._plan)
         own = Draft(releases=self._plan.releases, blocks=changes)
         self._executor.update_tables(own)
         asked: dict[int, Draft] = {}

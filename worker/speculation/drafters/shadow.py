@@ -1,10 +1,8 @@
-"""Self-speculation: rank 0 leads all the ranks through the shadow's passes, one draft at a time.
+"""Self-speculation: all the ranks run a 4-bit shadow of the model over the model's own caches.
 
-Runs a model's 4-bit shadow over the model's own caches, on every rank at once.
-
-Invariant: it writes KV only from a slot's committed position on, where the verify that follows
-overwrites it. It saves no recurrent state, and adds to the ring of inputs only as many rows as
-fit beside those that the slot has yet to replay.
+Invariant: the shadow writes KV only from a slot's committed position on, where the verify that
+follows overwrites it. It saves no recurrent state, and adds to the ring of inputs only as many rows
+as fit beside those that the slot has yet to replay.
 """
 
 import time
@@ -19,14 +17,17 @@ from paceline.proto.encoding import most_rows_at_home
 from paceline.proto.wire_pb2 import Admission, DraftSpan, Plan, ShadowPass, Span, VerifyCommand
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.parallel.channel import Channel
-from paceline.worker.runtime.executor import Executor
+from paceline.worker.runtime.executor import Executor, block_changes
 from paceline.worker.runtime.model_drafter import draft_key, draft_span, sample_drafts
 from paceline.worker.runtime.passes import Graphs, Passes
 from paceline.worker.speculation.drafters.drafter import DraftOrder, GoOn, Pace, Proposal
 
+_RIVALS = 8  # A draft's runner-up is sought among so many of the likeliest tokens.
+_ODDS_PER_LOGIT = 2.5  # of lead over it; only a first guess, as the controller learns the rest
+
 
 class ShadowExecutor(Executor):
-    """It shares the target's block tables."""
+    """Runs the shadow's passes on one rank, with the target's block tables."""
 
     def __init__(
         self,
@@ -35,15 +36,14 @@ class ShadowExecutor(Executor):
         graphs: Graphs | None = None,
         unpadded: Passes | None = None,
     ) -> None:
-        super().__init__(shadow, graphs, unpadded=unpadded)
+        super().__init__(shadow, graphs, unpadded=unpadded, groups=target.groups)
         self._target, self._index = target, 0
-        self.tables, self.window_tables = target.tables, target.window_tables
 
     def most_passes(self, slot: int) -> int:
         return self.model.caches.most_pending_rows - self._target.accepted.get(slot, 0)
 
     def run(self, order: ShadowPass) -> Tensor:
-        """On rank 0, a row of logits for each span."""
+        """Runs one pass. On rank 0, it returns a row of logits for each span."""
         self._target.update_tables(order.command)
         for span in order.command.spans:
             start = span.position - order.index
@@ -57,12 +57,11 @@ class ShadowExecutor(Executor):
         return self._target.accepted.get(span.slot, 0) + self._index, 0
 
 
-_RIVALS = 8  # the likeliest tokens, among which a pick's runner-up is sought
-_ODDS_PER_LOGIT = 2.5  # of lead over it; only a first guess, as the controller learns the rest
-
-
 class ShadowDrafter:
-    """It has nothing to catch up on, since it reads the target's caches."""
+    """Leads all the ranks through the shadow's passes from rank 0, one draft at a time.
+
+    It has nothing to catch up on, since it reads the target's caches.
+    """
 
     pace = Pace.WATCHED
 
@@ -91,7 +90,7 @@ class ShadowDrafter:
         while live:
             latest = [(made[span.slot].tokens or span.tokens)[-1] for span in live]
             logits = self._run(live, latest, index)
-            for span, (token, odds) in zip(live, self._pick(live, index, logits), strict=True):
+            for span, (token, odds) in zip(live, self._sample(live, index, logits), strict=True):
                 if token >= 0:
                     own = made[span.slot]
                     own.tokens, own.odds = [*own.tokens, token], [*own.odds, odds]
@@ -103,35 +102,35 @@ class ShadowDrafter:
         return list(made.values())
 
     def _run(self, spans: Sequence[DraftSpan], tokens: Sequence[int], index: int) -> Tensor:
-        verify = VerifyCommand()
+        command = VerifyCommand()
         for span, token in zip(spans, tokens, strict=True):
-            row = verify.spans.add(slot=span.slot, width=1, tokens=[token], output_rows=1)
+            row = command.spans.add(slot=span.slot, width=1, tokens=[token], output_rows=1)
             row.home, row.position = self._admissions[span.slot].home, span.position + index
         if index == 0:
-            verify.releases.extend(self._plan.releases)
-            verify.blocks.extend(work.blocks for work in self._plan.work if work.HasField("blocks"))
+            command.releases.extend(self._plan.releases)
+            command.blocks.extend(block_changes(self._plan))
         if graphs := self._executor.graphs:
-            verify.bucket = graphs.bucket_for(most_rows_at_home(verify))
-        order = ShadowPass(command=verify, index=index)
+            command.bucket = graphs.bucket_for(most_rows_at_home(command))
+        order = ShadowPass(command=command, index=index)
         if self._workers:
             self._workers[0].send_to_all(order, self._workers[1:])
         return self._executor.run(order)
 
-    def _pick(
+    def _sample(
         self, spans: Sequence[DraftSpan], index: int, logits: Tensor
     ) -> list[tuple[int, float]]:
-        """Each draft, and odds that follow from how far the target's logits could differ."""
+        """Returns each span's draft, and odds that grow with its lead over the runner-up."""
         backend = self._executor.model.backend
-        picks = sample_drafts(backend, logits, [(span, index) for span in spans])
+        samples = sample_drafts(backend, logits, [(span, index) for span in spans])
         (rows,) = backend.upload([np.arange(len(spans), dtype=np.int32)])
-        best = backend.logprobs(logits, rows, picks, min(_RIVALS, logits.shape[1]))
+        best = backend.logprobs(logits, rows, samples, min(_RIVALS, logits.shape[1]))
         drafts = []
-        for span, pick, rivals, scores in zip(
-            spans, *backend.download([picks, *best]).get(), strict=True
+        for span, token, rivals, scores in zip(
+            spans, *backend.download([samples, *best]).get(), strict=True
         ):
             if span.temperature:
-                noise = gumbel(draft_key(span, index), np.append(pick, rivals))
+                noise = gumbel(draft_key(span, index), np.append(token, rivals))
                 scores = scores + span.temperature * noise
-            lead = scores[0] - scores[1:].max(where=rivals != pick, initial=-np.inf)
-            drafts.append((int(pick), _ODDS_PER_LOGIT * float(lead)))
+            lead = scores[0] - scores[1:].max(where=rivals != token, initial=-np.inf)
+            drafts.append((int(token), _ODDS_PER_LOGIT * float(lead)))
         return drafts

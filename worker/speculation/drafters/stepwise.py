@@ -2,10 +2,9 @@
 
 They do no work while a sequence drafts nothing. A span brings them up to date first, and the rows
 of their own drafts are overwritten by the next one.
-
-EAGLE-3: a layer or two that read a mix of several of the target's layers.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,29 +18,39 @@ from paceline.worker.config.drafters.eagle3 import Eagle3Spec
 from paceline.worker.layers.batch import Batch, BlockTables, kv_row
 from paceline.worker.layers.caches import HiddenPool
 from paceline.worker.layers.forward_pass import ForwardPass, Residual
-from paceline.worker.layers.layer import Layer
-from paceline.worker.layers.load_context import LoadContext, load_norm
-from paceline.worker.model.decoder import Decoder
-from paceline.worker.runtime.model_drafter import Drafted, DrafterPasses, sample_drafts
+from paceline.worker.layers.layer import Layer, load_layer, load_sublayers
+from paceline.worker.layers.load_context import LoadContext
+from paceline.worker.model.decoder import Decoder, DecoderParts
+from paceline.worker.model.vocabulary import load_text_vocabulary
+from paceline.worker.runtime.model_drafter import (
+    Drafted,
+    DrafterPasses,
+    LatestDrafts,
+    sample_drafts,
+)
 from paceline.worker.speculation.drafters.vocabulary import DraftVocabulary
 
+_ORIGINAL = "midlayer."  # the original EAGLE-3 layout's name for the first layer
+_LARGEST_HALF = torch.finfo(torch.float16).max
 
-class Stepwise:
-    """Each pass carries the hidden states that led to its rows."""
+
+class _Stepwise(ABC):
+    """Runs one pass for each draft. Each pass carries the hidden states that led to its rows."""
 
     passes: DrafterPasses
     catches_up = True
     _backend: Backend
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def _logits(self, hidden: Tensor) -> Tensor: ...
 
     def _before(self, spans: Sequence[DraftSpan], tables: BlockTables) -> Tensor | None:
+        """Returns what the first pass carries."""
         return None
 
     def draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[Drafted]:
-        backend, picks = self._backend, []
-        # The longest first, so that the spans still drafting are always the leading rows.
+        backend, samples = self._backend, []
+        # The longest go first, so that the spans still drafting are always the leading rows.
         ordered = sorted(spans, key=lambda span: -span.count)
         rows = [
             Span(slot=s.slot, position=s.position, tokens=s.tokens, output_rows=min(s.count, 1))
@@ -50,40 +59,40 @@ class Stepwise:
         hidden = self.passes.run(rows, tables, self._before(ordered, tables))
         for index in range(ordered[0].count):
             live = [(span, index) for span in ordered[: len(hidden)]]
-            picks.append(sample_drafts(backend, self._logits(hidden), live))
+            samples.append(sample_drafts(backend, self._logits(hidden), live))
             rows = [
                 Span(slot=s.slot, position=s.position + len(s.tokens) + index, output_rows=1)
                 for s in ordered
                 if s.count > index + 1
             ]
             if rows:
-                latest = index, picks[-1][: len(rows)]
+                latest = LatestDrafts(index, samples[-1][: len(rows)])
                 hidden = self.passes.run(rows, tables, hidden[: len(rows)], latest)
-        passes = backend.download(picks).get()
+        passes = backend.download(samples).get()
         drafts = {
             s.slot: [int(each[i]) for each in passes[: s.count]] for i, s in enumerate(ordered)
         }
         return [Drafted(drafts[span.slot]) for span in spans]
 
 
-class DraftModel(Stepwise):
-    """A whole model of its own."""
+class DraftModel(_Stepwise):
+    """Drafts with a whole model of its own."""
 
     tapped_layers: tuple[int, ...] = ()
 
-    def __init__(self, load: LoadContext, spec: DraftModelSpec, target: Decoder) -> None:
-        model, self._backend = Decoder(load), load.backend
-        self._head, self._model = model.whole_head(), model
+    def __init__(self, load: LoadContext, spec: DraftModelSpec, target: DecoderParts) -> None:
+        model = Decoder(load, DecoderParts.load(load, load_text_vocabulary(load)))
+        self._backend, self._head = load.backend, model.head
         self.passes = DrafterPasses(load.backend, lambda batch, _: model.forward(batch))
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
         pass
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        return self._model.project(hidden, self._head)
+        return self._head.logits(hidden, [len(hidden)])
 
 
-class OnHiddenStates(Stepwise):
+class _OnHiddenStates(_Stepwise):
     """Its row at position p joins token p with the target's hidden state at p - 1.
 
     So a block's rows depend on no later token and can be shared, and position 0 has no row. The
@@ -104,59 +113,60 @@ class OnHiddenStates(Stepwise):
         return self._pool.states[self._backend.upload([np.array(rows, np.int32)])[0]]
 
 
-class Mtp(OnHiddenStates):
-    def __init__(self, load: LoadContext, spec: MtpSpec, target: Decoder) -> None:
+class Mtp(_OnHiddenStates):
+    """Drafts with the multi-token prediction layer in the target's checkpoint."""
+
+    def __init__(self, load: LoadContext, spec: MtpSpec, target: DecoderParts) -> None:
         self.tapped_layers, size = (len(target.spec.layers),), spec.model.hidden_size
-        self._backend, self._embedding = load.backend, target.embedding
-        self._head, self._pool = target.whole_head(), load.caches.hidden(spec.hidden_states)
+        self._backend, self._embedding = load.backend, target.embedder.table
+        self._head, self._pool = target.head.whole(), load.caches.hidden(spec.hidden_states)
         names = spec.model.mtp
         assert names
-        self._token_norm = load_norm(load, names.weight(names.token_norm))
-        self._hidden_norm = load_norm(load, names.weight(names.hidden_norm))
-        self._join = load.checkpoint.matrix({names.weight(names.join): size}, 2 * size)
-        self._layer = Layer(load, spec.model.layers[0], names.prefix + names.layer_prefix)
-        self._norm = load_norm(load, names.weight(names.norm))
+        self._token_norm = load.norm(names.weight(names.token_norm))
+        self._hidden_norm = load.norm(names.weight(names.hidden_norm))
+        self._join = load.linear({names.weight(names.join): size}, 2 * size)
+        self._layer = load_layer(load, spec.model.layers[0], names.prefix + names.layer_prefix)
+        self._norm = load.norm(names.weight(names.norm))
         self.passes = DrafterPasses(load.backend, self._forward, carried_size=size)
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
         self._keep(batch, features[0])
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        return self._backend.linear(hidden, self._head)
+        return self._head(hidden)
 
     def _forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
         assert previous is not None
         backend = self._backend
-        tokens = backend.embed(self._embedding, batch.tokens, 1.0)
+        tokens = self._embedding(batch.tokens)
         halves = [
             backend.rms_norm(tokens, self._token_norm),
             backend.rms_norm(previous, self._hidden_norm),
         ]
-        residual = Residual(backend, backend.linear(torch.cat(halves, 1), self._join))
+        residual = Residual(backend, self._join(torch.cat(halves, 1)))
         self._layer.forward(residual, ForwardPass(batch), last=True)
         return residual.normed(self._norm)
 
 
-_ORIGINAL = "midlayer."  # the original layout's name for the first layer
-_LARGEST_HALF = torch.finfo(torch.float16).max
+class Eagle3(_OnHiddenStates):
+    """Drafts with a layer or two that read a mix of several of the target's layers.
 
+    The mix is made as the target runs, since it is a third the size of what it mixes.
+    """
 
-class Eagle3(OnHiddenStates):
-    """The mix is made as the target runs, since it is a third the size of what it mixes."""
-
-    def __init__(self, load: LoadContext, spec: Eagle3Spec, target: Decoder) -> None:
+    def __init__(self, load: LoadContext, spec: Eagle3Spec, target: DecoderParts) -> None:
         self.tapped_layers, self._settings = spec.tapped_layers, spec.settings
         self._backend, self._pool = load.backend, load.caches.hidden(spec.hidden_states)
         self._vocabulary = DraftVocabulary(load, spec.settings.head_outputs, target)
         self._load_mix(load, target.spec.hidden_size)
-        prefixes = [f"layers.{index}." for index in range(len(spec.model.layers))]
-        if load.checkpoint.has(f"{_ORIGINAL}hidden_norm.weight"):
-            prefixes[0] = _ORIGINAL
-        self._first, *self._rest = (
-            Layer(load, *each) for each in zip(spec.model.layers, prefixes, strict=True)
-        )
-        self._hidden_norm = load_norm(load, f"{prefixes[0]}hidden_norm.weight")
-        self._norm = load_norm(load, "norm.weight")
+        first, *rest = spec.model.layers
+        prefix = _ORIGINAL if load.checkpoint.has(f"{_ORIGINAL}hidden_norm.weight") else "layers.0."
+        # The first attention reads the token beside the hidden state, and not the residual.
+        self._attention, mlp = load_sublayers(load, first, prefix)
+        self._layers = [Layer([mlp])]
+        self._layers += [load_layer(load, each, f"layers.{i}.") for i, each in enumerate(rest, 1)]
+        self._hidden_norm = load.norm(f"{prefix}hidden_norm.weight")
+        self._norm = load.norm("norm.weight")
         self.passes = DrafterPasses(
             load.backend, self._forward, carried_size=spec.model.hidden_size
         )
@@ -168,32 +178,31 @@ class Eagle3(OnHiddenStates):
         joined = torch.cat(features, 1)
         if self._joined_norm:
             joined = backend.rms_norm(joined, self._joined_norm)
-        self._keep(batch, backend.linear(joined, self._mix).clamp_(-_LARGEST_HALF, _LARGEST_HALF))
+        self._keep(batch, self._mix(joined).clamp_(-_LARGEST_HALF, _LARGEST_HALF))
 
     def _load_mix(self, load: LoadContext, size: int) -> None:
         def norm(name: str, size: int) -> Norm:
             return Norm(load.checkpoint.vector(f"{name}.weight", size), load.model.norm_epsilon)
 
         settings, count = self._settings, len(self.tapped_layers)
-        self._each_norm = [norm(f"fc_norm.{i}", size) for i in range(count * settings.fc_norm)]
+        self._each_norm = [norm(f"fc_norm.{i}", size) for i in range(count) if settings.fc_norm]
         self._joined_norm = norm("input_norm", count * size) if settings.norm_before_fc else None
-        self._mix = load.checkpoint.matrix({"fc.weight": load.model.hidden_size}, count * size)
+        self._mix = load.linear({"fc.weight": load.model.hidden_size}, count * size)
 
     def _forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
         assert previous is not None
         backend, forward = self._backend, ForwardPass(batch)
-        vocabulary = self._vocabulary
-        tokens = backend.embed(vocabulary.embedding, batch.tokens, vocabulary.embedding_scale)
+        tokens = self._vocabulary.embedder(batch)
         normed = backend.rms_norm(previous, self._hidden_norm)
-        joined = torch.cat([backend.rms_norm(tokens, self._first.mixer_norm), normed], 1)
+        joined = torch.cat([backend.rms_norm(tokens, self._attention.norm), normed], 1)
         start = normed if self._settings.norm_before_residual else previous
         residual = Residual(backend, start.to(torch.float32, copy=True))
-        self._first.forward_from(joined, residual, forward, last=not self._rest)
-        for layer in self._rest:
-            layer.forward(residual, forward, last=layer is self._rest[-1])
+        self._attention.block.add_to(residual, joined, forward)
+        for layer in self._layers:
+            layer.forward(residual, forward, last=layer is self._layers[-1])
         return residual.normed(self._norm) if self._settings.norm_output else residual.values()
 
     def _logits(self, hidden: Tensor) -> Tensor:
         if not self._settings.norm_output:
             hidden = self._backend.rms_norm(hidden, self._norm)
-        return self._vocabulary.of_target(self._backend.linear(hidden, self._vocabulary.head))
+        return self._vocabulary.of_target(self._vocabulary.head(hidden))

@@ -1,37 +1,36 @@
+"""The embedding and the head of a drafter that may borrow its target's."""
+
 import torch
 from torch import Tensor
 
 from paceline.common.errors import StartupError
 from paceline.worker.layers.load_context import LoadContext
-from paceline.worker.model.decoder import Decoder
+from paceline.worker.model.decoder import DecoderParts
+from paceline.worker.model.vocabulary import TextEmbedder
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 class DraftVocabulary:
-    """A drafter's embedding and head: its own where it has them, and else the target's."""
+    """Loads the drafter's own tables where it has them, and else uses the target's."""
 
-    def __init__(self, load: LoadContext, head_outputs: int, target: Decoder) -> None:
-        checkpoint, size, self._tokens = (
-            load.checkpoint,
-            load.model.hidden_size,
-            load.model.vocab_size,
-        )
+    def __init__(self, load: LoadContext, head_outputs: int, target: DecoderParts) -> None:
+        checkpoint, size = load.checkpoint, load.model.hidden_size
+        self._tokens = load.model.vocab_size
         may_borrow, is_whole = size == target.spec.hidden_size, head_outputs == self._tokens
-        # A borrowed table is read at the scale that its owner reads it at.
-        self.embedding, self.embedding_scale = target.embedding, target.spec.embedding_scale
         if checkpoint.has(_EMBEDDING) or not may_borrow:
-            self.embedding = checkpoint.matrix({_EMBEDDING: self._tokens}, size)
-            self.embedding_scale = 1.0
+            self.embedder = TextEmbedder(load.embedding(_EMBEDDING, self._tokens, size), 1.0)
+        else:  # A borrowed table is read at the scale that its owner reads it at.
+            self.embedder = TextEmbedder(target.embedder.table, target.spec.embedding_scale)
         if checkpoint.has(_HEAD) or not (may_borrow and is_whole):
-            self.head = checkpoint.matrix({_HEAD: head_outputs}, size)
+            self.head = load.linear({_HEAD: head_outputs}, size)
         else:
-            self.head = target.whole_head()
+            self.head = target.head.whole()
         self._ids = None if is_whole else self._load_ids(load, head_outputs)
         checkpoint.tensors.set_aside("d2t", "t2d")
 
     def of_target(self, logits: Tensor) -> Tensor:
-        """The head's logits by the target's ids, which key the noise that the two share."""
+        """Moves the head's logits to the target's ids, which key the noise that the two share."""
         if self._ids is None:
             return logits
         whole = logits.new_full((len(logits), self._tokens), -torch.inf)

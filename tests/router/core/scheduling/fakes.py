@@ -103,10 +103,12 @@ class FakeRanks:
 
     def run(self, work, draft_budget):
         slot = self.slots[work.slot]
-        if work.HasField("blocks"):
-            assert work.blocks.first <= len(slot.table)
-            slot.table[work.blocks.first :] = work.blocks.ids
-            slot.window.update(enumerate(work.blocks.window_ids, work.blocks.window_first))
+        for change in work.blocks:
+            if change.group:
+                slot.window.update(enumerate(change.ids, change.first))
+            else:
+                assert change.first <= len(slot.table)
+                slot.table[change.first :] = change.ids
         room = work.row_limit - slot.rows
         is_slow = slot.admission.parameters.grammar and not work.prefill_rows
         if room <= 0 or (is_slow and self.rng.random() < 0.3):

@@ -33,10 +33,10 @@ def check_accounts(scheduler, limits):
     assert sorted(slots) == list(range(limits.max_num_seqs))
     for index, home in enumerate(scheduler.allocator._homes):
         there = [each for each in allocations if each.home == index]
-        check_pool(home.blocks.pool, [each.blocks for each in there])
+        check_pool(home.blocks.pool, [each.tables[home.blocks.group].blocks for each in there])
         kinds = {type(cache): cache for cache in home.caches}
         if windows := kinds.get(WindowManager):
-            check_pool(windows.pool, [each.window.blocks for each in there])
+            check_pool(windows.pool, [each.tables[windows.group].blocks for each in there])
         if snapshots := kinds.get(SnapshotManager):
             known = [*snapshots._free, *snapshots._taking, *snapshots._cached.values()]
             assert sorted(known) == list(range(limits.snapshots)), "a snapshot is lost"
