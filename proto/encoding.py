@@ -1,4 +1,4 @@
-"""Checked encoding and decoding of the wire.
+"""Encodes, decodes and checks the messages of wire.proto.
 
 Invariants: a message is checked before it is sent and again on receipt, and each kind of message
 that every step has counts its steps from 0 with no gap.
@@ -32,61 +32,30 @@ _FIELDS = {field.message_type: field.name for field in Envelope.DESCRIPTOR.field
 
 
 def private_path(launch: Launch, name: str) -> Path:
-    """Each incarnation has files of its own."""
+    """Returns a path in the runtime folder that no other incarnation uses."""
     return Path(launch.runtime_folder) / f"{launch.incarnation}-{name}"
 
 
 def channel_address(launch: Launch, rank: int) -> str:
-    """Where a rank on the leader's node hears its orders: rank 0 the router's, others rank 0's."""
+    """Returns where a rank on the leader's node listens: rank 0 to the router, others to rank 0."""
     return f"ipc://{private_path(launch, f'rank-{rank}')}"
 
 
-def most_rows_at_home(verify: VerifyCommand) -> int:
+def most_rows_at_home(command: VerifyCommand) -> int:
+    """Counts the rows of the busiest rank."""
     rows: Counter[int] = Counter()
-    for span in verify.spans:
+    for span in command.spans:
         rows[span.home] += span.width
     return max(rows.values(), default=0)
 
 
-def _require(condition: bool, problem: str) -> None:
-    if not condition:
-        raise WireError(problem)
-
-
-def _check_verify(verify: VerifyCommand) -> None:
-    spans, fed, ids_per_token = verify.spans[:], verify.fed, verify.ids_per_token or 1
-    homes = [span.home for span in spans]
-    _require(homes == sorted(homes), "spans are not in order of home")
-    _require(len({span.slot for span in spans}) == len(spans), "a slot has two spans")
-    if verify.bucket:
-        _require(most_rows_at_home(verify) <= verify.bucket, "a rank's rows overflow the bucket")
-    for span in spans:
-        width, ids = span.width, len(span.tokens)
-        if fed and (width != 1 or ids):
-            raise WireError("a fed span is not one pending token")
-        if not fed and ids != width * ids_per_token:
-            raise WireError("a span's width is not its number of tokens")
-        if width < 1 or (width > MAX_WIDTH and not span.prefill):
-            raise WireError("a span's width is out of range")
-        if span.output_rows > width:
-            raise WireError("a span has more output rows than rows")
-
-
-def _check_verdict(verdict: CommittedRows, verify: VerifyCommand) -> None:
-    _require(verdict.step == verify.step, "a verdict does not follow its verify")
-    _require(len(verdict.committed_rows) == len(verify.spans), "a verdict misses or adds a span")
-    for rows, span in zip(verdict.committed_rows, verify.spans, strict=True):
-        fewest = span.width if span.prefill else 1
-        _require(fewest <= rows <= span.width, "a span's committed rows are out of range")
-
-
 class WireEnd:
-    """One end of one channel."""
+    """One end of one channel, which remembers enough to check the order of its messages."""
 
     def __init__(self, incarnation: int = 0) -> None:
         self._incarnation = incarnation
         self._steps: Counter[type] = Counter()
-        self._verify = VerifyCommand()
+        self._command = VerifyCommand()
 
     def encode(self, message: WireMessage) -> bytes:
         self._check(message)
@@ -112,22 +81,55 @@ class WireEnd:
         if isinstance(message, Ready | Draft | Drafts):
             return
         if isinstance(message, ShadowPass):
-            _check_verify(message.command)
+            _check_command(message.command)
             return
         kind = type(message)
         if message.step != self._steps[kind]:
             raise WireError(f"{kind.__name__} {message.step} came in place of {self._steps[kind]}")
         if isinstance(message, VerifyCommand):
-            _check_verify(message)
-            self._verify = message
+            _check_command(message)
+            self._command = message
         elif isinstance(message, CommittedRows):
-            _check_verdict(message, self._verify)
+            _check_committed_rows(message, self._command)
         elif isinstance(message, Result):
-            _require(
-                all(
-                    o.drafted < MAX_WIDTH and len(o.tokens) <= max(MAX_WIDTH, o.committed_rows)
-                    for o in message.outcomes
-                ),
-                "an outcome has more tokens or drafts than a span can",
-            )
+            _check_result(message)
         self._steps[kind] += 1
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise WireError(problem)
+
+
+def _check_command(command: VerifyCommand) -> None:
+    spans, fed, ids_per_token = command.spans[:], command.fed, command.ids_per_token or 1
+    homes = [span.home for span in spans]
+    _require(homes == sorted(homes), "spans are not in order of home")
+    _require(len({span.slot for span in spans}) == len(spans), "a slot has two spans")
+    if command.bucket:
+        _require(most_rows_at_home(command) <= command.bucket, "a rank's rows overflow the bucket")
+    for span in spans:
+        width, ids = span.width, len(span.tokens)
+        if fed and (width != 1 or ids):
+            raise WireError("a fed span is not one pending token")
+        if not fed and ids != width * ids_per_token:
+            raise WireError("a span's width is not its number of tokens")
+        if width < 1 or (width > MAX_WIDTH and not span.prefill):
+            raise WireError("a span's width is out of range")
+        if span.output_rows > width:
+            raise WireError("a span has more output rows than rows")
+
+
+def _check_committed_rows(message: CommittedRows, command: VerifyCommand) -> None:
+    _require(message.step == command.step, "committed rows do not follow their verify command")
+    _require(len(message.committed_rows) == len(command.spans), "committed rows miss or add a span")
+    for rows, span in zip(message.committed_rows, command.spans, strict=True):
+        fewest = span.width if span.prefill else 1
+        _require(fewest <= rows <= span.width, "a span's committed rows are out of range")
+
+
+def _check_result(result: Result) -> None:
+    for outcome in result.outcomes:
+        most_ids = max(MAX_WIDTH, outcome.committed_rows)
+        if outcome.drafted >= MAX_WIDTH or len(outcome.tokens) > most_ids:
+            raise WireError("an outcome has more tokens or drafts than a span can")

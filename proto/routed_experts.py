@@ -1,4 +1,4 @@
-"""How routed experts are stored, between rank 0 and the router and in a reply."""
+"""Says how routed experts are stored, between rank 0 and the router and in a reply."""
 
 from paceline.proto.control_pb2 import RoutedExpertsShape
 
@@ -8,7 +8,7 @@ def id_bytes(shape: RoutedExpertsShape) -> int:
 
 
 def id_type(shape: RoutedExpertsShape) -> str:
-    """As NumPy names it."""
+    """Returns the type of an expert's id, as NumPy names it."""
     return f"<u{id_bytes(shape)}"
 
 

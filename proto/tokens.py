@@ -1,4 +1,4 @@
-"""Tokens of several ids.
+"""Spells speech tokens, which are several ids each.
 
 A text model's token is an id. A speech model's is a row of ids, one for each codebook. Messages
 hold the ids; a history packs each row into one integer, so its length and slices count positions.
@@ -15,6 +15,7 @@ LONGEST_CHUNK = 64  # frames that the codec turns into audio at once
 
 
 def pack(ids: Sequence[int], codebooks: int) -> Sequence[int]:
+    """Turns each row of ids into one integer. `unpack` undoes it."""
     if codebooks <= 1:
         return ids
     data, size = array("I", ids).tobytes(), 4 * codebooks
@@ -33,9 +34,10 @@ def admission_ids(history: Sequence[int], parameters: SamplingParameters) -> Seq
 
 
 class SpeechIds:
-    """An id is a row of the model's one table: each codebook's codes, a blank, then the text's.
+    """Converts between codes, text tokens and the rows of a speech model's embedding table.
 
-    A position's embedding is the sum of its ids' rows, and the blank's is zero.
+    The table holds each codebook's codes, then a blank, then the text's tokens. A position's
+    embedding is the sum of its ids' rows, and the blank's row is zero.
     """
 
     def __init__(self, speech: Speech) -> None:

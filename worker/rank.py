@@ -49,13 +49,12 @@ from paceline.worker.runtime.executor import Executor
 from paceline.worker.sampling.rule import SamplingRule
 from paceline.worker.sampling.sampler import TextSampler
 from paceline.worker.selftest.trial import check_first_start
-from paceline.worker.speculation.controller import AdaptiveCounts
+from paceline.worker.speculation.controller import AdaptiveCounts, FixedCounts
+from paceline.worker.speculation.drafters.copiers import NgramDrafter, SuffixDrafter
 from paceline.worker.speculation.drafters.drafter import Drafter, ModelSource
-from paceline.worker.speculation.drafters.ngram import NgramDrafter
 from paceline.worker.speculation.drafters.remote import RemoteDrafter
 from paceline.worker.speculation.drafters.shadow import ShadowDrafter, ShadowExecutor
-from paceline.worker.speculation.drafters.suffix import SuffixDrafter
-from paceline.worker.speculation.speculator import FixedCounts, Speculator
+from paceline.worker.speculation.speculator import Speculator
 from paceline.worker.speech.sampler import SpeechSampler
 from paceline.worker.step.loading import load_model
 from paceline.worker.step.rank_zero import RankZero
@@ -109,8 +108,9 @@ def _load(
     shadow = None
     if rounded:
         shadow = make_shadow_executor(rounded, executor, device, launch.limits, warming)
+    over = f", over {device.collectives}" if dispatcher.exchanges else ""
     info = RankInfo(
-        backend=backend.describe() + f", over {device.collectives}" * dispatcher.exchanges,
+        backend=backend.describe() + over,
         weight_bytes=weight_bytes,
         kv_cache_tokens=model.caches.blocks * BLOCK_ROWS,
     )
@@ -136,7 +136,7 @@ def _join_ranks(launch: Launch, device: Device, rendezvous: Rendezvous) -> Dispa
 
 
 def _wait_until_all_have_loaded(launch: Launch, rendezvous: Rendezvous) -> None:
-    """Waiting in a collective would time out behind a slow disk. The supervisor watches instead."""
+    """Waits in the store, as a collective would time out behind a slow disk."""
     keys = [f"loaded-{rank}" for rank in range(launch.limits.ranks)]
     rendezvous.store.set(keys[launch.rank.rank], "yes")
     rendezvous.store.wait(keys, timedelta(days=1))
@@ -195,6 +195,7 @@ def _choose_tokens(
 def _run_worker(
     rank_zero: Channel, executor: Executor, shadow: ShadowExecutor | None, ready: Ready
 ) -> NoReturn:
+    """Does whatever rank 0 says, and decides nothing."""
     rank_zero.send(ready)
     while True:
         order: Draft | ShadowPass | VerifyCommand

@@ -18,8 +18,8 @@ from paceline.worker.runtime.devices import SHARED_MEMORY, Device
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.sampling.grammar import Grammar
 from paceline.worker.sampling.penalties import Penalties
+from paceline.worker.speculation.drafters.copiers import NgramDrafter
 from paceline.worker.speculation.drafters.drafter import Proposal
-from paceline.worker.speculation.drafters.ngram import NgramDrafter
 from paceline.worker.speculation.drafters.shadow import ShadowExecutor
 from paceline.worker.speculation.drafters.stepwise import DraftModel
 from paceline.worker.step.rank_zero import RankZero

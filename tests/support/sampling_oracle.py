@@ -5,6 +5,7 @@ It is never used for serving. The tests hold the text sampler to it.
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ from paceline.proto.wire_pb2 import (
 
 class Oracle:
     def __init__(self, model: Model) -> None:
-        self._model, self._compiler = model, GrammarCompiler(model)
+        self._model, self._compile = model, cache(GrammarCompiler(model).compile)
 
     def sample(self, logits: Tensor, parameters: SamplingParameters, tokens: Sequence[int]) -> int:
         """Returns -1 if no token is legal."""
@@ -51,15 +52,15 @@ class Oracle:
     ) -> Tensor:
         options = parameters.options
         start = self._end_of_last_call(tokens) if options.penalize_since_tool_call else 0
-        for token, bias in options.logit_bias.items():
-            logits[token] += bias
+        bias = dict(options.logit_bias)
+        logits[list(bias)] += torch.tensor(list(bias.values()))
         repetition = torch.tensor(options.repetition_penalty)
-        for token in set(tokens[start:]):
-            logit = logits[token]
-            logits[token] = logit / repetition if logit > 0 else logit * repetition
-        frequency = torch.tensor(options.frequency_penalty)
-        for token, count in Counter(tokens[max(start, parameters.prompt_length) :]).items():
-            logits[token] -= frequency * count + options.presence_penalty
+        seen = list(set(tokens[start:]))
+        old = logits[seen]
+        logits[seen] = torch.where(old > 0, old / repetition, old * repetition)
+        counts = Counter(tokens[max(start, parameters.prompt_length) :])
+        frequency = torch.tensor(options.frequency_penalty) * torch.tensor(list(counts.values()))
+        logits[list(counts)] -= frequency + options.presence_penalty
         return logits
 
     def _end_of_last_call(self, tokens: Sequence[int]) -> int:
@@ -108,7 +109,7 @@ class Oracle:
         elif options.require_tool_call and not rest:
             legal, enders = ids == call, []
         elif parameters.grammar and shaped:
-            matcher = self._compiler.compile(parameters.grammar)
+            matcher = self._compile(parameters.grammar).deep_copy()
             matcher.consume_tokens(rest[options.require_tool_call :])
             legal = torch.from_numpy(np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0)
         if gap and not rest:

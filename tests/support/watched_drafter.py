@@ -5,10 +5,10 @@ import os
 from collections import defaultdict
 
 from paceline.worker.runtime.executor import Executor
+from paceline.worker.speculation.controller import FixedCounts
 from paceline.worker.speculation.drafters import dflash, stepwise
 from paceline.worker.speculation.drafters.drafter import Proposal
 from paceline.worker.speculation.drafters.remote import RemoteDrafter
-from paceline.worker.speculation.speculator import FixedCounts
 from tests.support.shared_files import write_whole
 from tests.support.substitution import substitute
 

@@ -1,4 +1,4 @@
-"""How likely a draft is to be right, learned from what the sequences went on to say.
+"""Learns how likely a draft is to be right, from what the sequences went on to say.
 
 Every proposal is scored, whether or not it was verified, so declining to draft costs no knowledge.
 """
@@ -35,13 +35,14 @@ class _Rate:
 
     def observe(self, hit: bool) -> None:
         self.trials = min(self.trials + 1, _REMEMBERED_TRIALS)
-        self.chance += (hit - self.chance) / self.trials
+        self.chance += ((1 if hit else 0) - self.chance) / self.trials
 
 
 @dataclass
 class Record:
-    """A sequence's unrefuted copies, or those drafts of its model, and their luck so far."""
+    """How one sequence's proposals of one kind, copies or a model's, have fared."""
 
+    # These proposals are right so far. Each has its rates, its tokens and its next position.
     running: list[tuple[list[_Rate], Sequence[int], int]] = field(default_factory=list)
     form: float = 0  # the share of its recent tokens that were proposed
     hits: float = 0
@@ -50,12 +51,13 @@ class Record:
 
     @property
     def odds_factor(self) -> float:
+        """Says how much better the sequence's odds have been than the shared rates foresaw."""
         misses, expected_misses = self.trials - self.hits, self.trials - self.expected_hits
         return (self.hits + 2) / (self.expected_hits + 2) * (expected_misses + 2) / (misses + 2)
 
 
 def _by_position(match: int) -> list[_Rate]:
-    """At first, a draft is as likely as a match of that length is to go on."""
+    """Returns the first guesses: a draft is as likely as a match of that length is to go on."""
     rates = [_Rate(1 - 2 / (match + at + 2) if match else _UNTRIED_MODEL) for at in _POSITIONS]
     return [rates[bisect_right(_POSITIONS, position) - 1] for position in range(MAX_WIDTH)]
 
@@ -65,6 +67,8 @@ def _class_of(odds: float) -> int:
 
 
 class Acceptance:
+    """Keeps the rates that all sequences share, and corrects them by each one's `Record`."""
+
     def __init__(self) -> None:
         self._rates = {
             recalled: [[_by_position(start) for start in _CONFIDENCES] for _ in _FORMS]
@@ -74,12 +78,12 @@ class Acceptance:
         self._odds_seen = np.array([max(start, 0.5) for start in _ODDS])
 
     def classes(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """For drafts that come with odds: the share of them in each class, and its acceptance."""
+        """Returns each class's share of the drafts that come with odds, and its acceptance."""
         rates = np.array([rate.chance for rate in self._by_odds])
         return self._odds_seen / self._odds_seen.sum(), rates
 
     def chances(self, record: Record, proposal: Proposal) -> Iterator[float]:
-        """For each draft, the chance that it and all before it are right."""
+        """Yields, for each draft, the chance that it and all before it are right."""
         rates, factor, chance = self._rates_of(record, proposal), record.odds_factor, 1.0
         for position in range(len(proposal.tokens)):
             if position >= proposal.certain:
@@ -88,6 +92,7 @@ class Acceptance:
             yield chance
 
     def follow(self, record: Record, proposal: Proposal) -> None:
+        """Starts to score a proposal against the sequence's coming tokens."""
         if not proposal.tokens or proposal.certain:
             return
         if proposal.odds:
@@ -98,14 +103,17 @@ class Acceptance:
         record.running.append((self._rates_of(record, proposal), proposal.tokens, 0))
 
     def observe(self, record: Record, token: int) -> None:
+        """Scores the running proposals against the sequence's next token."""
         record.form *= _FORM_MEMORY
         if not record.running:
             return
         # Overlapping proposals are one piece of evidence on the sequence: only the newest counts.
         rates, tokens, position = record.running[-1]
-        record.form += (1 - _FORM_MEMORY) * (tokens[position] == token)
         record.trials = record.trials * _SEQUENCE_MEMORY + 1
-        record.hits = record.hits * _SEQUENCE_MEMORY + (tokens[position] == token)
+        record.hits *= _SEQUENCE_MEMORY
+        if tokens[position] == token:
+            record.form += 1 - _FORM_MEMORY
+            record.hits += 1
         record.expected_hits = record.expected_hits * _SEQUENCE_MEMORY + rates[position].chance
         running, record.running = record.running, []
         for rates, tokens, position in running:
@@ -114,7 +122,7 @@ class Acceptance:
                 record.running.append((rates, tokens, position + 1))
 
     def _rates_of(self, record: Record, proposal: Proposal) -> list[_Rate]:
-        """One for each draft, or more."""
+        """Returns at least one rate for each draft."""
         if proposal.odds:
             return [self._by_odds[_class_of(odds)] for odds in proposal.odds]
         form = bisect_right(_FORMS, record.form) - 1 if proposal.confidence else 0

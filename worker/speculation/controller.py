@@ -1,6 +1,6 @@
-"""Chooses the drafts that make a step fastest. Pure: it has no clock, tensor or socket.
+"""Chooses how many drafts each sequence verifies. It has no clock, tensor or socket.
 
-Times are in steps that have no drafts, and a *speed* is a sequence's tokens in that time.
+The unit of time is a step with no drafts, and a *speed* is a sequence's tokens in that time.
 """
 
 from collections import Counter, defaultdict
@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, takewhile
 from operator import truediv
+from typing import Protocol
 
 import numpy as np
 
@@ -21,11 +22,84 @@ _MARGIN = 1.02  # for error in the estimates, which choosing the best of them re
 _BALANCE_MEMORY = 0.9
 _BALANCE_LIMIT = 2.0  # tokens
 _FIRST_PAUSE, _LONGEST_PAUSE = 8, 128  # tokens
-_STEPS_PER_PLAN = 8  # of when to stop a model
+_STEPS_PER_PLAN = 8  # A plan of when to stop a model lasts this long.
+_SURE_MATCH = 6  # With fixed counts, a match this long is used in place of a model's pass.
+
+
+class DraftCounts(Protocol):
+    """The seam for deciding which drafts are worth making and verifying."""
+
+    def is_suspended(self, slot: int) -> bool:
+        """Says whether the slot's drafters should rest for now."""
+
+    def best_of(self, slot: int, proposals: Sequence[Proposal]) -> Proposal:
+        """Chooses among a slot's proposals, of which a model's comes last."""
+
+    def better_copied(self, copies: Mapping[int, Proposal], rows: int) -> Collection[int]:
+        """Returns the slots whose copies are so good that a model need not run."""
+
+    def worth_making(self, rooms: Mapping[int, int], rows: int, budget: int, pace: Pace) -> int:
+        """Returns how many drafts a model should make for each slot, up to the slot's room."""
+
+    def worth_going_on(self, made: Mapping[int, Proposal]) -> Collection[int]:
+        """Returns the slots for which another pass pays, after the latest `worth_making`."""
+
+    def observe_pass(self, seconds: float | None) -> None:
+        """Learns the time of a model's pass, which is None if it had much to catch up on."""
+
+    def choose(self, proposals: Mapping[int, Proposal], rows: int, budget: int) -> dict[int, int]:
+        """Shares at most `budget` drafts among the slots, in a step of `rows` rows without them."""
+
+    def settle(self, slot: int, tokens: Sequence[int], drafted: int) -> None:
+        """Learns that the slot gained `tokens` from a verify of `drafted` drafts."""
+
+    def observe_step(self, rows: int, seconds: float, *, prefill: bool) -> None: ...
+
+    def release(self, slot: int) -> None: ...
+
+
+class FixedCounts:
+    """Verifies every proposal whole, while the budget lasts."""
+
+    def is_suspended(self, slot: int) -> bool:
+        return False
+
+    def best_of(self, slot: int, proposals: Sequence[Proposal]) -> Proposal:
+        return max(proposals, key=lambda each: each.confidence or _SURE_MATCH)
+
+    def better_copied(self, copies: Mapping[int, Proposal], rows: int) -> Collection[int]:
+        return {s for s, copy in copies.items() if copy.certain or copy.confidence >= _SURE_MATCH}
+
+    def worth_making(self, rooms: Mapping[int, int], rows: int, budget: int, pace: Pace) -> int:
+        return max(rooms.values())
+
+    def worth_going_on(self, made: Mapping[int, Proposal]) -> Collection[int]:
+        return made
+
+    def observe_pass(self, seconds: float | None) -> None:
+        pass
+
+    def choose(self, proposals: Mapping[int, Proposal], rows: int, budget: int) -> dict[int, int]:
+        counts = {}
+        for slot, proposal in proposals.items():
+            counts[slot] = min(len(proposal.tokens), budget)
+            budget -= counts[slot]
+        return counts
+
+    def settle(self, slot: int, tokens: Sequence[int], drafted: int) -> None:
+        pass
+
+    def observe_step(self, rows: int, seconds: float, *, prefill: bool) -> None:
+        pass
+
+    def release(self, slot: int) -> None:
+        pass
 
 
 @dataclass
 class _Account:
+    """How well one sequence's drafts have paid."""
+
     copies: Record = field(default_factory=Record)
     models: Record = field(default_factory=Record)
     balance: float = 0  # recent drafts accepted, less the tokens that their time was worth
@@ -42,11 +116,12 @@ class AdaptiveCounts:
     def __init__(self) -> None:
         self._acceptance, self._cost = Acceptance(), StepCost()
         self._accounts: defaultdict[int, _Account] = defaultdict(_Account)
-        # By the octaves of a step's rows and of a pass's, as the two do not grow alike.
+        # The keys are the octaves of a step's rows and of a pass's, as the two do not grow alike.
         self._pass_costs: defaultdict[tuple[int, int], PassCost] = defaultdict(PassCost)
         self._passes = self._pass_costs[1, 1]
         self._stopping: Stopping | None = None
-        self._planned_for, self._plan_age = (0, 0), 0  # rows and drafting sequences; steps
+        # The step that `_stopping` was planned for, and the steps since.
+        self._planned_rows = self._planned_drafting = self._plan_age = 0
         self._model_speed = 1.0  # that the latest `worth_making` foresaw
         self._model_ran = False  # for the coming choice
         self._plain_rows = 1  # of the latest choice
@@ -85,7 +160,7 @@ class AdaptiveCounts:
             best, speed = most if self._passes.timed else 1, self._plan_stopping(rows, len(rooms))
         else:
             best, speed = self._best_count(rooms, rows, most, pace)
-        self._model_speed, best = max(speed, 1), best * (speed >= _MARGIN)
+        self._model_speed, best = max(speed, 1), best if speed >= _MARGIN else 0
         return min(most, 2) if self._passes.is_time_to_probe(best > 0) else best
 
     def worth_going_on(self, made: Mapping[int, Proposal]) -> Collection[int]:
@@ -94,7 +169,7 @@ class AdaptiveCounts:
             slot: self._stopping.worth(len(each.tokens), min(self._chances(slot, each)))
             for slot, each in made.items()
         }
-        price = self._planned_for[0] * self._passes.ratio * self._model_speed
+        price = self._planned_rows * self._passes.ratio * self._model_speed
         return [s for s, worth in worths.items() if worth] if sum(worths.values()) > price else ()
 
     def observe_pass(self, seconds: float | None) -> None:
@@ -114,11 +189,12 @@ class AdaptiveCounts:
             return {}
         costs = self._cost.ratios(rows, len(offers))
         tokens = np.cumsum([rows, *(chance / _MARGIN for chance, _ in offers)])
-        if model_ran:  # its time is spent, and time is worth what a step with it usually makes
+        if model_ran:  # Its time is already spent, so only the rows' time is weighed.
             best = int((tokens - rows * self._model_speed * costs).argmax())
         else:
             best = int((speeds := tokens / costs).argmax())
-            if speeds[best] < _MARGIN * rows and offers[0][0] < 1:
+            best_chance, _ = offers[0]
+            if speeds[best] < _MARGIN * rows and best_chance < 1:
                 return {}
         self._price = rows * (costs[best] - 1) / max(best, 1)
         return Counter(slot for _, slot in offers[:best])
@@ -142,7 +218,7 @@ class AdaptiveCounts:
 
     def observe_step(self, rows: int, seconds: float, *, prefill: bool) -> None:
         if prefill or not rows:
-            self._cost.interrupt()  # its rows skip the head, and wake other experts
+            self._cost.interrupt()  # A prompt's rows skip the head, and wake other experts.
             self._passes.observe_step(None)
             return
         self._cost.observe(rows, seconds)
@@ -155,17 +231,17 @@ class AdaptiveCounts:
         self._accounts.pop(slot, None)
 
     def _plan_stopping(self, rows: int, drafting: int) -> float:
-        """Returns the step's speed."""
+        """Plans again when to stop the model, if need be, and returns the step's speed."""
         self._plan_age += 1
         # A pass's cost is at first a guess, and a plan made on that must not outlive it.
         patience = min(_STEPS_PER_PLAN, self._passes.timed // 2)
-        stale = self._plan_age > patience or self._planned_for != (rows, drafting)
-        if stale or not self._stopping:
+        fits = (self._planned_rows, self._planned_drafting) == (rows, drafting)
+        if self._plan_age > patience or not fits or not self._stopping:
             # The sequences that draft bear the time of the whole step.
             share, times = drafting / rows, self._cost.ratios(rows, MAX_WIDTH // 2, drafting)
             costs = np.diff(times) / share, self._passes.ratio / share
             self._stopping = Stopping(*self._acceptance.classes(), *costs)
-            self._planned_for, self._plan_age = (rows, drafting), 0
+            self._planned_rows, self._planned_drafting, self._plan_age = rows, drafting, 0
         return 1 + (self._stopping.speed - 1) * drafting / rows
 
     def _chances(self, slot: int, proposal: Proposal) -> Iterator[float]:
@@ -174,7 +250,7 @@ class AdaptiveCounts:
     def _best_count(
         self, rooms: Mapping[int, int], rows: int, most: int, pace: Pace
     ) -> tuple[int, float]:
-        """Also the step's speed with it."""
+        """Returns the best number of drafts for a model to make, and the step's speed with it."""
         gains, added = np.zeros(most + 1), np.zeros(most + 1, np.int64)
         for slot, room in rooms.items():
             chances = list(self._chances(slot, Proposal(range(min(room, most)))))

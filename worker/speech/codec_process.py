@@ -1,4 +1,4 @@
-"""The codec's process: a CodecJob in, a CodecAnswer out. It ends when its input does.
+"""The codec's process, which answers each CodecJob on its input until that input ends.
 
 python -m paceline.worker.speech.codec_process CODEBOOKS DEVICE THREADS decode|encode FOLDER
 """
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class _Decoding:
+    """Turns frames into 16-bit audio."""
+
     def __init__(self, folder: Path, codebooks: int, device: torch.device) -> None:
         self._vocoder, self._codebooks = Vocoder(folder, device), codebooks
         self.context = self._vocoder.context
@@ -37,7 +39,7 @@ class _Decoding:
 
 
 class _Encoding:
-    """On the CPU: it starts late, when a GPU's memory has all been given out."""
+    """Turns clips into frames, on the CPU, as it starts after a GPU's memory is all given out."""
 
     context = 0
 

@@ -1,4 +1,4 @@
-"""From a clip of a voice to frames of codes. It needs the `voice` extra."""
+"""Turns a clip of a voice into frames of codes. It needs the `voice` extra."""
 
 import io
 import math
@@ -25,11 +25,11 @@ _PARTS = ("quantizer.", "fc.", "acoustic_encoder.", "encoder_semantic.", "semant
 
 
 class BadClip(Exception):
-    pass
+    """The clip cannot be used. The message is a sentence without its subject."""
 
 
 def read_clip(data: bytes) -> Array:
-    """Mono at the codec's rate, and padded to the second that the encoder needs."""
+    """Returns mono samples at the codec's rate, padded to the second that the encoder needs."""
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
             rate = file.samplerate
@@ -48,6 +48,8 @@ def read_clip(data: bytes) -> Array:
 
 
 class VoiceEncoder:
+    """The codec's encoder, which joins a clip's sound with HuBERT's reading of its meaning."""
+
     def __init__(self, folder: Path, device: torch.device) -> None:
         layers = self._layers = CodecLayers(folder, _PARTS, device)
         self._hubert = _load_hubert(layers)
@@ -57,7 +59,7 @@ class VoiceEncoder:
         self._hop = math.prod(self._blocks.values())
 
     def encode(self, samples: Array, codebooks: int) -> Tensor:
-        """`[time, codebooks]`"""
+        """Returns codes of shape `[time, codebooks]`."""
         layers, meaning = self._layers, self._meaning(samples)
         wave = torch.from_numpy(samples).to(layers.device)[None]
         if (sound := self._sound(wave)).shape[1] != meaning.shape[1]:

@@ -5,11 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from paceline.worker.speculation.controller import AdaptiveCounts
+from paceline.worker.speculation.controller import AdaptiveCounts, FixedCounts
 from paceline.worker.speculation.costs import PassCost, StepCost
+from paceline.worker.speculation.drafters.copiers import NgramDrafter
 from paceline.worker.speculation.drafters.drafter import DraftOrder, Pace, Proposal
-from paceline.worker.speculation.drafters.ngram import NgramDrafter
-from paceline.worker.speculation.speculator import FixedCounts
 
 PROMPT = 300
 

@@ -4,8 +4,8 @@ import sys
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paceline.worker.speculation.drafters.copiers import NgramDrafter, SuffixAutomaton
 from paceline.worker.speculation.drafters.drafter import DraftOrder, Proposal
-from paceline.worker.speculation.drafters.ngram import NgramDrafter, SuffixAutomaton
 
 
 def longest_repeated_suffix(tokens):

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from paceline.proto.wire_pb2 import Admission
+from paceline.worker.speculation.drafters.copiers import SuffixDrafter
 from paceline.worker.speculation.drafters.drafter import DraftOrder
-from paceline.worker.speculation.drafters.suffix import SuffixDrafter
 
 PROMPT, REPLY = list(range(100, 150)), list(range(200, 240))
 

@@ -29,13 +29,13 @@ class Proposal:
 
 
 class Drafter(Protocol):
-    """One that copies. It runs on rank 0 alone, from the tokens."""
+    """A drafter that copies. It runs on rank 0 alone, and needs only tokens."""
 
     def admit(self, admission: Admission, tokens: Sequence[int]) -> None:
-        """`tokens` is the slot's history, which goes on growing."""
+        """Starts a slot. `tokens` is its history, which goes on growing."""
 
     def propose(self, orders: Sequence[DraftOrder]) -> list[Proposal]:
-        """For each order, up to `limit` tokens that may follow its history."""
+        """Returns, for each order, up to `limit` tokens that may follow its history."""
 
     def release(self, slot: int) -> None:
         """Forgets the slot, whose next user is another sequence."""
@@ -53,20 +53,20 @@ class Pace(Enum):
 
 
 GoOn = Callable[[Mapping[int, Proposal]], Collection[int]]
-"""Of the slots that have these drafts so far, those for which another pass pays."""
+"""Given each slot's drafts so far, this returns the slots for which another pass pays."""
 
 
 class ModelSource(Protocol):
     """Rank 0's side of a model that drafts."""
 
     pace: Pace
-    # Of one pass over all the latest call's orders. None if it had much to catch up on.
+    # This times one pass over the latest orders. It is None if there was much to catch up on.
     pass_seconds: float | None
 
     def begin(self, plan: Plan) -> None:
         """Sees every plan, whether or not anything is drafted."""
 
     def room(self, order: DraftOrder) -> int:
-        """The most drafts that it can make for the order."""
+        """Returns the most drafts that it can make for the order."""
 
     def propose(self, orders: Sequence[DraftOrder], go_on: GoOn) -> list[Proposal]: ...

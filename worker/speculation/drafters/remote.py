@@ -1,4 +1,4 @@
-"""Rank 0's side of a model drafter: asks each sequence's home, and knows how far each has read."""
+"""Rank 0's side of a model drafter, which runs on each sequence's home."""
 
 import logging
 import time
@@ -20,7 +20,10 @@ logger = logging.getLogger(__name__)
 
 
 class RemoteDrafter:
-    """The same for every kind; a DrafterSpec gives its limits."""
+    """Asks the homes for drafts, and tracks how far their drafters have read.
+
+    It serves every kind of model drafter, whose `DrafterSpec` gives its limits.
+    """
 
     def __init__(
         self, launch: Launch, spec: DrafterSpec, executor: Executor, workers: Sequence[Channel]
@@ -56,7 +59,7 @@ class RemoteDrafter:
             self._filled -= {(admission.home, block) for block in change.ids[cached:]}
 
     def room(self, order: DraftOrder) -> int:
-        """Past the drafter's context there is none."""
+        """Returns the most drafts that it can make, which past the drafter's context is none."""
         left = self._spec.model.context - len(order.tokens)
         if self.one_pass and left < self.most_drafts:
             return 0
@@ -94,7 +97,7 @@ class RemoteDrafter:
         return [proposals.get(order.slot, Proposal()) for order in orders]
 
     def _span(self, order: DraftOrder, most_rows: int) -> DraftSpan | None:
-        """One that has far to catch up does so over several steps, and drafts in the last."""
+        """Returns the rows to read. A long backlog takes several steps, and drafts in the last."""
         start = len(order.tokens) - 1 if self.one_pass else self._rows_read(order.slot)
         tokens = order.tokens[start : start + most_rows]
         if not tokens:

@@ -1,13 +1,11 @@
-"""Drafts from earlier replies: what followed the longest match of the history's end in one.
+"""The drafters that copy whatever followed the longest match of the history's end.
 
-The latest replies lie end to end in a ring, each after the end of its prompt. A table leads from
-the hashes of a few lengths of n-gram to where they last ended. It is only a hint: a match is
-checked against the ring and its owner, so nothing need be removed when the ring comes round.
+A proposal's confidence is the length of its match.
 """
 
 import hashlib
 from array import array
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import repeat
@@ -17,16 +15,107 @@ import numpy as np
 from paceline.proto.wire_pb2 import Admission
 from paceline.worker.speculation.drafters.drafter import DraftOrder, Proposal
 
-STORED_TOKENS = 1 << 20  # 28 MiB, with the table
+_TOKENS_A_STEP = 2048  # about 2 ms; a long prompt is indexed over several steps, with no drafts
+_USUAL_TOKENS = 64  # each sequence may always add so many
+
+_STORED_TOKENS = 1 << 20  # 28 MiB, with the table
 _ENTRIES_PER_TOKEN = 4
 _LENGTHS = 3, 6, 12, 32
-_LONGEST = _LENGTHS[-1]
+_SHORTEST, _LONGEST = _LENGTHS[0], _LENGTHS[-1]
 _PIECE = 1024  # tokens that a step indexes, in about a millisecond
 _NOBODY = 0
 
 
+class NgramDrafter:
+    """Copies from the sequence's own history."""
+
+    def __init__(self, shortest_match: int = 1) -> None:
+        self._shortest_match = shortest_match
+        self._indexes: defaultdict[int, SuffixAutomaton] = defaultdict(SuffixAutomaton)
+
+    def admit(self, admission: Admission, tokens: Sequence[int]) -> None:
+        pass
+
+    def propose(self, orders: Sequence[DraftOrder]) -> list[Proposal]:
+        spare = _TOKENS_A_STEP
+        for order in orders:
+            index = self._indexes[order.slot]
+            unread = order.tokens[index.size : index.size + _USUAL_TOKENS + spare]
+            spare -= max(len(unread) - _USUAL_TOKENS, 0)
+            for token in unread:
+                index.append(token)
+        return [self._propose(order) for order in orders]
+
+    def forget(self) -> None:
+        """It keeps nothing of a released slot."""
+
+    def release(self, slot: int) -> None:
+        self._indexes.pop(slot, None)
+
+    def _propose(self, order: DraftOrder) -> Proposal:
+        index, tokens = self._indexes[order.slot], order.tokens
+        length, start = index.longest_match()
+        if index.size < len(tokens) or length < self._shortest_match:
+            return Proposal()
+        # A copy that reaches the end of the history goes on from its own output.
+        period = len(tokens) - start
+        return Proposal([tokens[start + i % period] for i in range(order.limit)], length)
+
+
+class SuffixAutomaton:
+    """Knows the longest suffix that occurred before, at an amortised constant cost a token.
+
+    A state stands for the substrings that end at the same set of positions. Its link leads to
+    the state of their longest suffix that also ends somewhere else.
+    """
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._edges: list[dict[int, int]] = [{}]
+        self._link = [-1]
+        self._length = [0]
+        self._end = [0]  # where one occurrence ends
+        self._whole = 0
+
+    def append(self, token: int) -> None:
+        edges, link, length = self._edges, self._link, self._length
+        self.size += 1
+        state, self._whole = self._whole, self._add({}, 0, self.size, self.size)
+        while state >= 0 and token not in edges[state]:
+            edges[state][token] = self._whole
+            state = link[state]
+        if state < 0:
+            return
+        target = edges[state][token]
+        if length[target] > length[state] + 1:
+            # Only the target's shorter substrings end here too, so they get a state of their own.
+            split = self._add(
+                edges[target].copy(), link[target], length[state] + 1, self._end[target]
+            )
+            while state >= 0 and edges[state].get(token) == target:
+                edges[state][token] = split
+                state = link[state]
+            link[target] = split
+            target = split
+        link[self._whole] = target
+
+    def longest_match(self) -> tuple[int, int]:
+        """Returns the match's length, and the index of the token that followed it."""
+        state = max(self._link[self._whole], 0)
+        return self._length[state], self._end[state]
+
+    def _add(self, edges: dict[int, int], link: int, length: int, end: int) -> int:
+        self._edges.append(edges)
+        self._link.append(link)
+        self._length.append(length)
+        self._end.append(end)
+        return len(self._link) - 1
+
+
 @dataclass(slots=True)
 class _Reader:
+    """A running sequence that drafts from earlier replies."""
+
     owner: int  # a digest of its cache_salt
     tokens: Sequence[int]
     prompt_length: int
@@ -37,9 +126,14 @@ class _Reader:
 
 
 class SuffixDrafter:
-    """A reply is stored when its slot is released. Requests see only their own salt's."""
+    """Copies from earlier replies with the same cache_salt, which it stores as they are released.
 
-    def __init__(self, capacity: int = STORED_TOKENS) -> None:
+    The latest replies lie end to end in a ring, each after the end of its prompt. A table leads
+    from the hashes of a few lengths of n-gram to where they last ended. It is only a hint: a match
+    is checked against the ring and its owner, so nothing need be removed when the ring comes round.
+    """
+
+    def __init__(self, capacity: int = _STORED_TOKENS) -> None:
         self._tokens, self._owners = array("i", [0]) * capacity, array("q", [_NOBODY]) * capacity
         self._places = array("i", [0]) * (_ENTRIES_PER_TOKEN * capacity)
         self._end, self._is_empty = 1, True
@@ -79,7 +173,7 @@ class SuffixDrafter:
         ]
 
     def _store(self, owner: int, tokens: Sequence[int]) -> None:
-        """A place that nobody owns lies at each end, so no match or draft runs into another."""
+        """Stores a reply between unowned places, so that no match or draft runs into another."""
         start = self._end if self._end + len(tokens) < len(self._tokens) else 1
         end = start + len(tokens)
         self._tokens[start:end] = array("i", tokens)
@@ -106,7 +200,8 @@ class SuffixDrafter:
                 other = self._places[hash((reader.owner, *tokens[-size:])) % len(self._places)]
                 if (found := self._match(reader, other)) >= size:
                     place, length = other, found
-        length *= length >= _LENGTHS[0]
+        if length < _SHORTEST:
+            length = 0
         reader.seen, reader.place, reader.length = len(tokens), place, length
         if not length:
             return Proposal()
@@ -115,7 +210,7 @@ class SuffixDrafter:
         return Proposal(self._tokens[place : place + count].tolist(), length, recalled=True)
 
     def _match(self, reader: _Reader, place: int) -> int:
-        """How many of the history's last tokens come before that place in a reply of its salt."""
+        """Counts the history's last tokens that also come before `place`, in its salt's replies."""
         tokens, owner, owners, length = reader.tokens, reader.owner, self._owners, 0
         if place < len(owners) and owners[place] == owner:
             for length in range(min(_LONGEST, len(tokens))):
