@@ -13,15 +13,18 @@ class RequestError(Exception):
     quote a prompt.
     """
 
-    code = "failed"  # in HTTP's errors, the log and the metrics
-    recorded = False  # in those two, by whoever saw it first
+    code = "failed"  # HTTP's errors, the log and the metrics all name it so.
+    recorded = False  # Whoever saw it first has logged and counted it.
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
 
+    def note_recorded(self) -> None:
+        self.recorded = True
+
     def look_up(self, table: Mapping[type, T]) -> T:
-        """The entry of its nearest class."""
+        """Returns the entry of its nearest class."""
         return next(table[kind] for kind in type(self).__mro__ if kind in table)
 
 
@@ -113,7 +116,7 @@ class TooMuchUnread(RequestError):
 
 
 class GenerationFailed(RequestError):
-    """The model gave nothing to pick from, or the ranks kept crashing under the request."""
+    """The model gave nothing to sample from, or the ranks kept crashing under the request."""
 
     code = "generation_failed"
 

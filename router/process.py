@@ -8,9 +8,8 @@ from collections.abc import Callable
 import uvloop
 
 from paceline.proto.control_pb2 import Launch, Order, Report
-from paceline.router.core.scheduling.policy import POLICIES
-from paceline.router.core.scheduling.scheduler import Scheduler
-from paceline.router.core.training import Pauser, Reloads
+from paceline.router.client import CoreClient
+from paceline.router.core.engine_core import EngineCore
 from paceline.router.frontend.apis.anthropic.routes import AnthropicApi
 from paceline.router.frontend.apis.openai.routes import OpenAiApi
 from paceline.router.frontend.apis.responses.routes import ResponsesApi
@@ -18,23 +17,7 @@ from paceline.router.frontend.apis.training import TrainingApi
 from paceline.router.frontend.engine import Engine
 from paceline.router.frontend.grpc.server import GrpcServer
 from paceline.router.frontend.http.server import HttpApi, HttpServer
-from paceline.router.frontend.input.validation import Validator
-from paceline.router.frontend.speech.speaker import Speaker
 from paceline.router.service import Port, Service
-
-
-def make_engine(launch: Launch) -> Engine:
-    """Its parts share `launch.limits`, whose `kv_blocks` the ranks may have yet to decide."""
-    role, validator = launch.router, Validator(launch.model, launch.limits)
-    scheduler = Scheduler(
-        launch.limits,
-        POLICIES[role.scheduling_policy],
-        prefix_cache=role.prefix_cache,
-        run_ahead=role.run_ahead,
-        pace_prefill=role.pace_prefill,
-    )
-    speaker = Speaker(launch, validator) if launch.model.HasField("speech") else None
-    return Engine(launch.model, launch.limits, validator, scheduler, speaker, offline=role.private)
 
 
 def run_router(
@@ -44,17 +27,17 @@ def run_router(
     sys.setswitchinterval(0.0002)
 
     async def serve() -> None:
-        engine = make_engine(launch)
-        pauser, reloads = Pauser(engine), Reloads(engine, report)
+        core = EngineCore(launch, report)
+        engine = Engine(CoreClient(core), launch)
         apis: list[HttpApi] = [OpenAiApi(engine), ResponsesApi(engine), AnthropicApi(engine)]
-        admin_apis = [TrainingApi(engine, pauser, reloads)] if launch.router.training_routes else []
+        admin_apis = [TrainingApi(engine)] if launch.router.training_routes else []
         ports: list[Port] = [
             HttpServer(engine, launch.router, apis, admin_apis),
             GrpcServer(engine, launch.router),
         ]
-        gc.freeze()  # or full collections would walk every imported object in mid-stream
-        service = Service(engine, launch, report, ports, pauser, reloads)
+        gc.freeze()  # Full collections would otherwise walk every imported object in mid-stream
+        service = Service(core, engine, launch, report, ports)
         await service.run(lambda: asyncio.to_thread(next_order))
 
-    # Not uvloop.run, which after an error would wait for the thread that waits for orders.
+    # After an error, uvloop.run would wait for the thread that waits for orders.
     uvloop.new_event_loop().run_until_complete(serve())

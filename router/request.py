@@ -1,18 +1,19 @@
-"""A request as the scheduler and the ranks know it: tokens, and how to pick more."""
+"""A request as a frontend hands it to the core: tokens, and how to sample more."""
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+from paceline.proto.control_pb2 import RoutedExpertsShape
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.proto.wire_pb2 import SamplingParameters
 
-SEED_BITS = 53  # of a seed that is not the client's, so that it survives any JSON reader
+SEED_BITS = 53  # A seed that is not the client's must survive any JSON reader.
 
 
 def token_bytes(top_logprobs: int | None) -> int:
-    """What a token of unread output counts for."""
+    """Returns how many bytes a token of unread output counts for."""
     return 16 if top_logprobs is None else 48 + 8 * top_logprobs
 
 
@@ -28,8 +29,8 @@ class Caller(NamedTuple):
     """What a port knows of a request before it reads it."""
 
     request_id: str
-    arrived: float  # on the monotonic clock
-    tenant: int  # of its API key
+    arrived: float  # It is on the monotonic clock.
+    tenant: int  # This is the number of its API key.
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,16 @@ class Request:
     prompt: Sequence[int]
     parameters: SamplingParameters
     choice: int = 0
-    template_date: str = ""  # the day that its chat template took for today, if it reads one
+    template_date: str = ""  # This is the day that its chat template took for today, if any.
+    stop_ids: frozenset[int] = frozenset()
+    routed_experts: RoutedExpertsShape | None = None  # It is set if the client wants them.
 
     @property
     def options(self) -> GenerateRequest:
         return self.parameters.options
 
     def choices(self) -> list[Self]:
-        """They differ in their seeds alone, and only the first scores the prompt."""
+        """Returns its `n` choices. They differ in their seeds, and the first scores the prompt."""
         return [self, *map(self._later_choice, range(1, self.options.n))]
 
     def _later_choice(self, index: int) -> Self:

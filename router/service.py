@@ -1,4 +1,4 @@
-"""An engine under a supervisor: it follows the ranks from one incarnation to the next, and drains.
+"""Runs a core and its frontend under a supervisor, through restarts, reloads and the drain.
 
 Ports are optional. Without any, whoever holds the engine calls `Engine.serve` on the same loop.
 """
@@ -11,13 +11,13 @@ from typing import NoReturn, Protocol
 from paceline.common.errors import WireError
 from paceline.proto import control_pb2
 from paceline.proto.control_pb2 import Cause, Fault, Launch, Order, Report, Serving
+from paceline.router.core.engine_core import EngineCore
 from paceline.router.core.lane import Lane
-from paceline.router.core.training import Pauser, Reloads
 from paceline.router.frontend.engine import Engine
 
 logger = logging.getLogger(__name__)
 
-_FLUSH_SECONDS = 5  # for clients to read the last bytes after a drain
+_FLUSH_SECONDS = 5  # Clients have so long to read the last bytes after a drain.
 
 
 class Port(Protocol):
@@ -38,16 +38,14 @@ class Service:
 
     def __init__(
         self,
+        core: EngineCore,
         engine: Engine,
         launch: Launch,
         report: Callable[[Report], None],
         ports: Sequence[Port],
-        pauser: Pauser,
-        reloads: Reloads,
     ) -> None:
-        self._engine, self._launch, self._report, self._ports = engine, launch, report, ports
-        self._pauser, self._reloads = pauser, reloads
-        engine.excuse_restarts = lambda count: report(Report(excused_restarts=count))
+        self._core, self._engine, self._ports = core, engine, ports
+        self._launch, self._report = launch, report
 
     async def run(self, next_order: Callable[[], Awaitable[Order]]) -> NoReturn:
         await self._engine.start()
@@ -55,39 +53,39 @@ class Service:
             serving = [tasks.create_task(port.serve()) for port in self._ports]
             if serving:
                 self._report(Report(listening=True))
-            tasks.create_task(self._engine.wake_readers())
+            tasks.create_task(self._engine.waker.run())
             if self._launch.model.HasField("speech"):
                 tasks.create_task(self._tend_codec())
             ranks = tasks.create_task(self._run_ranks())
             while True:
                 order = await next_order()
                 if order.HasField("reloaded"):
-                    self._reloads.finish(order.reloaded)
+                    self._core.reloads.finish(order.reloaded)
                     continue
                 if not order.HasField("restart"):
                     tasks.create_task(self._drain(order.drain_seconds, serving))
                     continue
-                self._reloads.note_restart(order)
+                self._core.reloads.note_restart(order)
                 ranks.cancel()
                 await asyncio.wait([ranks])
                 cause = Cause.Name(order.restart.cause).removeprefix("CAUSE_").lower()
-                self._engine.state.restarts[cause] += 1
+                self._core.status.note_restart(cause)
                 await self._set_ready(False)
                 self._launch.incarnation = order.restart.incarnation + 1
                 ranks = tasks.create_task(self._run_ranks())
 
     async def _run_ranks(self) -> None:
         try:
-            await self._engine.run_ranks(Lane(self._launch), self._announce)
+            await self._core.run_ranks(Lane(self._launch), self._announce)
         except WireError as error:
-            fault = Fault(incarnation=self._launch.incarnation, description=str(error))
-            fault.cause = control_pb2.CAUSE_STALLED
+            incarnation, cause = self._launch.incarnation, control_pb2.CAUSE_STALLED
+            fault = Fault(incarnation=incarnation, cause=cause, description=str(error))
             self._report(Report(fault=fault))
 
     async def _tend_codec(self) -> None:
         async def note(works: bool) -> None:
-            self._engine.state.codec_down = not works
-            await self._set_ready(self._engine.ready)
+            self._core.status.note_codec(works=works)
+            await self._set_ready(self._core.status.ready)
 
         cause = await self._engine.speaker.tend(note)
         self._report(Report(fault=Fault(cause=control_pb2.CAUSE_DIED, description=cause)))
@@ -97,8 +95,8 @@ class Service:
             await port.set_ready(ready)
 
     async def _announce(self) -> None:
-        await self._set_ready(self._engine.ready)
-        serving = Serving(limits=self._engine.limits, incarnation=self._launch.incarnation)
+        await self._set_ready(self._core.status.ready)
+        serving = Serving(limits=self._core.limits, incarnation=self._launch.incarnation)
         info = self._engine.info()
         for port in self._ports:
             port.add_address(serving)
@@ -108,10 +106,9 @@ class Service:
         self._report(Report(serving=serving))
 
     async def _drain(self, seconds: float, serving: list[asyncio.Task[None]]) -> None:
-        self._engine.state.draining = True
-        self._pauser.resume()
+        self._core.close()
         await self._set_ready(False)
-        if cut := await self._engine.drain(seconds):
+        if cut := await self._core.drain(seconds):
             logger.warning("--drain-timeout has passed", extra={"requests_cut": cut})
         if stopping := [asyncio.create_task(port.stop(_FLUSH_SECONDS)) for port in self._ports]:
             await asyncio.wait([*stopping, *serving], timeout=_FLUSH_SECONDS)

@@ -39,10 +39,10 @@ from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.vllm.translation import settings_from
 from paceline.proto.inference_pb2 import GenerateRequest, GenerateResponse
 from paceline.proto.inference_pb2_grpc import InferenceStub
-from paceline.router.core.scheduling.sequence import Times
 from paceline.router.errors import InvalidRequest
 from paceline.router.frontend.input.validation import Validator
 from paceline.router.frontend.parsing import set_field
+from paceline.router.updates import Times
 
 
 class Answer(NamedTuple):

@@ -15,9 +15,9 @@ from paceline.proto.inference_pb2 import (
     GenerateResponse,
     Logprobs,
 )
-from paceline.router.core.scheduling.sequence import Times
 from paceline.router.frontend.formats.tokenizer import Tokenizer
 from paceline.router.frontend.output.text import Detokenizer
+from paceline.router.updates import Times
 
 
 @dataclass

@@ -14,8 +14,9 @@ from paceline.proto.encoding import WireEnd, channel_address
 from paceline.proto.wire_pb2 import Ready, Result
 from paceline.router.core.scheduling.scheduler import Scheduler
 from paceline.router.core.scheduling.sequence import Sequence
+from paceline.router.updates import TokenUpdate
 
-Settled = Callable[[Result, dict[Sequence, int]], None]
+Settled = Callable[[Result, dict[Sequence, TokenUpdate]], None]
 
 
 class Lane:
@@ -35,7 +36,7 @@ class Lane:
         return self._wire.decode(await self._socket.recv(), Ready)
 
     async def run(self, scheduler: Scheduler, wakeup: asyncio.Event, settled: Settled) -> None:
-        """Until the ranks miss a deadline or break the protocol, which raises WireError.
+        """Runs steps until the ranks miss a deadline or break the protocol, which raises WireError.
 
         `wakeup` says that the scheduler may have a new plan.
         """
@@ -58,7 +59,7 @@ class Lane:
                     self._step_started = now
                 self._in_flight += 1
                 for sequence in scheduler.running if plan.admissions else ():
-                    sequence.times.admitted = sequence.times.admitted or now
+                    sequence.times.note_running(now)
                 await self._socket.send(self._wire.encode(plan))
 
     async def _settle_results(
@@ -67,9 +68,9 @@ class Lane:
         while True:
             result = self._wire.decode(await self._socket.recv(), Result)
             self._in_flight, self._step_started = self._in_flight - 1, time.monotonic()
-            changed = scheduler.settle(result)
-            wakeup.set()  # before the clients are woken, so that the next plan leaves first
-            settled(result, changed)
+            updates = scheduler.settle(result)
+            wakeup.set()  # It comes before the readers are woken, so the next plan leaves first.
+            settled(result, updates)
 
     async def _watch(self) -> NoReturn:
         while not self._in_flight or time.monotonic() < self._step_started + self._step_seconds:

@@ -1,16 +1,13 @@
 """Prometheus metrics, under vLLM's names wherever the meaning is the same.
 
-Each metric's meaning, with its own labels or its buckets.
-
 A step only adds to plain numbers. They are turned into samples when they are scraped.
 """
 
-import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import (
@@ -21,18 +18,17 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from paceline.proto.control_pb2 import Limits, Model
-from paceline.proto.inference_pb2 import FINISH_REASON_ABORT, FINISH_REASON_LENGTH
+from paceline.proto.control_pb2 import Limits
 from paceline.proto.wire_pb2 import Result, Timings
 from paceline.router import errors
+from paceline.router.core.jobs import WaitingRoom
 from paceline.router.core.scheduling.scheduler import Scheduler
-from paceline.router.core.scheduling.sequence import Sequence, Times
-from paceline.router.core.status import State, build_of
-from paceline.router.frontend.output.generation import Generation
-from paceline.router.frontend.output.reply import Reply
-from paceline.router.frontend.waiting_room import WaitingRoom
+from paceline.router.core.scheduling.sequence import Sequence
+from paceline.router.core.status import Served, Status
+from paceline.router.updates import Ending, Times
 
-GAUGES = {
+# Each metric has its meaning, and its own labels or its buckets.
+_GAUGES = {
     "vllm:num_requests_running": ("Sequences that hold a slot.", ""),
     "vllm:num_requests_waiting": ("Sequences that wait for one.", ""),
     "vllm:kv_cache_usage_perc": ("Share of the KV blocks in use, from 0 to 1.", ""),
@@ -47,7 +43,7 @@ GAUGES = {
     "paceline:rank_kv_cache_usage": ("Share of a rank's KV blocks in use.", "rank"),
 }
 
-COUNTERS = {
+_COUNTERS = {
     "vllm:prompt_tokens": ("Prompt tokens admitted.", ""),
     "vllm:prompt_tokens_cached": ("Those that the cache supplied.", ""),
     "vllm:prefix_cache_queries": ("Prompt tokens looked up in the prefix cache.", ""),
@@ -74,7 +70,7 @@ COUNTERS = {
     "paceline:paused_seconds": ("Time spent waiting for the ranks to restart.", ""),
 }
 
-# vLLM's edges, so that a mixed fleet's histograms can be summed, and finer ones below its gaps'.
+# The edges are vLLM's, so that a mixed fleet's histograms can be summed. Gaps have finer ones too.
 # fmt: off
 _FIRST_TOKEN = (
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40,
@@ -92,7 +88,7 @@ _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 _STEP_ROWS = (1, *(8 << power for power in range(12)))
 
 # These all start with "vllm:".
-HISTOGRAMS: dict[str, tuple[str, tuple[float, ...]]] = {
+_HISTOGRAMS: dict[str, tuple[str, tuple[float, ...]]] = {
     "time_to_first_token_seconds": ("Arrival to first token.", _FIRST_TOKEN),
     "inter_token_latency_seconds": ("Between steps that gave a sequence tokens.", _GAP),
     "request_time_per_output_token_seconds": ("A sequence's mean, after the first.", _GAP),
@@ -106,23 +102,13 @@ HISTOGRAMS: dict[str, tuple[str, tuple[float, ...]]] = {
     "iteration_tokens_total": ("Rows committed by one step.", _STEP_ROWS),
 }
 
-
 _REJECTIONS: dict[type, str] = {
     errors.RequestError: "invalid",
     errors.Overloaded: "overloaded",
     errors.NotReady: "not_ready",
 }
 _REFUSALS = (errors.InvalidRequest, errors.Overloaded, errors.NotReady)
-
-
-class Served(NamedTuple):
-    """The labels of `paceline:model_info`."""
-
-    version: str
-    revision: str
-    quantization: str
-    system_fingerprint: str = ""
-    weight_version: str = ""
+_UNFINISHED = (None, Ending.ERROR)
 
 
 class _Histogram:
@@ -135,14 +121,20 @@ class _Histogram:
 
 
 class Metrics(Collector):
+    """Counts what the core tells it, and reads the rest from the core's parts when scraped."""
+
     def __init__(
-        self, model: Model, limits: Limits, scheduler: Scheduler, state: State, room: WaitingRoom
+        self,
+        limits: Limits,
+        status: Status,
+        scheduler: Scheduler,
+        room: WaitingRoom,
+        served: Callable[[], Served],
     ) -> None:
-        self._labels = {"model_name": model.name, "engine": "0"}
-        self.served: Callable[[], Served] = lambda: Served(**build_of(model))
-        self._room = room
-        self._limits, self._scheduler, self._state = limits, scheduler, state
-        self._histograms = {name: _Histogram(edges) for name, (_, edges) in HISTOGRAMS.items()}
+        self._labels = {"model_name": status.model.name, "engine": "0"}
+        self._limits, self._status, self._scheduler = limits, status, scheduler
+        self._room, self._served = room, served
+        self._histograms = {name: _Histogram(edges) for name, (_, edges) in _HISTOGRAMS.items()}
         self._endings = dict.fromkeys(["stop", "length", "abort", "error"], 0)
         self._rejections = dict.fromkeys(_REJECTIONS.values(), 0)
         # Each starts at 0, or a rate would miss its first.
@@ -166,36 +158,37 @@ class Metrics(Collector):
             self._expert_choices[rank] += choices
         self._observe(iteration_tokens_total=sum(each.committed_rows for each in result.outcomes))
 
-    def observe_tokens(self, generation: Generation, sequence: Sequence, tokens: int) -> None:
-        now, times = time.monotonic(), sequence.times
+    def observe_update(self, times: Times, tokens: int, now: float) -> None:
+        """Counts a sequence's wait for this update, and moves its times on."""
         if tokens and times.first_token:
             self._histograms["inter_token_latency_seconds"].observe(now - times.last_token)
         elif tokens:
-            times.first_token = now
             self._observe(time_to_first_token_seconds=now - times.arrived)
         if times.interrupted:
-            self._paused_seconds += (pause := times.open_pause(now))
-            times.paused += pause
-        times.last_token, times.interrupted = now, False
-        reply = generation.replies[sequence.request.choice]
-        if reply.finish_reason and not reply.needs_audio:
-            self._observe_finish(reply, sequence.times)
+            self._paused_seconds += times.open_pause(now)
+        times.note_update(tokens, now)
+
+    def observe_last_token(self, sequence: Sequence) -> None:
+        if sequence.output.ending not in _UNFINISHED and not sequence.output.needs_audio:
+            self._observe_finish(sequence)
 
     def observe_refusal(self, error: errors.RequestError) -> None:
         self._rejections[error.look_up(_REJECTIONS)] += 1
         self._refusals[error.code] += 1
 
-    def observe_end(self, generation: Generation) -> None:
-        """Counts the sequences that did not finish, and speech, which finishes with its audio."""
-        failed = generation.error and not isinstance(generation.error, errors.Aborted)
-        for sequence, reply in zip(generation.sequences, generation.replies, strict=True):
-            if generation.owes_audio or reply.finish_reason in (0, FINISH_REASON_ABORT):
-                self._endings["error" if failed else "abort"] += 1
-            elif reply.needs_audio:
-                self._observe_finish(reply, sequence.times)
+    def observe_close(
+        self, sequence: Sequence, error: errors.RequestError | None, *, owes_audio: bool
+    ) -> None:
+        """Counts a sequence that did not finish, or speech, which finishes with its audio."""
+        if owes_audio or sequence.output.ending in _UNFINISHED:
+            failed = error and not isinstance(error, errors.Aborted)
+            self._endings["error" if failed else "abort"] += 1
+        elif sequence.output.needs_audio:
+            self._observe_finish(sequence)
 
-    def _observe_finish(self, reply: Reply, times: Times) -> None:
-        self._endings["length" if reply.finish_reason == FINISH_REASON_LENGTH else "stop"] += 1
+    def _observe_finish(self, sequence: Sequence) -> None:
+        times, length = sequence.times, sequence.generated
+        self._endings["length" if sequence.output.ending is Ending.LENGTH else "stop"] += 1
         self._intake_seconds += times.queued - times.arrived
         decode = times.last_token - times.first_token
         self._observe(
@@ -204,11 +197,11 @@ class Metrics(Collector):
             request_prefill_time_seconds=times.first_token - times.admitted,
             request_decode_time_seconds=decode,
             request_inference_time_seconds=times.last_token - times.admitted,
-            request_prompt_tokens=len(reply.request.prompt),
-            request_generation_tokens=reply.length,
+            request_prompt_tokens=len(sequence.request.prompt),
+            request_generation_tokens=length,
         )
-        if reply.length > 1:
-            self._observe(request_time_per_output_token_seconds=decode / (reply.length - 1))
+        if length > 1:
+            self._observe(request_time_per_output_token_seconds=decode / (length - 1))
 
     def _observe(self, **values: float) -> None:
         for name, value in values.items():
@@ -216,8 +209,8 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         for name, value in self._read().items():
-            is_gauge = name in GAUGES
-            meaning, label = (GAUGES if is_gauge else COUNTERS)[name]
+            is_gauge = name in _GAUGES
+            meaning, label = (_GAUGES if is_gauge else _COUNTERS)[name]
             labels = [*self._labels, *label.split()]
             family = (GaugeMetricFamily if is_gauge else CounterMetricFamily)(
                 name, meaning, labels=labels
@@ -229,15 +222,15 @@ class Metrics(Collector):
         for name, histogram in self._histograms.items():
             edges = [*(str(float(edge)) for edge in histogram.edges), "+Inf"]
             made = HistogramMetricFamily(
-                f"vllm:{name}", HISTOGRAMS[name][0], labels=list(self._labels)
+                f"vllm:{name}", _HISTOGRAMS[name][0], labels=list(self._labels)
             )
             buckets = list(zip(edges, accumulate(histogram.counts), strict=True))
             made.add_metric(list(self._labels.values()), buckets, histogram.sum)
             yield made
 
     def _read(self) -> dict[str, Any]:
-        """A number, or numbers by their labels' values."""
-        scheduler, limits, state = self._scheduler, self._limits, self._state
+        """Returns each metric's number, or its numbers by their labels' values."""
+        scheduler, limits, status = self._scheduler, self._limits, self._status
         totals, pools = scheduler.totals, scheduler.allocator.pools
         drafts = Counter({width - 1: count for width, count in totals.widths.items()})
         drafted, accepted = (_by_position(each, limits) for each in (drafts, totals.accepted))
@@ -246,10 +239,10 @@ class Metrics(Collector):
             "vllm:num_requests_waiting": len(scheduler.waiting),
             "vllm:kv_cache_usage_perc": scheduler.allocator.usage,
             "vllm:cache_config_info": {(limits.block_rows, limits.ranks * limits.kv_blocks): 1},
-            "paceline:model_info": {self.served(): 1},
+            "paceline:model_info": {self._served(): 1},
             "paceline:waiting_tokens": self._room.tokens,
-            "paceline:ready": state.warm,
-            "paceline:draining": state.draining,
+            "paceline:ready": int(status.warm),
+            "paceline:draining": int(status.draining),
             "paceline:rank_kv_cache_usage": {
                 rank: (pool.size - pool.available) / (pool.size or 1)
                 for rank, pool in enumerate(pools)
@@ -276,13 +269,13 @@ class Metrics(Collector):
             "paceline:steps": self._steps,
             "paceline:step_seconds": self._phases,
             "paceline:expert_choices": dict(enumerate(self._expert_choices)),
-            "paceline:restarts": {c: state.restarts[c] for c in ("died", "stalled", "cut_off")},
-            "paceline:paused_seconds": state.paused_seconds,
+            "paceline:restarts": {c: status.restarts[c] for c in ("died", "stalled", "cut_off")},
+            "paceline:paused_seconds": status.paused_seconds,
         }
 
 
 def _by_position(verifies: Mapping[int, int], limits: Limits) -> dict[int, int]:
-    """From verifies by their number of drafts, how many had one at each position."""
+    """Turns verifies by their number of drafts into how many had one at each position."""
     return {
         position: sum(count for drafts, count in verifies.items() if drafts > position)
         for position in range(limits.max_drafts)

@@ -1,52 +1,96 @@
-"""What the router serves, and whether it can, for the probes, the log and the metrics.
-
-Whether the router can serve, for the probes and the metrics.
-"""
+"""What the router serves, and whether it can, for the probes, the log and the metrics."""
 
 import hashlib
 import time
 from collections import Counter
 from importlib.metadata import version
+from typing import NamedTuple
 
 from paceline.proto.control_pb2 import Model
+from paceline.proto.inference_pb2 import RankInfo
+from paceline.proto.wire_pb2 import Ready
+from paceline.router.errors import NotReady
 
 
-def fingerprint_of(model: Model, architecture: str) -> str:
-    return f"fp_{hashlib.sha256(f'{model.digest} {architecture}'.encode()).hexdigest()[:32]}"
+class Served(NamedTuple):
+    """The labels of `paceline:model_info`."""
+
+    version: str
+    revision: str
+    quantization: str
+    system_fingerprint: str
+    weight_version: str
 
 
-def build_of(model: Model) -> dict[str, str]:
-    """What decides a model's tokens, as the log, /version and the metrics name it."""
-    return {
-        "version": version("paceline"),
-        "revision": model.revision,
-        "quantization": model.quantization,
-    }
+class Status:
+    """It changes only through its methods."""
 
-
-class State:
-    def __init__(self) -> None:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.ranks: list[RankInfo] = []
+        self.fingerprint = ""  # It is empty until the ranks have said what they run on.
         self.warm = False
         self.draining = False
-        self.codec_down = False
-        self.restarts: Counter[str] = Counter()  # by cause
+        self.restarts: Counter[str] = Counter()  # They are counted by cause.
+        self._codec_works = True
         self._paused_at: float | None = None
         self._earlier_pauses = 0.0
 
-    def set_warm(self, warm: bool) -> None:
-        if warm != self.warm:
-            self._earlier_pauses, self.warm = self.paused_seconds, warm
-            self._paused_at = None if warm else time.monotonic()
+    @property
+    def ready(self) -> bool:
+        return self.warm and self._codec_works and not self.draining
+
+    @property
+    def build(self) -> dict[str, str]:
+        """What decides a model's tokens, as the log, /version and the metrics name it."""
+        return {
+            "version": version("paceline"),
+            "revision": self.model.revision,
+            "quantization": self.model.quantization,
+        }
 
     @property
     def paused_seconds(self) -> float:
-        """Waiting for ranks to restart. The first load does not count."""
+        """The time spent waiting for ranks to restart. The first load does not count."""
         pause = 0 if self._paused_at is None else time.monotonic() - self._paused_at
         return self._earlier_pauses + pause
 
     def describe(self) -> str:
         if self.draining:
             return "draining"
-        if self.warm and self.codec_down:
-            return "codec down"
-        return "ok" if self.warm else "restarting" if self.restarts else "loading"
+        if self.warm:
+            return "ok" if self._codec_works else "codec down"
+        return "restarting" if self.restarts else "loading"
+
+    def check_open(self) -> None:
+        """Refuses a request before the first load and during a drain, but not during a restart."""
+        if self.draining:
+            raise NotReady("the server is shutting down")
+        if not self.ranks:
+            raise NotReady("the model is still loading")
+
+    def note_ranks(self, ready: Ready) -> None:
+        self.ranks = list(ready.ranks)
+        self.fingerprint = fingerprint_of(self.model, ready.architecture)
+        self._earlier_pauses, self._paused_at, self.warm = self.paused_seconds, None, True
+
+    def note_ranks_lost(self) -> None:
+        if self.warm:
+            self._paused_at, self.warm = time.monotonic(), False
+
+    def note_restart(self, cause: str) -> None:
+        self.restarts[cause] += 1
+
+    def note_weights(self, model: Model) -> None:
+        """Takes the identity of the weights that the next ranks will load."""
+        self.model.digest, self.model.revision = model.digest, model.revision
+
+    def note_codec(self, *, works: bool) -> None:
+        self._codec_works = works
+
+    def note_draining(self) -> None:
+        self.draining = True
+
+
+def fingerprint_of(model: Model, architecture: str) -> str:
+    return f"fp_{hashlib.sha256(f'{model.digest} {architecture}'.encode()).hexdigest()[:32]}"

@@ -1,12 +1,8 @@
-"""What a trainer may do to a running engine: pause it, reset its caches and reload its weights.
+"""What a trainer may do to a running core: pause it, reset its caches and reload its weights.
 
-Stops the engine's steps for a trainer: for a pause, or just long enough to reset the caches.
-
-Invariant: a pause only withholds plans, so no step is left open for the step timeout to see.
-
-The router's side of a reload: it asks the supervisor, and holds the steps until the answer.
-
-Invariant: weights that the supervisor may yet abandon make no token.
+Invariants:
+- A pause only withholds plans, so no step is left open for the step timeout to see.
+- Weights that the supervisor may yet abandon make no token.
 """
 
 import asyncio
@@ -15,18 +11,17 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from paceline.proto.control_pb2 import CAUSE_RELOAD, Order, Reload, Reloaded, Report
-from paceline.router.core.metrics import Served
-from paceline.router.core.scheduling.scheduler import Halt
-from paceline.router.core.status import build_of
+from paceline.router.core.jobs import Job, WaitingRoom
+from paceline.router.core.scheduling.scheduler import Halt, Scheduler
+from paceline.router.core.status import Served, Status
 from paceline.router.errors import NotReady
-from paceline.router.frontend.engine import Engine
-from paceline.router.frontend.output.generation import Generation
 
 _POLL_SECONDS = 0.005
+_LONGEST_LABEL = 128
 
 
 class PauseMode(StrEnum):
-    """What becomes of the open requests."""
+    """What a pause does with the open requests."""
 
     ABORT = "abort"
     WAIT = "wait"
@@ -34,9 +29,11 @@ class PauseMode(StrEnum):
 
 
 class Pauser:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._scheduler = engine, engine.scheduler
-        self._caught: list[Generation] | None = None  # those open when the pause began
+    """Stops the steps for a pause, or for just long enough to reset the caches."""
+
+    def __init__(self, scheduler: Scheduler, room: WaitingRoom, wakeup: asyncio.Event) -> None:
+        self._scheduler, self._room, self._wakeup = scheduler, room, wakeup
+        self._caught: list[Job] | None = None  # These were open when the pause began.
         self._resetting = asyncio.Lock()
 
     @property
@@ -45,26 +42,23 @@ class Pauser:
 
     async def pause(self, mode: PauseMode, *, clear_cache: bool) -> None:
         """A repeated call applies its mode to the same requests, and spares the newcomers."""
-        engine, scheduler = self._engine, self._scheduler
-        engine.check_open()
+        scheduler = self._scheduler
         if self._caught is None:
-            self._caught = engine.open_generations
-            scheduler.admissible = {each for caught in self._caught for each in caught.sequences}
+            self._caught = self._room.open_jobs
+            scheduler.admit_only(each for job in self._caught for each in job.sequences)
         caught = self._caught
-
-        def still_open() -> set[Generation]:
-            return set(engine.open_generations).intersection(caught)
-
         if mode is PauseMode.KEEP:
-            scheduler.halts.add(Halt.PAUSE)
+            scheduler.halt(Halt.PAUSE)
         elif mode is PauseMode.ABORT:
-            for generation in still_open():
-                engine.abort(generation)
+            for job in caught:
+                if job.is_open:
+                    job.abort()
         else:
             self._lift(Halt.PAUSE)
 
         def is_still() -> bool:
-            return not (scheduler.is_stepping or (mode is PauseMode.WAIT and still_open()))
+            is_waiting = mode is PauseMode.WAIT and any(job.is_open for job in caught)
+            return not (scheduler.is_stepping or is_waiting)
 
         await _until(lambda: self._caught is not caught or is_still())
         if self._caught is not caught:
@@ -73,16 +67,17 @@ class Pauser:
             await self.reset_caches(even_if_running=True)
 
     def resume(self) -> None:
-        self._caught = self._scheduler.admissible = None
+        self._caught = None
+        self._scheduler.admit_all()
         self._lift(Halt.PAUSE)
 
     async def reset_caches(self, *, even_if_running: bool) -> bool:
-        """Whether it did."""
+        """Returns whether it did."""
         scheduler = self._scheduler
         async with self._resetting:
             if scheduler.running and not even_if_running:
                 return False
-            scheduler.halts.add(Halt.CACHE_RESET)
+            scheduler.halt(Halt.CACHE_RESET)
             try:
                 await _until(lambda: not scheduler.is_stepping)
                 scheduler.reset_caches()
@@ -91,73 +86,71 @@ class Pauser:
         return True
 
     def _lift(self, halt: Halt) -> None:
-        self._scheduler.halts.discard(halt)
-        self._engine.wakeup.set()
-
-
-async def _until(condition: Callable[[], bool]) -> None:
-    while not condition():
-        await asyncio.sleep(_POLL_SECONDS)
-
-
-_LONGEST_LABEL = 128
+        self._scheduler.lift(halt)
+        self._wakeup.set()
 
 
 class _Asked(NamedTuple):
+    """A reload that the supervisor has yet to answer."""
+
     answer: asyncio.Future[Reloaded]
     weight_version: str | None
     served_before: Served
 
 
 class Reloads:
-    """One at a time."""
+    """Asks the supervisor for one reload at a time, and holds the steps until it answers."""
 
-    def __init__(self, engine: Engine, report: Callable[[Report], None]) -> None:
-        self._engine, self._report = engine, report
-        self.weight_version: str | None = None  # the trainer's label
+    def __init__(
+        self,
+        status: Status,
+        scheduler: Scheduler,
+        room: WaitingRoom,
+        wakeup: asyncio.Event,
+        report: Callable[[Report], None],
+    ) -> None:
+        self.weight_version: str | None = None  # This is the trainer's label.
+        self._status, self._scheduler, self._room = status, scheduler, room
+        self._wakeup, self._report = wakeup, report
         self._asked: _Asked | None = None
-        engine.metrics.served = self._served
 
     async def reload(self, folder: str, weight_version: str | None) -> Reloaded:
-        self._engine.check_open()
         if self._asked:
             return Reloaded(message="another reload is under way")
         report, answer = Report(reload=Reload(folder=folder)), asyncio.Future[Reloaded]()
-        self._asked = _Asked(answer, weight_version, self._served())
+        self._asked = _Asked(answer, weight_version, self.served())
         self._report(report)
-        return await asyncio.shield(answer)  # it goes on if its client leaves
+        return await asyncio.shield(answer)  # The reload goes on if its client leaves.
 
     def note_restart(self, order: Order) -> None:
-        """Before the ranks are given up."""
-        model = self._engine.model
-        model.digest, model.revision = order.model.digest, order.model.revision
+        """Call it before the ranks are given up, so that a reload is blamed on no request."""
+        self._status.note_weights(order.model)
         if order.restart.cause == CAUSE_RELOAD:
-            self._engine.scheduler.halts.add(Halt.RELOAD)
+            self._scheduler.halt(Halt.RELOAD)
 
     def finish(self, outcome: Reloaded) -> None:
         assert self._asked
         asked, self._asked = self._asked, None
         if outcome.success:
             self.weight_version = asked.weight_version
-        self._carry_requests_over()  # after a failure too: one may have arrived during the trial
-        self._engine.scheduler.halts.discard(Halt.RELOAD)
-        self._engine.wakeup.set()
+        # A failure changes the weights too, for a request that arrived during the trial.
+        for job in self._room.open_jobs:
+            job.change_weights(self._status.fingerprint)
+        self._scheduler.lift(Halt.RELOAD)
+        self._wakeup.set()
         asked.answer.set_result(outcome)
 
-    def _served(self) -> Served:
+    def served(self) -> Served:
         """Weights on trial are not named, as they have made no token."""
         if self._asked:
             return self._asked.served_before
         return Served(
-            **build_of(self._engine.model),
-            system_fingerprint=self._engine.fingerprint,
+            **self._status.build,
+            system_fingerprint=self._status.fingerprint,
             weight_version=(self.weight_version or "")[:_LONGEST_LABEL],
         )
 
-    def _carry_requests_over(self) -> None:
-        engine = self._engine
-        for generation in engine.open_generations:
-            if not generation.request.parameters.expected_tokens:
-                generation.change_weights(engine.fingerprint)
-            elif generation.fingerprint != engine.fingerprint:
-                engine.fail(generation, NotReady("the weights changed during the verification"))
+
+async def _until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        await asyncio.sleep(_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""A log line for the model, and one for each request. None holds text of a prompt or a reply."""
+"""Logs a line for the model, and one for each request. None holds text of a prompt or a reply."""
 
 import logging
 import re
@@ -8,10 +8,9 @@ from collections.abc import Sequence
 
 from paceline.proto.control_pb2 import Model
 from paceline.proto.inference_pb2 import FinishReason
-from paceline.router.core.scheduling.sequence import Times
-from paceline.router.core.status import build_of
 from paceline.router.errors import InvalidRequest, RequestError
 from paceline.router.frontend.output.generation import Generation
+from paceline.router.updates import Times
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +25,8 @@ def request_id(given: str) -> str:
     return given if _CLIENT_ID.fullmatch(given) else uuid.uuid4().hex
 
 
-def log_model(model: Model) -> None:
-    logger.info("model", extra={"model": model.name, "source": model.source, **build_of(model)})
+def log_model(model: Model, build: dict[str, str]) -> None:
+    logger.info("model", extra={"model": model.name, "source": model.source, **build})
 
 
 def log_request(
@@ -56,20 +55,21 @@ def _why(error: RequestError) -> Fields:
 
 
 def _how(generations: Sequence[Generation], now: float) -> Fields:
-    """Of several prompts, the slowest's times. A wait that has not ended counts until `now`."""
-    sequences = [sequence for each in generations for sequence in each.sequences]
-    firsts = [each.sequences[0].times for each in generations]
+    """Of several prompts, the slowest's times count. A wait that has not ended runs until `now`."""
+    prompts = [each.statistics() for each in generations]
+    choices = [choice for prompt in prompts for choice in prompt]
+    firsts = [prompt[0].times for prompt in prompts]
     seconds = {
         "intake_seconds": firsts[0].queued - firsts[0].arrived,
         "queued_seconds": max((each.admitted or now) - each.queued for each in firsts),
-        "paused_seconds": max(_paused(each.times, now) for each in sequences),
+        "paused_seconds": max(_paused(each.times, now) for each in choices),
     }
     if all(each.first_token for each in firsts):
         seconds["first_token_seconds"] = max(each.first_token - each.arrived for each in firsts)
     return {
         **{name: round(value, 3) for name, value in seconds.items()},
-        "cached_tokens": sum(each.sequences[0].cached_tokens or 0 for each in generations),
-        "preemptions": sum(each.preemptions for each in sequences),
+        "cached_tokens": sum(prompt[0].cached_tokens for prompt in prompts),
+        "preemptions": sum(each.preemptions for each in choices),
         "seed": generations[0].request.options.seed,
     }
 

@@ -16,11 +16,10 @@ from paceline.cluster.planning.settings import Settings
 from paceline.cluster.requests import make_request
 from paceline.cluster.supervisor.children import Children
 from paceline.proto.control_pb2 import Order
-from paceline.router.core.training import Pauser, Reloads
 from paceline.router.errors import InvalidRequest, NotReady, Overloaded
-from paceline.router.process import make_engine
 from paceline.router.request import Caller
 from paceline.router.service import Service
+from tests.router.requests import make_engine
 from tests.support.rigged_child import RiggedChild
 
 CHAT = [{"role": "user", "content": "The dog"}]
@@ -34,10 +33,6 @@ def caller(name):
 def open_ports(pid=None):
     sockets = psutil.Process(pid).net_connections()
     return {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
-
-
-def without_ports(engine, launch, report):
-    return Service(engine, launch, report, [], Pauser(engine), Reloads(engine, report))
 
 
 @asynccontextmanager
@@ -61,8 +56,8 @@ def test_the_engine_serves_and_drains_without_a_port(granite, plain):
     async def serve():
         reports, orders = asyncio.Queue(), asyncio.Queue()
         async with ranks_without_a_router(granite) as (launch, rank), asyncio.timeout(120):
-            engine = make_engine(launch)
-            service = without_ports(engine, launch, reports.put_nowait)
+            core, engine = make_engine(launch, reports.put_nowait)
+            service = Service(core, engine, launch, reports.put_nowait, ports=[])
             running = asyncio.create_task(service.run(orders.get))
             serving = (await reports.get()).serving
             assert (len(serving.ranks), serving.grpc_address, serving.http_address) == (1, "", "")
@@ -91,8 +86,8 @@ def test_the_queues_limits_and_a_requests_line(granite, caplog):
         reports = asyncio.Queue()
         async with ranks_without_a_router(granite) as (launch, rank), asyncio.timeout(120):
             launch.limits.max_waiting, launch.limits.max_waiting_tokens = 4, 100
-            engine = make_engine(launch)
-            service = without_ports(engine, launch, reports.put_nowait)
+            core, engine = make_engine(launch, reports.put_nowait)
+            service = Service(core, engine, launch, reports.put_nowait, ports=[])
             running = asyncio.create_task(service.run(asyncio.Queue().get))
             while not (await reports.get()).HasField("serving"):
                 pass

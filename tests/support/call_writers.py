@@ -10,8 +10,8 @@ from paceline.proto.wire_pb2 import THINKING_AHEAD, THINKING_OPEN, Outcome
 from paceline.router.errors import InvalidRequest
 from paceline.router.frontend.formats.call_syntax import json_or
 from paceline.router.frontend.formats.chat_format import Call, Reasoning, Text, merged
-from paceline.router.frontend.output.text_reply import TextReply
 from paceline.router.frontend.parsing import parse_json
+from tests.router.requests import StagedReply
 from tests.support.chats import HELLO
 
 TRL = next(iter(distributions(name="trl")), None)
@@ -78,7 +78,7 @@ class Family:
         tokens = [t for part in written.split(CUT) for t in self.encode(part)]
         tokens += self.chats.model.eos_ids[:1] * ends
         request = self.request_with(**options) if options else self.request
-        return Reading(TextReply(request, self.tokenizer), tokens)
+        return Reading(StagedReply(request, self.tokenizer), tokens)
 
     def encode(self, text):
         return self.tokenizer.encode(text, add_bos=False)

@@ -8,8 +8,8 @@ from paceline.proto.control_pb2 import Limits
 from paceline.proto.inference_pb2 import GenerateResponse
 from paceline.proto.wire_pb2 import Outcome
 from paceline.router.frontend.input.validation import Validator
-from paceline.router.frontend.output.text_reply import TextReply
 from tests.checkpoints import CHAT_TEMPLATE, EOS, VOCAB_SIZE
+from tests.router.requests import StagedReply
 from tests.support.features import CALL, TOOLS
 from tests.support.responses import join_responses
 
@@ -73,7 +73,7 @@ class Chats:
         tokens = self.encode(written) if isinstance(written, str) else written
         tokens = [*tokens, self.model.eos_ids[0]]
         request = self.request(**options)
-        whole, streamed = (TextReply(request, self.tokenizer) for _ in range(2))
+        whole, streamed = (StagedReply(request, self.tokenizer) for _ in range(2))
         whole.commit(Outcome(tokens=tokens))
         self.pieces = []
         for token in tokens:

@@ -6,19 +6,20 @@ Invariants:
 - A result counts only under the allocation that it was planned with. Any other is an over-run.
 - A restart of the ranks is a preemption of everything, with an empty cache.
 - When blocks run short, drafts go first, then run-ahead, and only then is a sequence preempted.
+- No token is cached or counted while a frontend may still trim it away.
 """
 
 from bisect import insort
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
 from operator import attrgetter
+from typing import NamedTuple
 
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.limits import MOST_SCORED_ROWS, most_sampled_rows
-from paceline.proto.tokens import admission_ids
 from paceline.proto.wire_pb2 import Admission, Outcome, Plan, Result, Work
 from paceline.router.core.cache.allocation import Allocation
 from paceline.router.core.scheduling.allocator import Allocator
@@ -26,6 +27,9 @@ from paceline.router.core.scheduling.pacing import ChunkSizes, Shares, TimedShar
 from paceline.router.core.scheduling.policy import Ageing, Overtaking, Policy
 from paceline.router.core.scheduling.quarantine import Quarantine
 from paceline.router.core.scheduling.sequence import Sequence
+from paceline.router.updates import Ending, Load, TokenUpdate
+
+_BY_PLACE = attrgetter("place")
 
 
 class Halt(Enum):
@@ -36,9 +40,6 @@ class Halt(Enum):
     RELOAD = auto()
 
 
-_BY_PLACE = attrgetter("place")
-
-
 @dataclass(slots=True)
 class _PlannedSpan:
     """One sequence's part in a plan."""
@@ -46,13 +47,21 @@ class _PlannedSpan:
     sequence: Sequence
     allocation: Allocation
     prefill_rows: int = 0
-    fewest: int = 1  # rows that it adds
-    work: Work = field(init=False)
+    fewest: int = 1  # It adds at least so many rows.
+    work: Work = field(init=False)  # This is its entry in the plan, once that is written.
+
+
+class _Unconfirmed(NamedTuple):
+    """A step's tokens among which a frontend may yet find a stop string."""
+
+    allocation: Allocation
+    outcome: Outcome
+    length_before: int
 
 
 @dataclass
 class Totals:
-    """Since the router started, for the metrics."""
+    """What the scheduler has counted since the router started."""
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -60,12 +69,17 @@ class Totals:
     preemptions: int = 0
     over_runs: int = 0
     suspended: int = 0
-    widths: Counter[int] = field(default_factory=Counter)  # verifies, by width
-    accepted: Counter[int] = field(default_factory=Counter)  # those with drafts, by accepted
+    widths: Counter[int] = field(default_factory=Counter)  # It counts verifies by their width.
+    # It counts the verifies with drafts, by how many they accepted.
+    accepted: Counter[int] = field(default_factory=Counter)
 
 
 class Scheduler:
-    """`plan` makes the next step, and `settle` takes each step's result, in the same order."""
+    """`plan` makes the next step, and `settle` takes each step's result, in the same order.
+
+    After each `settle`, the caller may `trim` sequences, and then calls `confirm`. Its public
+    fields are for reading only.
+    """
 
     def __init__(
         self,
@@ -77,11 +91,12 @@ class Scheduler:
         pace_prefill: bool = False,
     ) -> None:
         self.allocator = Allocator(limits, prefix_cache)
-        self.waiting: list[Sequence] = []  # both in order of place
+        self.waiting: list[Sequence] = []  # Both lists are in order of place.
         self.running: list[Sequence] = []
         self.totals = Totals()
-        self.halts: set[Halt] = set()
-        self.admissible: set[Sequence] | None = None  # if not all that wait are
+        self._halts: set[Halt] = set()
+        self._admissible: set[Sequence] | None = None  # None admits all that wait.
+        self._unconfirmed: dict[Sequence, _Unconfirmed] = {}
         self._drafters_must_forget = False
         self._limits, self._policy = limits, policy
         self._run_ahead, self._paced = run_ahead, pace_prefill
@@ -90,7 +105,7 @@ class Scheduler:
         is_slow = pace_prefill and limits.chunks.most_rows > 0
         self._shares = TimedShares(limits.chunks) if is_slow else Shares()
         self._overtaking, self._ageing = Overtaking(limits.max_num_batched_tokens), Ageing()
-        self._holds_back = False  # the latest plan's chunk was cut short for a newcomer's sake
+        self._holds_back = False  # The latest plan's chunk was cut short for a newcomer's sake.
         self._in_flight: deque[list[_PlannedSpan]] = deque()
         self._releases: list[int] = []
         self._arrivals, self._steps = count(), count()
@@ -99,30 +114,65 @@ class Scheduler:
     def is_stepping(self) -> bool:
         return bool(self._in_flight)
 
-    def add(self, sequence: Sequence, party: Hashable = None) -> None:
-        """The sequences of one request have the same `party`."""
-        sequence.party = party or sequence
+    def load(self) -> Load:
+        waiting_tokens = sum(len(each.tokens) for each in self.waiting)
+        return Load(len(self.running), len(self.waiting), waiting_tokens, self.allocator.usage)
+
+    def count_past_the_queue(self) -> int:
+        """Counts the running, and those that a restart paused, which have had their turn."""
+        return len(self.running) + sum(1 for each in self.waiting if each.crashes)
+
+    def halt(self, reason: Halt) -> None:
+        """Plans no step until this reason, and every other, is lifted."""
+        self._halts.add(reason)
+
+    def lift(self, reason: Halt) -> None:
+        self._halts.discard(reason)
+
+    def admit_only(self, sequences: Iterable[Sequence]) -> None:
+        """Keeps all other sequences waiting, until `admit_all`."""
+        self._admissible = set(sequences)
+
+    def admit_all(self) -> None:
+        self._admissible = None
+
+    def size_caches(self, kv_blocks: int) -> None:
+        """Starts on empty pools of the size that new ranks have. No sequence may be running."""
+        self._limits.kv_blocks = kv_blocks
+        self.allocator.empty_caches()
+
+    def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
         sequence.precedence = sequence.priority = self._policy.priority(sequence)
         self._enqueue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Ends a sequence wherever it is. Safe to call twice."""
+        """Ends a sequence wherever it is. It is safe to call twice."""
+        if sequence in self._unconfirmed:
+            self._confirm_held(sequence)
         self._quarantine.release(sequence)
         if sequence.allocation:
             self._close(sequence, sequence.allocation)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
+    def trim(self, sequence: Sequence, generated: int, ending: Ending) -> None:
+        """Ends a sequence after so many tokens, for a reason that only a frontend can see."""
+        del sequence.tokens[len(sequence.request.prompt) + generated :]
+        sequence.output.end(ending)
+        self.remove(sequence)
+
     def lose_ranks(self) -> list[Sequence]:
         """Drops the plans in flight and all that the ranks held. Returns who was running."""
         spans = (span for plan in self._in_flight for span in plan if not self._is_over_run(span))
-        if Halt.RELOAD not in self.halts:
+        if Halt.RELOAD not in self._halts:
             self._quarantine.blame(dict.fromkeys(span.sequence for span in spans))
         stopped = list(self.running)
         self._in_flight.clear()
         self.reset_caches()
         self._releases, self._steps, self._drafters_must_forget = [], count(), False
+        for sequence in stopped:
+            sequence.crashes += 1
         return stopped
 
     def reset_caches(self) -> None:
@@ -135,11 +185,12 @@ class Scheduler:
             sequence.uncached_rows = len(sequence.tokens)
 
     def plan(self) -> Plan | None:
-        """The next step, or None until a result or an arrival changes something."""
-        if self.halts:
+        """Returns the next step, or None until a result or an arrival changes something."""
+        if self._halts:
             return None
         suspects = self._quarantine.suspects
-        if len(self._in_flight) > (self._run_ahead and not self._holds_back and not suspects):
+        runs_ahead = self._run_ahead and not self._holds_back and not suspects
+        if len(self._in_flight) >= (2 if runs_ahead else 1):
             return None
         for _ in range(1 + suspects):
             self._quarantine.next_turn()
@@ -169,22 +220,12 @@ class Scheduler:
             self._write_work(span, 0 if span.allocation.home in short_homes else budget)
         return plan
 
-    def settle(self, result: Result) -> dict[Sequence, int]:
-        """Commits the oldest result. Returns how many tokens each sequence with news gained."""
+    def settle(self, result: Result) -> dict[Sequence, TokenUpdate]:
+        """Commits the oldest result, and returns the news of each sequence that has any."""
         outcomes = {outcome.epoch: outcome for outcome in result.outcomes}
-        changed = {}
-        spans, timings = self._in_flight.popleft(), result.timings
+        spans, updates = self._in_flight.popleft(), {}
         if self._paced and outcomes:
-            rows = [span.prefill_rows for span in spans]
-            drafts = sum([outcome.drafted for outcome in outcomes.values()])
-            seconds = timings.forward + timings.pick
-            self._chunks.pacer.observe(rows.count(0), sum(rows), drafts, seconds)
-            ran = (
-                (span.sequence, span.prefill_rows or 1 + outcome.drafted)
-                for span in spans
-                if (outcome := outcomes.get(span.allocation.epoch)) is not None
-            )
-            self._shares.observe(ran, seconds)
+            self._learn_pace(spans, outcomes, result.timings.forward + result.timings.pick)
         for span in spans:
             allocation = span.allocation
             outcome = outcomes.get(allocation.epoch)
@@ -193,18 +234,36 @@ class Scheduler:
                 self.allocator.settle(allocation, span.work, ran=outcome is not None)
             if self._is_over_run(span):
                 self.totals.over_runs += 1
-            elif outcome is not None:
-                kept = self._commit(span.sequence, allocation, outcome)
-                if kept or outcome.tokens or outcome.error:
-                    changed[span.sequence] = kept
-        return changed
+            elif outcome is None:
+                continue
+            elif update := self._commit(span.sequence, allocation, outcome):
+                updates[span.sequence] = update
+        return updates
+
+    def confirm(self) -> None:
+        """Caches and counts the tokens that `settle` held back in case of a trim."""
+        for sequence in list(self._unconfirmed):
+            self._confirm_held(sequence)
+
+    def _learn_pace(
+        self, spans: list[_PlannedSpan], outcomes: dict[int, Outcome], seconds: float
+    ) -> None:
+        rows = [span.prefill_rows for span in spans]
+        drafts = sum([outcome.drafted for outcome in outcomes.values()])
+        self._chunks.pacer.observe(rows.count(0), sum(rows), drafts, seconds)
+        ran = (
+            (span.sequence, span.prefill_rows or 1 + outcome.drafted)
+            for span in spans
+            if (outcome := outcomes.get(span.allocation.epoch)) is not None
+        )
+        self._shares.observe(ran, seconds)
 
     @staticmethod
     def _is_over_run(span: _PlannedSpan) -> bool:
         return span.sequence.allocation is not span.allocation
 
     def _continue_running(self) -> tuple[list[_PlannedSpan], set[int]]:
-        """A row for each decoding sequence. Also returns the homes that ran short of blocks."""
+        """Returns a span for each decoding sequence, and the homes that ran short of blocks."""
         spans, short_homes = [], set()
         may_run = self._quarantine.may_run if self._quarantine.suspects else None
         resting = self._shares.begin(self.running)
@@ -215,9 +274,9 @@ class Scheduler:
             if (rows := allocation.fewest + 1) <= allocation.prefill_end:
                 continue
             if rows > sequence.max_rows:
-                continue  # sure to end by length in a plan in flight
-            if sequence.is_claim and allocation.fewest_ahead:
-                continue  # that result will allow a whole chunk, in which this row costs far less
+                continue  # It is sure to end by length in a plan in flight.
+            if allocation.fewest_ahead and not sequence.output.runs_ahead:
+                continue
             if self.allocator.grow(allocation, rows) < rows:
                 short_homes.add(allocation.home)
                 if not self._make_room(sequence, allocation, rows):
@@ -254,17 +313,17 @@ class Scheduler:
         sequence.allocation = None
 
     def _preempt(self, sequence: Sequence) -> None:
-        sequence.times.interrupted = True
+        sequence.times.note_interruption()
         assert sequence.allocation
         self._close(sequence, sequence.allocation)
         self._enqueue(sequence)
 
     def _prompts(self) -> list[Sequence]:
-        """Those with rows to read, in order of place. The waiting ones only if a slot is free."""
+        """Returns those with rows to read, by place. Waiting ones count only if a slot is free."""
         prompts = [s for s in self.running if s.allocation and s.allocation.prefill_left]
         waiting = self.waiting
-        if self.admissible is not None:
-            waiting = [each for each in waiting if each in self.admissible]
+        if self._admissible is not None:
+            waiting = [each for each in waiting if each in self._admissible]
         return sorted(prompts + waiting, key=_BY_PLACE) if self.allocator.free_slots else prompts
 
     def _prefill(
@@ -281,14 +340,15 @@ class Scheduler:
             if not budget or (chunks and self._paced and self._overtaking.is_long(sequence)):
                 break
             if not self._shares.prompt_rows(sequence, budget):
-                continue  # its own request's other rows are what keeps it out
+                continue  # Its own request's other rows are what keeps it out.
             rows = min(budget, scored_left) if sequence.needs_scores else budget
-            rows *= self._quarantine.may_run(sequence)
+            if not self._quarantine.may_run(sequence):
+                rows = 0
             if admitting and not sequence.allocation:
                 if rows and (admission := self._admit(sequence, short_homes, prompts)):
                     admissions.append(admission)
                 else:
-                    admitting = False  # or smaller sequences could keep it out for ever
+                    admitting = False  # Smaller sequences could otherwise keep it out for ever.
             if rows and sequence.allocation:
                 if self._overtaking.is_long(sequence):
                     rows = min(rows, most := self._chunks.for_long(sequence))
@@ -298,7 +358,8 @@ class Scheduler:
                 self._overtaking.note(sequence, span.fewest)
                 self._shares.note(sequence, span.fewest)
                 budget -= span.fewest
-                scored_left -= rows * sequence.needs_scores
+                if sequence.needs_scores:
+                    scored_left -= rows
         return chunks, admissions
 
     def _admit(
@@ -325,7 +386,7 @@ class Scheduler:
             slot=allocation.slot,
             epoch=allocation.epoch,
             home=allocation.home,
-            tokens=admission_ids(sequence.tokens, sequence.request.parameters),
+            tokens=sequence.output.ids_of(sequence.tokens),
             cached_rows=allocation.rows,
             parameters=sequence.request.parameters,
             scored_rows=sequence.scored_rows,
@@ -344,30 +405,49 @@ class Scheduler:
         work.row_limit = allocation.row_limit = row_limit
         self.allocator.prepare(allocation, work)
 
-    def _commit(self, sequence: Sequence, allocation: Allocation, outcome: Outcome) -> int:
-        totals, drafted = self.totals, outcome.drafted
+    def _commit(
+        self, sequence: Sequence, allocation: Allocation, outcome: Outcome
+    ) -> TokenUpdate | None:
         if allocation.rows >= allocation.prefill_end:
-            totals.widths[1 + drafted] += 1
+            self.totals.widths[1 + outcome.drafted] += 1
         else:
             sequence.scored_rows += len(outcome.prompt_logprobs)
         allocation.rows += outcome.committed_rows
-        kept, ended = sequence.output.commit(outcome)
-        sequence.tokens += kept
+        update = sequence.output.commit(outcome)
+        tokens = update.tokens if update else ()
+        # A trim keeps at least the token that completes the stop string, so one alone is safe.
+        if sequence.may_be_trimmed and len(tokens) > 1:
+            self._unconfirmed[sequence] = _Unconfirmed(allocation, outcome, len(sequence.tokens))
+            sequence.tokens += tokens
+        else:
+            sequence.tokens += tokens
+            self._confirm(sequence, allocation, outcome, len(tokens))
+        return update
+
+    def _confirm_held(self, sequence: Sequence) -> None:
+        held = self._unconfirmed.pop(sequence)
+        kept = len(sequence.tokens) - held.length_before
+        self._confirm(sequence, held.allocation, held.outcome, kept)
+
+    def _confirm(
+        self, sequence: Sequence, allocation: Allocation, outcome: Outcome, kept: int
+    ) -> None:
+        totals, output = self.totals, sequence.output
         if sequence.strikes:
             self._quarantine.note_progress(sequence)
-        if drafted:
-            accepted = max(len(kept) - 1, 0)
+        if drafted := outcome.drafted:
+            accepted = max(kept - 1, 0)
             sequence.drafted += drafted
             sequence.accepted[accepted] += 1
             totals.accepted[accepted] += 1
-        totals.suspended += outcome.suspended
-        totals.generated_tokens += len(kept)
+        if outcome.suspended:
+            totals.suspended += 1
+        totals.generated_tokens += kept
         self.allocator.publish(sequence, allocation)
-        if ended:
+        if output.ending is not None:
             self.remove(sequence)
-        else:
-            self.allocator.advance(allocation)
-            if outcome.known_rows:
-                end = min(allocation.rows + outcome.known_rows, sequence.max_rows)
-                allocation.prefill_end = self.allocator.grow(allocation, end)
-        return len(kept)
+            return
+        self.allocator.advance(allocation)
+        if output.known_rows:
+            end = min(allocation.rows + output.known_rows, sequence.max_rows)
+            allocation.prefill_end = self.allocator.grow(allocation, end)

@@ -4,7 +4,7 @@ from typing import Literal, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from paceline.router.core.training import PauseMode, Pauser, Reloads
+from paceline.router.client import PauseMode
 from paceline.router.errors import InvalidRequest
 from paceline.router.frontend.apis.shared.bodies import Strict
 from paceline.router.frontend.apis.shared.framing import OpenAiFraming
@@ -33,10 +33,12 @@ class _Rpc(Strict):
 
 
 class TrainingApi:
+    """Lets a trainer pause the server, reset its caches and reload its weights."""
+
     framing = OpenAiFraming()
 
-    def __init__(self, engine: Engine, pauser: Pauser, reloads: Reloads) -> None:
-        self._engine, self._pauser, self._reloads = engine, pauser, reloads
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._core = engine, engine.core
 
     def routes(self) -> list[tuple[str, str, Handler]]:
         return [
@@ -50,39 +52,41 @@ class TrainingApi:
         ]
 
     async def _pause(self, exchange: Exchange) -> None:
-        waits = _parameter(exchange, "wait_for_inflight_requests", False)  # vLLM's older spelling
+        waits = _parameter(
+            exchange, "wait_for_inflight_requests", False
+        )  # Older vLLM spells it so.
         mode = _parameter(exchange, "mode", PauseMode.WAIT if waits else PauseMode.ABORT)
-        await self._pauser.pause(mode, clear_cache=_parameter(exchange, "clear_cache", True))
+        await self._core.pause(mode, clear_cache=_parameter(exchange, "clear_cache", True))
         await exchange.answer({"status": "paused"})
 
     async def _resume(self, exchange: Exchange) -> None:
-        self._pauser.resume()
+        self._core.resume()
         await exchange.answer({"status": "resumed"})
 
     async def _is_paused(self, exchange: Exchange) -> None:
-        await exchange.answer({"is_paused": self._pauser.is_paused})
+        await exchange.answer({"is_paused": self._core.is_paused})
 
     async def _reset_prefix_cache(self, exchange: Exchange) -> None:
         forced = _parameter(exchange, "reset_running_requests", False)
-        await exchange.answer({"success": await self._pauser.reset_caches(even_if_running=forced)})
+        await exchange.answer({"success": await self._core.reset_caches(even_if_running=forced)})
 
     async def _update_weights(self, exchange: Exchange) -> None:
         body = await self._engine.off_loop(lambda: _Update.read(exchange.body), len(exchange.body))
-        outcome = await self._reloads.reload(body.model_path, body.weight_version)
+        outcome = await self._core.reload(body.model_path, body.weight_version)
         answer = {
             "success": outcome.success,
             "message": outcome.message,
-            "system_fingerprint": self._engine.fingerprint,
-            "weight_version": self._reloads.weight_version,
+            "system_fingerprint": self._core.fingerprint,
+            "weight_version": self._core.weight_version,
         }
         await exchange.answer(answer, 200 if outcome.success else 400)
 
     async def _weight_version(self, exchange: Exchange) -> None:
-        await exchange.answer({"weight_version": self._reloads.weight_version})
+        await exchange.answer({"weight_version": self._core.weight_version})
 
     async def _collective_rpc(self, exchange: Exchange) -> None:
         body = await self._engine.off_loop(lambda: _Rpc.read(exchange.body), len(exchange.body))
-        outcome = await self._reloads.reload(body.kwargs.weights_path, None)
+        outcome = await self._core.reload(body.kwargs.weights_path, None)
         if not outcome.success:
             raise InvalidRequest(outcome.message)
         await exchange.answer({"results": [None] * self._engine.limits.ranks})

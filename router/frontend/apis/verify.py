@@ -1,4 +1,4 @@
-"""/v1/verify: the body of a request to any of the APIs, with the tokens of its reply."""
+"""/v1/verify takes the body of a request to any of the APIs, with the tokens of its reply."""
 
 from functools import partial
 from typing import Literal
@@ -17,29 +17,30 @@ from paceline.router.frontend.apis.shared.reading import complete_body
 from paceline.router.frontend.engine import Engine
 from paceline.router.frontend.http.exchange import Exchange
 from paceline.router.frontend.parsing import parse_object, set_field
-from paceline.router.frontend.verification import verify
 
 _Body = ChatBody | CompletionBody | MessagesBody | ResponsesBody
 
 
-class _Claim(Strict):
+class _Expected(Strict):
     token_ids: Items[int]
     system_fingerprint: str = ""
     api: Literal["messages", "responses"] | None = None
 
 
-def _read(data: bytes) -> tuple[_Claim, _Body]:
+def _read(data: bytes) -> tuple[_Expected, _Body]:
     fields = parse_object("the body", data)
-    claim = _Claim.from_fields({name: fields.pop(name, None) for name in _Claim.model_fields})
-    if claim.api == "messages":  # which cannot be told from a chat
-        return claim, MessagesBody.from_fields(fields)
-    if claim.api == "responses" or fields.get("input"):
-        return claim, ResponsesBody.from_fields(fields)
-    return claim, (ChatBody if fields.get("messages") else CompletionBody).from_fields(fields)
+    expected = _Expected.from_fields(
+        {name: fields.pop(name, None) for name in _Expected.model_fields}
+    )
+    if expected.api == "messages":  # Such a body cannot be told from a chat.
+        return expected, MessagesBody.from_fields(fields)
+    if expected.api == "responses" or fields.get("input"):
+        return expected, ResponsesBody.from_fields(fields)
+    return expected, (ChatBody if fields.get("messages") else CompletionBody).from_fields(fields)
 
 
 async def _recast(engine: Engine, exchange: Exchange, body: _Body) -> ChatBody | CompletionBody:
-    """As each API's own route does."""
+    """Turns the body into a chat or a completion, as each API's own route does."""
     size = len(exchange.body)
     if isinstance(body, MessagesBody):
         can_think = engine.model.HasField("thinking")
@@ -52,7 +53,7 @@ async def _recast(engine: Engine, exchange: Exchange, body: _Body) -> ChatBody |
 
 async def answer(engine: Engine, exchange: Exchange) -> None:
     size = len(exchange.body)
-    claim, given = await engine.off_loop(lambda: _read(exchange.body), size)
+    expected, given = await engine.off_loop(lambda: _read(exchange.body), size)
     complete_body(engine, given, exchange)
     body = await _recast(engine, exchange, given)
 
@@ -65,12 +66,12 @@ async def answer(engine: Engine, exchange: Exchange) -> None:
             raise InvalidRequest("with max_tokens 0 there is no reply to verify", "max_tokens")
         if len(asked) > 1:
             raise InvalidRequest("token_ids are of one reply, so give one prompt", "prompt")
-        request = VerifyRequest(request=asked[0], system_fingerprint=claim.system_fingerprint)
-        set_field(request, "token_ids", claim.token_ids)
+        request = VerifyRequest(request=asked[0], system_fingerprint=expected.system_fingerprint)
+        set_field(request, "token_ids", expected.token_ids)
         return request
 
     request = await engine.off_loop(translate, size)
-    found = await verify(engine, exchange.caller, request)
+    found = await engine.verify(exchange.caller, request)
     await exchange.answer(
         {
             "verified": found.verified,

@@ -1,4 +1,4 @@
-"""paceline.v1.Inference. A client's cancellation or deadline cancels its handler."""
+"""Serves paceline.v1.Inference. A client's cancellation or deadline cancels its handler."""
 
 import json
 from collections.abc import AsyncIterator
@@ -20,7 +20,6 @@ from paceline.router.frontend.engine import Engine
 from paceline.router.frontend.grpc.status import Context, as_call
 from paceline.router.frontend.output.generation import Generation
 from paceline.router.frontend.output.reply import Delta
-from paceline.router.frontend.verification import verify
 
 
 def _response(generation: Generation, deltas: list[Delta], *, first: bool) -> GenerateResponse:
@@ -38,8 +37,8 @@ def _response(generation: Generation, deltas: list[Delta], *, first: bool) -> Ge
 
 
 def _times(generation: Generation) -> str:
-    """The first choice's, but for the last token of all."""
-    times = [sequence.times for sequence in generation.sequences]
+    """Returns the first choice's times, but with the last token of them all."""
+    times = [choice.times for choice in generation.statistics()]
     return json.dumps(asdict(replace(times[0], last_token=max(each.last_token for each in times))))
 
 
@@ -50,7 +49,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
     async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
         async with self._serve(request, context, whole=True) as generation:
             deltas = await generation.whole()
-            if self._role.private:  # a script on this machine shares its monotonic clock
+            if self._role.private:  # A script on this machine shares its monotonic clock.
                 context.set_trailing_metadata((("x-times", _times(generation)),))
             return _response(generation, deltas, first=True)
 
@@ -70,7 +69,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
 
     async def Verify(self, request: VerifyRequest, context: Context) -> VerifyResponse:
         async with as_call(self._engine, self._role, context) as caller:
-            return await verify(self._engine, caller, request)
+            return await self._engine.verify(caller, request)
 
     async def ServerInfo(self, request: ServerInfoRequest, context: Context) -> ServerInfoResponse:
         return self._engine.info()

@@ -211,7 +211,7 @@ class GrpcServer:
     """It binds its port when it is made, so that a taken one stops the start at once."""
 
     def __init__(self, engine: Engine, role: RouterRole) -> None:
-        self._state, checks = engine.state, [Intake(engine, role, SERVICES, _OPEN_METHODS)]
+        self._core, checks = engine.core, [Intake(engine, role, SERVICES, _OPEN_METHODS)]
         options = [*_OPTIONS, ("grpc.max_concurrent_streams", _calls_per_connection(engine.limits))]
         server = self._server = grpc.aio.server(interceptors=checks, options=options)
         self._health = health.aio.HealthServicer()
@@ -239,5 +239,5 @@ class GrpcServer:
         As in vLLM, the unnamed one goes too once the server is shutting down.
         """
         statuses = health_pb2.HealthCheckResponse
-        for service in ("", *SERVICES) if self._state.draining else SERVICES:
+        for service in ("", *SERVICES) if self._core.draining else SERVICES:
             await self._health.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)

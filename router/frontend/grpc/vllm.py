@@ -1,7 +1,4 @@
-"""vllm.grpc.engine.VllmEngine, so that gateways made for vLLM can route here.
-
-Translates between vLLM's gRPC messages and paceline.v1's.
-"""
+"""Serves vllm.grpc.engine.VllmEngine, so that gateways made for vLLM can route here."""
 
 import asyncio
 import hashlib
@@ -40,9 +37,10 @@ _HANDLED = {"request_id", "tokenized", "text", "sampling_params", "stream"}
 # Replies hold no text, so most of what shapes text is inert.
 _INERT = {"spaces_between_special_tokens", "skip_special_tokens"}
 _FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
+_CHUNK_BYTES = 64 << 10
 
 
-def read_request(raw: vllm.GenerateRequest) -> GenerateRequest:
+def _read_request(raw: vllm.GenerateRequest) -> GenerateRequest:
     """Our fields have vLLM's names. Its "zero means unset" holds, as a zero is never listed."""
     for field, value in raw.ListFields():
         if field.name not in _HANDLED and (field.name, value) != ("data_parallel_rank", 0):
@@ -84,35 +82,33 @@ def _logprobs(generation: Generation, choice: Choice, with_prompt: bool) -> dict
     return fields
 
 
-def _counts(generation: Generation, index: int) -> dict[str, Any]:
-    cached = generation.sequences[0].cached_tokens
-    return {
-        "index": index,
-        "prompt_tokens": len(generation.request.prompt),
-        "cached_tokens": cached,
-    }
-
-
-def chunk(generation: Generation, choice: Choice, first: bool) -> vllm.GenerateResponse:
+def _chunk(
+    generation: Generation, choice: Choice, cached: int, first: bool
+) -> vllm.GenerateResponse:
     message = vllm.GenerateStreamChunk(
         token_ids=choice.token_ids,
         completion_tokens=len(choice.token_ids),
-        **_counts(generation, choice.index),
+        index=choice.index,
+        prompt_tokens=len(generation.request.prompt),
+        cached_tokens=cached,
         **_logprobs(generation, choice, first),
     )
     return vllm.GenerateResponse(chunk=message)
 
 
-def complete(generation: Generation, choice: Choice, streamed: bool) -> vllm.GenerateResponse:
-    """With the choice's totals. One that has not finished was aborted."""
-    sequence = generation.sequences[choice.index]
+def _complete(generation: Generation, choice: Choice, streamed: bool) -> vllm.GenerateResponse:
+    """Gives the choice's totals. One that has not finished was aborted."""
+    tokens, choices = generation.tokens(choice.index), generation.statistics()
+    own = choices[choice.index]
     message = vllm.GenerateComplete(
-        output_ids=sequence.tokens[len(generation.request.prompt) :],
+        output_ids=tokens,
         finish_reason=_FINISH_REASONS.get(choice.finish_reason, "abort"),
-        completion_tokens=sequence.generated,
-        spec_draft_tokens=sequence.drafted,
-        spec_accepted_tokens=sum(sequence.accepted.elements()),
-        **_counts(generation, choice.index),
+        completion_tokens=len(tokens),
+        spec_draft_tokens=own.drafted,
+        spec_accepted_tokens=sum(count * steps for count, steps in own.accepted.items()),
+        index=choice.index,
+        prompt_tokens=len(generation.request.prompt),
+        cached_tokens=choices[0].cached_tokens,
         **({} if streamed else _logprobs(generation, choice, True)),
     )
     if choice.HasField("stop_token_id"):
@@ -122,26 +118,25 @@ def complete(generation: Generation, choice: Choice, streamed: bool) -> vllm.Gen
     return vllm.GenerateResponse(complete=message)
 
 
-_CHUNK_BYTES = 64 << 10
-
-
 class VllmEngine:
+    """Translates between vLLM's gRPC messages and paceline.v1's."""
+
     def __init__(self, engine: Engine, role: RouterRole) -> None:
         self._engine, self._role, self._started = engine, role, time.monotonic()
         self._config = read_json(Path(engine.model.folder) / "config.json")
-        # By tenant and id. A client's id is only a handle for Abort, and may be used twice.
+        # The key is a tenant and an id. The id is only a handle for Abort, and may be used twice.
         self._by_id: defaultdict[tuple[int, str], list[asyncio.Future[None]]] = defaultdict(list)
 
     async def Generate(self, request: vllm.GenerateRequest, context: Context) -> None:
         engine = self._engine
         async with as_call(engine, self._role, context, request.request_id) as caller:
             with self._abortable(caller.tenant, request.request_id) as aborted:
-                ours = await engine.off_loop(lambda: read_request(request), request.ByteSize())
+                ours = await engine.off_loop(lambda: _read_request(request), request.ByteSize())
                 async with engine.serve(caller, ours, whole=not request.stream) as (started,):
                     # vLLM's messages have no field for it.
                     fingerprint = "x-system-fingerprint", started.fingerprint
                     await context.send_initial_metadata((fingerprint,))
-                    aborted.add_done_callback(lambda _: engine.fail(started, Aborted("")))
+                    aborted.add_done_callback(lambda _: started.fail(Aborted("")))
                     await self._relay(started, request.stream, context)
 
     @contextmanager
@@ -157,22 +152,25 @@ class VllmEngine:
 
     @staticmethod
     async def _relay(generation: Generation, stream: bool, context: Context) -> None:
-        unfinished, heard = set(range(len(generation.sequences))), set()
+        unfinished, heard = set(range(len(generation.replies))), set[int]()
         try:
             if not stream:
                 for choice, _ in await generation.whole():
-                    await context.write(complete(generation, choice, streamed=False))
+                    await context.write(_complete(generation, choice, streamed=False))
                 return
             async for deltas in generation.pieces():
+                if not heard:
+                    cached = generation.statistics()[0].cached_tokens
                 for choice, _ in deltas:
-                    await context.write(chunk(generation, choice, choice.index not in heard))
+                    first = choice.index not in heard
+                    await context.write(_chunk(generation, choice, cached, first))
                     heard.add(choice.index)
                     if choice.finish_reason:
                         unfinished.remove(choice.index)
-                        await context.write(complete(generation, choice, streamed=True))
+                        await context.write(_complete(generation, choice, streamed=True))
         except Aborted:
             for index in unfinished:
-                await context.write(complete(generation, Choice(index=index), streamed=True))
+                await context.write(_complete(generation, Choice(index=index), streamed=True))
 
     async def Abort(self, request: vllm.AbortRequest, context: Context) -> vllm.AbortResponse:
         async with as_call(self._engine, self._role, context) as caller:
@@ -183,8 +181,8 @@ class VllmEngine:
         return vllm.AbortResponse()
 
     async def HealthCheck(self, request: Any, context: Context) -> vllm.HealthCheckResponse:
-        engine = self._engine
-        return vllm.HealthCheckResponse(healthy=engine.ready, message=engine.state.describe())
+        core = self._engine.core
+        return vllm.HealthCheckResponse(healthy=core.ready, message=core.health)
 
     async def GetModelInfo(self, request: Any, context: Context) -> vllm.GetModelInfoResponse:
         model, length, config = self._engine.model, self._engine.validator.max_length, self._config
@@ -204,9 +202,9 @@ class VllmEngine:
         )
 
     async def GetServerInfo(self, request: Any, context: Context) -> vllm.GetServerInfoResponse:
-        scheduler, limits = self._engine.scheduler, self._engine.limits
+        load, limits = self._engine.core.load(), self._engine.limits
         return vllm.GetServerInfoResponse(
-            active_requests=len(scheduler.running) + len(scheduler.waiting),
+            active_requests=load.running + load.waiting,
             uptime_seconds=time.monotonic() - self._started,
             server_type="vllm-grpc",
             data_parallel_size=1,
@@ -216,26 +214,22 @@ class VllmEngine:
         )
 
     async def GetLoads(self, request: Any, context: Context) -> vllm.GetLoadsResponse:
-        scheduler, limits = self._engine.scheduler, self._engine.limits
-        running, waiting = len(scheduler.running), len(scheduler.waiting)
-        usage, tokens = (
-            scheduler.allocator.usage,
-            limits.ranks * limits.kv_blocks * limits.block_rows,
-        )
-        load = vllm.SchedulerLoad(
-            num_running_reqs=running,
-            num_waiting_reqs=waiting,
-            num_total_reqs=running + waiting,
-            num_used_tokens=round(usage * tokens),
+        load, limits = self._engine.core.load(), self._engine.limits
+        tokens = limits.ranks * limits.kv_blocks * limits.block_rows
+        entry = vllm.SchedulerLoad(
+            num_running_reqs=load.running,
+            num_waiting_reqs=load.waiting,
+            num_total_reqs=load.running + load.waiting,
+            num_used_tokens=round(load.kv_usage * tokens),
             max_total_num_tokens=tokens,
-            token_usage=usage,
-            utilization=usage,
+            token_usage=load.kv_usage,
+            utilization=load.kv_usage,
             max_running_requests=limits.max_num_seqs,
-            num_waiting_uncached_tokens=sum(len(each.tokens) for each in scheduler.waiting),
+            num_waiting_uncached_tokens=load.waiting_tokens,
         )
         now = datetime.now(UTC).isoformat()
         return vllm.GetLoadsResponse(
-            timestamp=now, version=version("paceline"), dp_rank_count=1, loads=[load]
+            timestamp=now, version=version("paceline"), dp_rank_count=1, loads=[entry]
         )
 
     async def GetTokenizer(self, request: Any, context: Context) -> None:

@@ -126,13 +126,13 @@ def _make_app(
     engine: Engine, role: RouterRole, apis: Sequence[HttpApi], admin_apis: Sequence[HttpApi]
 ) -> Starlette:
     async def health(_: Request) -> Response:
-        return PlainTextResponse(f"{engine.state.describe()}\n", 200 if engine.ready else 503)
+        return PlainTextResponse(f"{engine.core.health}\n", 200 if engine.core.ready else 503)
 
     async def live(_: Request) -> Response:
         return PlainTextResponse("ok\n")
 
     async def metrics(_: Request) -> Response:
-        return Response(engine.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(engine.core.render_metrics(), media_type=CONTENT_TYPE_LATEST)
 
     async def no_route(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)

@@ -4,7 +4,6 @@ import hashlib
 import json
 from dataclasses import dataclass
 
-from paceline.proto.control_pb2 import RoutedExpertsShape
 from paceline.proto.wire_pb2 import SamplingParameters
 from paceline.router.frontend.formats.chat_format import ChatFormat
 from paceline.router.frontend.formats.tool_set import ToolSet
@@ -15,10 +14,8 @@ from paceline.router.request import Request
 class TextRequest(Request):
     """A request, with what it takes to read its tokens as text."""
 
-    stop_ids: frozenset[int] = frozenset()
     chat_format: ChatFormat | None = None  # None: a completion, which is all text
     tools: ToolSet | None = None
-    routed_experts: RoutedExpertsShape | None = None  # None: it does not want them
 
 
 def confine(parameters: SamplingParameters, tenant: int, *, offline: bool) -> None:

@@ -1,46 +1,84 @@
-"""One request's sequences, one for each choice, and the news that its client has yet to read.
+"""A generation is one prompt's replies, one for each choice, and what its client has yet to read.
 
-Invariant: what a stream's client has not read is bounded. Past the limit the request alone fails.
-
-The limit on what is held until a request ends: an unstreamed reply, and routed experts.
-
-Invariant: it is applied before the first token, so no reply is computed and then dropped.
+Invariants:
+- What a stream's client has not read is bounded. Past the limit the request alone fails.
+- So is what is held until a request ends: an unstreamed reply, and routed experts. That limit is
+  applied before the first token, so no reply is computed and then dropped.
+- Updates are read as they come, so a stop string ends its sequence even if no client is reading.
 """
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
+from itertools import islice
+from typing import NamedTuple, NoReturn
 
 from paceline.proto.inference_pb2 import Usage
 from paceline.proto.routed_experts import row_bytes
-from paceline.router.core.scheduling.sequence import Sequence
+from paceline.router.client import Ticket
 from paceline.router.errors import InvalidRequest, NotReady, RequestError, TooMuchUnread
-from paceline.router.frontend.input.text_request import TextRequest
 from paceline.router.frontend.output.reply import Delta, Reply
-from paceline.router.request import token_bytes
+from paceline.router.request import Request, token_bytes
+from paceline.router.updates import ChoiceStatistics, Ending, TokenUpdate
+
+MAX_HELD_REPLY_BYTES = 256 << 20
+_READERS_AT_A_TIME = 2
+
+
+class Waker:
+    """Wakes readers a few at a time, so that the lane never queues behind all their writes.
+
+    A busy router thus sends fewer, larger messages, and rank 0 does not slow down.
+    """
+
+    def __init__(self) -> None:
+        self._due: dict[asyncio.Event, None] = {}
+        self._has_due = asyncio.Event()
+
+    def set_soon(self, news: asyncio.Event) -> None:
+        if not self._due:
+            self._has_due.set()
+        self._due[news] = None
+
+    async def run(self) -> NoReturn:
+        while True:
+            await self._has_due.wait()
+            self._has_due.clear()
+            while self._due:
+                for news in list(islice(self._due, _READERS_AT_A_TIME)):
+                    del self._due[news]
+                    news.set()
+                await asyncio.sleep(0)
+
+
+class Delivery(NamedTuple):
+    """How the generations of one request reach their client."""
+
+    waker: Waker
+    fingerprint: str  # It names the weights that are serving now.
+    answered_together: list[Reply]  # All these replies go out under one fingerprint.
+    most_unread: int | None  # A stream may fall so many bytes behind. None holds replies whole.
 
 
 class Generation:
-    """What an API holds while a request runs: it reads `pieces`, or waits for the `whole`."""
+    """What an API holds while a prompt runs: it reads `pieces`, or waits for the `whole`.
 
-    def __init__(self, replies: Iterable[Reply], most_unread: int, *, whole: bool = False) -> None:
-        self.replies = list(replies)  # like `sequences`, in order of choice
-        self.sequences = [Sequence(reply.request, reply) for reply in self.replies]
-        self.request = self.replies[0].request
-        self.answered_together = self.replies  # and so under one fingerprint
-        # The others start once the first has put the prompt in the prefix cache.
-        self.held = self.sequences[1:]
-        self.fingerprint = ""  # of the weights that made its first token, or are to
-        self._reloaded = ""  # of the latest weights, if they came after that token
-        self._latest_of: dict[int, str] = {}  # by choice, once it has reported a change
-        self.news = asyncio.Event()
+    It is also the core's `Listener` for that prompt.
+    """
+
+    def __init__(self, replies: list[Reply], ticket: Ticket, delivery: Delivery) -> None:
+        self.replies = replies  # They are in order of choice.
+        self.request = replies[0].request
+        self.fingerprint = delivery.fingerprint  # These weights make its first token.
         self.error: RequestError | None = None
-        self.streams = not whole  # if not, its reader wants to hear of the end alone
-        self.owes_audio = self.replies[0].needs_audio  # which may still fail
-        self.cut_short = asyncio.Event()
-        self._running = len(self.sequences)
+        self._ticket, self._waker = ticket, delivery.waker
+        self._answered_together = delivery.answered_together
+        self._reloaded = ""  # It names the latest weights, if they came after the first token.
+        self._latest_of: dict[int, str] = {}  # These are the weights that each choice has reported.
+        self._news = asyncio.Event()
+        self._running = len(replies)
         self._unread: set[int] = set()
-        self._most_unread, self._unread_bytes = most_unread, 0
+        self._most_unread, self._unread_bytes = delivery.most_unread, 0
 
     @property
     def ended(self) -> bool:
@@ -49,58 +87,13 @@ class Generation:
     @property
     def settled(self) -> bool:
         """Nothing can change how it ends."""
-        return self.error is not None or (self.ended and not self.owes_audio)
-
-    def fail(self, error: RequestError) -> None:
-        self.error = error
-        self.news.set()
-        self.cut_short.set()
-
-    def abort(self) -> None:
-        """Ends every choice with the tokens that it has."""
-        if self.request.parameters.expected_tokens:  # half a check is no verdict
-            self.fail(NotReady("a pause aborted the verification"))
-            return
-        for choice, reply in enumerate(self.replies):
-            if not reply.ended:
-                reply.abort()
-                self.note(choice, 0)
-        self.news.set()
-
-    def change_weights(self, fingerprint: str) -> None:
-        """All further tokens are of these weights. None of its sequences may be running."""
-        if fingerprint == (self._reloaded or self.fingerprint):
-            return
-        if any(reply.length for reply in self.answered_together):
-            self._reloaded = fingerprint
-        else:
-            self.fingerprint = fingerprint
-        for sequence, reply in zip(self.sequences, self.replies, strict=True):
-            if not reply.length:
-                sequence.forget_scores()
-                reply.prompt_logprobs.clear()
-
-    def note(self, choice: int, tokens: int) -> None:
-        """The choice has new tokens, or an error."""
-        reply = self.replies[choice]
-        if tokens and self._reloaded not in ("", self._latest_of.get(choice, self.fingerprint)):
-            self._latest_of[choice] = self._reloaded
-            reply.note_weight_change(reply.length - tokens, self._reloaded)
-        self._unread.add(choice)
-        self._unread_bytes += tokens * reply.token_bytes
-        self._running -= reply.ended
-        self.error = self.error or reply.error
-        if self.streams and self._unread_bytes > self._most_unread:
-            self.error = TooMuchUnread(
-                f"over {self._most_unread} bytes of the stream were unread (--max-unread-bytes); "
-                "read it as it comes"
-            )
+        return self.ended
 
     async def pieces(self) -> AsyncIterator[list[Delta]]:
         """A slow reader gets fewer, larger pieces. The tokens before an error come first."""
         while True:
-            await self.news.wait()
-            self.news.clear()
+            await self._news.wait()
+            self._news.clear()
             ended, error = self.ended, self.error
             if deltas := self._take():
                 yield deltas
@@ -111,23 +104,97 @@ class Generation:
 
     async def whole(self) -> list[Delta]:
         while not self.ended:
-            self.news.clear()
-            await self.news.wait()
+            self._news.clear()
+            await self._news.wait()
         if self.error:
             raise self.error
         return self._take()
 
+    def statistics(self) -> list[ChoiceStatistics]:
+        return [self._ticket.statistics(choice) for choice in range(len(self.replies))]
+
+    def tokens(self, choice: int) -> list[int]:
+        """Returns all of a choice's tokens, read or not."""
+        return self._ticket.tokens(choice)
+
     def usage(self) -> Usage:
-        accepted = sum((sequence.accepted for sequence in self.sequences), Counter[int]())
+        choices = self.statistics()
+        accepted = sum((Counter(each.accepted) for each in choices), Counter[int]())
         return Usage(
             prompt_tokens=len(self.request.prompt),
             completion_tokens=sum(reply.length for reply in self.replies),
             reasoning_tokens=sum(reply.reasoning_tokens for reply in self.replies),
-            cached_tokens=self.sequences[0].cached_tokens or 0,
-            draft_tokens=sum(sequence.drafted for sequence in self.sequences),
+            cached_tokens=choices[0].cached_tokens,
+            draft_tokens=sum(each.drafted for each in choices),
             accepted_draft_tokens=sum(count * steps for count, steps in accepted.items()),
             steps_by_accepted_drafts=[accepted[i] for i in range(max(accepted, default=-1) + 1)],
         )
+
+    def start(self, arrived: float) -> None:
+        self._ticket.submit(self, arrived)
+
+    def fail(self, error: RequestError) -> None:
+        """Ends every choice with this error, unless it is too late to matter."""
+        if not self.settled:
+            self.error = error
+            self._ticket.abort()
+            self._news.set()
+
+    def close(self) -> None:
+        """Tells the core that its reader has left."""
+        self._ticket.close(self.error, owes_audio=False)
+
+    def on_update(self, update: TokenUpdate) -> None:
+        choice = update.choice
+        reply = self.replies[choice]
+        if reply.ending is not None:
+            return
+        tokens = reply.add(update)
+        if reply.ending is not None:
+            self._running -= 1
+            if reply.ending is not update.ending:
+                self._ticket.trim(choice, reply.length, reply.ending)
+        if self.error:
+            return  # Another of its choices has failed in the same step.
+        if self._reloaded and tokens:
+            self._note_weights(reply, tokens)
+        self._unread.add(choice)
+        self.error = reply.error
+        if self._most_unread is not None:
+            self._unread_bytes += tokens * reply.token_bytes
+            if self._unread_bytes > self._most_unread:
+                self.error = TooMuchUnread(
+                    f"over {self._most_unread} bytes of the stream were unread "
+                    "(--max-unread-bytes); read it as it comes"
+                )
+        elif self._running and not self.error:
+            return  # Its reader wants to hear of the end alone.
+        if self.error:
+            self._ticket.abort()
+        self._waker.set_soon(self._news)
+
+    def on_new_weights(self, fingerprint: str) -> None:
+        if any(reply.length for reply in self._answered_together):
+            self._reloaded = fingerprint
+        else:
+            self.fingerprint = fingerprint
+
+    def on_abort(self) -> None:
+        for choice, reply in enumerate(self.replies):
+            if not reply.ended:
+                reply.abort()
+                self._unread.add(choice)
+        self._running = 0
+        self._news.set()
+
+    def on_error(self, error: RequestError) -> None:
+        self.fail(error)
+
+    def _note_weights(self, reply: Reply, new_tokens: int) -> None:
+        choice = reply.request.choice
+        if self._reloaded != self._latest_of.get(choice, self.fingerprint):
+            self._latest_of[choice] = self._reloaded
+            reply.note_weight_change(reply.length - new_tokens, self._reloaded)
 
     def _take(self) -> list[Delta]:
         deltas = [self.replies[choice].take() for choice in sorted(self._unread)]
@@ -136,10 +203,24 @@ class Generation:
         return [delta for delta in deltas if delta.tokens.token_ids or delta.tokens.finish_reason]
 
 
-MAX_HELD_REPLY_BYTES = 256 << 20
+class Verification(Generation):
+    """Makes a reply again, to compare it with expected tokens. Half a check is no verdict."""
+
+    @property
+    def first_mismatch(self) -> int | None:
+        """This is None if the model made just those tokens, and ended with them."""
+        (reply,) = self.replies
+        is_whole = reply.length == len(self.request.parameters.expected_tokens)
+        return None if is_whole and reply.ending is not Ending.MISMATCH else reply.length
+
+    def on_new_weights(self, fingerprint: str) -> None:
+        self.fail(NotReady("the weights changed during the verification"))
+
+    def on_abort(self) -> None:
+        self.fail(NotReady("a pause aborted the verification"))
 
 
-def fit_held_reply(request: TextRequest, most_bytes: int, *, whole: bool, may_lower: bool) -> None:
+def fit_held_reply(request: Request, most_bytes: int, *, whole: bool, may_lower: bool) -> None:
     """`most_bytes` is for each choice. A `max_tokens` that the client left open is lowered."""
     options = request.options
     each = row_bytes(request.routed_experts) if request.routed_experts else 0

@@ -1,4 +1,4 @@
-"""Turning tokens into text as they come, and finding stop strings in it."""
+"""Turns tokens into text as they come, and finds stop strings in it."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from paceline.router.frontend.formats.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"
 _CONTEXT_TOKENS = 8
-_MAX_WINDOW = 64  # a longer run without one whole character is simply invalid
+_MAX_WINDOW = 64  # A longer run without one whole character is simply invalid.
 
 
 class Detokenizer:
@@ -21,7 +21,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skipped = frozenset() if keep_special else tokenizer.special_ids
         self._window: list[int] = []
-        self._given = 0  # characters of the window's text that have been returned
+        self._given = 0  # So many characters of the window's text have been returned.
         tail = [token for token in prompt[-_MAX_WINDOW:] if token not in tokenizer.special_ids]
         for length in range(1, _CONTEXT_TOKENS + 1):
             if self._restart(tail[-length:]):
@@ -45,11 +45,11 @@ class Detokenizer:
         return new
 
     def flush(self) -> str:
-        """What is left at the end: a replacement mark for each unfinished character."""
+        """Returns what is left at the end: a replacement mark for each unfinished character."""
         return self._tokenizer.decode(self._window, True)[self._given :]
 
     def end_part(self) -> str:
-        """Like `flush`, but more may follow, and none of it finishes a character from before."""
+        """Flushes, though more may follow. None of that finishes a character from before."""
         if rest := self.flush():
             self._window, self._given, self._boundary = [], 0, 0
         return rest
@@ -76,9 +76,9 @@ class StopFinder:
         old, text = len(self._held), self._held + text
         # Only a stop that ends in the new text counts.
         found = ((text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops)
-        if may_stop and (hits := [hit for hit in found if hit[0] >= 0]):
+        if may_stop and (hits := [(start, stop) for start, stop in found if start >= 0]):
             (start, self.found), self._held = min(hits), ""
-            return text[: start + self._keep_stop * len(self.found)]
+            return text[: start + len(self.found) if self._keep_stop else start]
         safe = 0
         while not any(stop.startswith(text[safe:]) for stop in self._stops):
             safe += 1

@@ -1,52 +1,25 @@
-"""The output of a text sequence, and where it stops.
+"""A text reply detokenises its updates, finds stop strings, and sorts the text into events.
 
-Invariant: tokens are committed one at a time, so a reply cannot depend on how steps grouped them.
-For each token: stop ids, stop strings, the grammar's end, then length. The first hit discards the
-rest.
-
-The experts that a sequence's tokens were routed to, gathered until it ends.
+Invariant: tokens are read one at a time, so a reply cannot depend on how steps grouped them. A stop
+string ends it at the token that completes the string, whatever the core has sent after that token.
 """
 
 import io
 
 import numpy as np
 
-from paceline.proto.control_pb2 import RoutedExpertsShape
 from paceline.proto.inference_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
     FINISH_REASON_TOOL_CALLS,
 )
 from paceline.proto.routed_experts import id_type, row_bytes
-from paceline.proto.wire_pb2 import Outcome
-from paceline.router.core.scheduling.sequence import Kept
-from paceline.router.errors import DeadEnd, GenerationFailed
 from paceline.router.frontend.formats.chat_format import Event, ReplyReader
 from paceline.router.frontend.formats.tokenizer import Tokenizer
 from paceline.router.frontend.input.text_request import TextRequest
 from paceline.router.frontend.output.reply import Reply
 from paceline.router.frontend.output.text import Detokenizer, StopFinder
-
-
-class Routes:
-    def __init__(self, shape: RoutedExpertsShape) -> None:
-        self._shape, self._row_bytes, self._rows = shape, row_bytes(shape), bytearray()
-
-    def add(self, outcome: Outcome, *, has_picked: bool) -> None:
-        """Rows come again after a preemption. Those that a token was picked from are final."""
-        start = outcome.routed_from * self._row_bytes
-        if start > len(self._rows):
-            raise ValueError(f"no experts came for the rows before {outcome.routed_from}")
-        if not has_picked:
-            del self._rows[start:]
-        self._rows += outcome.routed_experts[len(self._rows) - start :]
-
-    def take_npy(self, rows: int) -> bytes:
-        """A step may have run past the reply's end."""
-        shape, file, held, self._rows = self._shape, io.BytesIO(), self._rows, bytearray()
-        ids = np.frombuffer(held, id_type(shape), rows * shape.layers * shape.top_k)
-        np.save(file, ids.reshape(rows, shape.layers, shape.top_k))
-        return file.getvalue()
+from paceline.router.updates import Ending, TokenUpdate
 
 
 class TextReply(Reply):
@@ -56,60 +29,53 @@ class TextReply(Reply):
         super().__init__(request)
         options, chat_format = request.options, request.chat_format
         self._stop_ids, self._tokenizer = request.stop_ids, tokenizer
-        self._min_tokens, self._max_tokens = options.min_tokens, options.max_tokens
+        self._min_tokens = options.min_tokens
         self._detokenizer = Detokenizer(tokenizer, request.prompt, options.keep_special_tokens)
         self._stops = StopFinder(tuple(options.stop), options.include_stop_str_in_output)
         self._reader = chat_format.reader(request, request.tools) if chat_format else ReplyReader()
-        self._routes = Routes(request.routed_experts) if request.routed_experts else None
-        self.route_bytes = row_bytes(request.routed_experts) if request.routed_experts else 0
+        self._routed_rows = bytearray()
+        if request.routed_experts:
+            self.routed_expert_bytes = row_bytes(request.routed_experts)
 
     @property
     def reasoning_tokens(self) -> int:
         return self._reader.reasoning_tokens
 
-    def _commit(self, outcome: Outcome) -> Kept:
-        tokens, before = outcome.tokens[:], self.length
-        if not before:
-            self.prompt_logprobs += outcome.prompt_logprobs
-        last = before + len(tokens) if outcome.complete else 0
-        for token in tokens:
-            if not (self.finish_reason or self.error):
-                self._commit_token(token, self.length + 1 == last)
-        del tokens[self.length - before :]
-        if self._wants_logprobs:
-            self._unread.logprobs.extend(outcome.logprobs[: len(tokens)])
-        if self._routes:
-            self._routes.add(outcome, has_picked=before > 0)
-        if self.finish_reason:
-            self._hand_over_routes()
-        if outcome.error and not self.ended:
-            self.error = (DeadEnd if outcome.dead_end else GenerationFailed)(outcome.error)
-        return tokens, self.ended
-
     def abort(self) -> None:
         self._write_held_text(may_stop=False)
         self._reader.flush(whole=False)
         super().abort()
-        self._hand_over_routes()
+        self._hand_over_routed_experts()
 
-    def _hand_over_routes(self) -> None:
-        if self._routes and self.length:
-            rows = len(self.request.prompt) + self.length - 1
-            self._unread.routed_experts = self._routes.take_npy(rows)
+    def _add(self, update: TokenUpdate) -> None:
+        before, ending, unread = self.length, update.ending, self._unread
+        for token in update.tokens:
+            self.length += 1
+            unread.token_ids.append(token)
+            if token in self._stop_ids:
+                unread.stop_token_id = token
+                break
+            self._add_text(token)
+            if self._stops.found:
+                ending = Ending.STOP_STRING
+                break
+        if not before:
+            self.prompt_logprobs += update.prompt_logprobs
+        if update.logprobs:
+            unread.logprobs.extend(update.logprobs[: self.length - before])
+        if update.routed_experts:
+            self._routed_rows += update.routed_experts
+        if ending is None:
+            return
+        if ending is Ending.ERROR:
+            self.ending, self.error = ending, update.error
+        elif ending is Ending.MISMATCH:
+            self._end(ending, FINISH_REASON_STOP)
+        else:
+            self._finish(ending)
 
     def _take_events(self) -> list[Event]:
         return self._reader.take()
-
-    def _commit_token(self, token: int, completes_grammar: bool) -> None:
-        self.length += 1
-        self._unread.token_ids.append(token)
-        if is_stop_id := token in self._stop_ids:
-            self._unread.stop_token_id = token
-        else:
-            self._add_text(token)
-        stopped = is_stop_id or completes_grammar
-        if stopped or self._stops.found or self.length == self._max_tokens:
-            self._finish(stopped)
 
     def _add_text(self, token: int) -> None:
         may_stop = self.length > self._min_tokens and not self._reader.in_header
@@ -131,18 +97,32 @@ class TextReply(Reply):
         rest = self._stops.push(self._detokenizer.flush(), may_stop)
         self._reader.write(rest + self._stops.flush())
 
-    def _finish(self, stopped: bool) -> None:
-        if not self._stops.found:
+    def _finish(self, ending: Ending) -> None:
+        if ending is not Ending.STOP_STRING:
             self._write_held_text(may_stop=self.length > self._min_tokens)
-        # The client's own stops may fall anywhere in a call. A special token is the model's end.
-        last = self._unread.token_ids[-1]
-        is_clients = last in self.request.options.stop_token_ids
-        is_clients = is_clients and last not in self._tokenizer.special_ids
-        self._reader.flush(whole=stopped and not (self._stops.found or is_clients))
         if self._stops.found:
+            self._reader.flush(whole=False)
             self._unread.stop_string = self._stops.found
-        self.finish_reason = FINISH_REASON_LENGTH
-        if stopped or self._stops.found:
-            called = self._reader.calls and not (self._stops.found or self._reader.left_call_open)
-            self.finish_reason = FINISH_REASON_TOOL_CALLS if called else FINISH_REASON_STOP
-        self._unread.finish_reason = self.finish_reason
+            self._end(Ending.STOP_STRING, FINISH_REASON_STOP)
+        elif ending is Ending.LENGTH:
+            self._reader.flush(whole=False)
+            self._end(ending, FINISH_REASON_LENGTH)
+        else:
+            self._reader.flush(whole=not self._is_clients_stop(self._unread.token_ids[-1]))
+            called = self._reader.calls and not self._reader.left_call_open
+            self._end(ending, FINISH_REASON_TOOL_CALLS if called else FINISH_REASON_STOP)
+        self._hand_over_routed_experts()
+
+    def _is_clients_stop(self, token: int) -> bool:
+        """A client's own stops may fall anywhere in a call. A special token is the model's end."""
+        is_listed = token in self.request.options.stop_token_ids
+        return is_listed and token not in self._tokenizer.special_ids
+
+    def _hand_over_routed_experts(self) -> None:
+        """Writes them as a .npy file, without the rows that a step ran past the reply's end."""
+        if (shape := self.request.routed_experts) and self.length:
+            rows, file = len(self.request.prompt) + self.length - 1, io.BytesIO()
+            held, self._routed_rows = self._routed_rows, bytearray()
+            ids = np.frombuffer(held, id_type(shape), rows * shape.layers * shape.top_k)
+            np.save(file, ids.reshape(rows, shape.layers, shape.top_k))
+            self._unread.routed_experts = file.getvalue()

@@ -11,7 +11,6 @@ from pydantic_core import to_json
 
 from paceline.common.files import special_token_texts
 from paceline.proto.inference_pb2 import Choice, GenerateRequest
-from paceline.router.core.status import build_of
 from paceline.router.frontend.apis import verify
 from paceline.router.frontend.apis.openai import speech
 from paceline.router.frontend.apis.shared import bodies, long_replies, translation
@@ -135,9 +134,9 @@ class OpenAiApi:
         await speech.answer(self._engine, exchange, body)
 
     async def _version(self, exchange: Exchange) -> None:
-        model, fingerprint = self._engine.model, self._engine.fingerprint or None
+        model, fingerprint = self._engine.model, self._engine.core.fingerprint or None
         named = {"model": model.name, "system_fingerprint": fingerprint}
-        await exchange.answer(build_of(model) | named)
+        await exchange.answer(self._engine.core.build | named)
 
     async def _models(self, exchange: Exchange) -> None:
         names = self._engine.model.name, *self._engine.model.other_names
@@ -214,7 +213,7 @@ async def _stream(
 ) -> None:
     """`heads` holds the fields of the first chunk, then those of all the others."""
     options, heard = body.stream_options, set[int]()
-    sent = [0] * sum(len(generation.sequences) for generation in generations)
+    sent = [0] * sum(len(generation.replies) for generation in generations)
     prompt = sum(len(generation.request.prompt) for generation in generations)
 
     def render(offset: int, generation: Generation, choices: list[Choice]) -> bytes:
@@ -249,7 +248,7 @@ async def _stream(
     turn = asyncio.Lock()  # the prompts' relays share what `render` counts
     exchange.expect_events()
     await exchange.stream(b"")
-    await _all([relay(at * len(each.sequences), each) for at, each in enumerate(generations)])
+    await _all([relay(at * len(each.replies), each) for at, each in enumerate(generations)])
     if options.include_usage or body.usage.include:
         await exchange.stream(as_events([{**heads[1], "choices": [], **totals(body, generations)}]))
     await exchange.end(DONE)

@@ -16,7 +16,6 @@ from paceline.proto.inference_pb2 import (
     Logprobs,
     Usage,
 )
-from paceline.proto.wire_pb2 import Outcome
 from paceline.router.frontend.apis.responses.bodies import ResponsesBody
 from paceline.router.frontend.apis.responses.tools import CustomInput, Toolbox, custom_input
 from paceline.router.frontend.apis.shared.bodies import ChatBody
@@ -30,6 +29,7 @@ from paceline.router.frontend.input.text_request import TextRequest
 from paceline.router.frontend.output.generation import Generation
 from paceline.router.frontend.output.reply import Delta
 from paceline.router.frontend.output.text_reply import TextReply
+from paceline.router.updates import Ending, TokenUpdate
 
 
 class _Placed(NamedTuple):
@@ -41,6 +41,11 @@ class _Rereading(TextReply):
     def is_marker(self, token: int) -> bool:
         """Whether the token, if it comes next, divides or ends the reply."""
         return token in self._stop_ids or self._reader.is_marker(token)
+
+    def reread(self, token: int) -> None:
+        at_limit = self.length + 1 == self.request.options.max_tokens
+        ending = Ending.STOP_ID if token in self._stop_ids else Ending.LENGTH if at_limit else None
+        self.add(TokenUpdate(self.request.choice, [token], ending))
 
 
 class TextLogprobs:
@@ -59,7 +64,7 @@ class TextLogprobs:
     def add(self, entries: Iterable[Logprobs]) -> None:
         for entry in entries:
             is_marker = self._reply.is_marker(entry.token_id)
-            self._reply.commit(Outcome(tokens=[entry.token_id]))
+            self._reply.reread(entry.token_id)
             events = self._reply.take().events
             shown = "".join(each.text for each in events if isinstance(each, Text))
             if shown[:1].strip():  # so the blank lines before it were trimmed

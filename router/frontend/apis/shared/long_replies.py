@@ -38,14 +38,14 @@ def prompt_bytes(body: Sampled, generation: Generation) -> int:
 def reply_bytes(body: Sampled, generations: Sequence[Generation]) -> int:
     made = sum(reply.length * reply.token_bytes for each in generations for reply in each.replies)
     for reply in (reply for each in generations for reply in each.replies):
-        made += (len(reply.request.prompt) + reply.length) * reply.route_bytes
+        made += (len(reply.request.prompt) + reply.length) * reply.routed_expert_bytes
     return made + sum(prompt_bytes(body, each) for each in generations)
 
 
 def check_repeats(body: Sampled, generations: Sequence[Generation], most: int) -> None:
     """The validator sees one prompt at a time, and a list's reply has them all."""
     replies = (reply for each in generations for reply in each.replies)
-    routes = sum(len(reply.request.prompt) * reply.route_bytes for reply in replies)
+    routes = sum(len(reply.request.prompt) * reply.routed_expert_bytes for reply in replies)
     if (size := routes + sum(prompt_bytes(body, each) for each in generations)) > most:
         raise InvalidRequest(
             f"the reply would repeat {size} bytes of the prompts, over --max-unread-bytes"

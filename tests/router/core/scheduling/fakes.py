@@ -1,9 +1,10 @@
-"""All that the scheduler talks to: ranks and an output stage."""
+"""All that the scheduler talks to: ranks, and requests."""
 
 from types import SimpleNamespace
 
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.wire_pb2 import Outcome, Result
+from paceline.router.core.scheduling.output_stage import output_stage_for
 from paceline.router.core.scheduling.sequence import Sequence
 from tests.router.requests import make_request
 
@@ -24,27 +25,16 @@ def plain_tokens(request):
     return tokens
 
 
-class TokenOutput:
-    def __init__(self, request):
-        self.stop_ids, self.left, self.ended = request.stop_ids, request.options.max_tokens, False
-
-    def commit(self, outcome):
-        kept = []
-        for token in outcome.tokens:
-            if not self.ended:
-                kept.append(token)
-                self.left -= 1
-                self.ended = token in self.stop_ids or not self.left
-        return kept, self.ended
-
-
-def make_sequence(prompt, max_tokens, max_drafts=0, stop_ids=(), grammar="", claimed=(), **options):
+def make_sequence(
+    prompt, max_tokens, max_drafts=0, stop_ids=(), grammar="", verified=False, party=None, **options
+):
     request = make_request(
         prompt, stop_ids, max_tokens=max_tokens, max_drafts=max_drafts, **options
     )
     request.parameters.grammar = grammar
-    request.parameters.expected_tokens.extend(claimed)
-    return Sequence(request, TokenOutput(request))
+    if verified:
+        request.parameters.expected_tokens.extend(plain_tokens(request)[len(prompt) :])
+    return Sequence(request, output_stage_for(request), party)
 
 
 def make_limits(**changes):

@@ -31,12 +31,13 @@ def test_a_sequence_sure_to_end_is_not_launched_ahead():
     assert scheduler.plan() is None
 
 
-def test_a_claim_waits_for_its_chunk_rather_than_take_a_step_of_one_row():
+def test_a_verification_waits_for_its_chunk_rather_than_take_a_step_of_one_row():
     scheduler = Scheduler(make_limits(), ArrivalOrder(), prefix_cache=True, run_ahead=True)
-    scheduler.add(make_sequence([1, 2, 3], max_tokens=20, claimed=[1] * 20))
+    scheduler.add(sequence := make_sequence([1, 2, 3], max_tokens=20, verified=True))
     result = outcomes_of(scheduler.plan(), scheduler)
     assert scheduler.plan() is None
     result.outcomes[0].known_rows = 19
+    result.outcomes[0].tokens[:] = sequence.request.parameters.expected_tokens[:1]
     scheduler.settle(result)
     assert [work.prefill_rows for work in scheduler.plan().work] == [19]
 
@@ -128,8 +129,7 @@ def test_streams_that_a_restart_paused_are_not_paced():
         scheduler.add(sequence)
     while not sequences[1].generated:
         scheduler.settle(ranks.step(scheduler.plan()))
-    for sequence in scheduler.lose_ranks():
-        sequence.crashes += 1
+    scheduler.lose_ranks()
     plans = run_to_the_end(scheduler, FakeRanks(limits, rng))
     assert [work.prefill_rows for work in plans[1].work] == [0, 63]
 

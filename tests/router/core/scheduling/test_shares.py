@@ -7,6 +7,7 @@ import pytest
 from paceline.proto.wire_pb2 import Result
 from paceline.router.core.scheduling.policy import ArrivalOrder
 from paceline.router.core.scheduling.scheduler import Scheduler
+from paceline.router.core.scheduling.sequence import Sequence
 from tests.router.core.scheduling.fakes import make_limits, make_sequence
 
 CHUNKS = {"least_rows": 23, "most_rows": 81, "doubling_context": 4000}
@@ -48,12 +49,13 @@ def gaps_beside(request, *, head_start, paced=True):
         limits, ArrivalOrder(), prefix_cache=False, run_ahead=True, pace_prefill=paced
     )
     stream, ranks, plans = make_sequence([1], max_tokens=9999), SlowRanks(), deque()
+    request = [Sequence(each.request, each.output, party="request") for each in request]
     gaps, step, waited = [], 0, 0
     while not all(each.output.ended for each in request):
         if step == max(-head_start, 0):
             scheduler.add(stream)
         for sequence in request if step == max(head_start, 0) else ():
-            scheduler.add(sequence, party="request")
+            scheduler.add(sequence)
         plans.extend(iter(scheduler.plan, None))
         result, had_begun = ranks.step(plans.popleft()), stream.generated
         waited, step = waited + result.timings.forward, step + 1
@@ -87,7 +89,7 @@ def test_a_request_alone_has_whole_steps():
         limits, ArrivalOrder(), prefix_cache=False, run_ahead=False, pace_prefill=True
     )
     for _ in range(63):
-        scheduler.add(make_sequence([2], max_tokens=9), party="request")
+        scheduler.add(make_sequence([2], max_tokens=9, party="request"))
     ranks = SlowRanks()
     for _ in range(5):
         scheduler.settle(ranks.step(plan := scheduler.plan()))

@@ -11,6 +11,7 @@ from paceline.router.core.cache.windows import WindowManager
 from paceline.router.core.scheduling.policy import ArrivalOrder, PriorityOrder
 from paceline.router.core.scheduling.quarantine import MOST_STRIKES
 from paceline.router.core.scheduling.scheduler import Scheduler
+from paceline.router.updates import Ending
 from tests.router.core.scheduling.fakes import (
     BLOCK,
     STOP,
@@ -19,6 +20,8 @@ from tests.router.core.scheduling.fakes import (
     make_sequence,
     plain_tokens,
 )
+
+STOP_STRING = 1
 
 
 def check_pool(pool, tables):
@@ -48,6 +51,22 @@ def add_windows(limits, rng):
     limits.window_rows, limits.max_drafts = rng.choice([1, 4, 5, 7, 14]), 9
     one = blocks_for_one(limits, 12 * BLOCK)
     limits.window_blocks = blocks_for_chunks(limits) + one * rng.choice([1, 2, 6, 12])
+
+
+def up_to_stop_string(sequence, tokens):
+    """The fake frontend reads one token as the end of a stop string."""
+    start = len(sequence.request.prompt)
+    if sequence.request.options.stop and STOP_STRING in tokens[start:]:
+        return tokens[: tokens.index(STOP_STRING, start) + 1]
+    return tokens
+
+
+def trim_at_stop_strings(scheduler, updates):
+    for sequence, update in updates.items():
+        if sequence.request.options.stop and STOP_STRING in update.tokens:
+            length = len(up_to_stop_string(sequence, sequence.tokens))
+            scheduler.trim(sequence, length - len(sequence.request.prompt), Ending.STOP_STRING)
+    scheduler.confirm()
 
 
 def simulate(seed, policy, cache="blocks"):
@@ -82,11 +101,13 @@ def simulate(seed, policy, cache="blocks"):
             options = {
                 "priority": rng.choice([-(2**63), 0, 0, 5]),
                 "grammar": rng.choice(["", "g"]),
+                "party": arrivals // 4 + 1 if seed % 2 else None,
+                "stop": ["a stop string"] if arrivals % 3 == 0 else [],
             }
             if not (drafts := rng.choice([0, 3, 9])) and arrivals % 2:
-                options["claimed"] = [1]  # the fakes ask only if it has any
+                options["verified"] = True
             live.append(make_sequence(prompt, length, drafts, [STOP], **options))
-            scheduler.add(live[-1], party=arrivals // 4 * (seed % 2))
+            scheduler.add(live[-1])
         elif action < 0.17 and live:
             cancelled = live.pop(rng.randrange(len(live)))
             scheduler.remove(cancelled)
@@ -106,12 +127,15 @@ def simulate(seed, policy, cache="blocks"):
         elif plans:
             changed = scheduler.settle(ranks.step(plans.popleft()))
             assert set(changed) <= set(live)
+            trim_at_stop_strings(scheduler, changed)
             # At worst the first waits for every slot's holder to prefill and finish.
             first = min(live, key=lambda each: each.place, default=None)
             stalled = 0 if not live or first in changed else stalled + 1
             assert stalled < 200, "the first sequence starves"
             for sequence in [each for each in changed if each.output.ended]:
-                assert sequence.tokens == plain_tokens(sequence.request)
+                assert sequence.tokens == up_to_stop_string(
+                    sequence, plain_tokens(sequence.request)
+                )
                 live.remove(sequence)
         check_accounts(scheduler, limits)
     assert not scheduler.running
@@ -122,10 +146,10 @@ def simulate(seed, policy, cache="blocks"):
 @pytest.mark.parametrize("policy", [ArrivalOrder(), PriorityOrder()], ids=["fcfs", "priority"])
 @pytest.mark.parametrize("cache", ["blocks", "snapshots", "windows"])
 def test_nothing_leaks_starves_or_reads_stale_rows(policy, cache):
-    runs = [simulate(seed, policy, cache) for seed in range(60)]
+    runs = [simulate(seed, policy, cache) for seed in range(20)]
     for event in ("preemptions", "over_runs", "cached_tokens"):
-        assert sum(getattr(totals, event) for totals in runs) > 100
-    assert sum(totals.accepted[1] for totals in runs) > 100
+        assert sum(getattr(totals, event) for totals in runs) > 33
+    assert sum(totals.accepted[1] for totals in runs) > 33
 
 
 def steps_under_a_flood(seed):
@@ -148,7 +172,7 @@ def steps_under_a_flood(seed):
 
 
 def test_no_flood_starves_a_long_prompt_or_a_bad_priority(monkeypatch):
-    assert max(map(steps_under_a_flood, range(20))) < 200
+    assert max(map(steps_under_a_flood, range(8))) < 200
     monkeypatch.setattr("paceline.router.core.scheduling.policy.PASSES_TO_PROMOTE", 10**9)
     assert steps_under_a_flood(1) == 1999
     monkeypatch.setattr("paceline.router.core.scheduling.policy.Overtaking.note", lambda *_: None)

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from contextlib import asynccontextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import grpc
 import httpx
@@ -17,15 +18,14 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.proto.control_pb2 import CAUSE_RELOAD, Order, Reloaded, Serving
-from paceline.proto.inference_pb2 import GenerateRequest, RankInfo
-from paceline.router.core.training import Reloads
+from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.router.errors import NotReady
 from paceline.router.frontend.apis.anthropic.routes import AnthropicApi
 from paceline.router.frontend.apis.openai.routes import OpenAiApi
 from paceline.router.frontend.grpc import server as grpc_intake
 from paceline.router.frontend.grpc.server import GrpcServer
 from paceline.router.frontend.http.server import HttpServer
-from paceline.router.process import make_engine
+from tests.router.requests import make_engine, pretend_ranks
 
 KEY = {"authorization": "Bearer k"}
 GENERATE = "/paceline.v1.Inference/Generate"
@@ -39,7 +39,7 @@ async def ports(model, **flags):
     )
     launch, addresses = plan_launches(str(model), settings)[0], Serving()
     launch.model.revision = "abc123"
-    engine = make_engine(launch)
+    core, engine = make_engine(launch)
     servers = [
         HttpServer(engine, launch.router, [OpenAiApi(engine), AnthropicApi(engine)]),
         GrpcServer(engine, launch.router),
@@ -54,7 +54,7 @@ async def ports(model, **flags):
         grpc.aio.insecure_channel(addresses.grpc_address) as channel,
     ):
         await channel.channel_ready()
-        yield http, channel, engine, servers[1]
+        yield http, channel, SimpleNamespace(core=core, engine=engine), servers[1]
     await asyncio.gather(*(server.stop(0) for server in servers), running)
 
 
@@ -149,8 +149,8 @@ def test_a_refused_schema_or_tool_is_logged_with_more_than_its_field(granite, ca
     ]
 
     async def send():
-        async with ports(granite) as (http, _, engine, _):
-            engine._ranks = [RankInfo()]  # so that requests are validated
+        async with ports(granite) as (http, _, router, _):
+            pretend_ranks(router.core)  # so that requests are validated
             for fields, _ in refused:
                 body = {"messages": [{"role": "user", "content": "secret"}], **fields}
                 assert (await http.post("/v1/chat/completions", json=body)).status_code == 400
@@ -167,8 +167,8 @@ def test_the_priority_header_overrides_the_body(granite, monkeypatch):
         raise NotReady("no ranks")
 
     async def send():
-        async with ports(granite) as (http, _, engine, _):
-            monkeypatch.setattr(engine, "serve", serve)
+        async with ports(granite) as (http, _, router, _):
+            monkeypatch.setattr(router.engine, "serve", serve)
             chat = "/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}
             for path, body in chat, ("/v1/completions", {"prompt": "a"}):
                 post = partial(http.post, path, json={**body, "priority": 5})
@@ -235,8 +235,8 @@ def test_every_call_of_a_burst_is_queued_or_refused_and_counted(granite, caplog)
     room, connections, calls = 8, 6, 300  # together, they pass the 1,000 at which gRPC cancels
 
     async def send():
-        async with ports(granite, max_waiting=room, max_num_seqs=1) as (http, _, engine, server):
-            engine._ranks = [RankInfo()]  # so that requests are queued
+        async with ports(granite, max_waiting=room, max_num_seqs=1) as (http, _, router, server):
+            pretend_ranks(router.core)  # so that requests are queued
             server.add_address(addresses := Serving())
             apart = [("grpc.use_local_subchannel_pool", 1)]
             channels = [
@@ -270,12 +270,10 @@ def test_every_call_of_a_burst_is_queued_or_refused_and_counted(granite, caplog)
 
 def test_the_metrics_name_new_weights_only_once_they_serve(granite):
     async def reload():
-        async with ports(granite) as (http, _, engine, _):
-            reloads, engine._ranks, engine.fingerprint = (
-                Reloads(engine, lambda _: None),
-                [RankInfo()],
-                "fp_old",
-            )
+        async with ports(granite) as (http, _, router, _):
+            core, reloads = router.core, router.core.reloads
+            pretend_ranks(core, "old")
+            old = core.status.fingerprint
 
             async def named():
                 (info,) = await samples(http, "paceline:model_info")
@@ -287,11 +285,12 @@ def test_the_metrics_name_new_weights_only_once_they_serve(granite):
             reloading = asyncio.create_task(reloads.reload("folder", "step-7" + "!" * 999))
             await asyncio.sleep(0)
             reloads.note_restart(Order(restart={"cause": CAUSE_RELOAD}))
-            engine.fingerprint = "fp_new"
-            assert await named() == ["abc123", "fp_old", ""]
+            pretend_ranks(core, "new")
+            assert (new := core.status.fingerprint) != old
+            assert await named() == ["abc123", old, ""]
             reloads.finish(Reloaded(success=True))
             await reloading
-            assert await named() == ["", "fp_new", "step-7".ljust(128, "!")]
+            assert await named() == ["", new, "step-7".ljust(128, "!")]
 
     uvloop.run(reload())
 
@@ -310,10 +309,10 @@ def test_the_log_version_and_metrics_name_the_model(granite, caplog):
 
 def test_unnamed_health_is_green_while_loading_and_red_while_draining(granite):
     async def ask():
-        async with ports(granite) as (_, channel, engine, server):
+        async with ports(granite) as (_, channel, router, server):
             check = health_pb2_grpc.HealthStub(channel).Check
             loading = await check(health_pb2.HealthCheckRequest())
-            await engine.drain(0)
+            await router.core.drain(0)
             await server.set_ready(False)
             return loading.status, (await check(health_pb2.HealthCheckRequest())).status
 

@@ -22,9 +22,8 @@ from paceline.router.frontend.apis.responses.tools import CustomInput, Toolbox
 from paceline.router.frontend.apis.shared.translation import chat_request
 from paceline.router.frontend.formats.chat_format import Call
 from paceline.router.frontend.input.validation import Validator
-from paceline.router.frontend.output.generation import Generation
 from paceline.router.frontend.output.reply import Delta
-from paceline.router.frontend.output.text_reply import TextReply
+from tests.router.requests import StagedReply, lone_generation
 
 HELLO = [{"role": "user", "content": "Hi"}]
 ASKED = {"model": "tiny", "messages": HELLO, "max_tokens": 200}
@@ -41,8 +40,8 @@ def validator(granite):
 
 def spoken(validator, chat, writer, script, stream):
     """`script` is the model's text, which a pause ends unless it ends itself, or its events."""
-    reply = TextReply(validator.validate(chat_request(chat)), validator.tokenizer)
-    writer.start(Generation([reply], 1 << 20))
+    reply = StagedReply(validator.validate(chat_request(chat)), validator.tokenizer)
+    writer.start(lone_generation(reply))
     events = writer.first_events()
     if isinstance(script, str):
         for token in validator.tokenizer.encode(script, add_bos=False):

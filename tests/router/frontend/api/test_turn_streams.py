@@ -9,12 +9,11 @@ import pytest
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.proto.control_pb2 import RouterRole
-from paceline.proto.inference_pb2 import RankInfo
 from paceline.router.frontend.apis.anthropic.routes import AnthropicApi
 from paceline.router.frontend.apis.responses.routes import ResponsesApi
 from paceline.router.frontend.early_http import EarlyHttp
 from paceline.router.frontend.http import exchange
-from paceline.router.process import make_engine
+from tests.router.requests import make_engine, pretend_ranks
 
 HELLO = [{"role": "user", "content": "Hi"}]
 
@@ -25,8 +24,8 @@ def silent_then_cut(granite, monkeypatch):
     launch = plan_launches(str(granite), Settings(device="cpu", kv_cache_tokens=512))[0]
 
     async def events(kind, body):
-        engine = make_engine(launch)
-        engine._ranks = [RankInfo()]
+        core, engine = make_engine(launch)
+        pretend_ranks(core)
         api, sent, waited = kind(engine), [], asyncio.Event()
         request = asyncio.Queue()
         request.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
@@ -39,7 +38,7 @@ def silent_then_cut(granite, monkeypatch):
         endpoint = exchange.Endpoint(launch.router, api.framing, api.routes()[0][2])
         serving = asyncio.ensure_future(endpoint({"headers": []}, request.get, send))
         await asyncio.wait_for(waited.wait(), 30)
-        await engine.drain(0)
+        await core.drain(0)
         await serving
         blocks = b"".join(sent).split(b"\n\n")[:-1]
         return [json.loads(block.partition(b"\ndata: ")[2]) for block in blocks]

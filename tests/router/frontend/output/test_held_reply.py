@@ -4,8 +4,8 @@ import pytest
 
 from paceline.proto.wire_pb2 import Outcome
 from paceline.router.errors import InvalidRequest, TooMuchUnread
-from paceline.router.frontend.output.generation import Generation, fit_held_reply
-from paceline.router.frontend.output.text_reply import TextReply
+from paceline.router.frontend.output.generation import fit_held_reply
+from tests.router.requests import StagedReply, lone_generation
 from tests.support.chats import Chats
 
 
@@ -16,9 +16,9 @@ def chats(granite_copy):
 
 @pytest.mark.parametrize("whole", [True, False])
 def test_only_a_stream_can_fall_behind(chats, whole):
-    reply = TextReply(chats.request(), chats.tokenizer)
-    generation = Generation([reply], most_unread=100, whole=whole)
-    generation.note(0, len(reply.commit(Outcome(tokens=[40] * 50))[0]))
+    reply = StagedReply(chats.request(), chats.tokenizer)
+    generation = lone_generation(reply, most_unread=None if whole else 100)
+    generation.on_update(reply.stage.commit(Outcome(tokens=[40] * 50)))
     assert isinstance(generation.error, TooMuchUnread) != whole
 
 

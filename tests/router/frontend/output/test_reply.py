@@ -9,9 +9,8 @@ from tokenizers import decoders, models, pre_tokenizers
 from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, GenerateResponse
 from paceline.proto.wire_pb2 import Outcome
 from paceline.router.frontend.formats.tokenizer import Tokenizer
-from paceline.router.frontend.output.text_reply import TextReply
 from tests.checkpoints import EOS, VOCAB_SIZE
-from tests.router.requests import make_request
+from tests.router.requests import StagedReply, make_request
 from tests.support.responses import join_responses
 
 
@@ -35,7 +34,7 @@ def sentence_piece(tmp_path_factory):
 
 
 def stream(tokenizer, tokens, *, group=1, prompt=(5,), max_tokens=None, **fields):
-    reply = TextReply(
+    reply = StagedReply(
         make_request(prompt, max_tokens=max_tokens or len(tokens), **fields), tokenizer
     )
     pieces = []
@@ -99,8 +98,9 @@ def test_a_long_run_of_invalid_bytes_is_let_through(byte_level):
 
 def test_an_error_after_the_stop_is_not_the_replys(byte_level):
     for stop_ids, error in ([7], ""), ([], "broken"):
-        reply = TextReply(make_request([5], stop_ids, max_tokens=9), byte_level)
-        assert reply.commit(Outcome(tokens=[7], error="broken")) == ([7], True)
+        reply = StagedReply(make_request([5], stop_ids, max_tokens=9), byte_level)
+        assert reply.commit(Outcome(tokens=[7], error="broken")) == 1
+        assert reply.stage.ended
         assert (reply.ended, str(reply.error or "")) == (True, error)
 
 
@@ -112,7 +112,7 @@ def test_stop_strings_wait_for_min_tokens(byte_level):
 
 @pytest.mark.parametrize("max_tokens", [2, 3])
 def test_the_end_of_a_grammar_is_a_stop_even_at_the_limit(byte_level, max_tokens):
-    reply = TextReply(make_request([5], max_tokens=max_tokens, logprobs=0), byte_level)
+    reply = StagedReply(make_request([5], max_tokens=max_tokens, logprobs=0), byte_level)
     reply.commit(Outcome(tokens=[7, 8, 9], logprobs=[{}] * 3, complete=True))
     choice = reply.take().flattened()
     assert len(choice.logprobs) == max_tokens
