@@ -1,4 +1,4 @@
-"""Under the name that scripts for vLLM import."""
+"""Offers these names where a script for vLLM expects them, as in `vllm.inputs`."""
 
 from paceline.cluster.offline.prompts import Prompt as PromptType
 from paceline.cluster.offline.prompts import TextPrompt, TokensPrompt

@@ -1,4 +1,4 @@
-"""Under the name that scripts for vLLM import."""
+"""Offers these names where a script for vLLM expects them, as in `vllm.logprobs`."""
 
 from paceline.cluster.offline.outputs import Logprob, PromptLogprobs, SampleLogprobs
 

@@ -1,9 +1,10 @@
 """A small typed client for paceline.v1, sync and async."""
 
+import asyncio
 import re
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Self, Unpack
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Self, TypeVar, Unpack
 
 import grpc
 
@@ -26,6 +27,7 @@ from paceline.proto.inference_pb2_grpc import InferenceStub
 
 __all__ = ["AsyncClient", "Client", "Options", "PacelineError", "Prompt", "SpeechOptions"]
 
+_Reply = TypeVar("_Reply")
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 _SPEAKS_HTTP_1 = re.compile("Expected SETTINGS frame|http1.x server|missing selected ALPN")
@@ -39,53 +41,11 @@ class PacelineError(Exception):
         self.code = code
 
 
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        message = error.details() or error.code().name
-        if error.code() == grpc.StatusCode.UNAVAILABLE and _SPEAKS_HTTP_1.search(message):
-            message = (
-                "that port does not speak gRPC, and may be the server's HTTP port; "
-                f"the address must have its --grpc-port, as in {DEFAULT_ADDRESS}"
-            )
-        elif error.code() == grpc.StatusCode.UNAVAILABLE:
-            message = f"the server is not available: {message}"
-        raise PacelineError(error.code(), message) from None
-
-
-def _relay(start: Callable[[], Any]) -> Generator[Any]:
-    call = start()
-    try:
-        with _plain_errors():
-            yield from call
-    finally:
-        call.cancel()
-
-
-async def _relay_async(start: Callable[[], Any]) -> AsyncGenerator[Any]:
-    call = start()
-    try:
-        with _plain_errors():
-            async for piece in call:
-                yield piece
-    finally:
-        call.cancel()
-
-
-def _credentials(tls: bool | bytes) -> grpc.ChannelCredentials:
-    return grpc.ssl_channel_credentials(tls if isinstance(tls, bytes) else None)
-
-
-def _key(api_key: str | None) -> tuple[tuple[str, str], ...]:
-    return (("authorization", f"Bearer {api_key}"),) if api_key else ()
-
-
 class Client:
-    """`tls` is True to trust the usual authorities, or the PEM certificates to trust instead.
+    """Calls a server's gRPC port.
 
-    `timeout` is a deadline in seconds, after which the server stops generating.
+    `tls` is True to trust the usual authorities, or holds the PEM certificates to trust instead. A
+    method's `timeout` is a deadline in seconds, after which the server stops generating.
     """
 
     def __init__(
@@ -134,7 +94,7 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[Options],
     ) -> VerifyResponse:
-        """Whether `generate` would give these tokens."""
+        """Asks whether `generate` would give these tokens."""
         request = make_verify_request(prompt, token_ids, system_fingerprint, options)
         with _plain_errors():
             return self._stub.Verify(request, timeout=timeout, metadata=self._key)
@@ -154,7 +114,7 @@ class Client:
 
 
 class AsyncClient:
-    """Client's methods for asyncio. Create it inside the loop that uses it."""
+    """Has the methods of `Client`, for asyncio. Create it inside the loop that uses it."""
 
     def __init__(
         self,
@@ -217,3 +177,73 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+class Patience:
+    """Sends requests again while a server is busy. `LLM`, `run-batch` and `verify` share it.
+
+    A refused request waits for as long as the server says, or until another request's answer has
+    freed a place. The public clients never retry.
+    """
+
+    def __init__(self) -> None:
+        self._answered = asyncio.Condition()
+
+    async def until_answered(
+        self,
+        send: Callable[[], Awaitable[_Reply]],
+        seconds_to_wait: Callable[[_Reply], float | None],
+    ) -> _Reply:
+        """Returns the first reply for which `seconds_to_wait` gives None."""
+        while True:
+            reply = await send()
+            async with self._answered:
+                if (seconds := seconds_to_wait(reply)) is None:
+                    self._answered.notify()
+                    return reply
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(seconds):
+                        await self._answered.wait()
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        message = error.details() or error.code().name
+        if error.code() == grpc.StatusCode.UNAVAILABLE and _SPEAKS_HTTP_1.search(message):
+            message = (
+                "that port does not speak gRPC, and may be the server's HTTP port; "
+                f"the address must have its --grpc-port, as in {DEFAULT_ADDRESS}"
+            )
+        elif error.code() == grpc.StatusCode.UNAVAILABLE:
+            message = f"the server is not available: {message}"
+        raise PacelineError(error.code(), message) from None
+
+
+def _relay(start: Callable[[], Any]) -> Generator[Any]:
+    call = start()
+    try:
+        with _plain_errors():
+            yield from call
+    finally:
+        call.cancel()
+
+
+async def _relay_async(start: Callable[[], Any]) -> AsyncGenerator[Any]:
+    call = start()
+    try:
+        with _plain_errors():
+            async for piece in call:
+                yield piece
+    finally:
+        call.cancel()
+
+
+def _credentials(tls: bool | bytes) -> grpc.ChannelCredentials:
+    return grpc.ssl_channel_credentials(tls if isinstance(tls, bytes) else None)
+
+
+def _key(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {api_key}"),) if api_key else ()

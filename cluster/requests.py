@@ -1,4 +1,4 @@
-"""From a prompt and keyword arguments to a request."""
+"""Makes the client's requests from a prompt and keyword arguments."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
 class Options(TypedDict, total=False):
-    """The fields of GenerateRequest and Chat. None is the same as leaving one out."""
+    """These are the fields of GenerateRequest and Chat. None is the same as leaving one out."""
 
     max_tokens: int | None
     stop: str | Sequence[str] | None
@@ -110,7 +110,7 @@ def make_verify_request(
 
 
 class SpeechOptions(TypedDict, total=False):
-    """The fields of SpeakRequest and Voice. None is the same as leaving one out."""
+    """These are the fields of SpeakRequest and Voice. None is the same as leaving one out."""
 
     transcript: str | None
     clip: bytes | None

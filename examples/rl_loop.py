@@ -77,8 +77,9 @@ def roll_out(server: str) -> None:
         logprobs = choice["logprobs"]["token_logprobs"]
         assert score(url, choice["prompt_token_ids"], choice["token_ids"]) == logprobs
         shown = f"  {choice['text']!a}: seed {choice['seed']}, logprob {sum(logprobs):.3f}"
-        if routes := choice.get("routed_experts"):
-            shown += f", experts {np.load(io.BytesIO(base64.b64decode(routes))).shape}"
+        if routed_experts := choice.get("routed_experts"):
+            array = np.load(io.BytesIO(base64.b64decode(routed_experts)))
+            shown += f", experts {array.shape}"
         print(shown)
 
 

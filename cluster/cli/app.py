@@ -9,17 +9,14 @@ import typer
 
 from paceline.cluster.cli.batch.command import run_batch
 from paceline.cluster.cli.bench.command import bench
-from paceline.cluster.cli.bench.openai_client import ServerError
-from paceline.cluster.cli.generate import chat, generate
+from paceline.cluster.cli.generate import chat, generate, speak
+from paceline.cluster.cli.http_connections import ServerError
 from paceline.cluster.cli.launch_line import VllmCommand
 from paceline.cluster.cli.serve import doctor, serve
-from paceline.cluster.cli.speak import speak
 from paceline.cluster.cli.startup import console
 from paceline.cluster.cli.text_input import BadInput
 from paceline.cluster.cli.verify import verify
-from paceline.cluster.client import (
-    PacelineError,
-)
+from paceline.cluster.client import PacelineError
 from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.cluster.supervisor.logs import flush_logs
 from paceline.common.errors import StartupError

@@ -1,6 +1,6 @@
-"""Many HTTP requests at once, each on a connection of its own."""
+"""The HTTP client of `bench`, `run-batch` and `verify`, which send many requests at once."""
 
-import asyncio
+import json
 import resource
 import ssl
 from collections.abc import Iterator, Mapping
@@ -9,28 +9,35 @@ from typing import Self
 
 import httpx
 
+from paceline.cluster.cli.text_input import BadInput
+from paceline.cluster.client import Patience
 from paceline.router.frontend.ports import RETRY_AFTER_SECONDS, UNIX
 
+DEFAULT_URL = "http://127.0.0.1:8000"
+_LONGEST_QUOTE = 300
 _CONNECT_SECONDS = 30
 _MOST_DESCRIPTORS = 1 << 16
 _LONGEST_WAIT_SECONDS = 60
 
 
-def allow_many_sockets() -> None:
-    """Shells often allow 1,024 at first. Children inherit the new limit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    most = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MOST_DESCRIPTORS)
-    with suppress(ValueError):  # macOS has a lower limit than it states
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+class ServerError(Exception):
+    """A server failed a command. The message is one line, and `status` is HTTP's if it refused."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class Connections:
-    """One client's pool would do, but httpx searches all of a pool at every request."""
+    """Lends each request a connection of its own.
+
+    One httpx client's pool would do, but httpx searches all of a pool at every request.
+    """
 
     def __init__(
         self, url: str, headers: Mapping[str, str] | None = None, tls: bytes | bool = False
     ) -> None:
-        """`url` may be a private router's address, and `tls` the only certificates to trust."""
+        """`url` may be a private router's address. `tls` may hold the certificates to trust."""
         self._socket = url.removeprefix(UNIX) if url.startswith(UNIX) else None
         self.url, self._headers = "http://localhost" if self._socket else url, headers
         self._trust = (
@@ -40,7 +47,7 @@ class Connections:
         )
         self._all: list[httpx.AsyncClient] = []
         self._idle: list[httpx.AsyncClient] = []
-        self._answered = asyncio.Condition()
+        self._patience = Patience()
 
     @contextmanager
     def borrow(self) -> Iterator[httpx.AsyncClient]:
@@ -53,17 +60,13 @@ class Connections:
     async def post_patiently(
         self, path: str, body: bytes, headers: Mapping[str, str] | None = None
     ) -> httpx.Response:
-        """A busy server is asked again when it says, or once an answer here has freed a place."""
-        while True:
+        """Posts the body again for as long as the server is busy."""
+
+        async def post() -> httpx.Response:
             with self.borrow() as http:
-                reply = await http.post(path, content=body, headers=headers)
-            async with self._answered:
-                if (seconds := _seconds_to_wait(reply)) is None:
-                    self._answered.notify()
-                    return reply
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(seconds):
-                        await self._answered.wait()
+                return await http.post(path, content=body, headers=headers)
+
+        return await self._patience.until_answered(post, _seconds_to_wait)
 
     def reserve(self, count: int) -> None:
         """Makes clients before any clock starts."""
@@ -88,8 +91,40 @@ class Connections:
         return client
 
 
+def allow_many_sockets() -> None:
+    """Raises the limit on open files, for children too, as shells often allow only 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MOST_DESCRIPTORS)
+    with suppress(ValueError):  # macOS has a lower limit than it states
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+
+
+def base_url(url: str) -> str:
+    """A bare host gets /v1. Any path is taken as OpenAI's SDKs take their base URL."""
+    try:
+        parsed = httpx.URL(url)
+    except httpx.InvalidURL as error:
+        raise BadInput(f"--url {url}: {error}") from None
+    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) >= 2**16:
+        raise BadInput(f"--url {url} must look like http://HOST:PORT")
+    return str(parsed.copy_with(path=parsed.path.rstrip("/") or "/v1"))
+
+
+def authorization(api_key: str | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {api_key}"} if api_key else {}
+
+
+def cause_of(body: bytes) -> str:
+    """Returns the message of an error's body, in one short line."""
+    try:
+        text = str(json.loads(body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        text = body.decode(errors="replace")
+    return " ".join(text.split())[:_LONGEST_QUOTE]
+
+
 def _seconds_to_wait(reply: httpx.Response) -> int | None:
-    """None unless the server is busy. A gateway may give a date, or no time at all."""
+    """Returns None unless the server is busy. A gateway may give a date, or no time at all."""
     asked = reply.headers.get("retry-after", "")
     if not asked and reply.status_code != httpx.codes.TOO_MANY_REQUESTS:
         return None

@@ -1,82 +1,36 @@
-"""A command that also takes the flags of `vllm serve`, by rewriting them into its own.
+"""Lets a command take the flags of `vllm serve`, by rewriting them into its own.
+
+argparse gives each flag its values, `translate` turns vLLM's flags into settings, and Typer reads
+the result. Two things are done by hand, as no parser can be told of them: which words are flags,
+and whether the last of a flag's several values is really the model.
 
 Invariant: no error repeats a word that may be a secret.
-
-The YAML file of --config, which maps flags to their values.
 """
 
+import argparse
 import json
 import os
 import re
-from collections import deque
-from collections.abc import Collection
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
-import yaml
 from typer.core import TyperCommand
 
+from paceline.cluster.cli.config_file import read_config_file
 from paceline.cluster.cli.options import variables_of
-from paceline.cluster.cli.text_input import BadInput, read_text
+from paceline.cluster.cli.text_input import BadInput
 from paceline.cluster.planning.settings import SECRETS, Settings
 from paceline.cluster.planning.vllm.table import SHORT, TAKES_SEVERAL, is_switch
 from paceline.cluster.planning.vllm.translation import KNOWN_FLAGS, flag_of, translate
 from paceline.cluster.planning.vllm.values import parsed
 
-_QUOTED_WORD = re.compile(r"""(?<= )(?:'[^' ]{4,}'|"[^" ]{4,}")""")
-
-
-def read_config(path: str) -> dict[str, Any]:
-    """A value is the word that was written, as on the command line: 0123 and off stay so."""
-    text = read_text(Path(path).expanduser())
-    hint = "; it has no-break spaces, which must be plain ones" if "\xa0" in text else ""
-    try:
-        tree, typed = yaml.compose(text, yaml.BaseLoader), yaml.safe_load(text) or {}
-        words = yaml.load(text, yaml.BaseLoader) or {}
-    except (yaml.YAMLError, ValueError) as error:
-        raise BadInput(f"--config {path} is not YAML: {_cause_of(error)}{hint}") from None
-    if not isinstance(words, dict):
-        raise BadInput(f"--config {path} must map flags to their values{hint}")
-    names = [_name_of(key.value) for key, _ in tree.value] if tree and words else []
-    if twice := next((name for name in SECRETS if names.count(name) > 1), None):
-        key = twice.replace("_", "-")
-        raise BadInput(f"--config {path} has {key} twice; for several keys, give one list")
-    flags = {}
-    for key, word in words.items():
-        name, value = _name_of(key), typed.get(key, word)
-        if name in SECRETS:
-            flags[name] = _without_nulls(word, value)
-        elif name.startswith("no_"):
-            flags[name.removeprefix("no_")] = not parsed(value)
-        elif isinstance(value, dict) or (is_switch(name) and isinstance(value, bool)):
-            flags[name] = json.loads(json.dumps(value, default=str))  # for YAML's dates
-        elif value is not None:
-            flags[name] = word
-    return flags
-
-
-def _name_of(key: str) -> str:
-    return SHORT.get(name := key.lstrip("-").replace("-", "_"), name)
-
-
-def _without_nulls(word: Any, value: Any) -> Any:
-    """A null is an empty secret, and not the word for it."""
-    if isinstance(value, list):
-        return list(map(_without_nulls, word, value))
-    return "" if value is None else word
-
-
-def _cause_of(error: Exception) -> str:
-    """Without the file's text, which may be a key."""
-    if not (isinstance(error, yaml.MarkedYAMLError) and error.problem_mark):
-        return " ".join(str(error).split())
-    cause = _QUOTED_WORD.sub("...", error.problem or "")
-    return f"line {error.problem_mark.line + 1}: {cause}"
-
-
-_FLAG = re.compile(r"--?([A-Za-z][\w-]*)((?:\.[\w+-]+)*)(?:=(.*))?", re.DOTALL)
+_FLAG = re.compile(
+    r"(?P<dashes>--?)(?P<stem>[A-Za-z][\w-]*)(?P<keys>(?:\.[\w+-]+)*)(?:=(?P<value>.*))?", re.DOTALL
+)
 _HUB_ID_OR_PATH = re.compile(r"[\w.-]+/[\w.-]+|(?:~|\.{0,2})/[\w./-]+")
 _OPEN_ENDED = {*TAKES_SEVERAL, *SECRETS}
+_OF_THE_LINE = "config", "model"
 # The meaning of vLLM's flags depends on these, so their variables cannot be left to Click.
 _READ_EARLY = (
     *("revision", "download_dir", "hf_overrides", "chat_template", "log_format"),
@@ -85,23 +39,177 @@ _READ_EARLY = (
 
 
 class VllmCommand(TyperCommand):
+    """A command whose options come from `Settings`, and which takes vLLM's for them too."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not args or "--help" in args:
+            return super().parse_args(ctx, ["--help"] if args else [])
         options = {
             spelling: option
             for option in self.get_params(ctx)
             for spelling in (*option.opts, *option.secondary_opts)
             if spelling.startswith("-")
         }
-        if not args or "--help" in args:
-            return super().parse_args(ctx, ["--help"] if args else [])
-        line, usable = _Line(args, options), [each.name or "" for each in options.values()]
-        from_file = read_config(line.config) if line.config else {}
+        line, usable = _parse(args, options), [each.name or "" for each in options.values()]
+        config = line.last_value("config")
+        from_file = read_config_file(config) if config else {}
         model = line.take_model(str(from_file.pop("model", "")))
-        flags = line.flags(from_file) | {"model": None}
+        flags = line.settings_over(from_file) | {"model": None}
         flags = _from_variables([name for name in usable if name not in flags]) | flags
         own = [_as_argument(name, value) for name, value in translate(model, flags, usable).items()]
         named = [f"--model={model}"] if "--model" in options else ["--", model]
-        return super().parse_args(ctx, [*line.others, *own, *(named if model else ())])
+        return super().parse_args(ctx, [*line.for_typer(), *own, *(named if model else ())])
+
+
+@dataclass(frozen=True)
+class _Flag:
+    """One use of a flag, which may be the command's, vLLM's or unknown."""
+
+    name: str  # as a keyword, with underscores
+    keys: list[str]  # within its value, as in --speculative-config.method
+    values: list[str]
+    nargs: int | str  # how many of the words after it are its values, as argparse writes that
+    is_known: bool
+    typer_spelling: str  # empty unless it is an option of the command and no setting
+
+    @classmethod
+    def read(cls, word: str, options: Mapping[str, Any]) -> Self | None:
+        """Returns None if the word does not look like a flag."""
+        if not (found := _FLAG.fullmatch(re.sub(r"^-O(?=\d$)", "-O=", word))):
+            return None
+        stem, is_long = found["stem"], found["dashes"] == "--"
+        name = stem.replace("-", "_") if is_long else SHORT.get(stem, stem)
+        option = options.get(flag_of(name)) or options.get(f"-{stem}")
+        values = [] if found["value"] is None else [found["value"]]
+        positive = name.removeprefix("no_")
+        is_setting = not option or option.name in (*Settings.model_fields, "model")
+        return cls(
+            name=name,
+            keys=found["keys"].split(".")[1:],
+            values=values,
+            nargs=0 if values else _nargs(name, option),
+            is_known=bool(option) or positive in KNOWN_FLAGS or positive in _OF_THE_LINE,
+            typer_spelling="" if is_setting else flag_of(name) if is_long else f"-{stem}",
+        )
+
+
+# After a bare --, every word is an argument.
+_END = _Flag(name="", keys=[], values=[], nargs=0, is_known=False, typer_spelling="")
+
+
+def _nargs(name: str, option: Any) -> int | str:
+    if not (option or name in _OF_THE_LINE):
+        return "*"  # The table does not say how many values each of vLLM's flags takes.
+    if option and option.is_flag:
+        return 0
+    return "+" if name in _OPEN_ENDED else 1
+
+
+@dataclass(frozen=True)
+class _Line:
+    """A command line, sorted into its flags and the words that belong to none."""
+
+    flags: list[_Flag]
+    arguments: list[str]
+
+    def last_value(self, name: str) -> str:
+        return next((each.values[-1] for each in reversed(self.flags) if each.name == name), "")
+
+    def for_typer(self) -> list[str]:
+        own = (each for each in self.flags if each.typer_spelling)
+        return [word for each in own for word in (each.typer_spelling, *each.values)]
+
+    def settings_over(self, from_file: dict[str, Any]) -> dict[str, Any]:
+        """Returns the file's settings, with those of the line in place of any that both have."""
+        settings, secrets = from_file.copy(), dict[str, list[str]]()
+        for flag in self.flags:
+            name, values = flag.name, flag.values
+            if flag.typer_spelling or name == "config":
+                continue
+            if name in SECRETS:  # A repeated flag adds to them.
+                values = secrets[name] = [*secrets.get(name, ()), *values]
+            value: Any = values if values[1:] else values[0] if values else True
+            if name.startswith("no_"):
+                name, value = name.removeprefix("no_"), False
+            earlier = settings.pop(name, None)  # So the last of two names for one thing wins.
+            if flag.keys:
+                value = _with_key(parsed(earlier), flag.keys, parsed(value))
+            settings[name] = value
+        return settings
+
+    def take_model(self, in_file: str) -> str:
+        """Returns the model, or an empty string if none is given."""
+        named = self.last_value("model")
+        models = dict.fromkeys([*self.arguments, named] if named else self.arguments)
+        if len(models) > 1:
+            has_secrets = any(each.name in SECRETS for each in self.flags)
+            words = "" if has_secrets else f": {' and '.join(models)}"
+            raise BadInput(f"the model is given twice, or a word belongs to no flag{words}")
+        return next(iter(models), "") or self._take_model_from_a_flag(in_file) or in_file
+
+    def _take_model_from_a_flag(self, in_file: str) -> str:
+        """The model may follow a flag whose number of values is open, or unknown."""
+        for flag in sorted(self.flags, key=lambda each: each.name in _OPEN_ENDED):
+            name, values = flag.name, flag.values
+            if len(values) <= (0 if is_switch(name.removeprefix("no_")) else 1):
+                continue
+            last = values[-1]
+            if name in SECRETS:  # A key must not be looked for on the hub, and logged.
+                is_model = _HUB_ID_OR_PATH.fullmatch(last) or os.path.isdir(last)
+            else:
+                is_model = not (isinstance(parsed(last), bool) or (in_file and name in _OPEN_ENDED))
+            if is_model:
+                return values.pop()
+        return ""
+
+
+class _KeepInOrder(argparse.Action):
+    """Lists each use of a flag with its values, as a later use adds to or replaces an earlier."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        namespace.flags.append(replace(self.const, values=[*self.const.values, *values]))
+
+
+def _parse(words: list[str], options: Mapping[str, Any]) -> _Line:
+    """Declares the flags that the line has, unknown ones too, so that one error can name all.
+
+    argparse is shown only the words' places, as it would take a key such as -k for a flag.
+    """
+    flags = {f"--{place}": flag for place, flag in _find_flags(words, options)}
+    places = [f"--{at}" if f"--{at}" in flags else str(at) for at in range(len(words))]
+
+    def word_at(place: str) -> str:
+        return words[int(place)]
+
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    for place, flag in flags.items():
+        parser.add_argument(place, action=_KeepInOrder, nargs=flag.nargs, type=word_at, const=flag)
+    try:
+        found, others = parser.parse_known_args(places, argparse.Namespace(flags=[]))
+    except argparse.ArgumentError as error:
+        raise BadInput(f"{flag_of(flags[error.argument_name or ''].name)} needs a value") from None
+    return _Line([each for each in found.flags if each != _END], list(map(word_at, others)))
+
+
+def _find_flags(words: list[str], options: Mapping[str, Any]) -> Iterator[tuple[int, _Flag]]:
+    """Yields each flag with its place. Where a value is needed, an unknown flag is that value.
+
+    A known one never is: an unset shell variable leaves no word, and the next flag must not
+    become a key.
+    """
+    last, needs_value = _END, False
+    for place, word in enumerate(words):
+        flag = _END if word == "--" else _Flag.read(word, options)
+        if flag is None or (needs_value and not flag.is_known):
+            needs_value = False
+            continue
+        if last.name in SECRETS and last.nargs and not (flag.is_known or word.startswith("--")):
+            name = flag_of(last.name)
+            raise BadInput(f"after {name} comes an unknown flag; if it is a key, write {name}=KEY")
+        yield place, flag
+        if flag is _END:
+            return
+        last, needs_value = flag, flag.nargs in (1, "+")
 
 
 def _from_variables(names: Collection[str]) -> dict[str, str]:
@@ -114,106 +222,6 @@ def _from_variables(names: Collection[str]) -> dict[str, str]:
             elif name in SECRETS:
                 raise BadInput(f"{variable} is empty; give it a value, or unset it to go without")
     return found
-
-
-class _Given(NamedTuple):
-    name: str
-    keys: list[str]  # within it, as in --speculative-config.method
-    values: list[str]
-
-
-class _Line:
-    """Sorts words into settings of either program, the command's `others`, and arguments."""
-
-    def __init__(self, words: list[str], options: dict[str, Any]) -> None:
-        self.others: list[str] = []
-        self.config = ""
-        self._arguments: list[str] = []
-        self._given: list[_Given] = []
-        self._options, self._left = options, deque(re.sub(r"^-O(?=\d$)", "-O=", w) for w in words)
-        while self._left:
-            if (word := self._left.popleft()) == "--":
-                self._arguments += [self._left.popleft() for _ in range(len(self._left))]
-            elif found := _FLAG.fullmatch(word):
-                self._read_flag(found)
-            else:
-                self._arguments.append(word)
-
-    def take_model(self, in_file: str) -> str:
-        """Empty if there is none."""
-        named = self.flags({}).get("model")
-        models = dict.fromkeys([*self._arguments, *([str(named)] if named else ())])
-        if len(models) > 1:
-            has_secrets = any(each.name in SECRETS for each in self._given)
-            words = "" if has_secrets else f": {' and '.join(models)}"
-            raise BadInput(f"the model is given twice, or a word belongs to no flag{words}")
-        return next(iter(models), "") or self._take_back_the_model(in_file) or in_file
-
-    def flags(self, from_file: dict[str, Any]) -> dict[str, Any]:
-        flags, secrets = from_file.copy(), dict[str, list[str]]()
-        for name, keys, values in self._given:
-            if name in SECRETS:  # a repeated flag adds to them
-                values = secrets[name] = [*secrets.get(name, ()), *values]
-            value: Any = values if values[1:] else values[0] if values else True
-            if name.startswith("no_"):
-                name, value = name.removeprefix("no_"), False
-            earlier = flags.pop(name, None)  # so that the last of two names for one thing wins
-            flags[name] = _with_key(parsed(earlier), keys, parsed(value)) if keys else value
-        return flags
-
-    def _read_flag(self, found: re.Match[str]) -> None:
-        name, left = _name_in(found), self._left
-        option = self._options.get(flag_of(name)) or self._options.get(f"-{found[1]}")
-        values = [] if found[3] is None else [found[3]]
-        takes_one = not option.is_flag if option else name in ("config", "model")
-        if takes_one and not values:
-            # An unset shell variable leaves no word, and the next flag must not become a key.
-            if not left or self._is_known_flag(left[0]):
-                raise BadInput(f"{flag_of(name)} needs a value")
-            values.append(left.popleft())
-        if name == "config":
-            self.config = values[0]
-        elif option and option.name not in (*Settings.model_fields, "model"):
-            self.others += [flag_of(name) if found[0].startswith("--") else f"-{found[1]}", *values]
-        else:
-            if found[3] is None and (name in _OPEN_ENDED or not (option or takes_one)):
-                values += self._take_words(name)
-            self._given.append(_Given(name, found[2].split(".")[1:], values))
-
-    def _take_words(self, name: str) -> list[str]:
-        """Up to the next flag."""
-        words, left = [], self._left
-        while left and left[0] != "--" and not _FLAG.fullmatch(left[0]):
-            words.append(left.popleft())
-        if name in SECRETS and left and left[0][1] != "-" and not self._is_known_flag(left[0]):
-            flag = flag_of(name)
-            raise BadInput(f"after {flag} comes an unknown flag; if it is a key, write {flag}=KEY")
-        return words
-
-    def _is_known_flag(self, word: str) -> bool:
-        if not (found := _FLAG.fullmatch(word)):
-            return False
-        name = _name_in(found).removeprefix("no_")
-        is_own = word in self._options or flag_of(name) in self._options
-        return is_own or name in KNOWN_FLAGS or name in ("config", "model")
-
-    def _take_back_the_model(self, in_file: str) -> str:
-        """It may follow a flag whose number of values is open, or unknown."""
-        for name, _, values in sorted(self._given, key=lambda flag: flag.name in _OPEN_ENDED):
-            if len(values) <= (0 if is_switch(name.removeprefix("no_")) else 1):
-                continue
-            last = values[-1]
-            if name in SECRETS:  # or the last key would be looked for on the hub, and logged
-                is_model = _HUB_ID_OR_PATH.fullmatch(last) or os.path.isdir(last)
-            else:
-                is_model = not (isinstance(parsed(last), bool) or (in_file and name in _OPEN_ENDED))
-            if is_model:
-                return values.pop()
-        return ""
-
-
-def _name_in(flag: re.Match[str]) -> str:
-    return flag[1].replace("-", "_") if flag[0].startswith("--") else SHORT.get(flag[1], flag[1])
 
 
 def _with_key(earlier: Any, keys: list[str], value: Any) -> Any:

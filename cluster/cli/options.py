@@ -1,7 +1,4 @@
-"""What several commands share.
-
-Makes a command's flags from the fields of Settings.
-"""
+"""The options that several commands share, and the settings and connections that they come to."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -14,10 +11,7 @@ from pydantic import ValidationError
 
 from paceline.cluster.cli.startup import own_cluster
 from paceline.cluster.cli.text_input import BadInput, read_authorities, read_text
-from paceline.cluster.client import (
-    Client,
-    Options,
-)
+from paceline.cluster.client import Client, Options
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import (
     OTHER_VARIABLES,
@@ -31,45 +25,15 @@ from paceline.cluster.supervisor.logs import start_logging
 from paceline.common.errors import StartupError
 from paceline.proto.control_pb2 import Serving
 
+MAX_UINT32 = 2**32 - 1
 _Command = Callable[..., None]
 _METAVARS: dict[type, str] = {dict: "JSON", tuple: "LIST"}
 
 
-def with_settings_flags(*names: str) -> Callable[[_Command], _Command]:
-    """Replaces a command's **flags by one option for each of these fields."""
-
-    def decorate(command: _Command) -> _Command:
-        signature = inspect.signature(command)
-        own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
-        command.__signature__ = signature.replace(parameters=[*own, *map(_flag, names)])  # type: ignore[attr-defined]
-        return command
-
-    return decorate
-
-
 def variables_of(name: str) -> list[str]:
-    """The first that is set counts."""
+    """Returns the environment variables of a setting. The first that is set counts."""
     own = f"PACELINE_{name.upper()}"
     return [own, OTHER_VARIABLES[name]] if name in OTHER_VARIABLES else [own]
-
-
-def _flag(name: str) -> inspect.Parameter:
-    field = Settings.model_fields[name]
-    metavar = _METAVARS.get(type(field.default))
-    option = typer.Option(
-        None if metavar else field.default,
-        help=field.description,
-        envvar=variables_of(name),
-        metavar=metavar,
-        show_default=not metavar,
-        hidden=not field.description,
-    )
-    # Typer takes no union or mapping, so Settings reads those.
-    kind = str | None if metavar or name in ("ranks", *SECRETS) else field.annotation
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=option)
-
-
-MAX_UINT32 = 2**32 - 1
 
 
 def _refuse_a_url(address: str) -> str:
@@ -115,12 +79,40 @@ OwnQuantization = Annotated[Quantization, typer.Option(help="With --model.")]
 DeviceChoice = Annotated[DeviceKind, typer.Option(help="With --model.", envvar="PACELINE_DEVICE")]
 
 
+def with_settings_flags(*names: str) -> Callable[[_Command], _Command]:
+    """Replaces a command's **flags by one option for each of these fields."""
+
+    def decorate(command: _Command) -> _Command:
+        signature = inspect.signature(command)
+        own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+        command.__signature__ = signature.replace(parameters=[*own, *map(_flag, names)])  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def _flag(name: str) -> inspect.Parameter:
+    field = Settings.model_fields[name]
+    metavar = _METAVARS.get(type(field.default))
+    option = typer.Option(
+        None if metavar else field.default,
+        help=field.description,
+        envvar=variables_of(name),
+        metavar=metavar,
+        show_default=not metavar,
+        hidden=not field.description,
+    )
+    # Typer takes no union or mapping, so Settings reads those.
+    kind = str | None if metavar or name in ("ranks", *SECRETS) else field.annotation
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=option)
+
+
 def read_settings(**flags: Any) -> Settings:
     try:
         return Settings(**{name: value for name, value in flags.items() if value is not None})
     except ValidationError as error:
-        field, (value, cause) = next(iter(refusals_in(error, flags).items()))
-        raise StartupError(f"{flag_of(field)}{value}: {cause}") from None
+        field, refusal = next(iter(refusals_in(error, flags).items()))
+        raise StartupError(f"{flag_of(field)}{refusal.shown_value}: {refusal.cause}") from None
 
 
 def sampling(temperature: float, top_p: float | None, json_schema: Path | None) -> Options:
@@ -130,6 +122,7 @@ def sampling(temperature: float, top_p: float | None, json_schema: Path | None) 
 
 @contextmanager
 def quietly_serving(model: str, **flags: Any) -> Iterator[Serving]:
+    """Runs a private cluster that logs only warnings."""
     settings = read_settings(**flags, log_level="warning")
     start_logging("supervisor", settings.logging)
     with own_cluster(plan_launches(model, settings), settings) as cluster:
@@ -140,7 +133,7 @@ def quietly_serving(model: str, **flags: Any) -> Iterator[Serving]:
 def connected(
     address: str, api_key: str | None, tls_ca: Path | None, model: str | None, **flags: Any
 ) -> Iterator[Client]:
-    """To a cluster of its own, with these `flags`, if there is a `model`."""
+    """Connects to `address`, or with a `model` to a private cluster that has these `flags`."""
     tls = read_authorities(tls_ca)
     with ExitStack() as stack:
         if model:

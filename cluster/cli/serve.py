@@ -10,7 +10,7 @@ import typer
 from paceline.cluster.cli.options import read_settings, with_settings_flags
 from paceline.cluster.cli.startup import running_node, wait_until_serving
 from paceline.cluster.cli.text_input import BadInput
-from paceline.cluster.doctor.examination import size_for_cards
+from paceline.cluster.doctor.examination import examine, size_for_cards
 from paceline.cluster.planning.gpus import card_named
 from paceline.cluster.planning.settings import LogFormat, Settings
 from paceline.cluster.supervisor.children import ClusterFailed
@@ -70,9 +70,7 @@ def doctor(
     """
     settings = read_settings(**flags)
     if gpu is None:
-        from paceline.cluster.doctor.examination import examine  # nothing else here needs torch
-
-        examine(model, settings, proof=proof)
+        examine(model, settings, self_test=proof)
     elif model is None:
         raise BadInput("--gpu needs a MODEL to size")
     else:

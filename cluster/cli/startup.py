@@ -1,14 +1,19 @@
-"""Starting a cluster in front of a person: progress, the fitted limits and the addresses."""
+"""Starts a cluster in front of a person, and shows its progress and fitted limits."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from rich.console import Console
-from rich.progress import Progress
+from tqdm import tqdm
 
-from paceline.cluster.planning.fitting import check_routes_have_a_key, plan_launches, router_role
+from paceline.cluster.planning.fitting import (
+    check_routed_experts_have_a_key,
+    plan_launches,
+    router_role,
+)
 from paceline.cluster.planning.settings import LogFormat, Settings
 from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.cluster.supervisor.follower import Follower
@@ -23,53 +28,54 @@ logger = logging.getLogger(__name__)
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 _SECONDS_TO_NOTICE = 5
-
-
-@contextmanager
-def running_node(model: str, settings: Settings) -> Iterator[Node]:
-    start_logging("supervisor", settings.logging)
-    if settings.node_index:
-        with Follower(plan_launches(model, settings), settings) as follower:
-            yield follower
-        return
-    from paceline.router.frontend.early_http import (
-        EarlyHttp,  # commands that only connect need none
-    )
-
-    with EarlyHttp(router_role(settings)) as early:
-        logger.info("listening", extra={"http": early.address})
-        # The router binds this one, and should not find it taken after a long download.
-        listen(settings.host, settings.grpc_port, "--grpc-port").close()
-        check_routes_have_a_key(settings)
-        launches = plan_launches(model, settings)
-        launches[0].router.http_socket = early.socket.fileno()
-        leader = Supervisor(launches, settings)
-        leader.on_listening = early.hand_over
-        with leader:
-            yield leader
+_BAR = "{l_bar}{bar}| {remaining}"
 
 
 @dataclass(frozen=True)
 class OwnCluster:
+    """A running cluster that only one command or script can reach."""
+
     node: Node
     serving: Serving
 
     @property
     def most_open(self) -> int:
-        """Enough requests to fill every slot as it frees, and too few to fill the queue."""
+        """So many requests fill every slot as it frees, and are too few to fill the queue."""
         limits = self.serving.limits
         room = min(limits.max_waiting, limits.max_open_choices or limits.max_waiting)
         return min(2 * limits.max_num_seqs, room)
 
     def raise_if_failed(self) -> None:
-        """After a lost connection, whose cause only the supervisor knows."""
+        """Raises the cause of a lost connection, which only the supervisor knows."""
         with suppress(TimeoutError):
             self.node.wait(_SECONDS_TO_NOTICE)
 
 
 @contextmanager
+def running_node(model: str, settings: Settings) -> Iterator[Node]:
+    """Runs this machine's part of a server. Node 0 answers HTTP while the model is fetched."""
+    start_logging("supervisor", settings.logging)
+    if settings.node_index:
+        with Follower(plan_launches(model, settings), settings) as follower:
+            yield follower
+        return
+    # It loads the HTTP server, which the commands that only connect do not need.
+    from paceline.router.frontend.early_http import EarlyHttp
+
+    with EarlyHttp(router_role(settings)) as early:
+        logger.info("listening", extra={"http": early.address})
+        # The router binds this one, and should not find it taken after a long download.
+        listen(settings.host, settings.grpc_port, "--grpc-port").close()
+        check_routed_experts_have_a_key(settings)
+        launches = plan_launches(model, settings)
+        launches[0].router.http_socket = early.socket.fileno()
+        with Supervisor(launches, settings, on_listening=early.hand_over) as leader:
+            yield leader
+
+
+@contextmanager
 def own_cluster(launches: Sequence[Launch], settings: Settings) -> Iterator[OwnCluster]:
-    """For one command or script. It opens no port, and leaves this process's logging alone."""
+    """Runs a cluster that opens no port, and leaves this process's logging alone."""
     launches[0].router.private = True
     with Supervisor(launches, settings) as node:
         if (serving := wait_until_serving(node, settings)) is None:
@@ -78,48 +84,50 @@ def own_cluster(launches: Sequence[Launch], settings: Settings) -> Iterator[OwnC
 
 
 def wait_until_serving(node: Node, settings: Settings) -> Serving | None:
-    """None on a follower, or if the cluster drained first."""
+    """Returns None on a follower, or if the cluster drained first."""
     if not isinstance(node, Supervisor):
         return None
-    with _progress_bars(node, console.is_terminal and settings.log_format is LogFormat.TEXT):
-        serving = node.wait_until_serving()
+    shows_bars = console.is_terminal and settings.log_format is LogFormat.TEXT
+    with _loading_bars() as show:
+        serving = node.wait_until_serving(show if shows_bars else None)
     if serving:
-        for rank, description in enumerate(serving.ranks):
-            logger.info("warm", extra={"rank": rank, "device": description})
-        limits = serving.limits
-        kv_tokens = limits.kv_blocks * limits.block_rows
-        fitted = {
-            "max_model_len": min(limits.max_model_len, kv_tokens),
-            "kv_cache_tokens": kv_tokens,
-            "max_num_seqs": limits.max_num_seqs,
-            "max_num_batched_tokens": limits.max_num_batched_tokens,
-            "step_timeout": limits.step_seconds,
-        }
-        logger.info("limits", extra=fitted)
-        if kv_tokens < limits.max_model_len:
-            logger.warning(
-                "the KV pool cuts the model's context; see --kv-cache-tokens and --max-model-len",
-                extra={"context": kv_tokens, "of": limits.max_model_len},
-            )
-        if (long := most_long_sequences(limits)) < limits.max_num_seqs:
-            advice = "memory limits the sequences that may fill a window; --max-num-seqs insists"
-            logger.warning(advice, extra={"sequences": long})
+        _log_ranks_and_limits(serving)
     return serving
 
 
+def _log_ranks_and_limits(serving: Serving) -> None:
+    for rank, description in enumerate(serving.ranks):
+        logger.info("warm", extra={"rank": rank, "device": description})
+    limits = serving.limits
+    kv_tokens = limits.kv_blocks * limits.block_rows
+    fitted = {
+        "max_model_len": min(limits.max_model_len, kv_tokens),
+        "kv_cache_tokens": kv_tokens,
+        "max_num_seqs": limits.max_num_seqs,
+        "max_num_batched_tokens": limits.max_num_batched_tokens,
+        "step_timeout": limits.step_seconds,
+    }
+    logger.info("limits", extra=fitted)
+    if kv_tokens < limits.max_model_len:
+        logger.warning(
+            "the KV pool cuts the model's context; see --kv-cache-tokens and --max-model-len",
+            extra={"context": kv_tokens, "of": limits.max_model_len},
+        )
+    if (long := most_long_sequences(limits)) < limits.max_num_seqs:
+        advice = "memory limits the sequences that may fill a window; --max-num-seqs insists"
+        logger.warning(advice, extra={"sequences": long})
+
+
 @contextmanager
-def _progress_bars(node: Node, wanted: bool) -> Iterator[None]:
-    if not wanted:
-        yield
-        return
-    logged, bars = node.on_progress, {}
-    with Progress(console=console, transient=True, redirect_stdout=False) as progress:
+def _loading_bars() -> Iterator[Callable[[int, float], None]]:
+    """Yields a function that shows the share of its weights that a rank has loaded."""
+    bars: dict[int, tqdm[Any]] = {}
+    with ExitStack() as stack:
 
         def show(rank: int, share: float) -> None:
             if rank not in bars:
-                bars[rank] = progress.add_task(f"loading rank {rank}", total=1)
-            progress.update(bars[rank], completed=share)
+                bar = tqdm(desc=f"loading rank {rank}", total=1, leave=False, bar_format=_BAR)
+                bars[rank] = stack.enter_context(bar)
+            bars[rank].update(share - bars[rank].n)
 
-        node.on_progress = show
-        yield
-    node.on_progress = logged
+        yield show

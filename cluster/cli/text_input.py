@@ -1,4 +1,4 @@
-"""Text from arguments, standard input and files: exactly what was meant, or a refusal."""
+"""Reads text from arguments, standard input and files: just what was meant, or a refusal."""
 
 import codecs
 import io
@@ -16,7 +16,7 @@ codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", getattr(error, "
 
 
 class BadInput(Exception):
-    """The message is one line that names the input and the cause."""
+    """An input cannot be used. The message is one line that names the input and the cause."""
 
 
 def read_argument(text: str, name: str) -> str:
@@ -54,7 +54,10 @@ def filled_lines(file: io.BufferedReader, name: str) -> Iterator[str]:
 
 
 def numbered_lines(file: io.BufferedReader, name: str) -> Iterator[FileLine]:
-    """Stripped, and as they arrive. One with undecodable bytes cannot be encoded again."""
+    """Yields the lines that are not blank, stripped, as they arrive.
+
+    A line with undecodable bytes gets a surrogate, so encoding it again fails.
+    """
     try:
         encoding = encoding_of(file.peek(4)[:4])
     except NotText as error:
@@ -67,7 +70,7 @@ def numbered_lines(file: io.BufferedReader, name: str) -> Iterator[FileLine]:
 
 
 def read_authorities(path: Path | None) -> bytes | bool:
-    """--tls-ca, as the client takes it."""
+    """Reads --tls-ca into the client's `tls` argument."""
     if path is None:
         return False
     if "-----BEGIN CERTIFICATE-----" not in (text := read_text(path)):

@@ -1,3 +1,5 @@
+"""`paceline verify`, which asks a model whether it made each reply in a file."""
+
 import asyncio
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -10,17 +12,23 @@ from typing import Annotated, Any
 import httpx
 import typer
 
-from paceline.cluster.cli.batch.claims import (
-    Claim,
-    CommittedRows,
+from paceline.cluster.cli.batch.files import Input, opened_input
+from paceline.cluster.cli.batch.saved_replies import (
     Finding,
     Requests,
-    batch_claims,
+    SavedReply,
+    Verdict,
     is_result,
+    replies_in_batch,
 )
-from paceline.cluster.cli.batch.files import Input, opened_input
-from paceline.cluster.cli.bench.openai_client import DEFAULT_URL, ServerError, base_url, cause_of
-from paceline.cluster.cli.http_connections import Connections
+from paceline.cluster.cli.http_connections import (
+    DEFAULT_URL,
+    Connections,
+    ServerError,
+    authorization,
+    base_url,
+    cause_of,
+)
 from paceline.cluster.cli.options import ApiKey, TlsCa, quietly_serving, with_settings_flags
 from paceline.cluster.cli.startup import console
 from paceline.cluster.cli.text_input import BadInput, read_authorities
@@ -79,28 +87,28 @@ def verify(
         raise BadInput(f"{', '.join(given)} can only go with --model; a server has its own")
     if made_on and not requests:
         raise BadInput("--made-on can only go with --requests; a request takes template_date")
-    with opened_input(file) as replies, ExitStack() as stack:
+    with opened_input(file) as results, ExitStack() as stack:
         if requests:
             asked = stack.enter_context(closing(_read_requests(requests)))
-            day = made_on.date().isoformat() if made_on else replies.day_written
-            _require_a_reply(replies, batch_claims(replies, asked, day))
-            claims = batch_claims(replies, asked, day)
+            day = made_on.date().isoformat() if made_on else results.day_written
+            _require_a_reply(results, replies_in_batch(results, asked, day))
+            replies = replies_in_batch(results, asked, day)
         else:
-            claims = _saved_claims(replies)
+            replies = _replies_in_file(results)
         if model:
             serving = stack.enter_context(quietly_serving(model, **flags, speculate="off"))
             checker = _Checker(Connections(serving.http_address), "/v1/verify")
         else:
-            key = {"authorization": f"Bearer {api_key}"} if api_key else {}
-            checker = _Checker(Connections(base_url(url), key, read_authorities(tls_ca)), "verify")
-        counts = asyncio.run(checker.check_all(claims))
+            server = Connections(base_url(url), authorization(api_key), read_authorities(tls_ca))
+            checker = _Checker(server, "verify")
+        counts = asyncio.run(checker.check_all(replies))
         if requests and (unanswered := asked.count_unanswered()):
             console.print(f"{unanswered} of the requests in {requests} have no result.")
     for advice in sorted(checker.advice):
         console.print(advice)
-    shown = (each for each in CommittedRows if counts[each] or each is not CommittedRows.SKIPPED)
+    shown = (each for each in Verdict if counts[each] or each is not Verdict.SKIPPED)
     console.print(", ".join(f"{counts[each]} {each}" for each in shown))
-    raise typer.Exit(1 if counts[CommittedRows.FAILED] or counts[CommittedRows.REFUSED] else 0)
+    raise typer.Exit(1 if counts[Verdict.FAILED] or counts[Verdict.REFUSED] else 0)
 
 
 def _read_requests(path: Path) -> Requests:
@@ -115,55 +123,57 @@ def _first_line(file: Input) -> str:
     return next(file.lines()).text
 
 
-def _saved_claims(file: Input) -> Iterator[Claim]:
+def _replies_in_file(file: Input) -> Iterator[SavedReply]:
     if is_result(_first_line(file)):
         raise BadInput(f"{file.name} is run-batch's output; give its input too, as --requests")
-    return (_saved_claim(f"request {at}", line.text) for at, line in enumerate(file.lines(), 1))
+    return (_reply_on_line(f"request {at}", line.text) for at, line in enumerate(file.lines(), 1))
 
 
-def _saved_claim(label: str, text: str) -> Claim:
+def _reply_on_line(label: str, text: str) -> SavedReply:
     try:
-        return Claim(label, text.encode())
+        return SavedReply(label, text.encode())
     except UnicodeEncodeError:
-        return Claim(label, finding=Finding(CommittedRows.REFUSED, "the line is not valid text"))
+        return SavedReply(label, finding=Finding(Verdict.REFUSED, "the line is not valid text"))
 
 
-def _require_a_reply(file: Input, claims: Iterable[Claim]) -> None:
-    """So that a slip costs one line, and no start of a model."""
-    causes: dict[CommittedRows, str] = {}
-    for claim in claims:
-        if not claim.finding or claim.finding.verdict is CommittedRows.FAILED:
+def _require_a_reply(file: Input, replies: Iterable[SavedReply]) -> None:
+    """Refuses a file with nothing to verify, before a model is started for it."""
+    causes: dict[Verdict, str] = {}
+    for saved in replies:
+        if not saved.finding or saved.finding.verdict is Verdict.FAILED:
             return
-        causes.setdefault(claim.finding.verdict, f"{claim.label}: {claim.finding.detail}")
-    cause = causes.get(CommittedRows.REFUSED) or causes.get(CommittedRows.SKIPPED, "it is empty")
+        causes.setdefault(saved.finding.verdict, f"{saved.label}: {saved.finding.detail}")
+    cause = causes.get(Verdict.REFUSED) or causes.get(Verdict.SKIPPED, "it is empty")
     raise BadInput(f"{file.name} has nothing to verify; {cause}")
 
 
 class _Checker:
+    """Sends replies to /v1/verify, prints each verdict, and gathers advice for the end."""
+
     def __init__(self, server: Connections, path: str) -> None:
         self._server, self._path = server, path
         self.advice: set[str] = set()
 
-    async def check_all(self, claims: Iterator[Claim]) -> Counter[CommittedRows]:
-        counts = Counter[CommittedRows]()
+    async def check_all(self, replies: Iterator[SavedReply]) -> Counter[Verdict]:
+        counts = Counter[Verdict]()
         async with self._server:
-            while some := list(islice(claims, _AT_ONCE)):
+            while some := list(islice(replies, _AT_ONCE)):
                 findings = await asyncio.gather(*map(self._check, some))
-                for claim, (verdict, detail) in zip(some, findings, strict=True):
+                for saved, (verdict, detail) in zip(some, findings, strict=True):
                     counts[verdict] += 1
-                    joint = " by" if verdict is CommittedRows.VERIFIED else ":"
-                    print(f"{claim.label}: {verdict}{joint} {detail}", flush=True)
+                    joint = " by" if verdict is Verdict.VERIFIED else ":"
+                    print(f"{saved.label}: {verdict}{joint} {detail}", flush=True)
         return counts
 
-    async def _check(self, claim: Claim) -> Finding:
-        if claim.finding:
-            return claim.finding
-        found = await self._ask(claim.body)
-        if found.verdict is CommittedRows.FAILED and claim.dated_body:
-            if (again := await self._ask(claim.dated_body)).verdict is CommittedRows.VERIFIED:
+    async def _check(self, saved: SavedReply) -> Finding:
+        if saved.finding:
+            return saved.finding
+        found = await self._ask(saved.body)
+        if found.verdict is Verdict.FAILED and saved.dated_body:
+            if (again := await self._ask(saved.dated_body)).verdict is Verdict.VERIFIED:
                 return again
             self.advice.add(_OTHER_DAY)
-        return (claim.if_false or found) if found.verdict is CommittedRows.FAILED else found
+        return (saved.if_false or found) if found.verdict is Verdict.FAILED else found
 
     async def _ask(self, body: bytes) -> Finding:
         try:
@@ -176,9 +186,9 @@ class _Checker:
         if not reply.is_success:
             if "another system_fingerprint" in (cause := cause_of(reply.content)):
                 self.advice.add(_OTHER_FINGERPRINT)
-            return Finding(CommittedRows.REFUSED, cause)
+            return Finding(Verdict.REFUSED, cause)
         found = reply.json()
         if found["verified"]:
-            return Finding(CommittedRows.VERIFIED, found["system_fingerprint"])
+            return Finding(Verdict.VERIFIED, found["system_fingerprint"])
         cause = f"token {found['first_mismatch']} is not this model's, or is missing"
-        return Finding(CommittedRows.FAILED, cause)
+        return Finding(Verdict.FAILED, cause)

@@ -1,6 +1,6 @@
-"""`paceline doctor`: the machine, then the model, then the promise.
+"""Makes the report of `paceline doctor`: the machine, the model's fit, and the self-test.
 
-Whether a model fits this machine, or cards that are only named, and with what limits.
+A model can also be sized for cards that are only named.
 """
 
 from collections.abc import Callable, Iterator
@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from functools import partial
 
 from paceline.cluster.doctor.machine import gigabytes, heading, line, show_machine
-from paceline.cluster.doctor.promise import prove_promise
 from paceline.cluster.planning.forecast import Fit, Forecast
 from paceline.cluster.planning.gpus import CARDS, Card
 from paceline.cluster.planning.hardware import Hardware, choose_hardware, ranks_on_each_node
@@ -22,28 +21,44 @@ _USUAL_CONTEXT = 32768
 _USUAL_CARD = CARDS["H100"]
 
 
-def show_flags(settings: Settings) -> None:
-    if settings.remarks:
-        heading("Flags")
-    for flag, remark in settings.remarks.items():
-        line("warning" if remark.warns else "note", f"{flag}: {remark.text}")
+def examine(model: str | None, settings: Settings, *, self_test: bool) -> None:
+    """Raises every cause at the end. Only a model that cannot be read ends it early."""
+    causes: list[str] = []
 
+    @contextmanager
+    def going_on() -> Iterator[None]:
+        try:
+            yield
+        except StartupError as error:
+            causes.append(str(error))
 
-def show_fit(model: str, forecast: Forecast, settings: Settings) -> None:
-    """Raises the reason if it does not fit this machine."""
-    _show_model(model, forecast, settings, _USUAL_CARD)
-    if isinstance(cards := settings.ranks, int):
-        line(f"{cards} of them", _verdict(forecast, settings, _USUAL_CARD))
-    if settings.device is DeviceKind.CUDA:
-        line("", "--gpu NAME sizes for other cards, which need not be here")
-    _show_limits("fits here", forecast, partial(choose_hardware, settings))
+    show_machine()
+    _show_flags(settings)
+    if model is not None:
+        forecast = Forecast(model, settings)
+        with going_on():
+            _show_fit(model, forecast, settings)
+    if self_test:
+        from paceline.cluster.doctor.promise import run_self_test  # It imports torch.
+
+        with going_on():
+            run_self_test(settings)
+    if causes:
+        raise StartupError("; also, ".join(dict.fromkeys(causes)))
+    if self_test:
+        print(f"ok: this machine keeps the promise{f', and holds {model}' if model else ''}")
+    else:
+        print(f"ok: {f'this machine holds {model}; ' if model else ''}the kernels were not tried")
 
 
 def size_for_cards(model: str, settings: Settings, card: Card) -> None:
-    """For as many as the flags have ranks, or else the fewest. Raises the reason if too few."""
+    """Sizes the model for as many cards as the flags have ranks, or else for the fewest.
+
+    It raises the reason if the model does not fit them.
+    """
     if settings.ranks == "numa":
         raise StartupError("--ranks numa is for CPUs, and cannot go with --gpu")
-    show_flags(settings)
+    _show_flags(settings)
     forecast = Forecast(model, settings)
     fewest = _show_model(model, forecast, settings, card)
     if settings.ranks:
@@ -61,6 +76,23 @@ def size_for_cards(model: str, settings: Settings, card: Card) -> None:
         f"ok: by an estimate, {model} fits {hardware.ranks} x {card.gpu.name}, "
         f"with a context of {fit.context:,}"
     )
+
+
+def _show_flags(settings: Settings) -> None:
+    if settings.remarks:
+        heading("Flags")
+    for flag, remark in settings.remarks.items():
+        line("warning" if remark.warns else "note", f"{flag}: {remark.text}")
+
+
+def _show_fit(model: str, forecast: Forecast, settings: Settings) -> None:
+    """Raises the reason if the model does not fit this machine."""
+    _show_model(model, forecast, settings, _USUAL_CARD)
+    if isinstance(cards := settings.ranks, int):
+        line(f"{cards} of them", _describe_fit_as_asked(forecast, settings, _USUAL_CARD))
+    if settings.device is DeviceKind.CUDA:
+        line("", "--gpu NAME sizes for other cards, which need not be here")
+    _show_limits("fits here", forecast, partial(choose_hardware, settings))
 
 
 def _show_model(model: str, forecast: Forecast, settings: Settings, card: Card) -> Fit | None:
@@ -97,7 +129,7 @@ def _as_asked(settings: Settings, card: Card) -> Hardware:
     return Hardware(ranks_on_each_node(settings), settings.nodes, card.gpu)
 
 
-def _verdict(forecast: Forecast, settings: Settings, card: Card) -> str:
+def _describe_fit_as_asked(forecast: Forecast, settings: Settings, card: Card) -> str:
     try:
         fit = forecast.fit(_as_asked(settings, card))
     except StartupError as error:
@@ -147,31 +179,3 @@ def _describe_room(fit: Fit) -> str:
         f"with {most_long_sequences(fit.limits):,} sequences, "
         f"{fit.kv_tokens:,} KV tokens on each and a context of {fit.context:,}"
     )
-
-
-def examine(model: str | None, settings: Settings, *, proof: bool) -> None:
-    """Raises every cause at the end. Only a model that cannot be read ends it early."""
-    causes: list[str] = []
-
-    @contextmanager
-    def going_on() -> Iterator[None]:
-        try:
-            yield
-        except StartupError as error:
-            causes.append(str(error))
-
-    show_machine()
-    show_flags(settings)
-    if model is not None:
-        forecast = Forecast(model, settings)
-        with going_on():
-            show_fit(model, forecast, settings)
-    if proof:
-        with going_on():
-            prove_promise(settings)
-    if causes:
-        raise StartupError("; also, ".join(dict.fromkeys(causes)))
-    if proof:
-        print(f"ok: this machine keeps the promise{f', and holds {model}' if model else ''}")
-    else:
-        print(f"ok: {f'this machine holds {model}; ' if model else ''}the kernels were not tried")

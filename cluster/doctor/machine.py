@@ -1,4 +1,4 @@
-"""What this machine has. Nothing that is missing or broken stops the list.
+"""Prints what this machine has. Nothing that is missing or broken stops the list.
 
 The doctor's report goes out line by line, so that a crash leaves all that came before it.
 """
@@ -12,25 +12,11 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import psutil
-import torch
 
 from paceline.cluster.planning.gpus import Gpu, describe_driver, find_gpus
 from paceline.cluster.planning.host import usable_cores, usable_memory
 from paceline.common.errors import StartupError, in_one_line
 from paceline.kernels.cpu import _native
-
-
-def heading(title: str) -> None:
-    print(title, flush=True)
-
-
-def line(label: str, text: str) -> None:
-    print(f"  {label:<14} {text}", flush=True)
-
-
-def gigabytes(size: int) -> str:
-    return f"{size / 1e9:.1f} GB"
-
 
 _SHARED_MEMORY = Path("/dev/shm")
 _HOPPER = 90
@@ -45,10 +31,19 @@ def show_machine() -> None:
     line("shared memory", _shared_memory())
     gpus = _show_cards()
     line("paceline", f"{version('paceline')}, on Python {platform.python_version()}")
-    cuda = torch.version.cuda
-    line("torch", f"{torch.__version__}, {f'built for CUDA {cuda}' if cuda else 'without CUDA'}")
-    _show_compiler(gpus[0].capability if gpus else _HOPPER)
-    line("NCCL", _nccl())
+    _show_libraries(gpus[0].capability if gpus else _HOPPER)
+
+
+def heading(title: str) -> None:
+    print(title, flush=True)
+
+
+def line(label: str, text: str) -> None:
+    print(f"  {label:<14} {text}", flush=True)
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:.1f} GB"
 
 
 def _processor() -> str:
@@ -79,6 +74,17 @@ def _show_cards() -> list[Gpu]:
     return gpus
 
 
+def _show_libraries(capability: int) -> None:
+    import torch  # Every command imports this module, and only the doctor needs torch.
+
+    cuda, nccl = torch.version.cuda, "none"
+    line("torch", f"{torch.__version__}, {f'built for CUDA {cuda}' if cuda else 'without CUDA'}")
+    _show_compiler(capability)
+    if cuda and torch.distributed.is_nccl_available():
+        nccl = ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
+    line("NCCL", nccl)
+
+
 def _show_compiler(capability: int) -> None:
     try:
         line("Triton", version("triton"))
@@ -91,9 +97,3 @@ def _show_compiler(capability: int) -> None:
         line("ptxas", f"{assembler_version(capability)}, for sm_{capability}")
     except Exception as error:  # a broken install may raise anything, and is what to report
         line("ptxas", f"unusable: {in_one_line(error)}")
-
-
-def _nccl() -> str:
-    if not (torch.version.cuda and torch.distributed.is_nccl_available()):
-        return "none"
-    return ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]

@@ -1,7 +1,4 @@
-"""Proves the promise on the CPU, or on each kind of card.
-
-The cases of the long proof, which have the widths of published models.
-"""
+"""The doctor's long self-test, which tries the kernels at the widths of published models."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -16,7 +13,7 @@ from paceline.cluster.planning.settings import Settings
 from paceline.common.errors import BrokenPromise, in_one_line
 from paceline.kernels.interface.backend import Backend
 from paceline.kernels.interface.formats import BF16, GELU, INT4, INT8, MXFP4, AttentionMask, Gate
-from paceline.proto.control_pb2 import Launch
+from paceline.proto.control_pb2 import Launch, RankRole
 from paceline.worker.config.families.qwen import Qwen3Moe, Qwen35Moe
 from paceline.worker.config.layers import AttentionSpec, LatentSpec, RoutingSpec
 from paceline.worker.config.rope import RopeSpec
@@ -65,10 +62,31 @@ _FP8 = WeightPlan(BlockFp8(quant_method="fp8", weight_block_size=(128, 128)))
 _FP4 = Mxfp4(quant_method="mxfp4"), ModelOpt(quant_method="modelopt", quant_algo="NVFP4")
 _MULTIPLYING = "linear", "add_linear", "route", "experts"
 _ROPE = RopeSpec(tuple(1e4 ** -(pair / 32) for pair in range(32)), 1.0)
+# The reference holds its matrices in fp32 on the host, which bounds the head and the experts.
+_CPU_EFFORT = Effort(
+    rows=256, logit_rows=32, context=8192, max_drafts=15, most_outputs=16384, most_experts=16
+)
+_GPU_EFFORT = replace(_CPU_EFFORT, rows=4096, logit_rows=512, context=16384, most_experts=32)
+_CPU_REPEATS, _GPU_REPEATS = 1, 20
+
+
+def run_self_test(settings: Settings) -> None:
+    """Tries the CPU, or each kind of card, and raises `BrokenPromise` if any case fails."""
+    gpus, failures = usable_gpus(settings), []
+    for kind in dict.fromkeys(gpus):
+        for half in False, True:  # a GPU's backend has one 16-bit type
+            cases = published_cases(_GPU_EFFORT, half=half)
+            failures += _try_cases(_open_gpu(gpus.index(kind), half), cases, _GPU_REPEATS)
+    if not gpus:
+        cases = [*published_cases(_CPU_EFFORT), *published_cases(_CPU_EFFORT, half=True)]
+        failures = _try_cases(_open_cpu(settings), cases, _CPU_REPEATS)
+    if failures:
+        more = f" (and {len(failures) - 1} more)" if failures[1:] else ""
+        raise BrokenPromise(f"this machine does not keep the promise: {failures[0]}{more}")
 
 
 def published_cases(effort: Effort, *, half: bool = False) -> list[Case]:
-    """Those for a backend in bf16, or with `half` the few more that fp16 needs."""
+    """Returns the cases for a backend in bf16, or with `half` the few more that fp16 needs."""
     if half:
         moe = Catalogue(QWEN3_30B, effort, half=True)
         return [*moe.mixers(), *moe.mlps()]
@@ -96,7 +114,7 @@ def published_cases(effort: Effort, *, half: bool = False) -> list[Case]:
 
 
 def _other_families(effort: Effort) -> Iterator[Case]:
-    """Only the kernels that Qwen's lack."""
+    """Yields cases only for the kernels that Qwen's models do not use."""
     rows, context, rope = effort.rows, effort.context, _ROPE
     # gpt-oss-20b, with fewer and narrower experts.
     sliding = AttentionSpec(64, 8, 64, 1, rope, AttentionMask(window=128), sinks="sinks")
@@ -114,28 +132,6 @@ def _other_families(effort: Effort) -> Iterator[Case]:
     yield matrices.linear_heads(rows, 20, 512, 192, BF16)
     grouped = RoutingSpec(8, choice_bias="bias", groups=8, kept_groups=4, scale=2.5)
     yield matrices.route(rows, 256, 7168, grouped, BF16, halves=True)
-
-
-# The reference holds its matrices in fp32 on the host, which bounds the head and the experts.
-_CPU_EFFORT = Effort(
-    rows=256, logit_rows=32, context=8192, max_drafts=15, most_outputs=16384, most_experts=16
-)
-_GPU_EFFORT = replace(_CPU_EFFORT, rows=4096, logit_rows=512, context=16384, most_experts=32)
-_CPU_REPEATS, _GPU_REPEATS = 1, 20
-
-
-def prove_promise(settings: Settings) -> None:
-    gpus, failures = usable_gpus(settings), []
-    for kind in dict.fromkeys(gpus):
-        for half in False, True:  # a GPU's backend has one 16-bit type
-            cases = published_cases(_GPU_EFFORT, half=half)
-            failures += _try_cases(_open_gpu(gpus.index(kind), half), cases, _GPU_REPEATS)
-    if not gpus:
-        cases = [*published_cases(_CPU_EFFORT), *published_cases(_CPU_EFFORT, half=True)]
-        failures = _try_cases(_open_cpu(settings), cases, _CPU_REPEATS)
-    if failures:
-        more = f" (and {len(failures) - 1} more)" if failures[1:] else ""
-        raise BrokenPromise(f"this machine does not keep the promise: {failures[0]}{more}")
 
 
 def _try_cases(backend: Backend, cases: Iterable[Case], repeats: int) -> list[str]:
@@ -162,10 +158,9 @@ def _try_cases(backend: Backend, cases: Iterable[Case], repeats: int) -> list[st
 
 
 def _open_cpu(settings: Settings) -> Backend:
-    torch.set_num_threads(1)  # as in a rank: its idle threads would spin beside the kernels'
-    launch = Launch()
-    launch.rank.threads = settings.threads or choose_hardware(settings).usable_threads()
-    return open_cpu(launch).backend
+    torch.set_num_threads(1)  # As in a rank, its idle threads would spin beside the kernels'.
+    threads = settings.threads or choose_hardware(settings).usable_threads()
+    return open_cpu(Launch(rank=RankRole(threads=threads))).backend
 
 
 def _open_gpu(index: int, half: bool) -> Backend:

@@ -1,15 +1,12 @@
-"""A model for one script: a cluster with no port, behind vLLM's `LLM`.
+"""Gives one script a model: a cluster with no port, behind vLLM's `LLM`."""
 
-Keeps a cluster busy with any number of requests, from a thread with no event loop of ours.
-"""
-
+import asyncio
 import json
 import os
 import threading
-import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from datetime import date
 from functools import partial
@@ -18,11 +15,12 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, Self, TypeVar
 
 import grpc
+from anyio.from_thread import start_blocking_portal
 from tqdm.auto import tqdm
 
 from paceline.cluster.cli.batch.repeatability import servers_date
 from paceline.cluster.cli.startup import own_cluster
-from paceline.cluster.client import CHANNEL_OPTIONS, PacelineError
+from paceline.cluster.client import CHANNEL_OPTIONS, PacelineError, Patience
 from paceline.cluster.offline.outputs import Job, RequestOutput
 from paceline.cluster.offline.prompts import (
     Messages,
@@ -44,46 +42,6 @@ from paceline.router.frontend.input.validation import Validator
 from paceline.router.frontend.parsing import set_field
 from paceline.router.updates import Times
 
-
-class Answer(NamedTuple):
-    place: int  # of its request
-    response: GenerateResponse
-    times: Times
-
-
-def answers(
-    stub: InferenceStub, requests: Sequence[GenerateRequest], most_open: int
-) -> Generator[Answer]:
-    """As they end. Closing the generator cancels the rest.
-
-    Other threads may fill the queue too. A refused request waits for one of these to end, or, with
-    none open, for as long as the router says.
-    """
-    unsent, room = deque(range(len(requests))), most_open
-    calls: dict[Any, int] = {}
-    ended: SimpleQueue[Any] = SimpleQueue()
-    try:
-        while unsent or calls:
-            while unsent and len(calls) < room:
-                index = unsent.popleft()
-                calls[call := stub.Generate.future(requests[index])] = index
-                call.add_done_callback(ended.put)
-            index = calls.pop(call := ended.get())
-            trailers = dict(call.trailing_metadata() or ())
-            if call.code() == grpc.StatusCode.OK:
-                room = min(room + 1, most_open)
-                yield Answer(index, call.result(), Times(**json.loads(trailers["x-times"])))
-            elif "retry-after" in trailers:
-                unsent.appendleft(index)
-                room = max(len(calls), 1)
-                time.sleep(0 if calls else float(trailers["retry-after"]))
-            else:
-                raise PacelineError(call.code(), f"prompt {index}: {call.details()}")
-    finally:
-        for call in calls:
-            call.cancel()
-
-
 T = TypeVar("T")
 _Params = SamplingParams | Sequence[SamplingParams] | None
 _Bar = bool | Callable[..., Any]
@@ -100,24 +58,27 @@ class Unfinished(PacelineError):
 
 
 class LLM:
-    """`flags` are those of `paceline serve`, or vLLM's. Its processes end when it does."""
+    """Runs a model in processes that end when it does.
+
+    `flags` are `paceline serve`'s, or vLLM's.
+    """
 
     def __init__(self, model: str | os.PathLike[str], **flags: Any) -> None:
         model = os.fspath(model)
         settings = settings_from(model, _USUAL_FLAGS | flags)
-        launches = plan_launches(model, settings)
-        for launch in launches:  # to vLLM's LLM, an overridden max_new_tokens is only a default
+        router, *_ = launches = plan_launches(model, settings)
+        for launch in launches:  # To vLLM's LLM, an overridden max_new_tokens is only a default.
             launch.model.most_reply_tokens = 0
         with ExitStack() as stack:
             self._cluster = stack.enter_context(own_cluster(launches, settings))
-            serving, self._folder = self._cluster.serving, launches[0].model.folder
+            serving, self._folder = self._cluster.serving, router.model.folder
             # The router's own, so that a bad prompt is refused before any other is computed.
-            self._validator = Validator(launches[0].model, serving.limits)
+            self._validator = Validator(router.model, serving.limits)
             channel = grpc.insecure_channel(serving.grpc_address, CHANNEL_OPTIONS)
             self._stub = InferenceStub(stack.enter_context(channel))
             self._held = stack.pop_all()
         self._finalizer = weakref.finalize(self, _release, self._held, os.getpid())
-        self._numbers, self._pinned_date = count(), servers_date(launches[0].model)
+        self._numbers, self._pinned_date = count(), servers_date(router.model)
 
     def generate(
         self,
@@ -164,13 +125,13 @@ class LLM:
         return self._run(given, read, sampling_params, priority, tokenization_kwargs, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """The checkpoint's, which apply when none are passed."""
+        """Returns the checkpoint's defaults, which apply when no parameters are passed."""
         sampling, max_tokens = self._validator.defaults
         length: dict[str, Any] = {"max_tokens": max_tokens} if max_tokens else {}
         return SamplingParams(**{**sampling, **length})
 
     def get_tokenizer(self) -> Any:
-        """Transformers' own, as in vLLM, so that package must be installed."""
+        """Returns transformers' tokenizer, as vLLM does, so that package must be installed."""
         from transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(self._folder)
@@ -239,7 +200,7 @@ class LLM:
         self, jobs: list[Job], finished: dict[int, RequestOutput], use_tqdm: _Bar
     ) -> None:
         make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
-        ended = answers(self._stub, [job.request for job in jobs], self._cluster.most_open)
+        ended = _answers(self._stub, [job.request for job in jobs], self._cluster.most_open)
         bar = make_bar(total=len(jobs), desc="Processed prompts", dynamic_ncols=True)
         with closing(ended), closing(bar):
             for index, response, times in ended:
@@ -247,9 +208,68 @@ class LLM:
                 bar.update(1)
 
 
+class _Answer(NamedTuple):
+    place: int  # of its request
+    response: GenerateResponse
+    times: Times
+
+
+def _answers(
+    stub: InferenceStub, requests: Sequence[GenerateRequest], most_open: int
+) -> Generator[_Answer]:
+    """Yields the answers as they end. Closing the generator cancels the rest.
+
+    The requests are sent from a thread, as the caller's may be running an event loop already.
+    """
+    unsent, patience = enumerate(requests), Patience()
+    ended = SimpleQueue[_Answer | Exception]()
+
+    async def keep_sending() -> None:
+        try:
+            for place, request in unsent:
+                call = await patience.until_answered(partial(_call, stub, request), _retry_after)
+                if call.code() != grpc.StatusCode.OK:
+                    raise PacelineError(call.code(), f"prompt {place}: {call.details()}")
+                times = Times(**json.loads(_trailers(call)["x-times"]))
+                ended.put(_Answer(place, call.result(), times))
+        except Exception as error:
+            ended.put(error)
+
+    async def send_all() -> None:
+        await asyncio.gather(*(keep_sending() for _ in range(min(most_open, len(requests)))))
+
+    with start_blocking_portal() as portal:
+        portal.start_task_soon(send_all)
+        for _ in requests:
+            if isinstance(answer := ended.get(), Exception):
+                raise answer
+            yield answer
+
+
+async def _call(stub: InferenceStub, request: GenerateRequest) -> Any:
+    """Returns gRPC's call once it has ended, whether well or not."""
+    call, ended = stub.Generate.future(request), Future[Any]()
+    ended.set_running_or_notify_cancel()  # From here on, only the call itself can end it.
+    call.add_done_callback(ended.set_result)
+    try:
+        return await asyncio.wrap_future(ended)
+    finally:
+        call.cancel()
+
+
+def _retry_after(call: Any) -> float | None:
+    """The router may be busy even for a private cluster, as other threads fill its queue too."""
+    seconds = _trailers(call).get("retry-after")
+    return None if seconds is None else float(seconds)
+
+
+def _trailers(call: Any) -> dict[str, str]:
+    return dict(call.trailing_metadata() or ())
+
+
 def _refuse(arguments: Mapping[str, Any]) -> None:
     if given := [name for name, value in arguments.items() if value is not None]:
-        hint = "; give chat_template to LLM()" * ("chat_template" in given)
+        hint = "; give chat_template to LLM()" if "chat_template" in given else ""
         raise TypeError(f"not supported: {', '.join(given)}{hint}")
 
 

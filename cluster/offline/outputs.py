@@ -1,4 +1,4 @@
-"""A response in the shape of vLLM's results."""
+"""Presents a response in the shape of vLLM's results."""
 
 import io
 import time
@@ -33,7 +33,7 @@ PromptLogprobs = list[dict[int, Logprob] | None]
 
 @dataclass
 class RequestStateStats:
-    """In seconds: `arrival_time` by `time.time`, and each `_ts` by `time.monotonic`."""
+    """Times are in seconds: `arrival_time` by `time.time`, and each `_ts` by `time.monotonic`."""
 
     num_generation_tokens: int
     arrival_time: float
@@ -146,7 +146,7 @@ class Job:
         text = "".join(map(decoder.push, tokens)) + decoder.flush()
         if choice.stop_string and choice.stop_string in text:
             before, stop, _ = text.rpartition(choice.stop_string)
-            return before + stop * self.request.include_stop_str_in_output
+            return before + stop if self.request.include_stop_str_in_output else before
         return text
 
     def _position(self, entry: Logprobs) -> dict[int, Logprob]:

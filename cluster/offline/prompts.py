@@ -1,7 +1,4 @@
-"""The forms that vLLM takes prompts and conversations in, as the prompts of requests.
-
-vLLM's `tokenization_kwargs`: how a call's prompts become tokens.
-"""
+"""Turns vLLM's forms of prompts and conversations into the prompts of requests."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +14,16 @@ from paceline.router.frontend.apis.shared.translation import chat_of
 from paceline.router.frontend.input.validation import Validator
 from paceline.router.frontend.parsing import set_field
 
+_KEYS = "prompt", "prompt_token_ids", "cache_salt"
+_TRUNCATES = True, "longest_first"
+# The values that mean what is done anyway.
+_NEUTRAL = {
+    "truncation": (False, "do_not_truncate"),
+    "truncation_side": ("left",),
+    "padding": (False, "do_not_pad"),
+    "do_lower_case": (False,),
+}
+
 
 class TextPrompt(TypedDict):
     prompt: str
@@ -31,8 +38,6 @@ class TokensPrompt(TypedDict):
 
 Prompt = str | Sequence[int] | TextPrompt | TokensPrompt | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
-
-_KEYS = "prompt", "prompt_token_ids", "cache_salt"
 
 
 def as_prompts(given: Prompt | Iterable[Prompt]) -> list[Any]:
@@ -68,7 +73,7 @@ def given_text(prompt: object) -> str | None:
 
 
 def chat_request(messages: Messages, **fields: Any) -> GenerateRequest:
-    """Read as the HTTP API reads them, so that the same messages make the same prompt."""
+    """Reads messages as the HTTP API does, so that the same ones make the same prompt."""
     body = json.dumps({"messages": messages, **fields}, default=_plain)
     return GenerateRequest(chat=chat_of(Conversation.read(body.encode())))
 
@@ -81,18 +86,10 @@ def _plain(value: object) -> Any:
     raise TypeError(f"a chat cannot hold a {type(value).__name__}")
 
 
-_TRUNCATES = True, "longest_first"
-# The values that mean what is done anyway.
-_NEUTRAL = {
-    "truncation": (False, "do_not_truncate"),
-    "truncation_side": ("left",),
-    "padding": (False, "do_not_pad"),
-    "do_lower_case": (False,),
-}
-
-
 @dataclass(frozen=True)
 class Tokenization:
+    """Holds vLLM's `tokenization_kwargs`, which say how a call's prompts become tokens."""
+
     truncate_prompt_tokens: int | None
     add_special_tokens: bool | None
 
@@ -109,7 +106,7 @@ class Tokenization:
         return cls(kept, adds)
 
     def apply(self, request: GenerateRequest, validator: Validator) -> None:
-        """It wins over the request's own `truncate_prompt_tokens`."""
+        """Edits the request, overriding its own `truncate_prompt_tokens`."""
         if self.truncate_prompt_tokens is not None:
             set_field(request, "truncate_prompt_tokens", self.truncate_prompt_tokens)
         if request.truncate_prompt_tokens == -1 and request.max_tokens >= validator.max_length:

@@ -11,10 +11,16 @@ from paceline.router.frontend.apis.shared.bodies import ChatBody
 from paceline.router.frontend.apis.shared.translation import chat_request
 from paceline.router.frontend.parsing import parse_object, set_field
 
+_TEXTS = "stop", "bad_words"
+_UNSET_BY_MINUS_ONE = "top_k", "seed", "thinking_token_budget"
+# Keywords of a schema whose values are not schemas, and those that hold schemas by name.
+_LITERALS = "const", "enum", "default", "examples"
+_BY_NAME = "properties", "patternProperties", "$defs", "definitions"
+
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """The shape of the answer. Exactly one of the first six is set."""
+    """Gives the answer a shape. Exactly one of the first six fields is set."""
 
     json: str | Mapping[str, Any] | None = None
     regex: str | None = None
@@ -38,7 +44,7 @@ class RequestOutputKind(Enum):
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """Its ranges are checked when it is used."""
+    """Says how a reply is sampled. Its ranges are checked when it is used."""
 
     n: int = 1
     max_tokens: int | None = 16
@@ -89,15 +95,10 @@ _COPIED = [
     for each in fields(SamplingParams)
     if each.name in GenerateRequest.DESCRIPTOR.fields_by_name
 ]
-_TEXTS = "stop", "bad_words"
-_UNSET_BY_MINUS_ONE = "top_k", "seed", "thinking_token_budget"
-# Keywords of a schema whose values are not schemas, and those that hold schemas by name.
-_LITERALS = "const", "enum", "default", "examples"
-_BY_NAME = "properties", "patternProperties", "$defs", "definitions"
 
 
 def request_of(params: SamplingParams, context: int) -> GenerateRequest:
-    """All but the prompt."""
+    """Makes a request with everything but the prompt."""
     if not isinstance(params, SamplingParams):
         raise TypeError(f"expected paceline.SamplingParams, not {type(params).__name__}")
     values = {name: getattr(params, name) for name in _COPIED}
@@ -116,7 +117,7 @@ def request_of(params: SamplingParams, context: int) -> GenerateRequest:
 
 
 def _shape(asked: StructuredOutputsParams) -> dict[str, Any]:
-    """Read as the HTTP API reads `structured_outputs`."""
+    """Reads the parameters as the HTTP API reads `structured_outputs`."""
     if not isinstance(asked, StructuredOutputsParams):
         raise TypeError("structured_outputs must be a paceline.StructuredOutputsParams")
     given = vars(asked).copy()
@@ -131,6 +132,7 @@ def _shape(asked: StructuredOutputsParams) -> dict[str, Any]:
 
 
 def _closed(schema: Any) -> Any:
+    """Returns the schema with no object open to properties that it does not list."""
     if isinstance(schema, list):
         return list(map(_closed, schema))
     if not isinstance(schema, dict):

@@ -18,7 +18,7 @@ from paceline.worker.config.shards import locate_tensors
 def choose_drafter(
     settings: Settings, folder: Path, target: ModelSpec, tensors: Container[str] | None
 ) -> DrafterSource:
-    """One of no kind stands for n-grams alone. Dummy weights have no `tensors`."""
+    """Returns a source with no kind for n-grams alone. Dummy weights have no `tensors`."""
     if settings.speculate is Speculation.OFF or not settings.max_drafts:
         return DrafterSource()
     if settings.draft_model:
@@ -27,13 +27,13 @@ def choose_drafter(
 
 
 def shadow_if_asked(settings: Settings, folder: Path, target: ModelSpec) -> ShadowSpec | None:
-    """The one drafter that is known, or refused, from the target's description alone."""
+    """The shadow is the one drafter that can be sized, or refused, before any download."""
     asked = settings.speculate is Speculation.SELF and settings.max_drafts
     return ShadowSpec.read(folder, target) if asked else None
 
 
 def fetch_drafter(settings: Settings, drafter: DrafterSource) -> dict[str, str]:
-    """Its weights, if it has a folder of its own. Returns their stamps."""
+    """Fetches the weights of a drafter that has its own folder, and returns their stamps."""
     if not (settings.draft_model and drafter.folder):
         return {}
     stamps = fetch_weights(settings.draft_model, Path(drafter.folder), Hub.of(settings))

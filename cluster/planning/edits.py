@@ -1,4 +1,4 @@
-"""The flags that stand in for parts of a model's small files. The user's files never change."""
+"""Applies the flags that stand in for parts of a model's small files, to copies of them."""
 
 import json
 import logging
@@ -24,14 +24,14 @@ _NO_DEFAULTS = "none", "vllm"
 
 
 def edited_config(folder: Path, settings: Settings) -> dict[str, str]:
-    """Of `edited_files`, all that a model's size depends on."""
+    """Returns the part of `edited_files` that a model's size depends on."""
     if not settings.hf_overrides:
         return {}
     return {_CONFIG: json.dumps(_overridden(read_json(folder / _CONFIG), settings.hf_overrides))}
 
 
 def edited_files(folder: Path, settings: Settings) -> dict[str, str]:
-    """Their new text, by name."""
+    """Returns the new text of each file that the flags change, by its name."""
     files = edited_config(folder, settings)
     if settings.chat_template:
         files[_TEMPLATE] = _template(settings.chat_template)
@@ -45,7 +45,7 @@ def edited_files(folder: Path, settings: Settings) -> dict[str, str]:
 
 
 def takes_defaults(settings: Settings) -> bool:
-    """Whether requests get theirs from generation_config.json, as edited."""
+    """Says whether requests take their defaults from generation_config.json, as edited."""
     overridden = bool(settings.override_generation_config)
     return overridden or settings.generation_config not in _NO_DEFAULTS
 
@@ -85,7 +85,7 @@ def copy_small_files(
 
 @contextmanager
 def described(folder: Path, edited: Mapping[str, str]) -> Iterator[Path]:
-    """A folder that has the small files as the ranks will see them."""
+    """Yields a folder that has the small files as the ranks will see them."""
     if not edited:
         yield folder
         return

@@ -1,7 +1,4 @@
-"""Turns the settings and a model into the launches of a node's processes.
-
-Whether a server may return routed experts, and in what shape.
-"""
+"""Turns the settings and a model into the launches of a node's processes."""
 
 import json
 import logging
@@ -17,7 +14,7 @@ from paceline.cluster.planning.edits import (
     takes_defaults,
     warn_of_unread_defaults,
 )
-from paceline.cluster.planning.fingerprint import model_digest
+from paceline.cluster.planning.fingerprint import described_facts, digest_with_weights
 from paceline.cluster.planning.gpus import describe_driver
 from paceline.cluster.planning.hardware import Hardware, choose_hardware
 from paceline.cluster.planning.host import usable_cores
@@ -51,32 +48,15 @@ from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.shards import has_half_weights, locate_tensors, stamp_files
 from paceline.worker.config.stored.format import ROUNDINGS
 
-_FLAG = "--enable-return-routed-experts"
-
-
-def check_routes_have_a_key(settings: Settings) -> None:
-    """For a server with ports. A script's own cluster has no other client."""
-    if settings.enable_return_routed_experts and not settings.api_key:
-        raise StartupError(f"{_FLAG} needs --api-key")
-
-
-def routes_shape(spec: ModelSpec, settings: Settings) -> RoutedExpertsShape | None:
-    if not settings.enable_return_routed_experts:
-        return None
-    mlps = [block for block in spec.blocks if isinstance(block, ExpertsSpec)]
-    if not mlps:
-        raise StartupError(f"{_FLAG} needs a model with experts, and this one is dense")
-    return RoutedExpertsShape(layers=len(mlps), top_k=mlps[0].routing.top_k, experts=spec.experts)
-
-
 logger = logging.getLogger(__name__)
 
+_ROUTED_EXPERTS_FLAG = "--enable-return-routed-experts"
 _CODEC_COMMAND = sys.executable, "-P", "-m", "paceline.worker.speech.codec_process"
 _CORES_PER_CODEC_THREAD = 4
 
 
 def plan_launches(model: str, settings: Settings) -> list[Launch]:
-    """The router's launch, then those of this node's ranks."""
+    """Returns the router's launch, followed by those of this node's ranks."""
     for flag, remark in settings.remarks.items():
         logger.log(logging.WARNING if remark.warns else logging.INFO, "%s: %s", flag, remark.text)
     warn_of_unread_defaults(settings)
@@ -92,9 +72,10 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
                 logger.warning("--hf-overrides changes nothing in the model's layers or context")
         if spec.codebooks and settings.enable_training_routes:
             raise StartupError("--enable-training-routes is not for a speech model")
-        # So that a refusal costs no long download.
+        # It is fitted here too, so that a refusal costs no long download.
         fit_limits(settings, hardware, spec, shadow_if_asked(settings, folder, spec))
         served = _served(model, seen, spec, settings)
+        facts = described_facts(served, seen)
     served.folder, served.revision, tensors = str(folder), commit_of(model, folder), None
     if needs_weight_files(served):
         stamps |= fetch_weights(model, folder, hub)
@@ -104,15 +85,14 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
     drafter = choose_drafter(settings, folder, spec, tensors)
     if drafter.folder:
         stamps |= stamp_files(Path(drafter.folder), SMALL_FILES)
-    limits, _ = fit_limits(settings, hardware, spec, read_drafter(drafter, spec))
+    limits = fit_limits(settings, hardware, spec, read_drafter(drafter, spec)).limits
     if not served.dummy:
         stamps |= fetch_drafter(settings, drafter)
     if books := spec.codebooks:
         threads = max(usable_cores() // _CORES_PER_CODEC_THREAD, 1)
         arguments = books, hardware.device, threads
         router.codec_command.extend([*_CODEC_COMMAND, *map(str, arguments)])
-    with described(folder, edited) as seen:
-        served.digest = model_digest(served, seen)
+    served.digest = digest_with_weights(served, facts)
     shared = Launch(
         model=served, limits=limits, logging=settings.logging, stamps=stamps, edited_files=edited
     )
@@ -123,34 +103,8 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
     return launches
 
 
-def _served(model: str, folder: Path, spec: ModelSpec, settings: Settings) -> Model:
-    text_vocabulary = spec.text_vocab_size or spec.vocab_size
-    served = describe_model(settings.served_model_name or model, folder, text_vocabulary)
-    date = {"template_date": settings.template_date} if settings.template_date else {}
-    served.MergeFrom(
-        Model(
-            source=model,
-            dummy=settings.load_format is LoadFormat.DUMMY,
-            rounding=settings.quantization,
-            quantization=spec.weights.name,
-            generation_config=takes_defaults(settings) and not spec.codebooks,  # speech has none
-            other_names=settings.other_model_names,
-            template_kwargs=json.dumps(settings.default_chat_template_kwargs | date),
-            seed=settings.seed,
-            logprobs_mode=settings.logprobs_mode,
-            force_include_usage=settings.enable_force_include_usage,
-            routed_experts=routes_shape(spec, settings),
-        )
-    )
-    usual_length = read_defaults(served, folder).max_tokens
-    served.most_reply_tokens = usual_length if limits_replies(settings) else 0
-    if books := spec.codebooks:
-        served.speech.codebooks, served.speech.codes = books, spec.vocab_size // books
-    return served
-
-
 def router_role(settings: Settings) -> RouterRole:
-    """As far as it does not depend on the model."""
+    """Returns the part of the router's launch that does not depend on the model."""
     if bool(settings.tls_cert) != bool(settings.tls_key):
         raise StartupError("--tls-cert and --tls-key go together")
     if settings.enable_training_routes and not settings.admin_key:
@@ -175,24 +129,69 @@ def router_role(settings: Settings) -> RouterRole:
     )
 
 
+def check_routed_experts_have_a_key(settings: Settings) -> None:
+    """Only a server with ports needs one, as a script's own cluster has no other client."""
+    if settings.enable_return_routed_experts and not settings.api_key:
+        raise StartupError(f"{_ROUTED_EXPERTS_FLAG} needs --api-key")
+
+
 def host_kv_room(rank: Launch, settings: Settings, limits: Limits) -> int:
-    """The tokens that each CPU rank of this node has memory for, under another node's limits."""
+    """Returns the tokens of KV that fit each CPU rank here, under the leader's limits."""
     spec = read_config(Path(rank.model.folder), ROUNDINGS[settings.quantization])
     drafter = read_drafter(rank.drafter, spec)
     return budget_for(settings, choose_hardware(settings), spec, drafter, limits).kv_room
 
 
+def _served(model: str, folder: Path, spec: ModelSpec, settings: Settings) -> Model:
+    text_vocabulary = spec.text_vocab_size or spec.vocab_size
+    served = describe_model(settings.served_model_name or model, folder, text_vocabulary)
+    date = {"template_date": settings.template_date} if settings.template_date else {}
+    served.MergeFrom(
+        Model(
+            source=model,
+            dummy=settings.load_format is LoadFormat.DUMMY,
+            rounding=settings.quantization,
+            quantization=spec.weights.name,
+            generation_config=takes_defaults(settings) and not spec.codebooks,  # speech has none
+            other_names=settings.other_model_names,
+            template_kwargs=json.dumps(settings.default_chat_template_kwargs | date),
+            seed=settings.seed,
+            logprobs_mode=settings.logprobs_mode,
+            force_include_usage=settings.enable_force_include_usage,
+            routed_experts=_routed_experts_shape(spec, settings),
+        )
+    )
+    usual_length = read_defaults(served, folder).max_tokens
+    served.most_reply_tokens = usual_length if limits_replies(settings) else 0
+    if books := spec.codebooks:
+        served.speech.codebooks, served.speech.codes = books, spec.vocab_size // books
+    return served
+
+
+def _routed_experts_shape(spec: ModelSpec, settings: Settings) -> RoutedExpertsShape | None:
+    if not settings.enable_return_routed_experts:
+        return None
+    mlps = [block for block in spec.blocks if isinstance(block, ExpertsSpec)]
+    if not mlps:
+        raise StartupError(
+            f"{_ROUTED_EXPERTS_FLAG} needs a model with experts, and this one is dense"
+        )
+    return RoutedExpertsShape(layers=len(mlps), top_k=mlps[0].routing.top_k, experts=spec.experts)
+
+
 def _rank_roles(settings: Settings, hardware: Hardware) -> list[RankRole]:
     roles, threads = [], settings.threads or hardware.usable_threads()
+    suffix_cache = settings.prefix_cache if settings.suffix_cache is None else settings.suffix_cache
     for index, cores in enumerate(hardware.cores(threads)):
-        role = RankRole(threads=threads, cores=cores, adaptive_drafts=settings.adaptive_drafts)
-        role.rank = settings.node_index * hardware.own_ranks + index
-        role.enforce_eager = settings.enforce_eager
-        role.suffix_cache = (
-            settings.prefix_cache if settings.suffix_cache is None else settings.suffix_cache
+        role = RankRole(
+            rank=settings.node_index * hardware.own_ranks + index,
+            threads=threads,
+            cores=cores,
+            memory_node=hardware.numa[index].number if hardware.numa else None,
+            adaptive_drafts=settings.adaptive_drafts,
+            enforce_eager=settings.enforce_eager,
+            suffix_cache=suffix_cache,
         )
-        if hardware.numa:
-            role.memory_node = hardware.numa[index].number
         if hardware.gpu:
             role.gpu.index = index
             role.gpu.memory_utilization = settings.gpu_memory_utilization

@@ -1,4 +1,4 @@
-"""What `serve` would make of a model, from its description alone. No weights are fetched."""
+"""Foresees what `serve` would make of a model, from its description. No weights are fetched."""
 
 from collections.abc import Container
 from contextlib import suppress
@@ -29,7 +29,7 @@ H100 = CARDS["H100"].gpu
 
 @dataclass(frozen=True)
 class Fit:
-    """On a GPU, `kv_tokens` is an estimate of what the ranks will measure."""
+    """Says how a model fits. On a GPU, `kv_tokens` only estimates what the ranks will measure."""
 
     limits: Limits
     budget: Budget
@@ -41,7 +41,7 @@ class Fit:
 
 
 class Forecast:
-    """Of one model with one set of flags, on any hardware."""
+    """Fits one model, with one set of flags, to any hardware."""
 
     def __init__(self, model: str, settings: Settings) -> None:
         self._settings = settings
@@ -53,7 +53,7 @@ class Forecast:
         self.drafter = read_drafter(source, self.spec)
 
     def without_drafter(self) -> Self:
-        """As with --speculate ngram."""
+        """Returns the forecast for --speculate ngram."""
         lighter = copy(self)
         lighter.drafter = None
         return lighter
@@ -72,7 +72,7 @@ class Forecast:
         return Fit(limits, budget, limits.kv_blocks * BLOCK_ROWS or budget.kv_room)
 
     def on_fewest(self, gpu: Gpu, context: int = 0) -> Fit | None:
-        """None if no number of such cards holds it, with at least that context."""
+        """Fits the fewest such cards that leave at least that context, if any number does."""
         for cards in range(1, MOST_RANKS + 1):
             with suppress(StartupError):
                 if (fit := self.fit(Hardware(cards, gpu=gpu))).context >= context:

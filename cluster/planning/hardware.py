@@ -16,7 +16,7 @@ from paceline.common.errors import StartupError
 
 @dataclass(frozen=True)
 class Hardware:
-    """What a cluster's ranks run on. Every node has the same."""
+    """Says what a cluster's ranks run on. Every node has the same."""
 
     own_ranks: int  # on each node
     nodes: int = 1
@@ -32,20 +32,20 @@ class Hardware:
         return DeviceKind.CUDA if self.gpu else DeviceKind.CPU
 
     def usable_threads(self) -> int:
-        """For each rank. A step waits for its slowest, so all get the same."""
+        """Returns each rank's share. A step waits for its slowest rank, so all get the same."""
         return min([max(usable_cores() // self.own_ranks, 1), *(len(n.cores) for n in self.numa)])
 
     def usable_host_bytes(self) -> int:
-        """For each rank."""
+        """Returns each rank's share."""
         return min([usable_memory() // self.own_ranks, *(n.available_bytes for n in self.numa)])
 
     def cores(self, threads: int) -> list[list[int]]:
-        """Those to which each rank is bound, if it is."""
+        """Returns the cores to which each rank is bound, or none for one that is not."""
         return [list(node.cores) for node in self.numa] or share_cores(self.own_ranks, threads)
 
 
 def usable_gpus(settings: Settings) -> list[Gpu]:
-    """Empty if the ranks are to run on the CPU."""
+    """Returns none if the ranks are to run on the CPU."""
     gpus = [] if settings.device is DeviceKind.CPU else find_gpus()
     if settings.device is DeviceKind.CUDA and not gpus:
         raise StartupError("--device cuda: the NVIDIA driver is missing, or shows no GPU")
@@ -53,7 +53,7 @@ def usable_gpus(settings: Settings) -> list[Gpu]:
 
 
 def ranks_on_each_node(settings: Settings) -> int:
-    """0 if --ranks gives no number."""
+    """Returns 0 if --ranks gives no number."""
     asked, odd = divmod(settings.ranks if isinstance(settings.ranks, int) else 0, settings.nodes)
     if odd:
         raise StartupError(

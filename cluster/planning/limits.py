@@ -1,11 +1,9 @@
-"""Fits a cluster's limits to the model and the hardware, and refuses what cannot work.
-
-How small a chunk of a prompt may be and still pay for reading the weights.
-"""
+"""Fits a cluster's limits to the model and the hardware, and refuses what cannot work."""
 
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from paceline.cluster.planning.hardware import Hardware
 from paceline.cluster.planning.memory import Budget, budget_for
@@ -25,36 +23,6 @@ _ON_A_GPU = Chunks(least_rows=512)
 # The rows that each weight must meet for a CPU to prefill at about 75% of its best, and at 95%.
 _LEAST_REUSE, _AMPLE_REUSE = 7, 24
 _ATTENTION_COST = 3  # for a query's value and a position: two multiplies, dearer than a matmul's
-
-
-def chunk_sizes(spec: ModelSpec, device: DeviceKind) -> Chunks:
-    if device is DeviceKind.CUDA:
-        return _ON_A_GPU
-    weights = used = attention = 0
-    width, dots = _speed_ups(spec)
-    for block in spec.blocks:
-        weights += block.weight_count(spec.hidden_size)
-        used += block.active_weight_count(spec.hidden_size)
-        attention += block.reach * _ATTENTION_COST * dots
-    return Chunks(
-        least_rows=width * dots * _LEAST_REUSE * weights // used,
-        # A newcomer waits for such a chunk, so it grows less.
-        most_rows=dots * _AMPLE_REUSE * weights // used,
-        doubling_context=used // attention if attention else 0,
-    )
-
-
-def _speed_ups(spec: ModelSpec) -> tuple[int, int]:
-    """Over the AVX2 that the constants are for: of wider vectors, and of dot products.
-
-    Attention gains only from the first.
-    """
-    fastest = _native.instruction_sets()[0]
-    in_integers = spec.weights.of_layers == INT8 or spec.weights.of_layers.bits == 4
-    has_dots = fastest == "avx512-bf16" or (fastest in ("amx", "avx512-vnni") and in_integers)
-    return 1 if fastest in ("avx2", "portable") else 2, 2 if has_dots else 1
-
-
 _DEFAULT_STEP_ROWS = {DeviceKind.CPU: 512, DeviceKind.CUDA: 4096}
 _DEFAULT_SEQUENCES = {DeviceKind.CPU: 64, DeviceKind.CUDA: 256}  # for each rank
 _MOST_DEFAULT_SEQUENCES = 1024  # rank 0 holds the logits of them all
@@ -65,9 +33,21 @@ _HOST_STATE_BYTES = 4 << 30  # by default, a rank's recurrent state, or its wind
 _KV_SHARE_OF_SPARE_MEMORY = 0.4
 
 
+class Fitted(NamedTuple):
+    limits: Limits
+    budget: Budget
+
+
+class _SpeedUps(NamedTuple):
+    """How many times faster this CPU is than the AVX2 that the constants are for."""
+
+    vectors: int  # from wider ones
+    dots: int  # from dot-product instructions, which do not help attention
+
+
 def fit_limits(
     settings: Settings, hardware: Hardware, spec: ModelSpec, drafter: DrafterSpec | None
-) -> tuple[Limits, Budget]:
+) -> Fitted:
     """On a GPU it refuses only weights that cannot fit, as the ranks will measure the rest."""
     limits = asked_limits(settings, hardware, spec)
     budget_with = partial(budget_for, settings, hardware, spec, drafter)
@@ -81,7 +61,7 @@ def fit_limits(
         elif hardware.gpu:
             sequences = _sequences_on_gpu(limits, settings, budget_with)
         else:
-            fitting = _HOST_STATE_BYTES // ((1 + settings.prefix_cache) * state_bytes)
+            fitting = _HOST_STATE_BYTES // (_copies(settings) * state_bytes)
             sequences = fitting * hardware.ranks
         limits = _with_state_for(min(max(sequences, 1), limits.max_num_seqs), limits, settings)
     budget = budget_with(limits)
@@ -89,11 +69,11 @@ def fit_limits(
         limits.kv_blocks = _host_blocks(settings, hardware, limits, budget)
     elif budget.weights > budget.usable:
         raise budget.refusal(hardware)
-    return limits, budget
+    return Fitted(limits, budget)
 
 
 def asked_limits(settings: Settings, hardware: Hardware, spec: ModelSpec) -> Limits:
-    """The flags and their defaults, before memory is counted."""
+    """Returns the limits that the flags and their defaults give, before memory is counted."""
     device, ranks = hardware.device, hardware.ranks
     # Each rank is the home of its own sequences.
     sequences = min(_DEFAULT_SEQUENCES[device] * ranks, _MOST_DEFAULT_SEQUENCES)
@@ -145,7 +125,7 @@ def asked_limits(settings: Settings, hardware: Hardware, spec: ModelSpec) -> Lim
 
 
 def default_host_pool(kv_room: int) -> int:
-    """In tokens."""
+    """Returns the tokens that a CPU rank's pool holds, if it has room for `kv_room`."""
     return int(kv_room * _KV_SHARE_OF_SPARE_MEMORY)
 
 
@@ -161,21 +141,26 @@ def require_room(settings: Settings, budget: Budget) -> None:
             )
 
 
+def _copies(settings: Settings) -> int:
+    """The prefix cache gets as much state, or as many windows, as the running sequences."""
+    return 2 if settings.prefix_cache else 1
+
+
 def _window_room(settings: Settings, hardware: Hardware, budget: Budget) -> int:
-    """In bytes. It leaves the full layers at least as much, and any KV that was asked for."""
+    """Returns the bytes for windows. Full layers keep as many, and any KV that was asked for."""
     asked = (settings.kv_cache_tokens or settings.max_model_len or 0) * budget.token_bytes
     share = budget.spare // 2 if hardware.gpu else min(budget.spare // 4, _HOST_STATE_BYTES)
     return min(share, budget.spare - asked)
 
 
 def _window_pool(limits: Limits, settings: Settings, room: int) -> int:
-    """Blocks for each of a rank's sequences, and as many for the prefix cache; or what fits.
+    """Returns blocks for each of a rank's sequences and as many for the prefix cache, if they fit.
 
     What --max-num-seqs asks for is never cut, so that memory too small for it is refused.
     """
     one, chunks = blocks_for_one(limits, limits.max_model_len), blocks_for_chunks(limits)
     running = -(-limits.max_num_seqs // limits.ranks) * one
-    wanted, least = running * (1 + settings.prefix_cache), running if settings.max_num_seqs else one
+    wanted, least = running * _copies(settings), running if settings.max_num_seqs else one
     return chunks + max(min(wanted, room - chunks), least)
 
 
@@ -183,14 +168,14 @@ def _with_state_for(sequences: int, limits: Limits, settings: Settings) -> Limit
     changed = Limits()
     changed.CopyFrom(limits)
     changed.max_num_seqs, changed.home_slots = sequences, -(-sequences // limits.ranks)
-    changed.snapshots = changed.home_slots * settings.prefix_cache
+    changed.snapshots = changed.home_slots if settings.prefix_cache else 0
     return changed
 
 
 def _sequences_on_gpu(
     limits: Limits, settings: Settings, budget_with: Callable[[Limits], Budget]
 ) -> int:
-    """The most whose state takes no more than it leaves for KV, nor any KV that was asked for."""
+    """Returns the most whose state takes no more than it leaves for KV, nor any KV asked for."""
     asked = settings.kv_cache_tokens or settings.max_model_len or 0
 
     def is_too_many(sequences: int) -> bool:
@@ -207,3 +192,29 @@ def _host_blocks(settings: Settings, hardware: Hardware, limits: Limits, budget:
     require_room(settings, budget)
     most_useful = limits.max_num_seqs * (limits.max_model_len + BLOCK_ROWS)
     return limits.kv_blocks or max(min(share, most_useful) // BLOCK_ROWS, limits.least_kv_blocks)
+
+
+def chunk_sizes(spec: ModelSpec, device: DeviceKind) -> Chunks:
+    """Says how small a chunk of a prompt may be and still pay for reading the weights."""
+    if device is DeviceKind.CUDA:
+        return _ON_A_GPU
+    weights = used = attention = 0
+    vectors, dots = _speed_ups(spec)
+    for block in spec.blocks:
+        weights += block.weight_count(spec.hidden_size)
+        used += block.active_weight_count(spec.hidden_size)
+        attention += block.reach * _ATTENTION_COST * dots
+    return Chunks(
+        least_rows=vectors * dots * _LEAST_REUSE * weights // used,
+        # A newcomer waits for such a chunk, so it grows less.
+        most_rows=dots * _AMPLE_REUSE * weights // used,
+        doubling_context=used // attention if attention else 0,
+    )
+
+
+def _speed_ups(spec: ModelSpec) -> _SpeedUps:
+    fastest = _native.instruction_sets()[0]
+    in_integers = spec.weights.of_layers == INT8 or spec.weights.of_layers.bits == 4
+    has_dots = fastest == "avx512-bf16" or (fastest in ("amx", "avx512-vnni") and in_integers)
+    has_wide_vectors = fastest not in ("avx2", "portable")
+    return _SpeedUps(vectors=2 if has_wide_vectors else 1, dots=2 if has_dots else 1)

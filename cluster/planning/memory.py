@@ -1,4 +1,4 @@
-"""Where a rank's memory goes, worked out from the model's description alone."""
+"""Works out where a rank's memory goes, from the model's description alone."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ _HOST_CODEC_BYTES, _GPU_CODEC_BYTES = 3 << 30, _CUDA_BYTES + (512 << 20)
 
 @dataclass(frozen=True)
 class Budget:
-    """One rank's bytes."""
+    """Divides up one rank's memory, in bytes."""
 
     usable: int
     weights: int  # a drafter's too
@@ -34,12 +34,12 @@ class Budget:
 
     @property
     def spare(self) -> int:
-        """For KV. Negative if the rest does not fit."""
+        """These bytes are left for KV. They are negative if the rest does not fit."""
         return self.usable - self.weights - self.state - self.running - self.codec
 
     @property
     def kv_room(self) -> int:
-        """In tokens."""
+        """So many tokens of KV fit, in whole blocks."""
         return max(self.spare, 0) // self.token_bytes // BLOCK_ROWS * BLOCK_ROWS
 
     def refusal(self, hardware: Hardware) -> StartupError:
@@ -71,7 +71,8 @@ def budget_for(
     if hardware.gpu:
         usable = int(hardware.gpu.memory_bytes * settings.gpu_memory_utilization)
         running = reserve_bytes(spec, drafter, limits) + _CUDA_BYTES
-        running += _NCCL_BYTES * (hardware.ranks > 1)
+        if hardware.ranks > 1:
+            running += _NCCL_BYTES
     else:
         usable, running = hardware.usable_host_bytes(), _HOST_RUNTIME_BYTES
     weights = spec.weight_bytes(hardware.ranks) // hardware.ranks
@@ -87,5 +88,5 @@ def cache_plan(spec: ModelSpec, drafter: DrafterSpec | None) -> CachePlan:
 
 
 def _codec_bytes(hardware: Hardware) -> int:
-    """It is on the first card alone, but the smallest pool sets the size of them all."""
+    """The codec is on the first card alone, but the smallest pool sets the size of them all."""
     return _GPU_CODEC_BYTES if hardware.gpu else _HOST_CODEC_BYTES // hardware.own_ranks

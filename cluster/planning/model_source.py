@@ -1,7 +1,4 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub.
-
-Downloads from the Hugging Face hub, and says what to do when it refuses.
-"""
+"""Finds a model's files, in a folder or on the Hugging Face hub, and explains refusals."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,11 +15,14 @@ from paceline.router.frontend.formats.tokenizer import read_added_tokens
 from paceline.worker.config.shards import INDEX, shard_names, stamp_files
 
 _SET_TOKEN = "set HF_TOKEN to a token that may read it"
+SMALL_FILES = (*DESCRIPTION_FILES, INDEX)
+MERGE_IT = "LoRA is not supported; merge the adapter into the weights, and serve that folder"
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
 class Hub:
-    """What is None is left to the hub client's own variables."""
+    """Downloads from the hub. A field that is None is left to the hub client's own variables."""
 
     cache: Path | None = None
     token: str | None = field(default=None, repr=False)
@@ -36,7 +36,7 @@ class Hub:
     def download(
         self, model: str, files: Sequence[str], revision: str | None, flag: str = "--revision"
     ) -> Path:
-        """The folder of the commit that `revision` names now. `flag` chooses another."""
+        """Returns the folder of the commit that `revision` names now. Errors blame `flag`."""
         # Slow to import, and folders do not need it.
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -54,6 +54,79 @@ class Hub:
         except Exception as error:  # the hub client raises its HTTP library's errors too
             raise StartupError(_explain(error, model, revision, flag, self.cache)) from None
         return Path(folder)
+
+
+_USUAL_HUB = Hub()
+
+
+def fetch_description(
+    model: str, revision: str | None = None, hub: Hub = _USUAL_HUB, flag: str = "--revision"
+) -> Path:
+    """Fetches everything but the weights, so that a bad choice costs no long download."""
+    if not _is_folder(model):
+        if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+            raise StartupError(f"{model} is not a folder")
+        folder = hub.download(model, [*SMALL_FILES, _ADAPTER_CONFIG], revision, flag)
+    elif revision:
+        raise StartupError(f"{flag} is for a hub id, and {model} is a folder")
+    else:
+        folder = Path(model).expanduser().resolve()
+    refuse_an_adapter(folder)
+    return folder
+
+
+def refuse_an_adapter(folder: Path) -> None:
+    """A merged model may have kept its adapter's config, but it has weights of its own too."""
+    if not (folder / _ADAPTER_CONFIG).exists() or any(folder.glob("model*.safetensors*")):
+        return
+    # A hub model's weights have yet to be downloaded.
+    if any(folder.glob("adapter_model.*")) or not (folder / "config.json").exists():
+        raise StartupError(f"{folder} holds a PEFT adapter. {MERGE_IT} (PEFT's merge_and_unload)")
+
+
+def commit_of(model: str, folder: Path) -> str:
+    """The hub's cache names a folder after its commit. A folder of the user's has none."""
+    return "" if _is_folder(model) else folder.name
+
+
+def needs_weight_files(model: Model) -> bool:
+    return model.HasField("speech") or not model.dummy  # a codec is never a dummy
+
+
+def fetch_weights(model: str, folder: Path, hub: Hub) -> dict[str, str]:
+    """Downloads the shards that are missing, and returns the stamps of them all."""
+    names = shard_names(folder)
+    missing = [name for name in names if not (folder / name).exists()]
+    if missing and (commit := commit_of(model, folder)):
+        hub.download(model, missing, commit)
+    return stamp_files(folder, names)
+
+
+def describe_model(name: str, folder: Path, vocab_size: int) -> Model:
+    added = read_added_tokens(folder, vocab_size)
+    chat_format = choose_format(added, ChatTemplate(folder).source)
+    return Model(
+        name=name,
+        folder=str(folder),
+        vocab_size=vocab_size,
+        eos_ids=_eos_ids(folder, added, vocab_size, chat_format.enders),
+        thinking=chat_format.thinking,
+        tool_call=chat_format.tool_call,
+    )
+
+
+def _eos_ids(
+    folder: Path, added: dict[str, int], vocab_size: int, enders: Sequence[str]
+) -> list[int]:
+    """Gathers the ids from every place where a checkpoint may declare its end of sequence."""
+    ids: set[object] = set()
+    config = read_json(folder / "config.json")
+    generation = read_json(folder / "generation_config.json", optional=True)
+    for source in (config, config.get("text_config"), generation):
+        declared = source.get("eos_token_id") if isinstance(source, dict) else None
+        ids.update(declared if isinstance(declared, list) else [declared])
+    ids.update(map(added.get, [special_token_texts(folder).get("eos_token", ""), *enders]))
+    return sorted(each for each in ids if isinstance(each, int) and 0 <= each < vocab_size)
 
 
 def _explain(
@@ -87,81 +160,5 @@ def _explain(
     return cause
 
 
-SMALL_FILES = (*DESCRIPTION_FILES, INDEX)
-MERGE_IT = "LoRA is not supported; merge the adapter into the weights, and serve that folder"
-_ADAPTER_CONFIG = "adapter_config.json"
-_USUAL_HUB = Hub()
-
-
-def fetch_description(
-    model: str, revision: str | None = None, hub: Hub = _USUAL_HUB, flag: str = "--revision"
-) -> Path:
-    """The folder with everything but the weights, so that a bad choice costs no long download."""
-    if not _is_folder(model):
-        if model.startswith(("/", ".", "~")) or model.count("/") > 1:
-            raise StartupError(f"{model} is not a folder")
-        folder = hub.download(model, [*SMALL_FILES, _ADAPTER_CONFIG], revision, flag)
-    elif revision:
-        raise StartupError(f"{flag} is for a hub id, and {model} is a folder")
-    else:
-        folder = Path(model).expanduser().resolve()
-    refuse_an_adapter(folder)
-    return folder
-
-
-def refuse_an_adapter(folder: Path) -> None:
-    """A merged model may have kept its adapter's config, but it has weights of its own too."""
-    if not (folder / _ADAPTER_CONFIG).exists() or any(folder.glob("model*.safetensors*")):
-        return
-    # A hub model's weights have yet to be downloaded.
-    if any(folder.glob("adapter_model.*")) or not (folder / "config.json").exists():
-        raise StartupError(f"{folder} holds a PEFT adapter. {MERGE_IT} (PEFT's merge_and_unload)")
-
-
-def commit_of(model: str, folder: Path) -> str:
-    """The hub's cache names a folder after its commit. A folder of the user's has none."""
-    return "" if _is_folder(model) else folder.name
-
-
-def needs_weight_files(model: Model) -> bool:
-    return model.HasField("speech") or not model.dummy  # a codec is never a dummy
-
-
-def fetch_weights(model: str, folder: Path, hub: Hub) -> dict[str, str]:
-    """Returns their stamps."""
-    names = shard_names(folder)
-    missing = [name for name in names if not (folder / name).exists()]
-    if missing and (commit := commit_of(model, folder)):
-        hub.download(model, missing, commit)
-    return stamp_files(folder, names)
-
-
 def _is_folder(model: str) -> bool:
     return Path(model).expanduser().is_dir()
-
-
-def describe_model(name: str, folder: Path, vocab_size: int) -> Model:
-    added = read_added_tokens(folder, vocab_size)
-    chat_format = choose_format(added, ChatTemplate(folder).source)
-    return Model(
-        name=name,
-        folder=str(folder),
-        vocab_size=vocab_size,
-        eos_ids=_eos_ids(folder, added, vocab_size, chat_format.enders),
-        thinking=chat_format.thinking,
-        tool_call=chat_format.tool_call,
-    )
-
-
-def _eos_ids(
-    folder: Path, added: dict[str, int], vocab_size: int, enders: Sequence[str]
-) -> list[int]:
-    """The union of every place where a checkpoint may declare its end of sequence."""
-    ids: set[object] = set()
-    config = read_json(folder / "config.json")
-    generation = read_json(folder / "generation_config.json", optional=True)
-    for source in (config, config.get("text_config"), generation):
-        declared = source.get("eos_token_id") if isinstance(source, dict) else None
-        ids.update(declared if isinstance(declared, list) else [declared])
-    ids.update(map(added.get, [special_token_texts(folder).get("eos_token", ""), *enders]))
-    return sorted(each for each in ids if isinstance(each, int) and 0 <= each < vocab_size)

@@ -1,9 +1,4 @@
-"""Checks that a folder holds other weights for the model being served, and pins them.
-
-Whether two folders' tokenizers, templates and sampling defaults mean the same.
-
-Transformers' save_pretrained writes them all anew, so their bytes seldom agree.
-"""
+"""Checks that a folder holds other weights for the model being served, and pins them."""
 
 import filecmp
 import json
@@ -42,43 +37,6 @@ from paceline.worker.config.stored.format import ROUNDINGS
 
 _AFFIXES = "continuing_subword_prefix", "end_of_word_suffix"
 _THE_TEXT_ALONE = [{"Sequence": {"id": "A", "type_id": 0}}]
-
-
-def same_bytes(one: Path, other: Path) -> bool:
-    return one.exists() and other.exists() and filecmp.cmp(one, other, shallow=False)
-
-
-def mean_the_same(model: Model, ours: Path, theirs: Path) -> bool:
-    """Files that cannot be read do not."""
-    try:
-        return _settings(model, ours) == _settings(model, theirs) and (
-            same_bytes(ours / TOKENIZER, theirs / TOKENIZER)
-            or _tokenizer(ours) == _tokenizer(theirs)
-        )
-    except Exception:  # the tokenizers library raises nothing narrower
-        return False
-
-
-def _settings(model: Model, folder: Path) -> dict[str, object]:
-    return {
-        "template": ChatTemplate(folder).source,
-        "special tokens": special_token_texts(folder),
-        "ends": list(describe_model(model.name, folder, model.vocab_size).eos_ids),
-        "sampling": read_defaults(model, folder),
-    }
-
-
-def _tokenizer(folder: Path) -> dict[str, Any]:
-    """As the library would write it, less the parts that do nothing here."""
-    loaded = tokenizers.Tokenizer.from_str(tokenizer_description(folder))
-    parts: dict[str, Any] = json.loads(loaded.to_str()) | {"truncation": None, "padding": None}
-    parts["model"] |= {name: parts["model"].get(name) or "" for name in _AFFIXES}
-    last = parts["post_processor"] or {}
-    if last.get("type") == "ByteLevel" or last.get("single") == _THE_TEXT_ALONE:
-        parts["post_processor"] = None  # it adds no token
-    return parts
-
-
 _OF_THE_WEIGHTS = "config.json", MODELOPT_CONFIG, INDEX
 _KEPT = [name for name in SMALL_FILES if name not in _OF_THE_WEIGHTS]
 _DRY_RUN = sys.executable, "-P", "-m", "paceline.worker.step.dry_run"
@@ -116,11 +74,11 @@ def pin_new_weights(
 
 
 def _identify(model: Model, saved: Path, kept: list[str]) -> NewWeights:
-    """If the `saved` files mean the same, it gets the digest of a server started on them."""
+    """If the `saved` files mean the same, the model gets the digest of a server started on them."""
     private = Path(model.folder)
     present = [name for name in kept if (private / name).exists() or (saved / name).exists()]
-    differing = [name for name in present if not same_bytes(private / name, saved / name)]
-    as_saved = bool(differing) and mean_the_same(model, private, saved)
+    differing = [name for name in present if not _same_bytes(private / name, saved / name)]
+    as_saved = bool(differing) and _mean_the_same(model, private, saved)
     model.digest = model_digest(model, saved if as_saved else private)
     ignored = [] if as_saved else [name for name in differing if (saved / name).exists()]
     return NewWeights(model, ignored)
@@ -147,7 +105,7 @@ def _require_loadable(served: Model, drafter: DrafterSource, private: Path) -> N
 
 
 def _dry_run(private: Path, drafter: DrafterSource) -> None:
-    """A model has several layouts, and only the loader knows them. It needs torch."""
+    """Asks the loader, which alone knows a model's layouts, in a process that may import torch."""
     ended = subprocess.run(
         [*_DRY_RUN, private, drafter.kind],
         stdin=subprocess.DEVNULL,
@@ -159,3 +117,42 @@ def _dry_run(private: Path, drafter: DrafterSource) -> None:
     if ended.returncode:
         died = f"the check of its tensors ended with status {ended.returncode}"
         raise StartupError(ended.stdout.strip() or died)
+
+
+def _same_bytes(one: Path, other: Path) -> bool:
+    return one.exists() and other.exists() and filecmp.cmp(one, other, shallow=False)
+
+
+def _mean_the_same(model: Model, ours: Path, theirs: Path) -> bool:
+    """Compares two folders' tokenizers, templates and sampling defaults by their meaning.
+
+    Transformers' save_pretrained writes them all anew, so their bytes seldom agree. Files that
+    cannot be read count as different.
+    """
+    try:
+        return _settings(model, ours) == _settings(model, theirs) and (
+            _same_bytes(ours / TOKENIZER, theirs / TOKENIZER)
+            or _tokenizer(ours) == _tokenizer(theirs)
+        )
+    except Exception:  # the tokenizers library raises nothing narrower
+        return False
+
+
+def _settings(model: Model, folder: Path) -> dict[str, object]:
+    return {
+        "template": ChatTemplate(folder).source,
+        "special tokens": special_token_texts(folder),
+        "ends": list(describe_model(model.name, folder, model.vocab_size).eos_ids),
+        "sampling": read_defaults(model, folder),
+    }
+
+
+def _tokenizer(folder: Path) -> dict[str, Any]:
+    """Returns the tokenizer as the library would write it, less the parts that do nothing here."""
+    loaded = tokenizers.Tokenizer.from_str(tokenizer_description(folder))
+    parts: dict[str, Any] = json.loads(loaded.to_str()) | {"truncation": None, "padding": None}
+    parts["model"] |= {name: parts["model"].get(name) or "" for name in _AFFIXES}
+    last = parts["post_processor"] or {}
+    if last.get("type") == "ByteLevel" or last.get("single") == _THE_TEXT_ALONE:
+        parts["post_processor"] = None  # it adds no token
+    return parts

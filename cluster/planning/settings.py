@@ -1,4 +1,4 @@
-"""Every setting of a cluster, once: the flags of `paceline serve` are made from this class."""
+"""Declares every setting of a cluster, once. The flags of `paceline serve` are made from them."""
 
 import json
 import re
@@ -22,6 +22,13 @@ from paceline.proto.encoding import MAX_WIDTH
 
 MOST_RANKS, MOST_SEQUENCES = 256, 4096
 SECRETS = "api_key", "admin_key", "cluster_secret", "hf_token"  # which no message may show
+OTHER_VARIABLES = {
+    "api_key": "VLLM_API_KEY",
+    # A LeaderWorkerSet sets these in each of its pods.
+    "nodes": "LWS_GROUP_SIZE",
+    "node_index": "LWS_WORKER_INDEX",
+    "leader": "LWS_LEADER_ADDRESS",
+}
 
 
 class DeviceKind(StrEnum):
@@ -81,15 +88,6 @@ class LogLevel(StrEnum):
     ERROR = "error"
 
 
-OTHER_VARIABLES = {
-    "api_key": "VLLM_API_KEY",
-    # A LeaderWorkerSet sets these in each of its pods.
-    "nodes": "LWS_GROUP_SIZE",
-    "node_index": "LWS_WORKER_INDEX",
-    "leader": "LWS_LEADER_ADDRESS",
-}
-
-
 def _kind_of_ranks(value: Any) -> str:
     return "word" if isinstance(value, str) and value.isalpha() else "count"
 
@@ -106,7 +104,7 @@ def _from_json(value: Any) -> Any:
 
 
 def _from_list(value: Any) -> Any:
-    """A JSON list, or words with commas between them."""
+    """Reads a JSON list, or words with commas between them."""
     if not isinstance(value, str) or value.lstrip().startswith("["):
         return _from_json(value)
     return [each.strip() for each in value.split(",") if each.strip()]
@@ -119,7 +117,7 @@ def _as_browsers_send_it(origin: str) -> str:
 
 
 def _stripped(secret: str) -> str:
-    """One read from a file often ends in a newline, or starts with a byte-order mark."""
+    """A secret read from a file often ends in a newline, or starts with a byte-order mark."""
     if not (secret := secret.removeprefix("\ufeff").strip()):
         raise ValueError("it is empty; give a value, or leave it out to go without")
     return secret
@@ -138,7 +136,7 @@ def _one_line(value: Any) -> Any:
 
 
 def _from_lines(value: Any) -> Any:
-    """From a JSON list, or one on each line, as a key may hold a comma."""
+    """Reads keys from a JSON list, or one from each line, as a key may hold a comma."""
     with suppress(ValueError, TypeError):
         if isinstance(listed := json.loads(value), list):
             value = listed
@@ -166,14 +164,17 @@ Origins = Annotated[
 
 
 class Remark(NamedTuple):
-    """What one of vLLM's flags comes to, for the log."""
+    """Tells the log what one of vLLM's flags comes to."""
 
     text: str
     warns: bool = False  # that the flag does not do what it asks
 
 
 class Settings(BaseModel):
-    """None stands for a value that is fitted to the model and the machine."""
+    """Holds a cluster's settings.
+
+    None stands for a value that is fitted to the model and machine.
+    """
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True

@@ -1,9 +1,10 @@
-"""Where the nodes are, and the key that they share."""
+"""Finds where the nodes are, and derives the key that they share."""
 
 import hashlib
 import re
 import socket
 from functools import cache
+from typing import NamedTuple
 
 from zmq.utils import z85
 
@@ -15,6 +16,11 @@ from paceline.proto.control_pb2 import Limits, Network
 _DEFAULT_PORT = 29400
 _SHORTEST_SECRET = 16
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)]|([\w.-]+))(?::(\d{1,5}))?", re.ASCII)
+
+
+class LeaderAddress(NamedTuple):
+    host: str
+    port: int
 
 
 def check_topology(settings: Settings) -> None:
@@ -30,18 +36,18 @@ def check_topology(settings: Settings) -> None:
             )
 
 
-def leader_address(settings: Settings) -> tuple[str, int]:
+def leader_address(settings: Settings) -> LeaderAddress:
     found = _ADDRESS.fullmatch(settings.leader or "")
     port = int(found[3] or _DEFAULT_PORT) if found else 0
     if not found or not 0 < port < 2**16 or found[0].startswith(("0.0.0.0", "[::]")):
         raise StartupError("several nodes need --leader HOST[:PORT], where they all reach node 0")
-    return found[1] or found[2], port
+    return LeaderAddress(found[1] or found[2], port)
 
 
 def find_leader(settings: Settings, limits: Limits) -> Network | None:
-    """None while its name does not resolve, as happens until its pod exists."""
+    """Returns None while the leader's name does not resolve, as happens until its pod exists."""
     try:
-        _, host = first_address(leader_address(settings)[0])
+        _, host = first_address(leader_address(settings).host)
     except (socket.gaierror, UnicodeError):
         return None
     key, ranks = _derive_key(settings.cluster_secret or ""), limits.ranks // settings.nodes
@@ -49,6 +55,7 @@ def find_leader(settings: Settings, limits: Limits) -> Network | None:
 
 
 def address_towards(host: str) -> str:
+    """Returns this machine's own address on the way to `host`."""
     with socket.socket(first_address(host).family, socket.SOCK_DGRAM) as probe:
         probe.connect((host, _DEFAULT_PORT))  # sends nothing, and only picks a route
         return str(probe.getsockname()[0])
@@ -56,6 +63,6 @@ def address_towards(host: str) -> str:
 
 @cache
 def _derive_key(secret: str) -> bytes:
-    """Slow on purpose, as a recorded handshake lets guesses be tried offline."""
+    """It is slow on purpose, as a recorded handshake lets guesses be tried offline."""
     data = secret.encode(errors="surrogateescape")
     return bytes(z85.encode(hashlib.scrypt(data, salt=b"paceline", n=1 << 14, r=8, p=1, dklen=32)))

@@ -39,7 +39,7 @@ def child_name(launch: Launch) -> str:
 
 
 class _Link:
-    """The connection to the supervisor."""
+    """Takes the supervisor's orders, sends it heartbeats, and ends the process when it goes."""
 
     def __init__(self, connection: Connection) -> None:
         self.launch = Launch.FromString(connection.recv_bytes())
@@ -90,8 +90,8 @@ def main(supervisor: Connection) -> NoReturn:
     try:
         run(launch, link.report, link.orders.get)
     except StartupError as error:
-        fault = Fault(incarnation=launch.incarnation, description=str(error))
-        fault.cause = _CAUSES.get(type(error), CAUSE_CANNOT_START)
+        cause = _CAUSES.get(type(error), CAUSE_CANNOT_START)
+        fault = Fault(incarnation=launch.incarnation, cause=cause, description=str(error))
         link.report(Report(fault=fault))
         link.listener.join()
     except Exception as error:
@@ -99,8 +99,8 @@ def main(supervisor: Connection) -> NoReturn:
         link.listener.join(1.0)
         logging.exception("crashed")
         flush_logs()
-        fault = Fault(incarnation=launch.incarnation, cause=CAUSE_DIED)
-        fault.description = f"{child_name(launch)} crashed ({in_one_line(error)})"
+        description = f"{child_name(launch)} crashed ({in_one_line(error)})"
+        fault = Fault(incarnation=launch.incarnation, cause=CAUSE_DIED, description=description)
         link.report(Report(fault=fault))
     os._exit(1)
 

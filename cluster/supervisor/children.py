@@ -1,6 +1,6 @@
-"""One node's processes: starting them, hearing them, and noticing that one is dead or frozen.
+"""Starts one node's processes, hears them, and notices that one is dead or frozen.
 
-The ways to start a child: as a new interpreter, or as a fork of the fork server.
+The router is a new interpreter. On Linux, ranks are forks of the fork server.
 """
 
 import os
@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from multiprocessing.reduction import send_handle
 from typing import Protocol
@@ -22,7 +22,15 @@ import psutil
 
 from paceline.cluster.supervisor.child import child_name
 from paceline.cluster.supervisor.fork_server import FORK, RUNNING, send_number
-from paceline.proto.control_pb2 import CAUSE_DIED, CAUSE_STALLED, Fault, Launch, Limits, Report
+from paceline.proto.control_pb2 import (
+    CAUSE_DIED,
+    CAUSE_STALLED,
+    Cause,
+    Fault,
+    Launch,
+    Limits,
+    Report,
+)
 
 ENVIRONMENT = {
     "GRPC_VERBOSITY": "NONE",
@@ -32,6 +40,9 @@ ENVIRONMENT = {
 }
 _POLL_SECONDS = 0.005
 _ANSWER_SECONDS = 5
+_MOST_SILENT_SECONDS = 20
+_MOST_SILENT_WHILE_LOADING = 300  # opening a library on a slow disk holds the interpreter
+_SECONDS_TO_DIE = 60
 
 
 class Process(Protocol):
@@ -47,6 +58,101 @@ Spawn = Callable[[Connection], Process]
 """Starts a process that runs `child.main` on this end of a connection."""
 
 
+class ClusterFailed(Exception):
+    """The cluster cannot recover."""
+
+
+def silence_seconds(limits: Limits) -> float:
+    """After so long without a heartbeat, a rank or a node counts as lost."""
+    return min(limits.step_seconds, _MOST_SILENT_SECONDS)
+
+
+@dataclass
+class Child:
+    """Holds what the supervisor knows of one running process."""
+
+    launch: Launch
+    process: Process
+    connection: Connection
+    heard: float
+    warm: bool = False
+
+    @property
+    def is_rank(self) -> bool:
+        return self.launch.HasField("rank")
+
+    @property
+    def most_silent_seconds(self) -> float:
+        return silence_seconds(self.launch.limits) if self.warm else _MOST_SILENT_WHILE_LOADING
+
+    def read_report(self, now: float) -> Report:
+        """Returns its next report, or its death as a fault if the connection has closed."""
+        try:
+            report = Report.FromString(self.connection.recv_bytes())
+        except (EOFError, OSError):
+            report = _fault(self, CAUSE_DIED, f"died ({self._manner_of_death()})")
+        self.heard, self.warm = now, self.warm or report.warm
+        return report
+
+    def _manner_of_death(self) -> str:
+        try:
+            status = self.process.wait(_SECONDS_TO_DIE)
+        except subprocess.TimeoutExpired:
+            return "hung while exiting"
+        return (signal.strsignal(-status) or "").lower() if status < 0 else f"status {status}"
+
+
+class Children:
+    """Holds the router, if this node has it, and the ranks of the current incarnation."""
+
+    def __init__(self, spawn: Spawn | None) -> None:
+        self.all: list[Child] = []
+        self._spawn, self._ranks = spawn, _RankSpawner()
+
+    def start(self, launch: Launch) -> None:
+        ours, theirs = Pipe()
+        spawn = self._spawn or (self._ranks if launch.HasField("rank") else spawn_child)
+        with theirs:
+            self.all.append(Child(launch, spawn(theirs), ours, heard=time.monotonic()))
+        with suppress(OSError):  # `reports` will tell of its death
+            ours.send_bytes(launch.SerializeToString())
+            if launch.router.HasField("http_socket"):
+                send_handle(ours, launch.router.http_socket, self.all[-1].process.pid)
+
+    def kill(self, *, router_too: bool = False) -> None:
+        """No child holds anything worth saving, and a frozen one would ignore a gentler signal."""
+        doomed = [child for child in self.all if router_too or child.is_rank]
+        self.all = [child for child in self.all if child not in doomed]
+        for child in doomed:
+            child.process.kill()
+        for child in doomed:
+            child.connection.close()
+            try:
+                child.process.wait(_SECONDS_TO_DIE)
+            except subprocess.TimeoutExpired:
+                raise ClusterFailed(f"{child_name(child.launch)} cannot be killed") from None
+        if router_too:
+            self._ranks.close()
+
+    def reports(self, seconds: float) -> Iterator[tuple[Child, Report]]:
+        """Waits up to `seconds` for news. A child's death or silence comes as its fault."""
+        ready = wait([child.connection for child in self.all], seconds)
+        now = time.monotonic()
+        for child in list(self.all):
+            if child not in self.all:
+                continue  # killed over an earlier report
+            if child.connection in ready:
+                yield child, child.read_report(now)
+            elif child.is_rank and now - child.heard > (limit := child.most_silent_seconds):
+                yield child, _fault(child, CAUSE_STALLED, f"froze for {limit:g} s")
+
+
+def _fault(child: Child, cause: Cause.ValueType, what: str) -> Report:
+    description = f"{child_name(child.launch)} {what}"
+    incarnation = child.launch.incarnation
+    return Report(fault=Fault(incarnation=incarnation, cause=cause, description=description))
+
+
 def spawn_child(connection: Connection, module: str = "child") -> subprocess.Popen[bytes]:
     # -P keeps the working directory off its import path. In a session of its own, Ctrl-C reaches
     # the supervisor alone.
@@ -60,7 +166,7 @@ def spawn_child(connection: Connection, module: str = "child") -> subprocess.Pop
     )
 
 
-class RankSpawner:
+class _RankSpawner:
     """Forks ranks from a fork server, which it replaces if it has died."""
 
     def __init__(self) -> None:
@@ -80,7 +186,10 @@ class RankSpawner:
 
 
 class _ForkServer:
-    """Its answers come as futures, as the supervisor must not wait while it imports."""
+    """Talks to the fork server.
+
+    Answers are futures, as the supervisor must not wait for its imports.
+    """
 
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
@@ -116,7 +225,7 @@ class _ForkServer:
 
 
 class _Forked:
-    """Until its fork is known of, the fork server stands for it."""
+    """Stands for a forked rank, or for the fork server until that has said which process it is."""
 
     def __init__(self, fork_server: _ForkServer, link: Connection) -> None:
         self._fork_server = fork_server
@@ -167,96 +276,3 @@ class _Forked:
             if lingers and self._process.is_running():
                 return None
         return -signal.SIGKILL  # as the fork server died
-
-
-_MOST_SILENT_SECONDS = 20
-_MOST_SILENT_WHILE_LOADING = 300  # opening a library on a slow disk holds the interpreter
-_SECONDS_TO_DIE = 60
-
-
-class ClusterFailed(Exception):
-    """It cannot recover."""
-
-
-def silence_seconds(limits: Limits) -> float:
-    """After so long without a heartbeat, a rank or a node counts as lost."""
-    return min(limits.step_seconds, _MOST_SILENT_SECONDS)
-
-
-@dataclass
-class Child:
-    launch: Launch
-    process: Process
-    connection: Connection
-    heard: float = field(default_factory=time.monotonic)
-    warm: bool = False
-
-    @property
-    def is_rank(self) -> bool:
-        return self.launch.HasField("rank")
-
-
-class Children:
-    def __init__(self, spawn: Spawn | None) -> None:
-        self.all: list[Child] = []
-        self._spawn, self._ranks = spawn, RankSpawner()
-
-    def start(self, launch: Launch) -> None:
-        ours, theirs = Pipe()
-        spawn = self._spawn or (self._ranks if launch.HasField("rank") else spawn_child)
-        with theirs:
-            self.all.append(Child(launch, spawn(theirs), ours))
-        with suppress(OSError):  # `reports` will tell of its death
-            ours.send_bytes(launch.SerializeToString())
-            if launch.router.HasField("http_socket"):
-                send_handle(ours, launch.router.http_socket, self.all[-1].process.pid)
-
-    def kill(self, *, router_too: bool = False) -> None:
-        """No child holds anything worth saving, and a frozen one would ignore a gentler signal."""
-        doomed = [child for child in self.all if router_too or child.is_rank]
-        self.all = [child for child in self.all if child not in doomed]
-        for child in doomed:
-            child.process.kill()
-        for child in doomed:
-            child.connection.close()
-            try:
-                child.process.wait(_SECONDS_TO_DIE)
-            except subprocess.TimeoutExpired:
-                raise ClusterFailed(f"{child_name(child.launch)} cannot be killed") from None
-        if router_too:
-            self._ranks.close()
-
-    def reports(self, seconds: float) -> Iterator[tuple[Child, Report]]:
-        """Waits up to `seconds` for news. A child's death or silence comes as its fault."""
-        ready = wait([child.connection for child in self.all], seconds)
-        now = time.monotonic()
-        for child in list(self.all):
-            if child not in self.all:
-                continue  # killed over an earlier report
-            limit = silence_seconds(child.launch.limits)
-            limit = limit if child.warm else _MOST_SILENT_WHILE_LOADING
-            if child.connection in ready:
-                report = self._read(child)
-                child.heard, child.warm = now, child.warm or report.warm
-                yield child, report
-            elif child.is_rank and now - child.heard > limit:
-                yield child, _fault(child, Fault(cause=CAUSE_STALLED), f"froze for {limit:g} s")
-
-    @staticmethod
-    def _read(child: Child) -> Report:
-        try:
-            return Report.FromString(child.connection.recv_bytes())
-        except (EOFError, OSError):
-            how = "hung while exiting"
-            with suppress(subprocess.TimeoutExpired):
-                status = child.process.wait(_SECONDS_TO_DIE)
-                how = (
-                    (signal.strsignal(-status) or "").lower() if status < 0 else f"status {status}"
-                )
-            return _fault(child, Fault(cause=CAUSE_DIED), f"died ({how})")
-
-
-def _fault(child: Child, fault: Fault, what: str) -> Report:
-    fault.incarnation = child.launch.incarnation
-    fault.description = f"{child_name(child.launch)} {what}"
-    return Report(fault=fault)

@@ -1,9 +1,7 @@
-"""The supervisor of a node other than the leader: runs the ranks that the leader directs.
+"""The supervisor of a node other than the leader, which runs the ranks that the leader directs.
 
 Invariant: it reports an incarnation only once no rank of an earlier one is left. It never ends its
 ranks for a drain, since the leader's streams need them.
-
-A follower's side of reloads: it prepares the weights that the leader names.
 """
 
 import logging
@@ -26,52 +24,17 @@ from paceline.common.errors import StartupError
 from paceline.common.network import join_address, secure
 from paceline.proto.control_pb2 import CAUSE_CUT_OFF, Directive, Fault, Heartbeat, Launch, Network
 
-
-class FollowedWeights:
-    def __init__(
-        self, launches: Sequence[Launch], settings: Settings, originals: dict[str, str]
-    ) -> None:
-        _, *self._ranks = launches
-        self._settings, self._originals = settings, originals
-        self._preparations: dict[int, Preparation] = {}
-
-    def follow(self, directive: Directive, heartbeat: Heartbeat) -> None:
-        named = {each.id: each for each in (directive.served, directive.candidate) if each.id}
-        for stale in self._preparations.keys() - named.keys():
-            self._preparations.pop(stale).discard()
-        heartbeat.ClearField("prepared")
-        for number, weights in named.items():
-            if number not in self._preparations:
-                new = Preparation(weights, self._ranks[0], self._settings, self._originals)
-                self._preparations[number] = new
-            if (outcome := self._preparations[number].outcome) is not None:
-                heartbeat.prepared[number].CopyFrom(outcome)
-
-    def ranks(self, directive: Directive) -> list[Launch] | None:
-        """Their launches. None while a node that joined after a reload is catching up."""
-        weights = directive.candidate if directive.on_trial else directive.served
-        if not weights.id:
-            return self._ranks
-        preparation = self._preparations[weights.id]
-        if (outcome := preparation.outcome) is None:
-            return None
-        if outcome.identity != weights.identity:
-            cause = outcome.error or "this node has other files there"
-            raise StartupError(f"the leader has reloaded from {weights.folder}, but {cause}")
-        launches = [Launch.FromString(each.SerializeToString()) for each in self._ranks]
-        for launch in launches:
-            launch.model.CopyFrom(preparation.model)
-        return launches
-
-
 logger = logging.getLogger(__name__)
 
 _HANDSHAKE_FAILED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _MOST_FAILED_HANDSHAKES = 5  # one may be a leader that was exiting
 
 
-class _Line:
-    """One attempt at a connection. After a partition, TCP would back off for minutes."""
+class _LeaderLink:
+    """One attempt at a connection.
+
+    After a partition, TCP's own retries would back off for minutes.
+    """
 
     def __init__(self, network: Network, port: int) -> None:
         self.network, self.heard = network, time.monotonic()
@@ -108,29 +71,25 @@ class _Line:
 
 
 class Follower(Node):
-    """The supervisor of a node other than 0: it runs the ranks that the leader directs."""
-
-    _weights: FollowedWeights  # once the model is pinned
+    """Sends the leader heartbeats, and starts and ends this node's ranks as it directs."""
 
     def __init__(
         self, launches: Sequence[Launch], settings: Settings, spawn: Spawn | None = None
     ) -> None:
         super().__init__(launches, settings, spawn)
-        self._heartbeat = Heartbeat(
-            node=settings.node_index, identity=identity_of(launches[1], settings)
-        )
-        self._limits = launches[0].limits
-        self._line: _Line | None = None
+        router, self._first_rank, *_ = launches
+        identity = identity_of(self._first_rank, settings)
+        self._heartbeat = Heartbeat(node=settings.node_index, identity=identity)
+        self._weights = _FollowedWeights(launches, settings, self._originals)
+        self._limits = router.limits
+        self._link: _LeaderLink | None = None
         self._joined = self._started = False
         self._heard, self._sent_at = time.monotonic(), 0.0
 
-    def _open(self) -> None:
-        self._weights = FollowedWeights(self._launches, self._settings, self._originals)
-
     def _tick(self) -> bool:
-        if self._line is None and (network := find_leader(self._settings, self._limits)):
-            self._line = _Line(network, leader_address(self._settings)[1])
-        if self._line and not self._exchange(self._line):
+        if self._link is None and (network := find_leader(self._settings, self._limits)):
+            self._link = _LeaderLink(network, leader_address(self._settings).port)
+        if self._link and not self._exchange(self._link):
             return False
         if time.monotonic() - self._heard > (most := self._settings.node_timeout):
             raise ClusterFailed(
@@ -145,12 +104,12 @@ class Follower(Node):
         return self._joined or not self._draining
 
     def _close(self, error: str) -> None:
-        if self._line:
-            self._line.close()
+        if self._link:
+            self._link.close()
 
-    def _exchange(self, line: _Line) -> bool:
+    def _exchange(self, link: _LeaderLink) -> bool:
         now = time.monotonic()
-        if directive := line.latest():
+        if directive := link.latest():
             if directive.end:
                 raise ClusterFailed(directive.end)
             if directive.HasField("end") or (
@@ -158,18 +117,18 @@ class Follower(Node):
             ):
                 return False
             self._heard = now
-            self._obey(directive, line.network)
-        elif now - line.heard > silence_seconds(self._limits):
+            self._obey(directive, link.network)
+        elif now - link.heard > silence_seconds(self._limits):
             if self._joined:
                 self._fail(Fault(cause=CAUSE_CUT_OFF, description="the leader fell silent"))
-            line.close()
-            self._line, self._joined = None, False
+            link.close()
+            self._link, self._joined = None, False
             return True
         if now > self._sent_at + HEARTBEAT_SECONDS:
             self._heartbeat.draining, self._sent_at = self._draining, now
             for rank, progress in self._progress.items():
                 self._heartbeat.progress[rank].CopyFrom(progress)
-            line.send(self._heartbeat)
+            link.send(self._heartbeat)
         return True
 
     def _obey(self, directive: Directive, network: Network) -> None:
@@ -179,8 +138,8 @@ class Follower(Node):
         self._joined = True
         if (heartbeat.run, heartbeat.incarnation) != (directive.run, directive.incarnation):
             self._children.kill()
-            if heartbeat.run != directive.run and not self._launches[1].rank.HasField("gpu"):
-                heartbeat.kv_room = host_kv_room(self._launches[1], self._settings, self._limits)
+            if heartbeat.run != directive.run and not self._first_rank.rank.HasField("gpu"):
+                heartbeat.kv_room = host_kv_room(self._first_rank, self._settings, self._limits)
             heartbeat.run, heartbeat.incarnation = directive.run, directive.incarnation
             heartbeat.ClearField("fault")
             self._started, self._sent_at = False, 0
@@ -197,3 +156,42 @@ class Follower(Node):
             fault.incarnation, self._sent_at = self._heartbeat.incarnation, 0
             fault.description = f"on node {self._heartbeat.node}, {fault.description}"
             self._heartbeat.fault.CopyFrom(fault)
+
+
+class _FollowedWeights:
+    """Prepares the weights of each reload that the leader names."""
+
+    def __init__(
+        self, launches: Sequence[Launch], settings: Settings, originals: dict[str, str]
+    ) -> None:
+        _, *self._ranks = launches
+        self._settings, self._originals = settings, originals
+        self._preparations: dict[int, Preparation] = {}
+
+    def follow(self, directive: Directive, heartbeat: Heartbeat) -> None:
+        named = {each.id: each for each in (directive.served, directive.candidate) if each.id}
+        for stale in self._preparations.keys() - named.keys():
+            self._preparations.pop(stale).discard()
+        heartbeat.ClearField("prepared")
+        for number, weights in named.items():
+            if number not in self._preparations:
+                new = Preparation(weights, self._ranks[0], self._settings, self._originals)
+                self._preparations[number] = new
+            if (outcome := self._preparations[number].outcome) is not None:
+                heartbeat.prepared[number].CopyFrom(outcome)
+
+    def ranks(self, directive: Directive) -> list[Launch] | None:
+        """Returns their launches, or None while a node that joined after a reload catches up."""
+        weights = directive.candidate if directive.on_trial else directive.served
+        if not weights.id:
+            return self._ranks
+        preparation = self._preparations[weights.id]
+        if (outcome := preparation.outcome) is None:
+            return None
+        if outcome.identity != weights.identity:
+            cause = outcome.error or "this node has other files there"
+            raise StartupError(f"the leader has reloaded from {weights.folder}, but {cause}")
+        launches = [Launch.FromString(each.SerializeToString()) for each in self._ranks]
+        for launch in launches:
+            launch.model.CopyFrom(preparation.model)
+        return launches

@@ -1,11 +1,7 @@
-"""The leader's supervisor: starts the router, and one incarnation of the ranks after another.
+"""The leader's supervisor, which starts the router and one incarnation of the ranks after another.
 
-Invariants: any fault ends every rank of its incarnation, on every node, before the next starts.
-The router is never restarted, as it alone holds the sequences.
-
-When to give up on ranks that have never served.
-
-Until then nothing says how long a start should take, or that it can succeed at all.
+Invariants: any fault ends every rank of its incarnation, on every node, before the next starts. The
+router is never restarted, as it alone holds the sequences.
 """
 
 import logging
@@ -25,9 +21,14 @@ from paceline.cluster.supervisor.membership import Membership
 from paceline.cluster.supervisor.node import Node
 from paceline.cluster.supervisor.reloading import Reloader
 from paceline.common.errors import BrokenPromise, ModelChanged, StartupError
-from paceline.proto import control_pb2
 from paceline.proto.control_pb2 import (
+    CAUSE_BROKEN_PROMISE,
     CAUSE_CANNOT_START,
+    CAUSE_DIED,
+    CAUSE_MODEL_CHANGED,
+    CAUSE_RELOAD,
+    CAUSE_STALLED,
+    Cause,
     Directive,
     Fault,
     Launch,
@@ -37,9 +38,214 @@ from paceline.proto.control_pb2 import (
     Serving,
 )
 
+logger = logging.getLogger(__name__)
 
-class FirstStart:
-    """Each method returns if the start may go on, and otherwise raises the reason."""
+_BUDGET_SECONDS = 600
+_DRAIN_OVERTIME_SECONDS = 10
+# A restart may take this long, plus so many times what the first start took.
+_RESTART_SECONDS, _RESTART_SLOWDOWN = 300, 3
+
+
+class Supervisor(Node):
+    """Runs node 0, and decides for all the nodes when their ranks start and restart."""
+
+    def __init__(
+        self,
+        launches: Sequence[Launch],
+        settings: Settings,
+        spawn: Spawn | None = None,
+        *,
+        on_listening: Callable[[], None] = lambda: None,
+    ) -> None:
+        """It calls `on_listening` once the router has opened its ports."""
+        super().__init__(launches, settings, spawn)
+        self._router, *self._ranks = launches
+        self._directive = Directive(run=secrets.randbits(64), limits=self._router.limits)
+        self._membership = Membership(launches, settings) if settings.nodes > 1 else None
+        self._reloader = Reloader(launches, settings, self._originals, self._directive, self._order)
+        self._on_listening = on_listening
+        on_gpus = self._ranks[0].rank.HasField("gpu")
+        # A GPU's ranks take the memory that they find free, so a codec must have its own by then.
+        self._codec_comes_first = on_gpus and self._router.model.HasField("speech")
+        self._serving: Future[Serving] = Future()
+        self._first_start = _FirstStart(settings.start_timeout)
+        self._restarts: deque[float] = deque()
+        self._waiting_since: float | None = time.monotonic()  # None once the ranks have started
+        self._loading_since: float | None = None
+        self._most_loading_seconds = math.inf
+        self._drain_deadline: float | None = None
+
+    def wait_until_serving(
+        self, show_progress: Callable[[int, float], None] | None = None
+    ) -> Serving | None:
+        """Returns None if the cluster drained first.
+
+        Meanwhile `show_progress` is told each rank's loaded share, in place of the log.
+        """
+        either: list[Future[Any]] = [self._serving, self._ended]
+        self._show_progress = show_progress or self._log_progress
+        try:
+            wait(either, return_when=FIRST_COMPLETED)
+        finally:
+            self._show_progress = self._log_progress
+        return self._serving.result() if self._serving.done() else self._ended.result()
+
+    def _open(self) -> None:
+        self._children.start(self._router)
+
+    def _tick(self) -> bool:
+        if self._membership:
+            if fault := self._membership.exchange(self._directive, started=not self._waiting_since):
+                self._restart(fault)
+            if not self._draining and (asked := self._membership.draining(self._directive)):
+                logger.info("a node is leaving", extra={"node": asked[0]})
+                self._draining = True
+        if self._reloader.start_trial(self._membership):
+            self._replace_ranks(self._fault(CAUSE_RELOAD, "the weights are being reloaded"))
+        if self._waiting_since and not self._codec_comes_first:
+            self._start_when_all_are_present(self._waiting_since)
+        if self._loading_since:
+            self._watch_loading(self._loading_since)
+        if self._draining and not self._drain_deadline:
+            logger.info("draining")
+            seconds = self._settings.drain_timeout
+            self._drain_deadline = time.monotonic() + seconds + _DRAIN_OVERTIME_SECONDS
+            self._order(Order(drain_seconds=seconds))
+        if self._drain_deadline and time.monotonic() > self._drain_deadline:
+            raise ClusterFailed("the router did not finish draining")
+        return all(self._hear(*news) for news in self._reports())
+
+    def _close(self, error: str) -> None:
+        if self._membership:
+            self._membership.close(error and f"the leader has ended: {error}")
+
+    def _start_when_all_are_present(self, since: float) -> None:
+        if self._membership and (absence := self._membership.absence(self._directive)):
+            if time.monotonic() - since > (most := self._settings.node_timeout):
+                refusals = self._membership.refusals()
+                raise ClusterFailed(f"{absence} for {most:g} s (--node-timeout){refusals}")
+            return
+        if self._membership:
+            self._membership.fit_pool(self._directive)
+        self._waiting_since, self._loading_since = None, time.monotonic()
+        # With several nodes, the others follow once rank 0 has opened the rendezvous store.
+        self._start(self._ranks[:1] if self._membership else self._ranks)
+
+    def _watch_loading(self, since: float) -> None:
+        if not self._serving.done():
+            followers = self._membership.progress(self._directive) if self._membership else {}
+            self._first_start.require_progress(self._progress | followers, since)
+        elif time.monotonic() - since > self._most_loading_seconds:
+            description = f"the ranks were not warm after {self._most_loading_seconds:.0f} s"
+            self._restart(self._fault(CAUSE_STALLED, description))
+
+    def _fault(self, cause: Cause.ValueType, description: str) -> Fault:
+        return Fault(incarnation=self._directive.incarnation, cause=cause, description=description)
+
+    def _start(self, ranks: Sequence[Launch]) -> None:
+        directive, network = self._directive, self._membership.network if self._membership else None
+        if network:
+            network.store_port = directive.store_port
+        self._start_ranks(ranks, directive.incarnation, directive.limits, network)
+
+    def _hear(self, child: Child, report: Report) -> bool:
+        """Acts on a child's report, and returns whether to go on."""
+        if report.HasField("fault"):
+            cause = report.fault.cause
+            if not child.is_rank and cause != CAUSE_STALLED:
+                kind = StartupError if cause == CAUSE_CANNOT_START else ClusterFailed
+                raise kind(report.fault.description)
+            self._restart(report.fault)
+        elif report.store_port:
+            self._directive.store_port = report.store_port
+            self._start(self._ranks[1:])
+        elif report.listening:
+            self._codec_comes_first = False
+            self._on_listening()
+        elif report.HasField("serving"):
+            self._note_warm(report.serving)
+        elif report.HasField("reload"):
+            self._reloader.begin(report.reload.folder)
+        elif report.excused_restarts:
+            for _ in range(min(report.excused_restarts, len(self._restarts))):
+                self._restarts.pop()
+        else:
+            self._note_progress(child, report)
+        return not report.drained
+
+    def _note_warm(self, serving: Serving) -> None:
+        if serving.incarnation != self._directive.incarnation:
+            return  # it was on its way when those ranks failed
+        seconds = time.monotonic() - (self._loading_since or time.monotonic())
+        self._loading_since = None
+        if self._serving.done():
+            logger.info("the ranks are warm again", extra={"seconds": round(seconds, 1)})
+            self._reloader.note_warm()
+            return
+        self._most_loading_seconds = _RESTART_SECONDS + _RESTART_SLOWDOWN * seconds
+        self._directive.limits.kv_blocks = serving.limits.kv_blocks
+        self._directive.limits.kv_promised = True
+        self._serving.set_result(serving)
+
+    def _restart(self, fault: Fault) -> None:
+        if fault.incarnation != self._directive.incarnation:
+            return
+        if self._reloader.abandon_trial(fault.description):
+            fault.cause = CAUSE_RELOAD
+            self._replace_ranks(fault)
+            return
+        if fault.cause == CAUSE_BROKEN_PROMISE:
+            raise BrokenPromise(fault.description)
+        if fault.cause == CAUSE_MODEL_CHANGED:
+            self._wait_for_a_reload(fault)
+            return
+        if not self._serving.done():
+            self._first_start.allow_retry(fault)
+        elif fault.cause == CAUSE_CANNOT_START:
+            fault.cause = CAUSE_DIED  # perhaps the last one's memory is not yet free
+        self._spend_restart(fault.description)
+        self._replace_ranks(fault)
+
+    def _wait_for_a_reload(self, fault: Fault) -> None:
+        if not (self._settings.enable_training_routes and self._serving.done()):
+            raise ModelChanged(fault.description)
+        self._replace_ranks(fault)
+        self._waiting_since = None  # so none are started
+        self._reloader.note_old_files_gone()
+
+    def _replace_ranks(self, fault: Fault) -> None:
+        self._directive.incarnation += 1
+        self._directive.store_port = 0
+        fields = {"cause": fault.description, "incarnation": self._directive.incarnation}
+        logger.warning("restarting the ranks", extra=fields)
+        self._order(Order(restart=fault, model=self._ranks[0].model))
+        self._children.kill()
+        for path in Path(self._router.runtime_folder).glob(f"{fault.incarnation}-*"):
+            path.unlink(missing_ok=True)
+        self._waiting_since, self._loading_since = time.monotonic(), None
+
+    def _spend_restart(self, cause: str) -> None:
+        now, most = time.monotonic(), self._settings.max_restarts
+        while self._restarts and self._restarts[0] < now - _BUDGET_SECONDS:
+            self._restarts.popleft()
+        if len(self._restarts) >= most:
+            raise ClusterFailed(
+                f"{cause}, after {most} restart(s) in {_BUDGET_SECONDS // 60} minutes "
+                "(--max-restarts)"
+            )
+        self._restarts.append(now)
+
+    def _order(self, order: Order) -> None:
+        with suppress(OSError):  # the router's death is about to be reported
+            self.children[0].connection.send_bytes(order.SerializeToString())
+
+
+class _FirstStart:
+    """Decides when to give up on ranks that have never served.
+
+    Until they have, nothing says how long a start should take, or that it can succeed at all. Each
+    method returns if the start may go on, and otherwise raises the reason.
+    """
 
     def __init__(self, idle_seconds: float) -> None:
         self._idle_seconds = idle_seconds
@@ -71,193 +277,3 @@ def _stages(ranks: Mapping[int, Progress]) -> str:
     for rank in sorted(ranks):
         by_stage[ranks[rank].stage].append(str(rank))
     return "; ".join(f"rank {', '.join(which)} was {stage}" for stage, which in by_stage.items())
-
-
-logger = logging.getLogger(__name__)
-
-_BUDGET_SECONDS = 600
-_DRAIN_OVERTIME_SECONDS = 10
-# A restart may take this long, plus so many times what the first start took.
-_RESTART_SECONDS, _RESTART_SLOWDOWN = 300, 3
-
-
-class Supervisor(Node):
-    """Node 0's."""
-
-    _reloader: Reloader  # once the model is pinned
-
-    def __init__(
-        self, launches: Sequence[Launch], settings: Settings, spawn: Spawn | None = None
-    ) -> None:
-        super().__init__(launches, settings, spawn)
-        self._directive = Directive(run=secrets.randbits(64), limits=launches[0].limits)
-        self._membership = Membership(launches, settings) if settings.nodes > 1 else None
-        self.on_listening: Callable[[], None] = lambda: None
-        # A GPU's ranks take the memory that they find free, so a codec must have its own by then.
-        self._codec_comes_first = launches[1].rank.HasField("gpu") and launches[0].model.HasField(
-            "speech"
-        )
-        self._serving: Future[Serving] = Future()
-        self._first_start = FirstStart(settings.start_timeout)
-        self._restarts: deque[float] = deque()
-        self._waiting_since: float | None = time.monotonic()  # None once the ranks have started
-        self._loading_since: float | None = None
-        self._most_loading_seconds = math.inf
-        self._drain_deadline: float | None = None
-
-    def wait_until_serving(self) -> Serving | None:
-        """None if it drained first."""
-        either: list[Future[Any]] = [self._serving, self._ended]
-        wait(either, return_when=FIRST_COMPLETED)
-        return self._serving.result() if self._serving.done() else self._ended.result()
-
-    def _open(self) -> None:
-        self._reloader = Reloader(
-            self._launches, self._settings, self._originals, self._directive, self._order
-        )
-        self._children.start(self._launches[0])
-
-    def _tick(self) -> bool:
-        if self._membership:
-            if fault := self._membership.exchange(self._directive, started=not self._waiting_since):
-                self._restart(fault)
-            if not self._draining and (asked := self._membership.draining(self._directive)):
-                logger.info("a node is leaving", extra={"node": asked[0]})
-                self._draining = True
-        if self._reloader.start_trial(self._membership):
-            reload = Fault(incarnation=self._directive.incarnation, cause=control_pb2.CAUSE_RELOAD)
-            reload.description = "the weights are being reloaded"
-            self._replace_ranks(reload)
-        if self._waiting_since and not self._codec_comes_first:
-            self._start_when_all_are_present(self._waiting_since)
-        if self._loading_since:
-            self._watch_loading(self._loading_since)
-        if self._draining and not self._drain_deadline:
-            logger.info("draining")
-            seconds = self._settings.drain_timeout
-            self._drain_deadline = time.monotonic() + seconds + _DRAIN_OVERTIME_SECONDS
-            self._order(Order(drain_seconds=seconds))
-        if self._drain_deadline and time.monotonic() > self._drain_deadline:
-            raise ClusterFailed("the router did not finish draining")
-        return all(self._hear(*news) for news in self._reports())
-
-    def _close(self, error: str) -> None:
-        if self._membership:
-            self._membership.close(error and f"the leader has ended: {error}")
-
-    def _start_when_all_are_present(self, since: float) -> None:
-        if self._membership and (absence := self._membership.absence(self._directive)):
-            if time.monotonic() - since > (most := self._settings.node_timeout):
-                refusals = self._membership.refusals()
-                raise ClusterFailed(f"{absence} for {most:g} s (--node-timeout){refusals}")
-            return
-        if self._membership:
-            self._membership.fit_pool(self._directive)
-        self._waiting_since, self._loading_since = None, time.monotonic()
-        # With several nodes, the others follow once rank 0 has opened the rendezvous store.
-        self._start(self._launches[1:2] if self._membership else self._launches[1:])
-
-    def _watch_loading(self, since: float) -> None:
-        if not self._serving.done():
-            followers = self._membership.progress(self._directive) if self._membership else {}
-            self._first_start.require_progress(self._progress | followers, since)
-        elif time.monotonic() - since > self._most_loading_seconds:
-            fault = Fault(incarnation=self._directive.incarnation, cause=control_pb2.CAUSE_STALLED)
-            fault.description = f"the ranks were not warm after {self._most_loading_seconds:.0f} s"
-            self._restart(fault)
-
-    def _start(self, ranks: Sequence[Launch]) -> None:
-        directive, network = self._directive, self._membership.network if self._membership else None
-        if network:
-            network.store_port = directive.store_port
-        self._start_ranks(ranks, directive.incarnation, directive.limits, network)
-
-    def _hear(self, child: Child, report: Report) -> bool:
-        if report.HasField("fault"):
-            cause = report.fault.cause
-            if not child.is_rank and cause != control_pb2.CAUSE_STALLED:
-                kind = StartupError if cause == control_pb2.CAUSE_CANNOT_START else ClusterFailed
-                raise kind(report.fault.description)
-            self._restart(report.fault)
-        elif report.store_port:
-            self._directive.store_port = report.store_port
-            self._start(self._launches[2:])
-        elif report.listening:
-            self._codec_comes_first = False
-            self.on_listening()
-        elif report.HasField("serving"):
-            self._note_warm(report.serving)
-        elif report.HasField("reload"):
-            self._reloader.begin(report.reload.folder)
-        elif report.excused_restarts:
-            for _ in range(min(report.excused_restarts, len(self._restarts))):
-                self._restarts.pop()
-        else:
-            self._note_progress(child, report)
-        return not report.drained
-
-    def _note_warm(self, serving: Serving) -> None:
-        if serving.incarnation != self._directive.incarnation:
-            return  # it was on its way when those ranks failed
-        seconds = time.monotonic() - (self._loading_since or time.monotonic())
-        self._loading_since = None
-        if self._serving.done():
-            logger.info("the ranks are warm again", extra={"seconds": round(seconds, 1)})
-            self._reloader.note_warm()
-            return
-        self._most_loading_seconds = _RESTART_SECONDS + _RESTART_SLOWDOWN * seconds
-        self._directive.limits.kv_blocks = serving.limits.kv_blocks
-        self._directive.limits.kv_promised = True
-        self._serving.set_result(serving)
-
-    def _restart(self, fault: Fault) -> None:
-        if fault.incarnation != self._directive.incarnation:
-            return
-        if self._reloader.abandon_trial(fault.description):
-            fault.cause = control_pb2.CAUSE_RELOAD
-            self._replace_ranks(fault)
-            return
-        if fault.cause == control_pb2.CAUSE_BROKEN_PROMISE:
-            raise BrokenPromise(fault.description)
-        if fault.cause == control_pb2.CAUSE_MODEL_CHANGED:
-            self._wait_for_a_reload(fault)
-            return
-        if not self._serving.done():
-            self._first_start.allow_retry(fault)
-        elif fault.cause == control_pb2.CAUSE_CANNOT_START:
-            fault.cause = control_pb2.CAUSE_DIED  # perhaps the last one's memory is not yet free
-        self._spend_restart(fault.description)
-        self._replace_ranks(fault)
-
-    def _wait_for_a_reload(self, fault: Fault) -> None:
-        if not (self._settings.enable_training_routes and self._serving.done()):
-            raise ModelChanged(fault.description)
-        self._replace_ranks(fault)
-        self._waiting_since = None  # so none are started
-        self._reloader.note_old_files_gone()
-
-    def _replace_ranks(self, fault: Fault) -> None:
-        self._directive.incarnation += 1
-        self._directive.store_port = 0
-        fields = {"cause": fault.description, "incarnation": self._directive.incarnation}
-        logger.warning("restarting the ranks", extra=fields)
-        self._order(Order(restart=fault, model=self._launches[1].model))
-        self._children.kill()
-        for path in Path(self._launches[0].runtime_folder).glob(f"{fault.incarnation}-*"):
-            path.unlink(missing_ok=True)
-        self._waiting_since, self._loading_since = time.monotonic(), None
-
-    def _spend_restart(self, cause: str) -> None:
-        now, most = time.monotonic(), self._settings.max_restarts
-        while self._restarts and self._restarts[0] < now - _BUDGET_SECONDS:
-            self._restarts.popleft()
-        if len(self._restarts) >= most:
-            raise ClusterFailed(
-                f"{cause}, after {most} restart(s) in {_BUDGET_SECONDS // 60} minutes "
-                "(--max-restarts)"
-            )
-        self._restarts.append(now)
-
-    def _order(self, order: Order) -> None:
-        with suppress(OSError):  # the router's death is about to be reported
-            self.children[0].connection.send_bytes(order.SerializeToString())

@@ -1,8 +1,9 @@
-"""The leader's side of the heartbeats between nodes.
+"""Decides which followers belong to the cluster, from the heartbeats that they send the leader.
+
+A follower is admitted only if it shares the leader's identity, which is all that ranks need in
+common to give the same bits.
 
 Invariant: a node is its connection. One that connects again is a newcomer, with no ranks.
-
-What nodes must share for their ranks to give the same bits, and how they differ if not.
 """
 
 import errno
@@ -40,61 +41,6 @@ from paceline.proto.control_pb2 import (
     Progress,
 )
 
-
-def identity_of(rank: Launch, settings: Settings) -> dict[str, str]:
-    dummy, drafter = rank.model.dummy, rank.drafter
-    drafts = drafter.kind or "none"
-    if drafter.folder:
-        drafts += f" {model_identity(Path(drafter.folder), dummy)}"
-    return {
-        "build": f"{version('paceline')} {_digest(_build_parts())}, torch {version('torch')}",
-        "model": model_identity(Path(rank.model.folder), dummy),
-        "drafter": drafts,
-        "--device": "cuda" if rank.rank.HasField("gpu") else "cpu",
-        "GPU": rank.rank.gpu.name or "none",
-        "--enforce-eager": str(rank.rank.enforce_eager and rank.rank.HasField("gpu")),
-        "--hf-overrides": json.dumps(settings.hf_overrides, sort_keys=True),
-        "--nodes": str(settings.nodes),
-        "--quantization": settings.quantization,
-        "--ranks": str(rank.limits.ranks),
-    }
-
-
-def model_identity(folder: Path, dummy: bool) -> str:
-    return _digest(_model_parts(folder, dummy))
-
-
-def difference(leader: Mapping[str, str], follower: Mapping[str, str]) -> str:
-    return "; ".join(
-        f"its {name} is {follower.get(name)!s:.100}, but the leader's is {value}"
-        for name, value in leader.items()
-        if follower.get(name) != value
-    )
-
-
-def _digest(parts: Iterable[bytes]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()[:12]
-
-
-def _build_parts() -> Iterator[bytes]:
-    """Sources, as two compilations of one release differ in their bytes."""
-    yield _native.SOURCE_DIGEST.encode()
-    root = Path(__file__).parents[2]
-    yield (root / "__init__.py").read_bytes()
-    for package in ("cluster", "common", "kernels", "proto", "router", "worker"):
-        for path in sorted((root / package).rglob("*.py")):
-            yield path.read_bytes()
-
-
-def _model_parts(folder: Path, dummy: bool) -> Iterator[bytes]:
-    """Every byte, as stamps mean nothing on another machine."""
-    yield (folder / "config.json").read_bytes()
-    yield from map(str.encode, () if dummy else weight_digests(folder))
-
-
 logger = logging.getLogger(__name__)
 
 _MOST_HEARTBEATS_AT_A_TIME = 1000
@@ -109,11 +55,14 @@ class _Member:
 
 
 class Membership:
+    """Hears the followers' heartbeats, and sends them the leader's directive."""
+
     def __init__(self, launches: Sequence[Launch], settings: Settings) -> None:
         self.network: Network | None = None  # until the leader's own name resolves
-        self._settings, self._limits = settings, launches[0].limits
-        self._identity = identity_of(launches[1], settings)
-        self._revision = launches[0].model.revision
+        router, first_rank, *_ = launches
+        self._settings, self._limits = settings, router.limits
+        self._identity = identity_of(first_rank, settings)
+        self._revision = router.model.revision
         self._refusals: dict[int, str] = {}  # the latest of each node, until one joins as it
         self._members: dict[int, _Member] = {}
         self._context = zmq.Context()
@@ -136,17 +85,17 @@ class Membership:
         return next((each.fault for each in heartbeats if started and each.HasField("fault")), None)
 
     def draining(self, directive: Directive) -> list[int]:
-        """The followers that have been asked to drain, while this leader led them."""
+        """Returns the followers that have been asked to drain while this leader led them."""
         heartbeats = (member.heartbeat for member in self._members.values())
         return [each.node for each in heartbeats if each.draining and each.run == directive.run]
 
     def progress(self, directive: Directive) -> dict[int, Progress]:
-        """Of the followers' ranks."""
+        """Returns how far each of the followers' ranks has come."""
         heartbeats = self._current(directive).values()
         return {rank: each.progress[rank] for each in heartbeats for rank in each.progress}
 
     def prepared(self, weights_id: int) -> dict[int, Prepared | None]:
-        """What each follower has made of a reload's folder. None while it is at work."""
+        """Returns what each follower has made of a reload's folder, or None while it works."""
         return {
             node: member.heartbeat.prepared.get(weights_id)
             if (member := self._members.get(node))
@@ -155,7 +104,7 @@ class Membership:
         }
 
     def absence(self, directive: Directive) -> str:
-        """Why the ranks cannot start yet, if they cannot."""
+        """Says why the ranks cannot start yet, if they cannot."""
         absent = sorted({*range(1, self._settings.nodes)} - self._current(directive).keys())
         absence = f"node {', '.join(map(str, absent))} has been absent" if absent else ""
         if not self.network:
@@ -174,16 +123,14 @@ class Membership:
                 limits.kv_blocks = min(limits.kv_blocks, max(blocks, limits.least_kv_blocks))
 
     def refusals(self) -> str:
-        """To follow an absence, which they may explain."""
+        """Says why absent nodes were refused, in words that can follow an `absence`."""
         absent = sorted(self._refusals.keys() - self._members.keys())
         return "".join(f"; node {node} was refused, as {self._refusals[node]}" for node in absent)
 
     def close(self, error: str) -> None:
         """Waits for the followers to hang up, as they would lose a message that came last."""
-        data, give_up = (
-            Directive(end=error).SerializeToString(),
-            time.monotonic() + _GOODBYE_SECONDS,
-        )
+        data = Directive(end=error).SerializeToString()
+        give_up = time.monotonic() + _GOODBYE_SECONDS
         peers = [member.peer for member in self._members.values()]
         while (peers := [p for p in peers if self._send(p, data)]) and time.monotonic() < give_up:
             self._receive(Directive())
@@ -200,7 +147,7 @@ class Membership:
 
     def _listen(self) -> bool:
         if network := find_leader(self._settings, self._limits):
-            address = join_address(network.leader_host, leader_address(self._settings)[1])
+            address = join_address(network.leader_host, leader_address(self._settings).port)
             secure(self._socket, network.key, listens=True)
             try:
                 self._socket.bind(f"tcp://{address}")
@@ -221,7 +168,7 @@ class Membership:
             logger.warning("refused a node", extra={"node": heartbeat.node, "cause": refusal})
             end = f"the leader refused this node: {refusal}"
             self._send(peer, Directive(end=end).SerializeToString())
-        elif known is None or known.peer == peer:  # a second claimant waits for the first to go
+        elif known is None or known.peer == peer:  # A second with that index must wait its turn.
             if known is None:
                 self._refusals.pop(heartbeat.node, None)
                 logger.info("a node joined", extra={"node": heartbeat.node})
@@ -267,7 +214,7 @@ class Membership:
         return lost
 
     def _send(self, peer: bytes, data: bytes) -> bool:
-        """False if the connection has closed."""
+        """Returns False if the connection has closed."""
         try:
             self._socket.send_multipart([peer, data], zmq.NOBLOCK)
         except zmq.ZMQError as error:
@@ -280,3 +227,57 @@ class Membership:
         return {
             node: each for node, each in heartbeats.items() if (each.run, each.incarnation) == now
         }
+
+
+def identity_of(rank: Launch, settings: Settings) -> dict[str, str]:
+    dummy, drafter = rank.model.dummy, rank.drafter
+    drafts = drafter.kind or "none"
+    if drafter.folder:
+        drafts += f" {model_identity(Path(drafter.folder), dummy)}"
+    return {
+        "build": f"{version('paceline')} {_digest(_build_parts())}, torch {version('torch')}",
+        "model": model_identity(Path(rank.model.folder), dummy),
+        "drafter": drafts,
+        "--device": "cuda" if rank.rank.HasField("gpu") else "cpu",
+        "GPU": rank.rank.gpu.name or "none",
+        "--enforce-eager": str(rank.rank.enforce_eager and rank.rank.HasField("gpu")),
+        "--hf-overrides": json.dumps(settings.hf_overrides, sort_keys=True),
+        "--nodes": str(settings.nodes),
+        "--quantization": settings.quantization,
+        "--ranks": str(rank.limits.ranks),
+    }
+
+
+def model_identity(folder: Path, dummy: bool) -> str:
+    return _digest(_model_parts(folder, dummy))
+
+
+def difference(leader: Mapping[str, str], follower: Mapping[str, str]) -> str:
+    return "; ".join(
+        f"its {name} is {follower.get(name)!s:.100}, but the leader's is {value}"
+        for name, value in leader.items()
+        if follower.get(name) != value
+    )
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:12]
+
+
+def _build_parts() -> Iterator[bytes]:
+    """Yields the sources, as two compilations of one release differ in their bytes."""
+    yield _native.SOURCE_DIGEST.encode()
+    root = Path(__file__).parents[2]
+    yield (root / "__init__.py").read_bytes()
+    for package in ("cluster", "common", "kernels", "proto", "router", "worker"):
+        for path in sorted((root / package).rglob("*.py")):
+            yield path.read_bytes()
+
+
+def _model_parts(folder: Path, dummy: bool) -> Iterator[bytes]:
+    """Covers every byte of the weights, as stamps mean nothing on another machine."""
+    yield (folder / "config.json").read_bytes()
+    yield from map(str.encode, () if dummy else weight_digests(folder))

@@ -21,19 +21,19 @@ _TICK_SECONDS = 0.05
 
 
 class Node:
-    """One machine's processes."""
+    """Tends one machine's processes from a thread. A subclass says what each tick does."""
 
     def __init__(
         self, launches: Sequence[Launch], settings: Settings, spawn: Spawn | None = None
     ) -> None:
         """`launches` are the router's, then those of this node's ranks."""
-        self.on_progress: Callable[[int, float], None] = self._log_progress
+        self._show_progress: Callable[[int, float], None] = self._log_progress
         self._launches, self._settings, self._children = launches, settings, Children(spawn)
-        self._originals: dict[str, str] = {}  # of the pinned folders
+        self._originals: dict[str, str] = {}  # the user's folder for each pinned one
         self._held = ExitStack()
         self._quarters: dict[int, int] = {}
         self._progress: dict[int, Progress] = {}  # of this node's latest ranks
-        self._proven: set[int] = set()
+        self._self_tested: set[int] = set()
         self._draining = self._leaving = False
         self._ended: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -51,7 +51,7 @@ class Node:
         return self._children.all
 
     def drain(self) -> None:
-        """Safe in a signal handler."""
+        """Asks the cluster to finish its requests and end. It is safe in a signal handler."""
         self._draining = True
 
     def wait(self, timeout: float | None = None) -> None:
@@ -59,10 +59,10 @@ class Node:
         self._ended.result(timeout)
 
     def _open(self) -> None:
-        """Once the model is pinned, and before the first tick."""
+        """Runs once the model is pinned, before the first tick."""
 
     def _tick(self) -> bool:
-        """Whether to go on."""
+        """Does one round of work, and returns whether to go on."""
         raise NotImplementedError
 
     def _close(self, error: str) -> None:
@@ -81,9 +81,12 @@ class Node:
             self._children.kill(router_too=True)
         except ClusterFailed as error:
             failure = failure or error
-        self._close(str(failure or "it was interrupted" * self._leaving))
+        self._close(str(failure or ("it was interrupted" if self._leaving else "")))
         self._held.close()
-        self._ended.set_exception(failure) if failure else self._ended.set_result(None)
+        if failure:
+            self._ended.set_exception(failure)
+        else:
+            self._ended.set_result(None)
 
     def _make_private_folder(self) -> None:
         folder = self._held.enter_context(private_folder())
@@ -93,13 +96,14 @@ class Node:
             launch.runtime_folder = str(folder)
             if launch.router.private:
                 launch.router.host = str(folder)
-        self._originals = pin_models(self._launches, folder)
+        self._originals.update(pin_models(self._launches, folder))
 
     def _reports(self) -> Iterator[tuple[Child, Report]]:
-        """One tick's. Faults name the user's folders, and not our copies."""
+        """Yields one tick's reports. Faults name the user's folders, and not our copies."""
         for child, report in self._children.reports(_TICK_SECONDS):
-            for copy, original in self._originals.items() if report.HasField("fault") else ():
-                report.fault.description = report.fault.description.replace(copy, original)
+            if report.HasField("fault"):
+                for copy, original in self._originals.items():
+                    report.fault.description = report.fault.description.replace(copy, original)
             yield child, report
 
     def _start_ranks(
@@ -109,17 +113,17 @@ class Node:
             launch = Launch(incarnation=incarnation, network=network)
             launch.MergeFrom(planned)
             launch.limits.CopyFrom(limits)
-            launch.rank.self_tested = launch.rank.rank in self._proven
+            launch.rank.self_tested = launch.rank.rank in self._self_tested
             self._progress[launch.rank.rank] = Progress(stage="starting")
             self._children.start(launch)
 
     def _note_progress(self, child: Child, report: Report) -> None:
-        """Any other report, a heartbeat above all, says nothing of progress."""
+        """Counts loading, stages and warmth. A heartbeat says nothing of progress."""
         rank = child.launch.rank.rank
         if report.HasField("loaded"):
-            self.on_progress(rank, report.loaded)
+            self._show_progress(rank, report.loaded)
         elif report.warm:
-            self._proven.add(rank)
+            self._self_tested.add(rank)
         elif not report.stage:
             return
         progress = self._progress[rank]

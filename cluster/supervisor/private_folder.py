@@ -1,10 +1,10 @@
-"""The folder for a node's sockets and pinned models, which no way of ending leaves for good.
+"""Makes a node's private folder, for its sockets and a model that cannot change under them.
 
-Gives a node's processes a model that cannot change under them.
+A pinned model has copies of the small files, and for the weights their real paths, stamps and
+digests, which every load checks. So an edited config or tokenizer, or a moved link, has no effect,
+and changed weights are never served.
 
-They read private folders. Each holds copies of a model's small files, and for its weights their
-real paths, stamps and digests, which every load checks. So an edited config or tokenizer, or a
-moved link, has no effect, and changed weights are never served.
+Invariant: no way of ending leaves the folder for good.
 """
 
 import fcntl
@@ -32,7 +32,7 @@ _SWEEPER = 'trap "" HUP INT TERM; exec 3<&0; (read _ <&3; rm -rf -- "$1") &'
 
 @contextmanager
 def private_folder() -> Iterator[Path]:
-    """It is locked while in use, which also keeps systemd from clearing its old files."""
+    """The folder is locked while in use, which also keeps systemd from clearing its old files."""
     parent = tempfile.gettempdir()
     parent = parent if len(os.fsencode(parent)) <= _MAX_SOCKET_FOLDER else "/tmp"
     # A lock may mean nothing to another machine that shares the parent.
@@ -46,7 +46,7 @@ def private_folder() -> Iterator[Path]:
 
 @contextmanager
 def swept_if_killed(folder: Path) -> Iterator[None]:
-    """For a node that has no router, which is the child that otherwise outlives a kill."""
+    """Cleans up after a killed follower. On node 0 the router outlives a kill, and does that."""
     theirs, ours = os.pipe()
     with open(ours, "wb"):
         with open(theirs, "rb") as source:
@@ -62,7 +62,7 @@ def swept_if_killed(folder: Path) -> Iterator[None]:
 
 
 def _remove_abandoned(parent: Path, mark: str) -> None:
-    """Those of nodes whose processes were all killed at once."""
+    """Removes the folders of nodes whose processes were all killed at once."""
     for folder in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):  # it is in use, or another user's
             if (folder / mark).exists():

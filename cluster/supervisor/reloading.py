@@ -1,10 +1,8 @@
-"""Which weights the ranks load, while a reload prepares, tries and perhaps abandons new ones.
+"""Decides which weights the ranks load, while a reload prepares, tries and may abandon new ones.
 
-Invariants: no rank stops until every node has found the same new weights, with the tensors that
-the model needs. Those replace the old for good only once all ranks are warm on them. Each reload
-gets one answer, when ranks serve again or when none can.
-
-One node's work on the weights of a reload, before any rank loads them.
+Invariants: no rank stops until every node has found the same new weights, with the tensors that the
+model needs. Those replace the old for good only once all ranks are warm on them. Each reload gets
+one answer, when ranks serve again or when none can.
 """
 
 import logging
@@ -20,9 +18,11 @@ from paceline.cluster.supervisor.membership import Membership, model_identity
 from paceline.common.errors import StartupError, in_one_line
 from paceline.proto.control_pb2 import Directive, Launch, Model, Order, Prepared, Reloaded, Weights
 
+logger = logging.getLogger(__name__)
+
 
 class Preparation:
-    """It checks, pins and hashes on a thread, so that heartbeats and the old ranks go on."""
+    """Checks, pins and hashes new weights on a thread, so that heartbeats and ranks go on."""
 
     def __init__(
         self, weights: Weights, rank: Launch, settings: Settings, originals: dict[str, str]
@@ -31,7 +31,8 @@ class Preparation:
         self.outcome: Prepared | None = None  # until it is done
         self.model, self.ignored_files = Model(), list[str]()
         self._private = Path(rank.runtime_folder, f"weights-{weights.id:016x}")
-        self._originals, originals[str(self._private)] = originals, weights.folder
+        self._originals = originals
+        originals[str(self._private)] = weights.folder
         arguments = weights.folder, Launch.FromString(rank.SerializeToString()), settings
         threading.Thread(target=self._run, args=arguments, daemon=True).start()
 
@@ -53,11 +54,8 @@ class Preparation:
             self.outcome = Prepared(error=cause.replace(str(self._private), path))
 
 
-logger = logging.getLogger(__name__)
-
-
 class Reloader:
-    """The leader tells it what becomes of the ranks, and restarts them when it says so."""
+    """Runs the leader's reloads. The leader reports on the ranks, and restarts them when told."""
 
     def __init__(
         self,
@@ -67,7 +65,7 @@ class Reloader:
         directive: Directive,
         order: Callable[[Order], None],
     ) -> None:
-        """The launches are pinned. It keeps their ranks' model and the directive up to date."""
+        """It keeps the directive's weights, and the model in the ranks' launches, up to date."""
         self._router, *self._ranks = launches
         self._settings, self._originals = settings, originals
         self._directive, self._order = directive, order
@@ -82,7 +80,7 @@ class Reloader:
         self._candidate = Preparation(weights, self._ranks[0], self._settings, self._originals)
 
     def start_trial(self, membership: Membership | None) -> bool:
-        """Whether new weights have just become ready on all nodes, so the ranks must restart."""
+        """Says whether new weights have just become ready on all nodes, so ranks must restart."""
         candidate, directive = self._candidate, self._directive
         if candidate is None or directive.on_trial or (ours := candidate.outcome) is None:
             return False
@@ -101,7 +99,7 @@ class Reloader:
         return directive.on_trial
 
     def abandon_trial(self, cause: str) -> bool:
-        """Whether the ranks that failed were trying new weights. The next get the old ones."""
+        """Says whether the ranks that failed were trying new weights. The next get the old."""
         if not self._directive.on_trial:
             return False
         self._failure = cause

@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from paceline.cluster.cli.app import app
-from paceline.cluster.cli.bench.openai_client import ServerError
+from paceline.cluster.cli.http_connections import ServerError
 from paceline.cluster.cli.text_input import BadInput
 from tests.support.chats import HELLO
 from tests.support.commands import assert_refused, run

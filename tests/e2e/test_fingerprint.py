@@ -89,8 +89,8 @@ def test_weights_are_hashed_once_until_they_change(granite_copy, tmp_path, monke
     hashed, hash_file = [], shards._hash.__wrapped__
     monkeypatch.setattr(shards, "_hash", lambda file: hashed.append(file) or hash_file(file))
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    monkeypatch.setattr(digests, "_LEAST_KEPT_BYTES", 0)
-    monkeypatch.setattr(digests, "_MOST_KEPT", 1)
+    monkeypatch.setattr(digests, "LEAST_KEPT_BYTES", 0)
+    monkeypatch.setattr(digests, "MOST_KEPT", 1)
     assert (first := digest(granite_copy)) == digest(granite_copy)
     assert len(hashed) == 1
     flip_the_last_byte(granite_copy / "model.safetensors")

@@ -17,7 +17,7 @@ from paceline.cluster.cli.text_input import BadInput, FileLine, numbered_lines
 
 
 class Input:
-    """Can be read more than once."""
+    """A file of JSON lines, which can be read more than once even if it came from a pipe."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self._file, self.name = file, name
@@ -57,7 +57,7 @@ def opened_input(path: Path) -> Iterator[Input]:
 
 
 class OtherSettings(BadInput):
-    """An output has another `fingerprint` than this run."""
+    """An output was begun under another `fingerprint` than this run's."""
 
     def __init__(self, path: Path, fingerprint: str) -> None:
         super().__init__(_cannot_continue(path, "it was made with another model or other settings"))
@@ -65,6 +65,8 @@ class OtherSettings(BadInput):
 
 
 class Output:
+    """The file of results, which a run continues from its last whole line."""
+
     def __init__(self, file: io.FileIO, path: Path) -> None:
         self._file, self._path = file, path
         self.lines = self.errors = 0
@@ -73,7 +75,7 @@ class Output:
 
     @property
     def date(self) -> str | None:
-        """The batch's, once it has lines. If none names it, the day of the last is the nearest."""
+        """Returns the batch's date, or if no line names it the day of the last write."""
         return (self._named_date or self._last_written) if self.lines else None
 
     def skip_finished(self, lines: Iterator[Line]) -> Line | None:
@@ -108,7 +110,8 @@ class Output:
 
     def _count(self, written: bytes) -> None:
         self.lines += 1
-        self.errors += not written.rstrip().endswith(b'"error":null}')
+        if not written.rstrip().endswith(b'"error":null}'):
+            self.errors += 1
 
     def _refusal(self, written: bytes, line: Line | None) -> BadInput:
         where, result = f"its line {self.lines + 1}", _parsed(written)

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -28,9 +28,9 @@ _NOT_A_NUMBER = re.compile(r"[:,[]\s*(NaN|-?Infinity)\s*[,\]}]")
 _MOST_BODY_BYTES = MAX_BODY_BYTES - (16 << 10)  # which leaves room for the seeds and the date
 
 
-@dataclass
+@dataclass(frozen=True)
 class Line:
-    """A request to send, unless it has a `refusal`."""
+    """One input line, which is a request to send unless it has a `refusal`."""
 
     id: str
     number: int = 0  # in its file
@@ -42,7 +42,7 @@ class Line:
 
     @property
     def opening(self) -> bytes:
-        """How its output line starts."""
+        """Its output line starts with these bytes."""
         return to_json({"id": self.id})[:-1]
 
     def answered(self, status: int, body: dict[str, Any]) -> bytes:
@@ -52,7 +52,7 @@ class Line:
         return self._output(response, None)
 
     def failed(self, code: str, message: str, status: int | None = None) -> bytes:
-        """It has a `status` if the server saw it."""
+        """Makes the output line of an error, which has a `status` if the server saw the request."""
         response = {"status_code": status, "request_id": self.id, "body": None}
         return self._output(response if status else None, {"code": code, "message": message})
 
@@ -76,12 +76,19 @@ def read_lines(texts: Iterable[FileLine], fingerprint: str) -> Iterator[Line]:
     for place, given in enumerate(texts):
         digest = sha256(f"{place} {given.text}".encode(errors="surrogatepass")).hexdigest()
         line = Line(f"{ID_PREFIX}{fingerprint}_{digest[:20]}", given.number)
+        fields: dict[str, Any] = {}
         try:
-            _fill(line, _parse(given.text))
+            line = _with_request(line, fields := _parse(given.text))
         except InvalidRequest as error:
-            line.refusal = type(error)(f"line {given.number}: {error}")
-            line.custom_id = _custom_id(given.text) if line.custom_id is None else line.custom_id
+            if (custom_id := fields.get("custom_id")) is None:
+                custom_id = _custom_id(given.text)
+            refusal = type(error)(f"line {given.number}: {error}")
+            line = replace(line, custom_id=custom_id, refusal=refusal)
         yield line
+
+
+def encoded(body: dict[str, Any]) -> bytes:
+    return json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -96,13 +103,9 @@ def _parse(text: str) -> dict[str, Any]:
         raise type(error)(cause) from None
 
 
-def encoded(body: dict[str, Any]) -> bytes:
-    return json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
-
-
-def _fill(line: Line, fields: dict[str, Any]) -> None:
-    line.custom_id, url, body = map(fields.get, ("custom_id", "url", "body"))
-    if not isinstance(line.custom_id, str):
+def _with_request(line: Line, fields: dict[str, Any]) -> Line:
+    custom_id, url, body = map(fields.get, ("custom_id", "url", "body"))
+    if not isinstance(custom_id, str):
         raise InvalidRequest("custom_id must be a string")
     if str(fields.get("method", "POST")).upper() != "POST":
         raise InvalidRequest("method must be POST")
@@ -116,11 +119,11 @@ def _fill(line: Line, fields: dict[str, Any]) -> None:
         raise InvalidRequest("a batch cannot stream; leave out stream")
     if len(encoded(body)) > _MOST_BODY_BYTES:
         raise TooLarge(f"the body is over {_MOST_BODY_BYTES} bytes")
-    line.url, line.body = url, body
+    return replace(line, custom_id=custom_id, url=url, body=body)
 
 
 def _custom_id(text: str) -> str | None:
-    """Of a line that is cut short or holds NaN, as Python's own writer allows."""
+    """Salvages the id of a line that is cut short, or holds NaN as Python's own writer allows."""
     with suppress(ValueError, LookupError, TypeError):
         fields = from_json(text.encode(errors="replace"), allow_inf_nan=True, allow_partial=True)
         if isinstance(found := fields["custom_id"], str):
@@ -135,7 +138,7 @@ def _is_path(url: str) -> bool:
 
 
 def _repeatable(body: dict[str, Any]) -> dict[str, Any]:
-    """Without what tells when and how the work was done: the clock, the drafts and the cache."""
+    """Removes what tells when and how the work was done: the clock, the drafts and the cache."""
     body.pop("metrics", None)
     body |= {name: 0 for name in ("created", "created_at", "completed_at") if body.get(name)}
     usage = body.get("usage") or {}

@@ -1,3 +1,5 @@
+"""`paceline bench`, which loads Paceline over gRPC or any OpenAI server over HTTP."""
+
 import asyncio
 import dataclasses
 import json
@@ -5,8 +7,8 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Annotated, Any
 
+import rich
 import typer
-from rich import print as print_table
 from rich.table import Table
 
 from paceline.cluster.cli.bench.exactness import Changes, count_changes
@@ -18,15 +20,15 @@ from paceline.cluster.cli.bench.load import (
     read_workload,
     run_load,
 )
-from paceline.cluster.cli.bench.openai_client import (
+from paceline.cluster.cli.bench.openai_client import OpenAiServer, fields_of, is_chat
+from paceline.cluster.cli.http_connections import (
     DEFAULT_URL,
-    OpenAiServer,
+    Connections,
     ServerError,
+    allow_many_sockets,
+    authorization,
     base_url,
-    fields_of,
-    is_chat,
 )
-from paceline.cluster.cli.http_connections import Connections, allow_many_sockets
 from paceline.cluster.cli.options import (
     MAX_UINT32,
     Address,
@@ -38,11 +40,7 @@ from paceline.cluster.cli.options import (
 )
 from paceline.cluster.cli.startup import console
 from paceline.cluster.cli.text_input import BadInput, read_authorities
-from paceline.cluster.client import (
-    DEFAULT_ADDRESS,
-    AsyncClient,
-    Prompt,
-)
+from paceline.cluster.client import DEFAULT_ADDRESS, AsyncClient, Prompt
 
 _EXACTNESS_STREAMS = 16
 
@@ -106,7 +104,9 @@ def bench(
         raise BadInput("--served-model-name and --chat go with --url")
     prompts, tls = read_workload(workload) if workload else [], read_authorities(tls_ca)
     count = requests or (max(len(prompts), at_once) if prompts else 4 * at_once)
-    options = sampling(float(exactness) if temperature is None else temperature, top_p, json_schema)
+    if temperature is None:
+        temperature = 1.0 if exactness else 0.0
+    options = sampling(temperature, top_p, json_schema)
     options.update({"max_tokens": max_tokens, "ignore_eos": ignore_eos})
 
     async def over_grpc() -> Summary:
@@ -119,9 +119,8 @@ def bench(
     async def over_http(url: str) -> Summary | Changes:
         chosen = prompts or random_texts(count, prompt_tokens)
         chosen = list(map(_as_chat, chosen)) if chat else chosen
-        key = {"authorization": f"Bearer {api_key}"} if api_key else {}
         allow_many_sockets()
-        async with Connections(base_url(url), key, tls) as connections:
+        async with Connections(base_url(url), authorization(api_key), tls) as connections:
             server = OpenAiServer(connections)
             fields = {"model": served_model_name or await server.first_model()}
             fields = await _accepted_fields(server, fields | fields_of(options), chosen[0])
@@ -139,8 +138,9 @@ def bench(
     table.add_column()
     table.add_column(justify="right")
     for name, value in figures.items():
-        table.add_row(name.replace("_", " "), f"{value:,.{int(isinstance(value, float))}f}")
-    print_table(table)
+        shown = f"{value:,.1f}" if isinstance(value, float) else f"{value:,}"
+        table.add_row(name.replace("_", " "), shown)
+    rich.print(table)
 
 
 def _as_chat(prompt: Prompt) -> Prompt:
@@ -150,7 +150,7 @@ def _as_chat(prompt: Prompt) -> Prompt:
 async def _accepted_fields(
     server: OpenAiServer, fields: dict[str, Any], like: Prompt
 ) -> dict[str, Any]:
-    """Tries them on a prompt of its own, so that none of the workload is cached."""
+    """Tries the fields on a prompt of its own, so that none of the workload is cached."""
     trial = _as_chat("Hi") if is_chat(like) else "Hi"
     try:
         async for _ in server.chunks(trial, fields | {"max_tokens": 1}):

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.cluster.cli.bench.openai_client import OpenAiServer, ServerError, is_chat, output_of
+from paceline.cluster.cli.bench.openai_client import OpenAiServer, is_chat, output_of
+from paceline.cluster.cli.http_connections import ServerError
 from paceline.cluster.client import Prompt
 
 
@@ -21,7 +22,7 @@ class _Reply:
 
 @dataclass(frozen=True)
 class Changes:
-    """Each is against the same request sent alone, the first time."""
+    """Each count compares a reply with that of the same request when it was first sent alone."""
 
     requests: int
     changed_when_repeated_alone: int
@@ -66,7 +67,7 @@ async def _ask(server: OpenAiServer, prompt: Prompt, fields: Mapping[str, Any]) 
 
 
 def _scored_tokens(logprobs: Mapping[str, Any]) -> Iterator[tuple[Any, float]]:
-    """In a chat's shape, which llama.cpp gives completions too, or in a completion's."""
+    """Reads a completion's logprobs or a chat's, whose shape llama.cpp gives completions too."""
     for entry in logprobs.get("content") or ():
         yield entry.get("bytes") or entry["token"], entry["logprob"]
     yield from zip(logprobs.get("tokens") or (), logprobs.get("token_logprobs") or (), strict=False)

@@ -1,7 +1,4 @@
-"""A load generator that can drive any server, so that two servers are timed the same way.
-
-The prompts that `paceline bench` sends.
-"""
+"""Makes prompts and a load for any server, so that two servers are timed the same way."""
 
 import asyncio
 import random
@@ -10,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
@@ -19,11 +16,17 @@ from paceline.cluster.cli.text_input import BadInput, read_text
 from paceline.cluster.client import AsyncClient, Options, Prompt
 
 P = TypeVar("P")
+# Each is one token after a space, in the usual vocabularies.
+_WORDS = (
+    "the of and to in is that for it with as was on be by at this have from or one had not but "
+    "what all were when we there can an your which their said if do will each about how up out "
+    "them then she many some so these would other into has more her two like him see time could"
+)
 
 
 @dataclass(frozen=True)
 class Progress:
-    """One message of a stream. The counts other than `tokens` come with the last."""
+    """This is one message of a stream. The counts other than `tokens` come with the last."""
 
     tokens: int
     prompt_tokens: int = 0
@@ -32,10 +35,15 @@ class Progress:
     uncounted_tokens: int = 0  # of a server whose messages do not say how many they hold
 
 
+class _Arrival(NamedTuple):
+    when: float
+    progress: Progress
+
+
 @dataclass
-class Trace:
+class _Trace:
     started: float
-    messages: list[tuple[float, Progress]] = field(default_factory=list)
+    messages: list[_Arrival] = field(default_factory=list)
 
     def total(self, name: str) -> int:
         return sum(getattr(progress, name) for _, progress in self.messages)
@@ -66,14 +74,14 @@ async def run_load(
     send: Callable[[P], AsyncIterator[Progress]], prompts: Sequence[P], streams: int
 ) -> Summary:
     """Sends every prompt once, with at most `streams` open at a time."""
-    traces: list[Trace] = []
+    traces: list[_Trace] = []
     pending = iter(prompts)
 
     async def one_stream() -> None:
         for prompt in pending:
-            traces.append(trace := Trace(time.perf_counter()))
+            traces.append(trace := _Trace(time.perf_counter()))
             async for progress in send(prompt):
-                trace.messages.append((time.perf_counter(), progress))
+                trace.messages.append(_Arrival(time.perf_counter(), progress))
 
     try:
         async with asyncio.TaskGroup() as tasks:
@@ -81,10 +89,10 @@ async def run_load(
                 tasks.create_task(one_stream())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
-    return summarise(traces)
+    return _summarise(traces)
 
 
-def summarise(traces: Sequence[Trace]) -> Summary:
+def _summarise(traces: Sequence[_Trace]) -> Summary:
     def total(name: str) -> int:
         return sum(trace.total(name) for trace in traces)
 
@@ -125,14 +133,6 @@ def paceline_sender(
     return send
 
 
-# Each is one token after a space, in the usual vocabularies.
-_WORDS = (
-    "the of and to in is that for it with as was on be by at this have from or one had not but "
-    "what all were when we there can an your which their said if do will each about how up out "
-    "them then she many some so these would other into has more her two like him see time could"
-)
-
-
 class _Message(BaseModel):
     role: Literal["system", "user", "assistant", "tool"]
     content: str
@@ -144,7 +144,7 @@ class _Line(BaseModel):
 
 
 def read_workload(path: Path) -> list[Prompt]:
-    """JSON lines, each with `messages`, or with a `prompt` of text or token ids."""
+    """Reads JSON lines, each with `messages`, or with a `prompt` of text or token ids."""
     # Not splitlines, which also splits at characters that JSON strings may hold.
     lines = read_text(path).split("\n")
     prompts = [
@@ -172,11 +172,11 @@ def _parse(text: str, where: str) -> Prompt:
 
 
 def random_prompts(count: int, tokens: int, vocab_size: int) -> list[Prompt]:
-    """Unseeded, so that a second run does not find them in the prefix cache."""
+    """They are unseeded, so that a second run does not find them in the prefix cache."""
     return [random.choices(range(vocab_size), k=tokens) for _ in range(count)]
 
 
 def random_texts(count: int, words: int) -> list[Prompt]:
-    """For a server whose vocabulary is unknown."""
+    """Makes prompts for a server whose vocabulary is unknown."""
     choices = _WORDS.split()
     return [" ".join(random.choices(choices, k=words)) for _ in range(count)]

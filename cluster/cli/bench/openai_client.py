@@ -8,51 +8,12 @@ from typing import Any
 import httpx
 
 from paceline.cluster.cli.bench.load import Progress
-from paceline.cluster.cli.http_connections import Connections
+from paceline.cluster.cli.http_connections import Connections, ServerError, cause_of
 from paceline.cluster.cli.text_input import BadInput
 from paceline.cluster.client import Options, Prompt
 from paceline.common.errors import in_one_line
 
-DEFAULT_URL = "http://127.0.0.1:8000"
 _OUTPUT_KEYS = "content", "reasoning", "reasoning_content", "tool_calls"
-_LONGEST_QUOTE = 300
-
-
-class ServerError(Exception):
-    """The message is one line. `status` is HTTP's, if the server refused."""
-
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-def base_url(url: str) -> str:
-    """A bare host gets /v1. Any path is taken as OpenAI's SDKs take their base URL."""
-    try:
-        parsed = httpx.URL(url)
-    except httpx.InvalidURL as error:
-        raise BadInput(f"--url {url}: {error}") from None
-    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) >= 2**16:
-        raise BadInput(f"--url {url} must look like http://HOST:PORT")
-    return str(parsed.copy_with(path=parsed.path.rstrip("/") or "/v1"))
-
-
-def fields_of(options: Options) -> dict[str, Any]:
-    """Those that `paceline bench` sets. All but `ignore_eos` are OpenAI's own."""
-    fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    if not fields.get("ignore_eos"):
-        fields.pop("ignore_eos", None)
-    if schema := fields.pop("json_schema", None):
-        try:
-            described = {"name": "reply", "schema": json.loads(schema)}
-        except ValueError as error:
-            raise BadInput(f"--json-schema is not JSON: {error}") from None
-        fields["response_format"] = {"type": "json_schema", "json_schema": described}
-    return fields
-
-
-def is_chat(prompt: Prompt) -> bool:
-    return isinstance(prompt[0], Mapping)
 
 
 class OpenAiServer:
@@ -66,7 +27,7 @@ class OpenAiServer:
             return str(reply.json()["data"][0]["id"])
 
     async def chunks(self, prompt: Prompt, fields: Mapping[str, Any]) -> AsyncIterator[Any]:
-        """Of a chat if the prompt is messages, and else of a completion."""
+        """Streams a chat if the prompt is messages, and else a completion."""
         path, key = (
             ("chat/completions", "messages") if is_chat(prompt) else ("completions", "prompt")
         )
@@ -117,6 +78,24 @@ class OpenAiServer:
             raise ServerError(f"{url} does not answer as OpenAI's API does: {error!r}") from None
 
 
+def fields_of(options: Options) -> dict[str, Any]:
+    """Spells the options of `paceline bench` for HTTP. All but `ignore_eos` are OpenAI's own."""
+    fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if not fields.get("ignore_eos"):
+        fields.pop("ignore_eos", None)
+    if schema := fields.pop("json_schema", None):
+        try:
+            described = {"name": "reply", "schema": json.loads(schema)}
+        except ValueError as error:
+            raise BadInput(f"--json-schema is not JSON: {error}") from None
+        fields["response_format"] = {"type": "json_schema", "json_schema": described}
+    return fields
+
+
+def is_chat(prompt: Prompt) -> bool:
+    return isinstance(prompt[0], Mapping)
+
+
 async def _event_data(reply: httpx.Response) -> AsyncIterator[bytes]:
     # Not aiter_lines, which also splits at characters that JSON strings may hold.
     unfinished = b""
@@ -128,7 +107,7 @@ async def _event_data(reply: httpx.Response) -> AsyncIterator[bytes]:
 
 
 def output_of(choice: Mapping[str, Any]) -> str:
-    """A chunk's text, reasoning and arguments, run together."""
+    """Returns a chunk's text, reasoning and arguments, run together."""
     delta = choice.get("delta") or {}
     calls = (each.get("function") or {} for each in delta.get("tool_calls") or ())
     parts = choice.get("text"), delta.get("reasoning") or delta.get("reasoning_content")
@@ -148,11 +127,3 @@ async def _check(reply: httpx.Response, advice: str = "") -> None:
         status, cause = reply.status_code, cause_of(await reply.aread())
         advice = "; see --api-key" if status in (401, 403) else advice
         raise ServerError(f"{reply.url} answered {status}: {cause}{advice}", status)
-
-
-def cause_of(body: bytes) -> str:
-    try:
-        text = str(json.loads(body)["error"]["message"])
-    except (ValueError, LookupError, TypeError):
-        text = body.decode(errors="replace")
-    return " ".join(text.split())[:_LONGEST_QUOTE]

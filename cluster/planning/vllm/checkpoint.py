@@ -1,4 +1,7 @@
-"""The flags whose meaning depends on the checkpoint. Most say what it is, and are only checked."""
+"""Reads the flags whose meaning depends on the checkpoint.
+
+Most describe it, and are only checked.
+"""
 
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +21,7 @@ from paceline.router.frontend.formats.template import ChatTemplate
 from paceline.router.frontend.formats.tokenizer import read_added_tokens
 from paceline.worker.config.families.registry import text_settings
 
-CLAIMS = (
+CHECKPOINT_FLAGS = (
     *("dtype", "quantization", "tool_call_parser", "reasoning_parser"),
     *("tokenizer", "tokenizer_revision", "kv_cache_memory_bytes"),
 )
@@ -36,21 +39,21 @@ _ANY_VOCABULARY = 1 << 32
 _UNCHECKED = Outcome({}, Remark("not checked, as the folder has no tokenizer"))
 
 
-class Claims:
-    """It has a method for each of CLAIMS."""
+class CheckpointFlags:
+    """Has a method for each of CHECKPOINT_FLAGS, which says what that flag's value comes to."""
 
     def __init__(self, model: str, settings: Settings) -> None:
         self._model, self._settings = model, settings
 
     def dtype(self, asked: str) -> Outcome:
         if asked == "auto":
-            return _true("weights keep the checkpoint's type")
+            return _already_so("weights keep the checkpoint's type")
         if asked not in _DTYPES:
             raise Refused(f"it must be auto, or one of {', '.join(_DTYPES)}")
         stored = self._config.get("dtype") or self._config.get("torch_dtype")
         held = "float16" if stored == "float16" else "bfloat16"
         fact = f"this checkpoint runs in {held}"
-        return _true(fact) if _DTYPES[asked] == held else no_effect(fact)
+        return _already_so(fact) if _DTYPES[asked] == held else no_effect(fact)
 
     def quantization(self, asked: str) -> Outcome:
         stated = self._config["quantization_config"]
@@ -59,7 +62,7 @@ class Claims:
             raise Refused("this checkpoint is not quantised; use int8 or int4, or one that is")
         if method not in _METHODS.get(asked, (asked,)):
             raise Refused(f"this checkpoint is in {method}, which needs no flag")
-        return _true(f"this checkpoint is in {method}")
+        return _already_so(f"this checkpoint is in {method}")
 
     def tool_call_parser(self, asked: str) -> Outcome:
         if not (chat_format := self._format):
@@ -75,12 +78,12 @@ class Claims:
     def tokenizer(self, asked: str) -> Outcome:
         if Path(asked).expanduser().resolve() != Path(self._model).expanduser().resolve():
             raise Refused("put the tokenizer's files in the model's folder")
-        return _true("that is the model's own")
+        return _already_so("that is the model's own")
 
     def tokenizer_revision(self, asked: str) -> Outcome:
         if asked != (self._settings.revision or "main"):
             raise Refused("--revision covers the tokenizer too")
-        return _true("that is the model's own")
+        return _already_so("that is the model's own")
 
     def kv_cache_memory_bytes(self, asked: str) -> Outcome:
         forecast = Forecast(self._model, self._settings)
@@ -98,7 +101,7 @@ class Claims:
 
     @cached_property
     def _format(self) -> ChatFormat | None:
-        """None for a folder that only describes a model, as `doctor` may be given."""
+        """It is None for a folder that only describes a model, as `doctor` may be given."""
         if not vocabulary_file(self._folder).exists():
             return None
         with described(self._folder, edited_files(self._folder, self._settings)) as folder:
@@ -106,7 +109,7 @@ class Claims:
             return choose_format(added, ChatTemplate(folder).source)
 
 
-def _true(fact: str) -> Outcome:
+def _already_so(fact: str) -> Outcome:
     return Outcome({}, Remark(fact))
 
 
@@ -115,4 +118,4 @@ def _agree(part: str, asked: str, names: tuple[str, ...]) -> Outcome:
         raise Refused(f"this checkpoint has no tokens or template for {part}; leave it out")
     if asked not in names:
         raise Refused(f"this checkpoint writes {part} as for {names[0]}; leave it out")
-    return _true(f"that is how this checkpoint writes {part}")
+    return _already_so(f"that is how this checkpoint writes {part}")

@@ -52,7 +52,7 @@ def _each(text: str, names: str) -> dict[str, str]:
 
 
 class Fixed(NamedTuple):
-    """A thing that no flag changes here."""
+    """Describes a thing that no flag changes here."""
 
     fact: str
     values: tuple[object, ...] = ()  # that agree with it; if none are listed, any does
@@ -304,7 +304,7 @@ _SWITCH_VERBS = "enable_", "disable_", "trust_", "use_", "skip_", "allow_"
 
 
 def is_switch(name: str) -> bool:
-    """Whether it takes no value."""
+    """Says whether one of vLLM's flags takes no value."""
     if name == "disable_access_log_for_endpoints":
         return False
     return name.startswith(_SWITCH_VERBS) or name.endswith("_lb") or name in _OTHER_SWITCHES

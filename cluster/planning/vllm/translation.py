@@ -1,13 +1,11 @@
-"""From flags that may be vLLM's to our settings. Names are as keywords, with underscores.
+"""Translates flags that may be vLLM's into our settings. Names are keywords, with underscores.
 
 Invariant: each flag does what it says, is noted in `Settings.remarks`, or is refused.
-
-From vLLM's parallel sizes to ranks and nodes, and to limits that count all the ranks.
 """
 
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -20,7 +18,7 @@ from paceline.cluster.planning.settings import (
     Remark,
     Settings,
 )
-from paceline.cluster.planning.vllm.checkpoint import CLAIMS, Claims
+from paceline.cluster.planning.vllm.checkpoint import CHECKPOINT_FLAGS, CheckpointFlags
 from paceline.cluster.planning.vllm.table import (
     ALWAYS,
     INSTEAD,
@@ -52,11 +50,183 @@ _ROWS = "max_num_batched_tokens", "max_num_scheduled_tokens"
 # One home may get all of a step's rows, so every rank keeps memory back for the total. For
 # DeepSeek-V3 that is 12 GB at this size, and 59 GB at eight times it.
 _MOST_MULTIPLIED_ROWS = 8192
-LAYOUT_FLAGS = (*_SIZES, *_SHARES, *_ADDRESSES, *_ADDRESSES.values(), *_SEQUENCES, *_ROWS)
+_LAYOUT_FLAGS = (*_SIZES, *_SHARES, *_ADDRESSES, *_ADDRESSES.values(), *_SEQUENCES, *_ROWS)
+_WITHOUT_EFFECT = MISSING | TUNING
+_OFF: tuple[object, ...] = False, "", [], {}
+_COUNTS = "max_model_len", "max_num_queued_tokens"
+_LEAST_LIKENESS = 0.8
+# Each of these is accepted with some value that is not off.
+ACCEPTED = {
+    *(
+        *Settings.model_fields,
+        *RENAMED,
+        *ALWAYS,
+        *_WITHOUT_EFFECT,
+        *CHECKPOINT_FLAGS,
+        *_LAYOUT_FLAGS,
+    ),
+    *(*SPECULATION_FLAGS, "num_gpu_blocks_override", "structured_outputs_config"),
+} - {"remarks"}
+KNOWN_FLAGS = ACCEPTED | INSTEAD.keys()
 
 
-def read_layout(name: str, flags: Mapping[str, Any]) -> Outcome:
-    """What one of LAYOUT_FLAGS comes to, given the others."""
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def settings_from(model: str, flags: Mapping[str, Any]) -> Settings:
+    """Returns the settings of a cluster with no port."""
+    return Settings(**translate(model, flags, ENGINE_FIELDS))
+
+
+def translate(model: str, flags: Mapping[str, Any], usable: Collection[str]) -> dict[str, Any]:
+    """Returns values for the `usable` fields of Settings. One error names every refused flag."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    translation = _Translation(given, usable)
+    for name, value in given.items():
+        translation.add(name, value)
+    settings = translation.validated()
+    try:
+        if model:
+            translation.check(CheckpointFlags(model, settings))
+    except StartupError:
+        if not translation.refusals:
+            raise
+    if refusals := [f"{flag}: {cause}" for flag, cause in translation.refusals.items()]:
+        heading = f"{len(refusals)} flags cannot be used:"
+        raise StartupError("\n  ".join([heading, *refusals]) if refusals[1:] else refusals[0])
+    return translation.fields | ({"remarks": translation.remarks} if translation.remarks else {})
+
+
+class BadValue(NamedTuple):
+    shown_value: str  # after a space, or empty for a secret
+    cause: str
+
+
+def refusals_in(error: ValidationError, given: Mapping[str, Any]) -> dict[str, BadValue]:
+    """Says what is wrong with each field that `Settings` has refused."""
+    refusals = {}
+    for each in error.errors():
+        field, cause = str(each["loc"][0]), each["msg"].removeprefix("Value error, ")
+        shown = "" if field in SECRETS else f" {given[field]!s:.80}"
+        refusals[field] = BadValue(shown, _uncapitalised(cause))
+    return refusals
+
+
+def _uncapitalised(text: str) -> str:
+    return text[:1].lower() + text[1:]
+
+
+class _Translation:
+    """Gathers the fields, remarks and refusals that a set of flags comes to."""
+
+    def __init__(self, flags: Mapping[str, Any], usable: Collection[str]) -> None:
+        self.fields: dict[str, Any] = {}
+        self.remarks: dict[str, Remark] = {}  # by flag
+        self.refusals: dict[str, str] = {}  # by flag
+        self._flags, self._usable = flags, usable
+        self._sources: dict[str, str] = {}  # the flag that set each field
+        self._about_checkpoint: dict[str, str] = {}
+
+    def add(self, name: str, value: Any) -> None:
+        if name in CHECKPOINT_FLAGS and not (name == "quantization" and value in [*Quantization]):
+            self._about_checkpoint[name] = str(value).removeprefix("torch.")
+            return
+        try:
+            self._take(name, _outcome_of(name, value, self._flags))
+        except Refused as error:
+            self.refusals[flag_of(name)] = str(error)
+
+    def validated(self) -> Settings:
+        """Returns the settings, after moving any value that they refuse to `refusals`."""
+        try:
+            return Settings(**self.fields)
+        except ValidationError as error:
+            for field, (value, cause) in refusals_in(error, self.fields).items():
+                self.refusals[f"{self._sources[field]}{value}"] = cause
+                del self.fields[field]
+        return Settings(**self.fields)
+
+    def check(self, checkpoint: CheckpointFlags) -> None:
+        for name, value in self._about_checkpoint.items():
+            try:
+                self._take(name, getattr(checkpoint, name)(value))
+            except Refused as error:
+                self.refusals[f"{flag_of(name)} {value:.40}"] = str(error)
+        self.validated()
+
+    def _take(self, name: str, outcome: Outcome) -> None:
+        if not outcome.fields.keys() <= {*self._usable}:
+            raise Refused("it is only for paceline serve")
+        self.fields |= outcome.fields
+        self._sources |= dict.fromkeys(outcome.fields, flag_of(name))
+        if outcome.remark:
+            self.remarks[flag_of(name)] = outcome.remark
+
+
+def _outcome_of(name: str, value: Any, flags: Mapping[str, Any]) -> Outcome:
+    if name in ALWAYS:
+        return _against(ALWAYS[name], parsed(value))
+    if name in (*INSTEAD, *MISSING) and parsed(value) in _OFF:
+        return Outcome({}, Remark("it is always off"))
+    if name in INSTEAD:
+        raise Refused(INSTEAD[name])
+    if name in _WITHOUT_EFFECT:
+        return no_effect(_WITHOUT_EFFECT[name])
+    if name in _LAYOUT_FLAGS:
+        return _read_layout(name, flags)
+    if name in SPECULATION_FLAGS:
+        return read_speculation(name, value)
+    if name == "structured_outputs_config":
+        return _structured_outputs(parsed(value))
+    if name == "num_gpu_blocks_override":
+        tokens = count(value) * count(flags.get("block_size", BLOCK_ROWS))
+        return Outcome({"kv_cache_tokens": tokens}, Remark(f"means --kv-cache-tokens {tokens}"))
+    return _own_setting(RENAMED.get(name, name), value)
+
+
+def _against(fixed: Fixed, value: Any) -> Outcome:
+    if not fixed.values or value in fixed.values:
+        return Outcome({}, Remark(fixed.fact))
+    if isinstance(value, list) or (fixed.near is not None and value not in fixed.near):
+        raise Refused(fixed.fact)
+    return no_effect(fixed.fact)
+
+
+def _structured_outputs(config: Any) -> Outcome:
+    fact = "llguidance always enforces them, after any reasoning"
+    if not isinstance(config, dict):
+        raise Refused('it must be a JSON object, such as {"backend": "auto"}')
+    harmless = "backend", "disable_fallback", "reasoning_parser", "reasoning_parser_plugin"
+    if others := [key for key, value in config.items() if value and key not in harmless]:
+        raise Refused(f"{', '.join(others)} would change replies, and is not supported; {fact}")
+    return no_effect(fact)
+
+
+def _own_setting(name: str, value: Any) -> Outcome:
+    """Reads one of our settings, with the further values that vLLM takes under the same name."""
+    if name not in ACCEPTED:
+        alike = get_close_matches(name, KNOWN_FLAGS, 1, _LEAST_LIKENESS)
+        guess = f"did you mean {flag_of(alike[0])}?" if alike else "see paceline serve --help"
+        raise Refused(f"there is no such flag; {guess}")
+    several = list(map(str, value)) if isinstance(value, list | tuple) else []
+    if name == "served_model_name" and several:
+        return Outcome({name: several[0], "other_model_names": several[1:]})
+    if name == "max_model_len" and str(value) in ("auto", "-1"):
+        return Outcome({})
+    if name in _COUNTS:
+        return Outcome({name: count(value)})
+    if name == "hf_token" and value is True:  # the one that is saved, or in HF_TOKEN
+        return Outcome({})
+    if name == "load_format" and value not in [*LoadFormat]:
+        if value not in LOADERS:
+            raise Refused("only a Hugging Face checkpoint's safetensors are read; use auto")
+        return Outcome({name: "auto"}, Remark("Paceline's own loader reads the safetensors"))
+    return Outcome({name: str(value).lower() if name == "log_level" else value})
+
+
+def _read_layout(name: str, flags: Mapping[str, Any]) -> Outcome:
+    """Turns one of vLLM's parallel sizes or limits into ranks, nodes or a limit for all ranks."""
     if name in _SIZES:
         return _ranks(flags)
     if name in _SHARES:
@@ -69,7 +239,7 @@ def read_layout(name: str, flags: Mapping[str, Any]) -> Outcome:
 
 
 def _size(flags: Mapping[str, Any], name: str) -> int:
-    """1 if it is absent or faulty, as a faulty one is refused under its own name."""
+    """Returns 1 if the flag is absent or faulty, as a faulty one is refused under its own name."""
     try:
         return count(flags.get(name)) or 1
     except Refused:
@@ -108,7 +278,8 @@ def _leader(name: str, flags: Mapping[str, Any]) -> Outcome:
 def _for_all_ranks(
     name: str, pair: tuple[str, str], most: int, flags: Mapping[str, Any]
 ) -> Outcome:
-    field, replicas = pair[0], _size(flags, "data_parallel_size")
+    field, _ = pair
+    replicas = _size(flags, "data_parallel_size")
     each = min(count(flags[given]) for given in pair if given in flags)
     if replicas == 1 and name == field:
         return Outcome({field: each})
@@ -117,164 +288,3 @@ def _for_all_ranks(
     how = "is cut to" if is_cut else "makes"
     meaning = f"{each} for each of {replicas} data-parallel rank(s) {how} {total} in all"
     return Outcome({field: total}, Remark(meaning, warns=is_cut))
-
-
-_WITHOUT_EFFECT = MISSING | TUNING
-_OFF: tuple[object, ...] = False, "", [], {}
-_COUNTS = "max_model_len", "max_num_queued_tokens"
-_LEAST_LIKENESS = 0.8
-# With some value that is not off.
-ACCEPTED = {
-    *(*Settings.model_fields, *RENAMED, *ALWAYS, *_WITHOUT_EFFECT, *CLAIMS, *LAYOUT_FLAGS),
-    *(*SPECULATION_FLAGS, "num_gpu_blocks_override", "structured_outputs_config"),
-} - {"remarks"}
-KNOWN_FLAGS = ACCEPTED | INSTEAD.keys()
-
-
-def flag_of(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
-def settings_from(model: str, flags: Mapping[str, Any]) -> Settings:
-    """For an engine with no port."""
-    return Settings(**translate(model, flags, ENGINE_FIELDS))
-
-
-def translate(model: str, flags: Mapping[str, Any], usable: Collection[str]) -> dict[str, Any]:
-    """The values of `usable` fields of Settings. One error names every flag that is refused."""
-    given = {name: value for name, value in flags.items() if value is not None}
-    translation = _Translation(given, usable)
-    for name, value in given.items():
-        translation.add(name, value)
-    settings = translation.validated()
-    try:
-        if model:
-            translation.check(Claims(model, settings))
-    except StartupError:
-        if not translation.refusals:
-            raise
-    if refusals := [f"{flag}: {cause}" for flag, cause in translation.refusals.items()]:
-        heading = f"{len(refusals)} flags cannot be used:"
-        raise StartupError("\n  ".join([heading, *refusals]) if refusals[1:] else refusals[0])
-    return translation.fields | ({"remarks": translation.remarks} if translation.remarks else {})
-
-
-def refusals_in(error: ValidationError, given: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
-    """By field: its value, unless that is a secret, and what is wrong with it."""
-    return {
-        (field := str(each["loc"][0])): (
-            "" if field in SECRETS else f" {given[field]!s:.80}",
-            _uncapitalised(each["msg"].removeprefix("Value error, ")),
-        )
-        for each in error.errors()
-    }
-
-
-def _uncapitalised(text: str) -> str:
-    return text[:1].lower() + text[1:]
-
-
-class _Translation:
-    def __init__(self, flags: Mapping[str, Any], usable: Collection[str]) -> None:
-        self.fields: dict[str, Any] = {}
-        self.remarks: dict[str, Remark] = {}  # by flag
-        self.refusals: dict[str, str] = {}  # by flag
-        self._flags, self._usable = flags, usable
-        self._sources: dict[str, str] = {}  # the flag that set each field
-        self._claims: dict[str, str] = {}
-
-    def add(self, name: str, value: Any) -> None:
-        if name in CLAIMS and not (name == "quantization" and value in [*Quantization]):
-            self._claims[name] = str(value).removeprefix("torch.")
-            return
-        try:
-            self._take(name, _outcome_of(name, value, self._flags))
-        except Refused as error:
-            self.refusals[flag_of(name)] = str(error)
-
-    def validated(self) -> Settings:
-        """Without the values that it refuses."""
-        try:
-            return Settings(**self.fields)
-        except ValidationError as error:
-            for field, (value, cause) in refusals_in(error, self.fields).items():
-                self.refusals[f"{self._sources[field]}{value}"] = cause
-                del self.fields[field]
-        return Settings(**self.fields)
-
-    def check(self, claims: Claims) -> None:
-        for name, value in self._claims.items():
-            try:
-                self._take(name, getattr(claims, name)(value))
-            except Refused as error:
-                self.refusals[f"{flag_of(name)} {value:.40}"] = str(error)
-        self.validated()
-
-    def _take(self, name: str, outcome: Outcome) -> None:
-        if not outcome.fields.keys() <= {*self._usable}:
-            raise Refused("it is only for paceline serve")
-        self.fields |= outcome.fields
-        self._sources |= dict.fromkeys(outcome.fields, flag_of(name))
-        if outcome.remark:
-            self.remarks[flag_of(name)] = outcome.remark
-
-
-def _outcome_of(name: str, value: Any, flags: Mapping[str, Any]) -> Outcome:
-    if name in ALWAYS:
-        return _against(ALWAYS[name], parsed(value))
-    if name in (*INSTEAD, *MISSING) and parsed(value) in _OFF:
-        return Outcome({}, Remark("it is always off"))
-    if name in INSTEAD:
-        raise Refused(INSTEAD[name])
-    if name in _WITHOUT_EFFECT:
-        return no_effect(_WITHOUT_EFFECT[name])
-    if name in LAYOUT_FLAGS:
-        return read_layout(name, flags)
-    if name in SPECULATION_FLAGS:
-        return read_speculation(name, value)
-    if name == "structured_outputs_config":
-        return _structured_outputs(parsed(value))
-    if name == "num_gpu_blocks_override":
-        tokens = count(value) * count(flags.get("block_size", BLOCK_ROWS))
-        return Outcome({"kv_cache_tokens": tokens}, Remark(f"means --kv-cache-tokens {tokens}"))
-    return _own_setting(RENAMED.get(name, name), value)
-
-
-def _against(fixed: Fixed, value: Any) -> Outcome:
-    if not fixed.values or value in fixed.values:
-        return Outcome({}, Remark(fixed.fact))
-    if isinstance(value, list) or (fixed.near is not None and value not in fixed.near):
-        raise Refused(fixed.fact)
-    return no_effect(fixed.fact)
-
-
-def _structured_outputs(config: Any) -> Outcome:
-    fact = "llguidance always enforces them, after any reasoning"
-    if not isinstance(config, dict):
-        raise Refused('it must be a JSON object, such as {"backend": "auto"}')
-    harmless = "backend", "disable_fallback", "reasoning_parser", "reasoning_parser_plugin"
-    if others := [key for key, value in config.items() if value and key not in harmless]:
-        raise Refused(f"{', '.join(others)} would change replies, and is not supported; {fact}")
-    return no_effect(fact)
-
-
-def _own_setting(name: str, value: Any) -> Outcome:
-    """With the further values that vLLM takes for a flag of the same name."""
-    if name not in ACCEPTED:
-        alike = get_close_matches(name, KNOWN_FLAGS, 1, _LEAST_LIKENESS)
-        guess = f"did you mean {flag_of(alike[0])}?" if alike else "see paceline serve --help"
-        raise Refused(f"there is no such flag; {guess}")
-    several = list(map(str, value)) if isinstance(value, list | tuple) else []
-    if name == "served_model_name" and several:
-        return Outcome({name: several[0], "other_model_names": several[1:]})
-    if name == "max_model_len" and str(value) in ("auto", "-1"):
-        return Outcome({})
-    if name in _COUNTS:
-        return Outcome({name: count(value)})
-    if name == "hf_token" and value is True:  # the one that is saved, or in HF_TOKEN
-        return Outcome({})
-    if name == "load_format" and value not in [*LoadFormat]:
-        if value not in LOADERS:
-            raise Refused("only a Hugging Face checkpoint's safetensors are read; use auto")
-        return Outcome({name: "auto"}, Remark("Paceline's own loader reads the safetensors"))
-    return Outcome({name: str(value).lower() if name == "log_level" else value})

@@ -10,7 +10,6 @@ import torch
 
 from paceline.cluster.cli import app
 from paceline.cluster.doctor import machine, promise
-from paceline.cluster.doctor import promise as published
 from paceline.cluster.planning.forecast import H100
 from paceline.cluster.planning.gpus import card_named
 from paceline.common.errors import StartupError
@@ -26,8 +25,8 @@ SHAPES = Path(__file__).parents[3] / "benchmarks/shapes"
 @pytest.fixture
 def doctor(granite, hybrid, monkeypatch, capsys):
     """Returns its status, its report and its error."""
-    monkeypatch.setattr(published, "QWEN3_30B", read_config(granite))
-    monkeypatch.setattr(published, "QWEN35_35B", read_config(hybrid))
+    monkeypatch.setattr(promise, "QWEN3_30B", read_config(granite))
+    monkeypatch.setattr(promise, "QWEN35_35B", read_config(hybrid))
     monkeypatch.setattr(promise, "_CPU_EFFORT", Effort(12, 3, 32, 3))
     monkeypatch.setenv("PACELINE_THREADS", "1")
     monkeypatch.setattr(app.signal, "signal", lambda *_: None)
@@ -179,8 +178,8 @@ def test_a_broken_driver_is_reported_and_fails(doctor, monkeypatch):
 
 def test_its_sizes_are_those_of_the_published_shapes():
     for ours, name in (
-        (published.QWEN3_30B, "qwen3-30b-a3b"),
-        (published.QWEN35_35B, "qwen3.5-35b-a3b"),
+        (promise.QWEN3_30B, "qwen3-30b-a3b"),
+        (promise.QWEN35_35B, "qwen3.5-35b-a3b"),
     ):
         theirs = read_config(SHAPES / name)
         assert (set(ours.layers), ours.vocab_size) == (set(theirs.layers), theirs.vocab_size)

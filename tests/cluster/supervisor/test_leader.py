@@ -20,8 +20,11 @@ def test_a_gpus_ranks_start_once_the_codec_has_its_memory(higgs, monkeypatch):
         started.put(Connection(dup(connection.fileno())))
         return Mock()
 
-    with Supervisor(plan_launches(str(higgs), Settings()), Settings(), spawn) as leader:
-        leader.on_listening = lambda: others_by_then.append(started.qsize())
+    def count_others():
+        others_by_then.append(started.qsize())
+
+    launches = plan_launches(str(higgs), Settings())
+    with Supervisor(launches, Settings(), spawn, on_listening=count_others):
         router = started.get(timeout=60)
         router.send_bytes(Report(listening=True).SerializeToString())
         rank = started.get(timeout=60)

@@ -1,4 +1,4 @@
-"""A batch's results, joined with its requests, as bodies for /v1/verify: one for each choice."""
+"""Joins a batch's results with its requests, to make a body for /v1/verify of each choice."""
 
 import json
 import sqlite3
@@ -23,7 +23,7 @@ from paceline.cluster.cli.batch.repeatability import dated, needs_date, prompts_
 from paceline.router.request import choice_seed
 
 
-class CommittedRows(StrEnum):
+class Verdict(StrEnum):
     VERIFIED = "verified"
     FAILED = "failed"
     REFUSED = "refused"
@@ -31,13 +31,13 @@ class CommittedRows(StrEnum):
 
 
 class Finding(NamedTuple):
-    verdict: CommittedRows
+    verdict: Verdict
     detail: str
 
 
 @dataclass(frozen=True)
-class Claim:
-    """That the model made one reply. It has a `finding` if there is no need to ask a server."""
+class SavedReply:
+    """One reply to verify. It has a `finding` already if there is no need to ask a server."""
 
     label: str
     body: bytes = b""
@@ -53,7 +53,7 @@ class _Choice(BaseModel):
 
 
 class _Reply(_Choice):
-    """On Responses and Messages, it is its own only choice."""
+    """On Responses and Messages, a reply is its own only choice."""
 
     system_fingerprint: str = ""
     template_date: str = ""
@@ -76,24 +76,27 @@ class _Result(BaseModel):
 
 
 class _Counts(BaseModel):
-    """Of a request, read as leniently as the server read them."""
+    """These fields of a request are read as leniently as the server read them."""
 
     n: int | None = None
     seed: int | None = None
     prompt_seeds: list[int] | None = None
 
 
+class _Exchange(NamedTuple):
+    request: Line
+    reply: _Reply
+
+
 class _Settled(Exception):
-    def __init__(self, verdict: CommittedRows, detail: str) -> None:
+    """A result gets its verdict without being sent to a server."""
+
+    def __init__(self, verdict: Verdict, detail: str) -> None:
         self.finding = Finding(verdict, detail)
 
 
-def is_result(text: str) -> bool:
-    return _read_result(text) is not None
-
-
 class Requests:
-    """Indexed on disk, as the results may have been sorted, filtered or joined."""
+    """A batch's input, indexed on disk, as the results may have been sorted, filtered or joined."""
 
     def __init__(self, file: Input) -> None:
         self.name, self._index = file.name, sqlite3.connect("")
@@ -108,7 +111,7 @@ class Requests:
             self._index.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, FALSE)", row)
 
     def find(self, result: _Result) -> Line | None:
-        """By its id, or by its `custom_id` if the file has been rewritten and that is clear."""
+        """Finds a result's request by its id, or else by a `custom_id` that is not ambiguous."""
         name, digest = json.dumps(result.custom_id), parts_of(result.id).digest
         row = self._one(
             "SELECT * FROM lines WHERE digest = ? AND ? IN (name, 'null')", digest, name
@@ -132,30 +135,30 @@ class Requests:
         return rows[0] if len(rows) == 1 else None
 
 
-def batch_claims(results: Input, requests: Requests, made_on: str) -> Iterator[Claim]:
-    """`made_on` is the likely day of the replies that name none."""
+def replies_in_batch(results: Input, requests: Requests, made_on: str) -> Iterator[SavedReply]:
+    """Yields every choice. `made_on` is the likely day of the replies that name none."""
     for number, text in results.lines():
         label = f"line {number}"
         try:
             if (result := _read_result(text)) is None:
-                raise _Settled(
-                    CommittedRows.REFUSED, "it is not a whole line of run-batch's output"
-                )
+                raise _Settled(Verdict.REFUSED, "it is not a whole line of run-batch's output")
             label += f" ({json.dumps(result.custom_id):.80})"
             request, reply = _pair(result, requests)
-            claims = list(_claims(label, request, reply, made_on))
+            replies = list(_replies_in_result(label, request, reply, made_on))
         except _Settled as settled:
-            yield Claim(label, finding=settled.finding)
+            yield SavedReply(label, finding=settled.finding)
             continue
         if parts_of(request.id).digest != parts_of(result.id).digest:
             cause = (
                 f"line {request.number} of {requests.name} does not give these tokens, and has "
                 "been changed or moved since the batch ran; give the file that run-batch read"
             )
-            claims = [
-                replace(each, if_false=Finding(CommittedRows.REFUSED, cause)) for each in claims
-            ]
-        yield from claims
+            replies = [replace(each, if_false=Finding(Verdict.REFUSED, cause)) for each in replies]
+        yield from replies
+
+
+def is_result(text: str) -> bool:
+    return _read_result(text) is not None
 
 
 def _read_result(text: str) -> _Result | None:
@@ -165,49 +168,52 @@ def _read_result(text: str) -> _Result | None:
         return None
 
 
-def _pair(result: _Result, requests: Requests) -> tuple[Line, _Reply]:
+def _pair(result: _Result, requests: Requests) -> _Exchange:
     request = requests.find(result)
     if result.error or not (result.response and result.response.body):
         cause = " ".join(result.error.message.split()) if result.error else "no reply"
-        raise _Settled(CommittedRows.SKIPPED, f"it is an error: {cause:.200}")
+        raise _Settled(Verdict.SKIPPED, f"it is an error: {cause:.200}")
     if request is None or not request.url:
-        raise _Settled(CommittedRows.REFUSED, f"{requests.name} does not have its request")
+        raise _Settled(Verdict.REFUSED, f"{requests.name} does not have its request")
     if request.url not in SAMPLED_ROUTES or request.body.get("max_tokens") == 0:
-        raise _Settled(CommittedRows.SKIPPED, "its request generates no tokens")
-    return request, result.response.body
+        raise _Settled(Verdict.SKIPPED, "its request generates no tokens")
+    return _Exchange(request, result.response.body)
 
 
-def _claims(label: str, request: Line, reply: _Reply, made_on: str) -> Iterator[Claim]:
+def _replies_in_result(
+    label: str, request: Line, reply: _Reply, made_on: str
+) -> Iterator[SavedReply]:
     try:
         asked = _Counts.model_validate(request.body)
     except ValidationError:
-        raise _Settled(CommittedRows.REFUSED, "its request's n or seed is not a number") from None
+        raise _Settled(Verdict.REFUSED, "its request's n or seed is not a number") from None
     n, choices = asked.n or 1, [reply] if reply.choices is None else reply.choices
     prompts = prompts_of(request.body) if request.url == COMPLETE else [None]
     if len(choices) != len(prompts) * n or any(each.index != at for at, each in enumerate(choices)):
         cause = f"its request asks for choices 0 to {len(prompts) * n - 1}, and it has others"
-        raise _Settled(CommittedRows.REFUSED, cause)
+        raise _Settled(Verdict.REFUSED, cause)
     if any(each.token_ids is None for each in choices):
         cause = 'it has no token_ids; run the batch with "return_token_ids": true in each body'
-        raise _Settled(CommittedRows.REFUSED, cause)
+        raise _Settled(Verdict.REFUSED, cause)
     if reply.template_date:
-        dated(request, reply.template_date)
+        request = dated(request, reply.template_date)
     for choice in choices:
         at, index = divmod(choice.index, n)
         name = f"{label}, choice {choice.index}" if len(choices) > 1 else label
         given = dict(enumerate(asked.prompt_seeds or ())).get(at, asked.seed)
         if (seed := _seed(reply, choice, index, given)) is None:
-            yield Claim(
-                name, finding=Finding(CommittedRows.FAILED, "its seed is not its request's")
-            )
+            yield SavedReply(name, finding=Finding(Verdict.FAILED, "its seed is not its request's"))
             continue
-        own: dict[str, Any] = {"seed": seed, "token_ids": choice.token_ids}
-        own["system_fingerprint"] = reply.system_fingerprint
+        own = {
+            "seed": seed,
+            "token_ids": choice.token_ids,
+            "system_fingerprint": reply.system_fingerprint,
+        }
         line = replace(request, body=_of_one_reply(request, prompts[at]) | own)
-        claim = Claim(name, encoded(line.body))
+        saved = SavedReply(name, encoded(line.body))
         if needs_date(line):
-            claim = replace(claim, dated_body=encoded(dated(line, made_on).body))
-        yield claim
+            saved = replace(saved, dated_body=encoded(dated(line, made_on).body))
+        yield saved
 
 
 def _of_one_reply(request: Line, prompt: Any) -> dict[str, Any]:
@@ -220,7 +226,7 @@ def _of_one_reply(request: Line, prompt: Any) -> dict[str, Any]:
 
 
 def _seed(reply: _Reply, choice: _Choice, index: int, given: int | None) -> int | None:
-    """None unless it follows from any that the request has `given`."""
+    """Returns the choice's seed, or None if it does not follow from the request's `given` one."""
     if choice.seed is not None:
         return choice.seed if given is None or choice.seed == choice_seed(given, index) else None
     # In 0.2.0 a choice names no seed, and has the reply's plus its index.
