@@ -1,7 +1,9 @@
-"""Names may be added to what has been released, but none may go."""
+"""Names may be added to what the user docs show, but none may go."""
 
+import httpx
 import pytest
 
+from paceline import LLM
 from paceline.cluster.client import Client
 from tests.support import surface
 
@@ -19,8 +21,9 @@ def missing(released, present):
 
 
 @pytest.fixture(scope="module")
-def present(cluster):
-    return surface.read_surface(cluster.address, cluster.url)
+def present(granite):
+    with surface.serving(granite) as (cluster, http):
+        return surface.read_surface(cluster, http, RELEASED["routes"], RELEASED["request fields"])
 
 
 @pytest.mark.parametrize("area", RELEASED)
@@ -31,5 +34,18 @@ def test_every_released_name_is_still_there(present, area):
 def test_the_comparison_notices_a_lost_method_and_a_renamed_argument(monkeypatch):
     monkeypatch.delattr(Client, "close")
     monkeypatch.setattr(Client, "speak", lambda self, words, *, timeout=None: None)
+    monkeypatch.delattr(LLM, "chat")
     gone = missing(RELEASED["python"], surface.python_names())
-    assert gone == ["Client.close", "Client.speak: text@0"]
+    assert gone == ["LLM.chat", "Client.close", "Client.speak: text@0"]
+
+
+def test_the_comparison_notices_a_lost_route_and_a_lost_field(cluster):
+    """The shared cluster has no training routes, and its completions take no messages."""
+    with httpx.Client(base_url=cluster.url, trust_env=False) as http:
+        gone = missing(RELEASED["routes"], surface.routes(http, RELEASED["routes"]))
+        fields = {"/v1/completions": ["prompt", "messages", "seed"]}
+        assert missing(fields, surface.request_fields(http, fields)) == [
+            "/v1/completions: messages"
+        ]
+    assert "/pause" in gone
+    assert "/v1/messages" not in gone
