@@ -7,12 +7,13 @@ from paceline.proto.inference_pb2 import VerifyRequest
 from paceline.router.errors import InvalidRequest
 from paceline.router.frontend.apis.anthropic import translation as messages
 from paceline.router.frontend.apis.anthropic.bodies import MessagesBody
+from paceline.router.frontend.apis.openai.bodies import CompletionBody, completion_requests
 from paceline.router.frontend.apis.responses import translation as responses
 from paceline.router.frontend.apis.responses.bodies import ResponsesBody
 from paceline.router.frontend.apis.responses.tools import Toolbox
 from paceline.router.frontend.apis.responses.translation import fitted
 from paceline.router.frontend.apis.shared import translation
-from paceline.router.frontend.apis.shared.bodies import ChatBody, CompletionBody, Items, Strict
+from paceline.router.frontend.apis.shared.bodies import ChatBody, Items, Strict
 from paceline.router.frontend.apis.shared.reading import complete_body
 from paceline.router.frontend.engine import Engine
 from paceline.router.frontend.http.exchange import Exchange
@@ -61,7 +62,7 @@ async def answer(engine: Engine, exchange: Exchange) -> None:
         if isinstance(body, ChatBody):
             asked = [translation.chat_request(body)]
         else:
-            asked = translation.completion_requests(body, engine.validator)
+            asked = completion_requests(body, engine.validator)
         if body.max_tokens == 0:
             raise InvalidRequest("with max_tokens 0 there is no reply to verify", "max_tokens")
         if len(asked) > 1:

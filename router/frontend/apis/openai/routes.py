@@ -12,19 +12,25 @@ from pydantic_core import to_json
 from paceline.common.files import special_token_texts
 from paceline.proto.inference_pb2 import Choice, GenerateRequest
 from paceline.router.frontend.apis import verify
-from paceline.router.frontend.apis.openai import speech
-from paceline.router.frontend.apis.shared import bodies, long_replies, translation
-from paceline.router.frontend.apis.shared.framing import DONE, OpenAiFraming, as_events
-from paceline.router.frontend.apis.shared.long_replies import to_long_json
-from paceline.router.frontend.apis.shared.reading import read_body
-from paceline.router.frontend.apis.shared.replies import (
+from paceline.router.frontend.apis.openai import bodies, speech
+from paceline.router.frontend.apis.openai.replies import (
     ChatDialect,
     CompletionDialect,
     Dialect,
-    Json,
     prompt_logprobs,
-    template_date,
     totals,
+)
+from paceline.router.frontend.apis.shared import translation
+from paceline.router.frontend.apis.shared.bodies import ChatBody, Sampled, StreamOptions
+from paceline.router.frontend.apis.shared.framing import DONE, OpenAiFraming, as_events
+from paceline.router.frontend.apis.shared.reading import read_body
+from paceline.router.frontend.apis.shared.replies import (
+    Json,
+    check_repeats,
+    prompt_bytes,
+    reply_bytes,
+    template_date,
+    to_long_json,
 )
 from paceline.router.frontend.engine import Engine
 from paceline.router.frontend.http.exchange import Exchange, Handler
@@ -58,7 +64,7 @@ class OpenAiApi:
         ]
 
     async def _chat(self, exchange: Exchange) -> None:
-        body = await read_body(self._engine, bodies.ChatBody, exchange)
+        body = await read_body(self._engine, ChatBody, exchange)
         translate = partial(translation.chat_request, body)
         request = await self._engine.off_loop(translate, len(exchange.body))
         await self._generate(exchange, body, [request], ChatDialect(body, self._tokenizer))
@@ -68,9 +74,9 @@ class OpenAiApi:
         tokenizer = self._tokenizer
 
         def translate() -> list[GenerateRequest]:
-            requests = translation.completion_requests(body, self._engine.validator)
+            requests = bodies.completion_requests(body, self._engine.validator)
             if body.echo:
-                long_replies.check_echoes(requests, tokenizer, self._engine.limits.max_unread_bytes)
+                bodies.check_echoes(requests, tokenizer, self._engine.limits.max_unread_bytes)
             return requests
 
         requests = await self._engine.off_loop(translate, len(exchange.body))
@@ -79,16 +85,14 @@ class OpenAiApi:
     async def _generate(
         self,
         exchange: Exchange,
-        body: bodies.Sampled,
+        body: Sampled,
         requests: list[GenerateRequest],
         dialect: Dialect,
     ) -> None:
         engine = self._engine
-        check = partial(long_replies.check_repeats, body, most=engine.limits.max_unread_bytes)
+        check = partial(check_repeats, body, most=engine.limits.max_unread_bytes)
         if engine.model.force_include_usage:
-            body.stream_options = bodies.StreamOptions(
-                include_usage=True, continuous_usage_stats=True
-            )
+            body.stream_options = StreamOptions(include_usage=True, continuous_usage_stats=True)
         serving = engine.serve(exchange.caller, *requests, check=check, whole=not body.stream)
         async with serving as generations:
             head: Json = {
@@ -101,7 +105,7 @@ class OpenAiApi:
                 **template_date(generations[0]),
             }
             first = {**head}
-            if body.return_token_ids and isinstance(body, bodies.ChatBody):
+            if body.return_token_ids and isinstance(body, ChatBody):
                 first["prompt_token_ids"] = list(generations[0].request.prompt)
             if body.stream:
                 await _stream(self._engine, exchange, body, generations, dialect, [first, head])
@@ -120,13 +124,13 @@ class OpenAiApi:
                     for at, deltas in enumerate(wholes)
                     for delta in deltas
                 )
-                if body.prompt_logprobs is not None and isinstance(body, bodies.ChatBody):
+                if body.prompt_logprobs is not None and isinstance(body, ChatBody):
                     first["prompt_logprobs"] = prompt_logprobs(
                         body, generations[0], self._tokenizer
                     )
                 return to_long_json({**first, "choices": choices, **totals(body, generations)})
 
-            size = long_replies.reply_bytes(body, generations)
+            size = reply_bytes(body, generations)
             await exchange.answer(await engine.off_loop(render, size))
 
     async def _speak(self, exchange: Exchange) -> None:
@@ -170,7 +174,7 @@ class OpenAiApi:
         def detokenize() -> bytes:
             self._engine.validator.check_ids("tokens", body.tokens)
             self._engine.validator.lengths.check_text(
-                long_replies.text_bytes(body.tokens, self._tokenizer)
+                bodies.text_bytes(body.tokens, self._tokenizer)
             )
             return to_json({"prompt": self._tokenizer.decode_long(body.tokens)})
 
@@ -206,7 +210,7 @@ async def _all(jobs: list[Awaitable[T]]) -> list[T]:
 async def _stream(
     engine: Engine,
     exchange: Exchange,
-    body: bodies.Sampled,
+    body: Sampled,
     generations: list[Generation],
     dialect: Dialect,
     heads: list[Json],
@@ -240,7 +244,7 @@ async def _stream(
             work = partial(render, offset, generation, choices)
             size = sum(choice.ByteSize() for choice in choices)
             if any(offset + choice.index not in heard for choice in choices):
-                size += long_replies.prompt_bytes(body, generation)
+                size += prompt_bytes(body, generation)
             async with turn:
                 heavy = size > _MOST_BYTES_ON_THE_LOOP
                 await exchange.stream(await engine.off_loop(work, size) if heavy else work())

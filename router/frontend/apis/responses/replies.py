@@ -1,7 +1,4 @@
-"""A turn as a response: its items, and the numbered events that build them.
-
-The logprobs of a reply's text, without those of its reasoning, its calls and their markers.
-"""
+"""Writes a turn as a response: its items, and the numbered events that build them."""
 
 import time
 from collections import deque
@@ -12,15 +9,13 @@ from typing import NamedTuple
 from paceline.proto.inference_pb2 import (
     FINISH_REASON_ABORT,
     FINISH_REASON_LENGTH,
-    Choice,
     Logprobs,
     Usage,
 )
 from paceline.router.frontend.apis.responses.bodies import ResponsesBody
 from paceline.router.frontend.apis.responses.tools import CustomInput, Toolbox, custom_input
-from paceline.router.frontend.apis.shared.bodies import ChatBody
 from paceline.router.frontend.apis.shared.framing import OpenAiFraming
-from paceline.router.frontend.apis.shared.replies import ChatDialect, Json
+from paceline.router.frontend.apis.shared.replies import Json, chat_logprobs
 from paceline.router.frontend.apis.shared.turns import TurnWriter, arguments_of, as_named_events
 from paceline.router.frontend.formats.chat_format import Call, Event, Reasoning, Text
 from paceline.router.frontend.formats.tokenizer import Tokenizer
@@ -30,67 +25,6 @@ from paceline.router.frontend.output.generation import Generation
 from paceline.router.frontend.output.reply import Delta
 from paceline.router.frontend.output.text_reply import TextReply
 from paceline.router.updates import Ending, TokenUpdate
-
-
-class _Placed(NamedTuple):
-    entry: Logprobs
-    start: int  # how many characters of text had come before its token
-
-
-class _Rereading(TextReply):
-    def is_marker(self, token: int) -> bool:
-        """Whether the token, if it comes next, divides or ends the reply."""
-        return token in self._stop_ids or self._reader.is_marker(token)
-
-    def reread(self, token: int) -> None:
-        at_limit = self.length + 1 == self.request.options.max_tokens
-        ending = Ending.STOP_ID if token in self._stop_ids else Ending.LENGTH if at_limit else None
-        self.add(TokenUpdate(self.request.choice, [token], ending))
-
-
-class TextLogprobs:
-    """A delta does not say which tokens made which event, so they are read again, one at a time."""
-
-    def __init__(self, chat: ChatBody, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._dialect = tokenizer, ChatDialect(chat, tokenizer)
-        self._placed: deque[_Placed] = deque()
-        self._read = self._taken = 0  # characters of text
-
-    def start(self, generation: Generation) -> None:
-        request = generation.request
-        assert isinstance(request, TextRequest)
-        self._generation, self._reply = generation, _Rereading(request, self._tokenizer)
-
-    def add(self, entries: Iterable[Logprobs]) -> None:
-        for entry in entries:
-            is_marker = self._reply.is_marker(entry.token_id)
-            self._reply.reread(entry.token_id)
-            events = self._reply.take().events
-            shown = "".join(each.text for each in events if isinstance(each, Text))
-            if shown[:1].strip():  # so the blank lines before it were trimmed
-                self._drop_held(lambda token: self._tokenizer.bytes_of(token).isspace())
-            if not is_marker:
-                self._placed.append(_Placed(entry, self._read))
-            self._read += len(shown)
-            if is_marker or not all(isinstance(each, Text) for each in events):
-                self._drop_held(lambda _: True)
-
-    def _drop_held(self, is_no_text: Callable[[int], bool]) -> None:
-        """Of the last tokens, which have shown no text yet."""
-        held: list[_Placed] = []
-        while self._placed and self._placed[-1].start == self._read:
-            held.append(self._placed.pop())
-        self._placed += (each for each in reversed(held) if not is_no_text(each.entry.token_id))
-
-    def take(self, text: str) -> list[Json]:
-        """The entries of the reply's next `text`."""
-        self._taken += len(text)
-        due = Choice()
-        while self._placed and self._placed[0].start < self._taken:
-            due.logprobs.append(self._placed.popleft().entry)
-        spelled = self._dialect.choice(self._generation, due, 0, first=False)["logprobs"]
-        return spelled["content"] if spelled else []
-
 
 _REPEATED = {"instructions", "max_output_tokens", "temperature", "top_p", "reasoning", "text"}
 # Codex goes on after "interrupted", and takes any other reason for an error.
@@ -115,13 +49,14 @@ class ResponseWriter(TurnWriter):
         self,
         body: ResponsesBody,
         toolbox: Toolbox,
-        logprobs: TextLogprobs | None,
+        tokenizer: Tokenizer,
         request_id: str,
         model: str,
     ) -> None:
         super().__init__(body)
-        self._logprobs = logprobs
-        # Of the part that is open.
+        self._tokenizer, self._wants_logprobs = tokenizer, body.wants_logprobs
+        self._logprobs: _TextLogprobs | None = None
+        # These two belong to the part that is open.
         self._scores: list[Json] = []
         self._input = CustomInput()
         self._toolbox, self._id, self._model = toolbox, request_id, model
@@ -144,8 +79,9 @@ class ResponseWriter(TurnWriter):
 
     def start(self, generation: Generation) -> None:
         super().start(generation)
-        if self._logprobs:
-            self._logprobs.start(generation)
+        if self._wants_logprobs:
+            assert isinstance(generation.request, TextRequest)
+            self._logprobs = _TextLogprobs(generation.request, self._tokenizer)
 
     def add(self, delta: Delta) -> list[Json]:
         if self._logprobs:
@@ -292,6 +228,63 @@ class ResponseWriter(TurnWriter):
         if not isinstance(about, Call):
             place["content_index"] = 0
         return {"type": f"response.{kind}", **place, **fields}
+
+
+class _Placed(NamedTuple):
+    entry: Logprobs
+    start: int  # how many characters of text had come before its token
+
+
+class _Rereading(TextReply):
+    def is_marker(self, token: int) -> bool:
+        """Tells whether the token, if it comes next, divides or ends the reply."""
+        return token in self._stop_ids or self._reader.is_marker(token)
+
+    def reread(self, token: int) -> None:
+        at_limit = self.length + 1 == self.request.options.max_tokens
+        ending = Ending.STOP_ID if token in self._stop_ids else Ending.LENGTH if at_limit else None
+        self.add(TokenUpdate(self.request.choice, [token], ending))
+
+
+class _TextLogprobs:
+    """Finds the logprobs of a reply's text, without those of its reasoning, calls and markers.
+
+    A delta does not say which tokens made which event, so they are read again, one at a time.
+    """
+
+    def __init__(self, request: TextRequest, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._reply = tokenizer, _Rereading(request, tokenizer)
+        self._placed: deque[_Placed] = deque()
+        self._read = self._taken = 0  # characters of text
+
+    def add(self, entries: Iterable[Logprobs]) -> None:
+        for entry in entries:
+            is_marker = self._reply.is_marker(entry.token_id)
+            self._reply.reread(entry.token_id)
+            events = self._reply.take().events
+            shown = "".join(each.text for each in events if isinstance(each, Text))
+            if shown[:1].strip():  # so the blank lines before it were trimmed
+                self._drop_held(lambda token: self._tokenizer.bytes_of(token).isspace())
+            if not is_marker:
+                self._placed.append(_Placed(entry, self._read))
+            self._read += len(shown)
+            if is_marker or not all(isinstance(each, Text) for each in events):
+                self._drop_held(lambda _: True)
+
+    def _drop_held(self, is_no_text: Callable[[int], bool]) -> None:
+        """Drops those of the last tokens, which have shown no text yet, that are no text."""
+        held: list[_Placed] = []
+        while self._placed and self._placed[-1].start == self._read:
+            held.append(self._placed.pop())
+        self._placed += (each for each in reversed(held) if not is_no_text(each.entry.token_id))
+
+    def take(self, text: str) -> list[Json]:
+        """Returns the entries of the reply's next `text`."""
+        self._taken += len(text)
+        due = []
+        while self._placed and self._placed[0].start < self._taken:
+            due.append(self._placed.popleft().entry)
+        return chat_logprobs(due, self._tokenizer, self._tokenizer.spelling)
 
 
 def _usage(usage: Usage) -> Json:

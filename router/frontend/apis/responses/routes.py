@@ -2,7 +2,7 @@
 
 from paceline.router.errors import ContextOverflow, RequestError
 from paceline.router.frontend.apis.responses.bodies import ResponsesBody
-from paceline.router.frontend.apis.responses.replies import ResponseWriter, TextLogprobs
+from paceline.router.frontend.apis.responses.replies import ResponseWriter
 from paceline.router.frontend.apis.responses.tools import Toolbox
 from paceline.router.frontend.apis.responses.translation import as_chat, fitted
 from paceline.router.frontend.apis.shared.bodies import ChatBody
@@ -31,8 +31,7 @@ class ResponsesApi:
         def prepare() -> tuple[ChatBody, ResponseWriter]:
             toolbox = Toolbox(body)
             chat, tokenizer = as_chat(body, toolbox), engine.validator.tokenizer
-            logprobs = TextLogprobs(chat, tokenizer) if body.wants_logprobs else None
-            return chat, ResponseWriter(body, toolbox, logprobs, exchange.id, engine.model.name)
+            return chat, ResponseWriter(body, toolbox, tokenizer, exchange.id, engine.model.name)
 
         chat, writer = await engine.off_loop(prepare, len(exchange.body))
         try:

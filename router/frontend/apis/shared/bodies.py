@@ -14,7 +14,6 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
-    field_validator,
     model_validator,
 )
 
@@ -270,6 +269,10 @@ class Sampled(Sampling):
     stream_options: StreamOptions = StreamOptions()
     usage: UsageOptions = UsageOptions()
 
+    def prompt_copies(self, choices: int) -> int:
+        """Counts how often a reply with so many choices repeats its prompt."""
+        return 1 if self.prompt_logprobs is not None or self.return_token_ids else 0
+
 
 class Templating(Named):
     """The fields that steer the chat template."""
@@ -322,29 +325,6 @@ class ChatBody(Sampled, Conversation):
         if self.thinking_token_budget is None:
             own = self.thinking.budget_tokens if self.thinking else None
             self.thinking_token_budget = self.reasoning.max_tokens if own is None else own
-
-
-class CompletionBody(Sampled):
-    prompt: str | Items[int] | Items[str] | Items[Items[int]]
-    prompt_seeds: Items[int] = []  # one for each prompt, in place of seed
-    logprobs: int | None = None
-    echo: bool = False
-    add_special_tokens: bool = True
-
-    @field_validator("logprobs", mode="before")
-    @classmethod
-    def _false_is_none(cls, raw: Any) -> Any:
-        return None if raw is False else raw
-
-
-class TokenizeBody(Conversation):
-    prompt: str = ""
-    add_special_tokens: bool = True
-    return_token_strs: bool = False
-
-
-class DetokenizeBody(Named):
-    tokens: Items[int]
 
 
 def _unsupported(name: str, known: Collection[str]) -> InvalidRequest:

@@ -1,38 +1,25 @@
-"""A generation's choices as OpenAI frames them, whole or as a stream's chunks."""
+"""What the replies of the HTTP APIs share: some fields, a limit on their size, and their JSON."""
 
-from base64 import b64encode
-from collections import Counter
-from collections.abc import Callable, Sequence
-from itertools import zip_longest
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
-from paceline.proto import inference_pb2
-from paceline.proto.inference_pb2 import Choice, Logprobs, ToolCall
-from paceline.router.frontend.apis.shared.bodies import ChatBody, CompletionBody, Sampled
+from pydantic_core import to_json
+
+from paceline.proto.inference_pb2 import Choice, Logprobs
+from paceline.router.errors import InvalidRequest
+from paceline.router.frontend.apis.shared.bodies import Sampled
 from paceline.router.frontend.formats.tokenizer import Tokenizer
 from paceline.router.frontend.output.generation import Generation
+from paceline.router.request import token_bytes
 
 Json = dict[str, Any]
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-_FINISH_REASONS = {
-    inference_pb2.FINISH_REASON_STOP: "stop",
-    inference_pb2.FINISH_REASON_LENGTH: "length",
-    inference_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
-    inference_pb2.FINISH_REASON_ABORT: "abort",
-}
-
-
-class Dialect(Protocol):
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
-
-    def choice(self, generation: Generation, choice: Choice, index: int, first: bool) -> Json: ...
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_ITEMS_AT_A_TIME = 128
 
 
 def weight_changes(choice: Choice) -> Json:
-    """The field, if there were any."""
+    """Returns the field if the weights changed during the reply."""
     changes = [
         {"token_index": each.token_index, "system_fingerprint": each.system_fingerprint}
         for each in choice.weight_changes
@@ -41,157 +28,69 @@ def weight_changes(choice: Choice) -> Json:
 
 
 def template_date(generation: Generation) -> Json:
-    """The field, if the prompt's template reads the date."""
+    """Returns the field if the prompt's template reads the date."""
     day = generation.request.template_date
     return {"template_date": day} if day else {}
 
 
-def _common(body: Sampled, generation: Generation, choice: Choice, index: int) -> Json:
-    common = {"index": index, "finish_reason": _FINISH_REASONS.get(choice.finish_reason)}
-    common["seed"] = generation.replies[choice.index].request.options.seed
-    common |= weight_changes(choice)
-    if matched := choice.WhichOneof("matched_stop"):
-        common["stop_reason"] = getattr(choice, matched)
-    if routes := choice.routed_experts:
-        common["routed_experts"] = b64encode(routes).decode()
-    return {**common, "token_ids": list(choice.token_ids)} if body.return_token_ids else common
+def chat_logprobs(
+    entries: Iterable[Logprobs], tokenizer: Tokenizer, spell: Callable[[int], str]
+) -> list[Json]:
+    """Spells logprobs in the shape that chats and Responses share."""
 
-
-def _speller(body: Sampled, tokenizer: Tokenizer) -> Callable[[int], str]:
-    return "token_id:{}".format if body.return_tokens_as_token_ids else tokenizer.spelling
-
-
-class ChatDialect:
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, body: ChatBody, tokenizer: Tokenizer) -> None:
-        self._body, self._tokenizer, self._spell = body, tokenizer, _speller(body, tokenizer)
-
-    def choice(self, generation: Generation, choice: Choice, index: int, first: bool) -> Json:
-        stream = self._body.stream
-        message: Json = {"role": "assistant", "content": ""} if first else {}
-        if choice.text or not stream:
-            message["content"] = choice.text or (None if choice.tool_calls else "")
-        if choice.reasoning and self._body.include_reasoning and not self._body.reasoning.exclude:
-            # vLLM's clients read the one name and SGLang's the other.
-            message["reasoning"] = message["reasoning_content"] = choice.reasoning
-        if choice.tool_calls:
-            message["tool_calls"] = [self._call(call) for call in choice.tool_calls]
-        entries = [self._entry(each) for each in choice.logprobs]
+    def scored(token: int, logprob: float) -> Json:
         return {
-            **_common(self._body, generation, choice, index),
-            "delta" if stream else "message": message,
-            "logprobs": {"content": entries} if entries else None,
+            "token": spell(token),
+            "logprob": max(logprob, LOWEST_LOGPROB),
+            "bytes": list(tokenizer.bytes_of(token)),
         }
 
-    def _call(self, call: ToolCall) -> Json:
-        made: Json = {"function": {"arguments": call.arguments}}
-        if call.name:
-            made |= {"id": call.id, "type": "function"}
-            made["function"]["name"] = call.name
-        return {"index": call.index, **made} if self._body.stream else made
-
-    def _entry(self, entry: Logprobs) -> Json:
-        top = list(map(self._token, entry.top_ids, entry.top_logprobs))
-        return {**self._token(entry.token_id, entry.logprob), "top_logprobs": top}
-
-    def _token(self, token: int, logprob: float) -> Json:
-        return {
-            "token": self._spell(token),
-            "logprob": max(logprob, _LOWEST_LOGPROB),
-            "bytes": list(self._tokenizer.bytes_of(token)),
+    return [
+        {
+            **scored(entry.token_id, entry.logprob),
+            "top_logprobs": list(map(scored, entry.top_ids, entry.top_logprobs)),
         }
+        for entry in entries
+    ]
 
 
-class CompletionDialect:
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, body: CompletionBody, tokenizer: Tokenizer) -> None:
-        self._body, self._tokenizer = body, tokenizer
-        self._offsets: Counter[int] = Counter()
-
-    def choice(self, generation: Generation, choice: Choice, index: int, first: bool) -> Json:
-        body, prompt = self._body, generation.request.prompt
-        if body.max_tokens == 0:
-            choice = Choice(index=choice.index, finish_reason=inference_pb2.FINISH_REASON_LENGTH)
-        text, entries = choice.text, list(choice.logprobs)
-        if body.echo and first:
-            text = self._tokenizer.decode_long(prompt) + text
-            entries[:0] = (
-                Logprobs(token_id=prompt[0]),
-                *generation.replies[0].prompt_logprobs,
-            )
-        made = {**_common(body, generation, choice, index), "text": text, "logprobs": None}
-        if body.logprobs is not None:
-            logprobs = made["logprobs"] = self._logprobs(entries, index)
-            if body.echo and first:
-                logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
-        if body.prompt_logprobs is not None:
-            made["prompt_logprobs"] = prompt_logprobs(body, generation, self._tokenizer)
-        if body.return_token_ids and first:
-            made["prompt_token_ids"] = list(prompt)
-        return made
-
-    def _logprobs(self, entries: Sequence[Logprobs], index: int) -> Json:
-        spell, offsets, tops = _speller(self._body, self._tokenizer), [], []
-        for entry in entries:
-            offsets.append(self._offsets[index])
-            data = self._tokenizer.bytes_of(entry.token_id)
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in data)  # characters begun
-            pairs = [*_best(entry, self._body.logprobs), (entry.token_id, entry.logprob)]
-            tops.append({spell(token): max(logprob, _LOWEST_LOGPROB) for token, logprob in pairs})
-        return {
-            "tokens": [spell(entry.token_id) for entry in entries],
-            "token_logprobs": [max(entry.logprob, _LOWEST_LOGPROB) for entry in entries],
-            "top_logprobs": tops,
-            "text_offset": offsets,
-        }
+def prompt_bytes(body: Sampled, generation: Generation) -> int:
+    """Counts what the reply repeats of its prompt, as --max-unread-bytes counts tokens."""
+    options = generation.request.options
+    scores = options.prompt_logprobs if options.HasField("prompt_logprobs") else None
+    copies = body.prompt_copies(len(generation.replies))
+    return len(generation.request.prompt) * copies * token_bytes(scores)
 
 
-def _best(entry: Logprobs, count: int | None) -> list[tuple[int, float]]:
-    """A prompt's entries serve both `echo` and `prompt_logprobs`, which may ask for fewer."""
-    return list(zip(entry.top_ids, entry.top_logprobs, strict=True))[:count]
+def reply_bytes(body: Sampled, generations: Sequence[Generation]) -> int:
+    """Estimates a whole reply's size, which chooses the thread that renders it."""
+    made = sum(reply.length * reply.token_bytes for each in generations for reply in each.replies)
+    for reply in (reply for each in generations for reply in each.replies):
+        made += (len(reply.request.prompt) + reply.length) * reply.routed_expert_bytes
+    return made + sum(prompt_bytes(body, each) for each in generations)
 
 
-def prompt_logprobs(body: Sampled, generation: Generation, tokenizer: Tokenizer) -> list[Any]:
-    """vLLM's shape. A token has a rank only if it is among the best."""
-
-    def candidate(token: int, logprob: float, rank: int | None) -> tuple[str, Json]:
-        fields = {"logprob": max(logprob, _LOWEST_LOGPROB), "rank": rank}
-        return str(token), {**fields, "decoded_token": tokenizer.spelling(token)}
-
-    def position(entry: Logprobs) -> Json:
-        best = enumerate(_best(entry, body.prompt_logprobs), 1)
-        ranked = (candidate(token, logprob, rank) for rank, (token, logprob) in best)
-        return dict([candidate(entry.token_id, entry.logprob, None), *ranked])
-
-    return [None, *map(position, generation.replies[0].prompt_logprobs)]
+def check_repeats(body: Sampled, generations: Sequence[Generation], most: int) -> None:
+    """Refuses to repeat too much of a list of prompts, which the validator sees one at a time."""
+    replies = (reply for each in generations for reply in each.replies)
+    experts = sum(len(reply.request.prompt) * reply.routed_expert_bytes for reply in replies)
+    if (size := experts + sum(prompt_bytes(body, each) for each in generations)) > most:
+        raise InvalidRequest(
+            f"the reply would repeat {size} bytes of the prompts, over --max-unread-bytes"
+        )
 
 
-def totals(body: Sampled, generations: Sequence[Generation]) -> Json:
-    """`usage`, and the draft statistics in the place and shape that vLLM gives them."""
-    usages = [generation.usage() for generation in generations]
+def to_long_json(value: Any) -> bytes:
+    """`to_json` holds the interpreter until it is done, so a long reply takes many calls.
 
-    def total(name: str) -> int:
-        return sum(getattr(usage, name) for usage in usages)
-
-    prompt, completion = total("prompt_tokens"), total("completion_tokens") * (body.max_tokens != 0)
-    by_accepted = zip_longest(*(usage.steps_by_accepted_drafts for usage in usages), fillvalue=0)
-    histogram = list(map(sum, by_accepted))
-    drafted, accepted = total("draft_tokens"), total("accepted_draft_tokens")
-    usage = {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": total("cached_tokens")},
-        "completion_tokens_details": {"reasoning_tokens": total("reasoning_tokens")},
-    }
-    drafts = {
-        "num_spec_steps": sum(histogram),
-        "num_draft_tokens": drafted,
-        "num_accepted_draft_tokens": accepted,
-        "draft_acceptance_rate": accepted / (drafted or 1),
-        "mean_acceptance_length": 1 + accepted / (sum(histogram) or 1),
-        "acceptance_histogram": histogram or [0],
-    }
-    return {"usage": usage, "metrics": {"speculative_decoding": drafts}}
+    An iterator is a list of long items, such as choices, of which only one is built at a time.
+    """
+    if isinstance(value, dict):
+        members = (b"%b:%b" % (to_json(key), to_long_json(each)) for key, each in value.items())
+        return b"{%b}" % b",".join(members)
+    if isinstance(value, Iterator):
+        return b"[%b]" % b",".join(map(to_long_json, value))
+    if not isinstance(value, list):
+        return to_json(value)
+    starts = range(0, len(value), _ITEMS_AT_A_TIME)
+    return b"[%b]" % b",".join(to_json(value[at : at + _ITEMS_AT_A_TIME])[1:-1] for at in starts)

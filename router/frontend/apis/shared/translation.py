@@ -6,10 +6,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from paceline.proto.inference_pb2 import Chat, ChatMessage, GenerateRequest, ToolCall
-from paceline.router.errors import InvalidRequest, check_count
+from paceline.router.errors import InvalidRequest
 from paceline.router.frontend.apis.shared.bodies import (
     ChatBody,
-    CompletionBody,
     ContentPart,
     Conversation,
     Message,
@@ -19,12 +18,9 @@ from paceline.router.frontend.apis.shared.bodies import (
 )
 from paceline.router.frontend.apis.shared.placeholders import check_question, placeholder_for
 from paceline.router.frontend.formats.escaping import unescaped
-from paceline.router.frontend.input.sampling import MAX_CHOICES, MAX_PROMPTS
 from paceline.router.frontend.input.validation import Validator
 from paceline.router.frontend.parsing import parse_object, set_field
-from paceline.router.frontend.ports import MAX_REQUEST_BYTES
 
-_COMPLETION_TOKENS = 16  # OpenAI's default
 _TEXT_PARTS = "text", "input_text", "output_text", "refusal"
 _COPIED = [
     field.name
@@ -38,7 +34,7 @@ def chat_request(body: ChatBody) -> GenerateRequest:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    request = _sampled(
+    request = sampled_request(
         body, max_tokens=limit, logprobs=body.top_logprobs if body.logprobs else None
     )
     request.chat.CopyFrom(chat_of(body))
@@ -97,11 +93,8 @@ def check_content(question: Strict, field: str) -> None:
         raise InvalidRequest("the last message has no content", field)
 
 
-def _dumps(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _sampled(body: Sampled, **overrides: Any) -> GenerateRequest:
+def sampled_request(body: Sampled, **overrides: Any) -> GenerateRequest:
+    """Makes a request with the body's sampling options and structured output, but no prompt."""
     fields = {name: getattr(body, name) for name in _COPIED} | overrides
     fields["stop"] = list(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop))
     if body.stream and body.prompt_logprobs is not None:
@@ -114,6 +107,10 @@ def _sampled(body: Sampled, **overrides: Any) -> GenerateRequest:
         if value is not None:
             set_field(request, name, value)
     return request
+
+
+def _dumps(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _structured_output(body: Sampled) -> dict[str, Any]:
@@ -198,42 +195,3 @@ def _message(message: Message) -> ChatMessage:
             for call in message.tool_calls
         ],
     )
-
-
-def completion_requests(body: CompletionBody, validator: Validator) -> list[GenerateRequest]:
-    batched = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
-    prompts: list[Any] = list(body.prompt) if batched else [body.prompt]
-    check_count("prompt times n", range(len(prompts) * min(body.n or 1, MAX_CHOICES)), MAX_PROMPTS)
-    limit = _COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens
-    if body.return_routed_experts and limit == 0:
-        raise InvalidRequest("return_routed_experts needs a max_tokens of 1 or more", "max_tokens")
-    scores = [body.prompt_logprobs, body.logprobs if body.echo else None]
-    shared = _sampled(
-        body,
-        # A request to score the prompt alone makes one token, which is not shown.
-        max_tokens=1 if body.echo and limit == 0 else limit,
-        logprobs=body.logprobs,
-        prompt_logprobs=max((each for each in scores if each is not None), default=None),
-    )
-    if shared.ByteSize() * len(prompts) > MAX_REQUEST_BYTES:
-        raise InvalidRequest(
-            f"the options, once for each prompt, are over {MAX_REQUEST_BYTES} bytes"
-        )
-    requests = []
-    for prompt in prompts:
-        requests.append(request := GenerateRequest())
-        request.CopyFrom(shared)
-        if not isinstance(prompt, str):
-            set_field(request, "token_ids", {"ids": prompt})
-        elif body.add_special_tokens:
-            request.text = prompt
-        else:
-            to_truncate = body.truncate_prompt_tokens is not None
-            validator.lengths.check_prompt(prompt, to_truncate=to_truncate)
-            request.token_ids.ids.extend(validator.tokenizer.encode(prompt, add_bos=False))
-    if body.prompt_seeds and (len(body.prompt_seeds) != len(prompts) or body.seed is not None):
-        name = "prompt_seeds"
-        raise InvalidRequest(f"{name} must have one for each prompt, in place of seed", name)
-    for request, seed in zip(requests, body.prompt_seeds, strict=False):
-        set_field(request, "seed", seed)
-    return requests

@@ -15,10 +15,15 @@ from functools import partial
 from pydantic_core import to_json
 
 from paceline.proto.inference_pb2 import Choice
-from paceline.router.frontend.apis.shared import long_replies
 from paceline.router.frontend.apis.shared.bodies import ChatBody
-from paceline.router.frontend.apis.shared.long_replies import to_long_json
-from paceline.router.frontend.apis.shared.replies import Json, template_date, weight_changes
+from paceline.router.frontend.apis.shared.replies import (
+    Json,
+    check_repeats,
+    reply_bytes,
+    template_date,
+    to_long_json,
+    weight_changes,
+)
 from paceline.router.frontend.apis.shared.translation import chat_request
 from paceline.router.frontend.apis.shared.turn_bodies import TurnBody
 from paceline.router.frontend.engine import Engine
@@ -123,7 +128,7 @@ async def serve_turn(
     engine: Engine, exchange: Exchange, chat: ChatBody, writer: TurnWriter
 ) -> None:
     request = await engine.off_loop(partial(chat_request, chat), len(exchange.body))
-    check = partial(long_replies.check_repeats, chat, most=engine.limits.max_unread_bytes)
+    check = partial(check_repeats, chat, most=engine.limits.max_unread_bytes)
     serving = engine.serve(exchange.caller, request, check=check, whole=not writer.streams)
     async with serving as (generation,):
         writer.start(generation)
@@ -136,9 +141,7 @@ async def serve_turn(
             writer.add(delta)
             return to_long_json(writer.reply())
 
-        await exchange.answer(
-            await engine.off_loop(render, long_replies.reply_bytes(chat, [generation]))
-        )
+        await exchange.answer(await engine.off_loop(render, reply_bytes(chat, [generation])))
 
 
 async def _stream(exchange: Exchange, generation: Generation, writer: TurnWriter) -> None:

@@ -17,7 +17,7 @@ from paceline.router.frontend.apis.anthropic.bodies import MessagesBody
 from paceline.router.frontend.apis.anthropic.replies import MessageWriter
 from paceline.router.frontend.apis.responses import translation as responses
 from paceline.router.frontend.apis.responses.bodies import ResponsesBody
-from paceline.router.frontend.apis.responses.replies import ResponseWriter, TextLogprobs
+from paceline.router.frontend.apis.responses.replies import ResponseWriter
 from paceline.router.frontend.apis.responses.tools import CustomInput, Toolbox
 from paceline.router.frontend.apis.shared.translation import chat_request
 from paceline.router.frontend.formats.chat_format import Call
@@ -81,8 +81,7 @@ def respond(validator):
         def answer(request):
             body = ResponsesBody.read(request.content)
             chat = responses.as_chat(body, toolbox := Toolbox(body))
-            scores = TextLogprobs(chat, validator.tokenizer) if body.wants_logprobs else None
-            writer = ResponseWriter(body, toolbox, scores, "1", "tiny")
+            writer = ResponseWriter(body, toolbox, validator.tokenizer, "1", "tiny")
             return spoken(validator, chat, writer, script, body.stream)
 
         http = httpx2.Client(transport=httpx2.MockTransport(answer), trust_env=False)
