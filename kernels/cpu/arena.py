@@ -11,7 +11,7 @@ _CACHE_LINE = 64
 
 
 def huge_zeros(size: int) -> Tensor:
-    """Bytes whose pages cost nothing until they are touched."""
+    """Returns bytes whose pages cost nothing until they are touched."""
     slab = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):
         slab.madvise(mmap.MADV_HUGEPAGE)

@@ -20,8 +20,8 @@ from paceline.kernels.interface.backend import (
     Router,
     Routing,
     Sampling,
+    Unfused,
 )
-from paceline.kernels.interface.composed import Unfused
 from paceline.kernels.interface.constants import BLOCK_ROWS, MAX_GROUPS, MAX_TOP_K
 from paceline.kernels.interface.formats import CAUSAL, INT4, SILU, AttentionMask, Gate, WeightFormat
 from paceline.kernels.interface.transfers import HostTransfers
@@ -43,14 +43,14 @@ def _rows_for(x: Tensor, matrix: Matrix) -> int:
 
 
 class CpuBackend(KernelQueue, HostTransfers, Unfused):
-    """By default it uses the widest instruction set that the processor has."""
+    """Runs the C++ kernels, by default with the fastest instruction set that the processor has."""
 
     def __init__(
         self, threads: int, instruction_set: str | None = None, native: ModuleType = _native
     ) -> None:
         native.keep_freed_memory()
         instruction_set = instruction_set or native.instruction_sets()[0]
-        self._description = f"cpu, {instruction_set}, {threads} thread{'s' * (threads > 1)}"
+        self._description = f"cpu, {instruction_set}, {threads} thread{'s' if threads > 1 else ''}"
         self._native = native
         super().__init__(native.Runner(instruction_set, threads), has_helpers=threads > 1)
         self._arena = Arena()

@@ -1,13 +1,14 @@
-"""Lets Python run ahead of the kernels, as it does on a GPU.
+"""Decides when the CPU's kernels run: behind Python, as on a GPU, or again from a recording.
 
-A helper thread starts on the first call while Python prepares the rest, and Python's thread joins
-in when a result is needed. Otherwise every thread would idle between kernels, for a tenth of a
-decode step.
+While kernels are *queued*, a helper thread starts on the first call as Python prepares the rest,
+and Python's thread joins in when a result is needed. Otherwise every thread would idle between
+kernels, for a tenth of a decode step.
 
 Invariant: torch never overtakes a waiting kernel. While kernels may wait, each call into torch,
 whoever makes it, finishes them first. So no caller has anything to remember.
 
-A pass's kernels and torch operations, to run again without the Python that chose them.
+A *recording* holds a pass's kernels and torch operations, to run without the Python that chose
+them.
 
 Invariant: as in a CUDA graph, a replay reads and writes the very memory that the recorded pass
 did. So what a pass does may follow from its tensors' shapes, and never from their values.
@@ -27,16 +28,19 @@ from torch.overrides import TorchFunctionMode
 
 from paceline.kernels.cpu import _native
 
-Step = Callable[[], object]
+P = ParamSpec("P")
+T = TypeVar("T")
+_Step = Callable[[], object]
 
 _SHAPE_QUERIES = {"__get__", "__len__", "dim", "numel", "size"}
+_MOST_BYTES = 2 << 20  # of waiting outputs; past it, reusing their memory gains more
 
 
 @dataclass(frozen=True)
 class Recording:
-    """Each replay overwrites `result`."""
+    """A recorded pass. Each replay overwrites `result`."""
 
-    steps: list[Step]
+    steps: list[_Step]
     held: list[Tensor]  # the kernels know only their addresses
     result: Tensor
     nbytes: int
@@ -47,81 +51,11 @@ class Recording:
         return self.result
 
 
-class Recorder(TorchFunctionMode):
-    """Puts torch's operations in their places among the kernels that the runner records."""
-
-    def __init__(self, runner: _native.Runner) -> None:
-        self._runner = runner
-        self.steps: list[Step] = []
-        self.nbytes = 0  # of torch's results
-
-    def take_kernels(self) -> None:
-        if calls := self._runner.take_recorded():
-            self.steps.append(partial(self._runner.replay, calls))
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Sequence[type],
-        arguments: Sequence[Any] = (),
-        options: dict[str, Any] | None = None,
-    ) -> Any:
-        call = partial(function, *arguments, **options or {})
-        result, subject = call(), next(iter(arguments), None)
-        if result is None or result is subject:
-            self._add(call)
-        elif not isinstance(result, Tensor):
-            if function.__name__ not in _SHAPE_QUERIES:
-                raise TypeError(f"a recorded pass cannot call {function.__name__} on a tensor")
-        elif not (isinstance(subject, Tensor) and _share_memory(subject, result)):
-            self._add(lambda: result.copy_(call()))
-            self.nbytes += result.nbytes
-        return result
-
-    def _add(self, step: Step) -> None:
-        self.take_kernels()
-        self.steps.append(step)
-
-
-def _share_memory(one: Tensor, other: Tensor) -> bool:
-    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
-
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-_MOST_BYTES = 2 << 20  # of waiting outputs; past it, reusing their memory gains more
-
-
-def _without_waiting(method: Callable[P, T]) -> Callable[P, T]:
-    @wraps(method)
-    def call(*arguments: P.args, **options: P.kwargs) -> T:
-        with DisableTorchFunction():
-            return method(*arguments, **options)
-
-    return call
-
-
-class _KernelsFirst(TorchFunctionMode):
-    def __init__(self, finish_kernels: Callable[[], None]) -> None:
-        self._finish_kernels = finish_kernels
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Sequence[type],
-        arguments: Sequence[Any] = (),
-        options: dict[str, Any] | None = None,
-    ) -> Any:
-        self._finish_kernels()
-        return function(*arguments, **options or {})
-
-
 class KernelQueue:
-    """A subclass's public methods launch kernels.
+    """The base of a backend whose public methods launch kernels.
 
-    They ask torch only for shapes, addresses and new memory, so it neither waits nor records
-    there.
+    Those methods ask torch only for shapes, addresses and new memory, so inside them torch neither
+    waits for kernels nor is recorded.
     """
 
     def __init_subclass__(cls) -> None:
@@ -150,8 +84,8 @@ class KernelQueue:
                 self._run.queueing, self._held, self._bytes = False, None, 0
 
     def record(self, forward: Callable[[], Tensor]) -> Recording:
-        """It runs once meanwhile, with no kernel left waiting."""
-        held, recorder = list[Tensor](), Recorder(self._run)
+        """Runs `forward` once, with no kernel left waiting, and returns its recording."""
+        held, recorder = list[Tensor](), _Recorder(self._run)
         self._run.recording, self._held = True, held
         try:
             with recorder:
@@ -184,3 +118,69 @@ class KernelQueue:
 
     def _indices(self, tensor: Tensor) -> int:
         return self._address(tensor, torch.int32)
+
+
+class _Recorder(TorchFunctionMode):
+    """Puts torch's operations in their places among the kernels that the runner records."""
+
+    def __init__(self, runner: _native.Runner) -> None:
+        self._runner = runner
+        self.steps: list[_Step] = []
+        self.nbytes = 0  # of torch's results
+
+    def take_kernels(self) -> None:
+        if calls := self._runner.take_recorded():
+            self.steps.append(partial(self._runner.replay, calls))
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        arguments: Sequence[Any] = (),
+        options: dict[str, Any] | None = None,
+    ) -> Any:
+        call = partial(function, *arguments, **options or {})
+        result, subject = call(), next(iter(arguments), None)
+        if result is None or result is subject:
+            self._add(call)
+        elif not isinstance(result, Tensor):
+            if function.__name__ not in _SHAPE_QUERIES:
+                raise TypeError(f"a recorded pass cannot call {function.__name__} on a tensor")
+        elif not (isinstance(subject, Tensor) and _share_memory(subject, result)):
+            self._add(lambda: result.copy_(call()))
+            self.nbytes += result.nbytes
+        return result
+
+    def _add(self, step: _Step) -> None:
+        self.take_kernels()
+        self.steps.append(step)
+
+
+def _share_memory(one: Tensor, other: Tensor) -> bool:
+    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+
+
+def _without_waiting(method: Callable[P, T]) -> Callable[P, T]:
+    @wraps(method)
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        with DisableTorchFunction():
+            return method(*arguments, **options)
+
+    return call
+
+
+class _KernelsFirst(TorchFunctionMode):
+    """Finishes the waiting kernels before each call into torch."""
+
+    def __init__(self, finish_kernels: Callable[[], None]) -> None:
+        self._finish_kernels = finish_kernels
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        arguments: Sequence[Any] = (),
+        options: dict[str, Any] | None = None,
+    ) -> Any:
+        self._finish_kernels()
+        return function(*arguments, **options or {})

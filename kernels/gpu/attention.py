@@ -8,7 +8,7 @@ arithmetic is the same. A window is short, so it has one lane, which starts at i
 
 import math
 from dataclasses import astuple, dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
@@ -22,15 +22,15 @@ from paceline.kernels.gpu.attention_inputs import (
 )
 from paceline.kernels.gpu.device_functions import span_of
 from paceline.kernels.gpu.launching import Card, launch, power_of_two
-from paceline.kernels.interface import constants as sizes
 from paceline.kernels.interface.backend import AttentionMetadata, KvCache, Norm
+from paceline.kernels.interface.constants import BLOCK_ROWS, LANES, most_split_rows
 from paceline.kernels.interface.formats import CAUSAL, AttentionMask
 
-_BLOCK_ROWS = tl.constexpr(sizes.BLOCK_ROWS)
+_BLOCK_ROWS = tl.constexpr(BLOCK_ROWS)
 _TILE = 64  # pairs of a row and a query head
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a lane with no keys changes nothing
-LANES, RUN = sizes.LANES, 256
+RUN = 256  # consecutive keys that go to one lane
 # The widest span to split: if that leaves room for all, and otherwise, so that verifies have it.
 _WIDEST_SPLIT, _WIDEST_VERIFY = 128, 32
 _ENOUGH_PROGRAMS = 1024
@@ -179,7 +179,7 @@ def _merge_lanes(
     LANES: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    """A program for each head of each split row."""
+    """Merges the lanes of one head of one split row."""
     _, first_splits, all_shares = plan_columns(plan, spans)
     split = tl.program_id(0)
     span = span_of(first_splits, spans, split)
@@ -196,6 +196,17 @@ def _merge_lanes(
         peak, mass, sums = _merge(peak, mass, sums, lane_peak, lane_mass, lane_sums)
     out_at = out + (row.to(tl.int64) * HEADS + head)[:, None] * SIZE + at
     tl.store(out_at, _means(peak, mass, sums, sinks, head), at < SIZE)
+
+
+class _Where(NamedTuple):
+    """The arguments that place a batch's rows, in the order in which the kernels take them."""
+
+    starts: Tensor
+    positions: Tensor
+    table_starts: Tensor
+    blocks: Tensor
+    spans: int
+    plan: Tensor  # the launch before attention writes it
 
 
 @dataclass(frozen=True)
@@ -238,18 +249,17 @@ class Attention:
     def _lanes(self) -> int:
         return 1 if self.mask.window else LANES
 
-    def _where(self) -> tuple[Any, ...]:
-        """It ends with the number of spans, and room for the plan."""
+    def _where(self) -> _Where:
         at, spans = self.metadata, len(self.metadata.table_starts)
         plan = at.span_starts.new_empty(3 * (spans + 1))
-        return at.span_starts, at.positions, at.table_starts, at.blocks, spans, plan
+        return _Where(at.span_starts, at.positions, at.table_starts, at.blocks, spans, plan)
 
     def _splitting(self, queries: Tensor) -> tuple[int, int]:
-        """The widest span to split, and the rows that there is room for."""
+        """Returns the widest span to split, and the rows that there is room for."""
         if self.mask.whole_span or self.mask.window:
             return 0, 0
         rows, heads, size = queries.shape
-        room = min(rows, sizes.most_split_rows(heads, self.cache.value_size or size))
+        room = min(rows, most_split_rows(heads, self.cache.value_size or size))
         return _WIDEST_SPLIT if rows == room else _WIDEST_VERIFY, room
 
     def _attend(
@@ -257,18 +267,17 @@ class Attention:
         queries: Tensor,
         values: Tensor,
         value_size: int,
-        where: tuple[Any, ...],
+        where: _Where,
         sinks: Tensor | None,
     ) -> Tensor:
         (rows, heads, size), kv_heads = queries.shape, self.cache.kv_heads
         out = queries.new_empty(rows, heads * value_size)
         if not (rows and heads):
             return out
-        starts, positions, _, _, spans, plan = where
         (widest, room), (block, tail) = self._splitting(queries), _in_two_powers(size)
         value_block = power_of_two(value_size)
         columns, keys, options = self._tile(size, value_block)
-        tiles = rows * (heads // kv_heads) // _TILE + spans
+        tiles = rows * (heads // kv_heads) // _TILE + where.spans
         across = kv_heads * value_block // columns
         grid = max(tiles, min(tiles * self._lanes, _ENOUGH_PROGRAMS // across)), across
         lanes = out.new_empty(room or 1, heads, self._lanes, value_size + 4, dtype=torch.float32)
@@ -277,13 +286,13 @@ class Attention:
         tile = value_size, values.shape[-1], keys, columns, *astuple(self.mask)
         launch(_attend, grid, *tensors, self.scale * math.log2(math.e), *shape, *tile, **options)
         if widest:
-            merging = lanes, starts, positions, spans, plan, out, sinks
+            merging = lanes, where.starts, where.positions, where.spans, where.plan, out, sinks
             constants = heads, value_size, value_block, LANES, RUN
             launch(_merge_lanes, (room, heads), *merging, *constants, num_warps=1)
         return out
 
     def _tile(self, size: int, value_block: int) -> tuple[int, int, dict[str, int]]:
-        """A program's columns of output, its keys at a time, and its options.
+        """Returns a program's columns of output, its keys at a time, and its options.
 
         Wider heads share their output among programs, or the sums would not fit in registers.
         Hopper has more to spare, as it multiplies straight from shared memory.
@@ -296,6 +305,6 @@ class Attention:
 
 
 def _in_two_powers(size: int) -> tuple[int, int]:
-    """Powers of two that add up to a key's size; or else one that holds it, and 0."""
+    """Returns powers of two that add up to a key's size; or else one that holds it, and 0."""
     tail = size & -size
     return (size - tail, tail) if size.bit_count() == 2 else (power_of_two(size), 0)

@@ -16,7 +16,7 @@ _BLOCK_ROWS = tl.constexpr(constants.BLOCK_ROWS)
 
 @triton.jit
 def plan_columns(plan: tl.tensor, spans: tl.tensor) -> tl.tuple:
-    """For each span: its first item, its first row among the split ones, and its items a tile."""
+    """Returns each span's first item, its first row among the split ones, and items per tile."""
     return plan, plan + spans + 1, plan + 2 * (spans + 1)
 
 

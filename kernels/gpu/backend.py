@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.kernels.gpu import attention, experts, matmul, picks, recurrence, rowwise, sampler
-from paceline.kernels.gpu import rowwise as adding
-from paceline.kernels.gpu.experts import route
+from paceline.kernels.gpu import attention, experts, matmul, recurrence, rowwise, sampler
 from paceline.kernels.gpu.launching import Card, ceil_div, launch, long_row, whole_row
 from paceline.kernels.gpu.transfers import CudaTransfers
 from paceline.kernels.interface.backend import (
@@ -26,14 +24,14 @@ from paceline.kernels.interface.backend import (
     Routing,
     Sampling,
 )
-from paceline.kernels.interface.composed import by_sorting
 from paceline.kernels.interface.constants import BLOCK_ROWS
+from paceline.kernels.interface.filtering import by_sorting
 from paceline.kernels.interface.formats import CAUSAL, AttentionMask, Gate, WeightFormat
 from paceline.kernels.interface.weights import Weights, quantize
 
 
 class GpuBackend(CudaTransfers):
-    """`dtype` is the 16-bit type of its weights, KV and matmul inputs."""
+    """Runs the Triton kernels. `dtype` is the 16-bit type of weights, KV and matmul inputs."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, card: Card) -> None:
         self.device, self._dtype, self._card = device, dtype, card
@@ -56,7 +54,7 @@ class GpuBackend(CudaTransfers):
         if not weights.format.group:
             held = Weights.of_floats(weights.values.to(self.device, self._dtype, copy=True))
             return Matrix(held.format, held.values.contiguous(), *shape, bias=bias)
-        parts = *weights.by_row[1:], weights.order
+        parts = weights.scales, weights.zeros, weights.factors, weights.order
         scales, zeros, factors, order = (None if x is None else self._copy(x) for x in parts)
         values = self._copy(weights.values)
         return Matrix(weights.format, values, *shape, None, scales, zeros, factors, order, bias)
@@ -73,14 +71,15 @@ class GpuBackend(CudaTransfers):
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         out, row = self._new(len(tokens), table.inputs), whole_row(table.inputs)
-        arguments = *table.tensors[:-1], tokens, out, float(scale)
+        weights = table.data, table.scales, table.zeros, table.factors, table.order
+        arguments = *weights, tokens, out, float(scale)
         launch(rowwise.embed, (len(out),), *arguments, **matmul.format_of(table), **row)
         return out
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         out = self._new(*x.shape, dtype=self._dtype)
         launch(
-            adding.rms_norm, (len(x),), x, norm.weight, out, norm.epsilon, **whole_row(x.shape[1])
+            rowwise.rms_norm, (len(x),), x, norm.weight, out, norm.epsilon, **whole_row(x.shape[1])
         )
         return out
 
@@ -113,7 +112,7 @@ class GpuBackend(CudaTransfers):
         product = matmul.Product(x.to(self._dtype), matrix, self._card, cut=True)
         if product.is_narrow:
             parts = product.in_parts()
-            return self._add(adding.add_parts, (parts, len(parts)), scale, residual, then)
+            return self._add(rowwise.add_parts, (parts, len(parts)), scale, residual, then)
         product.into(residual, scale, add=True)
         return self.rms_norm(residual, then) if then else residual
 
@@ -172,7 +171,7 @@ class GpuBackend(CudaTransfers):
         parts = matmul.Product(x.to(self._dtype), scorer, self._card, cut=True).in_parts()
         tensors = parts, len(parts), router.choice_bias, router.scales, padding, chosen, weights
         rule = top_k, router.renormalise, router.groups, router.kept_groups, scorer.outputs
-        launch(route, (len(x),), *tensors, *rule, **whole_row(router.experts))
+        launch(experts.route, (len(x),), *tensors, *rule, **whole_row(router.experts))
         return Routing(chosen, weights)
 
     def experts(
@@ -184,14 +183,14 @@ class GpuBackend(CudaTransfers):
         sums = self._new(len(x), down.outputs + 1, dtype=torch.int64)
         terms = outputs, routing.experts, routing.weights, first, down.count
         top_k, row = routing.experts.shape[1], whole_row(down.outputs)
-        launch(adding.sum_terms, (len(x),), *terms, top_k, sums, **row)
+        launch(rowwise.sum_terms, (len(x),), *terms, top_k, sums, **row)
         return sums
 
     def add_expert_sums(
         self, residual: Tensor, sums: Tensor, scale: float, then: Norm | None = None
     ) -> Tensor:
         parts = len(sums) // max(len(residual), 1)
-        return self._add(adding.add_sums, (sums, parts), scale, residual, then)
+        return self._add(rowwise.add_sums, (sums, parts), scale, residual, then)
 
     def add_experts(
         self,
@@ -205,7 +204,7 @@ class GpuBackend(CudaTransfers):
     ) -> Tensor:
         outputs = experts.expert_outputs(x.to(self._dtype), routing, 0, gate_up, down, self._card)
         terms = outputs, routing.experts, routing.weights, routing.experts.shape[1]
-        return self._add(adding.add_terms, terms, scale, residual, then)
+        return self._add(rowwise.add_terms, terms, scale, residual, then)
 
     def argmax(self, logits: Tensor) -> Tensor:
         return sampler.argmax(logits)
@@ -213,9 +212,10 @@ class GpuBackend(CudaTransfers):
     def adjust(self, logits: Tensor, adjustments: Adjustments) -> Tensor:
         out, row = self._new(len(adjustments.rows), logits.shape[1]), long_row(logits.shape[1])
         masking = logits, adjustments.rows, adjustments.mask_of, adjustments.masks, out
-        launch(picks.copy_masked, (len(out), ceil_div(row["SIZE"], row["BLOCK"])), *masking, **row)
+        grid = len(out), ceil_div(row["SIZE"], row["BLOCK"])
+        launch(rowwise.copy_masked, grid, *masking, **row)
         edits = adjustments.edit_starts, adjustments.edit_ids, adjustments.edit_terms
-        launch(picks.edit, (len(out),), out, *edits, row["SIZE"], 512)
+        launch(rowwise.edit, (len(out),), out, *edits, row["SIZE"], 512)
         return out
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
@@ -229,5 +229,5 @@ class GpuBackend(CudaTransfers):
     ) -> tuple[Tensor, Tensor]:
         ids, values = self._new(len(rows), top, dtype=torch.int32), self._new(len(rows), top + 1)
         arguments = logits, rows, tokens, ids, values, top
-        launch(picks.logprobs, (len(rows),), *arguments, **long_row(logits.shape[1]))
+        launch(rowwise.logprobs, (len(rows),), *arguments, **long_row(logits.shape[1]))
         return ids, values

@@ -1,32 +1,29 @@
-"""Small Triton functions that several kernels call.
+"""Small Triton functions that several kernels call, to find spans, rank tokens and read weights.
 
-A token's *key* is an integer that orders tokens by logit, ties to the lowest id.
+A token's *key* is an integer that orders tokens by logit, ties to the lowest id. Keys are distinct
+and below 2^62, so their maximum is the same in any order, and top-k and top-p both keep the keys
+from some bound up.
 
-Keys are distinct and below 2^62, so their maximum is the same in any order, and top-k and top-p
-both keep the keys from some bound up.
-
-From a format's codes to fp32 values. Weights lie as in `Weights`, a *line* for each output.
+Weights lie as in `Weights`, with a *line* for each output.
 """
 
 import triton
 import triton.language as tl
 
-SEARCH = tl.constexpr(256)
+SEARCH = tl.constexpr(256)  # spans that a program looks through at a time
+_LAST_ID = tl.constexpr(2**30 - 1)
+_BROKEN = tl.constexpr(1 << 62)
 
 
 @triton.jit
 def span_of(starts: tl.tensor, spans: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Which of the ranges between `starts[spans + 1]` holds `index`; `spans` if none does."""
+    """Returns which range between the `starts` holds `index`, or `spans` if none does."""
     passed = 0
     for first in range(1, spans + 1, SEARCH):
         later = first + tl.arange(0, SEARCH)
         begins = tl.load(starts + later, later <= spans, 0)
         passed += tl.sum(((later <= spans) & (begins <= index)).to(tl.int32))
     return passed
-
-
-_LAST_ID = tl.constexpr(2**30 - 1)
-_BROKEN = tl.constexpr(1 << 62)
 
 
 @triton.jit
@@ -43,7 +40,7 @@ def id_of(key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def read_logits(row: tl.tensor, ids: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Also their keys. Those past the end come after every real token."""
+    """Returns logits and their keys. Those past the end come after every real token."""
     logits = tl.load(row + ids, ids < SIZE, -float("inf"))
     return logits, rank_keys(logits, ids)
 
@@ -55,7 +52,7 @@ def nan_first(logits: tl.tensor, keys: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sound_best(row: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """The largest of `nan_first` keys; -1 if a logit is NaN, or the largest is not finite."""
+    """Returns the largest `nan_first` key, or -1 if its logit is NaN or infinite."""
     key = tl.max(keys)
     peak = tl.load(row + id_of(key), key < _BROKEN, float("inf"))
     return tl.where(tl.abs(peak) < float("inf"), key, -1)
@@ -63,7 +60,7 @@ def sound_best(row: tl.tensor, keys: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def widen(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """The fp32 values of a format's bytes, before their scales."""
+    """Returns the fp32 values of a format's bytes, before their scales."""
     if FORMAT == "fp8":
         # E4M3 is fp16 with a shorter exponent, so moving its bits gives a 256th of its value.
         bits = codes.to(tl.uint8, bitcast=True).to(tl.uint16)
@@ -75,7 +72,7 @@ def widen(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _fp4(codes: tl.tensor) -> tl.tensor:
-    # So is E2M1, and its bits give a 16384th.
+    # E2M1 is also fp16 with a shorter exponent, and its bits give a 16384th of its value.
     halves = ((codes & 8) << 12) | ((codes & 7) << 9)
     return halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384
 
@@ -93,7 +90,7 @@ def load_nibbles(
     INPUTS: tl.constexpr,
     COUNT: tl.constexpr,
 ) -> tl.tensor:
-    """[lines, COUNT] 4-bit weights from input `start`, a multiple of COUNT. All are finite."""
+    """Loads [lines, COUNT] finite weights from input `start`, which is a multiple of COUNT."""
     SHARING: tl.constexpr = min(GROUP, COUNT)
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
     pairs, groups = tl.arange(0, COUNT // 2), tl.arange(0, COUNT // SHARING)

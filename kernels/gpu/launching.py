@@ -1,9 +1,7 @@
-"""How every Triton kernel is launched.
+"""How every Triton kernel is launched, and what a launch must know of its card.
 
 Invariants: nothing is autotuned, and no integer that depends on the batch is specialised on. So
 warm-up compiles all there is, and a batch never selects code that adds in another order.
-
-What the kernels must know of a kind of GPU, and of the compiler for it.
 """
 
 from dataclasses import dataclass
@@ -13,38 +11,12 @@ import triton
 from packaging.version import Version
 from triton.backends.nvidia.compiler import get_ptxas
 
-
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    if all(grid):
-        # Fusion would let the compiler turn a multiply-add into an FMA in one variant only.
-        kernel[grid](*arguments, **constants, enable_fp_fusion=False)
-
-
-def whole_row(size: int) -> dict[str, Any]:
-    """The constants of a kernel whose programs each hold `size` values at once."""
-    block = power_of_two(size)
-    return {"SIZE": size, "BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
-
-
-def long_row(size: int) -> dict[str, Any]:
-    """For a row that may be too long to hold, such as one of logits."""
-    return {**whole_row(min(size, 4096)), "SIZE": size}
-
-
-def ceil_div(value: int, step: int) -> int:
-    return -(-value // step)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
-
-
 _DATA_CENTRE = 80, 90, 100  # A100, H100 and B200, which have more shared memory
 
 
 @dataclass(frozen=True)
 class Card:
-    """None of this changes an order of addition."""
+    """A kind of GPU, and its compiler. Nothing here may change an order of addition."""
 
     capability: int  # 90 for sm_90
     shared_bytes: int
@@ -55,6 +27,31 @@ class Card:
     def of(cls, capability: int) -> "Card":
         shared_bytes = (160 if capability in _DATA_CENTRE else 96) << 10
         return cls(capability, shared_bytes, capability != 90 or _keeps_wgmma_registers())
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    if all(grid):
+        # Fusion would let the compiler turn a multiply-add into an FMA in one variant only.
+        kernel[grid](*arguments, **constants, enable_fp_fusion=False)
+
+
+def whole_row(size: int) -> dict[str, Any]:
+    """Returns the constants of a kernel whose programs each hold `size` values at once."""
+    block = power_of_two(size)
+    return {"SIZE": size, "BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
+
+
+def long_row(size: int) -> dict[str, Any]:
+    """Does as `whole_row`, for a row that may be too long to hold, such as one of logits."""
+    return {**whole_row(min(size, 4096)), "SIZE": size}
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
 
 
 def assembler_version(capability: int) -> str:

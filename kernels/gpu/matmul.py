@@ -1,4 +1,4 @@
-"""Rows of activations times weights, on tensor cores, summed in fp32.
+"""Multiplies rows of activations by weights on tensor cores, and sums in fp32.
 
 Weights take the tensor core's long side and rows its short one, so every tile shape uses the same
 kind of instruction, 16 inputs at a time. Narrow weights are scaled to 16 bits as a tile loads.
@@ -38,7 +38,7 @@ def tile_for(matrix: Matrix, rows: int, card: Card) -> dict[str, Any]:
         "INPUTS": matrix.inputs,
         "GATE": matrix.gate and tuple(matrix.gate),
         "TILE_ROWS": tile_rows,
-        "TILE_OUTPUTS": outputs // (1 + matrix.gated),
+        "TILE_OUTPUTS": outputs // (2 if matrix.gated else 1),
         "TILE_INPUTS": inputs,
         "num_warps": outputs // 16,
         "num_stages": stages if card.pipelines_widening or not matrix.format.group else 1,
@@ -93,7 +93,7 @@ def multiply_tile(
     GATE: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """[outputs, rows], over one part of the inputs. Every one of `rows` must exist."""
+    """Returns [outputs, rows], over one part of the inputs. All of `rows` must exist."""
     GATED: tl.constexpr = GATE is not None
     lines = tl.minimum(outputs, OUTPUTS - 1)
     if GATED:
@@ -108,7 +108,7 @@ def multiply_tile(
         if order is None:
             values = tl.load(x_at + start, inside[:, None], 0.0)
         else:
-            own = order + first_line // (OUTPUTS * (1 + GATED)) * INPUTS
+            own = order + first_line // (OUTPUTS * (2 if GATED else 1)) * INPUTS
             moves = tl.load(own + start + k, inside, 0) - k
             values = tl.load(x_at + moves[:, None], inside[:, None], 0.0)
         if factors is not None:
@@ -204,7 +204,7 @@ def _linear_heads(
 
 
 def by_head(x: Tensor, stack: Matrix, card: Card) -> Tensor:
-    """In 16 bits, since it only ever feeds another product."""
+    """Multiplies each head by its matrix. The result has 16 bits, as it feeds another product."""
     out, tile = x.new_empty(len(x), stack.count * stack.outputs), tile_for(stack, len(x), card)
     grid = ceil_div(len(x), tile["TILE_ROWS"]), ceil_div(stack.outputs, tile["TILE_OUTPUTS"])
     launch(_linear_heads, (*grid, stack.count), x, *stack.tensors, out, len(x), stack.count, **tile)
@@ -219,7 +219,7 @@ def sum_of_parts(
     BLOCK: tl.constexpr,
     PITCH: tl.constexpr,
 ) -> tl.tensor:
-    """Of what `Product.in_parts` gave, in a kernel that has a program for each row."""
+    """Adds up what `Product.in_parts` gave, in a kernel that has a program for each row."""
     at, total = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(8):
         row = (part * tl.num_programs(0) + tl.program_id(0)).to(tl.int64)
@@ -243,7 +243,7 @@ class Product:
         self._launch(out, scale, add, 1)
 
     def in_parts(self) -> Tensor:
-        """[parts, rows, outputs]. Unless its grid is narrow, they are added up already."""
+        """Returns [parts, rows, outputs]. Unless the grid is narrow, they are added up already."""
         parts, x = self._parts if self.is_narrow else 1, self._x
         out = x.new_empty(parts, len(x), self._matrix.outputs, dtype=torch.float32)
         self._launch(out, 1, False, parts)

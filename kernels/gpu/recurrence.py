@@ -73,7 +73,7 @@ def _prepare(
     VALUE_BLOCK: tl.constexpr,
     KERNEL: tl.constexpr,
 ) -> None:
-    """For one key head: a program for each row, then one for each span's rows to replay."""
+    """Prepares one key head of a row; programs past `rows` take each span's rows to replay."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEYS + HEADS * VALUES
     WIDTH: tl.constexpr = CHANNELS + 2 * HEADS
     index, key_head = tl.program_id(0), tl.program_id(1)

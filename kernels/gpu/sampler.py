@@ -27,7 +27,7 @@ _SHORTLIST = 64  # keys from each chunk, at most
 
 @triton.jit
 def _chunk_ids(BLOCK: tl.constexpr) -> tl.tensor:
-    """Dealt 32 at a time, as vocabularies have their likely tokens together."""
+    """Ids are dealt 32 at a time, as vocabularies have their likely tokens together."""
     at = tl.arange(0, BLOCK)
     return (at // 32 * tl.num_programs(1) + tl.program_id(1)) * 32 + at % 32
 
@@ -68,7 +68,7 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _waiting_times(key: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    """exp(-Gumbel noise), from the bits of kernels/interface/noise.py."""
+    """Returns exp(-Gumbel noise), from the bits of kernels/interface/noise.py."""
     spread = tl.mul(ids.to(tl.uint32), 0x9E3779B9, sanitize_overflow=False)
     counter = tl.add(spread, key.to(tl.uint32), sanitize_overflow=False)
     draws = (_mix(_mix(counter) ^ (key >> 32).to(tl.uint32)) >> 1).to(tl.int32)
@@ -79,7 +79,7 @@ def _waiting_times(key: tl.tensor, ids: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _curve(row: tl.tensor, best: tl.tensor, own: tl.tensor) -> tl.tuple:
-    """What turns a logit into a weight: the row's peak, 1 / temperature, and min-p."""
+    """Returns what turns a logit into a weight: the row's peak, 1 / temperature, and min-p."""
     return tl.load(row + id_of(best)), 1 / tl.load(own), tl.load(own + 2)
 
 
@@ -150,7 +150,7 @@ def _survey(
 def _read(
     row: tl.tensor, shortlist: tl.tensor, start: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Logits and keys: of a `shortlist` of that size, if there is one."""
+    """Returns logits and keys, from a `shortlist` of that size, if there is one."""
     at = start + tl.arange(0, BLOCK)
     if shortlist is None:
         logits, keys = read_logits(row, at, SIZE)
@@ -216,7 +216,7 @@ def _filter(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The winner under top-k and top-p, which keep none but the `count` keys from `floor` up."""
+    """Finds the winner under top-k and top-p, which keep only the `count` keys from `floor` up."""
     best, winner, mass = unfiltered
     top_k, top_p, noise_key = rules
     bound, high = floor, best + 1
@@ -285,7 +285,7 @@ def _decide(
 
 
 def _find_peaks(logits: Tensor) -> Tensor:
-    """Each chunk's best key."""
+    """Returns each chunk's best key."""
     row = long_row(logits.shape[1])
     peaks = logits.new_empty(len(logits), ceil_div(row["SIZE"], row["BLOCK"]), dtype=torch.int64)
     launch(_peaks, tuple(peaks.shape), logits, peaks, **row)

@@ -19,6 +19,8 @@ from paceline.kernels.interface.transfers import (
 
 
 class _Copy:
+    """A download, which has arrived once the stream has passed its event."""
+
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._copies = [
             torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, True)

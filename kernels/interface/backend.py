@@ -26,7 +26,7 @@ class Matrix:
     inputs: int
     gate: Gate | None
     handle: Any = None
-    # As in Weights, unless they lie among the data.
+    # These are as in Weights, or None where the layout keeps them among the data.
     scales: Tensor | None = None
     zeros: Tensor | None = None
     factors: Tensor | None = None
@@ -118,8 +118,11 @@ class Routing:
 
 @dataclass(frozen=True)
 class Adjustments:
-    """An edit adds a bias, divides by a repetition penalty (multiplies, if the logit is not
-    positive) and subtracts a penalty. A row edits an id at most once."""
+    """The edits and masks to apply to some rows of logits.
+
+    An edit adds a bias, divides by a repetition penalty (multiplies, if the logit is not
+    positive) and subtracts a penalty. A row edits an id at most once.
+    """
 
     rows: Tensor  # [count]
     edit_starts: Tensor  # [count + 1]
@@ -151,26 +154,29 @@ class Backend(Transfers, Protocol):
     """One device's kernels."""
 
     def describe(self) -> str:
-        """The device and kernels in use, for the log."""
+        """Names the device and the kernels in use, for the log."""
 
     def quantize(self, values: Tensor, target: WeightFormat) -> Weights:
-        """As the function of that name in quantization.py, on this device."""
+        """Rounds weights on this device, with the bits of `quantize` in weights.py."""
 
     def pack(
         self, weights: Weights, gate: Gate | None = None, bias: Tensor | None = None
     ) -> Matrix:
-        """Copies them. With a `gate` they are gate rows, then up rows. A bias is fp32, by row."""
+        """Copies weights into this backend's layout, with any fp32 `bias` for each of their rows.
+
+        With a `gate` they are gate rows, then up rows.
+        """
 
     def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int, value_size: int) -> KvCache:
-        """An uninitialised pool of `blocks` blocks of BLOCK_ROWS positions."""
+        """Allocates an uninitialised pool of `blocks` blocks of BLOCK_ROWS positions."""
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
-        """The tokens' rows of `table`, times `scale`."""
+        """Returns the tokens' rows of `table`, times `scale`."""
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     def norm_heads(self, x: Tensor, first: int, norm: Norm) -> None:
-        """In place, from column `first`."""
+        """Norms each head of `x` in place, from column `first` on."""
 
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> None:
         """x *= sigmoid(gates), or silu(gates). A row has one gate for each column, or just one."""
@@ -187,7 +193,7 @@ class Backend(Transfers, Protocol):
     def linear(self, x: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor: ...
 
     def linear_heads(self, x: Tensor, stack: Matrix) -> Tensor:
-        """A row has a head for each of the stack's matrices, and so has its result."""
+        """Multiplies each head of a row by its own matrix of the stack."""
 
     def add_linear(
         self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float, then: Norm | None = None
@@ -198,7 +204,7 @@ class Backend(Transfers, Protocol):
         """
 
     def rotation(self, positions: Tensor, frequencies: Tensor) -> Tensor:
-        """Each row's cosines, then its sines."""
+        """Returns each row's cosines, then its sines."""
 
     def attention(
         self,
@@ -238,7 +244,10 @@ class Backend(Transfers, Protocol):
         """
 
     def route(self, x: Tensor, router: Router, padding: Tensor | None = None) -> Routing:
-        """Ties go to the lowest id. A row whose `padding` is not 0 gets -1, which no rank holds."""
+        """Chooses each row's experts and their weights. Ties go to the lowest id.
+
+        A row whose `padding` is not 0 gets expert -1, which no rank holds.
+        """
 
     def experts(
         self, x: Tensor, routing: Routing, first: int, gate_up: Matrix, down: Matrix
@@ -264,31 +273,64 @@ class Backend(Transfers, Protocol):
         scale: float,
         then: Norm | None = None,
     ) -> Tensor:
-        """For a rank that holds them all: the very bits of `experts` and `add_expert_sums`."""
+        """Gives the very bits of `experts` and `add_expert_sums`, on a rank with every expert."""
 
     def argmax(self, logits: Tensor) -> Tensor:
-        """Each row's lowest id of the largest logit; -1 for a NaN or an infinite maximum."""
+        """Returns each row's lowest id of the largest logit; -1 for a NaN or an infinite peak."""
 
     def adjust(self, logits: Tensor, adjustments: Adjustments) -> Tensor:
-        """Copies of some rows, edited and masked."""
+        """Returns copies of some rows, edited and masked."""
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
-        """Each row's argmax of logit / temperature + keyed noise, over the tokens kept.
+        """Returns each row's argmax of logit / temperature + keyed noise, over the tokens kept.
 
         Min-p, top-k and top-p apply in that order. Top-p keeps a token while the mass ahead of
         it, in integers of MASS_SCALE, is under its share. Ties and -1 are as in `argmax`.
         """
 
     def processed_logits(self, adjusted: Tensor, filters: Filters, drawn: Tensor | None) -> Tensor:
-        """What `sample` draws one row from: (logit - best) / temperature, or -inf if not kept.
+        """Returns what `sample` draws from: (logit - best) / temperature, or -inf if not kept.
 
-        `drawn` holds the row's pick, if it has one, which is always kept.
+        `drawn` holds the row's sampled token, if it has one, which is always kept.
         """
 
     def logprobs(
         self, logits: Tensor, rows: Tensor, tokens: Tensor, top: int
     ) -> tuple[Tensor, Tensor]:
-        """For each of `rows`: its `top` best ids; the logprob of `tokens[row]`, then of those.
+        """Returns each row's `top` best ids, and the logprobs of `tokens[row]` and then of those.
 
         Logprobs are NaN where the token or the row's argmax is -1.
         """
+
+
+class Unfused:
+    """Makes a Backend's fused operations from its plain ones, where launches cost little."""
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        raise NotImplementedError
+
+    def experts(
+        self, x: Tensor, routing: Routing, first: int, gate_up: Matrix, down: Matrix
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def add_expert_sums(
+        self, residual: Tensor, sums: Tensor, scale: float, then: Norm | None = None
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def add_experts(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        routing: Routing,
+        gate_up: Matrix,
+        down: Matrix,
+        scale: float,
+        then: Norm | None = None,
+    ) -> Tensor:
+        sums = self.experts(x, routing, 0, gate_up, down)
+        return self.add_expert_sums(residual, sums, scale, then)
+
+    def _then(self, residual: Tensor, norm: Norm | None) -> Tensor:
+        return self.rms_norm(residual, norm) if norm else residual

@@ -1,10 +1,6 @@
 """What a model's description tells a backend: weight formats, gates and masks.
 
-How a matrix's weights are held. Nothing here imports torch.
-
-How a gated matrix joins a gate and an up. Nothing here imports torch.
-
-Nothing here imports torch, so that a model's description can name a mask.
+Nothing here imports torch, so that planning can name them.
 """
 
 import math
@@ -26,8 +22,8 @@ class WeightFormat:
 
     @property
     def bytes_per_weight(self) -> float:
-        """With its share of a scale."""
-        shared = _SCALE_BYTES[self.scale] + self.has_zeros
+        """This includes a weight's share of its group's scale and zero."""
+        shared = _SCALE_BYTES[self.scale] + (1 if self.has_zeros else 0)
         return self.bits / 8 + (shared / self.group if self.group else 0)
 
     def groups(self, inputs: int) -> int:
@@ -54,7 +50,7 @@ INT4 = int4(32, has_zeros=True)  # what rounding at load makes
 
 
 class Gate(NamedTuple):
-    """g * sigmoid(slope * g + cubic * g^3) * (u + shift).
+    """Joins a gated matrix's two outputs, as g * sigmoid(slope * g + cubic * g^3) * (u + shift).
 
     g is the gate, at most `limit`, and u is the up, within `limit` of 0.
     """

@@ -1,4 +1,4 @@
-"""Moving small arrays between the host and a device."""
+"""Moves small arrays between the host and a device."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -19,16 +19,18 @@ class Download(Protocol):
     """A copy to the host that may not have arrived."""
 
     def ready(self) -> bool:
-        """Whether `get` would return at once."""
+        """Says whether `get` would return at once."""
 
     def get(self) -> list[Array]: ...
 
 
 class Transfers(Protocol):
+    """The part of a Backend that moves arrays, and orders them with its kernels."""
+
     device: torch.device
 
     def upload(self, arrays: Sequence[Array], into: Tensor | None = None) -> list[Tensor]:
-        """In one copy, to the start of the bytes `into` if given. The arrays must not change."""
+        """Copies the arrays at once, to the start of `into` if given. They must not change."""
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
         """Starts a copy, behind the kernels launched so far, and does not wait for it."""
@@ -38,7 +40,7 @@ class Transfers(Protocol):
 
 
 class InOrder:
-    """For kernels that are always in order with torch's own operations."""
+    """The `queueing` of a backend whose kernels always run in order with torch's operations."""
 
     def queueing(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -66,6 +68,8 @@ def as_views(arrays: Sequence[Array], buffer: Tensor) -> list[Tensor]:
 
 
 class Arrived:
+    """A download of tensors that are on the host already."""
+
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors = tensors
 
@@ -77,7 +81,7 @@ class Arrived:
 
 
 class HostTransfers:
-    """For kernels that run on the host."""
+    """The transfers of a backend whose kernels run on the host, and so need no copies."""
 
     device = torch.device("cpu")
 

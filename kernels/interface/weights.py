@@ -1,10 +1,11 @@
 """Weights as every backend takes them, before it packs them in a layout of its own.
 
-Rounding 16-bit weights to a format with scales, and reading them back.
+The functions here round floats to such weights, and read them back.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from math import prod
 
 import torch
 from torch import Tensor
@@ -19,6 +20,10 @@ SCALE_TYPES = {
     "e4m3": torch.float8_e4m3fn,
     "e8m0": torch.uint8,
 }
+_CHUNK = {"cpu": 1 << 17, "cuda": 1 << 25}  # weights at a time: on a CPU, what fits its cache
+_E2M1 = 0, 0.5, 1, 1.5, 2, 3, 4, 6
+# The steps that int4 tries for a group, over the one that would just span it.
+_STEPS = tuple((54 + index) / 64 for index in range(16))
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Weights:
     order: Tensor | None = None
 
     def __post_init__(self) -> None:
-        kind, rows, inputs = self.format, self.values.shape[:-1], self.shape[2]
+        kind, rows, inputs = self.format, self.values.shape[:-1], self.inputs
         if self.values.dtype is not (torch.uint8 if kind.bits == 4 else _TYPES[kind]):
             raise TypeError(f"{kind.name} weights cannot be {self.values.dtype}")
         groups = (*rows, kind.groups(inputs)) if kind.group else None
@@ -60,11 +65,13 @@ class Weights:
     def joined(
         cls, parts: Sequence["Weights"], how: Callable[[list[Tensor]], Tensor], order: Tensor | None
     ) -> "Weights":
-        """The parts must have one format."""
+        """Joins parts of one format by `how`, which is torch.cat or torch.stack."""
         columns = zip(*(part.by_row for part in parts), strict=True)
-        values, *rest = (None if each[0] is None else how(list(each)) for each in columns)
+        values, scales, zeros, factors = (
+            None if each[0] is None else how(list(each)) for each in columns
+        )
         assert values is not None
-        return cls(parts[0].format, values, rest[0], rest[1], rest[2], order)
+        return cls(parts[0].format, values, scales, zeros, factors, order)
 
     @property
     def by_row(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
@@ -72,38 +79,36 @@ class Weights:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """The count, rows and inputs."""
-        *count, rows, columns = self.values.shape
-        return (*count, 1)[0], rows, columns * (2 if self.format.bits == 4 else 1)
+        """This is the count of matrices, and the rows and inputs of each."""
+        *stack, rows, _ = self.values.shape
+        return prod(stack), rows, self.inputs
+
+    @property
+    def inputs(self) -> int:
+        return self.values.shape[-1] * (2 if self.format.bits == 4 else 1)
 
     def select(self, rows: Callable[[Tensor], Tensor]) -> "Weights":
-        """`rows` may pick and reorder rows, or a stack's matrices, but leaves the columns alone."""
+        """`rows` may drop and reorder rows, or a stack's matrices, but leaves the columns alone."""
         order = self.order if self.order is None or self.order.ndim == 1 else rows(self.order)
         return self.joined([self], lambda each: rows(each[0]).contiguous(), order)
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
-    """From a byte for each code."""
+    """Packs codes that have a byte each, two to a byte."""
     return codes[..., ::2] | codes[..., 1::2] << 4
 
 
 def unpack_nibbles(packed: Tensor) -> Tensor:
-    """A byte for each code, the lowest first, from bytes or wider words."""
+    """Returns a byte for each code, the lowest first, from bytes or wider words."""
     pairs = packed.flatten().contiguous().view(torch.uint8)
     codes = torch.stack([pairs & 15, pairs >> 4], -1)
     return codes.view(*packed.shape[:-1], 2 * packed.itemsize * packed.shape[-1])
 
 
-_CHUNK = {"cpu": 1 << 17, "cuda": 1 << 25}  # weights at a time: on a CPU, what fits its cache
-_E2M1 = 0, 0.5, 1, 1.5, 2, 3, 4, 6
-# The steps that int4 tries for a group, over the one that would just span it.
-_STEPS = tuple((54 + index) / 64 for index in range(16))
-
-
 def _in_groups(
     weights: Tensor, kind: WeightFormat, device: torch.device
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Some rows at a time, as fp32 copies of [rows, groups, inputs], padded with zeros."""
+    """Yields some rows at a time, as fp32 copies of [rows, groups, inputs], padded with zeros."""
     inputs, rows = weights.shape[-1], weights.flatten(0, -2)
     step = max(_CHUNK.get(device.type, rows.numel()) // inputs, 1)
     for first in range(0, len(rows), step):
@@ -114,7 +119,7 @@ def _in_groups(
 
 
 def empty_weights(shape: tuple[int, ...], kind: WeightFormat, device: torch.device) -> Weights:
-    """Of int8 or of 4 bits, for a rounding to fill."""
+    """Allocates weights of int8 or of 4 bits, for a rounding to fill."""
     *rows, inputs = shape
 
     def new(columns: int, dtype: torch.dtype) -> Tensor:
@@ -166,16 +171,13 @@ def _to_int4(weights: Tensor, device: torch.device) -> Weights:
     return rounded
 
 
-_ROUNDERS = {INT8: _to_int8, INT4: _to_int4}
-
-
 def quantize(weights: Tensor, target: WeightFormat, device: torch.device) -> Weights:
-    """A row's result depends on that row alone, so not on how ranks split them."""
-    return _ROUNDERS[target](weights, device)
+    """Rounds each row by its own values alone, so that no split over ranks changes a bit."""
+    return {INT8: _to_int8, INT4: _to_int4}[target](weights, device)
 
 
 def stand_in(noise: Tensor, kind: WeightFormat) -> Weights:
-    """Quickly, weights of any format that are about as large as `noise`, and as arbitrary."""
+    """Quickly makes weights of any format that are about as large as `noise`, and as arbitrary."""
     if kind.bits == 8:
         steps = quantize(noise, INT8, noise.device)
         if kind == INT8:
@@ -191,8 +193,8 @@ def stand_in(noise: Tensor, kind: WeightFormat) -> Weights:
 
 
 def dequantize(weights: Weights) -> Tensor:
-    """In fp32."""
-    kind, values, inputs = weights.format, weights.values, weights.shape[2]
+    """Returns the weights' values in fp32."""
+    kind, values, inputs = weights.format, weights.values, weights.inputs
 
     def for_each_input(groups: Tensor) -> Tensor:
         return groups.float().repeat_interleave(kind.group, -1)[..., :inputs]

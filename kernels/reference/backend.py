@@ -1,9 +1,4 @@
-"""Every kernel in plain torch: an oracle within a tolerance, never used for serving.
-
-Attention in plain torch, a row at a time. Tensors are [rows, heads, size].
-
-The reference, with the roundings that a CPU applies to a row before it multiplies.
-"""
+"""Every kernel in plain torch: an oracle within a tolerance, never used for serving."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -22,14 +17,15 @@ from paceline.kernels.interface.backend import (
     Router,
     Routing,
     Sampling,
+    Unfused,
 )
-from paceline.kernels.interface.composed import Unfused, by_sorting
 from paceline.kernels.interface.constants import (
     BLOCK_ROWS,
     FIXED_POINT_SCALE,
     MASS_SCALE,
     TERM_LIMIT,
 )
+from paceline.kernels.interface.filtering import by_sorting
 from paceline.kernels.interface.formats import (
     BF16,
     CAUSAL,
@@ -43,69 +39,12 @@ from paceline.kernels.interface.noise import gumbel
 from paceline.kernels.interface.transfers import HostTransfers, InOrder
 from paceline.kernels.interface.weights import Weights, dequantize, quantize
 
-
-def rotate(heads: Tensor, rotation: Tensor) -> Tensor:
-    cosine, sine = rotation[:, None].chunk(2, dim=-1)
-    low, high, rest = heads.tensor_split([cosine.shape[-1], 2 * cosine.shape[-1]], dim=-1)
-    return torch.cat([low * cosine - high * sine, high * cosine + low * sine, rest], dim=-1)
-
-
-def attend(
-    queries: Tensor,
-    new: tuple[Tensor, Tensor],
-    pools: tuple[Tensor, Tensor],
-    metadata: AttentionMetadata,
-    scale: float,
-    mask: AttentionMask,
-    sinks: Tensor | None,
-) -> Tensor:
-    """`new` and `pools` are each keys and values."""
-    heads, (_, kv_heads, value_size) = queries.shape[1], pools[1].shape
-    out = torch.empty(len(queries), heads, value_size)
-    sunk = torch.full((heads, 1), -torch.inf) if sinks is None else sinks[:, None]
-    for span, (start, end) in enumerate(pairwise(metadata.span_starts.tolist())):
-        if start == end:
-            continue
-        table = metadata.blocks[metadata.table_starts[span] :]
-        positions = torch.arange(int(metadata.positions[end - 1]) + 1)
-        kv_rows = table[positions // BLOCK_ROWS] * BLOCK_ROWS + positions % BLOCK_ROWS
-        for pool, rows in zip(pools, new, strict=True):
-            pool[kv_rows[start - end :]] = rows[start:end].half()
-        for row in range(start, end if heads else start):
-            own = int(metadata.positions[row]) + 1
-            first = max(mask.first, own - mask.window if mask.window else 0)
-            seen = kv_rows[first : None if mask.whole_span else own]
-            keys, values = (pool[seen].float().transpose(0, 1) for pool in pools)
-            scores = queries[row].reshape(kv_heads, heads // kv_heads, -1) @ keys.mT * scale
-            masses = torch.cat([sunk, scores.flatten(0, 1)], 1).softmax(1)[:, 1:]
-            out[row] = (torch.unflatten(masses, 0, (kv_heads, -1)) @ values).flatten(0, 1)
-    return out.flatten(1)
-
-
-def _in_strong_groups(scores: Tensor, router: Router) -> Tensor:
-    grouped = torch.unflatten(scores, 1, (router.groups, -1))
-    standings = grouped.sort(dim=2, descending=True).values[..., :2].sum(2)
-    places = standings.sort(dim=1, descending=True, stable=True).indices.argsort(1)
-    return grouped.where(places[..., None] < router.kept_groups, -torch.inf).flatten(1)
-
-
-def _delta_step(state: Tensor, window: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor]:
-    (heads, keys, _), channels = state.shape, rule.filter.shape[1]
-    filtered = torch.nn.functional.silu((window[:, :channels] * rule.filter).sum(0))
-    *both, value = filtered.tensor_split([rule.key_heads * keys, 2 * rule.key_heads * keys])
-    query, key = (
-        each.view(-1, keys).repeat_interleave(heads // rule.key_heads, 0) for each in both
-    )
-    query, key = (v * torch.rsqrt(v.square().sum(1, keepdim=True) + 1e-6) for v in (query, key))
-    write, step = window[-1, channels:].view(2, heads)
-    decay = (-rule.log_rate.exp() * torch.nn.functional.softplus(step + rule.step_bias)).exp()
-    state = state * decay[:, None, None]
-    change = (value.view(heads, -1) - (key[:, None] @ state)[:, 0]) * write.sigmoid()[:, None]
-    state = state + key[:, :, None] * change[:, None]
-    return state, (query[:, None] @ state).flatten() * keys**-0.5
+_RUN = 32  # of a row's values share a unit, against 4-bit weights
 
 
 class ReferenceBackend(InOrder, HostTransfers, Unfused):
+    """Computes in fp32, with the weights widened and the KV cache in fp16."""
+
     def describe(self) -> str:
         return "reference"
 
@@ -197,11 +136,11 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
         if norm:
             self.norm_heads(qkv, 0, norm)
         keyed, values = qkv.tensor_split([qkv.shape[1] - cache.kv_heads * cache.value_size], 1)
-        turned = rotate(torch.unflatten(keyed, 1, (-1, cache.head_size)), rotation)
+        turned = _rotate(torch.unflatten(keyed, 1, (-1, cache.head_size)), rotation)
         queries, keys = turned.tensor_split([-cache.kv_heads], 1)
         values = torch.unflatten(values, 1, (cache.kv_heads, -1))
         pools = cache.keys, cache.values
-        return attend(queries, (keys, values), pools, metadata, scale, mask, sinks)
+        return _attend(queries, (keys, values), pools, metadata, scale, mask, sinks)
 
     def latent_attention(
         self,
@@ -218,12 +157,12 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
         size = cache.head_size - rotated
 
         def joined(plain: Tensor, turning: Tensor) -> Tensor:
-            turning = rotate(torch.unflatten(turning, 1, (-1, rotated)), rotation)
+            turning = _rotate(torch.unflatten(turning, 1, (-1, rotated)), rotation)
             return torch.cat([torch.unflatten(plain, 1, (-1, size)), turning], 2)
 
         keys, pools = joined(*latents.tensor_split([size], 1)), (cache.keys, cache.keys[..., :size])
         new, mask = (keys, keys[..., :size]), AttentionMask(first)
-        return attend(joined(queries, turned), new, pools, metadata, scale, mask, None)
+        return _attend(joined(queries, turned), new, pools, metadata, scale, mask, None)
 
     def route(self, x: Tensor, router: Router, padding: Tensor | None = None) -> Routing:
         scores = torch.unflatten(self._multiply(x, router.scorer), 1, (-1, router.experts)).sum(1)
@@ -278,9 +217,9 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
         return out
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
-        picks = self.argmax(logits)
+        tokens = self.argmax(logits)
         for row, (temperature, top_p, min_p) in enumerate(sampling.parameters.tolist()):
-            if picks[row] < 0 or temperature == 0:
+            if tokens[row] < 0 or temperature == 0:
                 continue
             ordered, ids = logits[row].double().sort(descending=True, stable=True)
             scaled = (ordered - ordered[0]) / temperature
@@ -290,8 +229,8 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
                 mass = (scaled.exp() * MASS_SCALE).floor() * kept
                 kept &= mass.cumsum(0) - mass < top_p * mass.sum()
             noise = torch.from_numpy(gumbel(int(sampling.keys[row]), ids.numpy()))
-            picks[row] = ids[(scaled + noise).where(kept, -torch.inf).argmax()]
-        return picks
+            tokens[row] = ids[(scaled + noise).where(kept, -torch.inf).argmax()]
+        return tokens
 
     def processed_logits(self, adjusted: Tensor, filters: Filters, drawn: Tensor | None) -> Tensor:
         return by_sorting(self, adjusted, filters, drawn)
@@ -317,18 +256,9 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
         return gate * (gate * (slope + cubic * gate * gate)).sigmoid() * (up + shift)
 
 
-_RUN = 32  # of a row's values share a unit, against 4-bit weights
-
-
-def _round_to_int8(x: Tensor, size: int) -> Tensor:
-    groups = []
-    for group in torch.split(x, size, -1):
-        unit = group.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
-        groups.append((group.double() * (1 / unit)).round() * unit)
-    return torch.cat(groups, -1).float()
-
-
 class RoundedRows(ReferenceBackend):
+    """The reference, with the roundings that a CPU applies to a row before it multiplies."""
+
     def pack(
         self, weights: Weights, gate: Gate | None = None, bias: Tensor | None = None
     ) -> Matrix:
@@ -346,3 +276,73 @@ class RoundedRows(ReferenceBackend):
         elif matrix.format.bits == 4:
             x = _round_to_int8(x, _RUN)
         return super()._multiply(x, matrix, index)
+
+
+def _round_to_int8(x: Tensor, size: int) -> Tensor:
+    groups = []
+    for group in torch.split(x, size, -1):
+        unit = group.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+        groups.append((group.double() * (1 / unit)).round() * unit)
+    return torch.cat(groups, -1).float()
+
+
+def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    cosine, sine = rotation[:, None].chunk(2, dim=-1)
+    low, high, rest = heads.tensor_split([cosine.shape[-1], 2 * cosine.shape[-1]], dim=-1)
+    return torch.cat([low * cosine - high * sine, high * cosine + low * sine, rest], dim=-1)
+
+
+def _attend(
+    queries: Tensor,
+    new: tuple[Tensor, Tensor],
+    pools: tuple[Tensor, Tensor],
+    metadata: AttentionMetadata,
+    scale: float,
+    mask: AttentionMask,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Attends a row at a time. `new` and `pools` are keys and values, as [rows, heads, size]."""
+    _, value_pool = pools
+    heads, (_, kv_heads, value_size) = queries.shape[1], value_pool.shape
+    out = torch.empty(len(queries), heads, value_size)
+    sunk = torch.full((heads, 1), -torch.inf) if sinks is None else sinks[:, None]
+    for span, (start, end) in enumerate(pairwise(metadata.span_starts.tolist())):
+        if start == end:
+            continue
+        table = metadata.blocks[metadata.table_starts[span] :]
+        positions = torch.arange(int(metadata.positions[end - 1]) + 1)
+        kv_rows = table[positions // BLOCK_ROWS] * BLOCK_ROWS + positions % BLOCK_ROWS
+        for pool, rows in zip(pools, new, strict=True):
+            pool[kv_rows[start - end :]] = rows[start:end].half()
+        for row in range(start, end if heads else start):
+            own = int(metadata.positions[row]) + 1
+            first = max(mask.first, own - mask.window if mask.window else 0)
+            seen = kv_rows[first : None if mask.whole_span else own]
+            keys, values = (pool[seen].float().transpose(0, 1) for pool in pools)
+            scores = queries[row].reshape(kv_heads, heads // kv_heads, -1) @ keys.mT * scale
+            masses = torch.cat([sunk, scores.flatten(0, 1)], 1).softmax(1)[:, 1:]
+            out[row] = (torch.unflatten(masses, 0, (kv_heads, -1)) @ values).flatten(0, 1)
+    return out.flatten(1)
+
+
+def _in_strong_groups(scores: Tensor, router: Router) -> Tensor:
+    grouped = torch.unflatten(scores, 1, (router.groups, -1))
+    standings = grouped.sort(dim=2, descending=True).values[..., :2].sum(2)
+    places = standings.sort(dim=1, descending=True, stable=True).indices.argsort(1)
+    return grouped.where(places[..., None] < router.kept_groups, -torch.inf).flatten(1)
+
+
+def _delta_step(state: Tensor, window: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor]:
+    (heads, keys, _), channels = state.shape, rule.filter.shape[1]
+    filtered = torch.nn.functional.silu((window[:, :channels] * rule.filter).sum(0))
+    *both, value = filtered.tensor_split([rule.key_heads * keys, 2 * rule.key_heads * keys])
+    query, key = (
+        each.view(-1, keys).repeat_interleave(heads // rule.key_heads, 0) for each in both
+    )
+    query, key = (v * torch.rsqrt(v.square().sum(1, keepdim=True) + 1e-6) for v in (query, key))
+    write, step = window[-1, channels:].view(2, heads)
+    decay = (-rule.log_rate.exp() * torch.nn.functional.softplus(step + rule.step_bias)).exp()
+    state = state * decay[:, None, None]
+    change = (value.view(heads, -1) - (key[:, None] @ state)[:, 0]) * write.sigmoid()[:, None]
+    state = state + key[:, :, None] * change[:, None]
+    return state, (query[:, None] @ state).flatten() * keys**-0.5

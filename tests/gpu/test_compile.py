@@ -57,7 +57,7 @@ ONE_ROW = [
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 163 << 10}
 CHOSEN = dict.fromkeys(TARGETS, MODELS) if os.environ.get("EVERY_TARGET") else USUAL
 MULTIPLIERS = {"_linear", "_grouped", "_attend"}
-PICKS = {"_peaks", "_argmax", "copy_masked", "edit", "_survey", "_decide", "logprobs"}
+SAMPLERS = {"_peaks", "_argmax", "copy_masked", "edit", "_survey", "_decide", "logprobs"}
 
 
 def ask_triton(question, card, models, release=None):
@@ -92,7 +92,7 @@ def compiled():
 )
 def test_tensor_cores_and_no_spills(compiled, release, card, model):
     kernels = compiled[release, card].result()[model]
-    assert {kernel["name"] for kernel in kernels} > MULTIPLIERS | PICKS
+    assert {kernel["name"] for kernel in kernels} > MULTIPLIERS | SAMPLERS
     check_code(kernels, release, card, model)
 
 

@@ -170,10 +170,10 @@ def test_a_term_is_truncated_to_fixed_point_or_flagged(backend, weight):
     assert_close(compute(backend), compute(REFERENCE), atol=0, rtol=0, equal_nan=True)
 
 
-picks_only_once = pytest.mark.parametrize("backend", [torch.float16], indirect=True)
+in_one_dtype = pytest.mark.parametrize("backend", [torch.float16], indirect=True)
 
 
-@picks_only_once
+@in_one_dtype
 @pytest.mark.parametrize("size", [1, 389, 5000, *[49155] * ON_GPU])
 def test_argmax_and_sample(backend, size):
     settings = drivers.SAMPLING_SETTINGS[:: 1 if ON_GPU else 7]
@@ -185,7 +185,7 @@ def test_argmax_and_sample(backend, size):
     assert len(backend.argmax(logits[:0])) == len(backend.sample(logits[:0], how)) == 0
 
 
-@picks_only_once
+@in_one_dtype
 def test_filters_inside_and_beyond_the_shortlists(backend):
     filters = [(0.9, 0), (0.9, 20), (1, 20), (0.5, 3000), (1, 3000)]
     settings = [(temperature, p, 0, k) for temperature in (0.3, 50) for p, k in filters]
@@ -194,13 +194,13 @@ def test_filters_inside_and_beyond_the_shortlists(backend):
     assert torch.equal(backend.sample(logits, how), REFERENCE.sample(logits, how))
 
 
-@picks_only_once
+@in_one_dtype
 def test_adjust(backend):
     logits, changes = torch.randn(5, 100), drivers.adjustments()
     assert torch.equal(backend.adjust(logits, changes), REFERENCE.adjust(logits, changes))
 
 
-@picks_only_once
+@in_one_dtype
 @pytest.mark.parametrize(("size", "top"), [(7, 7), (389, 0), (5000, 3)])
 def test_logprobs(backend, size, top):
     logits, tokens = rough_logits(6, size), ints([2, 0, -1, 4, 5, 6])
@@ -211,21 +211,21 @@ def test_logprobs(backend, size, top):
     assert alone[0, 0] == together[1][0, 0]
 
 
-@picks_only_once
+@in_one_dtype
 def test_recur(backend):
     result = drivers.scan(backend, drivers.SCANS[0], backend.backend.device)
     assert_close(result, drivers.scan(REFERENCE, drivers.SCANS[1]), atol=1e-5, rtol=1e-4)
     assert torch.equal(result, drivers.scan(backend, drivers.SCANS[1], backend.backend.device))
 
 
-@picks_only_once
+@in_one_dtype
 def test_heads_and_gates(backend):
     check_rows(
         backend, lambda b: lambda x: drivers.heads_and_gates(b, x), torch.randn(4, 70), parts=(1, 0)
     )
 
 
-@picks_only_once
+@in_one_dtype
 @pytest.mark.parametrize("mask", drivers.MASKS, ids=str)
 def test_other_masks_with_a_norm_and_a_partial_rotation(backend, mask):
     norm = Norm(torch.rand(2, 32), 1e-5)

@@ -1,7 +1,7 @@
 import importlib.util
-import os
 import subprocess
 import sysconfig
+from hashlib import sha256
 from pathlib import Path
 
 import pybind11
@@ -15,6 +15,7 @@ from paceline.kernels.cpu.backend import CpuBackend
 pytest.register_assert_rewrite("tests.kernels.checks")
 
 SOURCES = Path(__file__).parents[2] / "kernels/cpu/native"
+BUILDS = Path(__file__).parents[2] / "build/sixteen-lanes"
 SETS = _native.instruction_sets()
 
 
@@ -23,20 +24,30 @@ def _seed():
     torch.manual_seed(0)
 
 
+def built(command):
+    """Compiles a library, unless the last run did so from the same sources by the same command."""
+    digest = sha256(repr(command).encode())
+    for path in sorted([*SOURCES.rglob("*.cpp"), *SOURCES.rglob("*.h")]):
+        digest.update(path.read_bytes())
+    library, unfinished = BUILDS / f"{digest.hexdigest()}.so", BUILDS / "unfinished.so"
+    BUILDS.mkdir(parents=True, exist_ok=True)
+    with FileLock(BUILDS / "lock"):  # parallel workers share one build
+        if not library.exists():
+            for stale in BUILDS.glob("*.so"):
+                stale.unlink()
+            subprocess.run([*command, "-o", unfinished], check=True)
+            unfinished.rename(library)
+    return library
+
+
 @pytest.fixture(scope="session")
-def sixteen_lanes(tmp_path_factory):
+def sixteen_lanes():
     """The kernels with AVX-512's vector width and tile shapes, built for any processor."""
-    folder = tmp_path_factory.getbasetemp()
-    # Parallel workers have a folder each, and share one build in the folder above.
-    library = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "_native.so"
     # With -O1 the build takes far longer than it saves the tests.
     flags = "-std=c++17 -Og -ffp-contract=off -Wno-psabi -shared -fPIC -fvisibility=hidden"
     includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
     sources = [SOURCES / name for name in ("module.cpp", "mesh.cpp", "pool.cpp", "portable.cpp")]
-    command = ["c++", *flags.split(), "-DPACELINE_LANES=16", *includes, *sources, "-o", library]
-    with FileLock(library.with_suffix(".lock")):
-        if not library.exists():
-            subprocess.run(command, check=True)
+    library = built(["c++", *flags.split(), "-DPACELINE_LANES=16", *includes, *sources])
     spec = importlib.util.spec_from_file_location("sixteen_lanes._native", library)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -1,4 +1,4 @@
-"""The kernels that pick tokens, against versions that sort."""
+"""The kernels that sample tokens, against versions that sort."""
 
 import pytest
 import torch
@@ -25,9 +25,9 @@ def test_sample(backend, size):
     logits = rough_logits(len(settings), size)
     logits[-1, -1], logits[-2] = torch.nan, -torch.inf
     how = sampling(settings, [noise_key(7, row) for row in range(len(settings))])
-    picks = backend.sample(logits, how)
-    assert picks[-2:].tolist() == [-1, -1]
-    assert torch.equal(picks, REFERENCE.sample(logits, how))
+    tokens = backend.sample(logits, how)
+    assert tokens[-2:].tolist() == [-1, -1]
+    assert torch.equal(tokens, REFERENCE.sample(logits, how))
     assert backend.sample(logits[:0], sampling([], [])).shape == (0,)
 
 
@@ -39,11 +39,11 @@ def test_sample(backend, size):
 def test_samples_follow_the_distribution(settings, kept, varied):
     draws, logits = 20_000, -0.1 * torch.arange(40.0)
     keys = [noise_key(*((i, 3) if varied == "seed" else (3, i))) for i in range(draws)]
-    picks = BASELINE.sample(logits.repeat(draws, 1), sampling([settings] * draws, keys))
+    tokens = BASELINE.sample(logits.repeat(draws, 1), sampling([settings] * draws, keys))
     expected = (logits[:kept].double() / settings[0]).softmax(0) * draws
-    assert picks.max() == kept - 1
-    assert chisquare(picks.bincount(), expected).pvalue > 1e-3
-    assert chisquare(picks.bincount(), expected.flip(0)).pvalue < 1e-6
+    assert tokens.max() == kept - 1
+    assert chisquare(tokens.bincount(), expected).pvalue > 1e-3
+    assert chisquare(tokens.bincount(), expected.flip(0)).pvalue < 1e-6
 
 
 def test_the_noise_of_a_seed_never_changes():

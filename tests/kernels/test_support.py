@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from paceline.kernels.cpu.backend import CpuBackend
-from paceline.kernels.interface import composed
+from paceline.kernels.interface import filtering
 from paceline.kernels.interface.backend import Sampling
 from paceline.proto.inference_pb2 import GenerateRequest
 
@@ -41,14 +41,14 @@ def disagreements():
             {"top_k": at},
         ):
             options = GenerateRequest(**{"temperature": 0.9, "top_p": 1} | rule)
-            kept = composed.by_sorting(backend, logits, options, None).isfinite()
+            kept = filtering.by_sorting(backend, logits, options, None).isfinite()
             count += not kept.equal(drawable(backend, logits, options))
     return count
 
 
-@pytest.mark.parametrize("exp", [composed._exp, torch.exp])
+@pytest.mark.parametrize("exp", [filtering._exp, torch.exp])
 def test_the_support_is_the_samplers_only_with_its_own_exp(exp, monkeypatch):
-    monkeypatch.setattr(composed, "_exp", exp)
+    monkeypatch.setattr(filtering, "_exp", exp)
     assert (disagreements() > 0) == (exp is torch.exp)
 
 
@@ -65,6 +65,6 @@ def test_the_cpus_selection_has_the_bits_of_a_sort(backend):
             min_p=rng.choice([0, 0, 0.02, 1]),
             top_k=min(rng.choice([0, 0, 2, 100]), size),
         )
-        expected = composed.by_sorting(backend, logits, options, None)
+        expected = filtering.by_sorting(backend, logits, options, None)
         found = backend.processed_logits(logits, options, None)
         assert found.view(torch.int32).equal(expected.view(torch.int32)), case

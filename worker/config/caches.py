@@ -1,4 +1,4 @@
-"""What layers and drafters keep between steps, and the one planner that sizes it all."""
+"""What blocks and drafters keep between steps, and the one planner that sizes it all."""
 
 from dataclasses import dataclass
 from math import prod
@@ -11,7 +11,7 @@ _HALF, _FLOAT = 2, 4  # bytes
 
 
 class CacheSpec(Protocol):
-    """One layer's cache on one rank."""
+    """Describes one cache of a block or a drafter, on one rank."""
 
     @property
     def window(self) -> int:
@@ -19,10 +19,10 @@ class CacheSpec(Protocol):
 
     @property
     def token_bytes(self) -> int:
-        """For each position of the pool of blocks."""
+        """Its memory for each position in its pool of blocks."""
 
     def slot_bytes(self, max_drafts: int) -> int:
-        """For each slot, and each snapshot of one."""
+        """Returns its memory for each slot, and for each snapshot of one."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,8 @@ class StateSpec:
 class CachePlan:
     """The memory of all of a rank's caches. Only the target's have snapshots.
 
-    Its windows lie in a second pool of blocks. A drafter's keep every position, in the main.
+    The target's windows are a cache group of their own. A drafter's keep every position, and so
+    lie in the main group.
     """
 
     target: tuple[CacheSpec, ...]
@@ -102,11 +103,11 @@ class CachePlan:
         return sum(each.token_bytes for each in self.target if each.window)
 
     def snapshot_bytes(self, max_drafts: int) -> int:
-        """0 if blocks alone restore a prefix."""
+        """Returns 0 if blocks alone restore a prefix."""
         return sum(each.slot_bytes(max_drafts) for each in self.target)
 
     def fixed_bytes(self, limits: Limits) -> int:
-        """All but the main pool of blocks."""
+        """Returns the memory of all but the main group's blocks."""
         slots, drafts = limits.max_num_seqs, limits.max_drafts
         drafter = sum(each.slot_bytes(drafts) for each in self.drafter)
         state = ((limits.home_slots or slots) + limits.snapshots) * self.snapshot_bytes(drafts)

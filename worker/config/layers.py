@@ -288,7 +288,7 @@ class ExpertsSpec(MlpSpec):
         f"mlp.experts.{{}}.{part}_proj.weight" for part in ("gate", "up", "down")
     )
     gate: Gate = SILU
-    # As gpt-oss stacks them: gates and ups in turn, with biases, and in 16 bits with inputs first.
+    # gpt-oss stacks gates and ups in turn, with biases, and in 16 bits it puts the inputs first.
     alternating: bool = False
 
     @property
@@ -318,7 +318,7 @@ class ExpertsSpec(MlpSpec):
 
 @dataclass(frozen=True)
 class ParallelExpertsSpec(ExpertsSpec):
-    """Experts whose shared one runs beside them, and which have norms apart from its."""
+    """Gemma 4's experts, which run beside the shared one and have norms of their own."""
 
     norm: str = field(default="pre_feedforward_layernorm", kw_only=True)
 

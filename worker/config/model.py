@@ -28,7 +28,7 @@ class MtpHead:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """An embedding, layers, a final norm and a head."""
+    """Describes a decoder: an embedding, layers, a final norm and a head."""
 
     vocab_size: int
     context: int

@@ -9,14 +9,14 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFlo
 
 @dataclass(frozen=True)
 class RopeSpec:
-    """There may be fewer frequencies than a head has pairs; the rest of it is not rotated."""
+    """Describes a rotation. If a head has more pairs than frequencies, the rest is not rotated."""
 
     frequencies: tuple[float, ...]
     amplitude: float
 
 
 class Rope(BaseModel):
-    """As in config.json."""
+    """Reads the RoPE's keys in config.json."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -59,7 +59,7 @@ class Rope(BaseModel):
         size = int(head_size * self.partial_rotary_factor)
         if (
             self.rope_type == "proportional"
-        ):  # a whole head's pairs, of which the slowest stand still
+        ):  # It has a whole head's pairs; the slowest stand still.
             turning = (self.rope_theta ** (-2 * i / head_size) for i in range(size // 2))
             return *(each / self.factor for each in turning), *[0.0] * (head_size // 2 - size // 2)
         frequencies = []
@@ -76,8 +76,8 @@ class Rope(BaseModel):
             above = whole_turns * frequency - self.low_freq_factor
             return above / (self.high_freq_factor - self.low_freq_factor or 1e-9)
         if self.rope_type != "yarn":
-            return float(self.rope_type == "default")
-        # The pairs that turn so many times in the original context.
+            return 1.0 if self.rope_type == "default" else 0.0
+        # These are the pairs that turn so many times in the original context.
         fast, slow = (
             size / 2 * math.log(whole_turns / turns, self.rope_theta)
             for turns in (self.beta_fast, self.beta_slow)

@@ -1,9 +1,8 @@
-"""Where each tensor lies in a folder's safetensors files. Nothing here imports torch.
+"""A folder's safetensors files: where each tensor lies, and whether a file is still the same.
 
-Tells whether a file is still the one that was seen before, as a rule without reading it.
-
-A stamp includes the change time, which the kernel sets at every write and no program sets back.
-A touch, a chmod or a new download moves it too, so the file's digest has the last word.
+A file's stamp includes its change time, which the kernel sets at every write and no program sets
+back. A touch, a chmod or a new download moves it too, so the file's digest has the last word.
+Nothing here imports torch.
 """
 
 import gc
@@ -24,6 +23,10 @@ from safetensors import SafetensorError, safe_open
 from paceline.common.errors import ModelChanged, StartupError
 from paceline.common.files import read_json, refuse_lfs_pointer
 
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+_PINS = "pinned-shards.json"  # stands in for the shards, in a server's private copy of a folder
+_LENGTH_BYTES = 8
 _ABSENT = "absent"
 _PIECE_BYTES, _HASHING_THREADS = 8 << 20, 16
 _MOST_REMEMBERED_DIGESTS, _MOST_READS = 4096, 3
@@ -41,20 +44,20 @@ class FileVersion:
 
     @classmethod
     def now(cls, path: Path) -> Self:
-        return cls(str(path), stamp_of(path))
+        return cls(str(path), _stamp_of(path))
 
     @property
     def size(self) -> int:
-        """-1 if it was absent."""
+        """Its length in bytes, or -1 if it was absent."""
         return -1 if self.stamp == _ABSENT else int(self.stamp.split()[1])
 
     @contextmanager
     def opened(self) -> Iterator[BinaryIO]:
-        """That version, or ModelChanged."""
+        """Opens this very version, or raises ModelChanged."""
         require_unchanged({self.path: self.stamp})
         try:
             with Path(self.path).open("rb") as file:
-                _require_stamp(self.path, stamp_of(file.fileno()), self.stamp)
+                _require_stamp(self.path, _stamp_of(file.fileno()), self.stamp)
                 yield file
         except OSError as error:
             raise StartupError(f"cannot read {self.path}: {error.strerror}") from None
@@ -63,15 +66,26 @@ class FileVersion:
         return replace(self, digest=_hash(self))
 
     def renewed(self) -> Self:
-        """With the file's present stamp, if the digest shows that its bytes are the same."""
+        """Takes the file's present stamp, if the digest shows that its bytes are the same."""
         present = self.now(Path(self.path))
         if not self.digest or present.stamp == self.stamp or present.size != self.size:
             return self
         return present.hashed() if _hash(present) == self.digest else self
 
 
-def stamp_of(file: Path | int) -> str:
-    """Of a path or a descriptor."""
+@dataclass(frozen=True)
+class StoredTensor:
+    """Says where one tensor lies, and in which version of its file."""
+
+    shard: FileVersion
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+    start: int  # in the file
+    end: int
+
+
+def _stamp_of(file: Path | int) -> str:
+    """Stamps a path or a descriptor."""
     try:
         status = os.stat(file)
     except (FileNotFoundError, NotADirectoryError):
@@ -80,12 +94,12 @@ def stamp_of(file: Path | int) -> str:
 
 
 def stamp_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    return {str(folder / name): stamp_of(folder / name) for name in names}
+    return {str(folder / name): _stamp_of(folder / name) for name in names}
 
 
 def require_unchanged(stamps: Mapping[str, str]) -> None:
     for path, stamp in sorted(stamps.items()):
-        _require_stamp(path, stamp_of(Path(path)), stamp)
+        _require_stamp(path, _stamp_of(Path(path)), stamp)
 
 
 def again_if_touched(read: Callable[[], T]) -> T:
@@ -96,7 +110,7 @@ def again_if_touched(read: Callable[[], T]) -> T:
     for _ in range(_MOST_READS - 1):
         with suppress(ModelChanged):
             return read()
-        gc.collect()  # or half a model could stay in memory beside the next
+        gc.collect()  # Otherwise half a model could stay in memory beside the next
     return read()
 
 
@@ -122,32 +136,17 @@ def _hash_piece(descriptor: int, start: int) -> bytes:
     return hashlib.sha256(os.pread(descriptor, _PIECE_BYTES, start)).digest()
 
 
-INDEX = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
-_PINS = "pinned-shards.json"  # stands in for the shards, in a server's private copy of a folder
-_LENGTH_BYTES = 8
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    shard: FileVersion
-    dtype: str  # as safetensors names it
-    shape: tuple[int, ...]
-    start: int  # in the file
-    end: int
-
-
 def shard_names(folder: Path) -> list[str]:
-    """The files that hold the weights. Any others in the folder are strays."""
+    """Names the files that hold the weights. Any others in the folder are strays."""
     return sorted(set(_index(folder).values())) or [SINGLE_FILE]
 
 
 def find_shards(folder: Path) -> dict[str, FileVersion]:
-    """Those that are pinned in the folder, or else those in it now, wherever links lead."""
+    """Returns the shards pinned in the folder, or else those in it now, wherever links lead."""
     if pins := read_json(folder / _PINS, optional=True):
         pinned = {name: FileVersion(**pin) for name, pin in pins.items()}
         if (renewed := {name: each.renewed() for name, each in pinned.items()}) != pinned:
-            with suppress(OSError):  # it only saves the next load from hashing them again
+            with suppress(OSError):  # It only saves the next load from hashing them again
                 pin_shards(renewed, folder)
         return renewed
     shards = {}
@@ -160,7 +159,7 @@ def find_shards(folder: Path) -> dict[str, FileVersion]:
 
 
 def pin_shards(shards: Mapping[str, FileVersion], folder: Path) -> None:
-    """In one step, as other processes may be reading the pins or renewing them."""
+    """Writes the pins in one step, as other processes may be reading or renewing them."""
     with NamedTemporaryFile("w", dir=folder, delete=False) as file:
         json.dump({name: asdict(each) for name, each in shards.items()}, file)
     Path(file.name).replace(folder / _PINS)
@@ -179,7 +178,7 @@ def locate_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def layout_of(tensors: Mapping[str, StoredTensor]) -> dict[str, object]:
-    """All that their headers tell a loader, but for where they lie."""
+    """Returns all that their headers tell a loader, but for where they lie."""
     return {name: (each.dtype, each.shape) for name, each in tensors.items()}
 
 
@@ -190,7 +189,7 @@ def has_half_weights(tensors: Mapping[str, StoredTensor]) -> bool:
 
 @contextmanager
 def unchanged_throughout(tensors: Iterable[StoredTensor]) -> Iterator[None]:
-    """For a block that copies them. A change is also the real cause of any error in it."""
+    """Guards code that copies the tensors. A change is also the real cause of any error in it."""
     stamps = {each.shard.path: each.shard.stamp for each in tensors}
     try:
         yield
@@ -206,7 +205,7 @@ def _index(folder: Path) -> dict[str, str]:
 
 
 def _read_header(shard: FileVersion) -> dict[str, StoredTensor]:
-    """The library checks it, but does not tell the offsets."""
+    """The library checks the header, but does not tell the offsets."""
     try:
         with shard.opened() as file, safe_open(shard.path, "numpy"):
             length = int.from_bytes(file.read(_LENGTH_BYTES), "little")

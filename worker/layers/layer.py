@@ -14,6 +14,7 @@ from paceline.worker.config.layers import (
     GatedDeltaSpec,
     LatentSpec,
     LayerSpec,
+    MixerSpec,
     ParallelExpertsSpec,
 )
 from paceline.worker.layers.attention import Attention, LatentAttention
@@ -75,7 +76,7 @@ def load_sublayers(load: LoadContext, spec: LayerSpec, prefix: str) -> list[Subl
         if each.norm_after:
             after = load.norm(f"{prefix}{each.norm_after}.weight")
             block = _NormedAfter(load.backend, block, after)
-        sublayers.append(Sublayer(norm, block, is_mixer=each in spec.mixers))
+        sublayers.append(Sublayer(norm, block, is_mixer=isinstance(each, MixerSpec)))
     return sublayers
 
 

@@ -1,3 +1,5 @@
+"""Carries a step's messages between rank 0 and another rank."""
+
 import threading
 from collections.abc import Callable, Sequence
 
@@ -17,7 +19,7 @@ _KEEP_ALIVE = {
 
 
 def secure_and_probe(end: zmq.Socket[bytes], key: bytes, *, listens: bool) -> None:
-    """For a connection between nodes that may stay idle."""
+    """Encrypts a connection between nodes, and keeps it alive while it is idle."""
     secure(end, key, listens=listens)
     for option, value in _KEEP_ALIVE.items():
         end.setsockopt(option, value)

@@ -1,4 +1,4 @@
-"""Which rows go to which rank in a step, and how their results come home.
+"""Decides which rows go to which rank in a step, and how their results come home.
 
 Invariant: every size comes from `counts`, the rows of each rank, which all ranks work out from
 the same VerifyCommand. A rank with no rows still takes part.
@@ -20,7 +20,7 @@ class Dispatcher(Protocol):
     exchanges: bool  # if not, rows and results stay where they are
 
     def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:
-        """Every rank's rows, in order of rank."""
+        """Returns every rank's rows, in order of rank."""
 
     def combine(self, results: Tensor, counts: list[int]) -> Tensor:
         """Takes integer sums for each dispatched row. Returns ours: each rank's, or the total."""
@@ -29,11 +29,11 @@ class Dispatcher(Protocol):
         """Joins each rank's share of the columns on rank 0. Other ranks get their part back."""
 
     def broadcast(self, tensor: Tensor) -> None:
-        """Overwrites it with rank 0's."""
+        """Overwrites the tensor with rank 0's."""
 
 
 class Alone:
-    """For a lone rank, and for a drafter. It touches no tensor, so it waits for no kernel."""
+    """Serves a lone rank, or a drafter. It touches no tensor, so it waits for no kernel."""
 
     placement, exchanges = Placement(), False
 
@@ -51,7 +51,7 @@ class Alone:
 
 
 class EveryRowToEveryRank:
-    """Sizes then follow from the counts alone, and not from the routing."""
+    """Sends every row to every rank, so that sizes follow from the counts and not the routing."""
 
     exchanges = True
 
@@ -66,12 +66,12 @@ class EveryRowToEveryRank:
         return self._transport.exchange(results, counts, [counts[rank]] * ranks)
 
     def gather_columns(self, part: Tensor, columns: int) -> Tensor:
-        rows, nothing = len(part), [0] * self.placement.ranks
+        rows, ranks = len(part), self.placement.ranks
         if rows == 0:
             return part
-        sent = [part.numel(), *nothing[1:]]
+        sent = [part.numel()] + [0] * (ranks - 1)
         if self.placement.rank:
-            self._transport.exchange(part.view(-1, 1), sent, nothing)
+            self._transport.exchange(part.view(-1, 1), sent, [0] * ranks)
             return part
         sizes = [rows * len(share) for share in self.placement.shares(columns)]
         parts = self._transport.exchange(part.view(-1, 1), sent, sizes)

@@ -1,12 +1,10 @@
-"""How one incarnation's ranks find each other.
+"""How one incarnation's ranks find each other: through a key-value store that they all reach.
+
+On a lone node the store is a file. Between nodes it is a table in rank 0, behind CURVE, since
+torch's own TCPStore serves anyone who connects.
 
 Invariant: on a lone node nothing listens beyond loopback. With several, every listener is bound to
 the one address by which its node reaches the leader.
-
-The rendezvous store between nodes, which only holders of the cluster's secret can use.
-
-Torch's own TCPStore serves anyone who connects. This one is a table in rank 0, behind CURVE.
-A request's frames are its verb, its key and its values. An answer's are a status and a value.
 """
 
 import os
@@ -37,9 +35,68 @@ from paceline.worker.parallel.channel import Channel, secure_and_probe
 MOST_FRAME_BYTES, MOST_TABLE_BYTES = 1 << 20, 64 << 20
 MOST_KEYS, MOST_WAITING = 1 << 16, 4096
 _DONE, _REFUSED = b"done", b"refused"
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_INTERFACE_SETTINGS = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+_SECONDS_FOR_A_BETTER_CAUSE = 1  # if that rank died, its supervisor is about to say how
+
+
+class Rendezvous:
+    """A rank's store for joining the others, and the channel of its orders."""
+
+    def __init__(self, launch: Launch, report: Callable[[Report], None]) -> None:
+        self._launch, rank, host = launch, launch.rank.rank, launch.network.own_host
+        self._report = report
+        self.store: Store
+        if launch.HasField("network"):
+            for name in _INTERFACE_SETTINGS:
+                os.environ.setdefault(name, _interface_of(host))
+            self.store = _open_secure_store(launch, report)
+        else:
+            os.environ.update(dict.fromkeys(_INTERFACE_SETTINGS, _LOOPBACK))
+            self.store = FileStore(str(private_path(launch, "rendezvous")))
+        if self._is_remote(rank):
+            self.orders = Channel(launch, f"tcp://{join_address(host, '*')}", listens=True)
+            self.store.set(f"channel-{rank}", join_address(host, self.orders.port))
+        else:
+            self.orders = Channel(launch, channel_address(launch, rank), listens=True)
+
+    def connect_to(self, rank: int) -> Channel:
+        if not self._is_remote(rank):
+            return Channel(self._launch, channel_address(self._launch, rank), listens=False)
+        # Only this end watches: at the listener, a stranger's hanging up would look the same.
+        address = f"tcp://{self.store.get(f'channel-{rank}').decode()}"
+        return Channel(self._launch, address, listens=False, on_loss=partial(self._lose, rank))
+
+    def _lose(self, rank: int) -> None:
+        time.sleep(_SECONDS_FOR_A_BETTER_CAUSE)
+        fault = Fault(incarnation=self._launch.incarnation, cause=CAUSE_CUT_OFF)
+        fault.description = f"rank 0 lost its connection to rank {rank}"
+        self._report(Report(fault=fault))
+
+    def _is_remote(self, rank: int) -> bool:
+        return 0 < self._launch.network.ranks_per_node <= rank
+
+
+def _open_secure_store(launch: Launch, report: Callable[[Report], None]) -> Store:
+    host, port, key = launch.network.leader_host, launch.network.store_port, launch.network.key
+    if launch.rank.rank == 0:
+        port = StoreServer(host, key).port
+        report(Report(store_port=port))
+    return SecureStore(host, port, key)
+
+
+def _interface_of(host: str) -> str:
+    if host.startswith("127."):
+        return _LOOPBACK
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == host for each in addresses):
+            return name
+    raise StartupError(f"no network interface has this node's address, {host}")
 
 
 class _Verb(bytes, Enum):
+    """A request's frames are its verb, key and values. An answer's are a status and a value."""
+
     SET, GET, HAS, ADD = b"set", b"get", b"has", b"add"
     COMPARE_SET, DELETE, COUNT = b"compare_set", b"delete", b"count"
 
@@ -53,7 +110,7 @@ def _open_socket(kind: int, secret: bytes, *, listens: bool) -> zmq.Socket[bytes
 
 
 class StoreServer:
-    """It answers on a thread, for as long as its process lives."""
+    """Serves the table to holders of the cluster's secret, on a thread that never ends."""
 
     def __init__(self, host: str, secret: bytes) -> None:
         self._table: dict[bytes, bytes] = {}
@@ -74,7 +131,7 @@ class StoreServer:
                 self._socket.send_multipart([peer, _REFUSED, str(error).encode()])
 
     def _answer(self, peer: bytes, request: list[bytes]) -> bytes | None:
-        """None if the peer must wait for its key."""
+        """Returns None if the peer must wait for its key."""
         match request:
             case [_Verb.SET, key, value]:
                 self._set(key, value)
@@ -117,7 +174,7 @@ class StoreServer:
 
 
 class SecureStore(Store):
-    """A rank's end. Each thread has its own connection, as NCCL calls from threads of its own.
+    """A client of StoreServer. Each thread has its own connection, as NCCL calls from several.
 
     Torch keeps no reference to the Python object, so its maker must.
     """
@@ -181,62 +238,3 @@ class SecureStore(Store):
             end = self._of_thread.end = _open_socket(zmq.DEALER, self._secret, listens=False)
             end.connect(f"tcp://{self._address}")
         return end
-
-
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_INTERFACE_SETTINGS = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
-_SECONDS_FOR_A_BETTER_CAUSE = 1  # if that rank died, its supervisor is about to say how
-
-
-class Rendezvous:
-    """A rank's store for joining the others, and the channel of its orders."""
-
-    def __init__(self, launch: Launch, report: Callable[[Report], None]) -> None:
-        self._launch, rank, host = launch, launch.rank.rank, launch.network.own_host
-        self._report = report
-        self.store: Store
-        if launch.HasField("network"):
-            for name in _INTERFACE_SETTINGS:
-                os.environ.setdefault(name, _interface_of(host))
-            self.store = _open_secure_store(launch, report)
-        else:
-            os.environ.update(dict.fromkeys(_INTERFACE_SETTINGS, _LOOPBACK))
-            self.store = FileStore(str(private_path(launch, "rendezvous")))
-        if self._is_remote(rank):
-            self.orders = Channel(launch, f"tcp://{join_address(host, '*')}", listens=True)
-            self.store.set(f"channel-{rank}", join_address(host, self.orders.port))
-        else:
-            self.orders = Channel(launch, channel_address(launch, rank), listens=True)
-
-    def connect_to(self, rank: int) -> Channel:
-        if not self._is_remote(rank):
-            return Channel(self._launch, channel_address(self._launch, rank), listens=False)
-        # Only this end watches: at the listener, a stranger's hanging up would look the same.
-        address = f"tcp://{self.store.get(f'channel-{rank}').decode()}"
-        return Channel(self._launch, address, listens=False, on_loss=partial(self._lose, rank))
-
-    def _lose(self, rank: int) -> None:
-        time.sleep(_SECONDS_FOR_A_BETTER_CAUSE)
-        fault = Fault(incarnation=self._launch.incarnation, cause=CAUSE_CUT_OFF)
-        fault.description = f"rank 0 lost its connection to rank {rank}"
-        self._report(Report(fault=fault))
-
-    def _is_remote(self, rank: int) -> bool:
-        return 0 < self._launch.network.ranks_per_node <= rank
-
-
-def _open_secure_store(launch: Launch, report: Callable[[Report], None]) -> Store:
-    host, port, key = launch.network.leader_host, launch.network.store_port, launch.network.key
-    if launch.rank.rank == 0:
-        port = StoreServer(host, key).port
-        report(Report(store_port=port))
-    return SecureStore(host, port, key)
-
-
-def _interface_of(host: str) -> str:
-    if host.startswith("127."):
-        return _LOOPBACK
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(each.address == host for each in addresses):
-            return name
-    raise StartupError(f"no network interface has this node's address, {host}")

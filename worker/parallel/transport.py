@@ -1,10 +1,4 @@
-"""Moves tensors between ranks, and knows nothing of what they hold.
-
-The transport between the CPU ranks of one host.
-
-Its memory has no name, so no way of ending can leave it behind, and /dev/shm has no part in it.
-Its exchanges are kernels: they queue and are recorded like any other.
-"""
+"""Moves tensors between ranks, and knows nothing of what they hold."""
 
 import os
 import socket
@@ -23,6 +17,10 @@ from paceline.kernels.cpu import _native
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.worker.parallel.placement import Placement
 
+# Waking a sleeper takes tens of microseconds, and a rank waits twice in every layer.
+_SPIN_SECONDS = 0.002
+_OFFERED = "memory-offered"
+
 
 class Transport(Protocol):
     """Every rank makes the same calls in the same order, even with nothing to send."""
@@ -31,24 +29,24 @@ class Transport(Protocol):
         """Sends `sent[r]` rows to each rank r in turn, and returns `received[r]` from each."""
 
     def share(self, rows: Tensor, counts: list[int]) -> Tensor:
-        """Every rank's rows, in order of rank."""
+        """Returns every rank's rows, in order of rank."""
 
     def broadcast(self, tensor: Tensor) -> None:
-        """Overwrites it with rank 0's."""
+        """Overwrites the tensor with rank 0's."""
 
 
 class ReducingTransport(Transport, Protocol):
-    """Also has collectives for when every rank has as many rows as the others."""
+    """A transport that also has collectives for when all ranks have equally many rows."""
 
     def gather(self, rows: Tensor) -> Tensor:
-        """As `share`."""
+        """Does as `share`, with no copy of the rows."""
 
     def sum_share(self, rows: Tensor) -> Tensor:
-        """This rank's share of the rows, summed over the ranks."""
+        """Returns this rank's share of the rows, summed over the ranks."""
 
 
 class TorchTransport:
-    """Gloo or NCCL, by way of the process's one torch.distributed group."""
+    """Uses Gloo or NCCL, by way of the process's one torch.distributed group."""
 
     @classmethod
     def join(
@@ -86,12 +84,13 @@ class TorchTransport:
         return out
 
 
-# Waking a sleeper takes tens of microseconds, and a rank waits twice in every layer.
-_SPIN_SECONDS = 0.002
-_OFFERED = "memory-offered"
-
-
 class SharedMemoryTransport:
+    """Joins the CPU ranks of one host.
+
+    Its memory has no name, so no way of ending can leave it behind, and /dev/shm has no part in it.
+    Its exchanges are kernels: they queue and are recorded like any other.
+    """
+
     def __init__(self, backend: CpuBackend, placement: Placement, descriptor: int) -> None:
         self._backend, self._rank = backend, placement.rank
         self._ranks = placement.ranks

@@ -38,7 +38,7 @@ def open_gpu(launch: Launch, spec: ModelSpec) -> Device:
     return Device(
         GpuBackend(device, dtype, Card.of(10 * card.major + card.minor)),
         "gloo" if role.shared else "nccl",
-        None if launch.rank.enforce_eager or role.shared else GraphCapture(),
+        None if launch.rank.enforce_eager or role.shared else _GraphCapture(),
         partial(_spare_bytes, role.memory_utilization),
         kind=card.name,
         architecture=f"sm_{card.major}{card.minor}, Triton {version('triton')}",
@@ -66,7 +66,7 @@ def _require_cuda(driver: str) -> None:
 
 
 def _room(utilization: float) -> int:
-    """What is free, less the share of the card that must stay so."""
+    """Returns what is free, less the share of the card that must stay so."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     return int(free - (1 - utilization) * total)
@@ -82,14 +82,14 @@ def _spare_bytes(utilization: float, runs: Sequence[Callable[[], None]]) -> int:
     return _room(utilization) - reserve
 
 
-class GraphCapture:
-    """All its graphs share one pool of memory."""
+class _GraphCapture:
+    """Captures CUDA graphs, which all share one pool of memory."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        forward()  # compiles its kernels and connects its collectives, which a capture cannot
+        forward()  # This compiles its kernels and connects its collectives, which a capture cannot.
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread polls events meanwhile, which the default mode forbids.

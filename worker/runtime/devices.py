@@ -19,12 +19,12 @@ SHARED_MEMORY = "shared memory"
 
 @dataclass(frozen=True)
 class Device:
-    """A rank's processor or GPU, opened."""
+    """Holds what a rank needs of the processor or GPU that it has opened."""
 
     backend: Backend
     collectives: str = "gloo"  # a library of torch.distributed, or SHARED_MEMORY
     capture: Capture | None = None
-    # The bytes left for KV, once the most that each of these functions holds is kept back.
+    # It returns the bytes left for KV, once the most that each function holds is kept back.
     spare_bytes: Callable[[Sequence[Callable[[], None]]], int] | None = None
     kind: str = "cpu"  # every instruction set gives the same bits
     architecture: str = "cpu"  # as in Ready
@@ -39,13 +39,13 @@ def open_cpu(launch: Launch) -> Device:
     if is_linux:
         _settle(role, needs_gloo)
     backend = CpuBackend(role.threads)
-    if needs_gloo:  # whose collectives cannot be recorded
+    if needs_gloo:  # Its collectives cannot be recorded.
         return Device(backend)
     return Device(backend, SHARED_MEMORY, record=None if role.enforce_eager else backend.record)
 
 
 def _settle(role: RankRole, needs_gloo: bool) -> None:
-    """Applies to this thread and to those that start later, the kernels' and Gloo's among them.
+    """Pins and schedules this thread, and so the kernels' and Gloo's, which start later.
 
     Gloo's socket thread spins on a lock. If waking it preempts the lock's holder, each exchange
     costs most of a time slice; a thread under the batch policy never preempts on waking.

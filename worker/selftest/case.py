@@ -1,6 +1,6 @@
-"""A kernel with inputs of some size, in a form that any backend can run.
+"""A *case* is a kernel with inputs of some size, in a form that any backend can run.
 
-Seeded inputs that are equal on every device, and that every 16-bit type holds.
+The inputs made here are seeded, are equal on every device, and fit every 16-bit type.
 """
 
 import zlib
@@ -16,6 +16,11 @@ from paceline.kernels.interface.backend import Backend, Norm
 from paceline.kernels.interface.formats import FP16, WeightFormat
 from paceline.kernels.interface.weights import Weights, stand_in
 
+# Drawing every value of a large tensor would take seconds. With a prime period, no rows are alike.
+_PERIOD = 262_139
+_FIRST_SPANS = 0, 1, 4, 8
+
+
 Run = Callable[[range], Sequence[Tensor]]
 """Computes some rows of the batch with no others beside them. Each result has a row for each."""
 
@@ -25,7 +30,7 @@ Prepare = Callable[[Backend], Run]
 
 @dataclass(frozen=True)
 class Case:
-    """Cases of one name are the same case."""
+    """One kernel at one size. Cases of one name are the same case."""
 
     kernel: str
     detail: str
@@ -39,6 +44,11 @@ class Case:
     @property
     def name(self) -> str:
         return f"{self.kernel} ({self.detail})"
+
+
+def detail_of(*phrases: str | None) -> str:
+    """Joins the phrases that apply to a case."""
+    return ", ".join(filter(None, phrases))
 
 
 def distinct(cases: Iterable[Case]) -> list[Case]:
@@ -60,11 +70,6 @@ class Effort:
 
     def outputs(self, real: int) -> int:
         return min(real, self.most_outputs or real)
-
-
-# Drawing every value of a large tensor would take seconds. With a prime period, no rows are alike.
-_PERIOD = 262_139
-_FIRST_SPANS = 0, 1, 4, 8
 
 
 def noise(
@@ -95,17 +100,17 @@ def ints(values: Iterable[int], device: torch.device) -> Tensor:
 
 
 def take(tensor: Tensor, rows: range) -> Tensor:
-    """A copy: a kernel may overwrite it, and Triton compiles anew for an unaligned address."""
+    """Copies rows, as a kernel may overwrite them and Triton compiles anew for unaligned ones."""
     return tensor[rows.start : rows.stop].clone()
 
 
 def spans_of(rows: int) -> list[range]:
-    """The rows of each sequence in a batch: a decode, two verifies and a prefill chunk."""
+    """Returns the rows of each sequence in a batch: a decode, two verifies and a prefill chunk."""
     starts = [start for start in _FIRST_SPANS if start < rows]
     return [range(*ends) for ends in pairwise([*starts, rows])]
 
 
 def within(span: range, rows: range) -> range:
-    """Those of `rows` that are in the span, counted from its start."""
+    """Returns those of `rows` that are in the span, counted from its start."""
     first, stop = (min(max(end - span.start, 0), len(span)) for end in (rows.start, rows.stop))
     return range(first, stop)

@@ -1,8 +1,6 @@
 """The cases for a model: every kernel that it runs, at its widths and in its formats."""
 
 from collections.abc import Iterator
-from copy import copy
-from typing import Self
 
 from paceline.kernels.interface.formats import BF16, FP16, Gate, WeightFormat
 from paceline.worker.config.layers import (
@@ -14,40 +12,35 @@ from paceline.worker.config.layers import (
 )
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.selftest import matrices, mixers, rowwise
-from paceline.worker.selftest import rowwise as picks
 from paceline.worker.selftest.case import Case, Effort, distinct
 
 
 class Catalogue:
-    """`half` says that the checkpoint's 16-bit weights are fp16."""
+    """Lists a model's cases. `half` says that its checkpoint's 16-bit weights are fp16."""
 
     def __init__(self, spec: ModelSpec, effort: Effort, *, half: bool = False) -> None:
-        def held(kind: WeightFormat) -> WeightFormat:
-            return FP16 if half and kind == BF16 else kind
-
         self._spec, self._effort = spec, effort
         self._rows, self._hidden = effort.rows, spec.hidden_size
-        self._layers, self._tables = held(spec.weights.of_layers), held(spec.weights.of_tables)
-        self._unrounded = held(BF16)
+        self._unrounded = FP16 if half else BF16
+        self._tables = self._held(spec.weights.of_tables)
 
     def all(self) -> list[Case]:
-        return distinct([*self.mixers(), *self.mlps(), *self.tables(), *self.picks()])
+        return distinct([*self.mixers(), *self.mlps(), *self.tables(), *self.sampling()])
 
     def mixers(self) -> Iterator[Case]:
         held = (
-            (mixer, self._spec.weights.of_part(index, mixer.module))
+            (mixer, self._held(self._spec.weights.of_part(index, mixer.module)))
             for index, layer in enumerate(self._spec.layers)
             for mixer in layer.mixers
         )
         for mixer, kind in dict.fromkeys(held):
-            own = self._with_layers_in(kind)
             match mixer:
                 case AttentionSpec():
-                    yield from own._attention(mixer)
+                    yield from self._attention(mixer, kind)
                 case LatentSpec():
-                    yield from own._latent(mixer)
+                    yield from self._latent(mixer, kind)
                 case GatedDeltaSpec():
-                    yield from own._recurrence(mixer)
+                    yield from self._recurrence(mixer, kind)
 
     def mlps(self) -> Iterator[Case]:
         layers, held = enumerate(self._spec.layers), []
@@ -58,12 +51,12 @@ class Catalogue:
             if isinstance(mlp, ExpertsSpec)
         )
         for experts, kind in dict.fromkeys(routed):
-            yield from self._with_layers_in(kind)._experts(experts)
+            yield from self._experts(experts, self._held(kind))
         for index, mlp in mlps:
             if isinstance(dense := mlp.shared if isinstance(mlp, ExpertsSpec) else mlp, DenseSpec):
                 held.append((dense, self._spec.weights.of_part(index, dense.module)))
         for dense, kind in dict.fromkeys(held):
-            yield from self._with_layers_in(kind)._dense(dense)
+            yield from self._dense(dense, self._held(kind))
 
     def tables(self) -> Iterator[Case]:
         effort, hidden, vocabulary = self._effort, self._hidden, self._spec.vocab_size
@@ -74,22 +67,20 @@ class Catalogue:
         if self._spec.logit_cap:
             yield rowwise.soft_cap(effort.logit_rows, share, self._spec.logit_cap)
 
-    def picks(self) -> Iterator[Case]:
+    def sampling(self) -> Iterator[Case]:
         rows, size = self._effort.logit_rows, self._spec.vocab_size // self._spec.ids_per_token
-        yield from picks.cases(rows, size)
+        yield from rowwise.sampling(rows, size)
         if not self._effort.batches_only:
-            yield picks.processed_logits(size)
+            yield rowwise.processed_logits(size)
 
-    def _with_layers_in(self, kind: WeightFormat) -> Self:
-        other = copy(self)
-        other._layers = self._unrounded if kind == BF16 else kind
-        return other
+    def _held(self, kind: WeightFormat) -> WeightFormat:
+        return self._unrounded if kind == BF16 else kind
 
-    def _attention(self, spec: AttentionSpec) -> Iterator[Case]:
+    def _attention(self, spec: AttentionSpec, kind: WeightFormat) -> Iterator[Case]:
         rows, queries = self._rows, spec.heads * spec.head_size
         values = spec.cache.value_size
         yield self._linear(
-            queries + spec.kv_heads * (spec.head_size + values), biased=spec.qkv_bias
+            kind, queries + spec.kv_heads * (spec.head_size + values), biased=spec.qkv_bias
         )
         if spec.norms_values:
             yield rowwise.norm_heads(rows, spec.kv_heads, values)
@@ -98,48 +89,48 @@ class Catalogue:
         yield rowwise.rotation(rows, self._spec.context, spec.rope)
         yield mixers.attention(rows, self._effort.context, spec)
         if spec.gated:
-            yield self._linear(queries)
+            yield self._linear(kind, queries)
             yield rowwise.gate(rows, queries, queries)
-        yield self._add_linear(spec.heads * values, spec.out_bias)
+        yield self._add_linear(kind, spec.heads * values, spec.out_bias)
 
-    def _latent(self, spec: LatentSpec) -> Iterator[Case]:
+    def _latent(self, spec: LatentSpec, kind: WeightFormat) -> Iterator[Case]:
         effort, rows, latent = self._effort, self._rows, spec.latent_size
-        yield self._linear(spec.cache.head_size)
+        yield self._linear(kind, spec.cache.head_size)
         yield rowwise.norm_heads(rows, 1, latent)
         if spec.query_rank:
-            yield self._linear(spec.query_rank)
+            yield self._linear(kind, spec.query_rank)
             yield rowwise.rms_norm(rows, spec.query_rank)
         for size in spec.plain_size, spec.rotated_size:
             outputs = effort.outputs(spec.heads * size)
-            yield matrices.linear(rows, outputs, spec.query_rank or self._hidden, self._layers)
+            yield matrices.linear(rows, outputs, spec.query_rank or self._hidden, kind)
         heads = min(spec.heads, effort.most_experts or spec.heads)
         for outputs, inputs in (latent, spec.plain_size), (spec.value_size, latent):
             yield matrices.linear_heads(rows, heads, effort.outputs(outputs), inputs, self._tables)
         yield rowwise.rotation(rows, self._spec.context, spec.rope)
         yield mixers.latent_attention(rows, effort.context, spec)
-        yield self._add_linear(spec.heads * spec.value_size)
+        yield self._add_linear(kind, spec.heads * spec.value_size)
 
-    def _recurrence(self, spec: GatedDeltaSpec) -> Iterator[Case]:
+    def _recurrence(self, spec: GatedDeltaSpec, kind: WeightFormat) -> Iterator[Case]:
         rows, values = self._rows, spec.value_heads * spec.value_size
-        if self._layers == self._tables:
-            yield self._linear(spec.cache.input_size)
+        if kind == self._tables:
+            yield self._linear(kind, spec.cache.input_size)
         else:  # a checkpoint leaves the gates unquantised, so they are a matrix of their own
-            yield self._linear(spec.channels)
+            yield self._linear(kind, spec.channels)
             yield matrices.linear(rows, 2 * spec.value_heads, self._hidden, self._tables)
         yield mixers.recur(rows, self._effort.max_drafts, spec)
         yield rowwise.norm_heads(rows, spec.value_heads, spec.value_size)
-        yield self._linear(values)
+        yield self._linear(kind, values)
         yield rowwise.gate(rows, values, values, silu=True)
-        yield self._add_linear(values)
+        yield self._add_linear(kind, values)
 
-    def _dense(self, spec: DenseSpec) -> Iterator[Case]:
-        yield self._linear(spec.inner_size, spec.gate)
+    def _dense(self, spec: DenseSpec, kind: WeightFormat) -> Iterator[Case]:
+        yield self._linear(kind, spec.inner_size, spec.gate)
         if spec.output_gate:
             yield matrices.linear(self._rows, 1, self._hidden, self._unrounded)
             yield rowwise.gate(self._rows, spec.inner_size, 1)
-        yield self._add_linear(spec.inner_size)
+        yield self._add_linear(kind, spec.inner_size)
 
-    def _experts(self, spec: ExpertsSpec) -> Iterator[Case]:
+    def _experts(self, spec: ExpertsSpec, kind: WeightFormat) -> Iterator[Case]:
         effort, rows, hidden = self._effort, self._rows, self._hidden
         routing = rows, spec.experts, hidden, spec.routing, self._unrounded
         yield matrices.route(*routing)
@@ -149,12 +140,14 @@ class Catalogue:
         count = min(count, effort.most_experts or count)
         top_k, inner = min(spec.routing.top_k, count), effort.outputs(spec.inner_size)
         shape = count, top_k, inner, hidden
-        yield matrices.experts(rows, *shape, self._layers, spec.gate, spec.alternating)
+        yield matrices.experts(rows, *shape, kind, spec.gate, spec.alternating)
 
-    def _linear(self, outputs: int, gate: Gate | None = None, *, biased: bool = False) -> Case:
+    def _linear(
+        self, kind: WeightFormat, outputs: int, gate: Gate | None = None, *, biased: bool = False
+    ) -> Case:
         outputs = self._effort.outputs(outputs)
-        return matrices.linear(self._rows, outputs, self._hidden, self._layers, gate, biased)
+        return matrices.linear(self._rows, outputs, self._hidden, kind, gate, biased)
 
-    def _add_linear(self, inputs: int, biased: bool = False) -> Case:
+    def _add_linear(self, kind: WeightFormat, inputs: int, biased: bool = False) -> Case:
         outputs = self._effort.outputs(self._hidden)
-        return matrices.add_linear(self._rows, outputs, inputs, self._layers, biased)
+        return matrices.add_linear(self._rows, outputs, inputs, kind, biased)

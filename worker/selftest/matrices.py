@@ -12,7 +12,7 @@ from paceline.kernels.interface.formats import GELU, SILU, Gate, WeightFormat
 from paceline.kernels.interface.weights import Weights
 from paceline.worker.config.layers import RoutingSpec
 from paceline.worker.parallel.placement import Placement
-from paceline.worker.selftest.case import Case, Run, ints, noise, norm, take, weights
+from paceline.worker.selftest.case import Case, Run, detail_of, ints, noise, norm, take, weights
 
 _HOST = torch.device("cpu")
 _TWO_RANKS = Placement(ranks=2)
@@ -36,13 +36,13 @@ def linear(
     biased: bool = False,
 ) -> Case:
     def prepare(backend: Backend) -> Run:
-        held = weights("matrix", (outputs * (1 + gated), inputs), kind, backend.device)
+        held = weights("matrix", (2 * outputs if gated else outputs, inputs), kind, backend.device)
         matrix = backend.pack(held, gate, _bias(held, biased))
         x = noise("x", (rows, inputs), backend.device)
         return lambda part: [backend.linear(take(x, part), matrix)]
 
     gated = gate is not None
-    detail = f"{outputs} x {inputs}, {_gating(gate)}{'biased, ' * biased}{kind.name}"
+    detail = detail_of(f"{outputs} x {inputs}", _gating(gate), _biasing(biased), kind.name)
     return Case("linear", detail, rows, prepare, may_round=gated or kind.bits < 16)
 
 
@@ -86,18 +86,18 @@ def add_linear(
 
         return run
 
-    detail = f"{outputs} x {inputs}, {'biased, ' * biased}{kind.name}"
+    detail = detail_of(f"{outputs} x {inputs}", _biasing(biased), kind.name)
     return Case("add_linear", detail, rows, prepare, may_round=True)
 
 
 def route(
     rows: int, count: int, size: int, spec: RoutingSpec, kind: WeightFormat, halves: bool = False
 ) -> Case:
-    """With `halves`, as for a router that is stored in fp32."""
+    """With `halves` the scorer has two to add, as when a router is stored in fp32."""
 
     def prepare(backend: Backend) -> Run:
         # On a coarse grid every sum is exact, so no rounding can turn a near tie.
-        drawn = weights("scorer", (count * (1 + halves), size), kind, backend.device)
+        drawn = weights("scorer", (2 * count if halves else count, size), kind, backend.device)
         coarse = drawn.select(lambda values: (values * 256).round() / 256)
         scorer = backend.pack(coarse, None, _bias(coarse, bool(spec.bias)))
         bias = noise("choice", (count,), backend.device, 0.1) if spec.choice_bias else None
@@ -115,9 +115,14 @@ def route(
 
         return run
 
-    detail = f"{spec.top_k} of {count}, {'by sigmoid, ' * bool(spec.choice_bias)}"
-    detail += f"{spec.kept_groups} of {spec.groups} groups, " * (spec.groups > 1)
-    return Case("route", f"{detail}{size} wide, {kind.name}{' twice' * halves}", rows, prepare)
+    detail = detail_of(
+        f"{spec.top_k} of {count}",
+        "by sigmoid" if spec.choice_bias else None,
+        f"{spec.kept_groups} of {spec.groups} groups" if spec.groups > 1 else None,
+        f"{size} wide",
+        f"{kind.name} twice" if halves else kind.name,
+    )
+    return Case("route", detail, rows, prepare)
 
 
 def experts(
@@ -130,7 +135,7 @@ def experts(
     gate: Gate = SILU,
     biased: bool = False,
 ) -> Case:
-    """`add_experts` on one rank, and `experts` with `add_expert_sums` on several."""
+    """Runs `add_experts` on one rank, and `experts` with `add_expert_sums` on several."""
 
     def prepare(backend: Backend, shares: Sequence[range]) -> Run:
         device, then = backend.device, norm((size,), backend.device)
@@ -158,10 +163,10 @@ def experts(
 
         return run
 
-    features = _gating(gate) * (gate != SILU) + "biased, " * biased
+    features = None if gate == SILU else _gating(gate), _biasing(biased), kind.name
     return Case(
         "experts",
-        f"{top_k} of {count}, {inner} x {size}, {features}{kind.name}",
+        detail_of(f"{top_k} of {count}, {inner} x {size}", *features),
         rows,
         lambda backend: prepare(backend, [range(count)]),
         (lambda backend: prepare(backend, _TWO_RANKS.shares(count))) if count > 1 else None,
@@ -177,8 +182,12 @@ def _add_and_norm(
     return backend.rms_norm(add(None), then) if len(part) == 1 and part.start else add(then)
 
 
-def _gating(gate: Gate | None) -> str:
-    return {None: "", SILU: "gated, ", GELU: "gated by GELU, "}.get(gate, "gated and clamped, ")
+def _gating(gate: Gate | None) -> str | None:
+    return {None: None, SILU: "gated", GELU: "gated by GELU"}.get(gate, "gated and clamped")
+
+
+def _biasing(biased: bool) -> str | None:
+    return "biased" if biased else None
 
 
 def _bias(held: Weights, biased: bool) -> Tensor | None:
@@ -190,12 +199,12 @@ def _share(held: Weights, share: range) -> Weights:
 
 
 def _residuals(rows: int, size: int, device: torch.device) -> Tensor:
-    """Small, so that they hide no error in what is added to them."""
+    """They are small, so that they hide no error in what is added to them."""
     return noise("residual", (rows, size), device, 0.05)
 
 
 def _routing(rows: int, count: int, top_k: int, device: torch.device) -> Routing:
-    """Skewed, so that some experts get many rows and others few."""
+    """It is skewed, so that some experts get many rows and others few."""
     scores = noise("scores", (rows, count), _HOST) + noise("favourites", (count,), _HOST)
     best, chosen = scores.topk(top_k)
     return Routing(chosen.to(device, torch.int32), best.softmax(1).to(device))

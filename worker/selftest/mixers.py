@@ -9,7 +9,7 @@ from torch import Tensor
 from paceline.kernels.interface.backend import AttentionMetadata, Backend, DeltaRule
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.worker.config.layers import AttentionSpec, GatedDeltaSpec, LatentSpec
-from paceline.worker.selftest.case import Case, ints, noise, norm, spans_of, take, within
+from paceline.worker.selftest.case import Case, detail_of, ints, noise, norm, spans_of, take, within
 
 _KV_TOLERANCE = 5e-3  # every backend's cache has 16 bits
 _ATTENTION_REFERENCE_ROWS = 10  # they reach into each span
@@ -18,8 +18,11 @@ _MOST_REPLAYED = 3
 
 def attention(rows: int, context: int, spec: AttentionSpec) -> Case:
     sizes = " and ".join(map(str, dict.fromkeys([spec.head_size, spec.cache.value_size])))
-    detail = f"{spec.heads} heads on {spec.kv_heads}, {sizes} wide, context {context}"
-    detail += f", window {spec.mask.window}" * bool(spec.mask.window) + ", sinks" * bool(spec.sinks)
+    detail = detail_of(
+        f"{spec.heads} heads on {spec.kv_heads}, {sizes} wide, context {context}",
+        f"window {spec.mask.window}" if spec.mask.window else None,
+        "sinks" if spec.sinks else None,
+    )
     return Case(
         "attention",
         detail,
@@ -77,7 +80,7 @@ class _Attention:
         spec: AttentionSpec | LatentSpec,
         queries: int,
     ) -> None:
-        """A row of its inputs has so many values of queries, and then what is cached."""
+        """A row of its inputs has `queries` values of queries, and then what is cached."""
         self._backend, self._spans, device, kv = backend, spans_of(rows), backend.device, spec.cache
         self._frequencies = torch.tensor(spec.rope.frequencies, device=device)
         cached = kv.kv_heads * (kv.head_size + kv.value_size)

@@ -1,7 +1,4 @@
-"""Cases for the kernels that work on each row by itself, with no matrix.
-
-Cases for the kernels that turn logits into tokens.
-"""
+"""Cases for the kernels that work on each row by itself, with no matrix, sampling among them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +10,20 @@ from paceline.kernels.interface.backend import Adjustments, Backend, Sampling
 from paceline.kernels.interface.noise import noise_key
 from paceline.worker.config.rope import RopeSpec
 from paceline.worker.selftest.case import Case, Run, ints, noise, norm, take
+
+# Temperature, top-p and min-p, then top-k.
+_SETTINGS = (
+    ((1.0, 0.9, 0.0), 0),
+    ((0.7, 0.8, 0.0), 20),
+    ((1.0, 1.0, 0.0), 0),
+    ((0.0, 1.0, 0.0), 0),
+    ((1.5, 1.0, 0.05), 0),
+    ((2.0, 1.0, 0.0), 50),
+)
+_EDITS, _TOP, _MASK = 3, 5, 0x6B3D_E9A7
+
+_OnLogits = Callable[[Backend, Tensor, range], Sequence[Tensor]]
+"""It is given a part's logits, and which rows of the batch they are."""
 
 
 def rms_norm(rows: int, size: int) -> Case:
@@ -74,31 +85,16 @@ def rotation(rows: int, context: int, spec: RopeSpec) -> Case:
     return Case("rotation", f"{len(spec.frequencies)} pairs, context {context}", rows, prepare)
 
 
-# Temperature, top-p and min-p, then top-k.
-_SETTINGS = (
-    ((1.0, 0.9, 0.0), 0),
-    ((0.7, 0.8, 0.0), 20),
-    ((1.0, 1.0, 0.0), 0),
-    ((0.0, 1.0, 0.0), 0),
-    ((1.5, 1.0, 0.05), 0),
-    ((2.0, 1.0, 0.0), 50),
-)
-_EDITS, _TOP, _MASK = 3, 5, 0x6B3D_E9A7
-
-_Pick = Callable[[Backend, Tensor, range], Sequence[Tensor]]
-"""Is given a part's logits, and which rows of the batch they are."""
-
-
-def cases(rows: int, vocabulary: int) -> list[Case]:
-    def case(kernel: str, pick: _Pick) -> Case:
+def sampling(rows: int, vocabulary: int) -> list[Case]:
+    def case(kernel: str, run: _OnLogits) -> Case:
         def prepare(backend: Backend) -> Run:
             logits = noise("logits", (rows, vocabulary), backend.device, 3)
-            return lambda part: pick(backend, take(logits, part), part)
+            return lambda part: run(backend, take(logits, part), part)
 
         return Case(kernel, f"{vocabulary} tokens", rows, prepare)
 
-    picks = {"argmax": _argmax, "adjust": _adjust, "sample": _sample, "logprobs": _logprobs}
-    return [case(kernel, pick) for kernel, pick in picks.items()]
+    kernels = {"argmax": _argmax, "adjust": _adjust, "sample": _sample, "logprobs": _logprobs}
+    return [case(kernel, run) for kernel, run in kernels.items()]
 
 
 @dataclass

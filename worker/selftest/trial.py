@@ -1,6 +1,6 @@
 """Holds a backend to a case: to itself bit for bit, and to the reference within a tolerance.
 
-The short proof that a rank gives before it first serves: rows alone against rows in a batch.
+`paceline doctor` asks for both. A rank's self-test, at its first start, asks only for the bits.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,6 +19,8 @@ from paceline.worker.selftest.case import Case, Effort, Run, norm
 from paceline.worker.selftest.catalogue import Catalogue
 
 _ROUNDINGS = 8  # of the backend's narrowest type, that an error may come to
+_GPU_CONTEXT = 9216  # long enough that attention's keys go round all of its lanes
+_GPU_REPEATS = 3
 
 
 class Trial:
@@ -47,7 +49,7 @@ class Trial:
         reference = RoundedRows() if isinstance(self._backend, CpuBackend) else ReferenceBackend()
         pairs = zip(self._batch, case.prepare(reference)(rows), strict=True)
         error = max(_error(actual[: len(rows)].cpu(), expected) for actual, expected in pairs)
-        tolerance = max(case.tolerance, _ROUNDINGS * self._epsilon() * case.may_round)
+        tolerance = max(case.tolerance, _ROUNDINGS * self._epsilon() if case.may_round else 0)
         if error == torch.inf:
             raise BrokenPromise(f"{case.name} differs from the reference")
         if error > tolerance:
@@ -74,8 +76,26 @@ class Trial:
         return torch.finfo(normed.dtype).eps
 
 
+def check_first_start(
+    launch: Launch, spec: ModelSpec, backend: Backend, progress: Callable[[], None]
+) -> None:
+    """Runs the self-test before the weights load, so that it has room and a refusal is quick."""
+    on_gpu = launch.rank.HasField("gpu")
+    effort = (_gpu_effort if on_gpu else _cpu_effort)(launch.limits)
+    for case in Catalogue(spec, effort, half=launch.model.half_weights).all():
+        progress()
+        try:
+            Trial(backend, case).require_invariance(_GPU_REPEATS if on_gpu else 0)
+        except BrokenPromise as error:
+            raise BrokenPromise(
+                f"rank {launch.rank.rank} ({backend.describe()}) refuses to serve: {error}; "
+                "`paceline doctor` checks every kernel"
+            ) from None
+    torch.cuda.empty_cache()  # or the weights would be laid among the pieces that it leaves
+
+
 def _parts(rows: int) -> list[range]:
-    """Single rows, then one more than each power of two: every tile shape, and none of them full.
+    """Lists single rows, then one more than each power of two: every tile shape, and none full.
 
     Parts come from either end in turn, and never lie where they do in the batch.
     """
@@ -90,7 +110,7 @@ def _bytes(rows: Tensor) -> Tensor:
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
-    """Infinite for another id, or for another value where either is not finite."""
+    """The error is infinite for another id, or for another value where either is not finite."""
     if not expected.is_floating_point():
         return 0.0 if torch.equal(actual, expected) else torch.inf
     sizes = expected.nan_to_num(0, 0, 0).abs()
@@ -99,30 +119,8 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return float(errors.nan_to_num(torch.inf, torch.inf).max())
 
 
-_GPU_CONTEXT = 9216  # long enough that attention's keys go round all of its lanes
-_GPU_REPEATS = 3
-
-
-def check_first_start(
-    launch: Launch, spec: ModelSpec, backend: Backend, progress: Callable[[], None]
-) -> None:
-    """It comes before the weights load, so that it has room and a refusal is quick."""
-    on_gpu = launch.rank.HasField("gpu")
-    effort = (_gpu_effort if on_gpu else _cpu_effort)(launch.limits)
-    for case in Catalogue(spec, effort, half=launch.model.half_weights).all():
-        progress()
-        try:
-            Trial(backend, case).require_invariance(_GPU_REPEATS * on_gpu)
-        except BrokenPromise as error:
-            raise BrokenPromise(
-                f"rank {launch.rank.rank} ({backend.describe()}) refuses to serve: {error}; "
-                "`paceline doctor` checks every kernel"
-            ) from None
-    torch.cuda.empty_cache()  # or the weights would be laid among the pieces that it leaves
-
-
 def _gpu_effort(limits: Limits) -> Effort:
-    """A kernel is compiled for its matrix's shape, so only the real ones prove anything."""
+    """A kernel is compiled for its matrix's shape, so only the real ones show anything."""
     return Effort(
         # In a graph, the experts meet a whole bucket from every rank.
         rows=max(limits.max_num_batched_tokens, most_captured_rows(limits) * limits.ranks),

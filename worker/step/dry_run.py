@@ -27,7 +27,7 @@ from paceline.worker.step.loading import load_model
 from paceline.worker.weights.checkpoint import Checkpoint
 
 
-class Outline(Checkpoint):
+class _Outline(Checkpoint):
     """Checks its tensors as a load does, but gives each matrix only one column, of zeros."""
 
     def read(self, name: str, shape: tuple[int, ...], keep: range | None = None) -> Weights:
@@ -46,19 +46,25 @@ class Outline(Checkpoint):
         return super().stack(patterns, shape, range(shape[0]), gate)
 
 
+class _FirstOfMany(Alone):
+    """Poses as one of many ranks, since some layouts copy all the experts that a rank holds."""
+
+    def __init__(self, ranks: int) -> None:
+        self.placement = Placement(ranks=ranks)
+
+
 def dry_run(folder: str, drafter_kind: str = "") -> None:
     """Of the drafters, only MTP has tensors of its own in the model's checkpoint."""
     spec, launch = read_config(Path(folder)), Launch(model=Model(folder=folder))
     if drafter_kind == MtpSpec.kind:
         launch.drafter.CopyFrom(DrafterSource(kind=drafter_kind))
-    dispatcher = Alone()
-    dispatcher.placement = Placement(ranks=spec.experts or 1)  # some layouts copy a rank's experts
-    load_model(launch, spec, ReferenceBackend(), dispatcher, checkpoint_type=Outline)
+    dispatcher = _FirstOfMany(spec.experts or 1)
+    load_model(launch, spec, ReferenceBackend(), dispatcher, checkpoint_type=_Outline)
 
 
 if __name__ == "__main__":
     on_parents_death(signal.SIGKILL)
-    torch.set_num_threads(1)  # the ranks are still serving
+    torch.set_num_threads(1)  # The ranks are still serving.
     try:
         dry_run(*sys.argv[1:])
     except Exception as error:

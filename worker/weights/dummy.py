@@ -17,7 +17,7 @@ _NEVER_QUANTISED = re.compile(r"embed|head|router|gate\.weight|in_proj_[ab]")
 
 
 class DummyTensors(TensorFiles):
-    """Seeded by name, so that any number of ranks holds the same model."""
+    """Each tensor is seeded by its name, so that any number of ranks holds the same model."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__({})
@@ -53,7 +53,7 @@ def dummy_reader(stored: StoredFormat | None) -> Reader:
 
 
 def _rolled(matrix: Weights, shifts: range) -> Weights:
-    """A stack of copies, each with its rows moved round. Drawing them all would take minutes."""
-    rows = matrix.shape[1]
+    """Stacks copies, each with its rows moved round, as drawing them all would take minutes."""
+    _, rows, _ = matrix.shape
     order = (torch.tensor(shifts)[:, None] + torch.arange(rows)) % rows
     return matrix.select(lambda each: each[order.to(each.device)])

@@ -36,7 +36,7 @@ _TYPES = {
 
 
 def map_tensor(name: str, stored: StoredTensor) -> Tensor:
-    """It follows the file for as long as it lives, so only copies of it may be kept."""
+    """Maps a tensor, which follows its file while it lives. So only copies of it may be kept."""
     if (dtype := _TYPES.get(stored.dtype)) is None:
         raise StartupError(f"tensor {name} has the unsupported type {stored.dtype}")
     with stored.shard.opened() as file:  # unlike Python's mmap, torch's keeps no descriptor open
@@ -79,20 +79,32 @@ class TensorFiles:
         return tensor
 
     def peek(self, name: str) -> Tensor:
-        """Unchecked, and not counted as read."""
+        """Maps a tensor without checking it, or counting it as read."""
         return map_tensor(name, self._stored(name))
 
     def shape_of(self, name: str) -> tuple[int, ...]:
         return self._stored(name).shape
 
     def set_aside(self, *names: str) -> None:
-        """Any of them that it has."""
+        """Lets these tensors go unread, if they are here."""
         self._unread.difference_update(names)
 
     def set_aside_modules(self, modules: Iterable[str]) -> None:
-        """Their weights, with whatever scales they have."""
+        """Lets these modules' weights go unread, with whatever scales they have."""
         for module in modules:
             self.set_aside(*self._by_module.get(module, ()))
+
+    def finish(self, set_aside: tuple[str, ...] = ()) -> None:
+        """Refuses a checkpoint that has unread tensors, but for those with these prefixes."""
+        unused = sorted(
+            name
+            for name in self._unread
+            if not (name.endswith(_DERIVED) or name.startswith(set_aside))
+        )
+        if unused:
+            more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise StartupError(f"the model has no use for tensor {unused[0]}{more}")
+        self._progress(1.0)
 
     def _report(self) -> None:
         share, now = 1 - len(self._unread) / len(self._files), time.monotonic()
@@ -104,14 +116,3 @@ class TensorFiles:
         if name not in self._files:
             raise StartupError(f"the checkpoint lacks tensor {name}")
         return self._files[name]
-
-    def finish(self, set_aside: tuple[str, ...] = ()) -> None:
-        unused = sorted(
-            name
-            for name in self._unread
-            if not (name.endswith(_DERIVED) or name.startswith(set_aside))
-        )
-        if unused:
-            more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
-            raise StartupError(f"the model has no use for tensor {unused[0]}{more}")
-        self._progress(1.0)

@@ -1,4 +1,4 @@
-"""`make gpu-check` on a card. docs/gpu-check.md is its manual."""
+"""`make gpu-check` on a card. docs/contributing.md has its manual."""
 
 import argparse
 import signal

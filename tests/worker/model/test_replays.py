@@ -60,7 +60,7 @@ def test_replays_have_the_same_bits(name, tmp_path):
 
 def test_the_comparison_notices_a_torch_operation_that_is_not_replayed(tmp_path, monkeypatch):
     folder = WITH_TORCH["sandwich"](tmp_path)
-    monkeypatch.setattr("paceline.kernels.cpu.queue.Recorder._add", lambda *_: None)
+    monkeypatch.setattr("paceline.kernels.cpu.queue._Recorder._add", lambda *_: None)
     assert not torch.equal(decode(folder, True).logits, decode(folder, False).logits)
 
 

@@ -102,7 +102,8 @@ def test_an_fp32_router_is_not_rounded(tmp_path):
     experts, hidden = load.model.layers[0].mlps[0], load.model.hidden_size
     router = load_router(load.checkpoint, experts, "model.layers.0.", hidden)
     terms = backend.linear(torch.eye(stored.shape[1]), router.scorer).T.chunk(2)
-    torch.testing.assert_close(sum(terms), stored, rtol=2**-15, atol=0)
+    # This backend holds the terms in fp16, whose smallest step is 2**-24.
+    torch.testing.assert_close(sum(terms), stored, rtol=2**-15, atol=2**-25)
 
 
 def test_keys_and_values_that_share_blocks_are_told_by_their_scales(tmp_path):

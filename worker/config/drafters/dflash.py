@@ -32,6 +32,8 @@ from paceline.worker.config.model import ModelSpec
 
 
 class DflashSettings(DrafterSettings):
+    """Reads the keys of DFlash and DFlash2."""
+
     block_size: int = Field(ge=2, le=MAX_WIDTH)
     mask_token_id: NonNegativeInt
     num_target_layers: PositiveInt | None = None
@@ -45,7 +47,7 @@ class DflashSettings(DrafterSettings):
     input_embedding_scale: float | None = None  # None: that of the table's owner
     output_multiplier: PositiveFloat = 1.0
     final_logit_softcapping: PositiveFloat | None = None
-    # DFlash2's.
+    # DFlash2 adds these.
     conv_kernel_size: NonNegativeInt = 0
     conv_group_size: PositiveInt = 16
     selector_rank: NonNegativeInt = 0
@@ -59,7 +61,7 @@ class DflashSettings(DrafterSettings):
 
     @property
     def block_drafts(self) -> int:
-        return self.block_size - (not self.sample_from_anchor)
+        return self.block_size if self.sample_from_anchor else self.block_size - 1
 
     @property
     def spare_blocks(self) -> int:
@@ -120,7 +122,9 @@ class DflashSpec(DrafterSpec):
         return self.settings.block_drafts
 
 
-class DsparkSettings(DflashSettings):
+class _DsparkSettings(DflashSettings):
+    """Adds the keys of DSpark's two heads."""
+
     model_type: Literal["qwen3", "llama"] = "qwen3"  # `speculators` builds Qwen3's layers for both
     sample_from_anchor: bool = True
     markov_rank: NonNegativeInt = 256
@@ -135,9 +139,9 @@ class DsparkSpec(DflashSpec):
     """DFlash with a Markov head and a confidence head, in DeepSpec's layout or `speculators`'."""
 
     kind = "dspark"
-    settings_type = DsparkSettings
+    settings_type = _DsparkSettings
 
-    settings: DsparkSettings
+    settings: _DsparkSettings
 
     @classmethod
     def is_in_folder(cls, config: dict[str, Any]) -> bool:

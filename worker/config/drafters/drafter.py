@@ -1,7 +1,4 @@
-"""What the supervisor and rank 0 know of a model drafter.
-
-What the configs of DFlash, DSpark and EAGLE-3 drafters share, whoever wrote them.
-"""
+"""What the supervisor and rank 0 know of a model drafter, and the keys that drafters share."""
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,10 +14,12 @@ from paceline.worker.config.families.settings import OF_DRAFTERS, DecoderSetting
 from paceline.worker.config.families.windows import FULL, SLIDING
 from paceline.worker.config.model import ModelSpec
 
+SPECULATORS_KIND = "speculators_model_type"
+
 
 @dataclass(frozen=True)
 class DrafterSpec:
-    """Each kind is a subclass: how it is recognised, its size and its limits."""
+    """Each kind of drafter is a subclass, which recognises it and knows its size and limits."""
 
     kind: ClassVar[str]  # its value of --speculate
     has_own_folder: ClassVar[bool] = True  # or else it comes from the target's checkpoint
@@ -32,12 +31,12 @@ class DrafterSpec:
 
     @classmethod
     def is_in_folder(cls, config: dict[str, Any]) -> bool:
-        """Whether --draft-model, which has this config.json, is of this kind."""
+        """Tells whether --draft-model, which has this config.json, is of this kind."""
         return False
 
     @classmethod
     def is_in_target(cls, target: ModelSpec, tensors: Container[str] | None) -> bool:
-        """Whether the target's checkpoint holds one. Dummy weights have no list of tensors."""
+        """Tells whether the target's checkpoint holds one. Dummy weights list no tensors."""
         return False
 
     @classmethod
@@ -46,7 +45,7 @@ class DrafterSpec:
         raise NotImplementedError
 
     def most_drafts(self, wanted: int) -> int:
-        """That one call makes for a span, if --max-drafts is `wanted`."""
+        """Returns the most drafts that one call makes for a span, if --max-drafts is `wanted`."""
         return wanted
 
     @property
@@ -58,8 +57,8 @@ class DrafterSpec:
         return replace(self.model, tied_head=True).weight_bytes(1) - self.model.table_bytes
 
     def weight_bytes(self, ranks: int) -> int:
-        """On each rank: its layers, and the target's whole head unless that rank has it already."""
-        return self.layer_bytes + self.model.table_bytes * (ranks > 1)
+        """Each rank holds its layers, and the target's whole head unless it has that already."""
+        return self.layer_bytes + (self.model.table_bytes if ranks > 1 else 0)
 
 
 class OnHiddenStatesSpec(DrafterSpec):
@@ -79,9 +78,6 @@ class OnHiddenStatesSpec(DrafterSpec):
 def require_same(what: str, ours: int, theirs: int) -> None:
     if ours != theirs:
         raise StartupError(f"the drafter's {what} is {ours}, but the target's is {theirs}")
-
-
-SPECULATORS_KIND = "speculators_model_type"
 
 
 def flatten(config: dict[str, Any]) -> dict[str, Any]:
@@ -108,7 +104,7 @@ def _window_by_switch(config: dict[str, Any]) -> dict[str, Any]:
 
 
 class DrafterSettings(DecoderSettings):
-    """Of a flattened config.json."""
+    """Reads a flattened config.json of DFlash, DSpark or EAGLE-3, whoever wrote it."""
 
     idle_values: ClassVar[Mapping[str, tuple[object, ...]]] = OF_DRAFTERS
 
@@ -128,13 +124,13 @@ class DrafterSettings(DecoderSettings):
         return self.draft_vocab_size or self.vocab_size
 
     def window_of(self, layer: int) -> int:
-        """0 for none."""
+        """Returns 0 for a layer that has no window."""
         slides = self.layer_types and self.layer_types[layer] == "sliding_attention"
         return (self.window or 0) if slides else 0
 
 
 def checked_taps(key: str, ids: Sequence[int], first: int, target_layers: int) -> tuple[int, ...]:
-    """As HiddenStateHook numbers them, from `ids` in which `first` is the first layer's output."""
+    """Renumbers `ids`, where `first` is the first layer's output, as HiddenStateHook does."""
     if not -1 <= min(ids) - first <= max(ids) - first < target_layers:
         raise StartupError(
             f"the drafter's {key} are {list(ids)}, but the target has {target_layers} layers"

@@ -1,3 +1,5 @@
+"""EAGLE-3, which drafts from a mix of several of the target's hidden states."""
+
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -22,7 +24,7 @@ _TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
 class _Nested(BaseModel):
-    """As SpecForge and ModelOpt write it. Its ids count layers' outputs, not their inputs."""
+    """SpecForge and ModelOpt nest these keys. Their ids count layers' outputs, not inputs."""
 
     eagle_aux_hidden_state_layer_ids: tuple[int, ...] | None = None
     use_aux_hidden_state: Literal[True] = True
@@ -30,7 +32,9 @@ class _Nested(BaseModel):
     use_last_layernorm: Literal[True] = True
 
 
-class Eagle3Settings(DrafterSettings):
+class _Eagle3Settings(DrafterSettings):
+    """Reads EAGLE-3's keys, in each of its trainers' spellings."""
+
     model_type: Literal["llama", "qwen3"] = "llama"
     target_hidden_size: PositiveInt | None = None
     eagle_aux_hidden_state_layer_ids: tuple[int, ...] | None = None
@@ -70,7 +74,7 @@ class Eagle3Spec(OnHiddenStatesSpec):
 
     kind = "eagle3"
 
-    settings: Eagle3Settings
+    settings: _Eagle3Settings
     tapped_layers: tuple[int, ...]
 
     @classmethod
@@ -82,7 +86,7 @@ class Eagle3Spec(OnHiddenStatesSpec):
     @classmethod
     def read(cls, folder: Path, target: ModelSpec) -> Self:
         with naming_the_setting():
-            settings = Eagle3Settings.model_validate(flatten(read_json(folder / "config.json")))
+            settings = _Eagle3Settings.model_validate(flatten(read_json(folder / "config.json")))
             model = settings.describe().rounded(target.weights.rounding)
         require_same("vocabulary", settings.vocab_size, target.vocab_size)
         read_size = settings.target_hidden_size or settings.hidden_size

@@ -9,7 +9,7 @@ from paceline.worker.config.drafters.drafter import DrafterSpec
 from paceline.worker.config.drafters.eagle3 import Eagle3Spec
 from paceline.worker.config.model import ModelSpec
 
-# In the order in which they are tried. Any folder passes for a draft model.
+# They are tried in this order. Any folder passes for a draft model.
 KINDS: dict[str, type[DrafterSpec]] = {
     spec.kind: spec
     for spec in (MtpSpec, ShadowSpec, DsparkSpec, DflashSpec, Eagle3Spec, DraftModelSpec)
@@ -17,5 +17,5 @@ KINDS: dict[str, type[DrafterSpec]] = {
 
 
 def read_drafter(source: DrafterSource, target: ModelSpec) -> DrafterSpec | None:
-    """None for n-grams alone."""
+    """Returns None if no model drafts."""
     return KINDS[source.kind].read(Path(source.folder), target) if source.kind else None

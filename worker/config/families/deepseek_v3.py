@@ -47,7 +47,7 @@ class DeepseekV3(SigmoidMoeSettings):
 
 
 class KimiK25(DeepseekV3):
-    """For text only."""
+    """Only its text is served."""
 
     def describe(self) -> ModelSpec:
         text, sight = super().describe(), ("vision_tower.", "mm_projector.")

@@ -1,3 +1,5 @@
+"""gpt-oss, which has windows, attention sinks and biased experts."""
+
 from collections.abc import Mapping
 from typing import Any, ClassVar
 

@@ -13,7 +13,9 @@ from paceline.worker.config.model import ModelSpec
 CODEC_PREFIX = "tied.embedding.modality_embeddings.0.model."
 
 
-class Codebooks(BaseModel):
+class _Codebooks(BaseModel):
+    """Reads the audio_encoder_config."""
+
     encoder_type: Literal["discrete"] = "discrete"
     num_codebooks: int = Field(ge=1, le=MAX_WIDTH)
     vocab_size: int = Field(ge=3)
@@ -22,7 +24,7 @@ class Codebooks(BaseModel):
 
 class Higgs(Qwen3):
     rope_defaults: ClassVar[Mapping[str, float]] = {"rope_theta": 1e6}
-    audio_encoder_config: Codebooks
+    audio_encoder_config: _Codebooks
 
     @model_validator(mode="before")
     @classmethod

@@ -1,3 +1,5 @@
+"""MiMo-V2-Flash, whose config is spelled in its authors' way or in that of transformers."""
+
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
@@ -22,7 +24,7 @@ class MimoV2Flash(WindowSettings, SigmoidMoeSettings):
     swa_num_key_value_heads: PositiveInt | None = None
     sliding_rope: Rope
     swa_rope_theta: PositiveFloat | None = None
-    attention_chunk_size: PositiveInt | None = None  # its authors' code masks by the window alone
+    attention_chunk_size: PositiveInt | None = None  # Its authors' code masks by the window alone.
     attention_value_scale: PositiveFloat | None = 0.707
     add_swa_attention_sink_bias: Literal[True] = True
     add_full_attention_sink_bias: Literal[False] = False
@@ -40,9 +42,9 @@ class MimoV2Flash(WindowSettings, SigmoidMoeSettings):
             read["layer_types"] = [SLIDING if each else FULL for each in pattern]
         if isinstance(pattern := raw.get("moe_layer_freq"), list):
             read["mlp_layer_types"] = ["sparse" if each else "dense" for each in pattern]
-        read |= raw | {"num_nextn_predict_layers": 0}  # its MTP layers are of another kind
+        read |= raw | {"num_nextn_predict_layers": 0}  # Its MTP layers are of another kind.
         if isinstance(earlier := raw.get("sliding_window_size"), int):
-            read["sliding_window"] = earlier + 1  # it leaves out the row's own position
+            read["sliding_window"] = earlier + 1  # It leaves out the row's own position.
         for key in ("num_attention_heads", "head_dim", "v_head_dim"):
             if raw.get(f"swa_{key}", raw.get(key)) != raw.get(key):
                 raise ValueError(f"swa_{key} differs from {key}")

@@ -1,3 +1,5 @@
+"""OLMoE, which norms its queries and keys over all the heads at once."""
+
 from pydantic import PositiveFloat
 
 from paceline.worker.config.families.settings import MoeSettings

@@ -37,7 +37,7 @@ FAMILIES = {
 }
 _INDEXER = "an indexer that picks the keys to attend to"
 # Each entry has the family's name, and what it needs that no block here has.
-UNSERVED = {
+_UNSERVED = {
     "deepseek_v32": ("DeepSeek-V3.2", _INDEXER),
     "deepseek_v4": (
         "DeepSeek-V4",
@@ -67,8 +67,8 @@ def _entry_for(raw: dict[str, Any]) -> str:
     kind = str(raw.get("model_type")).removesuffix("_text")
     if raw.get("architectures") == ["MiniMaxM2ForCausalLM"]:
         kind = "minimax_m2"  # its first release, and the copies made of that, say mixtral
-    if kind in UNSERVED:
-        name, needs = UNSERVED[kind]
+    if kind in _UNSERVED:
+        name, needs = _UNSERVED[kind]
         raise StartupError(f"{name} ({kind}) is not supported: it needs {needs}")
     if kind not in FAMILIES:
         raise StartupError(

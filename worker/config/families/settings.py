@@ -1,12 +1,9 @@
-"""The keys of config.json that the families share.
+"""The keys of config.json that the families share, and those that a family must not ignore.
 
-A setting that would change the arithmetic, and that the layers lack, admits one value only.
-foreign_keys.py has those that belong to other families.
-
-Keys that change the arithmetic in some family or engine, each with the values that do not.
-
-A config.json also has keys for training, generation and other senses, so an unknown key cannot be
-refused. These can: a family that does not declare one must not drop it.
+A setting that would change the arithmetic, and that the blocks lack, admits one value only. A
+config.json also has keys for training, generation and other senses, so an unknown key cannot be
+refused. Keys that change the arithmetic in some other family or engine can: the tables here list
+each with its idle values, and a family that does not declare one refuses any other value.
 """
 
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -66,13 +63,13 @@ _ADDITIONS = (
 )
 
 # Null is always idle too.
-OF_ANY_MODEL: Mapping[str, tuple[object, ...]] = {
+_OF_ANY_MODEL: Mapping[str, tuple[object, ...]] = {
     **dict.fromkeys(_FACTORS, (1,)),
     **dict.fromkeys(_ADDITIONS, (False, [], {})),
     "hidden_activation": ("silu",),
     "is_causal": (True,),
 }
-OF_EXPERTS: Mapping[str, tuple[object, ...]] = {
+_OF_EXPERTS: Mapping[str, tuple[object, ...]] = {
     "n_group": (0, 1),
     "norm_topk_prob": (True,),
     "routed_scaling_factor": (1,),
@@ -87,7 +84,7 @@ OF_DRAFTERS: Mapping[str, tuple[object, ...]] = {
 }
 
 
-def refuse_foreign_keys(
+def _refuse_foreign_keys(
     raw: Mapping[str, Any], idle: Mapping[str, tuple[object, ...]], declared: Container[str]
 ) -> None:
     for key, values in idle.items():
@@ -112,7 +109,7 @@ def naming_the_setting() -> Iterator[None]:
 
 
 def _only(usual: object) -> AfterValidator:
-    """For a key that a few families widen, by declaring it again."""
+    """Admits one value for a key, which a few families widen by declaring it again."""
 
     def check(value: object) -> object:
         if value != usual:
@@ -140,13 +137,13 @@ class _DualChunk(BaseModel):
 
 
 def _implied_rope(raw: Mapping[str, Any], rope: object) -> dict[str, Any]:
-    """What transformers takes from outside the RoPE's own keys, where that makes a difference."""
+    """Returns what transformers takes from outside the RoPE's own keys, where that matters."""
     if not isinstance(rope, Mapping) or rope.get("rope_type") not in ("llama3", "yarn"):
         return {}
     key, context = "original_max_position_embeddings", raw.get("max_position_embeddings", 2048)
     implied = {key: (original := raw.get(key) or rope[key])}
     if rope["rope_type"] == "yarn" and "factor" not in rope:
-        with suppress(TypeError, ZeroDivisionError):  # those two keys are then refused by name
+        with suppress(TypeError, ZeroDivisionError):  # Those keys are then refused by name.
             implied["factor"] = context / original
     return {name: value for name, value in implied.items() if value != rope.get(name, 1)}
 
@@ -155,7 +152,7 @@ class DecoderSettings(BaseModel):
     """A family is a subclass, which says what each of its layers is."""
 
     rope_defaults: ClassVar[Mapping[str, float]] = {}
-    idle_values: ClassVar[Mapping[str, tuple[object, ...]]] = OF_ANY_MODEL
+    idle_values: ClassVar[Mapping[str, tuple[object, ...]]] = _OF_ANY_MODEL
 
     vocab_size: PositiveInt
     max_position_embeddings: PositiveInt = 2048
@@ -182,7 +179,7 @@ class DecoderSettings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _normalise(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
-        refuse_foreign_keys(raw, cls.idle_values, cls.declared_keys())
+        _refuse_foreign_keys(raw, cls.idle_values, cls.declared_keys())
         if raw.get("use_sliding_window") is False:
             raw = {**raw, "sliding_window": None}
         rope = cls.whole_rope(raw)
@@ -193,7 +190,7 @@ class DecoderSettings(BaseModel):
 
     @classmethod
     def declared_keys(cls) -> set[str]:
-        """As config.json spells them."""
+        """Lists the family's keys as config.json spells them."""
         spellings = (field.validation_alias or name for name, field in cls.model_fields.items())
         choices = (each.choices if isinstance(each, AliasChoices) else [each] for each in spellings)
         return {str(key) for keys in choices for key in keys}
@@ -219,9 +216,11 @@ class DecoderSettings(BaseModel):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     def layer(self, index: int) -> LayerSpec:
+        """Lists the blocks of one layer."""
         raise NotImplementedError
 
     def attention(self, **differences: Any) -> AttentionSpec:
+        """Describes the usual attention, with the family's differences."""
         heads, size = self.num_attention_heads, self.head_size
         rope = self.rope_parameters.describe(size)
         usual = AttentionSpec(heads, self.num_key_value_heads or heads, size, size**-0.5, rope)
@@ -229,7 +228,7 @@ class DecoderSettings(BaseModel):
 
     def describe(self) -> ModelSpec:
         rope, context = self.rope_parameters, self.max_position_embeddings
-        if rope.rope_type == "yarn":  # users add it to a config, and leave the rest alone
+        if rope.rope_type == "yarn":  # Users add it to a config, and leave the rest alone.
             context = max(context, int(rope.original_max_position_embeddings * rope.factor))
         reason = ""
         if (chunks := self.dual_chunk_attention_config) and chunks.plain_context < context:
@@ -249,9 +248,9 @@ class DecoderSettings(BaseModel):
 
 
 class MoeSettings(DecoderSettings):
-    """For a family that has experts."""
+    """Adds the keys of a family that has experts."""
 
-    idle_values: ClassVar[Mapping[str, tuple[object, ...]]] = {**OF_ANY_MODEL, **OF_EXPERTS}
+    idle_values: ClassVar[Mapping[str, tuple[object, ...]]] = {**_OF_ANY_MODEL, **_OF_EXPERTS}
 
     num_experts: PositiveInt = Field(
         validation_alias=AliasChoices("num_experts", "num_local_experts", "n_routed_experts")

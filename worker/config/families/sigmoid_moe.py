@@ -1,6 +1,6 @@
-"""The keys that the families with DeepSeek-V3's routing share.
+"""The families that route by sigmoids, as DeepSeek-V3 does: GLM-4.5 to 4.7, Hy3 and MiniMax-M2.
 
-GLM-4.5 to 4.7. GLM-4.7-Flash is in deepseek_v3.py.
+Those that also have latent attention are in deepseek_v3.py.
 """
 
 from collections.abc import Mapping
@@ -28,9 +28,11 @@ from paceline.worker.config.layers import (
 )
 from paceline.worker.config.model import ModelSpec, MtpHead
 
+_MOE = "block_sparse_moe"
+
 
 class SigmoidMoeSettings(MoeSettings):
-    """Dense first layers, then sigmoid routing with an ungated shared expert."""
+    """The first layers are dense. The rest route by sigmoids, and have an ungated shared expert."""
 
     shared_prefix: ClassVar[str] = "mlp.shared_experts."
     mtp_norm: ClassVar[str] = "shared_head.norm"
@@ -137,9 +139,6 @@ class Hy3(SigmoidMoeSettings):
         return super().routing(names=("mlp.router.gate.weight",), choice_bias="mlp.expert_bias")
 
 
-_BLOCK = "block_sparse_moe"
-
-
 class MiniMaxM2(MoeSettings):
     rope_defaults: ClassVar[Mapping[str, float]] = {"rope_theta": 5e6}
     head_dim: PositiveInt = 128
@@ -160,8 +159,8 @@ class MiniMaxM2(MoeSettings):
 
     def layer(self, index: int) -> LayerSpec:
         routing = self.routing(
-            names=(f"{_BLOCK}.gate.weight",), choice_bias=f"{_BLOCK}.e_score_correction_bias"
+            names=(f"{_MOE}.gate.weight",), choice_bias=f"{_MOE}.e_score_correction_bias"
         )
-        separate = tuple(f"{_BLOCK}.experts.{{}}.w{part}.weight" for part in (1, 3, 2))
+        separate = tuple(f"{_MOE}.experts.{{}}.w{part}.weight" for part in (1, 3, 2))
         experts = self.experts(routing, separate=separate)
         return LayerSpec.of(self.attention(qk_norm="all heads"), experts)

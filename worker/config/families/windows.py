@@ -12,6 +12,8 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class WindowSettings(DecoderSettings):
+    """`layer_types` says which layers see a window, and at least one sees everything."""
+
     sliding_window: PositiveInt
     layer_types: list[Literal["full_attention", "sliding_attention"]]
 
@@ -29,7 +31,7 @@ class WindowSettings(DecoderSettings):
 
     @classmethod
     def with_a_rope_for_each_type(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
-        """From transformers' spelling, to rope_parameters for full layers and sliding_rope."""
+        """Splits transformers' spelling into rope_parameters, for full layers, and sliding_rope."""
         by_type = raw.get("rope_parameters")
         if not isinstance(by_type, Mapping) or not {FULL, SLIDING} <= by_type.keys():
             raise ValueError(f"rope_parameters must have a {FULL} and a {SLIDING}")

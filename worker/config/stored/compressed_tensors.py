@@ -86,7 +86,7 @@ class CompressedTensors(StoredFormat):
 
     @property
     def held_as(self) -> WeightFormat:
-        """The narrowest, as the experts usually have that, and are most of a model."""
+        """The narrowest scheme counts, as the experts usually have it and are most of a model."""
         kinds = (scheme.weights.held_as for scheme in self.config_groups)
         return min(kinds, key=lambda kind: kind.bytes_per_weight)
 

@@ -37,7 +37,7 @@ class BlockFp8(Fp8):
 
 
 class Mxfp4(StoredFormat):
-    """As gpt-oss has it: stacked experts alone."""
+    """MXFP4 as gpt-oss has it, in its stacked experts alone."""
 
     quant_method: Literal["mxfp4"]
 
@@ -62,6 +62,8 @@ class _Module(BaseModel):
 
 
 class ModelOpt(StoredFormat):
+    """NVIDIA's ModelOpt writes NVFP4, FP8, or a mix of the two by module."""
+
     quant_method: Literal["modelopt"]
     quant_algo: Literal[_Algorithm, "MIXED_PRECISION"]
     group_size: Literal[16] | None = None
@@ -72,10 +74,10 @@ class ModelOpt(StoredFormat):
 
     @property
     def held_as(self) -> WeightFormat:
+        if not self.quantized_layers:
+            return _held_as(self.quant_algo)
         kinds = (_held_as(each.quant_algo) for each in self.quantized_layers.values())
-        return (
-            NVFP4 if NVFP4 in kinds else FP8 if self.quantized_layers else _held_as(self.quant_algo)
-        )
+        return NVFP4 if NVFP4 in kinds else FP8
 
     @property
     def exempt(self) -> Iterable[str]:
@@ -90,7 +92,7 @@ class ModelOpt(StoredFormat):
 
     @cached_property
     def _formats_of_experts(self) -> dict[str, WeightFormat]:
-        """By their module, whether it is listed as a whole or matrix by matrix."""
+        """The experts' formats by their module, whether it is listed whole or by matrix."""
         return {
             f"{name.partition('.experts')[0]}.experts": _held_as(each.quant_algo)
             for name, each in self.quantized_layers.items()

@@ -1,7 +1,4 @@
-"""What every kind of quantization_config says.
-
-The formats in which a model's weights are held.
-"""
+"""The formats of a model's weights: as its checkpoint stores them, and as a rank holds them."""
 
 import re
 from collections.abc import Iterable
@@ -16,20 +13,24 @@ from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from paceline.kernels.interface.formats import BF16, INT4, INT4_GROUPS, INT8, WeightFormat, int4
 
+ROUNDINGS = {"none": None, "int8": INT8, "int4": INT4}
+"""Gives the format for each value of --quantization."""
+
 _LAST_MATRICES = {"self_attn": "o_proj", "linear_attn": "out_proj"}
 _ROOTS = "model.", "model.language_model.", "language_model.model."
 
 
 def names_in(layer: int | str, module: str) -> list[str]:
-    """The whole names that it may have. A layer is given by its number, or else by its prefix."""
+    """Lists the whole names that a module may have. A layer is given by its number or prefix."""
     if isinstance(layer, str):
         return [layer + module]
     return [f"{root}layers.{layer}.{module}" for root in _ROOTS]
 
 
 class StoredFormat(BaseModel):
-    """A key that would change the arithmetic admits only the values that its reader knows.
+    """Reads one kind of quantization_config.
 
+    A key that would change the arithmetic admits only the values that its reader knows.
     A matrix's own tensors say whether it is quantised. Activations and the KV cache never are.
     """
 
@@ -45,7 +46,7 @@ class StoredFormat(BaseModel):
         return ()
 
     def format_of(self, layer: int | str, part: str) -> WeightFormat | None:
-        """Of a layer's mixer or dense MLP, as far as the config tells. None is 16 bits."""
+        """Returns a mixer's or dense MLP's format, as far as the config tells. None is 16 bits."""
         matrix = _LAST_MATRICES.get(part, "down_proj")
         return self._format_of_module(names_in(layer, f"{part}.{matrix}"))
 
@@ -65,7 +66,7 @@ class StoredFormat(BaseModel):
         plain, patterns = set(), []
         for rule in self.exempt:
             if rule.startswith(("re:", "-:")):
-                with suppress(re.error):  # it bears only on an estimate of memory
+                with suppress(re.error):  # It bears only on an estimate of memory.
                     patterns.append(re.compile(rule.partition(":")[2]))
             elif "*" in rule:
                 patterns.append(re.compile(translate(f"{rule}*")))
@@ -91,10 +92,6 @@ def _checked(group_size: int) -> int:
 GroupSize = Annotated[int, AfterValidator(_checked)]
 
 
-ROUNDINGS = {"none": None, "int8": INT8, "int4": INT4}
-"""By the value of --quantization."""
-
-
 @dataclass(frozen=True)
 class WeightPlan:
     """How the checkpoint stores its matrices, and what those in 16 bits become at load."""
@@ -104,7 +101,7 @@ class WeightPlan:
 
     @property
     def name(self) -> str:
-        """As in ServerInfoResponse."""
+        """The name that ServerInfoResponse reports."""
         formats = self.stored and self.stored.held_as, self.rounding
         return "+".join(each.name for each in formats if each) or "none"
 
@@ -113,7 +110,7 @@ class WeightPlan:
         return self.stored.held_as if self.stored else self.of_tables
 
     def of_part(self, layer: int | str, part: str) -> WeightFormat:
-        """A mixer or a dense MLP, which a checkpoint may leave wider than the rest."""
+        """A checkpoint may leave a mixer or a dense MLP wider than the rest."""
         return (self.stored and self.stored.format_of(layer, part)) or self.of_tables
 
     def of_experts(self, layer: int | str, module: str) -> WeightFormat:
@@ -122,5 +119,5 @@ class WeightPlan:
 
     @property
     def of_tables(self) -> WeightFormat:
-        """The embedding and the head, which checkpoints leave in 16 bits."""
+        """The format of the embedding and the head, which checkpoints leave in 16 bits."""
         return self.rounding or BF16

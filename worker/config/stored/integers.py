@@ -24,6 +24,8 @@ _NAME = re.compile(r"[\w.]+")
 
 
 class Awq(StoredFormat):
+    """AWQ loads in 4 bits, with zeros, in its GEMM packing."""
+
     quant_method: Literal["awq"]
     bits: Literal[4] = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
     group_size: GroupSize = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
@@ -79,11 +81,11 @@ class ByModule(Scheme, StoredFormat):
 
     @property
     def zero_offset(self) -> int:
-        """What GPTQ's first packing takes off each zero."""
+        """GPTQ's first packing takes this much off each zero."""
         raise NotImplementedError
 
     def scheme_of(self, module: str) -> Scheme:
-        """Of one whose tensors show that it is quantised."""
+        """Returns the scheme of a module whose tensors show that it is quantised."""
         rule = self._rule_for(module)
         return (rule and rule.scheme) or self
 
@@ -96,6 +98,8 @@ class ByModule(Scheme, StoredFormat):
 
 
 class Gptq(ByModule):
+    """In GPTQ, the first pattern of `dynamic` that matches a module gives its scheme."""
+
     quant_method: Literal["gptq"]
     checkpoint_format: Literal["gptq", "gptq_v2"] = Field(
         "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
@@ -110,7 +114,7 @@ class Gptq(ByModule):
         rules = []
         for modules, scheme in _schemes_over(info.data, given or {}).items():
             exempts, pattern = modules.startswith("-:"), re.sub(r"^[+-]:", "", modules)
-            with suppress(re.error):  # it matches nothing, and every shape is checked
+            with suppress(re.error):  # It matches nothing, and every shape is checked.
                 rules.append((re.compile(pattern).pattern, None if exempts else scheme))
         return rules
 
@@ -123,6 +127,8 @@ class Gptq(ByModule):
 
 
 class AutoRound(ByModule):
+    """In AutoRound, a rule with a module's very name comes before any pattern."""
+
     quant_method: Literal["auto-round"]
     packing_format: Literal[
         "auto_round:auto_gptq", "auto_round:auto_awq", "auto_round:gptqmodel", "auto_round"

@@ -38,7 +38,7 @@ QuantizationConfig = Annotated[StoredFormat | None, PlainValidator(_read)]
 
 
 def with_quantization_config(config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """As today's writers would have it. Older ones used another key, or a file of their own."""
+    """Moves the settings to quantization_config. Some writers use another key, or a file."""
     stated = config.get("quantization_config") or config.get("compression_config") or {}
     if isinstance(stated, dict) and stated.get("quant_method", "modelopt") == "modelopt":
         apart = read_json(folder / MODELOPT_CONFIG, optional=True)

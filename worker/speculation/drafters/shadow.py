@@ -93,8 +93,8 @@ class ShadowDrafter:
             for span, (token, odds) in zip(live, self._sample(live, index, logits), strict=True):
                 if token >= 0:
                     own = made[span.slot]
-                    own.tokens, own.odds = [*own.tokens, token], [*own.odds, odds]
-            if index == 0:  # later passes have fewer sequences, and would make a pass seem cheap
+                    made[span.slot] = Proposal([*own.tokens, token], odds=[*own.odds, odds])
+            if index == 0:  # Later passes have fewer sequences, and would make a pass seem cheap.
                 self.pass_seconds = time.perf_counter() - started
             able = [span for span in live if index < len(made[span.slot].tokens) < span.count]
             chosen = go_on({span.slot: made[span.slot] for span in able}) if able else ()

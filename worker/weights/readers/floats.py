@@ -1,4 +1,4 @@
-"""FP8, MXFP4 and NVFP4, under the names that each producer gives their tensors."""
+"""Reads FP8, MXFP4 and NVFP4, under the names that each producer gives their tensors."""
 
 import torch
 from torch import Tensor
@@ -13,8 +13,32 @@ _E4M3 = torch.float8_e4m3fn
 _E4M3_NAN, _E8M0_NAN = 0x7F, 0xFF  # which the kernels would read as numbers
 
 
+def read_block_fp8(wanted: Wanted) -> Weights:
+    return read_fp8(wanted, f"{wanted.name}_scale_inv", in_blocks=True)
+
+
+def read_tensor_fp8(wanted: Wanted) -> Weights:
+    wanted.tensors.set_aside(*activation_scales(wanted))
+    return read_fp8(wanted, f"{wanted.name}_scale", in_blocks=False)
+
+
+def read_mxfp4_blocks(wanted: Wanted) -> Weights:
+    if (name := f"{wanted.name}_blocks") not in wanted.tensors:
+        return read_floats(wanted)
+    shape = *wanted.shape[:-1], MXFP4.groups(wanted.shape[-1]), MXFP4.group // 2
+    values = wanted.tensors.read(name, shape, [torch.uint8])[wanted.keep].flatten(-2)
+    return read_mxfp4(wanted, values[..., : wanted.shape[-1] // 2], f"{wanted.name}_scales")
+
+
+def read_modelopt(wanted: Wanted) -> Weights:
+    wanted.tensors.set_aside(*activation_scales(wanted))
+    if (name := f"{wanted.name}_scale_2") in wanted.tensors:
+        return read_nvfp4(wanted, wanted.name, wanted.for_each_row(name))
+    return read_fp8(wanted, f"{wanted.name}_scale", in_blocks=False)
+
+
 def read_fp8(wanted: Wanted, scale_name: str, *, in_blocks: bool) -> Weights:
-    """Or floats, if that is what the tensor holds."""
+    """Reads FP8, or plain floats if that is what the tensor holds."""
     values = wanted.by_row(wanted.name, inputs := wanted.shape[-1], *FLOATS, _E4M3)
     if values.dtype in FLOATS:
         return Weights.of_floats(values)
@@ -45,16 +69,17 @@ def _scales_by_kv_head(wanted: Wanted) -> Tensor | None:
     names, tensors = [f"{parent}.{x}_proj.weight" for x in "kv"], wanted.tensors
     if own not in ("k_proj", "v_proj") or not all(f"{x}_scale_inv" in tensors for x in names):
         return None
-    rows = [tensors.shape_of(name)[0] for name in names]
-    heads, groups = FP8.groups(rows[1]), FP8.groups(wanted.shape[-1])
-    key_blocks = heads * FP8.groups(key_size := rows[0] // heads)
-    if not FP8.groups(rows[0]) < key_blocks == (*tensors.shape_of(f"{names[0]}_scale_inv"), 0)[0]:
+    key_rows, value_rows = (tensors.shape_of(name)[0] for name in names)
+    heads, groups = FP8.groups(value_rows), FP8.groups(wanted.shape[-1])
+    key_blocks = heads * FP8.groups(key_size := key_rows // heads)
+    stored_blocks = tensors.shape_of(f"{parent}.k_proj.weight_scale_inv")[:1]
+    if key_blocks <= FP8.groups(key_rows) or stored_blocks != (key_blocks,):
         return None
     parts = [
         tensors.read(f"{name}_scale_inv", (blocks, groups)).float().view(heads, -1, groups)
         for name, blocks in zip(names, (key_blocks, heads), strict=True)
     ]
-    within = torch.arange(wanted.shape[0] // heads) + key_size * (own == "v_proj")
+    within = torch.arange(wanted.shape[0] // heads) + (key_size if own == "v_proj" else 0)
     return torch.cat(parts, 1)[:, within // FP8.group].flatten(0, 1)
 
 
@@ -78,32 +103,8 @@ def _reaches(codes: Tensor, least: int) -> bool:
     return codes.numel() > 0 and int(codes.max()) >= least
 
 
-def read_block_fp8(wanted: Wanted) -> Weights:
-    return read_fp8(wanted, f"{wanted.name}_scale_inv", in_blocks=True)
-
-
-def read_tensor_fp8(wanted: Wanted) -> Weights:
-    wanted.tensors.set_aside(*activation_scales(wanted))
-    return read_fp8(wanted, f"{wanted.name}_scale", in_blocks=False)
-
-
-def read_mxfp4_blocks(wanted: Wanted) -> Weights:
-    if (name := f"{wanted.name}_blocks") not in wanted.tensors:
-        return read_floats(wanted)
-    shape = *wanted.shape[:-1], MXFP4.groups(wanted.shape[-1]), MXFP4.group // 2
-    values = wanted.tensors.read(name, shape, [torch.uint8])[wanted.keep].flatten(-2)
-    return read_mxfp4(wanted, values[..., : wanted.shape[-1] // 2], f"{wanted.name}_scales")
-
-
-def read_modelopt(wanted: Wanted) -> Weights:
-    wanted.tensors.set_aside(*activation_scales(wanted))
-    if (name := f"{wanted.name}_scale_2") in wanted.tensors:
-        return read_nvfp4(wanted, wanted.name, wanted.for_each_row(name))
-    return read_fp8(wanted, f"{wanted.name}_scale", in_blocks=False)
-
-
 def activation_scales(wanted: Wanted) -> list[str]:
-    """They serve engines that round activations or the KV cache to a fixed scale."""
+    """Names the tensors of engines that round activations or the KV cache to a fixed scale."""
     parent = wanted.module.rpartition(".")[0]
     own = "input_scale", "input_global_scale", "input_zero_point", "output_scale"
     cached = "q_scale", "k_scale", "v_scale", "k_zero_point", "v_zero_point"

@@ -1,4 +1,4 @@
-"""AWQ, GPTQ and AutoRound, and what all int4 checkpoints share."""
+"""Reads AWQ, GPTQ and AutoRound, and has what all int4 checkpoints share."""
 
 import torch
 from torch import Tensor
@@ -13,6 +13,45 @@ from paceline.worker.weights.readers.reader import Wanted, finite, read_floats
 _AWQ_PLACES = 0, 4, 1, 5, 2, 6, 3, 7  # of a word's eight outputs, among its nibbles
 
 
+def read_gptq(config: ByModule, wanted: Wanted) -> Weights:
+    if not _is_packed(wanted):
+        return read_floats(wanted)
+    scheme = config.scheme_of(wanted.module)
+    module, codes = _Columns(wanted, scheme.group_size, scheme.bits), 1 << scheme.bits
+    words = module.words("qweight", -(-module.inputs * scheme.bits // 32), module.outputs)
+    words = words[:, wanted.keep]
+    values = words.T.flatten().view(torch.uint8).view(words.shape[1], 4 * len(words))
+    zeros = (module.zeros[: module.outputs][wanted.keep] + config.zero_offset) & (codes - 1)
+    if scheme.sym and (zeros != codes // 2).any():
+        raise StartupError(
+            f"tensor {wanted.module}.qzeros is not what sym and the checkpoint's format imply"
+        )
+    if scheme.bits == 8:
+        return _byte_weights(wanted, scheme, values[:, : module.inputs], module.scales, zeros)
+    own_zeros, indices = None if scheme.sym else zeros, f"{wanted.module}.g_idx"
+    return int4_weights(wanted, values, module.scales, own_zeros, scheme.group_size, indices)
+
+
+def read_awq(group_size: int, wanted: Wanted) -> Weights:
+    if not _is_packed(wanted):
+        return read_floats(wanted)
+    module = _Columns(wanted, group_size)
+    outputs = torch.arange(module.outputs)[wanted.keep]
+    places = outputs // 8 * 8 + torch.tensor(_AWQ_PLACES)[outputs % 8]
+    pairs = module.words("qweight", module.inputs, -(-module.outputs // 8)).view(torch.uint8)
+    if len(outputs):
+        even, odd = pairs[::2], pairs[1::2]
+        pairs = torch.stack([even & 15 | odd << 4, even >> 4 | odd & 0xF0], -1).flatten(1)
+    values = pairs.T[places]
+    return int4_weights(wanted, values, module.scales, module.zeros[places], group_size, "")
+
+
+def read_auto_round(config: AutoRound, wanted: Wanted) -> Weights:
+    if config.packs_as_awq:
+        return read_awq(config.scheme_of(wanted.module).group_size, wanted)
+    return read_gptq(config, wanted)
+
+
 def group_count(inputs: int, group_size: int) -> int:
     return 1 if group_size < 0 else -(-inputs // group_size)
 
@@ -20,7 +59,7 @@ def group_count(inputs: int, group_size: int) -> int:
 def int4_weights(
     wanted: Wanted, values: Tensor, scales: Tensor, zeros: Tensor | None, size: int, indices: str
 ) -> Weights:
-    """Of groups of `size`. The tensor named `indices`, if there is one, has each input's group."""
+    """Takes codes in groups of `size`. Any tensor named `indices` has each input's group."""
     inputs, kind = wanted.shape[-1], int4_for(size, has_zeros=zeros is not None)
     size = inputs if size < 0 else size
     stored = torch.arange(kind.groups(inputs)) * kind.group // size
@@ -39,7 +78,7 @@ def int4_weights(
 
 
 def _order(wanted: Wanted, name: str, size: int) -> Tensor | None:
-    """The inputs sorted by group, unless they are already."""
+    """Returns the inputs sorted by group, or None if they are already."""
     if name not in wanted.tensors:
         return None
     *stack, _, inputs = wanted.shape
@@ -76,25 +115,6 @@ def _is_packed(wanted: Wanted) -> bool:
     return len(wanted.shape) == 2 and f"{wanted.module}.qweight" in wanted.tensors
 
 
-def read_gptq(config: ByModule, wanted: Wanted) -> Weights:
-    if not _is_packed(wanted):
-        return read_floats(wanted)
-    scheme = config.scheme_of(wanted.module)
-    module, codes = _Columns(wanted, scheme.group_size, scheme.bits), 1 << scheme.bits
-    words = module.words("qweight", -(-module.inputs * scheme.bits // 32), module.outputs)
-    words = words[:, wanted.keep]
-    values = words.T.flatten().view(torch.uint8).view(words.shape[1], 4 * len(words))
-    zeros = (module.zeros[: module.outputs][wanted.keep] + config.zero_offset) & (codes - 1)
-    if scheme.sym and (zeros != codes // 2).any():
-        raise StartupError(
-            f"tensor {wanted.module}.qzeros is not what sym and the checkpoint's format imply"
-        )
-    if scheme.bits == 8:
-        return _byte_weights(wanted, scheme, values[:, : module.inputs], module.scales, zeros)
-    own_zeros, indices = None if scheme.sym else zeros, f"{wanted.module}.g_idx"
-    return int4_weights(wanted, values, module.scales, own_zeros, scheme.group_size, indices)
-
-
 def _byte_weights(
     wanted: Wanted, scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor
 ) -> Weights:
@@ -109,23 +129,3 @@ def _byte_weights(
     # Each product is rounded once, to the scales' type, as GPTQ's own kernels round it.
     products = (codes.float() - zeros[:, groups]) * scales[:, groups]
     return Weights.of_floats(products.to(scales.dtype).contiguous())
-
-
-def read_awq(group_size: int, wanted: Wanted) -> Weights:
-    if not _is_packed(wanted):
-        return read_floats(wanted)
-    module = _Columns(wanted, group_size)
-    outputs = torch.arange(module.outputs)[wanted.keep]
-    places = outputs // 8 * 8 + torch.tensor(_AWQ_PLACES)[outputs % 8]
-    pairs = module.words("qweight", module.inputs, -(-module.outputs // 8)).view(torch.uint8)
-    if len(outputs):
-        even, odd = pairs[::2], pairs[1::2]
-        pairs = torch.stack([even & 15 | odd << 4, even >> 4 | odd & 0xF0], -1).flatten(1)
-    values = pairs.T[places]
-    return int4_weights(wanted, values, module.scales, module.zeros[places], group_size, "")
-
-
-def read_auto_round(config: AutoRound, wanted: Wanted) -> Weights:
-    if config.packs_as_awq:
-        return read_awq(config.scheme_of(wanted.module).group_size, wanted)
-    return read_gptq(config, wanted)

@@ -10,10 +10,13 @@ from paceline.common.errors import StartupError
 from paceline.kernels.interface.weights import Weights
 from paceline.worker.weights.tensors import FLOATS, TensorFiles
 
+Reader = Callable[["Wanted"], Weights]
+"""A reader checks every shape, and touches only the part to keep."""
+
 
 @dataclass(frozen=True)
 class Wanted:
-    """A matrix or a stack, by its name and shape in 16 bits."""
+    """The matrix or stack that a layer asks for, by the name and shape that it has in 16 bits."""
 
     tensors: TensorFiles
     name: str
@@ -25,11 +28,11 @@ class Wanted:
         return self.name.removesuffix(".weight")
 
     def by_row(self, name: str, columns: int, *types: torch.dtype) -> Tensor:
-        """The kept part of a tensor that has a row for each of ours."""
+        """Reads the kept part of a tensor that has `columns` for each row of the matrix."""
         return self.tensors.read(name, (*self.shape[:-1], columns), types or FLOATS)[self.keep]
 
     def for_each_row(self, name: str) -> Tensor:
-        """From a tensor with one number, or one for each matrix or row. [..., rows, 1] in fp32."""
+        """Reads one number, or one for each matrix or row, as fp32 [..., rows, 1]."""
         *stack, rows, _ = self.shape
         allowed = (), (1,), (1, 1), tuple(stack), (*stack, 1), (*stack, rows), (*stack, rows, 1)
         found = self.tensors.shape_of(name)
@@ -38,15 +41,13 @@ class Wanted:
         return finite(name, numbers.expand(*stack, rows, 1)[self.keep]).contiguous()
 
 
-Reader = Callable[[Wanted], Weights]
-"""It checks every shape, and touches only the part to keep."""
-
-
 def read_floats(wanted: Wanted) -> Weights:
+    """Reads a matrix that is not quantised. It is the smallest Reader."""
     return Weights.of_floats(wanted.by_row(wanted.name, wanted.shape[-1]))
 
 
 def finite(name: str, scales: Tensor) -> Tensor:
+    """Returns the scales, or refuses the checkpoint if one is NaN or infinite."""
     if not scales.isfinite().all():
         raise StartupError(f"tensor {name} is not finite")
     return scales

@@ -1,8 +1,4 @@
-"""Operations that a backend may compose from its others, and from torch's.
-
-For a backend whose launches are too cheap to be worth joining.
-
-`Backend.processed_logits` in torch, for a device on which a sort is cheap.
+"""`Backend.processed_logits` in torch, for a device on which a sort is cheap.
 
 Invariant: a row's result depends on that row alone. Floats are only ever combined element by
 element, and the one sum is of integers.
@@ -12,42 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.kernels.interface.backend import Backend, Filters, Matrix, Norm, Routing
+from paceline.kernels.interface.backend import Backend, Filters
 from paceline.kernels.interface.constants import MASS_SCALE
-
-
-class Unfused:
-    """Makes the joined operations of a Backend from the plain ones."""
-
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        raise NotImplementedError
-
-    def experts(
-        self, x: Tensor, routing: Routing, first: int, gate_up: Matrix, down: Matrix
-    ) -> Tensor:
-        raise NotImplementedError
-
-    def add_expert_sums(
-        self, residual: Tensor, sums: Tensor, scale: float, then: Norm | None = None
-    ) -> Tensor:
-        raise NotImplementedError
-
-    def add_experts(
-        self,
-        residual: Tensor,
-        x: Tensor,
-        routing: Routing,
-        gate_up: Matrix,
-        down: Matrix,
-        scale: float,
-        then: Norm | None = None,
-    ) -> Tensor:
-        sums = self.experts(x, routing, 0, gate_up, down)
-        return self.add_expert_sums(residual, sums, scale, then)
-
-    def _then(self, residual: Tensor, norm: Norm | None) -> Tensor:
-        return self.rms_norm(residual, norm) if norm else residual
-
 
 _LEAST_EXPONENT = -87.0  # below it the sampler gives a token no weight
 _ROUNDER = 1.5 * 2**23
@@ -83,7 +45,7 @@ def _support(logits: Tensor, scaled: Tensor, filters: Filters) -> Tensor:
 
 
 def _exp(x: Tensor) -> Tensor:
-    """The CPU sampler's, step for step: an ulp can move the edge of the support."""
+    """Follows the CPU sampler's exp step for step, as an ulp can move the edge of the support."""
     x = x.clamp_min(_LEAST_EXPONENT)
     octaves = _fma(x, 1.44269504, _ROUNDER) - _ROUNDER
     rest = _fma(octaves, -1.42860677e-6, _fma(octaves, -0.693145752, x))
@@ -94,7 +56,7 @@ def _exp(x: Tensor) -> Tensor:
 
 
 def _fma(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
-    """The product of two floats is exact as a double."""
+    """Works in doubles, in which the product of two floats is exact."""
     return (a.double() * _widened(b) + _widened(c)).float()
 
 

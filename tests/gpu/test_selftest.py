@@ -1,4 +1,4 @@
-"""The proof of `paceline doctor` on the Triton kernels, at sizes that the interpreter affords."""
+"""Runs the self-test on the Triton kernels, at sizes that the interpreter affords."""
 
 import re
 from dataclasses import replace
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu_path
 EFFORT = Effort(rows=10, logit_rows=2, context=32, max_drafts=3, most_outputs=32, most_experts=2)
 
 
-def prove(backend, cases):
+def check(backend, cases):
     for case in cases:
         trial = Trial(backend, case)
         assert trial.require_accuracy() < 0.05
@@ -27,7 +27,7 @@ def prove(backend, cases):
 
 def test_every_kernel_passes_in_bf16(hybrid, backend_class):
     spec = read_config(hybrid)
-    prove(backend_class(torch.bfloat16), Catalogue(spec, EFFORT).all())
+    check(backend_class(torch.bfloat16), Catalogue(spec, EFFORT).all())
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "gemma4"])
@@ -37,12 +37,12 @@ def test_the_other_kernels_pass_in_bf16(family, backend_class, tmp_path):
     )
     cases = Catalogue(spec, replace(EFFORT, rows=2, context=16)).all()
     marks = "sinks|biased|sigmoid|GELU|^latent|^linear_heads|^soft_cap"
-    prove(backend_class(torch.bfloat16), [case for case in cases if re.search(marks, case.name)])
+    check(backend_class(torch.bfloat16), [case for case in cases if re.search(marks, case.name)])
 
 
 def test_eight_bit_experts_pass_in_fp16(granite, backend_class):
     spec = read_config(granite, INT8)
-    prove(backend_class(torch.float16), Catalogue(spec, replace(EFFORT, rows=3), half=True).mlps())
+    check(backend_class(torch.float16), Catalogue(spec, replace(EFFORT, rows=3), half=True).mlps())
 
 
 @pytest.mark.usefixtures("backend_class")
