@@ -11,6 +11,7 @@ from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 pytest.register_assert_rewrite("tests.support.clusters")
 
 from tests.checkpoints import write_checkpoint  # noqa: E402
+from tests.support.clock import Clock  # noqa: E402
 from tests.support.clusters import running_cluster  # noqa: E402
 
 # The tests of the GPU path name their device; all the others are for the CPU.
@@ -18,6 +19,7 @@ os.environ["PACELINE_DEVICE"] = "cpu"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # its idle threads would spin on the other workers' cores
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("long", settings.get_profile("seeded"), max_examples=1000)
 settings.load_profile("seeded")
 
 
@@ -63,6 +65,12 @@ def higgs(tmp_path_factory):
 @pytest.fixture
 def granite_copy(granite, tmp_path):
     return shutil.copytree(granite, tmp_path / "model")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The clock of the supervisors that the test starts."""
+    return Clock(monkeypatch)
 
 
 @pytest.fixture(scope="session")

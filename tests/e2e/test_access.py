@@ -3,6 +3,7 @@
 import ssl
 import subprocess
 from functools import partial
+from unittest.mock import Mock
 
 import grpc
 import httpx
@@ -135,7 +136,7 @@ def test_a_key_aborts_only_its_own_requests(http, vllm_stub):
 
 
 def test_no_api_key_opens_a_training_route(http):
-    for method, path, _ in TrainingApi(None, None, None).routes():
+    for method, path, _ in TrainingApi(Mock()).routes():
         for headers in bearer("sesame"), []:
             answer = http.request(method, path, headers=headers)
             assert answer.status_code == 401

@@ -13,7 +13,8 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.proto.inference_pb2_grpc import InferenceStub
-from paceline.router.frontend.apis.shared import bodies
+from paceline.router.frontend.apis.openai import bodies
+from paceline.router.frontend.apis.shared.bodies import ChatBody
 from tests.support.clusters import bystander
 from tests.support.features import SCHEMA, TOOLS
 
@@ -105,7 +106,7 @@ OFFER = st.fixed_dictionaries(
 @pytest.mark.parametrize(
     ("path", "kind", "base"),
     [
-        ("/v1/chat/completions", bodies.ChatBody, CHAT),
+        ("/v1/chat/completions", ChatBody, CHAT),
         ("/v1/completions", bodies.CompletionBody, {"prompt": "Hi", "max_tokens": 5}),
         ("/tokenize", bodies.TokenizeBody, {}),
         ("/detokenize", bodies.DetokenizeBody, {}),

@@ -22,16 +22,35 @@ REQUESTS += [(SHARED[:17], {"max_tokens": 45, "stop_token_ids": range(0, VOCAB_S
 # Accept 3, no draft, reject all, accept all.
 PATTERN = [(3, 6), (0, 0), (0, 5), (7, 7)]
 FLAGS = {"kv_cache_tokens": 144, "max_num_batched_tokens": 40, "adaptive_drafts": False}
-RANKS = {"qwen2": [3], "qwen3": [2], "qwen3_5": [2], "qwen3_5_moe": [1, 2, 3]}
-RANKS |= {"gpt_oss": [2], "hy_v3": [2], "mimo_v2_flash": [2]}
-# They have DeepSeek's layers under other names, so they are left to `make test-ranks`.
-RANKS |= {"kimi_k2": [], "kimi_k25": [], "glm4_moe_lite": []}
+EVERY_MODEL = [
+    *((family, "16-bit") for family in sorted(FAMILIES.keys() - {"granitemoe", "llama"})),
+    ("granitemoe", "int8"),
+    ("qwen3_5_moe", "int4"),
+    ("qwen3_moe", "fp8"),
+]
+# One model for each kind of cache, with its count of ranks. `make test-ranks` takes all with all.
+ONE_OF_EACH_CACHE = {
+    ("granitemoe", "int8"): 3,
+    ("deepseek_v3", "16-bit"): 3,
+    ("gpt_oss", "16-bit"): 2,
+    ("qwen3_5_moe", "16-bit"): 2,
+    ("qwen3_5_moe", "int4"): 3,
+}
+ON_TWO_RANKS = {"qwen3", "qwen3_5", "hy_v3", "mimo_v2_flash"}
 
 
-def scripts_for(replies):
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_a_family_equals_plain:
+        cases = [(*model, [ranks]) for model, ranks in ONE_OF_EACH_CACHE.items()]
+        if metafunc.config.getoption("--every-rank-count"):
+            cases = [(*model, [1, 2, 3]) for model in EVERY_MODEL]
+        metafunc.parametrize(("family", "weights", "counts"), cases, ids=str)
+
+
+def scripts_for(replies, requests=REQUESTS):
     """The pattern goes round, for as long as the drafts have room."""
     scripts = []
-    for (prompt, _), reply in zip(REQUESTS, replies, strict=True):
+    for (prompt, _), reply in zip(requests, replies, strict=True):
         tokens, seen = [*prompt, *reply.choices[0].token_ids], len(prompt) + 1
         for right, count in PATTERN * 4:
             scripts.append({"tokens": tokens, "until": seen, "right": right, "count": count})
@@ -39,28 +58,43 @@ def scripts_for(replies):
     return scripts
 
 
-@pytest.mark.parametrize(
-    ("family", "weights"),
-    [
-        *((family, "16-bit") for family in sorted(FAMILIES.keys() - {"granitemoe", "llama"})),
-        ("granitemoe", "int8"),
-        ("qwen3_5_moe", "int4"),
-        ("qwen3_moe", "fp8"),
-    ],
-)
-def test_a_family_equals_plain(family, weights, tmp_path, request):
-    every_count = request.config.getoption("--every-rank-count")
-    if not (counts := [1, 2, 3] if every_count else RANKS.get(family, [3])):
-        pytest.skip("only with --every-rank-count")
-    folder = write_checkpoint(family, tmp_path)
+def starter(family, weights, folder):
+    """Writes the model, and returns what starts a cluster on it."""
+    write_checkpoint(family, folder)
     if weights == "fp8":
         make_fp8(folder)
-    start = partial(running_cluster, folder, quantization=weights if "int" in weights else "none")
+    return partial(running_cluster, folder, quantization=weights if "int" in weights else "none")
+
+
+def plain_record(start, weights, requests):
     with start(plain=True) as plain:
-        expected = record(plain, plain.one_by_one, REQUESTS)
         assert plain.client.server_info().quantization == weights.replace("16-bit", "none")
+        return record(plain, plain.one_by_one, requests)
+
+
+def gpu_like(ranks):
+    """Two ranks behave as GPUs do."""
+    return "buckets busy-device" if ranks == 2 else ""
+
+
+@pytest.mark.parametrize(
+    ("family", "weights"), [model for model in EVERY_MODEL if model not in ONE_OF_EACH_CACHE]
+)
+def test_ranks_batches_chunks_and_drafts_change_no_familys_bits(family, weights, tmp_path):
+    start, ranks = starter(family, weights, tmp_path), 2 if family in ON_TWO_RANKS else 3
+    requests = [(PROMPTS[index], {"max_tokens": 18, "ignore_eos": True}) for index in (0, 1, 5, 6)]
+    expected = plain_record(start, weights, requests)
+    with start(ranks=ranks, max_drafts=7, faults=f"deferred {gpu_like(ranks)}", **FLAGS) as fast:
+        fast.set_scripts(scripts_for(expected[0], requests))
+        assert_equals_plain(record(fast, fast.all_at_once, requests), expected)
+        assert fast.metric("vllm:spec_decode_num_accepted_tokens_total")
+
+
+def test_a_family_equals_plain(family, weights, counts, tmp_path):
+    start = starter(family, weights, tmp_path)
+    expected = plain_record(start, weights, REQUESTS)
     for ranks in counts:
-        faults = "buckets busy-device" if ranks == 2 else ""
+        faults = gpu_like(ranks)
         rigs = f"deferred scripted-death {faults}"
         with start(ranks=ranks, max_drafts=7, faults=rigs, **FLAGS) as fast:
             fast.set_scripts(scripts_for(expected[0]))

@@ -20,9 +20,10 @@ from tests.support.clusters import essence, running_cluster
 from tests.support.features import WEATHER, draw_request
 from tests.support.responses import join_responses
 
-REQUESTS = [draw_request(random.Random(seed)) for seed in range(150)]
+DRAWN = [draw_request(random.Random(seed)) for seed in range(150)]
 CHATS = [wandering_chat(seed) for seed in range(6)]
-REQUESTS += CHATS
+REQUESTS = DRAWN + CHATS
+PARTS = 3
 TIGHT = {"kv_cache_tokens": 160, "max_num_batched_tokens": 40, "adaptive_drafts": False}
 
 
@@ -70,9 +71,12 @@ def test_a_strict_tools_calls_are_valid_wherever_they_start(expected):
         jsonschema.validate(json.loads(call.arguments), WEATHER)
 
 
-def assert_equals_plain(cluster, expected, seed):
+def assert_equals_plain(cluster, expected, seed, part):
+    """Sends the chats, and one of the `PARTS` of the drawn requests."""
     rng, scripts = random.Random(seed), []
-    for (prompt, options), reply in zip(REQUESTS, expected, strict=True):
+    chosen = [*range(part, len(DRAWN), PARTS), *range(len(DRAWN), len(REQUESTS))]
+    for index in chosen:
+        (prompt, options), reply = REQUESTS[index], expected[index]
         if "tools" in options:
             prompt = prompt_of_chat(cluster, prompt, options)
         for choice in [] if isinstance(reply, str) else reply[0]:
@@ -81,7 +85,7 @@ def assert_equals_plain(cluster, expected, seed):
             scripts.append({"tokens": tokens, "count": count, "right": rng.randint(0, count)})
     cluster.set_scripts(scripts)
     # Each comes twice: once to be read to the end, and once to be cancelled.
-    jobs = [(index, patience) for index in range(len(REQUESTS)) for patience in (None, 2)]
+    jobs = [(index, patience) for index in chosen for patience in (None, 2)]
     rng.shuffle(jobs)
 
     async def one_stream(client):
@@ -99,35 +103,36 @@ def assert_equals_plain(cluster, expected, seed):
 
 
 @pytest.mark.parametrize(
-    "flags",
+    ("part", "flags"),
     [
-        {"ranks": 1, **TIGHT},
-        {"ranks": 2, "run_ahead": False, **TIGHT},
-        {"ranks": 3, "max_num_batched_tokens": 16, "faults": "slow-grammars"},
-        {"ranks": 2, "faults": "busy-device buckets", **TIGHT},
+        (0, {"ranks": 1, "threads": 2, **TIGHT}),
+        (1, {"ranks": 2, "run_ahead": False, **TIGHT}),
+        (2, {"ranks": 3, "max_num_batched_tokens": 16, "faults": "slow-grammars"}),
+        (1, {"ranks": 2, "faults": "busy-device buckets", **TIGHT}),
     ],
     ids=str,
 )
-def test_any_mix_of_features_equals_plain(granite, expected, flags):
+def test_any_mix_of_features_equals_plain(granite, expected, part, flags):
     with running_cluster(granite, **flags) as cluster:
-        assert_equals_plain(cluster, expected, str(flags))
+        assert_equals_plain(cluster, expected, str(flags), part)
         assert cluster.metric("vllm:spec_decode_num_accepted_tokens_total") > 100
         assert cluster.metric("vllm:num_preemptions_total") or "kv_cache_tokens" not in flags
         assert cluster.metric("paceline:over_runs_total")
 
 
+@pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("fault", ["keep-over-runs", "no-grammar-rollback", "one-penalty-history"])
-def test_the_comparison_notices_a_fault(granite, expected, fault):
+def test_the_comparison_notices_a_fault(granite, expected, fault, part):
     with (
         running_cluster(granite, faults=fault, **TIGHT) as cluster,
         pytest.raises((AssertionError, PacelineError)),
     ):
-        assert_equals_plain(cluster, expected, 0)
+        assert_equals_plain(cluster, expected, 0, part)
 
 
 def test_steps_are_fed_while_the_device_is_busy(granite, expected):
     with running_cluster(granite, ranks=2, speculate="off", faults="busy-device") as cluster:
-        assert_equals_plain(cluster, expected, 0)
+        assert_equals_plain(cluster, expected, 0, part=0)
         before = cluster.metric("paceline:steps_total", fed="true")
         cluster.client.generate([5], max_tokens=200, ignore_eos=True)
         assert cluster.metric("paceline:steps_total", fed="true") > before > 0

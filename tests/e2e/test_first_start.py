@@ -14,19 +14,14 @@ from paceline.cluster.supervisor.follower import Follower
 from paceline.cluster.supervisor.leader import Supervisor
 from paceline.common.errors import BrokenPromise
 from tests.support.clusters import wait_until
-from tests.support.rigged_child import RiggedChild, fork_server
+from tests.support.rigged_child import RiggedChild
 from tests.support.servers import SECRET, free_port
-
-PATIENCE = 3  # seconds; the rigs' slow start takes longer than this in all
 
 
 @pytest.fixture
 def start(granite, tmp_path):
     """Yields the node, and leaves the rigs' records in `tmp_path`."""
     (tmp_path / "scripts").write_text("[]")
-    warming = fork_server().Process()  # so that its imports count against no deadline
-    warming.start()
-    warming.join()
 
     @contextmanager
     def started(faults="", **flags):
@@ -55,16 +50,20 @@ def test_a_second_crash_is_final_and_names_the_error(start, tmp_path):
     assert len(lines(tmp_path / "crashes")) == 2
 
 
-def test_a_hang_ends_the_server_though_heartbeats_go_on(start):
-    cause = r"for 3 s \(--start-timeout\): rank 0 was waiting for the others; rank 1 was loading$"
-    hanging = start("hang-in-loading", ranks=2, start_timeout=PATIENCE)
-    with hanging as node, pytest.raises(ClusterFailed, match=cause):
-        node.wait_until_serving()
+def test_a_hang_ends_the_server_though_heartbeats_go_on(clock, start, tmp_path):
+    cause = r"100 s \(--start-timeout\): rank 0 was waiting for the others; rank 1 was loading$"
+    with start("hang-in-loading", ranks=2, start_timeout=100) as node:
+        wait_until(lambda: sorted(lines(tmp_path / "stuck")) == ["0", "1"])
+        with pytest.raises(ClusterFailed, match=cause):
+            clock.skip_to_the_end(node, stride=40)
 
 
-def test_a_slow_rank_on_another_node_keeps_the_start_alive(start):
-    flags = {"start_timeout": PATIENCE, **group()}
-    with start(**flags) as leader, start("slow-loading", node_index=1, **flags):
+def test_a_slow_rank_on_another_node_keeps_the_start_alive(clock, start, tmp_path):
+    flags = {"start_timeout": 30, **group()}
+    with start(**flags) as leader, start("slow-loading", node_index=1, **flags) as other:
+        wait_until((tmp_path / "loading").exists)
+        clock.skip(35, leader, other, stride=5)
+        (tmp_path / "loading").unlink()
         assert len(leader.wait_until_serving().ranks) == 2
 
 

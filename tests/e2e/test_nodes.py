@@ -13,9 +13,8 @@ from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor import follower
 from paceline.cluster.supervisor.children import ClusterFailed
-from paceline.cluster.supervisor.membership import Membership, identity_of
+from paceline.cluster.supervisor.leader import Supervisor
 from paceline.common.errors import StartupError
-from paceline.proto.control_pb2 import Directive, Heartbeat
 from tests.support.clusters import essence, running_cluster
 from tests.support.faults import mixed_requests, restarts, stream_through
 from tests.support.rigged_child import RiggedChild
@@ -86,41 +85,47 @@ def test_strangers_are_refused_by_name_and_cost_the_cluster_nothing(
         assert restarts(cluster) == 0
 
 
-def test_a_node_without_memory_for_the_leaders_pool_is_refused(granite, group, monkeypatch):
+@contextmanager
+def leading(model, **flags):
+    """Yields the leader at once, whether or not it will ever serve."""
+    settings = Settings(device="cpu", grpc_port=0, http_port=0, log_level="warning", **flags)
+    launches = plan_launches(str(model), settings)
+    with Supervisor(launches, settings, partial(RiggedChild, model, "")) as node:
+        yield node
+
+
+def test_a_node_without_memory_for_the_leaders_pool_is_refused(granite, group, clock, monkeypatch):
     def measure(*arguments, measure=follower.host_kv_room):
         monkeypatch.setattr("paceline.cluster.planning.hardware.usable_memory", lambda: 400 << 20)
         return measure(*arguments)
 
     monkeypatch.setattr(follower, "host_kv_room", measure)
     cause = "its memory has room for 0 tokens of KV on each rank, and the leader's ranks hold 4096"
-    with following(granite, **group) as node:
-        refused = pytest.raises(ClusterFailed, match=f"node 1 was refused, as {cause}")
-        with refused, running_cluster(granite, node_timeout=2, **group):
-            pass
-        with pytest.raises(ClusterFailed, match=cause):
+    with leading(granite, kv_cache_tokens=4096, **group) as leader:
+        with following(granite, **group) as node, pytest.raises(ClusterFailed, match=cause):
             node.wait()
+        with pytest.raises(ClusterFailed, match=f"node 1 was refused, as {cause}"):
+            clock.skip_to_the_end(leader, stride=601)
 
 
-@pytest.mark.parametrize("room", [304, 480])
-def test_a_pool_never_shrinks_below_a_context_that_was_asked_for(granite, group, room):
-    settings = Settings(device="cpu", max_model_len=400, **group)
-    launches = plan_launches(str(granite), settings)
-    membership, directive = Membership(launches, settings), Directive(limits=launches[0].limits)
-    directive.limits.least_kv_blocks = 400 // directive.limits.block_rows
-    heartbeat = Heartbeat(node=1, identity=identity_of(launches[1], settings), kv_room=room)
-    membership._hear(b"peer", heartbeat, directive)
-    membership.fit_pool(directive)
-    membership.close("")
-    if room < 400:
-        assert "too few for --max-model-len 400" in membership.refusals()
-    else:
-        assert 400 <= directive.limits.kv_blocks * directive.limits.block_rows <= room
+def test_a_pool_never_shrinks_below_a_context_that_was_asked_for(granite, group, monkeypatch):
+    group["max_model_len"] = 400
+    with leading(granite, **group) as leader:
+        monkeypatch.setattr(follower, "host_kv_room", lambda *_: 304)
+        refused = pytest.raises(ClusterFailed, match="too few for --max-model-len 400")
+        with following(granite, **group) as node, refused:
+            node.wait()
+        monkeypatch.setattr(follower, "host_kv_room", lambda *_: 480)
+        with following(granite, **group):
+            limits = leader.wait_until_serving().limits
+    assert 400 <= limits.kv_blocks * limits.block_rows <= 480
 
 
-def test_a_node_that_stays_away_ends_the_others(granite, group):
-    refused = pytest.raises(ClusterFailed, match="node 1 has been absent for 1 s")
-    with refused, running_cluster(granite, node_timeout=1, **group):
-        pass
-    refused = pytest.raises(ClusterFailed, match="no word from the leader")
-    with refused, following(granite, node_timeout=1, **group) as node:
-        node.wait()
+def test_a_node_that_stays_away_ends_the_others(granite, group, clock):
+    group["node_timeout"] = 100
+    refused = pytest.raises(ClusterFailed, match="node 1 has been absent for 100 s")
+    with leading(granite, **group) as leader, refused:
+        clock.skip_to_the_end(leader, stride=101)
+    refused = pytest.raises(ClusterFailed, match=r"no word from the leader .* for 100 s")
+    with following(granite, **group) as node, refused:
+        clock.skip_to_the_end(node, stride=101)

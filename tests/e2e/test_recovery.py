@@ -12,7 +12,6 @@ import pytest
 from paceline.cluster.client import PacelineError
 from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.common.errors import ModelChanged
-from paceline.proto.control_pb2 import Serving
 from tests.checkpoints import edit_json
 from tests.support.chats import wandering_chat
 from tests.support.clusters import essence, running_cluster, wait_until
@@ -27,14 +26,22 @@ def send(cluster, rank, sent=signal.SIGKILL):
     os.kill(cluster.supervisor.children[1 + rank].process.pid, sent)
 
 
+def strike(cluster, clock, rank, sent):
+    """Returns once the supervisor has noticed."""
+    node = cluster.supervisor
+    victim = node.children[1 + rank]
+    send(cluster, rank, sent)
+    clock.skip_until(lambda: victim not in node.children, node, stride=7)
+
+
 @pytest.fixture(scope="module")
 def expected(plain):
     return list(map(essence, plain.one_by_one(REQUESTS)))
 
 
-@pytest.fixture(scope="module")
-def frail(granite):
-    flags = {"step_timeout": 4, "max_restarts": 100, "adaptive_drafts": False, "max_waiting": 24}
+@pytest.fixture
+def frail(granite, clock):
+    flags = {"max_restarts": 100, "adaptive_drafts": False, "max_waiting": 24}
     with running_cluster(granite, ranks=2, max_num_batched_tokens=64, **flags) as cluster:
         yield cluster
 
@@ -42,10 +49,10 @@ def frail(granite):
 @pytest.mark.parametrize(
     "rounds", [3, pytest.param(20, marks=[pytest.mark.soak, pytest.mark.timeout(1800)])]
 )
-def test_no_token_is_lost_or_changed(frail, expected, rounds):
+def test_no_token_is_lost_or_changed(frail, clock, expected, rounds):
     rng = random.Random(rounds)
     for index in range(rounds):
-        before, fault = restarts(frail), partial(send, frail, *FAULTS[index % len(FAULTS)])
+        before, fault = restarts(frail), partial(strike, frail, clock, *FAULTS[index % len(FAULTS)])
         assert stream_through(frail.client, REQUESTS, fault, rng.randint(1, 1200)) == expected
         assert restarts(frail) > before
         frail.assert_clean()
@@ -54,10 +61,11 @@ def test_no_token_is_lost_or_changed(frail, expected, rounds):
     assert frail.metric("paceline:restarts_total", cause="stalled")
 
 
-def test_an_idle_rank_that_freezes_is_noticed(frail):
-    before = restarts(frail)
-    send(frail, 1, signal.SIGSTOP)
-    wait_for_recovery(frail, before + 1)
+def test_an_idle_rank_that_freezes_is_noticed(granite, clock, caplog):
+    with running_cluster(granite, ranks=2, step_timeout=18) as cluster:
+        strike(cluster, clock, 1, signal.SIGSTOP)
+        wait_for_recovery(cluster, 1)
+    assert [record.cause for record in caplog.records] == ["rank 1 froze for 18 s"]
 
 
 def test_requests_wait_in_the_bounded_queue_meanwhile(granite, expected):
@@ -80,19 +88,17 @@ def test_requests_wait_in_the_bounded_queue_meanwhile(granite, expected):
         assert [essence(each.result()) for each in replies] == [expected[4], *expected[:3]]
 
 
-def test_ranks_that_never_get_warm_again_are_a_fault_too(granite, monkeypatch):
-    monkeypatch.setattr("paceline.cluster.supervisor.leader._RESTART_SECONDS", 0)
-    with running_cluster(granite, faults="slow-start", max_restarts=1) as cluster:
+def test_ranks_that_never_get_warm_again_are_a_fault_too(granite, clock):
+    with running_cluster(granite, faults="slow-start late-news", max_restarts=1) as cluster:
         (cluster.folder / "hold").touch()
         send(cluster, 0)
-        wait_until(lambda: restarts(cluster) and cluster.supervisor._loading_since)
-        cluster.supervisor._note_warm(Serving(incarnation=0))  # late news of the dead ranks
+        wait_until(lambda: restarts(cluster))
         with pytest.raises(ClusterFailed, match=r"not warm after.*1 restart.*--max-restarts"):
-            cluster.supervisor.wait()
+            clock.skip_to_the_end(cluster.supervisor, stride=120)
 
 
 def test_a_request_that_hangs_the_ranks_takes_no_other_with_it(granite, expected):
-    flags = {"faults": "poison slow-start", "step_timeout": 2, "max_num_seqs": 2, "max_restarts": 4}
+    flags = {"faults": "poison slow-start step-clock", "max_num_seqs": 2, "max_restarts": 4}
     with running_cluster(granite, **flags) as cluster, ThreadPoolExecutor() as pool:
         # They queue during a restart, so the first two start together and the third has no slot.
         (cluster.folder / "hold").touch()

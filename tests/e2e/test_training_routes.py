@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -23,6 +22,7 @@ from tests.checkpoints import edit_json
 from tests.e2e.test_nodes import following
 from tests.support.clusters import frozen_worker, running_cluster, wait_until
 from tests.support.faults import restarts, wait_for_recovery
+from tests.support.rigged_router import StepClock
 from tests.support.servers import SECRET, free_port
 
 KEY, WEIGHTS, PROMPT = "secret", "model.safetensors", list(range(5, 45))
@@ -202,11 +202,12 @@ def test_a_reload_is_all_or_nothing(granite, granite_copy, plain, new, fresh, tm
             assert after[1] not in stream.result().text
 
 
-def test_a_long_pause_and_a_death_in_mid_load(granite, plain, new):
-    with training(granite, faults="slow-start", step_timeout=4) as trainer:
+def test_a_long_pause_and_a_death_in_mid_load(granite, plain, new, clock):
+    with training(granite, faults="slow-start step-clock") as trainer:
         cluster, expected = trainer.cluster, decoded(plain)
         with trainer.paused_in_mid_reply("keep") as (kept, pool):
-            time.sleep(5.2)
+            StepClock(cluster.folder).skip(3600)
+            clock.skip(30, cluster.supervisor)  # longer than a rank may be silent
             assert not restarts(cluster)
             (cluster.folder / "hold").touch()
             old = {child.process.pid for child in cluster.supervisor.children[1:]}

@@ -14,13 +14,7 @@ from unittest.mock import patch
 
 from paceline.cluster.supervisor import child
 from paceline.cluster.supervisor.children import ENVIRONMENT
-from paceline.router.core.scheduling.allocator import Allocator
-from paceline.router.core.scheduling.scheduler import Scheduler
-
-ROUTER_FAULTS = {
-    "keep-over-runs": (Scheduler, "_is_over_run", staticmethod(lambda span: False)),
-    "keep-cache": (Allocator, "empty_caches", lambda self: None),
-}
+from tests.support.rigged_router import ROUTER_FAULTS, rig_router
 
 
 @cache
@@ -60,16 +54,15 @@ def _share_the_cores(role):
 
 def main(folder, faults, environment, connection):
     os.environ.update(environment)
-    for fault in ROUTER_FAULTS.keys() & faults:
-        faults.remove(fault)
-        patch.object(*ROUTER_FAULTS[fault]).start()  # which fails if its target has gone
 
     def run_rigged(launch, *link, run=child.run):
         if launch.HasField("rank"):
             from tests.support.rigged_rank import rig
 
             _share_the_cores(launch.rank)
-            rig(folder, faults)
+            rig(folder, [fault for fault in faults if fault not in ROUTER_FAULTS])
+        else:
+            link = rig_router(folder, faults, launch, *link)
         run(launch, *link)
 
     child.run = run_rigged

@@ -24,6 +24,7 @@ from paceline.worker.speculation.drafters.shadow import ShadowExecutor
 from paceline.worker.speculation.drafters.stepwise import DraftModel
 from paceline.worker.step.rank_zero import RankZero
 from tests.support.deferred import DeferredBackend
+from tests.support.rigged_router import StepClock
 from tests.support.rigged_start import START_FAULTS, rig_start
 from tests.support.shared_files import write_whole
 from tests.support.substitution import substitute
@@ -89,6 +90,8 @@ def rig(folder, faults):
             watch(folder)
         elif fault == "scripted-death":
             substitute(Executor, "commit", partialmethod(commit_or_die, folder / "die-after"))
+        elif fault == "poison":
+            substitute(Executor, "forward", partialmethod(hang_on_poison, StepClock(folder)))
         elif fault == "slow-start":
             while (folder / "hold").exists():
                 time.sleep(0.02)
@@ -156,9 +159,10 @@ def now_and_then_slow(grammar, mask=Grammar.mask):
     return mask(grammar)
 
 
-def hang_on_poison(executor, verify, *feed, forward=Executor.forward):
+def hang_on_poison(executor, clock, verify, *feed, forward=Executor.forward):
     while any(span.tokens == [1, 1, 1] for span in verify.spans):
-        time.sleep(1)
+        time.sleep(0.05)
+        clock.skip(1)
     return forward(executor, verify, *feed)
 
 
@@ -174,7 +178,6 @@ def dawdle(executor, verify, *feed, forward=Executor.forward):
 FAULTS = {
     "slow-steps": (Executor, "forward", dawdle),
     "scaled-by-batch": (Executor, "forward", scale_by_batch),
-    "poison": (Executor, "forward", hang_on_poison),
     "no-replay": (Executor, "_recurrence", lambda _, span: (0, span.width if span.prefill else 1)),
     "no-snapshots": (Caches, "restore", lambda *_: None),
     "shadow-saves-state": (ShadowExecutor, "_recurrence", lambda *_: (0, 1)),

@@ -22,15 +22,20 @@ def crash(folder, make_executor, model, *arguments):
 
 
 def hang(folder, load_model, launch, *arguments):
-    while launch.rank.rank == 1:
+    """Each rank notes when it has nothing left to do but wait."""
+    loaded = load_model(launch, *arguments) if launch.rank.rank == 0 else None
+    note(folder / "stuck", launch.rank.rank)
+    while loaded is None:
         time.sleep(1)
-    return load_model(launch, *arguments)
+    return loaded
 
 
 def load_slowly(folder, load_model, *arguments):
-    for _ in range(40):
+    """It makes a little progress at a time, until the test removes its file."""
+    (loading := folder / "loading").touch()
+    while loading.exists():
         arguments[-1](0.0)
-        time.sleep(0.1)
+        time.sleep(0.02)
     return load_model(*arguments)
 
 
