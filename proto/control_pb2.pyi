@@ -543,7 +543,6 @@ class Limits(_message.Message):
     FULL_BACKLOG_TOKENS_FIELD_NUMBER: _builtins.int
     LEAST_KV_BLOCKS_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
-    HOME_SLOTS_FIELD_NUMBER: _builtins.int
     WINDOW_ROWS_FIELD_NUMBER: _builtins.int
     WINDOW_BLOCKS_FIELD_NUMBER: _builtins.int
     ranks: _builtins.int
@@ -554,7 +553,9 @@ class Limits(_message.Message):
     """
     max_model_len: _builtins.int
     max_num_seqs: _builtins.int
+    """The whole cluster has this many slots. Slot s belongs to home s % ranks."""
     max_num_batched_tokens: _builtins.int
+    """Each home runs at most this many rows in a step."""
     max_drafts: _builtins.int
     max_waiting: _builtins.int
     max_unread_bytes: _builtins.int
@@ -574,10 +575,6 @@ class Limits(_message.Message):
     least_kv_blocks: _builtins.int
     """An explicit --max-model-len needs this many blocks, so a pool that is sized later must have
     them.
-    """
-    home_slots: _builtins.int
-    """If this is not 0, slot s belongs to home s % ranks, which keeps state for at most this many
-    slots.
     """
     window_rows: _builtins.int
     """This is the widest sliding window of any layer, or 0 if there is none."""
@@ -605,13 +602,12 @@ class Limits(_message.Message):
         full_backlog_tokens: _builtins.int = ...,
         least_kv_blocks: _builtins.int = ...,
         chunks: Global___Chunks | None = ...,
-        home_slots: _builtins.int = ...,
         window_rows: _builtins.int = ...,
         window_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "chunks", b"chunks", "full_backlog_tokens", b"full_backlog_tokens", "home_slots", b"home_slots", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "least_kv_blocks", b"least_kv_blocks", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_open_choices", b"max_open_choices", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "max_waiting_tokens", b"max_waiting_tokens", "ranks", b"ranks", "snapshots", b"snapshots", "step_seconds", b"step_seconds", "window_blocks", b"window_blocks", "window_rows", b"window_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "chunks", b"chunks", "full_backlog_tokens", b"full_backlog_tokens", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "least_kv_blocks", b"least_kv_blocks", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_open_choices", b"max_open_choices", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "max_waiting_tokens", b"max_waiting_tokens", "ranks", b"ranks", "snapshots", b"snapshots", "step_seconds", b"step_seconds", "window_blocks", b"window_blocks", "window_rows", b"window_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

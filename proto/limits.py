@@ -27,10 +27,16 @@ def cache_groups(limits: Limits) -> list[CacheGroup]:
     return groups
 
 
+def home_slots(limits: Limits) -> int:
+    """Returns the most sequences that one home runs at once."""
+    return -(-limits.max_num_seqs // (limits.ranks or 1))
+
+
 def most_sampled_rows(limits: Limits) -> int:
-    """A step samples one row for each span, and one for each draft."""
-    wanted = min(limits.max_num_seqs * (1 + limits.max_drafts), _ROWS_WORTH_DRAFTING)
-    return min(max(wanted, limits.max_num_seqs), limits.max_num_batched_tokens)
+    """In a step, a home samples one row for each of its spans, and one for each draft."""
+    slots = home_slots(limits)
+    wanted = min(slots * (1 + limits.max_drafts), _ROWS_WORTH_DRAFTING)
+    return min(max(wanted, slots), limits.max_num_batched_tokens)
 
 
 def most_logit_rows(limits: Limits) -> int:

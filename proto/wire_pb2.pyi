@@ -140,46 +140,114 @@ Global___Ready: _TypeAlias = Ready  # noqa: Y015
 
 @_typing.final
 class Plan(_message.Message):
-    """The router sends rank 0 one plan for each step. Releases apply first, then admissions, then work."""
+    """The router sends rank 0 one plan for each step."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     STEP_FIELD_NUMBER: _builtins.int
-    RELEASES_FIELD_NUMBER: _builtins.int
-    ADMISSIONS_FIELD_NUMBER: _builtins.int
-    WORK_FIELD_NUMBER: _builtins.int
-    DRAFT_BUDGET_FIELD_NUMBER: _builtins.int
+    HOMES_FIELD_NUMBER: _builtins.int
     FORGET_FIELD_NUMBER: _builtins.int
     step: _builtins.int
-    draft_budget: _builtins.int
-    """The step's drafts share this many rows."""
     forget: _builtins.bool
     """The prefix cache was reset, so after the releases the drafters forget all earlier sequences."""
+    @_builtins.property
+    def homes(self) -> _containers.RepeatedCompositeFieldContainer[Global___HomePlan]:
+        """There is one for each home, in order."""
+
+    def __init__(
+        self,
+        *,
+        step: _builtins.int = ...,
+        homes: _abc.Iterable[Global___HomePlan] | None = ...,
+        forget: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forget", b"forget", "homes", b"homes", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class HomePlan(_message.Message):
+    """This says only what has changed on one home since the last plan. Its fields apply in order.
+
+    A slot decodes from the plan that resumes it until one that pauses or releases it. It then runs
+    a verify in every step, from its last sampled token, which the router may not have seen yet. The
+    home leaves it out of a step if it has reached its row limit, if its reply has stopped, or if its
+    grammar is not ready.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MostDraftsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    RELEASES_FIELD_NUMBER: _builtins.int
+    ADMISSIONS_FIELD_NUMBER: _builtins.int
+    PAUSED_FIELD_NUMBER: _builtins.int
+    RESUMED_FIELD_NUMBER: _builtins.int
+    WORK_FIELD_NUMBER: _builtins.int
+    DRAFT_BUDGET_FIELD_NUMBER: _builtins.int
+    MOST_DRAFTS_FIELD_NUMBER: _builtins.int
+    draft_budget: _builtins.int
+    """The home's drafts in this step share this many rows."""
     @_builtins.property
     def releases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The sequences in these slots have ended or been preempted."""
 
     @_builtins.property
-    def admissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Admission]: ...
+    def admissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Admission]:
+        """A newly admitted slot does not decode."""
+
     @_builtins.property
-    def work(self) -> _containers.RepeatedCompositeFieldContainer[Global___Work]: ...
+    def paused(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def resumed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def work(self) -> _containers.RepeatedCompositeFieldContainer[Global___Work]:
+        """There is at most one for each slot. A slot that has a prefill chunk does not decode."""
+
+    @_builtins.property
+    def most_drafts(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """In this step alone, these slots may verify at most so many drafts."""
+
     def __init__(
         self,
         *,
-        step: _builtins.int = ...,
         releases: _abc.Iterable[_builtins.int] | None = ...,
         admissions: _abc.Iterable[Global___Admission] | None = ...,
+        paused: _abc.Iterable[_builtins.int] | None = ...,
+        resumed: _abc.Iterable[_builtins.int] | None = ...,
         work: _abc.Iterable[Global___Work] | None = ...,
         draft_budget: _builtins.int = ...,
-        forget: _builtins.bool = ...,
+        most_drafts: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "draft_budget", b"draft_budget", "forget", b"forget", "releases", b"releases", "step", b"step", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "draft_budget", b"draft_budget", "most_drafts", b"most_drafts", "paused", b"paused", "releases", b"releases", "resumed", b"resumed", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Plan: _TypeAlias = Plan  # noqa: Y015
+Global___HomePlan: _TypeAlias = HomePlan  # noqa: Y015
 
 @_typing.final
 class Admission(_message.Message):
@@ -188,17 +256,12 @@ class Admission(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SLOT_FIELD_NUMBER: _builtins.int
-    EPOCH_FIELD_NUMBER: _builtins.int
-    HOME_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_ROWS_FIELD_NUMBER: _builtins.int
     PARAMETERS_FIELD_NUMBER: _builtins.int
     SCORED_ROWS_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
-    epoch: _builtins.int
-    """Each admission has a new epoch, which its outcomes repeat."""
-    home: _builtins.int
-    """This rank holds the sequence's caches and runs its attention."""
+    """A slot's home is its number modulo the number of homes."""
     cached_rows: _builtins.int
     """The prefix cache supplies this many leading rows."""
     scored_rows: _builtins.int
@@ -213,8 +276,6 @@ class Admission(_message.Message):
         self,
         *,
         slot: _builtins.int = ...,
-        epoch: _builtins.int = ...,
-        home: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         cached_rows: _builtins.int = ...,
         parameters: Global___SamplingParameters | None = ...,
@@ -222,7 +283,7 @@ class Admission(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["parameters", b"parameters"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_rows", b"cached_rows", "epoch", b"epoch", "home", b"home", "parameters", b"parameters", "scored_rows", b"scored_rows", "slot", b"slot", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_rows", b"cached_rows", "parameters", b"parameters", "scored_rows", b"scored_rows", "slot", b"slot", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -343,7 +404,7 @@ Global___CallOpener: _TypeAlias = CallOpener  # noqa: Y015
 
 @_typing.final
 class Work(_message.Message):
-    """This is one slot's part in a plan."""
+    """This gives a slot a new row limit and new blocks, and perhaps a prefill chunk to run."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -355,10 +416,10 @@ class Work(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     prefill_rows: _builtins.int
-    """0 means "continue": verify from the last sampled token, which the router may not have seen yet."""
+    """If this is not 0, the slot runs so many known tokens in this step, unless its reply has stopped."""
     row_limit: _builtins.int
-    """The slot may fill the positions below this one. Rank 0 skips a slot that has reached it, and
-    may skip a "continue" whose grammar is not ready.
+    """Until its next Work, the slot may fill the positions below this one. It may be lower than the
+    last, or than the slot's position.
     """
     restore: _builtins.int
     """The chunk starts from this snapshot of recurrent state."""
@@ -730,15 +791,15 @@ class Result(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     STEP_FIELD_NUMBER: _builtins.int
-    OUTCOMES_FIELD_NUMBER: _builtins.int
+    HOMES_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
     FED_FIELD_NUMBER: _builtins.int
     EXPERT_CHOICES_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     fed: _builtins.bool
     @_builtins.property
-    def outcomes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Outcome]:
-        """A slot that rank 0 skipped has no outcome."""
+    def homes(self) -> _containers.RepeatedCompositeFieldContainer[Global___HomeResult]:
+        """There is one for each home, in order."""
 
     @_builtins.property
     def timings(self) -> Global___Timings: ...
@@ -752,18 +813,68 @@ class Result(_message.Message):
         self,
         *,
         step: _builtins.int = ...,
-        outcomes: _abc.Iterable[Global___Outcome] | None = ...,
+        homes: _abc.Iterable[Global___HomeResult] | None = ...,
         timings: Global___Timings | None = ...,
         fed: _builtins.bool = ...,
         expert_choices: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expert_choices", b"expert_choices", "fed", b"fed", "outcomes", b"outcomes", "step", b"step", "timings", b"timings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expert_choices", b"expert_choices", "fed", b"fed", "homes", b"homes", "step", b"step", "timings", b"timings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Result: _TypeAlias = Result  # noqa: Y015
+
+@_typing.final
+class HomeResult(_message.Message):
+    """This says what one home's spans gave. Each span is either in the arrays or has an outcome. A slot
+    that the home left out of the step is in neither.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOTS_FIELD_NUMBER: _builtins.int
+    WIDTHS_FIELD_NUMBER: _builtins.int
+    COMMITTED_ROWS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    OUTCOMES_FIELD_NUMBER: _builtins.int
+    SUSPENDED_FIELD_NUMBER: _builtins.int
+    slots: _builtins.bytes
+    """These are arrays of little-endian int32, with an entry for each verify that gave one token for
+    each committed row and has nothing else to say.
+    """
+    widths: _builtins.bytes
+    committed_rows: _builtins.bytes
+    tokens: _builtins.bytes
+    """This array has those verifies' tokens, one verify after another."""
+    suspended: _builtins.int
+    """This many of the spans' sequences make no drafts for a while, as theirs did not pay."""
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Each is an encoded paceline.v1.Logprobs, for one of those tokens whose request wants them."""
+
+    @_builtins.property
+    def outcomes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Outcome]: ...
+    def __init__(
+        self,
+        *,
+        slots: _builtins.bytes = ...,
+        widths: _builtins.bytes = ...,
+        committed_rows: _builtins.bytes = ...,
+        tokens: _builtins.bytes = ...,
+        logprobs: _abc.Iterable[_builtins.bytes] | None = ...,
+        outcomes: _abc.Iterable[Global___Outcome] | None = ...,
+        suspended: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed_rows", b"committed_rows", "logprobs", b"logprobs", "outcomes", b"outcomes", "slots", b"slots", "suspended", b"suspended", "tokens", b"tokens", "widths", b"widths"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HomeResult: _TypeAlias = HomeResult  # noqa: Y015
 
 @_typing.final
 class Outcome(_message.Message):
@@ -771,7 +882,7 @@ class Outcome(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    EPOCH_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
     COMMITTED_ROWS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     DRAFTED_FIELD_NUMBER: _builtins.int
@@ -779,12 +890,11 @@ class Outcome(_message.Message):
     COMPLETE_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
-    SUSPENDED_FIELD_NUMBER: _builtins.int
     DEAD_END_FIELD_NUMBER: _builtins.int
     KNOWN_ROWS_FIELD_NUMBER: _builtins.int
     ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     ROUTED_FROM_FIELD_NUMBER: _builtins.int
-    epoch: _builtins.int
+    slot: _builtins.int
     committed_rows: _builtins.int
     drafted: _builtins.int
     """The span verified this many drafts."""
@@ -792,13 +902,11 @@ class Outcome(_message.Message):
     """This says why the row after `tokens` could not be sampled. It ends this request alone."""
     complete: _builtins.bool
     """The last token completes the grammar or the speech."""
-    suspended: _builtins.bool
-    """The sequence's drafts did not pay, so it makes none for a while."""
     dead_end: _builtins.bool
     """The error comes from the request's own rules."""
     known_rows: _builtins.int
-    """Rank 0 already knows the tokens of this many further rows, so the router may run them as
-    prefill chunks. After those, a "continue" waits until more are ready.
+    """The home already knows the tokens of this many further rows, so the router may run them as
+    prefill chunks. After those, a verify waits until more are ready.
     """
     routed_experts: _builtins.bytes
     """If the request asked for them, these are the routed experts of the committed rows."""
@@ -813,7 +921,7 @@ class Outcome(_message.Message):
     def __init__(
         self,
         *,
-        epoch: _builtins.int = ...,
+        slot: _builtins.int = ...,
         committed_rows: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         drafted: _builtins.int = ...,
@@ -821,7 +929,6 @@ class Outcome(_message.Message):
         complete: _builtins.bool = ...,
         logprobs: _abc.Iterable[_inference_pb2.Logprobs] | None = ...,
         prompt_logprobs: _abc.Iterable[_inference_pb2.Logprobs] | None = ...,
-        suspended: _builtins.bool = ...,
         dead_end: _builtins.bool = ...,
         known_rows: _builtins.int = ...,
         routed_experts: _builtins.bytes = ...,
@@ -829,7 +936,7 @@ class Outcome(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed_rows", b"committed_rows", "complete", b"complete", "dead_end", b"dead_end", "drafted", b"drafted", "epoch", b"epoch", "error", b"error", "known_rows", b"known_rows", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "routed_experts", b"routed_experts", "routed_from", b"routed_from", "suspended", b"suspended", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed_rows", b"committed_rows", "complete", b"complete", "dead_end", b"dead_end", "drafted", b"drafted", "error", b"error", "known_rows", b"known_rows", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "routed_experts", b"routed_experts", "routed_from", b"routed_from", "slot", b"slot", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
