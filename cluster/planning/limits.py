@@ -13,7 +13,7 @@ from paceline.kernels.cpu import _native
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.kernels.interface.formats import INT8
 from paceline.proto.control_pb2 import Chunks, Limits
-from paceline.proto.limits import blocks_for_chunks, blocks_for_one
+from paceline.proto.limits import blocks_for_chunks, blocks_for_one, home_slots
 from paceline.worker.config.caches import CachePlan
 from paceline.worker.config.drafters.drafter import DrafterSpec
 from paceline.worker.config.model import ModelSpec
@@ -159,7 +159,7 @@ def _window_pool(limits: Limits, settings: Settings, room: int) -> int:
     What --max-num-seqs asks for is never cut, so that memory too small for it is refused.
     """
     one, chunks = blocks_for_one(limits, limits.max_model_len), blocks_for_chunks(limits)
-    running = -(-limits.max_num_seqs // limits.ranks) * one
+    running = home_slots(limits) * one
     wanted, least = running * _copies(settings), running if settings.max_num_seqs else one
     return chunks + max(min(wanted, room - chunks), least)
 
@@ -167,8 +167,8 @@ def _window_pool(limits: Limits, settings: Settings, room: int) -> int:
 def _with_state_for(sequences: int, limits: Limits, settings: Settings) -> Limits:
     changed = Limits()
     changed.CopyFrom(limits)
-    changed.max_num_seqs, changed.home_slots = sequences, -(-sequences // limits.ranks)
-    changed.snapshots = changed.home_slots if settings.prefix_cache else 0
+    changed.max_num_seqs = sequences
+    changed.snapshots = home_slots(changed) if settings.prefix_cache else 0
     return changed
 
 

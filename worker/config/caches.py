@@ -6,6 +6,7 @@ from typing import Protocol
 
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Limits
+from paceline.proto.limits import home_slots
 
 _HALF, _FLOAT = 2, 4  # bytes
 
@@ -110,5 +111,5 @@ class CachePlan:
         """Returns the memory of all but the main group's blocks."""
         slots, drafts = limits.max_num_seqs, limits.max_drafts
         drafter = sum(each.slot_bytes(drafts) for each in self.drafter)
-        state = ((limits.home_slots or slots) + limits.snapshots) * self.snapshot_bytes(drafts)
+        state = (home_slots(limits) + limits.snapshots) * self.snapshot_bytes(drafts)
         return state + slots * drafter + limits.window_blocks * self.window_block_bytes

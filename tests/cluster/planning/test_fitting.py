@@ -38,7 +38,7 @@ def test_a_hybrid_runs_more_sequences_on_more_ranks(hybrid, monkeypatch):
     )
     assert 1 < one.max_num_seqs < 64
     assert four.max_num_seqs == 4 * one.max_num_seqs
-    assert (four.home_slots, four.snapshots) == (one.max_num_seqs, one.snapshots)
+    assert four.snapshots == one.snapshots == one.max_num_seqs
 
 
 def test_a_context_that_was_asked_for_is_served_whole_or_refused(granite, monkeypatch):
