@@ -20,7 +20,8 @@ from pydantic import (
 from paceline.proto.control_pb2 import Logging
 from paceline.proto.encoding import MAX_WIDTH
 
-MOST_RANKS, MOST_SEQUENCES = 256, 4096
+MOST_RANKS = 256
+MOST_SEQUENCES, MOST_STEP_ROWS = 4096, 65536  # on each rank
 SECRETS = "api_key", "admin_key", "cluster_secret", "hf_token"  # which no message may show
 OTHER_VARIABLES = {
     "api_key": "VLLM_API_KEY",
@@ -307,14 +308,14 @@ class Settings(BaseModel):
     max_num_seqs: int | None = Field(
         None,
         ge=1,
-        le=MOST_SEQUENCES,
-        description="Running at once. Default: 64 a rank, or 256 on GPUs; fewer for hybrids.",
+        le=MOST_RANKS * MOST_SEQUENCES,
+        description="Running at once, over all ranks. Default: up to 64 a rank, or 256 a GPU.",
     )
     max_num_batched_tokens: int | None = Field(
         None,
         ge=1,
-        le=65536,
-        description="Rows in one step. Default: 512, or 4096 on GPUs; more with many ranks.",
+        le=MOST_RANKS * MOST_STEP_ROWS,
+        description="Rows in one step, over all ranks. Default: up to 512 a rank, or 4096 a GPU.",
     )
     kv_cache_tokens: int | None = Field(
         None, ge=16, le=2**31, description="For each rank. Default: fitted to the free memory."
@@ -324,7 +325,7 @@ class Settings(BaseModel):
         ge=1,
         le=2**20,
         description="Choices that may queue; then requests are refused. "
-        "Default: 1024, or --max-num-queued-reqs if that is more.",
+        "Default: the most of 1024, twice --max-num-seqs and --max-num-queued-reqs.",
     )
     max_waiting_tokens: int = Field(
         1 << 24, ge=1, le=2**40, description="The same for the tokens of their prompts."
