@@ -1,4 +1,4 @@
-"""The step model, checked against two CPU ranks and then applied to many GPUs."""
+"""Checks the step model against two CPU ranks, and then applies it to many GPUs."""
 
 import multiprocessing
 import os
@@ -17,18 +17,19 @@ from benchmarks.limits import Machine
 from benchmarks.loads import REPLY_TOKENS, SHAPES, Loads
 from benchmarks.relay import measure_relay
 from benchmarks.rounds import print_header, print_row
-from benchmarks.step_model import Cluster, Link, step_seconds
+from benchmarks.step_model import Cluster, HostCosts, Link
 from paceline.cluster.planning.host import share_cores
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.worker.config.families.registry import read_config
 from paceline.worker.parallel.placement import Placement
 from paceline.worker.parallel.transport import SharedMemoryTransport
 
-# Assumed: 70% of an H100 SXM's published memory and bf16 speeds, and of NVLink within a node of
-# eight or 400 Gb/s beyond it. The latencies are guesses.
+# These assume 70% of an H100 SXM's published memory and bf16 speeds, and of NVLink within a node
+# or 400 Gb/s beyond it. The latencies are guesses.
 _H100 = Machine(0.7 * 3.35e12, 0.7 * 989e12)
 _NVLINK, _NETWORK = Link(15e-6, 0.7 * 450e9), Link(40e-6, 0.7 * 50e9)
-_GPUS, _SEQUENCES_EACH, _CONTEXT = (2, 8, 32), 32, 1024
+_GPUS, _GPUS_IN_A_NODE, _FRONTENDS = (2, 8, 16, 32), 8, 4
+_SEQUENCES, _CONTEXT = 32, 1024  # on each GPU, and of each sequence
 _EXCHANGED_BYTES = 4 << 10, 512 << 10
 
 
@@ -61,33 +62,38 @@ def predict(
 ) -> None:
     """`machines` are the limits of one core, and of two at once, which share a memory bus."""
     core, both = machines
-    relay, link, streams = measure_relay("gRPC"), _measure_link(), loads.batch.streams
-    cpu = Cluster(1, core, link, 4, relay.rank_zero_seconds, relay.router_seconds)
+    hosts, link, streams = measure_relay("gRPC").costs, _measure_link(), loads.batch.streams
+    cpu = Cluster(1, core, link, 4, hosts)
     context = sum(map(len, loads.chat)) // streams + REPLY_TOKENS // 2
     # The one-rank run says how much of a core's limits the kernels reach.
-    share = step_seconds(cpu.phases(loads.config, streams, context)) * 1000 / one_ms
+    share = cpu.step(loads.config, streams, context).seconds * 1000 / one_ms
     achieved = Machine(share * both.bytes_per_second / 2, share * both.operations_per_second / 2)
     pair = replace(cpu, ranks=2, device=achieved)
-    predicted_ms = 1000 * step_seconds(pair.phases(loads.config, streams, context))
+    predicted_ms = 1000 * pair.step(loads.config, streams, context).seconds
     print(
         f"\nAn exchange takes {link.latency * 1e6:.0f} µs, then {link.bytes_per_second / 1e9:.1f} "
-        f"GB/s. For each sequence, rank 0's host takes {relay.rank_zero_seconds * 1e6:.0f} µs "
-        f"and the router {relay.router_seconds * 1e6:.0f}. From one rank's step of {one_ms:.0f} "
-        f"ms, the model predicts {predicted_ms:.0f} ms for two; it took {two_ms:.0f}."
+        f"GB/s. A token takes {hosts.home * 1e6:.0f} µs on its home's host, "
+        f"{hosts.router * 1e6:.1f} in the router and {hosts.frontend * 1e6:.0f} in a frontend. "
+        f"From one rank's step of {one_ms:.0f} ms, the model predicts {predicted_ms:.0f} ms for "
+        f"two; it took {two_ms:.0f}."
     )
-    config, columns = read_config(SHAPES / "qwen3-30b-a3b"), []
+    predict_gpus(hosts, options.plots)
+
+
+def predict_gpus(hosts: HostCosts, plot_folder: Path) -> None:
+    config, steps = read_config(SHAPES / "qwen3-30b-a3b"), {}
     for count in _GPUS:
-        link = _NVLINK if count <= 8 else _NETWORK
-        gpus = replace(cpu, ranks=count, device=_H100, link=link, activation_bytes=2)
-        columns.append(gpus.phases(config, count * _SEQUENCES_EACH, _CONTEXT))
+        link = _NVLINK if count <= _GPUS_IN_A_NODE else _NETWORK
+        cluster, sequences = Cluster(count, _H100, link, 2, hosts, _FRONTENDS), count * _SEQUENCES
+        steps[sequences] = cluster.step(config, sequences, _CONTEXT)
     print_header("Predicted, ms a step", *(f"{count} GPUs" for count in _GPUS))
-    for phase in columns[0]:
-        print_row(phase, *(f"{column[phase] * 1000:.1f}" for column in columns))
-    pairs = list(zip(_GPUS, columns, strict=True))
-    speeds = [count * _SEQUENCES_EACH / step_seconds(column) for count, column in pairs]
+    columns = [
+        step.on_ranks | {f"{name}, meanwhile": each for name, each in step.meanwhile.items()}
+        for step in steps.values()
+    ]
+    for part in columns[0]:
+        print_row(part, *(f"{column[part] * 1000:.1f}" for column in columns))
+    speeds = [sequences / step.seconds for sequences, step in steps.items()]
     print_row("tokens a second", *(f"{each:,.0f}" for each in speeds))
-    ceiling = [1 / relay.router_seconds] * len(_GPUS)
-    no_router = [n * _SEQUENCES_EACH / step_seconds(c | {"router": 0}) for n, c in pairs]
-    curves = {"predicted": speeds, "with a free router": no_router, "the router's most": ceiling}
     title = "Qwen3-30B-A3B on H100s: a prediction"
-    plots.lines(options.plots / "ranks.svg", title, "ranks", _GPUS, [curves])
+    plots.lines(plot_folder / "ranks.svg", title, "ranks", _GPUS, [{"predicted": speeds}])

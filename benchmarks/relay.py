@@ -1,4 +1,4 @@
-"""The hosts' work for each token, on a model so small that it is as large a share as it can be."""
+"""Measures the hosts' work for each token, on a model so small that it hides little of it."""
 
 import json
 import os
@@ -14,6 +14,7 @@ import psutil
 from benchmarks.loads import SHAPES, Load, Loads
 from benchmarks.rounds import print_header, print_row
 from benchmarks.servers import OpenAi, Server, paceline
+from benchmarks.step_model import HostCosts
 
 _TINY = {
     "vocab_size": 256,
@@ -23,19 +24,21 @@ _TINY = {
     "num_key_value_heads": 2,
     "intermediate_size": 48,
 }
+_STREAMS = 64
+# A lone frontend would share the router's process, and their times could not be told apart.
+_FLAGS = {"api_server_count": 2, "threads": 1, "load_format": "dummy", "kv_cache_tokens": 1 << 17}
 
 
 @dataclass(frozen=True)
 class Relay:
     relayed: float  # tokens a second
-    most: float  # that rank 0 could make
-    router_seconds: float  # for each token
-    rank_zero_seconds: float  # for each token, outside the forward pass
+    most: float  # that the rank could make if it never waited
+    costs: HostCosts
 
 
 @contextmanager
 def _core_to_itself(rank: psutil.Process, others: list[psutil.Process]) -> Iterator[None]:
-    """Or the rank's steps would include the time that the router and the client take from it."""
+    """Keeps the others off the rank's core, or its steps would include their time."""
 
     def pin(process: psutil.Process, cores: list[int]) -> None:
         for thread in process.threads():
@@ -51,30 +54,38 @@ def _core_to_itself(rank: psutil.Process, others: list[psutil.Process]) -> Itera
         pin(psutil.Process(), everything)
 
 
+def _cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(times.user + times.system for times in (each.cpu_times() for each in processes))
+
+
 def measure_relay(api: str) -> Relay:
     config = json.loads((SHAPES / "granite-3.1-1b-a400m/config.json").read_text()) | _TINY
-    prompts = [[token] for token in range(64)]
-    load = Load("", prompts, len(prompts), 500, "output_tokens_per_second")
+    prompts = [[token] for token in range(_STREAMS)]
+    load = Load("", prompts, _STREAMS, 500, "output_tokens_per_second")
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(config))
-        with paceline(folder, threads=1, load_format="dummy", kv_cache_tokens=1 << 17) as ours:
-            process, rank = (psutil.Process(c.process.pid) for c in ours.supervisor.children)
-            before = sum(process.cpu_times()[:2])
+        with paceline(folder, **_FLAGS) as ours:
+            children = ours.supervisor.children
+            (rank,) = (psutil.Process(each.process.pid) for each in children if each.is_rank)
+            core, *frontends = (psutil.Process(c.process.pid) for c in children if not c.is_rank)
+            core_before, frontends_before = _cpu_seconds([core]), _cpu_seconds(frontends)
             client: Server = ours if api == "gRPC" else OpenAi(ours.serving.http_address)
-            with _core_to_itself(rank, [process, psutil.Process()]):
+            with _core_to_itself(rank, [core, *frontends, psutil.Process()]):
                 summary = client.run(load)
-            phases, relayed = ours.phase_seconds(), summary.output_tokens_per_second
-            return Relay(
-                relayed,
-                relayed / (1 - ours.phase_share("wait")),
-                (sum(process.cpu_times()[:2]) - before) / summary.output_tokens,
-                (phases["draft"] + phases["pick"]) / summary.output_tokens,
+            phases, tokens = ours.phase_seconds(), summary.output_tokens
+            costs = HostCosts(
+                home=(phases["draft"] + phases["pick"]) / tokens,
+                router=(_cpu_seconds([core]) - core_before) / tokens,
+                frontend=(_cpu_seconds(frontends) - frontends_before) / tokens,
             )
+            relayed = summary.output_tokens_per_second
+            return Relay(relayed, relayed / (1 - ours.phase_share("wait")), costs)
 
 
 def router(options: Namespace, loads: Loads) -> None:
-    print_header("64 streams", "Relayed, tokens a second", "Rank 0 can make", "Router, µs a token")
+    speeds = "Relayed, tokens a second", "The rank can make"
+    print_header(f"{_STREAMS} streams", *speeds, "Router, µs a token", "Frontend, µs a token")
     for api in ("gRPC", "HTTP"):
         relay = measure_relay(api)
-        figures = relay.relayed, relay.most, relay.router_seconds * 1e6
-        print_row(api, *(f"{figure:.0f}" for figure in figures))
+        costs = (f"{each * 1e6:.1f}" for each in (relay.costs.router, relay.costs.frontend))
+        print_row(api, f"{relay.relayed:.0f}", f"{relay.most:.0f}", *costs)
