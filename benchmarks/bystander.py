@@ -1,4 +1,4 @@
-"""What a stream suffers while every hostile input arrives at once, and the router's memory.
+"""Measures a stream's gaps and the router's memory while every hostile input arrives at once.
 
 python -m benchmarks.bystander [--model MODEL] [--only NAME ...]
 """
@@ -22,6 +22,7 @@ from typing import Any
 import grpc
 import psutil
 
+from benchmarks.rounds import print_header, print_row
 from benchmarks.servers import paceline
 from paceline.cluster.client import Client
 from paceline.proto.control_pb2 import Serving
@@ -64,7 +65,7 @@ def _numbers(count: int, most: int) -> dict[str, Any]:
 
 
 def hostile_inputs(serving: Serving) -> dict[str, list[Attempt]]:
-    """All encoded beforehand, so that the sender takes little from the server's cores."""
+    """Encodes them all beforehand, so that sending takes little from the server's cores."""
     raw = partial(partial, _send, serving.http_address)
 
     def post(path: str = "/v1/completions", **fields: Any) -> Attempt:
@@ -94,7 +95,7 @@ def hostile_inputs(serving: Serving) -> dict[str, list[Attempt]]:
 
 
 class Bystander:
-    """One stream after another. The wait for a first token counts as a gap too."""
+    """Reads one stream after another. The wait for a first token counts as a gap too."""
 
     def __init__(self, address: str) -> None:
         self._address, self._gaps = address, list[float]()
@@ -152,11 +153,11 @@ def measure(model: str, only: list[str] | None, max_waiting: int) -> None:
         finally:
             bystander.done.set()
             streaming.result()
-    print("| Input | Answers | Slowest, s |\n|---|---|---|")
+    print_header("Input", "Answers", "Slowest, s")
     for name, group in sent.items():
         answers, seconds = zip(*(each.result() for each in group), strict=True)
         counted = ", ".join(f"{count} x {answer}" for answer, count in Counter(answers).items())
-        print(f"| {name} | {counted} | {max(seconds):.2f} |")
+        print_row(name, counted, f"{max(seconds):.2f}")
     print(f"\nThe bystander's longest gap: {longest:.3f} s ({quiet:.3f} s when alone)")
     before, peak = memory[0] / 1e6, max(memory) / 1e6
     print(f"The router's MB: {before:.0f} before, {peak:.0f} at peak, {after / 1e6:.0f} after")

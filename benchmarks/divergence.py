@@ -1,4 +1,4 @@
-"""What 4 bits cost in accuracy: each server's KL divergence from its own 16-bit model.
+"""Measures what quantising costs, as each server's KL divergence from its own 16-bit model.
 
 The method is llama-perplexity's: windows of 512 tokens, of which the second half is scored.
 """
@@ -68,7 +68,7 @@ def divergence(options: Namespace, loads: Loads) -> None:
 def _logprobs(
     options: Namespace, loads: Loads, rounding: WeightFormat | None, windows: list[list[int]]
 ) -> tuple[Tensor, int]:
-    """Of the scored rows, over the whole vocabulary, which no API gives. Also the bytes held."""
+    """Returns the scored rows' whole logprobs, which no API gives, and the weights' bytes."""
     launch = plan_launches(options.model, Settings.model_validate({"device": "cpu"}))[1]
     loaded = load_model(
         launch, loads.config.rounded(rounding), CpuBackend(options.threads), Alone()

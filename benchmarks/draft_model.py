@@ -1,4 +1,4 @@
-"""A draft model: how often it is right, and what that is worth."""
+"""Measures how often a draft model is right, and how much time that saves."""
 
 from argparse import Namespace
 from dataclasses import replace
@@ -47,7 +47,10 @@ def draft_model(options: Namespace, loads: Loads) -> None:
 
 @torch.no_grad()
 def _agreement(server: Paceline, prompts: list[list[int]], tokens: int) -> tuple[float, float]:
-    """Over every row of our replies: a draft with the same noise, and the sum of min(p, q)."""
+    """Returns the acceptance rates of drafts that share our noise, and of rejection sampling.
+
+    The second is the sum of min(p, q). Both are means over every row of our replies.
+    """
     load: Any = transformers.AutoModelForCausalLM.from_pretrained
     models = [load(name, revision=at, dtype=torch.float32) for name, at in _COMMITS.items()]
     hits, overlaps = [], []

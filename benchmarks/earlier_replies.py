@@ -1,4 +1,4 @@
-"""What drafts from earlier replies gain. Each round has a salt of its own, so starts with none."""
+"""Measures what drafts from earlier replies gain. Each round has a new salt, so has none yet."""
 
 import json
 from argparse import Namespace
@@ -48,7 +48,7 @@ def earlier_replies(options: Namespace, loads: Loads) -> None:
 
 
 def _turns(server: Paceline, loads: Loads) -> list[list[int]]:
-    """The prompts of an agent's episodes, which hold the model's own earlier replies."""
+    """Returns the prompts of an agent's episodes, which hold the model's own earlier replies."""
     script, prompts = json.loads((WORKLOADS / "agent.json").read_text()), []
     with Client(server.serving.grpc_address) as client:
         for episode in script["episodes"]:

@@ -1,4 +1,4 @@
-"""Whether load changes a reply, here and in llama.cpp; and what verifying one costs and catches."""
+"""Counts the replies that load changes, and measures what verifying one costs and catches."""
 
 import subprocess
 import sys
@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from typing import Any
 
+from benchmarks.checkout import COMMAND_LINE
 from benchmarks.loads import WORKLOADS, Loads
 from benchmarks.rounds import print_header, print_row, ratio
 from benchmarks.servers import llama_cpp, paceline
@@ -24,7 +25,7 @@ _KINDS: dict[str, dict[str, Any]] = {
 def exactness(options: Namespace, loads: Loads) -> None:
     def count(name: str, url: str) -> None:
         print(f"\n{name}:", flush=True)
-        command = [sys.executable, "-c", "from paceline.cluster.cli.app import main; main()"]
+        command = [sys.executable, "-c", COMMAND_LINE]
         flags = "--exactness", "--url", url, "--workload", str(WORKLOADS / "chat.jsonl")
         subprocess.run([*command, "bench", *flags], check=True)
 

@@ -1,4 +1,4 @@
-"""What speculation gains, and what sampling, grammars and waiting for the router cost."""
+"""Measures what speculation gains, and what sampling, grammars and waits for the router cost."""
 
 from argparse import Namespace
 from contextlib import ExitStack
@@ -18,8 +18,8 @@ _LABELS = {
     "peer off": "llama.cpp",
     "peer on": "llama.cpp, n-grams",
 }
-# Long enough that no reply ends before its limit.
 _POINT = {"point": {"type": "string"}, "weight": {"type": "integer"}}
+# It asks for so many items that no reply ends before its limit.
 _SCHEMA = {
     "type": "array",
     "minItems": 20,

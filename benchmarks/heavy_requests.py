@@ -1,4 +1,4 @@
-"""A stream's longest gap beside each of the heaviest legal requests, sent one at a time.
+"""Measures a stream's longest gap beside each of the heaviest legal requests in turn.
 
 python -m benchmarks.heavy_requests [--model MODEL] [--only NAME ...]
 """
@@ -12,10 +12,11 @@ from typing import Any
 
 import httpx
 
+from benchmarks.loads import GRANITE
+from benchmarks.rounds import print_header, print_row
 from benchmarks.servers import paceline
 from paceline.cluster.client import Client
 
-_GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _PATIENCE_SECONDS = 600
 _STORY = "Once upon a time, in a village by the sea, there lived"
 
@@ -51,7 +52,7 @@ def _requests() -> dict[str, Body]:
 
 
 def _gaps_beside(client: Client, url: str, name: str, body: Body) -> tuple[list[float], float]:
-    """Also returns how long the request took. It is sent at the stream's first token."""
+    """Sends the request at a stream's first token. Returns the gaps, and the request's seconds."""
     times, flowing, done = list[float](), threading.Event(), threading.Event()
 
     def read() -> None:
@@ -79,16 +80,16 @@ def _gaps_beside(client: Client, url: str, name: str, body: Body) -> tuple[list[
 
 def main() -> None:
     parser, requests = argparse.ArgumentParser(description=__doc__), _requests()
-    parser.add_argument("--model", default=_GRANITE)
+    parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--only", nargs="+", choices=requests, default=requests)
     options = parser.parse_args()
     serving = paceline(options.model, speculate="auto", prefix_cache=True)
     with serving as server, Client(server.serving.grpc_address) as client:
         url = f"http://{server.serving.http_address}"
-        print("| Request | It took, s | The stream's longest gap, s |\n|---|---|---|")
+        print_header("Request", "It took, s", "The stream's longest gap, s")
         for name in options.only:
             gaps, seconds = _gaps_beside(client, url, name, requests[name])
-            print(f"| {name} | {seconds:.1f} | {max(gaps):.2f} |", flush=True)
+            print_row(name, f"{seconds:.1f}", f"{max(gaps):.2f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Speculation, with and without the shadow, on prompts that no constant was tuned on."""
+"""Times speculation, with and without the shadow, on prompts that no constant was tuned on."""
 
 import base64
 import gettext
@@ -18,7 +18,7 @@ _SIZES = range(330, 560)  # characters of a text to edit
 
 
 def _edits() -> list[str]:
-    """Functions of the standard library, by turns with paragraphs of the language reference."""
+    """Asks by turns for edits to the standard library's functions and to Python's manual."""
     functions = [
         f"Rename the function {name} to run. {_ONLY}\n\n```python\n{source}```"
         for module in (heapq, shutil, base64, gettext)

@@ -1,4 +1,4 @@
-"""The machine's two limits, and the speeds that they allow a model."""
+"""Measures the machine's bandwidth and arithmetic, and works out the roofline of a model."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -20,7 +20,7 @@ _TRIES = 3
 
 
 def layer_sizes(layer: LayerSpec, hidden: int) -> tuple[int, int, int, int]:
-    """The weights of its mixer and of one expert; how many experts it has, and a row uses."""
+    """Counts the weights of its mixer and of one expert, its experts, and those that a row uses."""
     mixer, mlp = layer.blocks
     assert isinstance(mlp, DenseSpec | ExpertsSpec)
     counts = (mlp.experts, mlp.routing.top_k) if isinstance(mlp, ExpertsSpec) else (1, 1)
@@ -28,7 +28,7 @@ def layer_sizes(layer: LayerSpec, hidden: int) -> tuple[int, int, int, int]:
 
 
 def chance_woken(share: float, rows: int) -> float:
-    """Of an expert, if each row chose that share of them uniformly."""
+    """Returns the chance that an expert is used, if each row picks that share at random."""
     return 1 - (1 - share) ** rows
 
 
@@ -38,7 +38,7 @@ class Machine:
     operations_per_second: float
 
     def tokens_per_second(self, config: ModelSpec, load: Load) -> float:
-        """The most that the load's figure could be."""
+        """Returns the most that the load's figure could be."""
         step = partial(self.step_seconds, config)
         prompt_tokens, streams = sum(map(len, load.prompts)), load.streams
         if load.max_tokens == 1:
@@ -49,7 +49,10 @@ class Machine:
         return streams * load.max_tokens / seconds
 
     def step_seconds(self, config: ModelSpec, rows: int, output_rows: int) -> float:
-        """The longer of reading a step's weights and multiplying them. Attention is left out."""
+        """Returns the time to read the weights or to multiply them, whichever is longer.
+
+        It leaves out attention.
+        """
         head = config.vocab_size * config.hidden_size
         weights, products = config.weights.of_tables.bytes_per_weight * head, output_rows * head
         for index, layer in enumerate(config.layers):

@@ -1,4 +1,4 @@
-"""Loading a checkpoint that has DeepSeek-V3's tensors, by name and number, at a tiny width."""
+"""Times the loading of a checkpoint that has all DeepSeek-V3's tensors, at a tiny width."""
 
 import json
 import tempfile
@@ -33,7 +33,7 @@ _TINY = dict.fromkeys(
     ),
     _WIDTH,
 ) | dict.fromkeys(("num_attention_heads", "num_key_value_heads"), _HEADS)
-# Outputs and inputs, in widths.
+# These are each matrix's outputs and inputs, in multiples of the width.
 _ATTENTION = {
     "q_a_proj": (1, 1),
     "q_b_proj": (2 * _HEADS, 1),
@@ -83,7 +83,7 @@ def _layer(config: dict[str, Any], index: int) -> _Named:
 
 
 def write_narrow_deepseek(folder: Path, **changes: int) -> int:
-    """With a file for each layer, and its MTP layer. Returns the number of tensors."""
+    """Writes a file for each layer, the MTP layer too. Returns the number of tensors."""
     config = json.loads((SHAPES / "deepseek-v3/config.json").read_text()) | _TINY | changes
     (folder / "config.json").write_text(json.dumps(config))
     tables = (_floats(name, _WIDTH, _WIDTH) for name in ("model.embed_tokens", "lm_head"))
@@ -99,7 +99,7 @@ def write_narrow_deepseek(folder: Path, **changes: int) -> int:
 
 
 def measure_loading(folder: Path, placement: Placement) -> Loading:
-    """One rank's load. The others need not exist, as loading exchanges nothing."""
+    """Loads one rank. The others need not exist, as loading exchanges nothing."""
     dispatcher, map_tensor = Alone(), tensors.map_tensor
     dispatcher.placement = placement
     mapped: list[tuple[str, int]] = []

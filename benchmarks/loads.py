@@ -1,4 +1,4 @@
-"""The loads. Prompts are token ids, so that every server gets exactly the same ones."""
+"""Defines the loads. Prompts are token ids, so that every server gets exactly the same ones."""
 
 from dataclasses import dataclass
 from itertools import chain, cycle, islice
@@ -10,6 +10,7 @@ from paceline.router.frontend.formats.template import ChatTemplate
 from paceline.router.frontend.formats.tokenizer import Tokenizer
 from paceline.worker.config.families.registry import read_config
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WORKLOADS = Path(__file__).parent / "workloads"
 SHAPES = Path(__file__).parent / "shapes"
 # Granite's default system message is longer, and holds the date.
@@ -58,5 +59,5 @@ class Loads:
         return self._tokenizer.encode(self._template.render([*chat]), add_bos=False)
 
     def text(self, tokens: int) -> list[int]:
-        """The workloads' prompts end to end, and round again if need be."""
+        """Joins the workloads' prompts end to end, and repeats them if they are too short."""
         return list(islice(cycle(chain(*self.edit, *self.chat)), tokens))

@@ -1,4 +1,4 @@
-"""A long prompt: its speed and memory, and its repeat."""
+"""Measures a long prompt's speed and memory, and what the prefix cache saves on a repeat."""
 
 from argparse import Namespace
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""A rank's peak memory, loading included."""
+"""Measures a rank's peak memory, loading included."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""What a long prompt does to streams and newcomers, and what sparing them costs it."""
+"""Measures what a long prompt does to streams and newcomers, and what sparing them costs it."""
 
 import asyncio
 import random
@@ -21,7 +21,7 @@ _LONG, _SHORT, _USUAL_TOKENS = 4000, 30, 60
 async def gaps_beside(
     server: Paceline, prompt: list[int], long_prompt: list[int], usual_tokens: int
 ) -> tuple[list[float], list[float], float]:
-    """A stream's gaps before and while the long prompt is read, and the seconds that took."""
+    """Returns a stream's gaps before and during a long prefill, and the prefill's seconds."""
     async with AsyncClient(server.serving.grpc_address) as client:
         times, reading, started = [], None, 0.0
         async for _ in client.stream(prompt, ignore_eos=True, seed=0):
@@ -47,7 +47,7 @@ async def _first_token_seconds(server: Paceline, prompt: list[int]) -> float:
 
 
 async def _waits_behind(server: Paceline, short: list[int], long: list[int]) -> list[float]:
-    """The short prompt's times, sent at random moments, over its time on an idle server."""
+    """Sends the short prompt at random moments. Returns its times over that on an idle server."""
     idle = median([await _first_token_seconds(server, short) for _ in range(5)])
     reading, waits = asyncio.create_task(_first_token_seconds(server, long)), []
     while not (await asyncio.wait([reading], timeout=random.uniform(1, 2)))[0]:

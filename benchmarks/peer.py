@@ -1,4 +1,4 @@
-"""Paceline beside llama.cpp and the machine's limits, in 16, 8 and 4 bits."""
+"""Times Paceline beside llama.cpp and the machine's limits, in 16, 8 and 4 bits."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _STREAMS = 1, 2, 4, 8, 16
 
 
 def _weights(options: Namespace) -> list[tuple[str, str, Path | None]]:
-    """Each one's label, its value of --quantization, and the peer's file."""
+    """Lists each format's label, its value of --quantization, and the peer's file."""
     files = {
         "none": options.gguf,
         "int8": options.gguf_q8,
@@ -67,7 +67,7 @@ def peer(options: Namespace, loads: Loads) -> None:
 
 
 def streams(options: Namespace, loads: Loads) -> None:
-    """Over the whole wall time, prompts included."""
+    """Measures throughput over the whole wall time, prompts included."""
     groups = []
     print_header("Streams", *map(str, _STREAMS))
     for name, rounding, gguf in _weights(options):

@@ -1,4 +1,4 @@
-"""The figures of docs/performance.md, as SVG files in the folder that --plots names."""
+"""Draws the figures of docs/performance.md, as SVG files in the folder that --plots names."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ def _plot(path: Path, title: str, x: str, y: str) -> Iterator[Axes]:
 
 
 def lines(path: Path, title: str, x: str, at: Sequence[int], groups: Sequence[Series]) -> None:
-    """Tokens a second. A group shares a colour, and its series differ in their strokes."""
+    """Plots tokens a second. A group shares a colour, and its series differ in their strokes."""
     with _plot(path, title, x, "tokens a second") as axes:
         for colour, group in enumerate(groups):
             for (name, values), stroke in zip(group.items(), ("o-", "s--", ":"), strict=False):

@@ -1,4 +1,4 @@
-"""One rank against two, beside what a second core gives to one rank's threads."""
+"""Times one rank against two, and against one rank that has two threads."""
 
 from argparse import Namespace
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""gpt-oss-20b's published shape in MXFP4, with random weights: its memory and its speeds."""
+"""Measures memory and speed at gpt-oss-20b's published shape, with random MXFP4 weights."""
 
 import random
 import time

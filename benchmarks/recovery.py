@@ -1,4 +1,4 @@
-"""How long streams pause when a rank is killed."""
+"""Measures how long streams pause when a rank is killed."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ _TOKENS, _TOKENS_BEFORE_THE_KILL = 24, 16
 
 
 async def _streams(server: Paceline, prompts: list[list[int]], kill: bool) -> tuple[float, object]:
-    """The longest gap in any stream, and all their tokens."""
+    """Returns the longest gap in any stream, and all their tokens."""
     victims = [server.supervisor.children[-1]] * kill
 
     async def read(client: AsyncClient, prompt: list[int]) -> tuple[float, list[int]]:

@@ -1,4 +1,4 @@
-"""Comparing on a machine whose speed drifts: take turns, and pair each round's figures."""
+"""Compares servers in turns and pairs each round's figures, as a machine's speed drifts."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ def compare(
     rounds: int,
     between_turns: Callable[[], None] = lambda: None,
 ) -> dict[str, list[float]]:
-    """Each server's figure in each round. With one stream, they take turns at every prompt."""
+    """Returns each server's figure in each round. A lone stream changes server at every prompt."""
     parts = (
         [replace(load, prompts=[each]) for each in load.prompts] if load.streams == 1 else [load]
     )
@@ -37,7 +37,7 @@ def compare(
 
 
 def ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
-    """The median of the rounds' ratios, and their range."""
+    """Shows the median of the rounds' ratios, and their range."""
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 

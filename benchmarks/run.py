@@ -1,4 +1,4 @@
-"""Measures the machine, Paceline and llama.cpp in one run: Markdown tables, and plots."""
+"""Measures the machine, Paceline and llama.cpp in one run, and writes tables and plots."""
 
 import argparse
 from pathlib import Path
@@ -10,7 +10,7 @@ from benchmarks.exactness import exactness, verification
 from benchmarks.features import lane, sampling, speculation
 from benchmarks.held_out import held_out
 from benchmarks.loading import loading
-from benchmarks.loads import Loads
+from benchmarks.loads import GRANITE, Loads
 from benchmarks.long_context import long_context
 from benchmarks.memory import memory
 from benchmarks.pacing import pacing
@@ -25,7 +25,6 @@ from paceline.cluster.planning.host import usable_cores
 from paceline.cluster.planning.model_source import fetch_description
 from paceline.worker.config.stored.format import ROUNDINGS
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _IN_ORDER = (
     *(peer, streams, divergence, long_context, pacing, speculation, held_out, earlier_replies),
     *(draft_model, sampling, lane, router, ranks, memory, real_size, loading, recovery, speech),

@@ -1,4 +1,4 @@
-"""The servers under test, each driven through its own API by the one load generator."""
+"""Starts the servers under test. One load generator drives each through its own API."""
 
 import asyncio
 import json
@@ -27,7 +27,7 @@ _LOAD_TIMEOUT = 300
 
 
 def memory_field(status: str, field: str) -> int:
-    """Bytes, from a process's status file."""
+    """Reads a size in bytes from a process's status file."""
     return 1024 * int(status.split(f"{field}:")[1].split()[0])
 
 
@@ -64,7 +64,7 @@ class Paceline:
         return seconds[phase] / sum(seconds.values())
 
     def phase_seconds(self) -> dict[str, float]:
-        """Rank 0's time in steps so far."""
+        """Returns rank 0's time so far in each phase of its steps."""
         text = httpx.get(f"http://{self.serving.http_address}/metrics", trust_env=False).text
         samples = (
             each for family in text_string_to_metric_families(text) for each in family.samples
@@ -76,12 +76,12 @@ class Paceline:
         }
 
     def statuses(self) -> list[str]:
-        """The router's status file, then the ranks'."""
+        """Reads the router's status file, and then the ranks'."""
         children = self.supervisor.children
         return [Path(f"/proc/{child.process.pid}/status").read_text() for child in children]
 
     def memory(self, field: str) -> int:
-        """Rank 0's."""
+        """Reads a size from rank 0's status file."""
         return memory_field(self.statuses()[1], field)
 
     def run(self, load: Load) -> Summary:
@@ -169,7 +169,7 @@ class LlamaCpp:
 
 @contextmanager
 def llama_cpp(program: Path, gguf: Path, threads: int, *extra: str) -> Iterator[LlamaCpp]:
-    """At the fastest settings that we found, with its prompt caches off like ours."""
+    """Runs it at the fastest settings that we found, with its prompt caches off like ours."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = f"--load-mode none -t {threads} -np 16 -c 16384 --no-cache-prompt --cache-ram 0"

@@ -1,4 +1,4 @@
-"""The code sampler against its oracle, and speech at the published shape with random weights."""
+"""Times the code sampler against its oracle, and speech at the published shape."""
 
 import json
 import tempfile
@@ -56,7 +56,7 @@ def _samplers(threads: int) -> None:
 
 
 def _write_model(folder: Path) -> None:
-    """The backbone's config, a tokenizer of bytes, and a vocoder of the published shape."""
+    """Writes the backbone's config, a tokenizer of bytes, and a vocoder of the published shape."""
     config = json.loads((SHAPES / "higgs-audio-v3-tts-4b/config.json").read_text())
     # A random tied head repeats its input, BOC, and so never completes a frame.
     config["audio_encoder_config"]["tie_word_embeddings"] = False

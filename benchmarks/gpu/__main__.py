@@ -1,4 +1,4 @@
-"""One GPU, on published shapes with random weights: Paceline, its kernels, and transformers."""
+"""Times Paceline, its kernels and transformers on one GPU, with published shapes."""
 
 import argparse
 import gc

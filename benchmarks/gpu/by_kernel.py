@@ -1,4 +1,4 @@
-"""Where a step's time goes, by torch's profiler, on one rank in this process."""
+"""Profiles a step kernel by kernel, on one rank in this process."""
 
 import json
 from collections import defaultdict
@@ -72,7 +72,7 @@ def _report(trial: Trial, name: str, executor: Executor, step: VerifyCommand) ->
 
 
 def _microseconds(profiler: profile, category: str) -> dict[str, list[float]]:
-    """Of each launch. Only the trace has grids, which tell one matmul from another."""
+    """Returns each launch's time. Only the trace has grids, which tell one matmul from another."""
     with TemporaryDirectory() as folder:
         profiler.export_chrome_trace(f"{folder}/trace.json")
         events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]

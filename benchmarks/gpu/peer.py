@@ -1,4 +1,4 @@
-"""The same loads through transformers' `generate` as it comes, in bf16."""
+"""Times the same loads through transformers' `generate`, untuned and in bf16."""
 
 import time
 from typing import Any
@@ -12,7 +12,7 @@ from benchmarks.rounds import print_header, print_row
 
 
 class _Clock:
-    """A streamer. It is given tokens on the host, so the device has finished with them."""
+    """Notes when each token reaches the host, by which time the device has finished with it."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -31,7 +31,7 @@ def time_transformers(trial: Trial) -> None:
     model.eval()
 
     def token_times(load: Load, tokens: int) -> list[float]:
-        """When the prompt went in, and when each token came out. The first run warms up."""
+        """Returns when the prompt went in and each token came out, after a run to warm up."""
         ids = torch.tensor(load.prompts, device=trial.device)
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
         for clock in _Clock(), _Clock():

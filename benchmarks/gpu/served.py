@@ -1,4 +1,4 @@
-"""Paceline through its API: three figures with targets, and what long prompts cost the others."""
+"""Times Paceline through its API against three targets, and beside long prompts."""
 
 import asyncio
 import time
@@ -86,7 +86,7 @@ async def _a_long_context_in_a_crowd(trial: Trial, server: Paceline) -> None:
 
 
 async def _seconds_a_token(trial: Trial, server: Paceline, tokens: int, streams: int) -> float:
-    """Of a stream with a prompt that long, while short ones decode beside it."""
+    """Times a stream with a prompt that long, while short ones decode beside it."""
     async with AsyncClient(server.serving.grpc_address) as client, AsyncExitStack() as closing:
         watched, *others = [
             await closing.enter_async_context(

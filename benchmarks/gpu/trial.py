@@ -1,4 +1,4 @@
-"""A shape on a device, and the loads that every section puts on it."""
+"""Describes a shape on a device, and the loads that every section puts on it."""
 
 import random
 import time
@@ -15,7 +15,7 @@ from paceline.worker.config.families.registry import read_config
 
 @dataclass(frozen=True)
 class Sizes:
-    """In tokens, but for the crowd's streams."""
+    """These count tokens, except `crowd`, which counts streams."""
 
     short: int
     medium: int
@@ -53,7 +53,7 @@ class Trial:
         return self._rng.choices(range(self.spec.vocab_size), k=tokens)
 
     def best_seconds(self, work: Callable[[], object], tries: int) -> float:
-        """After one more try, which warms up."""
+        """Returns the shortest time of so many tries, after one more that warms up."""
         times = []
         for _ in range(1 + tries):
             started = time.perf_counter()
