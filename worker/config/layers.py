@@ -31,11 +31,11 @@ class BlockSpec(ABC):
     @property
     @abstractmethod
     def module(self) -> str:
-        """The name under which its tensors lie."""
+        """Gives the name under which its tensors lie."""
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
-        """All that it keeps between steps."""
+        """Lists all that it keeps between steps."""
         return ()
 
     @property

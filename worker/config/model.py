@@ -58,7 +58,7 @@ class ModelSpec:
 
     @property
     def blocks(self) -> list[BlockSpec]:
-        """All the layers' blocks, in order."""
+        """Lists all the layers' blocks, in order."""
         return [block for layer in self.layers for block in layer.blocks]
 
     @property

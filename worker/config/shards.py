@@ -48,8 +48,11 @@ class FileVersion:
 
     @property
     def size(self) -> int:
-        """Its length in bytes, or -1 if it was absent."""
-        return -1 if self.stamp == _ABSENT else int(self.stamp.split()[1])
+        """Gives its length in bytes, or -1 if it was absent."""
+        if self.stamp == _ABSENT:
+            return -1
+        _inode, size, *_times = self.stamp.split()
+        return int(size)
 
     @contextmanager
     def opened(self) -> Iterator[BinaryIO]:

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from paceline.cluster.planning.settings import Remark
 
-_COUNT = re.compile(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)(?:\.0+)?([KMGT]?)")
+_COUNT = re.compile(
+    r"(?P<decimal>\d+(?:\.\d+)?)(?P<thousands>[kmgt])|(?P<whole>\d+)(?:\.0+)?(?P<binary>[KMGT]?)"
+)
 _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 _KEYS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
@@ -60,9 +62,9 @@ def count(value: Any) -> int:
     """32k is 32,000, and 32K is 32,768."""
     if not (found := _COUNT.fullmatch(str(value).strip().replace("_", ""))):
         raise Refused(f"{value!s:.40} is not a count, such as 8, 32k or 32K")
-    if found[1]:
-        return int(float(found[1]) * 1000 ** _POWERS[found[2]])
-    return int(int(found[3]) * 1024 ** _POWERS.get(found[4].lower(), 0))
+    if found["decimal"]:
+        return int(float(found["decimal"]) * 1000 ** _POWERS[found["thousands"]])
+    return int(int(found["whole"]) * 1024 ** _POWERS.get(found["binary"].lower(), 0))
 
 
 def read_speculation(name: str, value: Any) -> Outcome:

@@ -4,6 +4,7 @@ import pytest
 
 from paceline.cluster.planning import limits
 from paceline.cluster.planning.settings import DeviceKind
+from paceline.kernels.cpu import _native
 from paceline.kernels.interface.formats import INT8
 from paceline.worker.config.families.registry import read_config
 
@@ -21,6 +22,6 @@ GRANITE = Path(__file__).parents[3] / "benchmarks/shapes/granite-3.1-1b-a400m"
     ],
 )
 def test_chunks_grow_with_the_speed_of_multiplying(monkeypatch, instruction_set, rounding, rows):
-    monkeypatch.setattr(limits._native, "instruction_sets", lambda: [instruction_set])
+    monkeypatch.setattr(_native, "instruction_sets", lambda: [instruction_set])
     sizes = limits.chunk_sizes(read_config(GRANITE).rounded(rounding), DeviceKind.CPU)
     assert (sizes.least_rows, sizes.most_rows) == rows
