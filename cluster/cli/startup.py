@@ -104,7 +104,7 @@ def _log_ranks_and_limits(serving: Serving) -> None:
         "max_model_len": min(limits.max_model_len, kv_tokens),
         "kv_cache_tokens": kv_tokens,
         "max_num_seqs": limits.max_num_seqs,
-        "max_num_batched_tokens": limits.max_num_batched_tokens,
+        "max_num_batched_tokens": limits.max_num_batched_tokens * limits.ranks,
         "step_timeout": limits.step_seconds,
     }
     logger.info("limits", extra=fitted)

@@ -156,6 +156,7 @@ def _show_limits(label: str, forecast: Forecast, choose: Callable[[], Hardware])
     spent = ", ".join(f"{use} {size / 1e9:.1f}" for use, size in uses.items() if size)
     line("each rank", f"{spent}, of {gigabytes(budget.usable)}")
     line("sequences", _describe_sequences(limits))
+    line("rows", f"{limits.max_num_batched_tokens:,} in a step on each rank")
     line("KV tokens", f"{fit.kv_tokens:,} on each rank")
     line("context", f"{fit.context:,} of the model's {forecast.spec.context:,}")
     return fit

@@ -11,7 +11,7 @@ from paceline.cluster.planning.drafter_source import choose_drafter
 from paceline.cluster.planning.edits import described, edited_config
 from paceline.cluster.planning.gpus import CARDS, Gpu
 from paceline.cluster.planning.hardware import Hardware
-from paceline.cluster.planning.limits import asked_limits, fit_limits, require_room
+from paceline.cluster.planning.limits import check_flags, fit_limits, require_room
 from paceline.cluster.planning.memory import Budget
 from paceline.cluster.planning.model_source import Hub, fetch_description
 from paceline.cluster.planning.settings import MOST_RANKS, LoadFormat, Settings
@@ -60,7 +60,7 @@ class Forecast:
 
     def check_flags(self, hardware: Hardware) -> None:
         """Raises what no amount of memory would mend."""
-        asked_limits(self._settings, hardware, self.spec)
+        check_flags(self._settings, hardware, self.spec)
 
     def fit(self, hardware: Hardware) -> Fit:
         """Raises the reason, if the model does not fit as the flags ask."""

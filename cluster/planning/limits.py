@@ -1,13 +1,19 @@
 """Fits a cluster's limits to the model and the hardware, and refuses what cannot work."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paceline.cluster.planning.hardware import Hardware
 from paceline.cluster.planning.memory import Budget, budget_for
-from paceline.cluster.planning.settings import DeviceKind, Settings, Speculation
+from paceline.cluster.planning.settings import (
+    MOST_SEQUENCES,
+    MOST_STEP_ROWS,
+    DeviceKind,
+    Settings,
+    Speculation,
+)
 from paceline.common.errors import StartupError
 from paceline.kernels.cpu import _native
 from paceline.kernels.interface.constants import BLOCK_ROWS
@@ -23,14 +29,21 @@ _ON_A_GPU = Chunks(least_rows=512)
 # The rows that each weight must meet for a CPU to prefill at about 75% of its best, and at 95%.
 _LEAST_REUSE, _AMPLE_REUSE = 7, 24
 _ATTENTION_COST = 3  # for a query's value and a position: two multiplies, dearer than a matmul's
-_DEFAULT_STEP_ROWS = {DeviceKind.CPU: 512, DeviceKind.CUDA: 4096}
-_DEFAULT_SEQUENCES = {DeviceKind.CPU: 64, DeviceKind.CUDA: 256}  # for each rank
-_MOST_DEFAULT_SEQUENCES = 1024  # rank 0 holds the logits of them all
-_DEFAULT_WAITING = 1024
+_DEFAULT_STEP_ROWS = {DeviceKind.CPU: 512, DeviceKind.CUDA: 4096}  # for each home
+_DEFAULT_SEQUENCES = {DeviceKind.CPU: 64, DeviceKind.CUDA: 256}  # for each home
+# Every row goes to every rank, so a step's time and memory grow with the rows of all the homes.
+# By default they add up to no more than this many whole steps.
+_MOST_WHOLE_STEPS = 8
+_LEAST_DEFAULT_STEP_ROWS = 256
+_STEPS_SHARE_OF_ROOM = 0.25  # of what the weights leave on a GPU
+_LEAST_DEFAULT_WAITING = 1024
 _ROWS_PER_SEQUENCE = 4  # a full batch must leave room for drafts and prompts
 _DEFAULT_STEP_SECONDS = {DeviceKind.CPU: 300, DeviceKind.CUDA: 60}
 _HOST_STATE_BYTES = 4 << 30  # by default, a rank's recurrent state, or its windows, fit in this
 _KV_SHARE_OF_SPARE_MEMORY = 0.4
+
+
+_BudgetWith = Callable[[Limits], Budget]
 
 
 class Fitted(NamedTuple):
@@ -49,50 +62,72 @@ def fit_limits(
     settings: Settings, hardware: Hardware, spec: ModelSpec, drafter: DrafterSpec | None
 ) -> Fitted:
     """On a GPU it refuses only weights that cannot fit, as the ranks will measure the rest."""
-    limits = asked_limits(settings, hardware, spec)
     budget_with = partial(budget_for, settings, hardware, spec, drafter)
-    if (caches := CachePlan(spec.caches)).window_rows:
-        limits.window_rows = caches.window_rows
-        room = _window_room(settings, hardware, budget_with(limits)) // caches.window_block_bytes
-        limits.window_blocks = _window_pool(limits, settings, room)
-    if state_bytes := caches.snapshot_bytes(limits.max_drafts):
-        if settings.max_num_seqs:
-            sequences = settings.max_num_seqs
-        elif hardware.gpu:
-            sequences = _sequences_on_gpu(limits, settings, budget_with)
-        else:
-            fitting = _HOST_STATE_BYTES // (_copies(settings) * state_bytes)
-            sequences = fitting * hardware.ranks
-        limits = _with_state_for(min(max(sequences, 1), limits.max_num_seqs), limits, settings)
-    budget = budget_with(limits)
+    for rows in _step_sizes(settings, hardware):
+        limits = _limits_with(rows, settings, hardware, spec)
+        limits = _with_windows(limits, settings, hardware, spec, budget_with)
+        limits = _with_state(limits, settings, hardware, spec, budget_with)
+        budget = budget_with(limits)
+        if not hardware.gpu or _leaves_room_for_kv(settings, budget):
+            break
     if not hardware.gpu:
-        limits.kv_blocks = _host_blocks(settings, hardware, limits, budget)
+        limits = _changed(limits, kv_blocks=_host_blocks(settings, hardware, limits, budget))
     elif budget.weights > budget.usable:
         raise budget.refusal(hardware)
-    return Fitted(limits, budget)
+    waiting = max(_LEAST_DEFAULT_WAITING, 2 * limits.max_num_seqs, limits.max_open_choices)
+    return Fitted(_changed(limits, max_waiting=settings.max_waiting or waiting), budget)
 
 
-def asked_limits(settings: Settings, hardware: Hardware, spec: ModelSpec) -> Limits:
-    """Returns the limits that the flags and their defaults give, before memory is counted."""
+def check_flags(settings: Settings, hardware: Hardware, spec: ModelSpec) -> None:
+    """Raises what no amount of memory would mend."""
+    _limits_with(next(_step_sizes(settings, hardware)), settings, hardware, spec)
+
+
+def _step_sizes(settings: Settings, hardware: Hardware) -> Iterator[int]:
+    """Yields the rows that each home may be given, from the most to the fewest.
+
+    The default is halved only while the homes together still have a whole step.
+    """
+    ranks, whole = hardware.ranks, _DEFAULT_STEP_ROWS[hardware.device]
+    if settings.max_num_batched_tokens:
+        yield -(-settings.max_num_batched_tokens // ranks)
+        return
+    least = max(_LEAST_DEFAULT_STEP_ROWS, -(-(settings.max_num_seqs or 0) // ranks))
+    rows = whole
+    while rows * ranks > _MOST_WHOLE_STEPS * whole:
+        rows //= 2
+    yield max(rows, least)
+    while (rows := rows // 2) >= least and rows * ranks >= whole:
+        yield rows
+
+
+def _leaves_room_for_kv(settings: Settings, budget: Budget) -> bool:
+    is_modest = budget.running <= _STEPS_SHARE_OF_ROOM * (budget.usable - budget.weights)
+    return is_modest and budget.kv_room >= max(_asked_kv_tokens(settings), BLOCK_ROWS)
+
+
+def _asked_kv_tokens(settings: Settings) -> int:
+    return settings.kv_cache_tokens or settings.max_model_len or 0
+
+
+def _limits_with(rows: int, settings: Settings, hardware: Hardware, spec: ModelSpec) -> Limits:
+    """Returns the limits for so many rows on each home, before memory is counted."""
     device, ranks = hardware.device, hardware.ranks
-    # Each rank is the home of its own sequences.
-    sequences = min(_DEFAULT_SEQUENCES[device] * ranks, _MOST_DEFAULT_SEQUENCES)
-    usual_rows = max(_DEFAULT_STEP_ROWS[device], _ROWS_PER_SEQUENCE * sequences)
-    step_rows = settings.max_num_batched_tokens or max(usual_rows, settings.max_num_seqs or 0)
+    room = settings.max_num_batched_tokens or rows // _ROWS_PER_SEQUENCE * ranks
     least_blocks = -(-(settings.max_model_len or 0) // BLOCK_ROWS)
-    pool, most_open = settings.kv_cache_tokens, settings.max_num_queued_reqs or 0
+    pool = settings.kv_cache_tokens
+    has_drafts = settings.speculate is not Speculation.OFF and not spec.codebooks
     limits = Limits(
         ranks=ranks,
         block_rows=BLOCK_ROWS,
         kv_blocks=max(pool // BLOCK_ROWS, least_blocks) if pool else 0,
         least_kv_blocks=least_blocks,
         max_model_len=settings.max_model_len or spec.context,
-        max_num_seqs=settings.max_num_seqs or min(sequences, step_rows),
-        max_num_batched_tokens=step_rows,
-        max_drafts=0 if settings.speculate is Speculation.OFF else settings.max_drafts,
+        max_num_seqs=settings.max_num_seqs or min(_DEFAULT_SEQUENCES[device] * ranks, room),
+        max_num_batched_tokens=rows,
+        max_drafts=settings.max_drafts if has_drafts else 0,
         chunks=chunk_sizes(spec, device),
-        max_waiting=settings.max_waiting or max(_DEFAULT_WAITING, most_open),
-        max_open_choices=most_open,
+        max_open_choices=settings.max_num_queued_reqs or 0,
         full_backlog_tokens=settings.max_num_queued_tokens or 0,
         max_waiting_tokens=settings.max_waiting_tokens,
         max_unread_bytes=settings.max_unread_bytes,
@@ -110,18 +145,29 @@ def asked_limits(settings: Settings, hardware: Hardware, spec: ModelSpec) -> Lim
             f"--max-model-len {settings.max_model_len} does not fit in --kv-cache-tokens {pool}; "
             "lower the first, or raise the second"
         )
-    if limits.max_num_seqs > step_rows:
-        raise StartupError(
-            f"--max-num-seqs {limits.max_num_seqs} is more than --max-num-batched-tokens "
-            f"{step_rows}, and each sequence needs a row in every step"
-        )
-    if spec.codebooks:
-        if settings.draft_model or settings.speculate not in (Speculation.AUTO, Speculation.OFF):
-            raise StartupError(
-                "a speech model has no drafts; leave out --speculate and --draft-model"
-            )
-        limits.max_drafts = 0
+    _check_shares(limits, settings)
+    names_a_drafter = settings.speculate not in (Speculation.AUTO, Speculation.OFF)
+    if spec.codebooks and (settings.draft_model or names_a_drafter):
+        raise StartupError("a speech model has no drafts; leave out --speculate and --draft-model")
     return limits
+
+
+def _check_shares(limits: Limits, settings: Settings) -> None:
+    """The flags count all the ranks, and each rank must be able to run its share of them."""
+    sequences, rows = limits.max_num_seqs, settings.max_num_batched_tokens
+    for flag, asked, most in (
+        ("--max-num-seqs", sequences, MOST_SEQUENCES),
+        ("--max-num-batched-tokens", rows or 0, MOST_STEP_ROWS),
+    ):
+        if asked > most * limits.ranks:
+            raise StartupError(
+                f"{flag} {asked} is more than {limits.ranks} rank(s) can run, at {most} on each"
+            )
+    if rows and sequences > rows:
+        raise StartupError(
+            f"--max-num-seqs {sequences} is more than --max-num-batched-tokens {rows}, "
+            "and each sequence needs a row in every step"
+        )
 
 
 def default_host_pool(kv_room: int) -> int:
@@ -146,9 +192,23 @@ def _copies(settings: Settings) -> int:
     return 2 if settings.prefix_cache else 1
 
 
+def _with_windows(
+    limits: Limits,
+    settings: Settings,
+    hardware: Hardware,
+    spec: ModelSpec,
+    budget_with: _BudgetWith,
+) -> Limits:
+    if not (caches := CachePlan(spec.caches)).window_rows:
+        return limits
+    limits = _changed(limits, window_rows=caches.window_rows)
+    room = _window_room(settings, hardware, budget_with(limits)) // caches.window_block_bytes
+    return _changed(limits, window_blocks=_window_pool(limits, settings, room))
+
+
 def _window_room(settings: Settings, hardware: Hardware, budget: Budget) -> int:
     """Returns the bytes for windows. Full layers keep as many, and any KV that was asked for."""
-    asked = (settings.kv_cache_tokens or settings.max_model_len or 0) * budget.token_bytes
+    asked = _asked_kv_tokens(settings) * budget.token_bytes
     share = budget.spare // 2 if hardware.gpu else min(budget.spare // 4, _HOST_STATE_BYTES)
     return min(share, budget.spare - asked)
 
@@ -164,19 +224,37 @@ def _window_pool(limits: Limits, settings: Settings, room: int) -> int:
     return chunks + max(min(wanted, room - chunks), least)
 
 
+def _with_state(
+    limits: Limits,
+    settings: Settings,
+    hardware: Hardware,
+    spec: ModelSpec,
+    budget_with: _BudgetWith,
+) -> Limits:
+    """Lowers the default number of sequences until their recurrent state fits."""
+    if not (state_bytes := CachePlan(spec.caches).snapshot_bytes(limits.max_drafts)):
+        return limits
+    if settings.max_num_seqs:
+        sequences = settings.max_num_seqs
+    elif hardware.gpu:
+        sequences = _sequences_on_gpu(limits, settings, budget_with)
+    else:
+        sequences = _HOST_STATE_BYTES // (_copies(settings) * state_bytes) * hardware.ranks
+    return _with_state_for(min(max(sequences, 1), limits.max_num_seqs), limits, settings)
+
+
 def _with_state_for(sequences: int, limits: Limits, settings: Settings) -> Limits:
-    changed = Limits()
-    changed.CopyFrom(limits)
-    changed.max_num_seqs = sequences
-    changed.snapshots = home_slots(changed) if settings.prefix_cache else 0
-    return changed
+    limits = _changed(limits, max_num_seqs=sequences)
+    return _changed(limits, snapshots=home_slots(limits) if settings.prefix_cache else 0)
 
 
-def _sequences_on_gpu(
-    limits: Limits, settings: Settings, budget_with: Callable[[Limits], Budget]
-) -> int:
+def _changed(limits: Limits, **fields: Any) -> Limits:
+    return Limits(**{field.name: value for field, value in limits.ListFields()} | fields)
+
+
+def _sequences_on_gpu(limits: Limits, settings: Settings, budget_with: _BudgetWith) -> int:
     """Returns the most whose state takes no more than it leaves for KV, nor any KV asked for."""
-    asked = settings.kv_cache_tokens or settings.max_model_len or 0
+    asked = _asked_kv_tokens(settings)
 
     def is_too_many(sequences: int) -> bool:
         budget = budget_with(_with_state_for(sequences, limits, settings))
@@ -190,7 +268,7 @@ def _host_blocks(settings: Settings, hardware: Hardware, limits: Limits, budget:
     if share < BLOCK_ROWS:
         raise budget.refusal(hardware)
     require_room(settings, budget)
-    most_useful = limits.max_num_seqs * (limits.max_model_len + BLOCK_ROWS)
+    most_useful = home_slots(limits) * (limits.max_model_len + BLOCK_ROWS)
     return limits.kv_blocks or max(min(share, most_useful) // BLOCK_ROWS, limits.least_kv_blocks)
 
 

@@ -53,10 +53,13 @@ class Budget:
             f" ({ranks * self.drafter / 1e9:.1f} GB of them the drafter's, "
             "which --speculate ngram saves)"
         )
+        has_room_for_weights = hardware.gpu and self.spare + self.running > 0
+        advice = "; a lower --max-num-batched-tokens needs less to run"
         return StartupError(
             f"the model does not fit: {need} {ranks * self.weights / 1e9:.1f} GB for weights"
             f"{drafter if self.drafter else ''}{codec} "
             f"and {ranks * to_run / 1e9:.1f} GB to run, and {have}"
+            f"{advice if has_room_for_weights else ''}"
         )
 
 

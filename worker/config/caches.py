@@ -109,7 +109,7 @@ class CachePlan:
 
     def fixed_bytes(self, limits: Limits) -> int:
         """Returns the memory of all but the main group's blocks."""
-        slots, drafts = limits.max_num_seqs, limits.max_drafts
+        slots, drafts = home_slots(limits), limits.max_drafts
         drafter = sum(each.slot_bytes(drafts) for each in self.drafter)
-        state = (home_slots(limits) + limits.snapshots) * self.snapshot_bytes(drafts)
+        state = (slots + limits.snapshots) * self.snapshot_bytes(drafts)
         return state + slots * drafter + limits.window_blocks * self.window_block_bytes

@@ -12,17 +12,24 @@ _MARGIN = 1.1
 
 def reserve_bytes(spec: ModelSpec, drafter: DrafterSpec | None, limits: Limits) -> int:
     """Returns no less than warm-up measures, but leaves out CUDA's and NCCL's own memory."""
-    rows, logits, bucket = (
-        limits.max_num_batched_tokens,
-        most_logit_rows(limits),
-        most_captured_rows(limits),
-    )
-    # Rank 0 holds them twice while it joins the ranks' shares, and copies those that it samples.
-    copies = logits + (logits // limits.ranks if limits.ranks > 1 else 0)
-    models = [spec, drafter.model] if drafter else [spec]
-    eager = max(4 * spec.vocab_size * (logits + copies), *(_pass(m, rows, rows) for m in models))
-    captured = _pass(spec, bucket, bucket * limits.ranks)
+    rows, bucket, ranks = limits.max_num_batched_tokens, most_captured_rows(limits), limits.ranks
+    # All the homes may run a whole step at once. A drafter sees only its own home's rows.
+    drafting = _pass(drafter.model, rows, rows) if drafter else 0
+    eager = max(_logits(spec, limits), _pass(spec, rows, rows * ranks), drafting)
+    captured = _pass(spec, bucket, bucket * ranks)
     return int(_MARGIN * (eager + captured)) + GRAPH_OVERHEAD_BYTES
+
+
+def _logits(spec: ModelSpec, limits: Limits) -> int:
+    """A lone rank holds its logits, and a copy of those that it samples.
+
+    One of several holds its share of the vocabulary for every home's rows, which is as large as
+    its own rows' logits. Then it receives those in parts, and joins the parts.
+    """
+    rows, ranks = most_logit_rows(limits), limits.ranks
+    if ranks == 1:
+        return 2 * 4 * rows * spec.vocab_size
+    return 4 * rows * (3 * spec.vocab_size + ranks * spec.hidden_size)
 
 
 def _pass(spec: ModelSpec, own_rows: int, all_rows: int) -> int:

@@ -11,7 +11,6 @@ from pydantic import ValidationError
 
 from paceline.cluster.planning.settings import (
     ENGINE_FIELDS,
-    MOST_SEQUENCES,
     SECRETS,
     LoadFormat,
     Quantization,
@@ -47,9 +46,6 @@ _ADDRESSES = {"master_addr": "master_port", "data_parallel_address": "data_paral
 # In vLLM each counts one data-parallel rank's, and the second of a pair tightens the first.
 _SEQUENCES = "max_num_seqs", "max_num_active_seqs"
 _ROWS = "max_num_batched_tokens", "max_num_scheduled_tokens"
-# One home may get all of a step's rows, so every rank keeps memory back for the total. For
-# DeepSeek-V3 that is 12 GB at this size, and 59 GB at eight times it.
-_MOST_MULTIPLIED_ROWS = 8192
 _LAYOUT_FLAGS = (*_SIZES, *_SHARES, *_ADDRESSES, *_ADDRESSES.values(), *_SEQUENCES, *_ROWS)
 _WITHOUT_EFFECT = MISSING | TUNING
 _OFF: tuple[object, ...] = False, "", [], {}
@@ -232,9 +228,9 @@ def _read_layout(name: str, flags: Mapping[str, Any]) -> Outcome:
     if name in _SHARES:
         return _nodes(flags)
     if name in _SEQUENCES:
-        return _for_all_ranks(name, _SEQUENCES, MOST_SEQUENCES, flags)
+        return _for_all_ranks(name, _SEQUENCES, flags)
     if name in _ROWS:
-        return _for_all_ranks(name, _ROWS, _MOST_MULTIPLIED_ROWS, flags)
+        return _for_all_ranks(name, _ROWS, flags)
     return _leader(name, flags)
 
 
@@ -275,16 +271,12 @@ def _leader(name: str, flags: Mapping[str, Any]) -> Outcome:
     return Outcome({"leader": join_address(str(host), count(port)) if port else host})
 
 
-def _for_all_ranks(
-    name: str, pair: tuple[str, str], most: int, flags: Mapping[str, Any]
-) -> Outcome:
+def _for_all_ranks(name: str, pair: tuple[str, str], flags: Mapping[str, Any]) -> Outcome:
     field, _ = pair
     replicas = _size(flags, "data_parallel_size")
     each = min(count(flags[given]) for given in pair if given in flags)
     if replicas == 1 and name == field:
         return Outcome({field: each})
-    total = max(min(each * replicas, most), each)
-    is_cut = total < each * replicas
-    how = "is cut to" if is_cut else "makes"
-    meaning = f"{each} for each of {replicas} data-parallel rank(s) {how} {total} in all"
-    return Outcome({field: total}, Remark(meaning, warns=is_cut))
+    total = each * replicas
+    meaning = f"{each} for each of {replicas} data-parallel rank(s) makes {total} in all"
+    return Outcome({field: total}, Remark(meaning))

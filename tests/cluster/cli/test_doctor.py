@@ -91,12 +91,12 @@ def test_a_model_that_does_not_fit_still_gets_the_proof_and_its_cards(doctor, mo
         ("glm-4.7-flash", "59.9 GB, 16-bit", 1, 1),
         ("glm-4.5-air", "213.7 GB, 16-bit", 5, 4),
         ("minimax-m2.7", "237.0 GB, fp8", 4, 4),
-        ("mimo-v2-flash", "319.6 GB, fp8", 6, 6),
-        ("hy3", "589.9 GB, 16-bit", 18, 14),
-        ("kimi-k2.5", "593.9 GB, int4", 14, 14),
-        ("deepseek-v3", "694.7 GB, fp8", 26, 16),
-        ("glm-4.5", "705.4 GB, 16-bit", None, 32),
-        ("kimi-k2", "1061.1 GB, fp8", 22, 22),
+        ("mimo-v2-flash", "319.6 GB, fp8", 5, 5),
+        ("hy3", "589.9 GB, 16-bit", 16, 14),
+        ("kimi-k2.5", "593.9 GB, int4", 13, 13),
+        ("deepseek-v3", "694.7 GB, fp8", 20, 15),
+        ("glm-4.5", "705.4 GB, 16-bit", 54, 27),
+        ("kimi-k2", "1061.1 GB, fp8", 20, 20),
     ],
 )
 def test_the_figures_that_the_docs_give_for_published_models(
@@ -104,16 +104,15 @@ def test_the_figures_that_the_docs_give_for_published_models(
 ):
     for flags, fewest in ((), cards), (("--speculate", "ngram"), with_ngram):
         _, report, _ = doctor(SHAPES / shape, "--gpu", "H100", *flags)
-        answer = f"{fewest} at the fewest" if fewest else "no number of them"
-        assert re.search(f"weights +{weights}\n.*cards +{answer}", report, re.DOTALL)
+        assert re.search(f"weights +{weights}\n.*cards +{fewest} at the fewest", report, re.DOTALL)
 
 
 def test_it_leads_with_a_usable_context_and_answers_for_the_ranks_given(doctor):
     status, report, error = doctor(SHAPES / "deepseek-v3", "-tp", 8, "--no-proof")
     assert status == 1
     assert re.search(
-        r"80 GB cards +26 at the fewest.*\n +no drafter +16 with .* ngram, which saves 10 .*\n"
-        r" +fewer cards +22 hold only a context of 720\n +8 of them +no: each of 8 rank",
+        r"80 GB cards +20 at the fewest.*\n +no drafter +15 with .* ngram, which saves 5 .*\n"
+        r" +fewer cards +19 hold only a context of 16,384\n +8 of them +no: each of 8 rank",
         report,
     )
     assert "GB of them the drafter's, which --speculate ngram saves" in error
@@ -129,6 +128,10 @@ def test_a_launch_line_on_cards_that_are_not_here(doctor):
     assert "Machine" not in report
     status, _, error = doctor(SHAPES / "deepseek-v3", "-tp", 4, "--gpu", "H200")
     assert (status, "each of 4 rank(s) needs" in error) == (1, True)
+    assert "--max-num-batched-tokens" not in error
+    whole_steps = "-dp", 8, "--max-num-batched-tokens", 8192
+    _, _, error = doctor(SHAPES / "deepseek-v3", *whole_steps, "--gpu", "H200")
+    assert "a lower --max-num-batched-tokens needs less" in error
 
 
 @pytest.mark.parametrize(

@@ -251,7 +251,7 @@ def test_limits_count_each_data_parallel_rank(launch, monkeypatch):
     assert limits(f"-dp 8 {asked}") == limits(f"{asked} -tp 2 -dp 8") == (256, 8192)
     assert limits(f"-tp 8 {asked}") == limits(f"--ranks 8 {asked}") == (32, 1024)
     assert limits(f"-dp 2 --max-num-active-seqs 8 {asked}") == (16, 2048)
-    assert limits("-dp 8 --max-num-seqs 1024 --max-num-batched-tokens 16K") == (4096, 16384)
+    assert limits("-dp 8 --max-num-seqs 1024 --max-num-batched-tokens 16K") == (8192, 131072)
     monkeypatch.setenv("PACELINE_MAX_NUM_SEQS", "3")
     assert limits("-dp 2") == (6, None)
 

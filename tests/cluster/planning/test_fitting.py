@@ -56,7 +56,7 @@ def test_a_context_that_was_asked_for_is_served_whole_or_refused(granite, monkey
 
 
 def test_the_defaults_give_way_to_limits_that_were_asked_for(granite):
-    settings = Settings(device="cpu", max_num_seqs=1024, max_num_queued_reqs=2000)
+    settings = Settings(device="cpu", max_num_seqs=1024, max_num_queued_reqs=3000)
     limits = fitting.plan_launches(str(granite), settings)[0].limits
     assert limits.max_num_batched_tokens == 1024
-    assert limits.max_waiting == limits.max_open_choices == 2000
+    assert limits.max_waiting == limits.max_open_choices == 3000

@@ -8,11 +8,12 @@ import pytest
 
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.forecast import H100, Forecast
+from paceline.cluster.planning.gpus import CARDS
 from paceline.cluster.planning.hardware import Hardware
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.membership import difference, identity_of
 from paceline.common.errors import StartupError
-from paceline.proto.limits import most_long_sequences
+from paceline.proto.limits import home_slots, most_long_sequences
 from tests.checkpoints import edit_json
 from tests.support.nvidia import pretend_gpus
 
@@ -77,9 +78,46 @@ def test_default_limits_grow_with_the_ranks(granite):
         found = Forecast(str(model), Settings()).fit(Hardware(*hardware, **gpu)).limits
         return found.max_num_seqs, found.max_num_batched_tokens
 
-    assert [limits(granite, ranks) for ranks in (1, 2, 4)] == [(64, 512), (128, 512), (256, 1024)]
-    on_cards = [limits(MOE, cards, gpu=H100) for cards in (1, 4, 8, 16)]
-    assert on_cards == [(256, 4096), (1024, 4096), (1024, 4096), (1024, 4096)]
+    assert [limits(granite, ranks) for ranks in (1, 2, 4)] == [(64, 512), (128, 512), (256, 512)]
+    on_cards = [limits(MOE, cards, gpu=H100) for cards in (1, 8, 16, 32)]
+    assert on_cards == [(256, 4096), (2048, 4096), (4096, 2048), (8192, 1024)]
+
+
+def test_the_default_queue_can_refill_every_slot_twice():
+    forecast = Forecast(MOE, Settings())
+    queues = [forecast.fit(Hardware(cards, gpu=H100)).limits.max_waiting for cards in (1, 32)]
+    assert queues == [1024, 16384]
+
+
+def test_default_steps_give_way_to_kv_but_steps_that_were_asked_for_do_not():
+    def fit(cards=8, **flags):
+        forecast = Forecast(str(SHAPES / "deepseek-v3"), Settings(**flags))
+        return forecast.fit(Hardware(cards, gpu=CARDS["H200"].gpu))
+
+    usual, asked = fit(), fit(max_num_batched_tokens=8 * 4096)
+    assert (usual.limits.max_num_seqs, usual.limits.max_num_batched_tokens) == (1024, 512)
+    assert asked.limits.max_num_batched_tokens == 4096
+    assert usual.kv_tokens > 3 * asked.kv_tokens
+    roomy = fit(16)
+    squeezed = fit(16, kv_cache_tokens=roomy.kv_tokens + 16)
+    assert 2 * squeezed.limits.max_num_batched_tokens == roomy.limits.max_num_batched_tokens
+    assert fit(max_num_seqs=8 * 1024).limits.max_num_batched_tokens == 1024
+
+
+def test_the_flags_count_all_the_ranks():
+    def limits(cards, **flags):
+        return Forecast(MOE, Settings(**flags)).fit(Hardware(cards, gpu=H100)).limits
+
+    uneven = limits(3, max_num_seqs=100, max_num_batched_tokens=100)
+    assert (home_slots(uneven), uneven.max_num_batched_tokens) == (34, 34)
+    assert limits(3, max_num_batched_tokens=100).max_num_seqs == 100
+    for flags, message in (
+        ({"max_num_seqs": 101, "max_num_batched_tokens": 100}, "101 is more than --max-num-b"),
+        ({"max_num_seqs": 12289}, r"more than 3 rank\(s\) can run, at 4096 on each"),
+        ({"max_num_batched_tokens": 200_000}, "at 65536 on each"),
+    ):
+        with pytest.raises(StartupError, match=message):
+            limits(3, **flags)
 
 
 def test_more_ranks_are_advised_only_where_they_help(granite, llama):
