@@ -21,15 +21,12 @@ def reserve_bytes(spec: ModelSpec, drafter: DrafterSpec | None, limits: Limits) 
 
 
 def _logits(spec: ModelSpec, limits: Limits) -> int:
-    """A lone rank holds its logits, and a copy of those that it samples.
+    """A rank holds its own rows' logits twice at most, and the hidden states of all the homes'.
 
-    One of several holds its share of the vocabulary for every home's rows, which is as large as
-    its own rows' logits. Then it receives those in parts, and joins the parts.
+    Its share of the vocabulary for every home is as large as its own rows' whole logits. Each of
+    that share, the parts that it receives, their join and the sampler's copy is made from the last.
     """
-    rows, ranks = most_logit_rows(limits), limits.ranks
-    if ranks == 1:
-        return 2 * 4 * rows * spec.vocab_size
-    return 4 * rows * (3 * spec.vocab_size + ranks * spec.hidden_size)
+    return 4 * most_logit_rows(limits) * (2 * spec.vocab_size + limits.ranks * spec.hidden_size)
 
 
 def _pass(spec: ModelSpec, own_rows: int, all_rows: int) -> int:
