@@ -12,11 +12,9 @@ from paceline.common.errors import WireError
 from paceline.proto.control_pb2 import Launch
 from paceline.proto.encoding import WireEnd, channel_address
 from paceline.proto.wire_pb2 import Ready, Result
-from paceline.router.core.scheduling.scheduler import Scheduler
-from paceline.router.core.scheduling.sequence import Sequence
-from paceline.router.updates import TokenUpdate
+from paceline.router.core.scheduling.scheduler import Scheduler, Settled
 
-Settled = Callable[[Result, dict[Sequence, TokenUpdate]], None]
+OnSettled = Callable[[Result, Settled], None]
 
 
 class Lane:
@@ -35,7 +33,7 @@ class Lane:
     async def wait_for_ranks(self) -> Ready:
         return self._wire.decode(await self._socket.recv(), Ready)
 
-    async def run(self, scheduler: Scheduler, wakeup: asyncio.Event, settled: Settled) -> None:
+    async def run(self, scheduler: Scheduler, wakeup: asyncio.Event, on_settled: OnSettled) -> None:
         """Runs steps until the ranks miss a deadline or break the protocol, which raises WireError.
 
         `wakeup` says that the scheduler may have a new plan.
@@ -44,7 +42,7 @@ class Lane:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._send_plans(scheduler, wakeup))
-                tasks.create_task(self._settle_results(scheduler, wakeup, settled))
+                tasks.create_task(self._settle_results(scheduler, wakeup, on_settled))
                 tasks.create_task(self._watch())
         except* WireError as errors:
             raise errors.exceptions[0] from None
@@ -53,24 +51,21 @@ class Lane:
         while True:
             await wakeup.wait()
             wakeup.clear()
-            while plan := scheduler.plan():
-                now = time.monotonic()
+            while plan := scheduler.plan(now := time.monotonic()):
                 if not self._in_flight:
                     self._step_started = now
                 self._in_flight += 1
-                for sequence in scheduler.running if plan.admissions else ():
-                    sequence.times.note_running(now)
                 await self._socket.send(self._wire.encode(plan))
 
     async def _settle_results(
-        self, scheduler: Scheduler, wakeup: asyncio.Event, settled: Settled
+        self, scheduler: Scheduler, wakeup: asyncio.Event, on_settled: OnSettled
     ) -> NoReturn:
         while True:
             result = self._wire.decode(await self._socket.recv(), Result)
             self._in_flight, self._step_started = self._in_flight - 1, time.monotonic()
-            updates = scheduler.settle(result)
+            news = scheduler.settle(result, self._step_started)
             wakeup.set()  # It comes before the readers are woken, so the next plan leaves first.
-            settled(result, updates)
+            on_settled(result, news)
 
     async def _watch(self) -> NoReturn:
         while not self._in_flight or time.monotonic() < self._step_started + self._step_seconds:

@@ -3,13 +3,13 @@
 import time
 
 from paceline.router.core import lane
+from paceline.router.core.cache.allocation import SlotRows
 from paceline.router.core.scheduling.allocator import Allocator
-from paceline.router.core.scheduling.scheduler import Scheduler
 from tests.support.shared_files import write_whole
 from tests.support.substitution import substitute
 
 _SUBSTITUTIONS = {
-    "keep-over-runs": (Scheduler, "_is_over_run", staticmethod(lambda span: False)),
+    "keep-over-runs": (SlotRows, "have_epochs", lambda self, epochs: self.epoch > 0),
     "keep-cache": (Allocator, "empty_caches", lambda self: None),
 }
 ROUTER_FAULTS = {*_SUBSTITUTIONS, "step-clock", "late-news"}

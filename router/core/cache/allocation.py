@@ -3,7 +3,13 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import count
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from paceline.proto.wire_pb2 import Work
 
@@ -74,39 +80,93 @@ class BlockTable:
         return {index: self.blocks[index - self.first] for index in indices}
 
 
-@dataclass(eq=False, slots=True)
-class Allocation:
-    """A slot and its share of each cache. Finishing, cancelling or preempting ends its epoch."""
+class SequenceSizes(NamedTuple):
+    """What a slot must know of the sequence that it takes."""
 
-    slot: int
-    epoch: int
-    home: int
-    keys: BlockKeys
-    prefill_end: int  # where its prefill ends; it moves on through a reply that is verified
-    rows: int  # settled in the cache
-    row_limit: int  # of the latest plan
-    widest: int  # the most rows that one verify can add
-    most_rows: int  # that it will ever hold
-    fewest_ahead: int = 0  # rows that the plans in flight add if no draft is accepted
-    cuts: tuple[int, ...] = ()  # where a cache needs a prefill chunk to end
+    prefill_end: int
+    widest: int  # One verify adds at most so many rows.
+    most_rows: int  # The sequence will never hold more.
+    prompt_rows: int
 
-    forks: tuple[int, ...] = ()  # rows at which a later prompt is likely to part from it
-    tables: dict[int, BlockTable] = field(default_factory=dict)  # by cache group
+
+class SlotRows:
+    """Where every slot stands, as arrays, so that a step can move them all at once.
+
+    A free slot is all zeros, and so has nothing to read or to decode.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self._all = np.zeros((8, slots), np.int64)
+        (
+            self.epoch,  # Each allocation has a new one.
+            self.rows,  # These have settled in the cache.
+            self.fewest_ahead,  # The plans in flight add these, if no draft is accepted.
+            self.row_limit,  # The slot may fill the positions below this one.
+            self.prefill_end,  # It moves on through a reply that is being verified.
+            self.widest,
+            self.most_rows,
+            self.prompt_rows,
+        ) = self._all
+        self._epochs = count(1)
 
     @property
-    def fewest(self) -> int:
-        """The fewest rows that the cache can hold once the plans in flight have run."""
+    def fewest(self) -> NDArray[np.int64]:
+        """The fewest rows that each cache can hold once the plans in flight have run."""
         return self.rows + self.fewest_ahead
 
     @property
-    def furthest(self) -> int:
-        """The most rows that it can hold by then."""
-        return min(self.row_limit, self.rows + self.fewest_ahead * self.widest)
+    def furthest(self) -> NDArray[np.int64]:
+        """The most rows that each can hold by then."""
+        return np.minimum(self.row_limit, self.rows + self.fewest_ahead * self.widest)
+
+    def have_epochs(self, epochs: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Tells which slots still have the allocation that they had when `epoch` was copied."""
+        return np.equal(self.epoch, epochs)
+
+    def open(self, slot: int, rows: int, sizes: SequenceSizes) -> None:
+        """Starts a new epoch in a slot, whose cache already has so many rows."""
+        self._all[:, slot] = next(self._epochs), rows, 0, sizes.prefill_end, *sizes
+
+    def close(self, slot: int) -> None:
+        self._all[:, slot] = 0
+
+
+class _OwnEntry:
+    """Lets an allocation read and write its entry in the array of SlotRows with the same name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._array = attrgetter(f"all_slots.{name}")
+
+    def __get__(self, allocation: "Allocation", owner: type) -> int:
+        value: int = self._array(allocation).item(allocation.slot)
+        return value
+
+    def __set__(self, allocation: "Allocation", value: int) -> None:
+        self._array(allocation)[allocation.slot] = value
+
+
+class Allocation:
+    """A slot and its share of each cache. Once it has closed, its rows are the next owner's."""
+
+    rows = _OwnEntry()
+    fewest_ahead = _OwnEntry()
+    prefill_end = _OwnEntry()
+    row_limit = _OwnEntry()
+    most_rows = _OwnEntry()
+
+    def __init__(self, all_slots: SlotRows, slot: int, home: int, keys: BlockKeys) -> None:
+        self.all_slots, self.slot, self.home, self.keys = all_slots, slot, home, keys
+        self.cuts: tuple[int, ...] = ()  # A cache needs a prefill chunk to end at each of these.
+        self.forks: tuple[int, ...] = ()  # A later prompt is likely to part from it at these rows.
+        self.tables: dict[int, BlockTable] = {}  # There is one for each cache group.
+
+    @property
+    def fewest(self) -> int:
+        return self.rows + self.fewest_ahead
 
     @property
     def prefill_left(self) -> int:
-        left = self.prefill_end - self.rows - self.fewest_ahead
-        return left if left > 0 else 0
+        return max(self.prefill_end - self.fewest, 0)
 
     def add_cuts(self, *rows: int) -> None:
         self.cuts += rows

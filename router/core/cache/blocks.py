@@ -112,15 +112,17 @@ class BlockManager(GroupManager):
         allocation.tables[MAIN_GROUP] = BlockTable(MAIN_GROUP, blocks, published=len(reused))
 
     def grow(self, allocation: Allocation, rows: int) -> int:
+        """Reserves room for so many rows, as far as it can. Returns the rows that now have room."""
         table = allocation.tables[MAIN_GROUP]
         if (wanted := self._blocks_for(rows) - table.end) > 0:
             table.extend(self.pool.take([], min(wanted, self.pool.available)))
-        return min(rows, table.end * self._block_rows)
+        return table.end * self._block_rows
 
-    def roll_back(self, allocation: Allocation, rows: int) -> None:
-        self.pool.give_back(allocation.tables[MAIN_GROUP].cut_back(self._blocks_for(rows)))
+    def roll_back(self, allocation: Allocation, rows: int) -> int:
+        """Gives back the blocks past so many rows. Returns the rows that still have room."""
+        table = allocation.tables[MAIN_GROUP]
+        self.pool.give_back(table.cut_back(self._blocks_for(rows)))
+        return table.end * self._block_rows
 
     def prepare(self, allocation: Allocation, work: Work) -> None:
-        table = allocation.tables[MAIN_GROUP]
-        if table.sent < len(table.blocks):  # Most steps add no block, and make no call.
-            table.send(allocation.slot, work)
+        allocation.tables[MAIN_GROUP].send(allocation.slot, work)

@@ -39,8 +39,7 @@ class SnapshotManager(CacheManager):
         if work.prefill_rows and allocation.fewest in allocation.cuts:
             key = self._key_at(allocation, allocation.fewest)
             if key not in self._cached and (self._free or self._cached):
-                free = self._free
-                work.snapshot = free.pop() if free else self._cached.popitem(last=False)[1]
+                work.snapshot = self._free.pop() if self._free else self._evict()
                 self._taking[work.snapshot] = key
 
     def settle(self, work: Work, *, ran: bool) -> None:
@@ -54,6 +53,10 @@ class SnapshotManager(CacheManager):
 
     def close(self, allocation: Allocation) -> None:
         self._restoring.pop(allocation.slot, None)
+
+    def _evict(self) -> int:
+        _, snapshot = self._cached.popitem(last=False)
+        return snapshot
 
     def _key_at(self, allocation: Allocation, rows: int) -> bytes:
         return allocation.keys.first(rows // self._block_rows, self._block_rows)[-1]

@@ -1,16 +1,19 @@
-"""Who holds which slots, and what in each home's caches.
+"""Keeps track of who holds which slots, and what they hold in each home's caches.
 
 Invariant: an allocation is taken whole or not at all, and has one way back. What it held can be
 handed out again at once, even with its steps in flight: ranks run plans in order, so the old user's
 writes always come before the new user's.
 """
 
-from itertools import count
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from paceline.proto.control_pb2 import Limits
-from paceline.proto.limits import MAIN_GROUP, cache_groups
+from paceline.proto.limits import cache_groups, home_slots
 from paceline.proto.wire_pb2 import Work
-from paceline.router.core.cache.allocation import Allocation, CacheManager
+from paceline.router.core.cache.allocation import Allocation, CacheManager, SequenceSizes, SlotRows
 from paceline.router.core.cache.blocks import BlockManager, BlockPool
 from paceline.router.core.cache.snapshots import SnapshotManager
 from paceline.router.core.cache.windows import WindowManager
@@ -32,20 +35,29 @@ class _Home:
         return admitted and self.blocks.has_room(reused, len(sequence.tokens))
 
     def reusable(self, keys: list[bytes]) -> list[bytes]:
-        """The leading keys that every kind of cache can supply."""
+        """Returns the leading keys that every kind of cache can supply."""
         for cache in self.caches:
             keys = keys[: cache.reusable(keys)]
         return keys
+
+
+class Offer(NamedTuple):
+    """A home that could take a sequence. The least cost is the best."""
+
+    cost: float
+    home: int
+    cached_rows: int
 
 
 class Allocator:
     """Gives a sequence a slot and a home, and speaks for all the kinds of cache there."""
 
     def __init__(self, limits: Limits, prefix_cache: bool) -> None:
-        self.free_slots = list(reversed(range(limits.max_num_seqs)))
+        slots, homes = range(limits.max_num_seqs), range(limits.ranks)
+        self.slots = SlotRows(home_slots(limits) * limits.ranks)
+        self.free_slots = [list(slots[home :: len(homes)][::-1]) for home in homes]
         self._limits, self._prefix_cache = limits, prefix_cache
         self._block_rows, self._homes = limits.block_rows, self._empty_homes()
-        self._epochs = count(1)
 
     @property
     def pools(self) -> list[BlockPool]:
@@ -62,54 +74,55 @@ class Allocator:
         self._homes = self._empty_homes()
 
     def cached_rows(self, sequence: Sequence) -> int:
-        """The most that any home could supply now."""
+        """Returns the most rows that any home could supply now."""
         keys = self._reusable_keys(sequence)
         return max(len(home.reusable(keys)) for home in self._homes) * self._block_rows
 
-    def open(self, sequence: Sequence, loads: dict[int, int]) -> Allocation | None:
-        """Room for all the sequence's tokens on one of the homes in `loads`, if one has it.
+    def by_home(self, of_slots: NDArray[Any]) -> list[int]:
+        """Adds up a number for each slot, to give one for each home."""
+        sums: list[int] = of_slots.reshape(-1, len(self._homes)).sum(0).tolist()
+        return sums
 
-        `loads` counts the tokens running on each. A cached prefix draws a sequence to its home
-        until the load there outweighs the work saved, so a popular prefix spreads.
+    def best_offer(self, sequence: Sequence, costs: Mapping[int, float]) -> Offer | None:
+        """Chooses among the homes in `costs` that have a slot, and room for all its tokens.
+
+        A home's cost is in rows of a prompt, and the rows that it has cached are taken off. So a
+        cached prefix draws sequences to its home until the load there outweighs the work saved.
         """
-        if not self.free_slots:
-            return None
-        tokens, block_rows = len(sequence.tokens), self._block_rows
-        keys, candidates = self._reusable_keys(sequence), []
-        for home, load in loads.items():
-            reused, slot = self._homes[home].reusable(keys), self._free_slot(home)
-            if slot is not None and self._homes[home].has_room(sequence, reused):
-                rows = len(reused) * block_rows
-                candidates.append((tokens - rows + load / 2, home, rows, slot))
-        if not candidates:
-            return None
-        _, home, rows, slot = min(candidates)
-        self.free_slots.remove(slot)
-        allocation = Allocation(
-            slot=slot,
-            epoch=next(self._epochs),
-            home=home,
-            keys=sequence.keys,
+        keys, offers = self._reusable_keys(sequence), []
+        for home, cost in costs.items():
+            if self.free_slots[home]:
+                rows = len(self._homes[home].reusable(keys)) * self._block_rows
+                offers.append(Offer(cost - rows, home, rows))
+        for offer in sorted(offers):
+            reused = keys[: offer.cached_rows // self._block_rows]
+            if self._homes[offer.home].has_room(sequence, reused):
+                return offer
+        return None
+
+    def open(self, sequence: Sequence, offer: Offer) -> Allocation:
+        """Takes up an offer. Nothing may have been allocated since it was made."""
+        home, slot = self._homes[offer.home], self.free_slots[offer.home].pop()
+        sizes = SequenceSizes(
             prefill_end=sequence.prefill_end,
-            rows=rows,
-            row_limit=sequence.prefill_end,
             widest=1 + sequence.request.options.max_drafts,
             most_rows=sequence.max_rows,
+            prompt_rows=len(sequence.request.prompt),
         )
-        shared_rows = self._homes[home].blocks.reusable(keys) * block_rows
-        for cache in self._homes[home].caches:
+        self.slots.open(slot, offer.cached_rows, sizes)
+        allocation = Allocation(self.slots, slot, offer.home, sequence.keys)
+        shared_rows = home.blocks.reusable(self._reusable_keys(sequence)) * self._block_rows
+        for cache in home.caches:
             cache.open(allocation, shared_rows)
         return allocation
 
     def grow(self, allocation: Allocation, rows: int) -> int:
-        """Reserves room for `rows` rows, or for as many as it can. Returns how many."""
-        if rows <= len(allocation.tables[MAIN_GROUP].blocks) * self._block_rows:
-            return rows
+        """Reserves whole blocks for `rows` rows, or as many as it can. Returns the rows in all."""
         return self._homes[allocation.home].blocks.grow(allocation, rows)
 
-    def roll_back(self, allocation: Allocation, rows: int) -> None:
-        """Returns the room past `rows`, which was reserved for drafts."""
-        self._homes[allocation.home].blocks.roll_back(allocation, rows)
+    def roll_back(self, allocation: Allocation, rows: int) -> int:
+        """Gives back the blocks past `rows`, which were for drafts. Returns the rows left."""
+        return self._homes[allocation.home].blocks.roll_back(allocation, rows)
 
     def prepare(self, allocation: Allocation, work: Work) -> None:
         for cache in self._homes[allocation.home].caches:
@@ -119,27 +132,19 @@ class Allocator:
         for cache in self._homes[allocation.home].caches:
             cache.settle(work, ran=ran)
 
-    def publish(self, sequence: Sequence, allocation: Allocation) -> None:
-        """Offers later sequences the settled rows of the tokens that the output kept."""
-        published = allocation.tables[MAIN_GROUP].published
-        if self._prefix_cache and allocation.rows // self._block_rows > published:
-            rows = min(allocation.rows, len(sequence.tokens) - 1)
-            for cache in self._homes[allocation.home].caches:
-                cache.publish(allocation, rows)
-
-    def advance(self, allocation: Allocation) -> None:
+    def advance(self, sequence: Sequence, allocation: Allocation) -> None:
+        """Offers later sequences the settled rows of the tokens kept, and moves windows on."""
+        rows = min(allocation.rows, len(sequence.tokens) - 1)
         for cache in self._homes[allocation.home].caches:
+            if self._prefix_cache:
+                cache.publish(allocation, rows)
             cache.advance(allocation)
 
     def close(self, allocation: Allocation) -> None:
         for cache in self._homes[allocation.home].caches:
             cache.close(allocation)
-        self.free_slots.append(allocation.slot)
-
-    def _free_slot(self, home: int) -> int | None:
-        ranks, is_tied = self._limits.ranks, self._limits.home_slots
-        slots = (slot for slot in reversed(self.free_slots) if not is_tied or slot % ranks == home)
-        return next(slots, None)
+        self.slots.close(allocation.slot)
+        self.free_slots[allocation.home].append(allocation.slot)
 
     def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
         block_rows = self._block_rows

@@ -36,6 +36,15 @@ class OutputStage(ABC):
     def commit(self, outcome: Outcome) -> TokenUpdate | None:
         """Returns the tokens that join the sequence and its ending, or None if it has neither."""
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it need not see tokens, as long as they reach neither a stop id nor the length."""
+        return False
+
+    def note_unseen(self, tokens: int) -> None:
+        """Counts tokens that joined the sequence while it was plain."""
+        self._room -= tokens
+
     def end(self, ending: Ending) -> None:
         """Takes a frontend's word for how the sequence has ended."""
         self.ending = ending
@@ -90,6 +99,10 @@ class TextStage(OutputStage):
             self._choice, tokens, self.ending, logprobs, error, prompt_logprobs, routed
         )
 
+    @property
+    def is_plain(self) -> bool:
+        return self._has_sampled and not self._routed
+
     def forget_prompt_logprobs(self) -> None:
         self._prompt_logprobs.clear()
 
@@ -121,6 +134,10 @@ class ExpectedTokensStage(TextStage):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._expected, self._matched = request.parameters.expected_tokens, 0
+
+    @property
+    def is_plain(self) -> bool:
+        return False
 
     def commit(self, outcome: Outcome) -> TokenUpdate | None:
         self.known_rows = outcome.known_rows

@@ -1,16 +1,19 @@
-"""Who goes first. An order changes when tokens come, never which.
+"""Decides who goes first. An order changes when tokens come, and never which.
 
-The two exceptions to a policy's order: short prompts overtake long ones, and the passed age.
+A policy's order has two exceptions: short prompts overtake long ones, and a sequence that others
+keep passing is promoted.
 
 Invariant: neither can starve a sequence. A long prompt keeps about half of the rows for prompts,
 and one admission in so many promotes the oldest sequence that a better priority has passed.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from heapq import merge
+from itertools import chain, takewhile
 from math import inf
 from typing import Protocol
 
-from paceline.router.core.scheduling.sequence import Sequence
+from paceline.router.core.scheduling.sequence import BY_PLACE, Sequence
 
 
 class Policy(Protocol):
@@ -24,14 +27,14 @@ class Policy(Protocol):
 
 
 class ArrivalOrder:
-    """First come, first served."""
+    """Serves sequences as they come."""
 
     def priority(self, sequence: Sequence) -> int:
         return 0
 
 
 class PriorityOrder:
-    """By each request's own `priority`."""
+    """Goes by each request's own `priority`."""
 
     def priority(self, sequence: Sequence) -> int:
         return sequence.request.options.priority
@@ -53,21 +56,22 @@ class Overtaking:
     def is_long(self, sequence: Sequence) -> bool:
         return sequence.uncached_rows > self._step_rows
 
-    def order(self, prompts: list[Sequence]) -> list[Sequence]:
-        """They come in order of place. Of long ones, a much shorter goes first too."""
-        first = self._first_long = next(filter(self.is_long, prompts), None)
+    def order(self, short: Iterable[Sequence], long: list[Sequence]) -> Iterator[Sequence]:
+        """Merges two lists that are in order of place. A much shorter long one goes first too."""
+        first = self._first_long = long[0] if long else None
         if first is None or first.owed_rows >= self._step_rows:
-            return prompts
+            return iter(merge(short, long, key=BY_PLACE))
+        half = first.rows_to_read / 2
 
         def turn(sequence: Sequence) -> tuple[float, int]:
             if not self.is_long(sequence):
                 return sequence.precedence, 0
-            return sequence.priority, 1 + (2 * sequence.rows_to_read > first.rows_to_read)
+            return sequence.priority, 2 if sequence.rows_to_read > half else 1
 
-        return sorted(prompts, key=turn)
+        return iter(merge(short, sorted(long, key=turn), key=turn))
 
     def note(self, sequence: Sequence, rows: int) -> None:
-        """It has been given so many rows of the step."""
+        """Hears that a sequence has been given so many rows of the step."""
         first = self._first_long
         if sequence is first:
             first.owed_rows = max(first.owed_rows - rows, 0)
@@ -81,15 +85,17 @@ class Ageing:
     def __init__(self) -> None:
         self._passes = 0
 
-    def promote(self, admitted: Sequence, prompts: Iterable[Sequence]) -> bool:
-        """Counts an admission. Returns whether that has changed the order."""
-        passed = [
-            each
-            for each in prompts
-            if each.precedence > admitted.precedence > -inf and each.arrival < admitted.arrival
-        ]
-        self._passes += bool(passed)
-        if self._passes < PASSES_TO_PROMOTE:
-            return False
-        min(passed, key=lambda each: each.arrival).precedence, self._passes = -inf, 0
-        return True
+    def note(self, admitted: Sequence, *queues: list[Sequence]) -> Sequence | None:
+        """Counts an admission, and returns any sequence to promote. Queues are in order of place."""
+        if admitted.precedence == -inf:
+            return None
+
+        def is_behind(sequence: Sequence) -> bool:
+            return sequence.precedence > admitted.precedence
+
+        behind = chain.from_iterable(takewhile(is_behind, reversed(each)) for each in queues)
+        passed = (each for each in behind if each.arrival < admitted.arrival)
+        if (one := next(passed, None)) is None:
+            return None
+        self._passes = (self._passes + 1) % PASSES_TO_PROMOTE
+        return None if self._passes else min([one, *passed], key=lambda each: each.arrival)

@@ -1,35 +1,37 @@
 """Decides what each step runs: a pure state machine, with no socket, clock, text or tensor in it.
 
+Decoding slots are planned and settled as arrays. Python meets such a sequence only when it needs
+another block, or may have ended.
+
 Invariants:
 - A sequence is only ever preempted for one whose place is before its own, and any sequence fits a
   pool alone, so the first always advances and none starves.
 - A result counts only under the allocation that it was planned with. Any other is an over-run.
 - A restart of the ranks is a preemption of everything, with an empty cache.
 - When blocks run short, drafts go first, then run-ahead, and only then is a sequence preempted.
-- No token is cached or counted while a frontend may still trim it away.
 """
 
-from bisect import insort
 from collections import Counter, deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
-from operator import attrgetter
 from typing import NamedTuple
 
-from paceline.proto.control_pb2 import Limits
-from paceline.proto.limits import MOST_SCORED_ROWS, most_sampled_rows
-from paceline.proto.wire_pb2 import Admission, Outcome, Plan, Result, Work
-from paceline.router.core.cache.allocation import Allocation
-from paceline.router.core.scheduling.allocator import Allocator
-from paceline.router.core.scheduling.pacing import ChunkSizes, Shares, TimedShares
-from paceline.router.core.scheduling.policy import Ageing, Overtaking, Policy
-from paceline.router.core.scheduling.quarantine import Quarantine
-from paceline.router.core.scheduling.sequence import Sequence
-from paceline.router.updates import Ending, Load, TokenUpdate
+import numpy as np
+from numpy.typing import NDArray
 
-_BY_PLACE = attrgetter("place")
+from paceline.proto.control_pb2 import Limits
+from paceline.proto.limits import most_sampled_rows
+from paceline.proto.wire_pb2 import Outcome, Plan, Result
+from paceline.router.core.cache.allocation import Allocation
+from paceline.router.core.scheduling.policy import Policy
+from paceline.router.core.scheduling.prompts import Chunk, Prompts
+from paceline.router.core.scheduling.quarantine import Quarantine
+from paceline.router.core.scheduling.roster import Roster
+from paceline.router.core.scheduling.sequence import Sequence
+from paceline.router.core.scheduling.shares import Shares, StepCost, TimedShares
+from paceline.router.core.scheduling.token_log import Mask, TokenBatch, Verifies
+from paceline.router.updates import Ending, Load, TokenUpdate
 
 
 class Halt(Enum):
@@ -40,45 +42,29 @@ class Halt(Enum):
     RELOAD = auto()
 
 
-@dataclass(slots=True)
-class _PlannedSpan:
-    """One sequence's part in a plan."""
+class _Step(NamedTuple):
+    """A plan in flight, and the slots as they were when it was made."""
 
-    sequence: Sequence
-    allocation: Allocation
-    prefill_rows: int = 0
-    fewest: int = 1  # It adds at least so many rows.
-    work: Work = field(init=False)  # This is its entry in the plan, once that is written.
+    decoding: Mask
+    chunks: list[Chunk]
+    epochs: NDArray[np.int64]
+    scored: Mask
 
 
-class _Unconfirmed(NamedTuple):
-    """A step's tokens among which a frontend may yet find a stop string."""
+class Settled(NamedTuple):
+    """The news of one step. A sequence is in at most one of `updates` and `batches`."""
 
-    allocation: Allocation
-    outcome: Outcome
-    length_before: int
-
-
-@dataclass
-class Totals:
-    """What the scheduler has counted since the router started."""
-
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
-    preemptions: int = 0
-    over_runs: int = 0
-    suspended: int = 0
-    widths: Counter[int] = field(default_factory=Counter)  # It counts verifies by their width.
-    # It counts the verifies with drafts, by how many they accepted.
-    accepted: Counter[int] = field(default_factory=Counter)
+    updates: dict[Sequence, TokenUpdate]
+    batches: dict[int, TokenBatch]  # These are the plain tokens, by frontend.
+    gaps: NDArray[np.float64]  # Each sequence in the batches had waited so many seconds.
+    committed_rows: int
+    time: float
 
 
 class Scheduler:
     """`plan` makes the next step, and `settle` takes each step's result, in the same order.
 
-    After each `settle`, the caller may `trim` sequences, and then calls `confirm`. Its public
-    fields are for reading only.
+    Both are told the time, but only to note it down. The public fields are for reading only.
     """
 
     def __init__(
@@ -90,37 +76,30 @@ class Scheduler:
         run_ahead: bool,
         pace_prefill: bool = False,
     ) -> None:
-        self.allocator = Allocator(limits, prefix_cache)
-        self.waiting: list[Sequence] = []  # Both lists are in order of place.
-        self.running: list[Sequence] = []
-        self.totals = Totals()
-        self._halts: set[Halt] = set()
-        self._admissible: set[Sequence] | None = None  # None admits all that wait.
-        self._unconfirmed: dict[Sequence, _Unconfirmed] = {}
-        self._drafters_must_forget = False
-        self._limits, self._policy = limits, policy
-        self._run_ahead, self._paced = run_ahead, pace_prefill
-        self._chunks, self._quarantine = ChunkSizes(limits, pace_prefill), Quarantine()
         # Only where a long prompt is cut short is a whole step slow enough to be noticed.
         is_slow = pace_prefill and limits.chunks.most_rows > 0
         self._shares = TimedShares(limits.chunks) if is_slow else Shares()
-        self._overtaking, self._ageing = Overtaking(limits.max_num_batched_tokens), Ageing()
-        self._holds_back = False  # The latest plan's chunk was cut short for a newcomer's sake.
-        self._in_flight: deque[list[_PlannedSpan]] = deque()
-        self._releases: list[int] = []
-        self._arrivals, self._steps = count(), count()
+        self._roster = roster = Roster(limits, self._shares, prefix_cache=prefix_cache)
+        self.allocator, self.totals = roster.allocator, roster.totals
+        self.waiting, self.running = roster.waiting, roster.running
+        self._quarantine = Quarantine()
+        self._prompts = Prompts(limits, roster, self._shares, self._quarantine, paced=pace_prefill)
+        self._limits, self._policy = limits, policy
+        self._run_ahead, self._paced = run_ahead, pace_prefill
+        self._halts: set[Halt] = set()
+        self._in_flight: deque[_Step] = deque()
+        self._arrivals = count()
 
     @property
     def is_stepping(self) -> bool:
         return bool(self._in_flight)
 
     def load(self) -> Load:
-        waiting_tokens = sum(len(each.tokens) for each in self.waiting)
-        return Load(len(self.running), len(self.waiting), waiting_tokens, self.allocator.usage)
+        return Load(len(self.running), len(self.waiting), self.waiting.tokens, self.allocator.usage)
 
     def count_past_the_queue(self) -> int:
         """Counts the running, and those that a restart paused, which have had their turn."""
-        return len(self.running) + sum(1 for each in self.waiting if each.crashes)
+        return len(self.running) + self.waiting.restarted
 
     def halt(self, reason: Halt) -> None:
         """Plans no step until this reason, and every other, is lifted."""
@@ -131,10 +110,10 @@ class Scheduler:
 
     def admit_only(self, sequences: Iterable[Sequence]) -> None:
         """Keeps all other sequences waiting, until `admit_all`."""
-        self._admissible = set(sequences)
+        self._prompts.admissible = set(sequences)
 
     def admit_all(self) -> None:
-        self._admissible = None
+        self._prompts.admissible = None
 
     def size_caches(self, kv_blocks: int) -> None:
         """Starts on empty pools of the size that new ranks have. No sequence may be running."""
@@ -144,310 +123,234 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
         sequence.precedence = sequence.priority = self._policy.priority(sequence)
-        self._enqueue(sequence)
+        self._roster.enqueue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence wherever it is. It is safe to call twice."""
-        if sequence in self._unconfirmed:
-            self._confirm_held(sequence)
         self._quarantine.release(sequence)
         if sequence.allocation:
-            self._close(sequence, sequence.allocation)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+            self._roster.stop(sequence)
+        else:
+            self.waiting.discard(sequence)
 
     def trim(self, sequence: Sequence, generated: int, ending: Ending) -> None:
-        """Ends a sequence after so many tokens, for a reason that only a frontend can see."""
+        """Ends a sequence after so many tokens, for a reason that only a frontend can see.
+
+        It may come many steps late, and after the sequence has ended in another way. Blocks that
+        were cached meanwhile stay, as they are named by their tokens.
+        """
+        self.remove(sequence)
+        self.totals.generated_tokens -= sequence.generated - generated
         del sequence.tokens[len(sequence.request.prompt) + generated :]
         sequence.output.end(ending)
-        self.remove(sequence)
 
     def lose_ranks(self) -> list[Sequence]:
         """Drops the plans in flight and all that the ranks held. Returns who was running."""
-        spans = (span for plan in self._in_flight for span in plan if not self._is_over_run(span))
+        roster, stopped = self._roster, list(self.running)
+        stepping = np.zeros_like(roster.log.scored)
+        while self._in_flight:
+            step = self._in_flight.pop()
+            planned = step.decoding.copy()
+            planned[[chunk.allocation.slot for chunk in step.chunks]] = True
+            stepping |= planned & roster.slots.have_epochs(step.epochs)
+        suspects = roster.sequences_in(stepping)
+        roster.empty_caches(crashed=True)
         if Halt.RELOAD not in self._halts:
-            self._quarantine.blame(dict.fromkeys(span.sequence for span in spans))
-        stopped = list(self.running)
-        self._in_flight.clear()
-        self.reset_caches()
-        self._releases, self._steps, self._drafters_must_forget = [], count(), False
-        for sequence in stopped:
-            sequence.crashes += 1
+            self._quarantine.blame(suspects)
         return stopped
 
     def reset_caches(self) -> None:
         """Preempts everything, and keeps nothing to reuse. No plan may be in flight."""
-        for sequence in list(self.running):
-            self._preempt(sequence)
-        self.allocator.empty_caches()
-        self._drafters_must_forget = True
-        for sequence in self.waiting:
-            sequence.uncached_rows = len(sequence.tokens)
+        self._roster.empty_caches(crashed=False)
 
-    def plan(self) -> Plan | None:
+    def plan(self, now: float = 0) -> Plan | None:
         """Returns the next step, or None until a result or an arrival changes something."""
-        if self._halts:
+        if self._halts or not (self.running or self.waiting):
             return None
         suspects = self._quarantine.suspects
-        runs_ahead = self._run_ahead and not self._holds_back and not suspects
+        runs_ahead = self._run_ahead and not self._prompts.holds_back and not suspects
         if len(self._in_flight) >= (2 if runs_ahead else 1):
             return None
         for _ in range(1 + suspects):
             self._quarantine.next_turn()
-            if plan := self._plan_turn():
+            if plan := self._plan_turn(now):
                 return plan
         return None
 
-    def _plan_turn(self) -> Plan | None:
-        self._holds_back = False
-        decoding, short_homes = self._continue_running()
-        chunks, admissions = self._prefill(decoding, short_homes)
-        if not (spans := decoding + chunks):
-            return None
-        self._in_flight.append(spans)
-        rows = len(decoding) + sum(span.fewest for span in chunks)
-        budget = self._limits.max_num_batched_tokens - rows
-        budget = min(budget, most_sampled_rows(self._limits) - len(spans))
-        releases, self._releases = self._releases, []
-        plan = Plan(
-            step=next(self._steps), releases=releases, admissions=admissions, draft_budget=budget
-        )
-        if self._drafters_must_forget:
-            plan.forget, self._drafters_must_forget = True, False
-        add_work = plan.work.add
-        for span in spans:
-            span.work = add_work()
-            self._write_work(span, 0 if span.allocation.home in short_homes else budget)
-        return plan
-
-    def settle(self, result: Result) -> dict[Sequence, TokenUpdate]:
-        """Commits the oldest result, and returns the news of each sequence that has any."""
-        outcomes = {outcome.epoch: outcome for outcome in result.outcomes}
-        spans, updates = self._in_flight.popleft(), {}
-        if self._paced and outcomes:
-            self._learn_pace(spans, outcomes, result.timings.forward + result.timings.pick)
-        for span in spans:
-            allocation = span.allocation
-            outcome = outcomes.get(allocation.epoch)
-            allocation.fewest_ahead -= span.fewest
-            if span.prefill_rows:
-                self.allocator.settle(allocation, span.work, ran=outcome is not None)
-            if self._is_over_run(span):
+    def settle(self, result: Result, now: float = 0) -> Settled:
+        """Commits the oldest result, and returns its news."""
+        step, roster = self._in_flight.popleft(), self._roster
+        verifies = Verifies.of(result, step.scored)
+        is_current = roster.slots.have_epochs(step.epochs)
+        outcomes = {each.slot: each for home in result.homes for each in home.outcomes}
+        committed = int(verifies.counts.sum()) + sum(o.committed_rows for o in outcomes.values())
+        if self._paced and committed:
+            self._learn_pace(step, verifies, outcomes, result.timings.forward + result.timings.pick)
+        roster.slots.fewest_ahead[step.decoding & is_current] -= 1
+        self.totals.over_runs += np.count_nonzero(step.decoding & ~is_current)
+        self.totals.suspended += sum(home.suspended for home in result.homes)
+        for _, allocation, work in step.chunks:
+            self.allocator.settle(allocation, work, ran=work.slot in outcomes)
+            if is_current[work.slot]:
+                allocation.fewest_ahead -= work.prefill_rows
+            else:
                 self.totals.over_runs += 1
-            elif outcome is None:
-                continue
-            elif update := self._commit(span.sequence, allocation, outcome):
-                updates[span.sequence] = update
-        return updates
 
-    def confirm(self) -> None:
-        """Caches and counts the tokens that `settle` held back in case of a trim."""
-        for sequence in list(self._unconfirmed):
-            self._confirm_held(sequence)
+        verifies = verifies.select(is_current[verifies.slots])
+        if not (is_plain := roster.log.are_plain(verifies)).all():
+            outcomes |= {each.slot: each for each in verifies.select(~is_plain).outcomes()}
+            verifies = verifies.select(is_plain)
+        self._count(verifies)
+        passed, updates = roster.log.append(verifies, now), {}
+        for slot, outcome in outcomes.items():
+            if is_current[slot]:
+                sequence = roster.in_slot[slot]
+                if update := self._commit(sequence, outcome, now):
+                    updates[sequence] = update
+        return Settled(updates, passed.batches, passed.gaps, committed, now)
 
-    def _learn_pace(
-        self, spans: list[_PlannedSpan], outcomes: dict[int, Outcome], seconds: float
-    ) -> None:
-        rows = [span.prefill_rows for span in spans]
-        drafts = sum([outcome.drafted for outcome in outcomes.values()])
-        self._chunks.pacer.observe(rows.count(0), sum(rows), drafts, seconds)
-        ran = (
-            (span.sequence, span.prefill_rows or 1 + outcome.drafted)
-            for span in spans
-            if (outcome := outcomes.get(span.allocation.epoch)) is not None
-        )
-        self._shares.observe(ran, seconds)
+    def _plan_turn(self, now: float) -> Plan | None:
+        roster, decoding = self._roster, self._ready_to_decode()
+        short_homes = self._find_rows(decoding)
+        chunks = self._prompts.plan(decoding, short_homes, now)
+        if not (chunks or decoding.any()):
+            return None
+        budgets = self._draft_budgets(decoding, chunks, short_homes)
+        self._grant_blocks(decoding, budgets)
+        for allocation, most in self._shares.draft_limits():
+            roster.writer.limit_drafts(allocation, most)
+        step = _Step(decoding, chunks, roster.slots.epoch.copy(), roster.log.scored.copy())
+        self._in_flight.append(step)
+        return roster.writer.finish(decoding, budgets)
 
-    @staticmethod
-    def _is_over_run(span: _PlannedSpan) -> bool:
-        return span.sequence.allocation is not span.allocation
+    def _ready_to_decode(self) -> Mask:
+        slots = self._roster.slots
+        fewest = slots.fewest
+        has_read = (fewest >= slots.prefill_end) & (slots.epoch > 0)
+        # A slot that has reached its most rows is sure to end by length in a plan in flight.
+        ready: Mask = has_read & (fewest < slots.most_rows)
+        if self._in_flight:
+            ready &= self._roster.runs_ahead | (slots.fewest_ahead == 0)
+        ready[self._shares.begin(np.count_nonzero(has_read))] = False
+        if self._quarantine.suspects:
+            for slot, sequence in self._roster.in_slot.items():
+                ready[slot] &= self._quarantine.may_run(sequence)
+        return ready
 
-    def _continue_running(self) -> tuple[list[_PlannedSpan], set[int]]:
-        """Returns a span for each decoding sequence, and the homes that ran short of blocks."""
-        spans, short_homes = [], set()
-        may_run = self._quarantine.may_run if self._quarantine.suspects else None
-        resting = self._shares.begin(self.running)
-        for sequence in list(self.running):
-            allocation = sequence.allocation
-            if allocation is None or sequence in resting or (may_run and not may_run(sequence)):
+    def _find_rows(self, decoding: Mask) -> set[int]:
+        """Gives each slot room for a row, or takes it out. Returns the homes that ran short."""
+        roster, short_homes = self._roster, set[int]()
+        is_full = roster.slots.fewest >= roster.slots.row_limit
+        for sequence in roster.sequences_in(decoding & is_full):
+            if (allocation := sequence.allocation) is None:
                 continue
-            if (rows := allocation.fewest + 1) <= allocation.prefill_end:
+            rows = allocation.fewest + 1
+            if self.allocator.grow(allocation, rows) >= rows:
                 continue
-            if rows > sequence.max_rows:
-                continue  # It is sure to end by length in a plan in flight.
-            if allocation.fewest_ahead and not sequence.output.runs_ahead:
-                continue
-            if self.allocator.grow(allocation, rows) < rows:
+            if allocation.home not in short_homes:
                 short_homes.add(allocation.home)
-                if not self._make_room(sequence, allocation, rows):
-                    continue
-            spans.append(_PlannedSpan(sequence, allocation))
-            self._shares.note(sequence, 1)
-        return spans, short_homes
+                self._take_back_drafts_blocks(allocation.home)
+            decoding[allocation.slot] = self._make_room(sequence, allocation, rows)
+        if short_homes:
+            decoding &= roster.slots.epoch > 0
+        return short_homes
+
+    def _take_back_drafts_blocks(self, home: int) -> None:
+        slots = self._roster.slots
+        needed = np.maximum(slots.furthest + 1, slots.prefill_end).tolist()
+        for slot, sequence in self._roster.in_slot.items():
+            if sequence.allocation and sequence.allocation.home == home:
+                self._roster.writer.roll_back(sequence.allocation, needed[slot])
 
     def _make_room(self, sequence: Sequence, allocation: Allocation, rows: int) -> bool:
-        home = allocation.home
-        neighbours = [s for s in self.running if s.allocation and s.allocation.home == home]
-        for other in neighbours:
-            if held := other.allocation:
-                self.allocator.roll_back(held, max(held.furthest + 1, held.prefill_end))
         while self.allocator.grow(allocation, rows) < rows:
-            victim = neighbours.pop()
-            if victim is sequence or allocation.fewest_ahead:
+            if allocation.fewest_ahead:
                 return False
-            self._preempt(victim)
+            last_first, home = reversed(self.running), allocation.home
+            victim = next(s for s in last_first if s.allocation and s.allocation.home == home)
+            if victim is sequence:
+                return False
+            self._roster.preempt(victim)
             victim.preemptions += 1
             self.totals.preemptions += 1
         return True
 
-    def _enqueue(self, sequence: Sequence) -> None:
-        sequence.uncached_rows = len(sequence.tokens)
-        if self._overtaking.is_long(sequence):
-            sequence.uncached_rows -= self.allocator.cached_rows(sequence)
-        insort(self.waiting, sequence, key=_BY_PLACE)
+    def _draft_budgets(
+        self, decoding: Mask, chunks: list[Chunk], short_homes: set[int]
+    ) -> list[int]:
+        """Returns the rows that each home has left for drafts."""
+        decoders = self.allocator.by_home(decoding)
+        rows = [self._limits.max_num_batched_tokens - each for each in decoders]
+        most_sampled = most_sampled_rows(self._limits)
+        sampled = [most_sampled - each for each in decoders]
+        for chunk in chunks:
+            rows[chunk.allocation.home] -= chunk.work.prefill_rows
+            sampled[chunk.allocation.home] -= 1
+        left = map(min, rows, sampled)
+        return [0 if home in short_homes else each for home, each in enumerate(left)]
 
-    def _close(self, sequence: Sequence, allocation: Allocation) -> None:
-        self.allocator.close(allocation)
-        self._releases.append(allocation.slot)
-        self.running.remove(sequence)
-        sequence.allocation = None
+    def _grant_blocks(self, decoding: Mask, draft_budgets: list[int]) -> None:
+        """Raises the row limits that the widest outcome of this step would pass."""
+        roster, slots = self._roster, self._roster.slots
+        widest = slots.widest.reshape(-1, len(draft_budgets))
+        widths = np.minimum(widest, np.add(draft_budgets, 1)).ravel()
+        wanted = np.minimum(slots.furthest + widths, slots.most_rows)
+        (due,) = (decoding & ((wanted > slots.row_limit) | roster.writer.lowered)).nonzero()
+        for slot, rows in zip(due.tolist(), wanted[due].tolist(), strict=True):
+            roster.writer.grant(roster.catch_up(roster.in_slot[slot]), rows)
 
-    def _preempt(self, sequence: Sequence) -> None:
-        sequence.times.note_interruption()
-        assert sequence.allocation
-        self._close(sequence, sequence.allocation)
-        self._enqueue(sequence)
+    def _learn_pace(
+        self, step: _Step, verifies: Verifies, outcomes: dict[int, Outcome], seconds: float
+    ) -> None:
+        widths = np.zeros_like(step.epochs)
+        widths[verifies.slots] = verifies.widths
+        for slot, outcome in outcomes.items():
+            widths[slot] = 1 + outcome.drafted if step.decoding[slot] else outcome.committed_rows
+        rows, spans = int(widths.sum()), np.count_nonzero(widths * step.decoding)
+        prefill_rows = sum(chunk.work.prefill_rows for chunk in step.chunks)
+        drafts = max(rows - spans - prefill_rows, 0)
+        decoders = np.count_nonzero(step.decoding)
+        self._prompts.sizes.pacer.observe(decoders, prefill_rows, drafts, seconds)
+        self._shares.observe(StepCost(rows, int(widths @ self._roster.slots.fewest), seconds))
 
-    def _prompts(self) -> list[Sequence]:
-        """Returns those with rows to read, by place. Waiting ones count only if a slot is free."""
-        prompts = [s for s in self.running if s.allocation and s.allocation.prefill_left]
-        waiting = self.waiting
-        if self._admissible is not None:
-            waiting = [each for each in waiting if each in self._admissible]
-        return sorted(prompts + waiting, key=_BY_PLACE) if self.allocator.free_slots else prompts
+    def _count(self, plain: Verifies) -> None:
+        totals = self.totals
+        totals.generated_tokens += len(plain.tokens)
+        _add_counts(totals.widths, plain.widths)
+        _add_counts(totals.accepted, plain.counts[plain.widths > 1] - 1)
 
-    def _prefill(
-        self, decoding: list[_PlannedSpan], short_homes: set[int]
-    ) -> tuple[list[_PlannedSpan], list[Admission]]:
-        if len(decoding) == len(self.running) and not self.waiting:
-            return [], []
-        prompts, scored_left = self._overtaking.order(self._prompts()), MOST_SCORED_ROWS
-        budget = self._chunks.for_all(prompts, [span.sequence for span in decoding])
-        chunks: list[_PlannedSpan] = []
-        admissions, admitting = [], True
-        for sequence in prompts:
-            # A long prompt would delay the first tokens of those before it.
-            if not budget or (chunks and self._paced and self._overtaking.is_long(sequence)):
-                break
-            if not self._shares.prompt_rows(sequence, budget):
-                continue  # Its own request's other rows are what keeps it out.
-            rows = min(budget, scored_left) if sequence.needs_scores else budget
-            if not self._quarantine.may_run(sequence):
-                rows = 0
-            if admitting and not sequence.allocation:
-                if rows and (admission := self._admit(sequence, short_homes, prompts)):
-                    admissions.append(admission)
-                else:
-                    admitting = False  # Smaller sequences could otherwise keep it out for ever.
-            if rows and sequence.allocation:
-                if self._overtaking.is_long(sequence):
-                    rows = min(rows, most := self._chunks.for_long(sequence))
-                    self._holds_back = most < self._limits.max_num_batched_tokens
-                rows = sequence.allocation.next_chunk(self._shares.prompt_rows(sequence, rows) or 1)
-                chunks.append(span := _PlannedSpan(sequence, sequence.allocation, rows, rows or 1))
-                self._overtaking.note(sequence, span.fewest)
-                self._shares.note(sequence, span.fewest)
-                budget -= span.fewest
-                if sequence.needs_scores:
-                    scored_left -= rows
-        return chunks, admissions
-
-    def _admit(
-        self, sequence: Sequence, short_homes: set[int], prompts: list[Sequence]
-    ) -> Admission | None:
-        loads = {home: 0 for home in range(self._limits.ranks) if home not in short_homes}
-        for other in self.running:
-            if other.allocation and other.allocation.home in loads:
-                loads[other.allocation.home] += len(other.tokens)
-        allocation = sequence.allocation = self.allocator.open(sequence, loads)
-        if allocation is None:
-            return None
-        self.waiting.remove(sequence)
-        insort(self.running, sequence, key=_BY_PLACE)
-        sequence.uncached_rows = len(sequence.tokens) - allocation.rows
-        if self._ageing.promote(sequence, prompts):
-            self.waiting.sort(key=_BY_PLACE)
-            self.running.sort(key=_BY_PLACE)
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = allocation.rows
-            self.totals.prompt_tokens += len(sequence.tokens)
-            self.totals.cached_tokens += allocation.rows
-        return Admission(
-            slot=allocation.slot,
-            epoch=allocation.epoch,
-            home=allocation.home,
-            tokens=sequence.output.ids_of(sequence.tokens),
-            cached_rows=allocation.rows,
-            parameters=sequence.request.parameters,
-            scored_rows=sequence.scored_rows,
-        )
-
-    def _write_work(self, span: _PlannedSpan, draft_budget: int) -> None:
-        allocation, work = span.allocation, span.work
-        if span.prefill_rows:
-            work.prefill_rows, row_limit = span.prefill_rows, allocation.prefill_end
-        else:
-            width = min(allocation.widest, 1 + self._shares.drafts(span.sequence, draft_budget))
-            wanted = min(allocation.furthest + width, span.sequence.max_rows)
-            row_limit = self.allocator.grow(allocation, wanted)
-        allocation.fewest_ahead += span.fewest
-        work.slot = allocation.slot
-        work.row_limit = allocation.row_limit = row_limit
-        self.allocator.prepare(allocation, work)
-
-    def _commit(
-        self, sequence: Sequence, allocation: Allocation, outcome: Outcome
-    ) -> TokenUpdate | None:
+    def _commit(self, sequence: Sequence, outcome: Outcome, now: float) -> TokenUpdate | None:
+        roster, totals, output = self._roster, self.totals, sequence.output
+        allocation = sequence.allocation
+        assert allocation
+        roster.log.catch_up(allocation.slot, sequence)
         if allocation.rows >= allocation.prefill_end:
-            self.totals.widths[1 + outcome.drafted] += 1
+            totals.widths[1 + outcome.drafted] += 1
         else:
             sequence.scored_rows += len(outcome.prompt_logprobs)
         allocation.rows += outcome.committed_rows
-        update = sequence.output.commit(outcome)
-        tokens = update.tokens if update else ()
-        # A trim keeps at least the token that completes the stop string, so one alone is safe.
-        if sequence.may_be_trimmed and len(tokens) > 1:
-            self._unconfirmed[sequence] = _Unconfirmed(allocation, outcome, len(sequence.tokens))
-            sequence.tokens += tokens
-        else:
-            sequence.tokens += tokens
-            self._confirm(sequence, allocation, outcome, len(tokens))
-        return update
-
-    def _confirm_held(self, sequence: Sequence) -> None:
-        held = self._unconfirmed.pop(sequence)
-        kept = len(sequence.tokens) - held.length_before
-        self._confirm(sequence, held.allocation, held.outcome, kept)
-
-    def _confirm(
-        self, sequence: Sequence, allocation: Allocation, outcome: Outcome, kept: int
-    ) -> None:
-        totals, output = self.totals, sequence.output
+        update = output.commit(outcome)
+        kept = update.tokens if update else ()
+        sequence.tokens += kept
+        totals.generated_tokens += len(kept)
+        if outcome.drafted:
+            totals.accepted[max(len(kept) - 1, 0)] += 1
         if sequence.strikes:
             self._quarantine.note_progress(sequence)
-        if drafted := outcome.drafted:
-            accepted = max(kept - 1, 0)
-            sequence.drafted += drafted
-            sequence.accepted[accepted] += 1
-            totals.accepted[accepted] += 1
-        if outcome.suspended:
-            totals.suspended += 1
-        totals.generated_tokens += kept
-        self.allocator.publish(sequence, allocation)
         if output.ending is not None:
             self.remove(sequence)
-            return
-        self.allocator.advance(allocation)
+            return update
+        self.allocator.advance(sequence, allocation)
+        if update:
+            watch = sequence.strikes > 0 or not output.is_plain
+            roster.log.note_seen(allocation.slot, now, watch=watch)
         if output.known_rows:
             end = min(allocation.rows + output.known_rows, sequence.max_rows)
-            allocation.prefill_end = self.allocator.grow(allocation, end)
+            allocation.prefill_end = min(end, self.allocator.grow(allocation, end))
+        return update
+
+
+def _add_counts(counter: Counter[int], values: NDArray[np.int32]) -> None:
+    for value, times in enumerate(np.bincount(values).tolist()):
+        if times:
+            counter[value] += times

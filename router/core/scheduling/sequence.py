@@ -3,28 +3,39 @@
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
+from operator import attrgetter
 
 from paceline.router.core.cache.allocation import Allocation, BlockKeys
 from paceline.router.core.scheduling.output_stage import OutputStage
 from paceline.router.request import Request
 from paceline.router.updates import ChoiceStatistics, Times
 
+BY_PLACE = attrgetter("place")
+
 
 class Sequence:
     """One choice of a request, as tokens: its prompt, then all that its output stage has kept.
 
-    It is the scheduler's record, so only this package assigns its fields.
+    It is the scheduler's record, so only this package assigns its fields. While it decodes, its
+    latest tokens may still be in the scheduler's `TokenLog`.
     """
 
-    def __init__(self, request: Request, output: OutputStage, party: Hashable = None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        output: OutputStage,
+        party: Hashable = None,
+        frontend: int = 0,
+        stream: int = 0,
+    ) -> None:
         """The sequences of one request have the same `party`."""
         self.request, self.output = request, output
+        self.frontend, self.stream = frontend, stream
         self.party: Hashable = self if party is None else party
         self.tokens = list(request.prompt)
         self.keys = BlockKeys(self.tokens, request.options.cache_salt)
         # The last token is never fed back, so it needs no row.
         self.max_rows = len(request.prompt) + request.options.max_tokens - 1
-        self.may_be_trimmed = bool(request.options.stop)
         self.scored_rows = self._rows_without_scores()  # These leading rows need no logprobs.
         self.allocation: Allocation | None = None
 

@@ -1,15 +1,20 @@
 """All that the scheduler talks to: ranks, and requests."""
 
+from itertools import count
 from types import SimpleNamespace
 
+import numpy as np
+
 from paceline.proto.control_pb2 import Limits
-from paceline.proto.wire_pb2 import Outcome, Result
+from paceline.proto.inference_pb2 import Logprobs
+from paceline.proto.wire_pb2 import HomeResult, Outcome, Result
 from paceline.router.core.scheduling.output_stage import output_stage_for
 from paceline.router.core.scheduling.sequence import Sequence
 from tests.router.requests import make_request
 
 BLOCK = 4
 STOP = 0
+_STREAMS = count()
 
 
 def next_token(tokens):
@@ -26,7 +31,15 @@ def plain_tokens(request):
 
 
 def make_sequence(
-    prompt, max_tokens, max_drafts=0, stop_ids=(), grammar="", verified=False, party=None, **options
+    prompt,
+    max_tokens,
+    max_drafts=0,
+    stop_ids=(),
+    grammar="",
+    verified=False,
+    party=None,
+    frontend=0,
+    **options,
 ):
     request = make_request(
         prompt, stop_ids, max_tokens=max_tokens, max_drafts=max_drafts, **options
@@ -34,7 +47,7 @@ def make_sequence(
     request.parameters.grammar = grammar
     if verified:
         request.parameters.expected_tokens.extend(plain_tokens(request)[len(prompt) :])
-    return Sequence(request, output_stage_for(request), party)
+    return Sequence(request, output_stage_for(request), party, frontend, next(_STREAMS))
 
 
 def make_limits(**changes):
@@ -43,73 +56,150 @@ def make_limits(**changes):
     return Limits(block_rows=BLOCK, **{**limits, **changes})
 
 
-def outcomes_of(plan, scheduler):
-    """For the only plan in flight, without FakeRanks' checks, which are slow on long prompts."""
-    result, held = Result(), {each.allocation.slot: each.allocation for each in scheduler.running}
-    for work in plan.work:
-        tokens = [] if held[work.slot].prefill_left else [1]
-        rows = work.prefill_rows or 1
-        result.outcomes.add(epoch=held[work.slot].epoch, committed_rows=rows, tokens=tokens)
-    return result
+def logprobs_for(token):
+    return Logprobs(logprob=-token)
 
 
-class FakeRanks:
+class QuickRanks:
+    """They follow the plans and check nothing, so they are quick on long prompts."""
+
+    def __init__(self):
+        self.slots = {}
+        self.widths = []  # These are of the latest step: 0 for a verify, and then each chunk's.
+
+    def step(self, plan):
+        self.widths = []
+        return Result(
+            step=plan.step, homes=[self.step_home(*each) for each in enumerate(plan.homes)]
+        )
+
+    def step_home(self, home, plan):
+        self.follow(home, plan)
+        own = [slot for slot in self.slots.values() if slot.home == home]
+        verifying = [slot for slot in own if slot.decodes and slot.rows < slot.row_limit]
+        chunks = [work for work in plan.work if work.prefill_rows]
+        self.widths += [0] * len(verifying) + [work.prefill_rows for work in chunks]
+        verifies, drafts_left = [], plan.draft_budget
+        for slot in verifying:
+            wanted = plan.most_drafts.get(slot.number, slot.options.max_drafts)
+            most = min(slot.row_limit - slot.rows - 1, slot.options.max_drafts, wanted, drafts_left)
+            if outcome := self.verify(slot, most):
+                verifies.append(outcome)
+                drafts_left -= outcome.drafted
+        read = [self.read(self.slots[work.slot], work) for work in chunks]
+        ordinary = [each for each in verifies if not each.known_rows]
+        arrays = {
+            "slots": [each.slot for each in ordinary],
+            "widths": [1 + each.drafted for each in ordinary],
+            "committed_rows": [each.committed_rows for each in ordinary],
+            "tokens": [token for each in ordinary for token in each.tokens],
+        }
+        return HomeResult(
+            **{name: np.array(values, "<i4").tobytes() for name, values in arrays.items()},
+            logprobs=[one.SerializeToString() for each in ordinary for one in each.logprobs],
+            outcomes=[*(each for each in verifies if each.known_rows), *read],
+        )
+
+    def follow(self, home, plan):
+        for number in plan.releases:
+            del self.slots[number]
+        for new in plan.admissions:
+            assert new.slot not in self.slots
+            self.slots[new.slot] = SimpleNamespace(
+                number=new.slot,
+                home=home,
+                parameters=new.parameters,
+                options=new.parameters.options,
+                tokens=list(new.tokens),
+                rows=new.cached_rows,
+                decodes=False,
+                row_limit=0,
+                ready=0,
+                table=[],
+                window={},
+                state=[],
+            )
+        for number in [*plan.paused, *plan.resumed]:
+            assert self.slots[number].decodes == (number in plan.paused)
+            self.slots[number].decodes = number in plan.resumed
+        for work in plan.work:
+            self.slots[work.slot].row_limit = work.row_limit
+
+    def verify(self, slot, most_drafts):
+        """Every draft that there is room for is right."""
+        return self.run(slot, 1 + most_drafts, 1 + most_drafts, drafted=most_drafts)
+
+    def read(self, slot, work):
+        return self.run(slot, work.prefill_rows, work.prefill_rows)
+
+    def run(self, slot, width, committed, drafted=0):
+        slot.rows += committed
+        slot.tokens += (tokens := [1] * max(slot.rows + 1 - len(slot.tokens), 0))
+        return Outcome(slot=slot.number, committed_rows=committed, tokens=tokens, drafted=drafted)
+
+
+class FakeRanks(QuickRanks):
     """KV cells and recurrent states hold the tokens that led to them, so a stale one shows."""
 
     def __init__(self, limits, rng):
-        self.limits, self.rng, self.slots, self.cells = limits, rng, {}, {}
+        super().__init__()
+        self.limits, self.rng, self.cells = limits, rng, {}
         self.snapshots, self.window_cells = {}, {}
 
-    def step(self, plan):
-        for slot in plan.releases:
-            del self.slots[slot]
-        for new in plan.admissions:
-            assert new.slot not in self.slots
-            assert not self.limits.home_slots or new.slot % self.limits.ranks == new.home
-            state = {"tokens": list(new.tokens), "rows": new.cached_rows, "table": [], "state": []}
-            self.slots[new.slot] = SimpleNamespace(admission=new, window={}, ready=0, **state)
-        rows = sum(work.prefill_rows or 1 for work in plan.work) + plan.draft_budget
-        assert rows <= self.limits.max_num_batched_tokens
+    def step_home(self, home, plan):
         # Like the real ranks: every restore, then the pass, then every snapshot.
-        for slot, place in self.snapshot_orders(plan, "restore"):
-            slot.state = self.snapshots.get(place)
-        outcomes = [self.run(work, plan.draft_budget) for work in plan.work]
+        result = super().step_home(home, plan)
         for slot, place in self.snapshot_orders(plan, "snapshot"):
             self.snapshots[place] = slot.state
-        return Result(step=plan.step, outcomes=[each for each in outcomes if each])
+        return result
+
+    def follow(self, home, plan):
+        super().follow(home, plan)
+        assert all(new.slot % self.limits.ranks == home for new in plan.admissions)
+        assert len({work.slot for work in plan.work}) == len(plan.work)
+        rows = sum(slot.decodes for slot in self.slots.values() if slot.home == home)
+        rows += sum(work.prefill_rows for work in plan.work) + plan.draft_budget
+        assert rows <= self.limits.max_num_batched_tokens
+        for work in plan.work:
+            slot = self.slots[work.slot]
+            assert slot.home == home
+            assert slot.decodes != bool(work.prefill_rows)
+            for change in work.blocks:
+                if change.group:
+                    slot.window.update(enumerate(change.ids, change.first))
+                else:
+                    assert change.first <= len(slot.table)
+                    slot.table[change.first :] = change.ids
+        for slot, place in self.snapshot_orders(plan, "restore"):
+            slot.state = self.snapshots.get(place)
 
     def snapshot_orders(self, plan, kind):
         for work in (each for each in plan.work if each.HasField(kind)):
             assert work.prefill_rows
             assert getattr(work, kind) < self.limits.snapshots
             slot = self.slots[work.slot]
-            yield slot, (slot.admission.home, getattr(work, kind))
+            yield slot, (slot.home, getattr(work, kind))
 
     def cell(self, slot, row):
-        return slot.admission.home, slot.table[row // BLOCK], row % BLOCK
+        return slot.home, slot.table[row // BLOCK], row % BLOCK
 
     def window_cell(self, slot, row):
-        return slot.admission.home, slot.window[row // BLOCK], row % BLOCK
+        return slot.home, slot.window[row // BLOCK], row % BLOCK
 
-    def run(self, work, draft_budget):
-        slot = self.slots[work.slot]
-        for change in work.blocks:
-            if change.group:
-                slot.window.update(enumerate(change.ids, change.first))
-            else:
-                assert change.first <= len(slot.table)
-                slot.table[change.first :] = change.ids
-        room = work.row_limit - slot.rows
-        is_slow = slot.admission.parameters.grammar and not work.prefill_rows
-        if room <= 0 or (is_slow and self.rng.random() < 0.3):
+    def verify(self, slot, most_drafts):
+        if slot.parameters.grammar and self.rng.random() < 0.3:
             return None
-        most_drafts = min(room - 1, slot.admission.parameters.options.max_drafts, draft_budget)
-        width = work.prefill_rows or 1 + self.rng.randint(0, most_drafts)
-        committed = work.prefill_rows or self.rng.randint(1, width)
+        assert slot.rows == len(slot.tokens) - 1
+        drafts = self.rng.randint(0, most_drafts)
+        return self.run(slot, 1 + drafts, self.rng.randint(1, 1 + drafts), drafts)
+
+    def read(self, slot, work):
+        assert slot.rows + work.prefill_rows <= max(len(slot.tokens), slot.ready)
+        return super().read(slot, work)
+
+    def run(self, slot, width, committed, drafted=0):
         known = len(slot.tokens)
-        assert width <= room
-        assert slot.rows + (work.prefill_rows or 1) <= max(known, slot.ready)
-        assert work.prefill_rows or slot.rows == known - 1
+        assert slot.rows + width <= slot.row_limit
         while len(slot.tokens) <= slot.rows + committed:
             slot.tokens.append(next_token(slot.tokens))
         for row in range(slot.rows):
@@ -127,10 +217,22 @@ class FakeRanks:
             assert slot.state == slot.tokens[: slot.rows], "the recurrent state is wrong"
         slot.rows += committed
         slot.state = slot.tokens[: slot.rows]
-        epoch = slot.admission.epoch
-        tokens, drafted = slot.tokens[known:], 0 if work.prefill_rows else width - 1
-        outcome = Outcome(epoch=epoch, committed_rows=committed, tokens=tokens, drafted=drafted)
-        if tokens and slot.admission.parameters.expected_tokens:
+        tokens = slot.tokens[known:]
+        outcome = Outcome(
+            slot=slot.number, committed_rows=committed, tokens=tokens, drafted=drafted
+        )
+        if slot.options.HasField("logprobs"):
+            outcome.logprobs.extend(map(logprobs_for, tokens))
+        if tokens and slot.parameters.expected_tokens:
             slot.ready = max(slot.ready, slot.rows + self.rng.choice([0, 0, 3, 20]))
             outcome.known_rows = slot.ready - slot.rows
         return outcome
+
+
+def tokens_in(news, sequence):
+    """Returns the tokens of a step that go to this sequence's frontend, by either way."""
+    if update := news.updates.get(sequence):
+        return list(update.tokens)
+    if batch := news.batches.get(sequence.frontend):
+        return batch.tokens[(batch.streams == sequence.stream).repeat(batch.counts)].tolist()
+    return []

@@ -19,8 +19,8 @@ def scheduler_for(policy=None, *, paced=False, cache=False, **limits):
 
 
 def step(scheduler, ranks):
-    scheduler.settle(ranks.step(plan := scheduler.plan()))
-    return [work.prefill_rows for work in plan.work]
+    scheduler.settle(ranks.step(scheduler.plan()))
+    return ranks.widths
 
 
 @pytest.mark.parametrize(("policy", "first"), [(ArrivalOrder(), 30), (PriorityOrder(), 4)])
@@ -28,7 +28,7 @@ def test_priority_orders_admission(policy, first):
     scheduler, _ = scheduler_for(policy, max_num_seqs=1)
     for length, priority in (30, 1), (4, -2), (3, -2), (5, 0):
         scheduler.add(make_sequence([1] * length, max_tokens=1, priority=priority))
-    assert [len(each.tokens) for each in scheduler.plan().admissions] == [first]
+    assert [len(each.tokens) for each in scheduler.plan().homes[0].admissions] == [first]
 
 
 @pytest.mark.parametrize(("policy", "chunks"), [(ArrivalOrder(), [3, 5]), (PriorityOrder(), [8])])
@@ -37,7 +37,7 @@ def test_priority_comes_before_length_in_prefill(policy, chunks):
     for length, priority in (30, 0), (3, 1):
         scheduler.add(make_sequence([1] * length, max_tokens=1, priority=priority))
         plan = scheduler.plan()
-    assert [work.prefill_rows for work in plan.work] == chunks
+    assert [work.prefill_rows for work in plan.homes[0].work if work.prefill_rows] == chunks
 
 
 @pytest.mark.parametrize(("policy", "victim"), [(ArrivalOrder(), 3), (PriorityOrder(), 12)])
@@ -68,11 +68,8 @@ def test_a_short_prompt_waits_for_one_small_chunk_of_a_long_one():
     assert step(scheduler, ranks) == [9]
     assert short.output.ended
     # They shrink as the context makes each row dearer.
-    assert [running.work[0].prefill_rows, *step(scheduler, ranks), *step(scheduler, ranks)] == [
-        40,
-        26,
-        21,
-    ]
+    first = running.homes[0].work[0].prefill_rows
+    assert [first, *step(scheduler, ranks), *step(scheduler, ranks)] == [40, 26, 21]
 
 
 def test_a_long_prompt_that_is_mostly_cached_overtakes_and_so_does_a_much_shorter_one():

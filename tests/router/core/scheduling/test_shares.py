@@ -4,40 +4,26 @@ from collections import deque
 
 import pytest
 
-from paceline.proto.wire_pb2 import Result
 from paceline.router.core.scheduling.policy import ArrivalOrder
 from paceline.router.core.scheduling.scheduler import Scheduler
 from paceline.router.core.scheduling.sequence import Sequence
-from tests.router.core.scheduling.fakes import make_limits, make_sequence
+from tests.router.core.scheduling.fakes import QuickRanks, make_limits, make_sequence, tokens_in
 
 CHUNKS = {"least_rows": 23, "most_rows": 81, "doubling_context": 4000}
 
 
-class SlowRanks:
-    """Granite's times on two cores. Every draft that a plan has room for is right."""
-
-    def __init__(self):
-        self.held = {}
+class SlowRanks(QuickRanks):
+    """They take Granite's times on two cores."""
 
     def step(self, plan):
-        for new in plan.admissions:
-            self.held[new.slot] = new, new.cached_rows
-        result, drafts_left = Result(), plan.draft_budget
-        result.timings.forward = 0.035
-        for work in plan.work:
-            admission, rows = self.held[work.slot]
-            if rows >= work.row_limit:
-                continue
-            most = admission.parameters.options.max_drafts
-            drafts = 0 if work.prefill_rows else min(work.row_limit - rows - 1, most, drafts_left)
-            width, drafts_left = work.prefill_rows or 1 + drafts, drafts_left - drafts
-            self.held[work.slot] = admission, rows + width
-            tokens = [1] * min(max(rows + width + 1 - len(admission.tokens), 0), width)
-            result.outcomes.add(
-                epoch=admission.epoch, committed_rows=width, tokens=tokens, drafted=drafts
-            )
-            result.timings.forward += 0.006 * width * (1 + rows / 4000)
+        self.seconds = 0.035
+        result = super().step(plan)
+        result.timings.forward = self.seconds
         return result
+
+    def run(self, slot, width, committed, drafted=0):
+        self.seconds += 0.006 * width * (1 + slot.rows / 4000)
+        return super().run(slot, width, committed, drafted)
 
 
 def gaps_beside(request, *, head_start, paced=True):
@@ -49,7 +35,9 @@ def gaps_beside(request, *, head_start, paced=True):
         limits, ArrivalOrder(), prefix_cache=False, run_ahead=True, pace_prefill=paced
     )
     stream, ranks, plans = make_sequence([1], max_tokens=9999), SlowRanks(), deque()
-    request = [Sequence(each.request, each.output, party="request") for each in request]
+    request = [
+        Sequence(each.request, each.output, "request", stream=each.stream) for each in request
+    ]
     gaps, step, waited = [], 0, 0
     while not all(each.output.ended for each in request):
         if step == max(-head_start, 0):
@@ -59,7 +47,7 @@ def gaps_beside(request, *, head_start, paced=True):
         plans.extend(iter(scheduler.plan, None))
         result, had_begun = ranks.step(plans.popleft()), stream.generated
         waited, step = waited + result.timings.forward, step + 1
-        if stream in scheduler.settle(result):
+        if tokens_in(scheduler.settle(result), stream):
             gaps += [waited] if had_begun else []
             waited = 0
     return gaps
@@ -92,5 +80,5 @@ def test_a_request_alone_has_whole_steps():
         scheduler.add(make_sequence([2], max_tokens=9, party="request"))
     ranks = SlowRanks()
     for _ in range(5):
-        scheduler.settle(ranks.step(plan := scheduler.plan()))
-        assert len(plan.work) == 63
+        scheduler.settle(ranks.step(scheduler.plan()))
+        assert len(ranks.widths) == 63

@@ -2,12 +2,17 @@
 
 import random
 from collections import Counter, deque
+from itertools import chain, islice
+from types import SimpleNamespace
 
 import pytest
 
+from paceline.proto.inference_pb2 import Logprobs
 from paceline.proto.limits import blocks_for_chunks, blocks_for_one
+from paceline.router.core.cache.allocation import SlotRows
 from paceline.router.core.cache.snapshots import SnapshotManager
 from paceline.router.core.cache.windows import WindowManager
+from paceline.router.core.scheduling.plan_writer import PlanWriter
 from paceline.router.core.scheduling.policy import ArrivalOrder, PriorityOrder
 from paceline.router.core.scheduling.quarantine import MOST_STRIKES
 from paceline.router.core.scheduling.scheduler import Scheduler
@@ -16,6 +21,7 @@ from tests.router.core.scheduling.fakes import (
     BLOCK,
     STOP,
     FakeRanks,
+    logprobs_for,
     make_limits,
     make_sequence,
     plain_tokens,
@@ -32,7 +38,7 @@ def check_pool(pool, tables):
 
 def check_accounts(scheduler, limits):
     allocations = [sequence.allocation for sequence in scheduler.running]
-    slots = scheduler.allocator.free_slots + [each.slot for each in allocations]
+    slots = [*chain(*scheduler.allocator.free_slots), *(each.slot for each in allocations)]
     assert sorted(slots) == list(range(limits.max_num_seqs))
     for index, home in enumerate(scheduler.allocator._homes):
         there = [each for each in allocations if each.home == index]
@@ -43,7 +49,7 @@ def check_accounts(scheduler, limits):
         if snapshots := kinds.get(SnapshotManager):
             known = [*snapshots._free, *snapshots._taking, *snapshots._cached.values()]
             assert sorted(known) == list(range(limits.snapshots)), "a snapshot is lost"
-            assert scheduler._in_flight or not snapshots._taking
+            assert scheduler.is_stepping or not snapshots._taking
 
 
 def add_windows(limits, rng):
@@ -53,20 +59,68 @@ def add_windows(limits, rng):
     limits.window_blocks = blocks_for_chunks(limits) + one * rng.choice([1, 2, 6, 12])
 
 
-def up_to_stop_string(sequence, tokens):
+def expected_reply(sequence):
     """The fake frontend reads one token as the end of a stop string."""
-    start = len(sequence.request.prompt)
-    if sequence.request.options.stop and STOP_STRING in tokens[start:]:
-        return tokens[: tokens.index(STOP_STRING, start) + 1]
+    tokens = plain_tokens(sequence.request)[len(sequence.request.prompt) :]
+    if sequence.request.options.stop and STOP_STRING in tokens:
+        return tokens[: tokens.index(STOP_STRING) + 1]
     return tokens
 
 
-def trim_at_stop_strings(scheduler, updates):
-    for sequence, update in updates.items():
-        if sequence.request.options.stop and STOP_STRING in update.tokens:
-            length = len(up_to_stop_string(sequence, sequence.tokens))
-            scheduler.trim(sequence, length - len(sequence.request.prompt), Ending.STOP_STRING)
-    scheduler.confirm()
+class FakeFrontend:
+    """Reads the core's news when it gets round to it, so that its stops come late."""
+
+    def __init__(self, number, scheduler):
+        self.number, self.scheduler = number, scheduler
+        self.open, self.replies, self.unread = {}, {}, deque()
+        self.late_stops = 0
+
+    def submit(self, sequence):
+        self.open[sequence.stream], self.replies[sequence.stream] = sequence, []
+        self.scheduler.add(sequence)
+
+    def hear(self, news):
+        """Returns the sequences that have had tokens."""
+        heard = [
+            (sequence.stream, update.tokens, update.logprobs, update.ending)
+            for sequence, update in news.updates.items()
+            if sequence.frontend == self.number
+        ]
+        if batch := news.batches.get(self.number):
+            tokens, logprobs = iter(batch.tokens.tolist()), map(Logprobs.FromString, batch.logprobs)
+            for stream, count in zip(batch.streams.tolist(), batch.counts.tolist(), strict=True):
+                scored = count * self.open[stream].request.options.HasField("logprobs")
+                heard.append((stream, [*islice(tokens, count)], [*islice(logprobs, scored)], None))
+        self.unread += heard
+        return [self.open[stream] for stream, *_ in heard]
+
+    def read(self):
+        while self.unread:
+            stream, tokens, logprobs, ending = self.unread.popleft()
+            if sequence := self.open.get(stream):
+                options = sequence.request.options
+                if options.HasField("logprobs") and not sequence.request.parameters.expected_tokens:
+                    assert list(logprobs) == list(map(logprobs_for, tokens))
+                (reply := self.replies[stream]).extend(tokens)
+                if options.stop and STOP_STRING in reply:
+                    del reply[reply.index(STOP_STRING) + 1 :]
+                    self.late_stops += sequence.output.ended or len(self.unread) > 0
+                    self.scheduler.trim(sequence, len(reply), ending := Ending.STOP_STRING)
+                if ending:
+                    assert reply == expected_reply(sequence)
+                    assert sequence.tokens == [*sequence.request.prompt, *reply]
+                    del self.open[stream]
+
+    def cancel(self, sequence):
+        self.scheduler.remove(sequence)
+        self.scheduler.remove(sequence)
+        del self.open[sequence.stream]
+
+    def die(self):
+        """The core frees its sequences, and another frontend takes its number."""
+        for sequence in list(self.open.values()):
+            self.cancel(sequence)
+        self.unread.clear()
 
 
 def simulate(seed, policy, cache="blocks"):
@@ -76,7 +130,6 @@ def simulate(seed, policy, cache="blocks"):
         kv_blocks=rng.choice([12, 16, 40]),
         max_num_batched_tokens=rng.choice([6, 11, 64]),
         snapshots=rng.choice([1, 3, 12]) if recurrent else 0,
-        home_slots=6 * (recurrent and seed % 7 > 0),
         chunks={"least_rows": 4, "most_rows": rng.choice([0, 5]), "doubling_context": 30},
     )
     if cache == "windows":
@@ -90,9 +143,11 @@ def simulate(seed, policy, cache="blocks"):
     )
     ranks, plans = FakeRanks(limits, rng), deque()
     prefixes = [rng.choices(range(1, 29), k=30) for _ in range(3)]
-    live, arrivals, stalled = [], 80, 0
-    while arrivals or live or plans:
-        action = rng.random()
+    frontends = [FakeFrontend(number, scheduler) for number in range(rng.randint(1, 3))]
+    arrivals, stalled, lost = 80, 0, 0
+    while arrivals or plans or any(each.open for each in frontends):
+        action, frontend = rng.random(), rng.choice(frontends)
+        live = [s for each in frontends for s in each.open.values() if not s.output.ended]
         if action < 0.15 and arrivals:
             arrivals -= 1
             prompt = [*rng.choice(prefixes)[: rng.randint(0, 30)], rng.randint(1, 3)]
@@ -103,51 +158,54 @@ def simulate(seed, policy, cache="blocks"):
                 "grammar": rng.choice(["", "g"]),
                 "party": arrivals // 4 + 1 if seed % 2 else None,
                 "stop": ["a stop string"] if arrivals % 3 == 0 else [],
+                "logprobs": rng.choice([None, 0]),
+                "frontend": frontend.number,
             }
             if not (drafts := rng.choice([0, 3, 9])) and arrivals % 2:
                 options["verified"] = True
-            live.append(make_sequence(prompt, length, drafts, [STOP], **options))
-            scheduler.add(live[-1])
-        elif action < 0.17 and live:
-            cancelled = live.pop(rng.randrange(len(live)))
-            scheduler.remove(cancelled)
-            scheduler.remove(cancelled)
+            frontend.submit(
+                make_sequence(prompt, length, drafts, rng.choice([[STOP], []]), **options)
+            )
+        elif action < 0.165 and frontend.open:
+            frontend.cancel(rng.choice(list(frontend.open.values())))
             stalled = 0
-        elif action < 0.175 and seed % 2:
-            was_alone = all(len(plan.work) == 1 for plan in plans) and len(plans) == 1
-            for blamed in [each for each in scheduler.lose_ranks() if each.strikes == MOST_STRIKES]:
-                assert was_alone
-                scheduler.remove(blamed)
-                live.remove(blamed)
+        elif action < 0.167:
+            lost, stalled = lost + len(frontend.open), 0
+            frontend.die()
+        elif action < 0.172 and seed % 2:
+            blamed = [each for each in scheduler.lose_ranks() if each.strikes == MOST_STRIKES]
+            assert len(blamed) <= (len(plans) == 1), "only what ran alone is blamed"
+            for sequence in blamed:
+                frontends[sequence.frontend].cancel(sequence)
             ranks, plans, stalled = FakeRanks(limits, rng), deque(), 0
-        elif action < 0.6:
+        elif action < 0.3:
+            frontend.read()
+        elif action < 0.65:
             if plan := scheduler.plan():
                 plans.append(plan)
             assert plans or not live, "there is work, but nothing runs"
         elif plans:
-            changed = scheduler.settle(ranks.step(plans.popleft()))
+            news = scheduler.settle(ranks.step(plans.popleft()))
+            changed = [sequence for each in frontends for sequence in each.hear(news)]
+            assert len(set(changed)) == len(changed)
             assert set(changed) <= set(live)
-            trim_at_stop_strings(scheduler, changed)
             # At worst the first waits for every slot's holder to prefill and finish.
             first = min(live, key=lambda each: each.place, default=None)
             stalled = 0 if not live or first in changed else stalled + 1
             assert stalled < 200, "the first sequence starves"
-            for sequence in [each for each in changed if each.output.ended]:
-                assert sequence.tokens == up_to_stop_string(
-                    sequence, plain_tokens(sequence.request)
-                )
-                live.remove(sequence)
         check_accounts(scheduler, limits)
     assert not scheduler.running
     assert not scheduler.waiting
-    return scheduler.totals
+    assert scheduler.load().waiting_tokens == scheduler.count_past_the_queue() == 0
+    late_stops = sum(each.late_stops for each in frontends)
+    return SimpleNamespace(**vars(scheduler.totals), late_stops=late_stops, lost_sequences=lost)
 
 
 @pytest.mark.parametrize("policy", [ArrivalOrder(), PriorityOrder()], ids=["fcfs", "priority"])
 @pytest.mark.parametrize("cache", ["blocks", "snapshots", "windows"])
 def test_nothing_leaks_starves_or_reads_stale_rows(policy, cache):
     runs = [simulate(seed, policy, cache) for seed in range(20)]
-    for event in ("preemptions", "over_runs", "cached_tokens"):
+    for event in ("preemptions", "over_runs", "cached_tokens", "late_stops", "lost_sequences"):
         assert sum(getattr(totals, event) for totals in runs) > 33
     assert sum(totals.accepted[1] for totals in runs) > 33
 
@@ -180,9 +238,19 @@ def test_no_flood_starves_a_long_prompt_or_a_bad_priority(monkeypatch):
 
 
 def test_the_simulation_notices_when_over_runs_are_kept(monkeypatch):
-    monkeypatch.setattr(Scheduler, "_is_over_run", staticmethod(lambda span: False))
+    monkeypatch.setattr(SlotRows, "have_epochs", lambda self, epochs: self.epoch > 0)
     with pytest.raises(AssertionError):
-        simulate(1, ArrivalOrder())
+        [simulate(seed, ArrivalOrder()) for seed in range(5)]
+
+
+def test_the_simulation_notices_a_row_limit_that_is_not_lowered(monkeypatch):
+    def in_silence(writer, allocation, rows, roll_back=PlanWriter.roll_back):
+        roll_back(writer, allocation, rows)
+        writer.lowered[allocation.slot] = False
+
+    monkeypatch.setattr(PlanWriter, "roll_back", in_silence)
+    with pytest.raises(AssertionError):
+        [simulate(seed, ArrivalOrder()) for seed in range(20)]
 
 
 def first_blocks_key(self, allocation, rows):
