@@ -117,6 +117,7 @@ class Launch(_message.Message):
     LOGGING_FIELD_NUMBER: _builtins.int
     STAMPS_FIELD_NUMBER: _builtins.int
     EDITED_FILES_FIELD_NUMBER: _builtins.int
+    FRONTEND_FIELD_NUMBER: _builtins.int
     runtime_folder: _builtins.str
     """This private folder holds the sockets and the rendezvous file."""
     incarnation: _builtins.int
@@ -147,6 +148,10 @@ class Launch(_message.Message):
         them out and clears them.
         """
 
+    @_builtins.property
+    def frontend(self) -> Global___FrontendRole:
+        """A frontend's own process has this, and the router's role too."""
+
     def __init__(
         self,
         *,
@@ -161,10 +166,11 @@ class Launch(_message.Message):
         logging: Global___Logging | None = ...,
         stamps: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         edited_files: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        frontend: Global___FrontendRole | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["drafter", b"drafter", "limits", b"limits", "logging", b"logging", "model", b"model", "network", b"network", "rank", b"rank", "role", b"role", "router", b"router"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drafter", b"drafter", "frontend", b"frontend", "limits", b"limits", "logging", b"logging", "model", b"model", "network", b"network", "rank", b"rank", "role", b"role", "router", b"router"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafter", b"drafter", "edited_files", b"edited_files", "incarnation", b"incarnation", "limits", b"limits", "logging", b"logging", "model", b"model", "network", b"network", "rank", b"rank", "role", b"role", "router", b"router", "runtime_folder", b"runtime_folder", "stamps", b"stamps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafter", b"drafter", "edited_files", b"edited_files", "frontend", b"frontend", "incarnation", b"incarnation", "limits", b"limits", "logging", b"logging", "model", b"model", "network", b"network", "rank", b"rank", "role", b"role", "router", b"router", "runtime_folder", b"runtime_folder", "stamps", b"stamps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_role: _TypeAlias = _typing.Literal["router", "rank"]  # noqa: Y015
     _WhichOneofArgType_role: _TypeAlias = _typing.Literal["role", b"role"]  # noqa: Y015
@@ -668,6 +674,8 @@ class RouterRole(_message.Message):
     ALLOWED_HOSTS_FIELD_NUMBER: _builtins.int
     PRIVATE_FIELD_NUMBER: _builtins.int
     TRAINING_ROUTES_FIELD_NUMBER: _builtins.int
+    FRONTEND_PROCESSES_FIELD_NUMBER: _builtins.int
+    EMBEDDED_FIELD_NUMBER: _builtins.int
     host: _builtins.str
     grpc_port: _builtins.int
     http_port: _builtins.int
@@ -685,6 +693,10 @@ class RouterRole(_message.Message):
     private: _builtins.bool
     """Both APIs listen on Unix sockets in the runtime folder, and on no port."""
     training_routes: _builtins.bool
+    frontend_processes: _builtins.int
+    """So many frontends have processes of their own. With none, the router has one inside it."""
+    embedded: _builtins.bool
+    """The only frontend is in the supervisor's process, and there is no port."""
     @_builtins.property
     def api_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """If there are no keys, only the admin's routes ask for one."""
@@ -717,16 +729,41 @@ class RouterRole(_message.Message):
         allowed_hosts: _abc.Iterable[_builtins.str] | None = ...,
         private: _builtins.bool = ...,
         training_routes: _builtins.bool = ...,
+        frontend_processes: _builtins.int = ...,
+        embedded: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "http_socket", b"http_socket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "admin_key", b"admin_key", "allowed_hosts", b"allowed_hosts", "allowed_origins", b"allowed_origins", "api_keys", b"api_keys", "codec_command", b"codec_command", "grpc_port", b"grpc_port", "host", b"host", "http_port", b"http_port", "http_socket", b"http_socket", "pace_prefill", b"pace_prefill", "prefix_cache", b"prefix_cache", "private", b"private", "run_ahead", b"run_ahead", "scheduling_policy", b"scheduling_policy", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "training_routes", b"training_routes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "admin_key", b"admin_key", "allowed_hosts", b"allowed_hosts", "allowed_origins", b"allowed_origins", "api_keys", b"api_keys", "codec_command", b"codec_command", "embedded", b"embedded", "frontend_processes", b"frontend_processes", "grpc_port", b"grpc_port", "host", b"host", "http_port", b"http_port", "http_socket", b"http_socket", "pace_prefill", b"pace_prefill", "prefix_cache", b"prefix_cache", "private", b"private", "run_ahead", b"run_ahead", "scheduling_policy", b"scheduling_policy", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "training_routes", b"training_routes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__http_socket: _TypeAlias = _typing.Literal["http_socket"]  # noqa: Y015
     _WhichOneofArgType__http_socket: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__http_socket) -> _WhichOneofReturnType__http_socket | None: ...
 
 Global___RouterRole: _TypeAlias = RouterRole  # noqa: Y015
+
+@_typing.final
+class FrontendRole(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    generation: _builtins.int
+    """This counts the earlier processes that had this index."""
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        generation: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "index", b"index"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FrontendRole: _TypeAlias = FrontendRole  # noqa: Y015
 
 @_typing.final
 class RankRole(_message.Message):
@@ -819,15 +856,23 @@ Global___Gpu: _TypeAlias = Gpu  # noqa: Y015
 
 @_typing.final
 class Order(_message.Message):
-    """The supervisor sends orders to the router."""
+    """The supervisor sends orders to the router. A frontend's process gets only one, which is to close
+    its ports once the router has drained.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RESTART_FIELD_NUMBER: _builtins.int
     DRAIN_SECONDS_FIELD_NUMBER: _builtins.int
     RELOADED_FIELD_NUMBER: _builtins.int
+    FRONTEND_UP_FIELD_NUMBER: _builtins.int
+    FRONTEND_LOST_FIELD_NUMBER: _builtins.int
+    CLOSE_PORTS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     drain_seconds: _builtins.float
+    frontend_lost: _builtins.int
+    """The process with this index has ended, and its replacement has yet to start."""
+    close_ports: _builtins.bool
     @_builtins.property
     def restart(self) -> Global___Fault:
         """The fault's incarnation is gone, and the next is on its way."""
@@ -836,6 +881,8 @@ class Order(_message.Message):
     def reloaded(self) -> Global___Reloaded:
         """Each Reload gets exactly one answer."""
 
+    @_builtins.property
+    def frontend_up(self) -> Global___FrontendProcess: ...
     @_builtins.property
     def model(self) -> Global___Model:
         """A restart comes with the model that the next incarnation loads."""
@@ -846,17 +893,42 @@ class Order(_message.Message):
         restart: Global___Fault | None = ...,
         drain_seconds: _builtins.float = ...,
         reloaded: Global___Reloaded | None = ...,
+        frontend_up: Global___FrontendProcess | None = ...,
+        frontend_lost: _builtins.int = ...,
+        close_ports: _builtins.bool = ...,
         model: Global___Model | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drain_seconds", b"drain_seconds", "model", b"model", "reloaded", b"reloaded", "restart", b"restart"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "close_ports", b"close_ports", "drain_seconds", b"drain_seconds", "frontend_lost", b"frontend_lost", "frontend_up", b"frontend_up", "model", b"model", "reloaded", b"reloaded", "restart", b"restart"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drain_seconds", b"drain_seconds", "model", b"model", "reloaded", b"reloaded", "restart", b"restart"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "close_ports", b"close_ports", "drain_seconds", b"drain_seconds", "frontend_lost", b"frontend_lost", "frontend_up", b"frontend_up", "model", b"model", "reloaded", b"reloaded", "restart", b"restart"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["restart", "drain_seconds", "reloaded"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["restart", "drain_seconds", "reloaded", "frontend_up", "frontend_lost", "close_ports"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
 Global___Order: _TypeAlias = Order  # noqa: Y015
+
+@_typing.final
+class FrontendProcess(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    pid: _builtins.int
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        pid: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "pid", b"pid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FrontendProcess: _TypeAlias = FrontendProcess  # noqa: Y015
 
 @_typing.final
 class Reload(_message.Message):
@@ -949,12 +1021,12 @@ class Report(_message.Message):
     """A rank has loaded this share of its weights, from 0 to 1."""
     store_port: _builtins.int
     warm: _builtins.bool
-    """A rank has loaded and warmed up."""
+    """A rank has loaded and warmed up, or a frontend has heard that all of them have."""
     drained: _builtins.bool
     stage: _builtins.str
     """A starting rank has got further, and is now doing this."""
     listening: _builtins.bool
-    """The router has started any codec, and takes connections."""
+    """A frontend has started any codec, and takes connections."""
     excused_restarts: _builtins.int
     """A request caused this many of the latest restarts, and other requests have been served since."""
     @_builtins.property
