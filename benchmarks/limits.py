@@ -10,7 +10,6 @@ import torch
 from benchmarks.loads import Load
 from paceline.kernels.cpu import _native
 from paceline.kernels.cpu.arena import huge_zeros
-from paceline.kernels.cpu.backend import format_number
 from paceline.kernels.interface.formats import BF16, WeightFormat
 from paceline.worker.config.layers import DenseSpec, ExpertsSpec, LayerSpec
 from paceline.worker.config.model import ModelSpec
@@ -69,7 +68,7 @@ class Probe:
     def __init__(self, threads: int, kind: WeightFormat = BF16) -> None:
         self._runner = _native.Runner(_native.instruction_sets()[0], threads)
         self._data = huge_zeros(4 * _READ_FLOATS).view(torch.float32).fill_(1)
-        self._tasks, self._format = 8 * threads, format_number(kind)
+        self._tasks, self._format = 8 * threads, _native.layout_number(kind.name)
         self.samples: list[Machine] = []
 
     def sample(self) -> None:

@@ -27,13 +27,6 @@ from paceline.kernels.interface.formats import CAUSAL, INT4, SILU, AttentionMask
 from paceline.kernels.interface.transfers import HostTransfers
 from paceline.kernels.interface.weights import Weights, empty_weights, quantize
 
-# As in native/layouts/all.h.
-_FORMATS = "bf16", "fp16", "int8", "fp8", "int4", "mxfp4", "nvfp4"
-
-
-def format_number(kind: WeightFormat) -> int:
-    return _FORMATS.index(kind.name)
-
 
 def _rows_for(x: Tensor, matrix: Matrix) -> int:
     rows, inputs = x.shape
@@ -74,7 +67,7 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
         outputs = rows // 2 if gate else rows
         order = None if weights.order is None else weights.order.clone()
         bias = None if bias is None else bias.reshape(count, rows).contiguous().clone()
-        shape = count, outputs, inputs, format_number(kind), gate is not None
+        shape = count, outputs, inputs, self._native.layout_number(kind.name), gate is not None
         nibbles = kind.group, kind.has_zeros, 0 if order is None else self._indices(order)
         layout = *shape, *nibbles, self._if_any(bias), self._native.Gate(*gate or SILU)
         size = self._run.packed_size(self._native.Matrix(0, *layout))
