@@ -31,20 +31,20 @@ def by_sorting(
 def _support(logits: Tensor, scaled: Tensor, filters: Filters) -> Tensor:
     kept, has_nucleus = scaled >= _LEAST_EXPONENT, filters.top_p < 1
     if filters.min_p:
-        kept &= _exp(scaled) >= filters.min_p
+        kept &= samplers_exp(scaled) >= filters.min_p
     if not (filters.top_k or has_nucleus):
         return kept
     # By logit, as scaling can make ties.
     ids = logits.sort(descending=True, stable=True).indices[: filters.top_k or None]
     leading = kept[ids]
     if has_nucleus:
-        mass = (_exp(scaled[ids]) * MASS_SCALE).long() * leading
+        mass = (samplers_exp(scaled[ids]) * MASS_SCALE).long() * leading
         through = mass.cumsum(0)
         leading &= (through - mass).double() < through[-1].double() * filters.top_p
     return torch.zeros_like(kept).scatter_(0, ids, leading)
 
 
-def _exp(x: Tensor) -> Tensor:
+def samplers_exp(x: Tensor) -> Tensor:
     """Follows the CPU sampler's exp step for step, as an ulp can move the edge of the support."""
     x = x.clamp_min(_LEAST_EXPONENT)
     octaves = _fma(x, 1.44269504, _ROUNDER) - _ROUNDER

@@ -9,12 +9,11 @@ from huggingface_hub import constants
 from smg_grpc_proto.generated.vllm_engine_pb2 import GenerateRequest
 
 from paceline.cluster.planning import fingerprint
-from paceline.cluster.planning import fingerprint as digests
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.proto.control_pb2 import Model
 from paceline.router.core.status import fingerprint_of
-from paceline.worker.config import shards
+from paceline.worker.config.shards import FileVersion
 from tests.checkpoints import edit_json
 from tests.support.clusters import running_cluster
 
@@ -86,11 +85,11 @@ def test_each_thing_that_decides_a_reply_changes_it(granite_copy, monkeypatch):
 
 
 def test_weights_are_hashed_once_until_they_change(granite_copy, tmp_path, monkeypatch):
-    hashed, hash_file = [], shards._hash.__wrapped__
-    monkeypatch.setattr(shards, "_hash", lambda file: hashed.append(file) or hash_file(file))
+    hashed, hash_file = [], FileVersion.hashed
+    monkeypatch.setattr(FileVersion, "hashed", lambda file: hashed.append(file) or hash_file(file))
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    monkeypatch.setattr(digests, "LEAST_KEPT_BYTES", 0)
-    monkeypatch.setattr(digests, "MOST_KEPT", 1)
+    monkeypatch.setattr(fingerprint, "LEAST_KEPT_BYTES", 0)
+    monkeypatch.setattr(fingerprint, "MOST_KEPT", 1)
     assert (first := digest(granite_copy)) == digest(granite_copy)
     assert len(hashed) == 1
     flip_the_last_byte(granite_copy / "model.safetensors")

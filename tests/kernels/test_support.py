@@ -46,9 +46,9 @@ def disagreements():
     return count
 
 
-@pytest.mark.parametrize("exp", [filtering._exp, torch.exp])
+@pytest.mark.parametrize("exp", [filtering.samplers_exp, torch.exp])
 def test_the_support_is_the_samplers_only_with_its_own_exp(exp, monkeypatch):
-    monkeypatch.setattr(filtering, "_exp", exp)
+    monkeypatch.setattr(filtering, "samplers_exp", exp)
     assert (disagreements() > 0) == (exp is torch.exp)
 
 

@@ -154,7 +154,8 @@ def _pack_modelopt(weight):
         absent=["omegaconf", "pulp", "pynvml"],
     )
     packed, scale, second = library.NVFP4QTensor.quantize(weight, 16)
-    parts = {"weight": packed._quantized_data, "weight_scale": scale, "weight_scale_2": second}
+    values = packed._quantized_data  # noqa: SLF001, as ModelOpt has no other name for them
+    parts = {"weight": values, "weight_scale": scale, "weight_scale_2": second}
     unpacked = packed.dequantize(
         torch.float32, scale=scale, double_scale=second, block_sizes={-1: 16}
     )

@@ -36,7 +36,7 @@ class _Oracle:
             verifier=verifier,
         )
         config = model_class.config_class(**settings)
-        config.transformer_layer_config._attn_implementation = "sdpa"
+        config.transformer_layer_config._attn_implementation = "sdpa"  # noqa: SLF001
         self.model = model = model_class(config)
         for weight in model.parameters():
             weight.data.normal_(0, 0.15)
