@@ -52,7 +52,7 @@ def _name_of(key: str) -> str:
 
 
 def _without_nulls(word: Any, value: Any) -> Any:
-    """A null is an empty secret, and not the word for it."""
+    """A secret that is null counts as empty, and not as the text "null"."""
     if isinstance(value, list):
         return list(map(_without_nulls, word, value))
     return "" if value is None else word

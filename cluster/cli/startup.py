@@ -40,7 +40,7 @@ class OwnCluster:
 
     @property
     def most_open(self) -> int:
-        """So many requests fill every slot as it frees, and are too few to fill the queue."""
+        """Returns enough requests to fill every slot as it frees, but too few to fill the queue."""
         limits = self.serving.limits
         room = min(limits.max_waiting, limits.max_open_choices or limits.max_waiting)
         return min(2 * limits.max_num_seqs, room)

@@ -15,7 +15,9 @@ from paceline.proto.control_pb2 import Limits, Network
 
 _DEFAULT_PORT = 29400
 _SHORTEST_SECRET = 16
-_ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)]|([\w.-]+))(?::(\d{1,5}))?", re.ASCII)
+_ADDRESS = re.compile(
+    r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)]|(?P<name>[\w.-]+))(?::(?P<port>\d{1,5}))?", re.ASCII
+)
 
 
 class LeaderAddress(NamedTuple):
@@ -38,10 +40,10 @@ def check_topology(settings: Settings) -> None:
 
 def leader_address(settings: Settings) -> LeaderAddress:
     found = _ADDRESS.fullmatch(settings.leader or "")
-    port = int(found[3] or _DEFAULT_PORT) if found else 0
-    if not found or not 0 < port < 2**16 or found[0].startswith(("0.0.0.0", "[::]")):
+    port = int(found["port"] or _DEFAULT_PORT) if found else 0
+    if not found or not 0 < port < 2**16 or found.group().startswith(("0.0.0.0", "[::]")):
         raise StartupError("several nodes need --leader HOST[:PORT], where they all reach node 0")
-    return LeaderAddress(found[1] or found[2], port)
+    return LeaderAddress(found["ipv6"] or found["name"], port)
 
 
 def find_leader(settings: Settings, limits: Limits) -> Network | None:
@@ -63,6 +65,6 @@ def address_towards(host: str) -> str:
 
 @cache
 def _derive_key(secret: str) -> bytes:
-    """It is slow on purpose, as a recorded handshake lets guesses be tried offline."""
+    """The derivation is slow on purpose, as a recorded handshake lets guesses be tried offline."""
     data = secret.encode(errors="surrogateescape")
     return bytes(z85.encode(hashlib.scrypt(data, salt=b"paceline", n=1 << 14, r=8, p=1, dklen=32)))

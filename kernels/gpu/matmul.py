@@ -233,11 +233,10 @@ class Product:
     def __init__(self, x: Tensor, matrix: Matrix, card: Card, *, cut: bool = False) -> None:
         self._x, self._matrix, self._parts = x, matrix, parts_of(matrix) if cut else 1
         self._tile = tile = tile_for(matrix, len(x), card)
-        self._grid = (
-            ceil_div(len(x), tile["TILE_ROWS"]),
-            ceil_div(matrix.outputs, tile["TILE_OUTPUTS"]),
-        )
-        self.is_narrow = self._parts > 1 and 2 * self._grid[0] * self._grid[1] <= _FULL_GRID
+        row_tiles = ceil_div(len(x), tile["TILE_ROWS"])
+        output_tiles = ceil_div(matrix.outputs, tile["TILE_OUTPUTS"])
+        self._grid = row_tiles, output_tiles
+        self.is_narrow = self._parts > 1 and 2 * row_tiles * output_tiles <= _FULL_GRID
 
     def into(self, out: Tensor, scale: float, *, add: bool = False) -> None:
         self._launch(out, scale, add, 1)

@@ -186,7 +186,7 @@ def _scan(
 def recur(x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
     (_, heads, keys, values), (_, ring, width) = rule.states.shape, rule.inputs.shape
     rows, spans = len(x), len(metadata.table_starts)
-    out, grid = x.new_empty(rows, heads * values), (spans, heads, values // _COLUMNS)
+    out, column_tiles = x.new_empty(rows, heads * values), values // _COLUMNS
     if rows == 0:
         return out
     where = metadata.span_starts, metadata.positions, metadata.recurrence
@@ -195,6 +195,7 @@ def recur(x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
     own = rule.filter, rule.log_rate, rule.step_bias, rows, spans
     sizes = *shape, power_of_two(values), len(rule.filter)
     launch(_prepare, (rows + spans, rule.key_heads), *shared, *own, *sizes, num_warps=1)
-    copied = power_of_two(ceil_div(width, grid[1] * grid[2]))
+    copied = power_of_two(ceil_div(width, heads * column_tiles))
+    grid = spans, heads, column_tiles
     launch(_scan, grid, *shared, rule.states, out, *shape, _COLUMNS, copied, maxnreg=255)
     return out

@@ -179,10 +179,10 @@ class Backend(Transfers, Protocol):
         """Norms each head of `x` in place, from column `first` on."""
 
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> None:
-        """x *= sigmoid(gates), or silu(gates). A row has one gate for each column, or just one."""
+        """Multiplies `x` by sigmoid(gates) or silu(gates). A row has one gate, or one a column."""
 
     def soft_cap(self, x: Tensor, limit: float) -> None:
-        """x = limit * tanh(x / limit)"""
+        """Sets `x` to limit * tanh(x / limit)."""
 
     def recur(self, x: Tensor, rule: DeltaRule, metadata: AttentionMetadata) -> Tensor:
         """Filters each span's rows, then scans them by the gated delta rule, from zeros at 0.
@@ -198,7 +198,7 @@ class Backend(Transfers, Protocol):
     def add_linear(
         self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float, then: Norm | None = None
     ) -> Tensor:
-        """residual += linear(x, matrix, scale)
+        """Adds `linear(x, matrix, scale)` to the residual.
 
         Like every `add_` method it returns the residual, or `rms_norm(residual, then)`.
         """

@@ -79,7 +79,7 @@ class Weights:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """This is the count of matrices, and the rows and inputs of each."""
+        """Returns the count of matrices, and the rows and inputs of each."""
         *stack, rows, _ = self.values.shape
         return prod(stack), rows, self.inputs
 

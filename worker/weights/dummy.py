@@ -12,7 +12,7 @@ from paceline.worker.config.stored.format import StoredFormat
 from paceline.worker.weights.readers.reader import Reader, Wanted, read_floats
 from paceline.worker.weights.tensors import TensorFiles
 
-_PART = re.compile(r"layers\.(\d+)\.(\w+_attn|mlp|mlp\.shared_\w+)\.\w+\.weight")
+_PART = re.compile(r"layers\.(?P<layer>\d+)\.(?P<part>\w+_attn|mlp|mlp\.shared_\w+)\.\w+\.weight")
 _NEVER_QUANTISED = re.compile(r"embed|head|router|gate\.weight|in_proj_[ab]")
 
 
@@ -45,8 +45,8 @@ def dummy_reader(stored: StoredFormat | None) -> Reader:
         weights = read_floats(wanted)
         if not stored or _NEVER_QUANTISED.search(wanted.name):
             return weights
-        part = _PART.search(wanted.name)
-        kind = stored.format_of(int(part[1]), part[2]) if part else stored.held_as
+        found = _PART.search(wanted.name)
+        kind = stored.format_of(int(found["layer"]), found["part"]) if found else stored.held_as
         return stand_in(weights.values, kind) if kind and kind.group else weights
 
     return read

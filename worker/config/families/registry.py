@@ -57,7 +57,7 @@ def read_config(folder: Path, rounding: WeightFormat | None = None) -> ModelSpec
 
 
 def text_settings(raw: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """A model that also sees nests its text's settings, but the outer ones tie its head."""
+    """A multimodal model nests its text's settings. Outer ones win, as they may tie its head."""
     if isinstance(text := raw.get("text_config"), dict):
         raw = text | {key: value for key, value in raw.items() if value is not None}
     return with_quantization_config(raw, folder)

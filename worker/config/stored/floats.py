@@ -92,7 +92,7 @@ class ModelOpt(StoredFormat):
 
     @cached_property
     def _formats_of_experts(self) -> dict[str, WeightFormat]:
-        """The experts' formats by their module, whether it is listed whole or by matrix."""
+        """Maps the experts' module to their format, whether it is listed whole or by matrix."""
         return {
             f"{name.partition('.experts')[0]}.experts": _held_as(each.quant_algo)
             for name, each in self.quantized_layers.items()

@@ -42,7 +42,7 @@ class StoredFormat(BaseModel):
 
     @property
     def exempt(self) -> Iterable[str]:
-        """Names or patterns of the modules that it leaves in 16 bits."""
+        """Lists names or patterns of the modules that it leaves in 16 bits."""
         return ()
 
     def format_of(self, layer: int | str, part: str) -> WeightFormat | None:
@@ -101,7 +101,7 @@ class WeightPlan:
 
     @property
     def name(self) -> str:
-        """The name that ServerInfoResponse reports."""
+        """Returns the name that ServerInfoResponse reports."""
         formats = self.stored and self.stored.held_as, self.rounding
         return "+".join(each.name for each in formats if each) or "none"
 
@@ -119,5 +119,5 @@ class WeightPlan:
 
     @property
     def of_tables(self) -> WeightFormat:
-        """The format of the embedding and the head, which checkpoints leave in 16 bits."""
+        """Returns the format of the embedding and the head, which checkpoints leave in 16 bits."""
         return self.rounding or BF16
