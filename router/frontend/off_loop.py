@@ -26,6 +26,7 @@ from paceline.router.errors import Overloaded, TooLarge
 
 T = TypeVar("T")
 
+ON_LOOP_BYTES = 4 << 10
 SMALL_BYTES = 32 << 10
 _MEDIUM_BYTES = 512 << 10
 LARGE_BYTES = 8 << 20
@@ -62,6 +63,10 @@ class OffLoop:
             return await self._run_slowly(job, work)
         finally:
             job.abandon()
+
+    async def unless_small(self, work: Callable[[], T], size: int) -> T:
+        """Is for work whose time follows from its size. A little costs less than a thread would."""
+        return work() if size <= ON_LOOP_BYTES else await self(work, size)
 
     def tidy_after(self, size: int) -> None:
         """The memory that something of this size took goes back to the system soon."""

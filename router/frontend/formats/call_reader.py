@@ -262,7 +262,7 @@ class WholeCharacters:
 
     def push(self, text: str) -> str:
         text, self._held = self._held + text, ""
-        return _ESCAPE.sub(self._mend, text)
+        return _ESCAPE.sub(self._mend, text) if "\\" in text else text
 
     def flush(self) -> str:
         held, self._held = self._held, ""

@@ -124,14 +124,20 @@ class Cursor:
     def take_atom(self, *options: str) -> Reading[str]:
         """Passes the next atom if it is one of these, so a marker counts only as a token."""
         atom = yield from self.peek()
-        return (yield from self.next()) if atom in options else ""
+        if not atom or atom not in options:
+            return ""
+        self.position += 1
+        return atom
 
     def take(self, *options: str) -> Reading[str]:
         """Passes the first of these that comes next, as a token or spelled out."""
         start = self.position
         for option in filter(None, options):
-            if (yield from self.take_atom(option)):
+            if (first := (yield from self.peek())) == option:
+                self.position += 1
                 return option
+            if first != option[0]:
+                continue
             for character in option:
                 if not (yield from self.take_atom(character)):
                     break
@@ -139,6 +145,13 @@ class Cursor:
                 return option
             self.position = start
         return ""
+
+    def comes(self, option: str) -> Reading[bool]:
+        """Tells whether `take` would pass it."""
+        if not option or (yield from self.peek())[:1] != option[0]:
+            return False
+        with self.looking_ahead():
+            return bool((yield from self.take(option)))
 
     def run(self, kind: re.Pattern[str], most: float = float("inf")) -> Reading[str]:
         """Passes characters of a kind."""
@@ -165,11 +178,12 @@ class Cursor:
 
         Only a string can go on past one.
         """
-        with self.looking_ahead():
-            return len((yield from self.peek())) != 1 or bool((yield from self.take(self.closer)))
+        return len((yield from self.peek())) != 1 or (yield from self.comes(self.closer))
 
     def at_end(self, *closers: str) -> Reading[bool]:
         """Tells whether the reply has nothing more, but for markers that close a call."""
+        if (first := (yield from self.peek())) not in (self.closer, *closers):
+            return not first
         with self.looking_ahead():
             for _ in range(_MOST_CLOSERS):
                 if (yield from self.take_atom(self.closer, *closers)):
@@ -191,7 +205,7 @@ def json_or(text: str, fallback: Any) -> Any:
 
 
 def json_string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.encoder.encode_basestring(text)
 
 
 def lark_literal(text: str) -> str:

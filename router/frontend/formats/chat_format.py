@@ -22,21 +22,22 @@ Message = dict[str, Any]
 AddedTokens = Mapping[str, int]  # ids by spelling
 
 
-@dataclass(frozen=True, slots=True)
+# Nothing changes an event. They are not frozen only because that makes each slower to build.
+@dataclass(slots=True)
 class Text:
     """More of what the user is meant to read."""
 
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Reasoning:
     """More of the model's thinking."""
 
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Call:
     """More of a tool call's arguments, as JSON. A call's first event has its name and id."""
 

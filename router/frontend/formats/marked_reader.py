@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from paceline.common.reply_parts import ReplyParts
+from paceline.common.reply_parts import Place, ReplyParts
 from paceline.proto.control_pb2 import Markers
 from paceline.proto.wire_pb2 import THINKING_AHEAD, THINKING_OPEN
 from paceline.router.frontend.formats.call_reader import CallBlock, CallingReader
@@ -69,7 +69,7 @@ class MarkedReader(CallingReader):
         self._parts = ReplyParts(
             self._think, chat_format.tool_call or Markers(), request.parameters
         )
-        self._place = self._parts.start
+        self._move_to(self._parts.start)
         # Such an answer is read as it stands: whatever its strings hold, or newlines it has.
         self._has_grammar = self._place.shaped and bool(request.parameters.grammar)
         needs_marker = self._has_grammar and chat_format.marks_calls
@@ -85,9 +85,15 @@ class MarkedReader(CallingReader):
         self._tokens_before_draft = 0
         self._thought_end: _ThoughtEnd | None = None
 
-    @property
-    def _thinks(self) -> bool:
-        return self._place.thinking == THINKING_OPEN
+    def _move_to(self, place: Place) -> None:
+        self._place, self._thinks = place, place.thinking == THINKING_OPEN
+        self._movers = self._parts.movers(place)
+
+    def _pass(self, token: int) -> None:
+        if self._movers is None or token in self._movers:
+            place, _ = self._parts.after(self._place, token)
+            if place != self._place:
+                self._move_to(place)
 
     def is_marker(self, token: int) -> bool:
         if self._divides_reply(token) or token in self._openers:
@@ -99,9 +105,9 @@ class MarkedReader(CallingReader):
         )
 
     def _divides_reply(self, token: int) -> bool:
-        place = self._place
-        if place.thinking == THINKING_OPEN:
+        if self._thinks:
             return token == self._think.close
+        place = self._place
         if place.thinking == THINKING_AHEAD and token == self._think.open:
             return True
         return self._has_grammar and bool(place.newlines) and token in self._parts.newlines
@@ -112,7 +118,7 @@ class MarkedReader(CallingReader):
             return
         if token in self._openers and self._thought_end:
             self._end_blocks(whole=False)  # the model broke off its draft, and starts afresh
-        self._place, _ = self._parts.after(self._place, token)
+        self._pass(token)
         self._read([spelling] if token in self._tokens.markers else spelling)
         if self._thinks:
             self.reasoning_tokens += 1
@@ -122,7 +128,7 @@ class MarkedReader(CallingReader):
         outlasts = self._thinks and block is not None and block.has_call
         if not outlasts:
             self._end_blocks(whole=True)
-        self._place, _ = self._parts.after(self._place, token)
+        self._pass(token)
         self._at_start, self._label = True, "" if self._thinks else None
         self._skips_newlines = not self._has_grammar or self.calls > 0
         if block and outlasts:
@@ -137,14 +143,15 @@ class MarkedReader(CallingReader):
     def count(self, token: int) -> None:
         if self._thinks:
             self.reasoning_tokens += 1
-        self._place, _ = self._parts.after(self._place, token)
+        self._pass(token)
 
     def write(self, text: str) -> None:
         while text and self._block is None:
             text = self._write_outside(text)
         if text and (block := self._block):
             block.push(text)
-            self._read(self._take_from(block))
+            if rest := self._take_from(block):
+                self._read(rest)
 
     def flush(self, whole: bool) -> None:
         self._end_blocks(whole)
@@ -228,11 +235,12 @@ class MarkedReader(CallingReader):
                 found = unmarked.first.search(text)
             elif self._at_start:
                 found, self._at_start = unmarked.first.match(text), False
-        start = found.start() if found else len(text)
-        self._place_text(text[:start])
-        if found:
-            self._open_block(doubtful=True)
-        return text[start:]
+        if not found:
+            self._place_text(text)
+            return ""
+        self._place_text(text[: found.start()])
+        self._open_block(doubtful=True)
+        return text[found.start() :]
 
     def _place_text(self, text: str) -> None:
         if self._thinks:

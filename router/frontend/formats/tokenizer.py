@@ -1,8 +1,9 @@
 """Turns text into token ids and back, with the model's own tokenizer."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import tokenizers
 
@@ -17,6 +18,18 @@ from paceline.router.frontend.formats.escaping import PromptEncoder, encode_text
 
 _BYTE_OF = {letter: byte for byte, letter in LETTER_OF_BYTE.items()}
 
+T = TypeVar("T")
+
+
+class _ByToken(dict[int, T]):
+    """Remembers a function's result for each token. Unlike `functools.cache`, it can be pickled."""
+
+    def __init__(self, function: Callable[[int], T]) -> None:
+        self._function = function
+
+    def __missing__(self, token: int) -> T:
+        return self.setdefault(token, self._function(token))
+
 
 class Tokenizer:
     """Wraps the model's tokenizer. An `optional` one that is absent has a token for each byte."""
@@ -27,7 +40,10 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder()
         self._added = frozenset(added)
         self.is_byte_level = isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel)
-        self._texts: dict[int, str] = {}  # at most the vocabulary
+        # Replies ask for these at every token. Each holds at most the vocabulary.
+        self.text_anywhere = _ByToken(self._text_anywhere).__getitem__
+        self.spelling = _ByToken(self._spelling).__getitem__
+        self.byte_values = _ByToken(self._byte_values).__getitem__
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         newlines = {token for text in ("\n", "\n\n") for token in encode_text(self._inner, text)}
         self.newline_ids = sorted(t for t in newlines if set(self.bytes_of(t)) == {ord("\n")})
@@ -48,13 +64,6 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
         return str(self._inner.decode(list(tokens), not keep_special))
 
-    def text_anywhere(self, token: int) -> str:
-        """Returns its text after any whole character, or "" if that depends on its neighbours."""
-        if (text := self._texts.get(token)) is None:
-            text = self.decode([token], True) if self.is_byte_level else ""
-            text = self._texts[token] = "" if "\ufffd" in text else text
-        return text
-
     def decode_long(self, tokens: Sequence[int]) -> str:
         """Decodes with the special tokens, and without holding the GIL."""
         return str(self._inner.decode_batch([list(tokens)], False)[0])
@@ -70,7 +79,15 @@ class Tokenizer:
             return bytes.fromhex(piece[3:5])
         return piece.replace("▁", " ").encode()
 
-    def spelling(self, token: int) -> str:
+    def _text_anywhere(self, token: int) -> str:
+        """Returns its text after any whole character, or "" if that depends on its neighbours."""
+        text = self.decode([token], True) if self.is_byte_level else ""
+        return "" if "\ufffd" in text else text
+
+    def _byte_values(self, token: int) -> tuple[int, ...]:
+        return tuple(self.bytes_of(token))
+
+    def _spelling(self, token: int) -> str:
         data = self.bytes_of(token)
         try:
             return data.decode()

@@ -19,21 +19,7 @@ from paceline.proto.inference_pb2 import (
 from paceline.router.frontend.engine import Engine
 from paceline.router.frontend.grpc.status import Context, as_call
 from paceline.router.frontend.output.generation import Generation
-from paceline.router.frontend.output.reply import Delta
-
-
-def _response(generation: Generation, deltas: list[Delta], *, first: bool) -> GenerateResponse:
-    response = GenerateResponse()
-    for delta in deltas:
-        delta.flattened(response.choices.add())
-    if first:
-        response.seed = generation.request.options.seed
-        response.system_fingerprint = generation.fingerprint
-        response.template_date = generation.request.template_date
-        response.prompt_logprobs.extend(generation.replies[0].prompt_logprobs)
-    if generation.ended and not generation.error:
-        response.usage.CopyFrom(generation.usage())
-    return response
+from paceline.router.frontend.output.response import response_of
 
 
 def _times(generation: Generation) -> str:
@@ -51,7 +37,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
             deltas = await generation.whole()
             if self._role.private:  # A script on this machine shares its monotonic clock.
                 context.set_trailing_metadata((("x-times", _times(generation)),))
-            return _response(generation, deltas, first=True)
+            return response_of(generation, deltas, first=True)
 
     async def GenerateStream(  # type: ignore[override]
         self, request: GenerateRequest, context: Context
@@ -59,7 +45,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         async with self._serve(request, context) as generation:
             first = True
             async for deltas in generation.pieces():
-                await context.write(_response(generation, deltas, first=first))
+                await context.write(response_of(generation, deltas, first=first))
                 first = False
 
     async def Speak(self, request: SpeakRequest, context: Context) -> None:  # type: ignore[override]

@@ -6,10 +6,10 @@ import io
 import time
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,6 @@ from paceline.proto.control_pb2 import RouterRole
 from paceline.proto.inference_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
-    Choice,
     GenerateRequest,
     Logprobs,
 )
@@ -31,6 +30,7 @@ from paceline.router.errors import Aborted, InvalidRequest
 from paceline.router.frontend.engine import Engine
 from paceline.router.frontend.grpc.status import Context, as_call
 from paceline.router.frontend.output.generation import Generation
+from paceline.router.frontend.output.reply import Delta
 from paceline.router.frontend.parsing import set_field
 
 _HANDLED = {"request_id", "tokenized", "text", "sampling_params", "stream"}
@@ -60,43 +60,43 @@ def _read_request(raw: vllm.GenerateRequest) -> GenerateRequest:
     return request
 
 
-def _tops(entries: Sequence[Logprobs]) -> list[vllm.TopLogProbs]:
-    return [vllm.TopLogProbs(values=each.top_logprobs, token_ids=each.top_ids) for each in entries]
+def _add_tops(scores: vllm.InputLogProbs | vllm.OutputLogProbs, entry: Logprobs) -> None:
+    scores.top_logprobs.add(values=entry.top_logprobs[:], token_ids=entry.top_ids[:])
 
 
-def _logprobs(generation: Generation, choice: Choice, with_prompt: bool) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    if choice.logprobs:
-        fields["output_logprobs"] = vllm.OutputLogProbs(
-            token_logprobs=[each.logprob for each in choice.logprobs],
-            token_ids=choice.token_ids,
-            top_logprobs=_tops(choice.logprobs),
-        )
-    if with_prompt and generation.request.options.HasField("prompt_logprobs"):
-        entries = generation.replies[0].prompt_logprobs
-        fields["input_logprobs"] = vllm.InputLogProbs(
-            token_logprobs=[{}, *({"value": each.logprob} for each in entries)],
-            token_ids=generation.request.prompt,
-            top_logprobs=[vllm.TopLogProbs(), *_tops(entries)],
-        )
-    return fields
+def _add_logprobs(
+    message: vllm.GenerateStreamChunk | vllm.GenerateComplete,
+    generation: Generation,
+    delta: Delta,
+    first: bool,
+) -> None:
+    if delta.encoded_logprobs:
+        output = message.output_logprobs
+        output.token_ids.extend(delta.token_ids)
+        for entry in delta.logprobs():
+            output.token_logprobs.append(entry.logprob)
+            _add_tops(output, entry)
+    if first and generation.request.options.HasField("prompt_logprobs"):
+        prompt = message.input_logprobs
+        prompt.token_ids.extend(generation.request.prompt)
+        prompt.token_logprobs.add()  # The first token has none.
+        prompt.top_logprobs.add()
+        for entry in generation.replies[0].prompt_logprobs:
+            prompt.token_logprobs.add(value=entry.logprob)
+            _add_tops(prompt, entry)
 
 
-def _chunk(
-    generation: Generation, choice: Choice, cached: int, first: bool
-) -> vllm.GenerateResponse:
-    message = vllm.GenerateStreamChunk(
-        token_ids=choice.token_ids,
-        completion_tokens=len(choice.token_ids),
-        index=choice.index,
-        prompt_tokens=len(generation.request.prompt),
-        cached_tokens=cached,
-        **_logprobs(generation, choice, first),
-    )
-    return vllm.GenerateResponse(chunk=message)
+def _chunk(generation: Generation, delta: Delta, cached: int, first: bool) -> vllm.GenerateResponse:
+    response = vllm.GenerateResponse()
+    chunk = response.chunk
+    chunk.token_ids.extend(delta.token_ids)
+    chunk.completion_tokens, chunk.index = len(delta.token_ids), delta.index
+    chunk.prompt_tokens, chunk.cached_tokens = len(generation.request.prompt), cached
+    _add_logprobs(chunk, generation, delta, first)
+    return response
 
 
-def _complete(generation: Generation, choice: Choice, streamed: bool) -> vllm.GenerateResponse:
+def _complete(generation: Generation, choice: Delta, streamed: bool) -> vllm.GenerateResponse:
     """Gives the choice's totals. One that has not finished was aborted."""
     tokens, choices = generation.tokens(choice.index), generation.statistics()
     own = choices[choice.index]
@@ -109,11 +109,12 @@ def _complete(generation: Generation, choice: Choice, streamed: bool) -> vllm.Ge
         index=choice.index,
         prompt_tokens=len(generation.request.prompt),
         cached_tokens=choices[0].cached_tokens,
-        **({} if streamed else _logprobs(generation, choice, True)),
     )
-    if choice.HasField("stop_token_id"):
+    if not streamed:
+        _add_logprobs(message, generation, choice, first=True)
+    if choice.stop_token_id is not None:
         message.matched_token_id = choice.stop_token_id
-    elif choice.HasField("stop_string"):
+    elif choice.stop_string is not None:
         message.matched_stop_str = choice.stop_string
     return vllm.GenerateResponse(complete=message)
 
@@ -131,7 +132,8 @@ class VllmEngine:
         engine = self._engine
         async with as_call(engine, self._role, context, request.request_id) as caller:
             with self._abortable(caller.tenant, request.request_id) as aborted:
-                ours = await engine.off_loop(lambda: _read_request(request), request.ByteSize())
+                read = partial(_read_request, request)
+                ours = await engine.off_loop.unless_small(read, request.ByteSize())
                 async with engine.serve(caller, ours, whole=not request.stream) as (started,):
                     # vLLM's messages have no field for it.
                     fingerprint = "x-system-fingerprint", started.fingerprint
@@ -155,13 +157,13 @@ class VllmEngine:
         unfinished, heard = set(range(len(generation.replies))), set[int]()
         try:
             if not stream:
-                for choice, _ in await generation.whole():
+                for choice in await generation.whole():
                     await context.write(_complete(generation, choice, streamed=False))
                 return
             async for deltas in generation.pieces():
                 if not heard:
                     cached = generation.statistics()[0].cached_tokens
-                for choice, _ in deltas:
+                for choice in deltas:
                     first = choice.index not in heard
                     await context.write(_chunk(generation, choice, cached, first))
                     heard.add(choice.index)
@@ -170,7 +172,7 @@ class VllmEngine:
                         await context.write(_complete(generation, choice, streamed=True))
         except Aborted:
             for index in unfinished:
-                await context.write(_complete(generation, Choice(index=index), streamed=True))
+                await context.write(_complete(generation, Delta(index), streamed=True))
 
     async def Abort(self, request: vllm.AbortRequest, context: Context) -> vllm.AbortResponse:
         async with as_call(self._engine, self._role, context) as caller:

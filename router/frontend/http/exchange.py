@@ -87,7 +87,7 @@ class Exchange:
     def __init__(self, scope: Scope, send: Send) -> None:
         self.headers, self.body = Headers(scope=scope), b""
         self.path: dict[str, str] = scope.get("path_params", {})
-        self.query = QueryParams(scope.get("query_string", b""))
+        self._query_string: bytes = scope.get("query_string", b"")
         self.id = request_id(self.headers.get("x-request-id", ""))
         self.reply_headers: dict[str, str] = {}  # they override the usual ones, but for an error
         self.arrived = self._last_sent = time.monotonic()
@@ -95,6 +95,10 @@ class Exchange:
         self._send, self._streaming, self._ended = send, False, False
         self._of_events = asyncio.Event()
         self._filler: Callable[[], bytes] = _comment
+
+    @property
+    def query(self) -> QueryParams:
+        return QueryParams(self._query_string)
 
     @property
     def caller(self) -> Caller:

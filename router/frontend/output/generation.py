@@ -22,20 +22,41 @@ from paceline.router.request import Request, token_bytes
 from paceline.router.updates import ChoiceStatistics, Ending, TokenUpdate
 
 MAX_HELD_REPLY_BYTES = 256 << 20
-_READERS_AT_A_TIME = 2
+_READERS_AT_A_TIME = 16
+
+
+class News:
+    """Is set until its one reader has heard. It costs a token far less than an `asyncio.Event`."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._waiter: asyncio.Future[None] | None = None
+
+    def set(self) -> None:
+        if self._waiter is None or self._waiter.done():
+            self._is_set = True
+        else:
+            self._waiter.set_result(None)
+
+    def next(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
+        self._waiter = loop.create_future()
+        if self._is_set:
+            self._is_set = False
+            self._waiter.set_result(None)
+        return self._waiter
 
 
 class Waker:
-    """Wakes readers a few at a time, so that the lane never queues behind all their writes.
+    """Wakes readers a few at a time, so that no step and no new request waits for all their writes.
 
-    A busy router thus sends fewer, larger messages, and rank 0 does not slow down.
+    A busy frontend thus sends fewer, larger messages, and rank 0 does not slow down.
     """
 
     def __init__(self) -> None:
-        self._due: dict[asyncio.Event, None] = {}
+        self._due: dict[News, None] = {}
         self._has_due = asyncio.Event()
 
-    def set_soon(self, news: asyncio.Event) -> None:
+    def set_soon(self, news: News) -> None:
         if not self._due:
             self._has_due.set()
         self._due[news] = None
@@ -75,7 +96,7 @@ class Generation:
         self._answered_together = delivery.answered_together
         self._reloaded = ""  # It names the latest weights, if they came after the first token.
         self._latest_of: dict[int, str] = {}  # These are the weights that each choice has reported.
-        self._news = asyncio.Event()
+        self._news = News()
         self._running = len(replies)
         self._unread: set[int] = set()
         self._most_unread, self._unread_bytes = delivery.most_unread, 0
@@ -91,9 +112,9 @@ class Generation:
 
     async def pieces(self) -> AsyncIterator[list[Delta]]:
         """A slow reader gets fewer, larger pieces. The tokens before an error come first."""
+        loop = asyncio.get_running_loop()
         while True:
-            await self._news.wait()
-            self._news.clear()
+            await self._news.next(loop)
             ended, error = self.ended, self.error
             if deltas := self._take():
                 yield deltas
@@ -104,8 +125,7 @@ class Generation:
 
     async def whole(self) -> list[Delta]:
         while not self.ended:
-            self._news.clear()
-            await self._news.wait()
+            await self._news.next(asyncio.get_running_loop())
         if self.error:
             raise self.error
         return self._take()
@@ -197,10 +217,14 @@ class Generation:
             reply.note_weight_change(reply.length - new_tokens, self._reloaded)
 
     def _take(self) -> list[Delta]:
-        deltas = [self.replies[choice].take() for choice in sorted(self._unread)]
+        deltas = []
+        for choice in sorted(self._unread):
+            delta = self.replies[choice].take()
+            if delta.token_ids or delta.finish_reason:
+                deltas.append(delta)
         self._unread.clear()
         self._unread_bytes = 0
-        return [delta for delta in deltas if delta.tokens.token_ids or delta.tokens.finish_reason]
+        return deltas
 
 
 class Verification(Generation):

@@ -67,24 +67,40 @@ class StopFinder:
 
     def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
         self._stops, self._keep_stop = stops, keep_stop
+        self._initials = frozenset(stop[0] for stop in stops)
         self._held = ""
         self.found = ""
 
     def push(self, text: str, may_stop: bool) -> str:
-        if not self._stops:
+        if not self._stops or (not self._held and self._initials.isdisjoint(text)):
             return text
         old, text = len(self._held), self._held + text
-        # Only a stop that ends in the new text counts.
-        found = ((text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops)
-        if may_stop and (hits := [(start, stop) for start, stop in found if start >= 0]):
-            (start, self.found), self._held = min(hits), ""
+        if may_stop and (hit := self._first_hit(text, old)):
+            (start, self.found), self._held = hit, ""
             return text[: start + len(self.found) if self._keep_stop else start]
-        safe = 0
-        while not any(stop.startswith(text[safe:]) for stop in self._stops):
-            safe += 1
+        safe = self._safe_length(text)
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
+
+    def _first_hit(self, text: str, old: int) -> tuple[int, str] | None:
+        """Only a stop that ends after the `old` characters counts."""
+        hits = [
+            (start, stop)
+            for stop in self._stops
+            if stop in text and (start := text.find(stop, max(old - len(stop) + 1, 0))) >= 0
+        ]
+        return min(hits) if hits else None
+
+    def _safe_length(self, text: str) -> int:
+        """Returns where the longest end of the text begins that some stop starts with."""
+        for start, character in enumerate(text):
+            if character in self._initials:
+                end = text[start:]
+                for stop in self._stops:
+                    if stop.startswith(end):
+                        return start
+        return len(text)

@@ -62,7 +62,9 @@ class TextReply(Reply):
         if not before:
             self.prompt_logprobs += update.prompt_logprobs
         if update.logprobs:
-            unread.logprobs.extend(update.logprobs[: self.length - before])
+            unread.encoded_logprobs += [
+                e.SerializeToString() for e in update.logprobs[: self.length - before]
+            ]
         if update.routed_experts:
             self._routed_rows += update.routed_experts
         if ending is None:
@@ -78,20 +80,19 @@ class TextReply(Reply):
         return self._reader.take()
 
     def _add_text(self, token: int) -> None:
-        may_stop = self.length > self._min_tokens and not self._reader.in_header
-        is_marker = self._reader.is_marker(token)
+        reader, detokenizer, stops = self._reader, self._detokenizer, self._stops
+        may_stop = self.length > self._min_tokens and not reader.in_header
+        if not reader.is_marker(token):
+            reader.count(token)
+            reader.write(stops.push(detokenizer.push(token), may_stop))
+            return
         # A budget may end thinking in the middle of a character, and a special token has no text.
-        unfinished = self._detokenizer.end_part() if is_marker else ""
-        text = self._stops.push(unfinished + self._detokenizer.push(token), may_stop)
-        if is_marker:
-            # A stop string can be a marker's spelling, but cannot reach past one.
-            text += self._stops.flush()
-            spelling = self._tokenizer.spelling(token)
-            self._reader.write(text.removesuffix(spelling))
-            self._reader.mark(token, spelling)
-        else:
-            self._reader.count(token)
-            self._reader.write(text)
+        text = detokenizer.end_part() + detokenizer.push(token)
+        # A stop string can be a marker's spelling, but cannot reach past one.
+        text = stops.push(text, may_stop) + stops.flush()
+        spelling = self._tokenizer.spelling(token)
+        reader.write(text.removesuffix(spelling))
+        reader.mark(token, spelling)
 
     def _write_held_text(self, *, may_stop: bool) -> None:
         rest = self._stops.push(self._detokenizer.flush(), may_stop)
@@ -102,7 +103,7 @@ class TextReply(Reply):
             self._write_held_text(may_stop=self.length > self._min_tokens)
         if self._stops.found:
             self._reader.flush(whole=False)
-            self._unread.stop_string = self._stops.found
+            self._unread.stop_string, self._unread.stop_token_id = self._stops.found, None
             self._end(Ending.STOP_STRING, FINISH_REASON_STOP)
         elif ending is Ending.LENGTH:
             self._reader.flush(whole=False)

@@ -52,7 +52,7 @@ class SpeechReply(Reply):
     def _add(self, update: TokenUpdate) -> None:
         self.length += len(update.tokens)
         self._unread.token_ids.extend(unpack(update.tokens, self._codebooks))
-        self._unread.logprobs.extend(update.logprobs)
+        self._unread.encoded_logprobs += [e.SerializeToString() for e in update.logprobs]
         if update.ending is Ending.ERROR:
             self.ending, self.error = update.ending, update.error
         elif update.ending is not None:
@@ -152,10 +152,10 @@ class Speaker:
         undelay, frames, heard = Undelay(self._ids), list[list[int]](), 0
         response = SpeakResponse(seed=generation.request.options.seed, sample_rate=SAMPLE_RATE)
         response.system_fingerprint = generation.fingerprint
-        async for (delta,) in generation.pieces():
-            choice = delta.tokens
+        async for (choice,) in generation.pieces():
+            logprobs = list(choice.logprobs())
             for index, row in enumerate(self._ids.rows_of(choice.token_ids)):
-                scores = choice.logprobs[index * len(row) : (index + 1) * len(row)]
+                scores = logprobs[index * len(row) : (index + 1) * len(row)]
                 response.rows.add(codes=row, logprobs=[each.logprob for each in scores])
                 if frame := undelay.push(row):
                     frames.append(frame)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from paceline.proto import inference_pb2
 from paceline.router.frontend.apis.anthropic.bodies import MessagesBody
-from paceline.router.frontend.apis.shared.replies import Json, weight_changes
+from paceline.router.frontend.apis.shared.replies import Json, passed_on, weight_changes
 from paceline.router.frontend.apis.shared.turns import TurnWriter, arguments_of
 from paceline.router.frontend.formats.chat_format import Call, Event, Reasoning, Text
 from paceline.router.frontend.input.lengths import Lengths
@@ -66,11 +66,11 @@ class MessageWriter(TurnWriter):
 
     def _grown(self, more: Event) -> Iterator[Json]:
         if isinstance(more, Text):
-            yield self._delta("text", text=more.text)
+            yield self._delta({"type": "text_delta", "text": more.text})
         elif isinstance(more, Reasoning):
-            yield self._delta("thinking", thinking=more.text)
+            yield self._delta({"type": "thinking_delta", "thinking": more.text})
         else:
-            yield self._delta("input_json", partial_json=more.text)
+            yield self._delta({"type": "input_json_delta", "partial_json": more.text})
 
     def _closed(self, part: Event, last: bool) -> Iterator[Json]:
         block = _block(part)
@@ -78,17 +78,17 @@ class MessageWriter(TurnWriter):
             if (arguments := arguments_of(part)) is None:
                 self._unfinished[self._index] = part
                 return
-            block["input"] = arguments
+            block["input"] = passed_on(arguments)
         if isinstance(part, Reasoning):
-            yield self._delta("signature", signature=block["signature"])
+            yield self._delta({"type": "signature_delta", "signature": block["signature"]})
         yield self._event("stop")
         self._blocks.append(block)
 
     def _event(self, stage: str, **fields: Json) -> Json:
         return {"type": f"content_block_{stage}", "index": self._index, **fields}
 
-    def _delta(self, kind: str, **fields: str) -> Json:
-        return self._event("delta", delta={"type": f"{kind}_delta", **fields})
+    def _delta(self, delta: Json) -> Json:
+        return {"type": "content_block_delta", "index": self._index, "delta": delta}
 
     def _ending(self) -> Json:
         if stop := self._tokens.stop_string:

@@ -93,4 +93,4 @@ class AnthropicApi:
         exchange.reply_headers["request-id"] = exchange.id
         body = await read_body(engine, MessagesBody, exchange)
         recast = partial(as_chat, body, can_think=engine.model.HasField("thinking"))
-        return body, await engine.off_loop(recast, len(exchange.body))
+        return body, await engine.off_loop.unless_small(recast, len(exchange.body))

@@ -33,6 +33,11 @@ class CompletionBody(Sampled):
     def _false_is_none(cls, raw: Any) -> Any:
         return None if raw is False else raw
 
+    @property
+    def is_batch(self) -> bool:
+        prompt = self.prompt
+        return isinstance(prompt, list) and bool(prompt) and not isinstance(prompt[0], int)
+
     def prompt_copies(self, choices: int) -> int:
         return choices if self.echo or super().prompt_copies(choices) else 0
 
@@ -49,8 +54,7 @@ class DetokenizeBody(Named):
 
 def completion_requests(body: CompletionBody, validator: Validator) -> list[GenerateRequest]:
     """Makes one request for each of the body's prompts."""
-    batched = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
-    prompts: list[Any] = list(body.prompt) if batched else [body.prompt]
+    prompts: list[Any] = list(body.prompt) if body.is_batch else [body.prompt]
     check_count("prompt times n", range(len(prompts) * min(body.n or 1, MAX_CHOICES)), MAX_PROMPTS)
     limit = _COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens
     if body.return_routed_experts and limit == 0:

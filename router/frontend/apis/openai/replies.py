@@ -2,22 +2,25 @@
 
 from base64 import b64encode
 from collections import Counter
-from collections.abc import Callable, Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, zip_longest
 from typing import Any, Protocol
 
 from paceline.proto import inference_pb2
-from paceline.proto.inference_pb2 import Choice, Logprobs, ToolCall
+from paceline.proto.inference_pb2 import Logprobs
 from paceline.router.frontend.apis.openai.bodies import CompletionBody
 from paceline.router.frontend.apis.shared.bodies import ChatBody, Sampled
 from paceline.router.frontend.apis.shared.replies import (
     LOWEST_LOGPROB,
     Json,
+    best_logprobs,
     chat_logprobs,
     weight_changes,
 )
+from paceline.router.frontend.formats.chat_format import Call
 from paceline.router.frontend.formats.tokenizer import Tokenizer
 from paceline.router.frontend.output.generation import Generation
+from paceline.router.frontend.output.reply import Delta
 
 _FINISH_REASONS = {
     inference_pb2.FINISH_REASON_STOP: "stop",
@@ -25,6 +28,7 @@ _FINISH_REASONS = {
     inference_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
     inference_pb2.FINISH_REASON_ABORT: "abort",
 }
+_INNER_BYTES = bytes(range(0x80, 0xC0))  # In UTF-8, every other byte begins a character.
 
 
 class Dialect(Protocol):
@@ -34,103 +38,123 @@ class Dialect(Protocol):
     whole_object: str
     chunk_object: str
 
-    def choice(self, generation: Generation, choice: Choice, index: int, first: bool) -> Json: ...
+    def choice(self, generation: Generation, delta: Delta, index: int, first: bool) -> Json: ...
 
 
 class ChatDialect:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: ChatBody, tokenizer: Tokenizer) -> None:
-        self._body, self._tokenizer, self._spell = body, tokenizer, _speller(body, tokenizer)
+        self._tokenizer, self._spell = tokenizer, _speller(body, tokenizer)
+        self._common, self._streams = _CommonFields(body), body.stream
+        self._shows_reasoning = body.include_reasoning and not body.reasoning.exclude
 
-    def choice(self, generation: Generation, choice: Choice, index: int, first: bool) -> Json:
-        stream = self._body.stream
+    def choice(self, generation: Generation, delta: Delta, index: int, first: bool) -> Json:
+        text, reasoning, calls = delta.by_kind()
         message: Json = {"role": "assistant", "content": ""} if first else {}
-        if choice.text or not stream:
-            message["content"] = choice.text or (None if choice.tool_calls else "")
-        if choice.reasoning and self._body.include_reasoning and not self._body.reasoning.exclude:
+        if text or not self._streams:
+            message["content"] = text or (None if calls else "")
+        if reasoning and self._shows_reasoning:
             # vLLM's clients read the one name and SGLang's the other.
-            message["reasoning"] = message["reasoning_content"] = choice.reasoning
-        if choice.tool_calls:
-            message["tool_calls"] = [self._call(call) for call in choice.tool_calls]
-        entries = choice.logprobs and chat_logprobs(choice.logprobs, self._tokenizer, self._spell)
-        return {
-            **_common(self._body, generation, choice, index),
-            "delta" if stream else "message": message,
-            "logprobs": {"content": entries} if entries else None,
-        }
+            message["reasoning"] = message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = list(map(self._call, calls))
+        made = self._common.of(generation, delta, index)
+        made["delta" if self._streams else "message"], made["logprobs"] = message, None
+        if delta.encoded_logprobs:
+            entries = chat_logprobs(delta.logprobs(), self._tokenizer, self._spell)
+            made["logprobs"] = {"content": entries}
+        return made
 
-    def _call(self, call: ToolCall) -> Json:
-        made: Json = {"function": {"arguments": call.arguments}}
+    def _call(self, call: Call) -> Json:
+        made: Json = {"index": call.index} if self._streams else {}
+        made["function"] = {"arguments": call.text}
         if call.name:
             made |= {"id": call.id, "type": "function"}
             made["function"]["name"] = call.name
-        return {"index": call.index, **made} if self._body.stream else made
+        return made
 
 
 class CompletionDialect:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, body: CompletionBody, tokenizer: Tokenizer) -> None:
-        self._body, self._tokenizer = body, tokenizer
+        self._body, self._tokenizer, self._spell = body, tokenizer, _speller(body, tokenizer)
+        self._common = _CommonFields(body)
         self._offsets: Counter[int] = Counter()
 
-    def choice(self, generation: Generation, choice: Choice, index: int, first: bool) -> Json:
+    def choice(self, generation: Generation, delta: Delta, index: int, first: bool) -> Json:
         body, prompt = self._body, generation.request.prompt
         if body.max_tokens == 0:
-            choice = Choice(index=choice.index, finish_reason=inference_pb2.FINISH_REASON_LENGTH)
-        text, entries = choice.text, list(choice.logprobs)
-        if body.echo and first:
-            text = self._tokenizer.decode_long(prompt) + text
-            entries[:0] = (
-                Logprobs(token_id=prompt[0]),
-                *generation.replies[0].prompt_logprobs,
-            )
-        made = {**_common(body, generation, choice, index), "text": text, "logprobs": None}
+            delta = Delta(delta.index, finish_reason=inference_pb2.FINISH_REASON_LENGTH)
+        text, _, _ = delta.by_kind()
+        echoes = first and body.echo
+        made = self._common.of(generation, delta, index)
+        made["text"] = self._tokenizer.decode_long(prompt) + text if echoes else text
+        made["logprobs"] = None
         if body.logprobs is not None:
+            entries = delta.logprobs()
+            if echoes:
+                scored = generation.replies[0].prompt_logprobs
+                entries = chain([Logprobs(token_id=prompt[0])], scored, entries)
             logprobs = made["logprobs"] = self._logprobs(entries, index)
-            if body.echo and first:
+            if echoes:
                 logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
         if body.prompt_logprobs is not None:
             made["prompt_logprobs"] = prompt_logprobs(body, generation, self._tokenizer)
-        if body.return_token_ids and first:
+        if first and body.return_token_ids:
             made["prompt_token_ids"] = list(prompt)
         return made
 
-    def _logprobs(self, entries: Sequence[Logprobs], index: int) -> Json:
-        spell, offsets, tops = _speller(self._body, self._tokenizer), [], []
+    def _logprobs(self, entries: Iterable[Logprobs], index: int) -> Json:
+        tokens, logprobs, tops, offsets = [], [], [], []
         for entry in entries:
+            tokens.append(spelled := self._spell(entry.token_id))
+            logprobs.append(logprob := max(entry.logprob, LOWEST_LOGPROB))
+            ids, scores = _best(entry, self._body.logprobs)
+            tops.append(top := dict(zip(map(self._spell, ids), scores, strict=True)))
+            top[spelled] = logprob
             offsets.append(self._offsets[index])
-            data = self._tokenizer.bytes_of(entry.token_id)
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in data)  # characters begun
-            pairs = [*_best(entry, self._body.logprobs), (entry.token_id, entry.logprob)]
-            tops.append({spell(token): max(logprob, LOWEST_LOGPROB) for token, logprob in pairs})
+            data = bytes(self._tokenizer.byte_values(entry.token_id))
+            self._offsets[index] += len(data.translate(None, _INNER_BYTES))
         return {
-            "tokens": [spell(entry.token_id) for entry in entries],
-            "token_logprobs": [max(entry.logprob, LOWEST_LOGPROB) for entry in entries],
+            "tokens": tokens,
+            "token_logprobs": logprobs,
             "top_logprobs": tops,
             "text_offset": offsets,
         }
 
 
-def _common(body: Sampled, generation: Generation, choice: Choice, index: int) -> Json:
-    common = {"index": index, "finish_reason": _FINISH_REASONS.get(choice.finish_reason)}
-    common["seed"] = generation.replies[choice.index].request.options.seed
-    common |= weight_changes(choice)
-    if matched := choice.WhichOneof("matched_stop"):
-        common["stop_reason"] = getattr(choice, matched)
-    if experts := choice.routed_experts:
-        common["routed_experts"] = b64encode(experts).decode()
-    return {**common, "token_ids": list(choice.token_ids)} if body.return_token_ids else common
+class _CommonFields:
+    """Writes the fields of a choice that both routes have."""
+
+    def __init__(self, body: Sampled) -> None:
+        self._returns_ids = body.return_token_ids
+        self._seeds: dict[int, int] = {}  # by index, as a request's options are slow to read
+
+    def of(self, generation: Generation, delta: Delta, index: int) -> Json:
+        if (seed := self._seeds.get(index)) is None:
+            seed = self._seeds[index] = generation.replies[delta.index].request.options.seed
+        reason = _FINISH_REASONS.get(delta.finish_reason)
+        fields: Json = {"index": index, "finish_reason": reason, "seed": seed}
+        if delta.weight_changes:
+            fields |= weight_changes(delta)
+        if (matched := delta.stop_string or delta.stop_token_id) is not None:
+            fields["stop_reason"] = matched
+        if delta.routed_experts:
+            fields["routed_experts"] = b64encode(delta.routed_experts).decode()
+        if self._returns_ids:
+            fields["token_ids"] = delta.token_ids
+        return fields
 
 
 def _speller(body: Sampled, tokenizer: Tokenizer) -> Callable[[int], str]:
     return "token_id:{}".format if body.return_tokens_as_token_ids else tokenizer.spelling
 
 
-def _best(entry: Logprobs, count: int | None) -> list[tuple[int, float]]:
+def _best(entry: Logprobs, count: int | None) -> tuple[list[int], list[float]]:
     """A prompt's entries serve both `echo` and `prompt_logprobs`, which may ask for fewer."""
-    return list(zip(entry.top_ids, entry.top_logprobs, strict=True))[:count]
+    return entry.top_ids[:count], best_logprobs(entry, count)
 
 
 def prompt_logprobs(body: Sampled, generation: Generation, tokenizer: Tokenizer) -> list[Any]:
@@ -141,7 +165,7 @@ def prompt_logprobs(body: Sampled, generation: Generation, tokenizer: Tokenizer)
         return str(token), {**fields, "decoded_token": tokenizer.spelling(token)}
 
     def position(entry: Logprobs) -> Json:
-        best = enumerate(_best(entry, body.prompt_logprobs), 1)
+        best = enumerate(zip(*_best(entry, body.prompt_logprobs), strict=True), 1)
         ranked = (candidate(token, logprob, rank) for rank, (token, logprob) in best)
         return dict([candidate(entry.token_id, entry.logprob, None), *ranked])
 

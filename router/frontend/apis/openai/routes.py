@@ -10,9 +10,10 @@ from typing import TypeVar
 from pydantic_core import to_json
 
 from paceline.common.files import special_token_texts
-from paceline.proto.inference_pb2 import Choice, GenerateRequest
+from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.router.frontend.apis import verify
 from paceline.router.frontend.apis.openai import bodies, speech
+from paceline.router.frontend.apis.openai.chunks import ChunkStream
 from paceline.router.frontend.apis.openai.replies import (
     ChatDialect,
     CompletionDialect,
@@ -22,21 +23,17 @@ from paceline.router.frontend.apis.openai.replies import (
 )
 from paceline.router.frontend.apis.shared import translation
 from paceline.router.frontend.apis.shared.bodies import ChatBody, Sampled, StreamOptions
-from paceline.router.frontend.apis.shared.framing import DONE, OpenAiFraming, as_events
+from paceline.router.frontend.apis.shared.framing import OpenAiFraming
 from paceline.router.frontend.apis.shared.reading import read_body
 from paceline.router.frontend.apis.shared.replies import (
     Json,
     check_repeats,
-    prompt_bytes,
     reply_bytes,
     template_date,
     to_long_json,
 )
 from paceline.router.frontend.engine import Engine
 from paceline.router.frontend.http.exchange import Exchange, Handler
-from paceline.router.frontend.output.generation import Generation
-
-_MOST_BYTES_ON_THE_LOOP = 4096
 
 
 class OpenAiApi:
@@ -66,7 +63,7 @@ class OpenAiApi:
     async def _chat(self, exchange: Exchange) -> None:
         body = await read_body(self._engine, ChatBody, exchange)
         translate = partial(translation.chat_request, body)
-        request = await self._engine.off_loop(translate, len(exchange.body))
+        request = await self._engine.off_loop.unless_small(translate, len(exchange.body))
         await self._generate(exchange, body, [request], ChatDialect(body, self._tokenizer))
 
     async def _complete(self, exchange: Exchange) -> None:
@@ -79,7 +76,10 @@ class OpenAiApi:
                 bodies.check_echoes(requests, tokenizer, self._engine.limits.max_unread_bytes)
             return requests
 
-        requests = await self._engine.off_loop(translate, len(exchange.body))
+        off_loop = self._engine.off_loop
+        # A few bytes can hold a thousand prompts, each of which becomes a request.
+        run = off_loop if body.is_batch else off_loop.unless_small
+        requests = await run(translate, len(exchange.body))
         await self._generate(exchange, body, requests, CompletionDialect(body, tokenizer))
 
     async def _generate(
@@ -108,19 +108,17 @@ class OpenAiApi:
             if body.return_token_ids and isinstance(body, ChatBody):
                 first["prompt_token_ids"] = list(generations[0].request.prompt)
             if body.stream:
-                await _stream(self._engine, exchange, body, generations, dialect, [first, head])
+                stream = ChunkStream(exchange, body, generations, dialect, first, head)
+                await stream.begin()
+                await _all([stream.relay(at, engine.off_loop) for at in range(len(generations))])
+                await stream.end()
                 return
             wholes = await _all([generation.whole() for generation in generations])
 
             def render() -> bytes:
                 first["system_fingerprint"] = generations[0].fingerprint
                 choices = (
-                    dialect.choice(
-                        generations[at],
-                        delta.flattened(),
-                        at * len(deltas) + delta.tokens.index,
-                        True,
-                    )
+                    dialect.choice(generations[at], delta, at * len(deltas) + delta.index, True)
                     for at, deltas in enumerate(wholes)
                     for delta in deltas
                 )
@@ -131,7 +129,7 @@ class OpenAiApi:
                 return to_long_json({**first, "choices": choices, **totals(body, generations)})
 
             size = reply_bytes(body, generations)
-            await exchange.answer(await engine.off_loop(render, size))
+            await exchange.answer(await engine.off_loop.unless_small(render, size))
 
     async def _speak(self, exchange: Exchange) -> None:
         body = await read_body(self._engine, speech.SpeechBody, exchange)
@@ -199,60 +197,11 @@ T = TypeVar("T")
 
 async def _all(jobs: list[Awaitable[T]]) -> list[T]:
     """The first failure cancels the rest."""
+    if len(jobs) == 1:
+        return [await jobs[0]]
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         return await asyncio.gather(*tasks)
     finally:
         for task in tasks:
             task.cancel()
-
-
-async def _stream(
-    engine: Engine,
-    exchange: Exchange,
-    body: Sampled,
-    generations: list[Generation],
-    dialect: Dialect,
-    heads: list[Json],
-) -> None:
-    """`heads` holds the fields of the first chunk, then those of all the others."""
-    options, heard = body.stream_options, set[int]()
-    sent = [0] * sum(len(generation.replies) for generation in generations)
-    prompt = sum(len(generation.request.prompt) for generation in generations)
-
-    def render(offset: int, generation: Generation, choices: list[Choice]) -> bytes:
-        events = []
-        for head in heads:  # a reload may have come before the first token
-            head["system_fingerprint"] = generation.fingerprint
-        for choice in choices:
-            index = offset + choice.index
-            sent[index] += len(choice.token_ids)
-            # The SDK counts the logprobs of a chat's first chunk twice, so that one is empty.
-            opens = index not in heard and isinstance(dialect, ChatDialect)
-            for part in [Choice(index=choice.index), choice] if opens else [choice]:
-                made = dialect.choice(generation, part, index, index not in heard)
-                events.append({**heads[bool(heard)], "choices": [made]})
-                heard.add(index)
-            if options.include_usage and options.continuous_usage_stats:
-                counts = {"prompt_tokens": prompt, "completion_tokens": sum(sent)}
-                events[-1]["usage"] = {**counts, "total_tokens": sum(counts.values())}
-        return as_events(events)
-
-    async def relay(offset: int, generation: Generation) -> None:
-        async for deltas in generation.pieces():
-            choices = [delta.flattened() for delta in deltas]
-            work = partial(render, offset, generation, choices)
-            size = sum(choice.ByteSize() for choice in choices)
-            if any(offset + choice.index not in heard for choice in choices):
-                size += prompt_bytes(body, generation)
-            async with turn:
-                heavy = size > _MOST_BYTES_ON_THE_LOOP
-                await exchange.stream(await engine.off_loop(work, size) if heavy else work())
-
-    turn = asyncio.Lock()  # the prompts' relays share what `render` counts
-    exchange.expect_events()
-    await exchange.stream(b"")
-    await _all([relay(at * len(each.replies), each) for at, each in enumerate(generations)])
-    if options.include_usage or body.usage.include:
-        await exchange.stream(as_events([{**heads[1], "choices": [], **totals(body, generations)}]))
-    await exchange.end(DONE)

@@ -15,7 +15,7 @@ from paceline.proto.inference_pb2 import (
 from paceline.router.frontend.apis.responses.bodies import ResponsesBody
 from paceline.router.frontend.apis.responses.tools import CustomInput, Toolbox, custom_input
 from paceline.router.frontend.apis.shared.framing import OpenAiFraming
-from paceline.router.frontend.apis.shared.replies import Json, chat_logprobs
+from paceline.router.frontend.apis.shared.replies import Json, Picked, chat_logprobs, passed_on
 from paceline.router.frontend.apis.shared.turns import TurnWriter, arguments_of, as_named_events
 from paceline.router.frontend.formats.chat_format import Call, Event, Reasoning, Text
 from paceline.router.frontend.formats.tokenizer import Tokenizer
@@ -56,8 +56,10 @@ class ResponseWriter(TurnWriter):
         super().__init__(body)
         self._tokenizer, self._wants_logprobs = tokenizer, body.wants_logprobs
         self._logprobs: _TextLogprobs | None = None
-        # These two belong to the part that is open.
-        self._scores: list[Json] = []
+        # These four belong to the part that is open.
+        self._open_kind = ""
+        self._place: Json = {}  # Its events name it by these fields.
+        self._scores: list[Picked] = []
         self._input = CustomInput()
         self._toolbox, self._id, self._model = toolbox, request_id, model
         self._created, self._numbers = int(time.time()), count()
@@ -69,10 +71,10 @@ class ResponseWriter(TurnWriter):
         self._asked = {
             **dict.fromkeys(sorted(_REPEATED)),
             "tool_choice": "auto",
-            **given,
-            "tools": [tool.model_dump(exclude_unset=True) for tool in toolbox.declared],
+            **{name: passed_on(value) for name, value in given.items()},
+            "tools": [passed_on(tool.model_dump(exclude_unset=True)) for tool in toolbox.declared],
             "parallel_tool_calls": body.parallel_tool_calls,
-            "metadata": body.metadata,
+            "metadata": passed_on(body.metadata),
             "truncation": body.truncation,
             "top_logprobs": body.top_logprobs,
         }
@@ -85,7 +87,7 @@ class ResponseWriter(TurnWriter):
 
     def add(self, delta: Delta) -> list[Json]:
         if self._logprobs:
-            self._logprobs.add(delta.tokens.logprobs)
+            self._logprobs.add(delta.logprobs())
         return super().add(delta)
 
     def reply(self) -> Json:
@@ -126,7 +128,9 @@ class ResponseWriter(TurnWriter):
         return [{**body["error"], **body, "type": "error"}, *self.last_events()]
 
     def spell(self, events: list[Json]) -> bytes:
-        return as_named_events({**each, "sequence_number": next(self._numbers)} for each in events)
+        for event in events:
+            event["sequence_number"] = next(self._numbers)
+        return as_named_events(events)
 
     def _status(self) -> str:
         if self._error:
@@ -136,28 +140,28 @@ class ResponseWriter(TurnWriter):
         return "incomplete" if reason in _CUT_SHORT else "completed"
 
     def _opened(self, part: Event) -> Iterator[Json]:
-        self._scores, self._input = [], CustomInput()
+        self._open_kind, self._scores, self._input = self._kind(part), [], CustomInput()
+        self._place = {"item_id": self._item_id(part), "output_index": self._index}
         yield self._item_event("added", self._item(part, "in_progress"))
         if not isinstance(part, Call):
-            yield self._event(part, "content_part.added", part=self._content(part))
+            self._place["content_index"] = 0
+            yield self._event("content_part.added", part=self._content(part))
 
     def _grown(self, more: Event) -> Iterator[Json]:
-        part = self._part
-        assert part
-        match self._kind(part):
+        match self._open_kind:
             case "message":
                 scores = self._logprobs.take(more.text) if self._logprobs else []
                 self._scores += scores
-                yield self._event(part, "output_text.delta", delta=more.text, logprobs=scores)
+                yield self._event("output_text.delta", delta=more.text, logprobs=scores)
             case "reasoning":
-                yield self._event(part, "reasoning_text.delta", delta=more.text)
+                yield self._event("reasoning_text.delta", delta=more.text)
             case "function":
-                yield self._event(part, "function_call_arguments.delta", delta=more.text)
+                yield self._event("function_call_arguments.delta", delta=more.text)
             case "custom" if text := self._input.push(more.text):
-                yield self._event(part, "custom_tool_call_input.delta", delta=text)
+                yield self._event("custom_tool_call_input.delta", delta=text)
 
     def _closed(self, part: Event, last: bool) -> Iterator[Json]:
-        kind, cut = self._kind(part), last and self._tokens.finish_reason in _CUT_SHORT
+        kind, cut = self._open_kind, last and self._tokens.finish_reason in _CUT_SHORT
         if isinstance(part, Call):
             cut = arguments_of(part) is None
             if cut and kind != "function":
@@ -165,18 +169,18 @@ class ResponseWriter(TurnWriter):
         item = self._item(part, "incomplete" if cut else "completed")
         match kind:
             case "message":
-                yield self._event(part, "output_text.done", text=part.text, logprobs=self._scores)
+                yield self._event("output_text.done", text=part.text, logprobs=self._scores)
             case "reasoning":
-                yield self._event(part, "reasoning_text.done", text=part.text)
+                yield self._event("reasoning_text.done", text=part.text)
             case "function":
                 done = "function_call_arguments.done"
-                yield self._event(part, done, name=item["name"], arguments=part.text)
+                yield self._event(done, name=item["name"], arguments=part.text)
             case "custom":
                 if rest := item["input"][self._input.length :]:
-                    yield self._event(part, "custom_tool_call_input.delta", delta=rest)
-                yield self._event(part, "custom_tool_call_input.done", input=item["input"])
+                    yield self._event("custom_tool_call_input.delta", delta=rest)
+                yield self._event("custom_tool_call_input.done", input=item["input"])
         if not isinstance(part, Call):
-            yield self._event(part, "content_part.done", part=self._content(part))
+            yield self._event("content_part.done", part=self._content(part))
         yield self._item_event("done", item)
         self._items.append(item)
 
@@ -192,7 +196,7 @@ class ResponseWriter(TurnWriter):
     def _call(self, call: Call) -> Json:
         callee, item = self._toolbox.callee(call.name), {"call_id": call.id}
         if callee.kind == "tool_search":
-            arguments = arguments_of(call) or {}
+            arguments = passed_on(arguments_of(call) or {})
             return {
                 "type": "tool_search_call",
                 **item,
@@ -223,11 +227,8 @@ class ResponseWriter(TurnWriter):
     def _item_event(self, stage: str, item: Json) -> Json:
         return {"type": f"response.output_item.{stage}", "output_index": self._index, "item": item}
 
-    def _event(self, about: Event, kind: str, **fields: object) -> Json:
-        place = {"item_id": self._item_id(about), "output_index": self._index}
-        if not isinstance(about, Call):
-            place["content_index"] = 0
-        return {"type": f"response.{kind}", **place, **fields}
+    def _event(self, kind: str, **fields: object) -> Json:
+        return {"type": f"response.{kind}", **self._place, **fields}
 
 
 class _Placed(NamedTuple):
@@ -259,16 +260,15 @@ class _TextLogprobs:
 
     def add(self, entries: Iterable[Logprobs]) -> None:
         for entry in entries:
-            is_marker = self._reply.is_marker(entry.token_id)
-            self._reply.reread(entry.token_id)
-            events = self._reply.take().events
-            shown = "".join(each.text for each in events if isinstance(each, Text))
+            is_marker = self._reply.is_marker(token := entry.token_id)
+            self._reply.reread(token)
+            shown, reasoning, calls = self._reply.take().by_kind()
             if shown[:1].strip():  # so the blank lines before it were trimmed
                 self._drop_held(lambda token: self._tokenizer.bytes_of(token).isspace())
             if not is_marker:
                 self._placed.append(_Placed(entry, self._read))
             self._read += len(shown)
-            if is_marker or not all(isinstance(each, Text) for each in events):
+            if is_marker or reasoning or calls:
                 self._drop_held(lambda _: True)
 
     def _drop_held(self, is_no_text: Callable[[int], bool]) -> None:
@@ -276,9 +276,11 @@ class _TextLogprobs:
         held: list[_Placed] = []
         while self._placed and self._placed[-1].start == self._read:
             held.append(self._placed.pop())
-        self._placed += (each for each in reversed(held) if not is_no_text(each.entry.token_id))
+        for each in reversed(held):
+            if not is_no_text(each.entry.token_id):
+                self._placed.append(each)
 
-    def take(self, text: str) -> list[Json]:
+    def take(self, text: str) -> list[Picked]:
         """Returns the entries of the reply's next `text`."""
         self._taken += len(text)
         due = []

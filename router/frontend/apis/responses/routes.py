@@ -33,7 +33,7 @@ class ResponsesApi:
             chat, tokenizer = as_chat(body, toolbox), engine.validator.tokenizer
             return chat, ResponseWriter(body, toolbox, tokenizer, exchange.id, engine.model.name)
 
-        chat, writer = await engine.off_loop(prepare, len(exchange.body))
+        chat, writer = await engine.off_loop.unless_small(prepare, len(exchange.body))
         try:
             if body.truncation == "auto":
                 chat = await fitted(chat, engine, exchange)

@@ -5,7 +5,7 @@ They are a bearer key, its shape of error, and events that have no name.
 
 from typing import Any
 
-from pydantic_core import to_json
+import msgspec
 from starlette.datastructures import Headers
 
 from paceline.router.frontend.http.exchange import HttpError
@@ -15,7 +15,7 @@ DONE = b"data: [DONE]\n\n"
 
 
 def as_events(events: list[Any]) -> bytes:
-    return b"".join(b"data: %b\n\n" % to_json(event) for event in events)
+    return b"".join([b"data: %b\n\n" % msgspec.json.encode(event) for event in events])
 
 
 class OpenAiFraming:

@@ -11,7 +11,7 @@ B = TypeVar("B", bound=Named)
 
 
 async def read_body(engine: Engine, kind: type[B], exchange: Exchange) -> B:
-    body = await engine.off_loop(lambda: kind.read(exchange.body), len(exchange.body))
+    body = await engine.off_loop.unless_small(lambda: kind.read(exchange.body), len(exchange.body))
     complete_body(engine, body, exchange)
     return body
 

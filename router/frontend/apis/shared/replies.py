@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from pydantic_core import to_json
+import msgspec
+import pydantic_core
+from msgspec.json import encode as to_json
 
-from paceline.proto.inference_pb2 import Choice, Logprobs
+from paceline.proto.inference_pb2 import Logprobs
 from paceline.router.errors import InvalidRequest
 from paceline.router.frontend.apis.shared.bodies import Sampled
 from paceline.router.frontend.formats.tokenizer import Tokenizer
 from paceline.router.frontend.output.generation import Generation
+from paceline.router.frontend.output.reply import Delta
 from paceline.router.request import token_bytes
 
 Json = dict[str, Any]
@@ -18,11 +21,23 @@ LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _ITEMS_AT_A_TIME = 128
 
 
-def weight_changes(choice: Choice) -> Json:
+class Scored(msgspec.Struct, gc=False):
+    """A token and its logprob. A reply has up to 21 for each token, and dicts would be too slow."""
+
+    token: str
+    logprob: float
+    bytes: tuple[int, ...]
+
+
+class Picked(Scored, gc=False):
+    top_logprobs: list[Scored]
+
+
+def weight_changes(delta: Delta) -> Json:
     """Returns the field if the weights changed during the reply."""
     changes = [
         {"token_index": each.token_index, "system_fingerprint": each.system_fingerprint}
-        for each in choice.weight_changes
+        for each in delta.weight_changes
     ]
     return {"weight_changes": changes} if changes else {}
 
@@ -33,25 +48,30 @@ def template_date(generation: Generation) -> Json:
     return {"template_date": day} if day else {}
 
 
+def passed_on(value: Any) -> msgspec.Raw:
+    """Encodes what a client or a model wrote. msgspec would respell its largest numbers."""
+    return msgspec.Raw(pydantic_core.to_json(value))
+
+
+def best_logprobs(entry: Logprobs, count: int | None = None) -> list[float]:
+    """Returns the logprobs of the best tokens, as JSON can hold them."""
+    logprobs = entry.top_logprobs[:count]
+    if logprobs and logprobs[-1] < LOWEST_LOGPROB:
+        return [max(each, LOWEST_LOGPROB) for each in logprobs]
+    return logprobs
+
+
 def chat_logprobs(
     entries: Iterable[Logprobs], tokenizer: Tokenizer, spell: Callable[[int], str]
-) -> list[Json]:
+) -> list[Picked]:
     """Spells logprobs in the shape that chats and Responses share."""
-
-    def scored(token: int, logprob: float) -> Json:
-        return {
-            "token": spell(token),
-            "logprob": max(logprob, LOWEST_LOGPROB),
-            "bytes": list(tokenizer.bytes_of(token)),
-        }
-
-    return [
-        {
-            **scored(entry.token_id, entry.logprob),
-            "top_logprobs": list(map(scored, entry.top_ids, entry.top_logprobs)),
-        }
-        for entry in entries
-    ]
+    picks, byte_values = [], tokenizer.byte_values
+    for entry in entries:
+        token, ids = entry.token_id, entry.top_ids[:]  # A list is far quicker to walk.
+        best = list(map(Scored, map(spell, ids), best_logprobs(entry), map(byte_values, ids)))
+        logprob = max(entry.logprob, LOWEST_LOGPROB)
+        picks.append(Picked(spell(token), logprob, byte_values(token), best))
+    return picks
 
 
 def prompt_bytes(body: Sampled, generation: Generation) -> int:

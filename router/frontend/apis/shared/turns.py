@@ -1,10 +1,8 @@
 """Runs one turn, and sends its parts whole or as a stream.
 
-Cuts a reply's events into parts, and leaves their spelling to an API.
+It cuts a reply's events into parts, and leaves their spelling to an API.
 
 Invariant: a whole reply takes the same path as a stream, so the two cannot differ.
-
-Runs one turn on the engine, and sends it whole or as a stream.
 """
 
 from abc import ABC, abstractmethod
@@ -12,9 +10,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from pydantic_core import to_json
+import msgspec
 
-from paceline.proto.inference_pb2 import Choice
 from paceline.router.frontend.apis.shared.bodies import ChatBody
 from paceline.router.frontend.apis.shared.replies import (
     Json,
@@ -36,9 +33,8 @@ from paceline.router.frontend.output.reply import Delta
 
 def as_named_events(events: Iterable[Json]) -> bytes:
     """Anthropic's SDK skips an event that has no name."""
-    return b"".join(
-        b"event: %b\ndata: %b\n\n" % (event["type"].encode(), to_json(event)) for event in events
-    )
+    form, encode = b"event: %b\ndata: %b\n\n", msgspec.json.encode
+    return b"".join([form % (event["type"].encode(), encode(event)) for event in events])
 
 
 def arguments_of(call: Call) -> Json | None:
@@ -53,7 +49,7 @@ class TurnWriter(ABC):
     def __init__(self, body: TurnBody) -> None:
         self.streams, self._returns_ids = body.stream, body.return_token_ids
         self.generation: Generation | None = None  # until the request is accepted
-        self._tokens = Choice()  # the ids so far, and how they ended
+        self._tokens = Delta(0)  # the ids so far, and how they ended
         self._part: Event | None = None
         self._texts: list[str] = []
         self._index = 0  # of the part, among all that have opened
@@ -63,7 +59,11 @@ class TurnWriter(ABC):
 
     def add(self, delta: Delta) -> list[Json]:
         """The stream's events for the engine's."""
-        self._tokens.MergeFrom(delta.tokens)
+        tokens = self._tokens
+        tokens.token_ids += delta.token_ids
+        tokens.weight_changes += delta.weight_changes
+        if delta.finish_reason:
+            tokens.finish_reason, tokens.stop_string = delta.finish_reason, delta.stop_string
         made: list[Json] = []
         for event in delta.events:
             starts_call = isinstance(event, Call) and event.name
@@ -74,7 +74,7 @@ class TurnWriter(ABC):
             if event.text:
                 self._texts.append(event.text)
                 made += self._grown(event)
-        if self._tokens.finish_reason:
+        if tokens.finish_reason:
             made += self._end_part(last=True)
         return made
 
@@ -127,7 +127,7 @@ class TurnWriter(ABC):
 async def serve_turn(
     engine: Engine, exchange: Exchange, chat: ChatBody, writer: TurnWriter
 ) -> None:
-    request = await engine.off_loop(partial(chat_request, chat), len(exchange.body))
+    request = await engine.off_loop.unless_small(partial(chat_request, chat), len(exchange.body))
     check = partial(check_repeats, chat, most=engine.limits.max_unread_bytes)
     serving = engine.serve(exchange.caller, request, check=check, whole=not writer.streams)
     async with serving as (generation,):
@@ -141,7 +141,8 @@ async def serve_turn(
             writer.add(delta)
             return to_long_json(writer.reply())
 
-        await exchange.answer(await engine.off_loop(render, reply_bytes(chat, [generation])))
+        size = reply_bytes(chat, [generation])
+        await exchange.answer(await engine.off_loop.unless_small(render, size))
 
 
 async def _stream(exchange: Exchange, generation: Generation, writer: TurnWriter) -> None:

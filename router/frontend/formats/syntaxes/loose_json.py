@@ -111,8 +111,7 @@ class LooseJson:
         text = self._text
         if (yield from text.peek()) in self.quotes:
             return False
-        with text.looking_ahead():
-            return (yield from text.at_boundary()) or bool((yield from text.take(self._closer)))
+        return (yield from text.at_boundary()) or (yield from text.comes(self._closer))
 
     def _gap(self) -> Reading[str]:
         return self._text.spaces()

@@ -10,7 +10,7 @@ import pytest
 
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
-from paceline.proto.inference_pb2 import FINISH_REASON_STOP, Choice, Logprobs
+from paceline.proto.inference_pb2 import FINISH_REASON_STOP, Logprobs
 from paceline.proto.wire_pb2 import Outcome
 from paceline.router.frontend.apis.anthropic import translation as messages
 from paceline.router.frontend.apis.anthropic.bodies import MessagesBody
@@ -19,6 +19,7 @@ from paceline.router.frontend.apis.responses import translation as responses
 from paceline.router.frontend.apis.responses.bodies import ResponsesBody
 from paceline.router.frontend.apis.responses.replies import ResponseWriter
 from paceline.router.frontend.apis.responses.tools import CustomInput, Toolbox
+from paceline.router.frontend.apis.shared.replies import to_long_json
 from paceline.router.frontend.apis.shared.translation import chat_request
 from paceline.router.frontend.formats.chat_format import Call
 from paceline.router.frontend.input.validation import Validator
@@ -52,9 +53,9 @@ def spoken(validator, chat, writer, script, stream):
             reply.abort()
         events += writer.add(reply.take())
     else:
-        events += writer.add(Delta(Choice(finish_reason=FINISH_REASON_STOP), script))
+        events += writer.add(Delta(0, events=script, finish_reason=FINISH_REASON_STOP))
     if not stream:
-        return httpx2.Response(200, json=writer.reply())
+        return httpx2.Response(200, json=json.loads(to_long_json(writer.reply())))
     body = writer.spell(events + writer.last_events())
     return httpx2.Response(200, content=body, headers={"content-type": "text/event-stream"})
 
