@@ -23,9 +23,10 @@ class RequestError(Exception):
     def note_recorded(self) -> None:
         self.recorded = True
 
-    def look_up(self, table: Mapping[type, T]) -> T:
+    @classmethod
+    def look_up(cls, table: Mapping[type, T]) -> T:
         """Returns the entry of its nearest class."""
-        return next(table[kind] for kind in type(self).__mro__ if kind in table)
+        return next(table[kind] for kind in cls.__mro__ if kind in table)
 
 
 class InvalidRequest(RequestError):
@@ -119,6 +120,13 @@ class GenerationFailed(RequestError):
     """The model gave nothing to sample from, or the ranks kept crashing under the request."""
 
     code = "generation_failed"
+
+
+def kind_of(code: str) -> type[RequestError]:
+    kinds = [RequestError]
+    while (kind := kinds.pop()).code != code:
+        kinds += kind.__subclasses__()
+    return kind
 
 
 def check_count(name: str, items: Sized, most: int) -> None:

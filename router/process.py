@@ -28,7 +28,7 @@ def run_router(
 
     async def serve() -> None:
         core = EngineCore(launch, report)
-        engine = Engine(CoreClient(core), launch)
+        engine = Engine(CoreClient(launch, core.frontends.connect), launch)
         apis: list[HttpApi] = [OpenAiApi(engine), ResponsesApi(engine), AnthropicApi(engine)]
         admin_apis = [TrainingApi(engine)] if launch.router.training_routes else []
         ports: list[Port] = [

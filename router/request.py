@@ -1,11 +1,13 @@
 """A request as a frontend hands it to the core: tokens, and how to sample more."""
 
 import hashlib
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from typing import NamedTuple, Self
 
-from paceline.proto.control_pb2 import RoutedExpertsShape
+from paceline.proto.control_pb2 import Model, RoutedExpertsShape
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.proto.wire_pb2 import SamplingParameters
 
@@ -17,12 +19,27 @@ def token_bytes(top_logprobs: int | None) -> int:
     return 16 if top_logprobs is None else 48 + 8 * top_logprobs
 
 
+def fresh_seeds(model: Model) -> Iterator[int]:
+    """Yields the seeds of the requests that have none. Under --seed, they follow from that."""
+    source = random.Random(model.seed) if model.HasField("seed") else random.SystemRandom()
+    while True:
+        yield source.getrandbits(SEED_BITS)
+
+
 def choice_seed(seed: int, index: int) -> int:
     """Later choices' seeds are hashed, so that requests with nearby seeds share no reply."""
     if index == 0:
         return seed
     digest = hashlib.sha256(f"{seed} {index}".encode()).digest()
     return int.from_bytes(digest) % (1 << SEED_BITS)
+
+
+class PauseMode(StrEnum):
+    """What a pause does with the open requests."""
+
+    ABORT = "abort"
+    WAIT = "wait"
+    KEEP = "keep"
 
 
 class Caller(NamedTuple):

@@ -84,7 +84,7 @@ class Service:
 
     async def _tend_codec(self) -> None:
         async def note(works: bool) -> None:
-            self._core.status.note_codec(works=works)
+            self._engine.core.note_codec(works=works)
             await self._set_ready(self._core.status.ready)
 
         cause = await self._engine.speaker.tend(note)

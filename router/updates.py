@@ -1,4 +1,4 @@
-"""What the core tells a frontend. It is all plain data, so that it could cross a socket."""
+"""What the core tells a frontend, as plain data. `messages.py` spells it for the link."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,17 +28,18 @@ class TokenUpdate:
     choice: int
     tokens: Sequence[int]  # A row of speech is packed into one integer.
     ending: Ending | None = None
-    logprobs: Sequence[Logprobs] = ()
+    logprobs: Sequence[bytes] = ()  # Each is an encoded Logprobs.
     error: RequestError | None = None  # It comes with Ending.ERROR, after the tokens.
     prompt_logprobs: Sequence[Logprobs] = ()  # They all come with the first token.
     routed_experts: bytes = b""  # These rows follow those of the earlier updates.
+    drafted: int = 0  # The step verified so many drafts.
 
 
 class Listener(Protocol):
     """Hears what becomes of one prompt's choices. No method may wait or raise."""
 
     def on_update(self, update: TokenUpdate) -> None:
-        """Takes a choice's new tokens. A trim or an abort from here precedes the next plan."""
+        """Takes a choice's new tokens. It may trim them, or abort, before it returns."""
 
     def on_new_weights(self, fingerprint: str) -> None:
         """Hears that all further tokens are of these weights."""

@@ -40,6 +40,7 @@ from paceline.proto.inference_pb2_grpc import InferenceStub
 from paceline.router.errors import InvalidRequest
 from paceline.router.frontend.input.validation import Validator
 from paceline.router.frontend.parsing import set_field
+from paceline.router.request import fresh_seeds
 from paceline.router.updates import Times
 
 T = TypeVar("T")
@@ -74,6 +75,7 @@ class LLM:
             serving, self._folder = self._cluster.serving, router.model.folder
             # The router's own, so that a bad prompt is refused before any other is computed.
             self._validator = Validator(router.model, serving.limits)
+            self._seeds = fresh_seeds(router.model)
             channel = grpc.insecure_channel(serving.grpc_address, CHANNEL_OPTIONS)
             self._stub = InferenceStub(stack.enter_context(channel))
             self._held = stack.pop_all()
@@ -190,7 +192,9 @@ class LLM:
         tokenization.apply(request, self._validator)
         # Unlike a server, vLLM's LLM lets a reply that cannot fit run to the context's end.
         request.clamp_max_tokens = True
-        checked = self._validator.validate(request)
+        checked = self._validator.validate(
+            request, 0 if request.HasField("seed") else next(self._seeds)
+        )
         # The seed is drawn here, as the order of arrival may vary.
         request.seed, request.max_tokens = checked.options.seed, checked.options.max_tokens
         prompt, tokenizer = list(checked.prompt), self._validator.tokenizer

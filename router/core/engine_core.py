@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 
 from paceline.proto.control_pb2 import Launch, Report
 from paceline.proto.wire_pb2 import Ready, Result
+from paceline.router.core.frontends import Frontends, Parts
 from paceline.router.core.jobs import WaitingRoom
 from paceline.router.core.lane import Lane
 from paceline.router.core.metrics import Metrics
@@ -44,9 +45,28 @@ class EngineCore:
             pace_prefill=role.pace_prefill,
         )
         self.room = WaitingRoom(limits, self.scheduler, self._wakeup)
-        self.pauser = Pauser(self.scheduler, self.room, self._wakeup)
+        self.pauser = Pauser(self.status, self.scheduler, self.room, self._wakeup)
         self.reloads = Reloads(self.status, self.scheduler, self.room, self._wakeup, report)
-        self.metrics = Metrics(limits, self.status, self.scheduler, self.room, self.reloads.served)
+        self.metrics = Metrics(
+            limits,
+            self.status,
+            self.scheduler,
+            self.room,
+            self.reloads.served,
+            lambda: self.frontends.census(),
+        )
+        self.frontends: Frontends = Frontends(
+            Parts(
+                limits,
+                self.status,
+                self.scheduler,
+                self.room,
+                self.pauser,
+                self.reloads,
+                self.metrics,
+            ),
+            wanted=max(role.frontend_processes, 1),
+        )
 
     async def run_ranks(self, lane: Lane, on_warm: Callable[[], Awaitable[None]]) -> None:
         """Steps one incarnation's ranks until they fail or this is cancelled, and closes `lane`."""
@@ -87,10 +107,7 @@ class EngineCore:
             self._blamed_restarts = 0
         for sequence, update in updates.items():
             metrics.observe_update(sequence.times, len(update.tokens), now)
-            job_of[sequence].deliver(update)
-            if sequence.output.ending is not None:  # The listener may just have ended it.
-                metrics.observe_last_token(sequence)
-        self.scheduler.confirm()
+            job_of[sequence].deliver(sequence, update)
 
     def _lose_ranks(self) -> None:
         self.status.note_ranks_lost()

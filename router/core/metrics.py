@@ -3,11 +3,12 @@
 A step only adds to plain numbers. They are turned into samples when they are scraped.
 """
 
+import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import (
@@ -41,6 +42,9 @@ _GAUGES = {
     "paceline:ready": ("1 while the ranks are warm.", ""),
     "paceline:draining": ("1 once the server is shutting down.", ""),
     "paceline:rank_kv_cache_usage": ("Share of a rank's KV blocks in use.", "rank"),
+    "paceline:frontends": ("Frontends that are connected to the core.", ""),
+    "paceline:frontends_wanted": ("Frontends that should be.", ""),
+    "paceline:frontend_requests": ("Requests that a frontend has open.", "frontend"),
 }
 
 _COUNTERS = {
@@ -68,6 +72,9 @@ _COUNTERS = {
     "paceline:expert_choices": ("Rows routed to a rank's experts, over all layers.", "rank"),
     "paceline:restarts": ("Restarts of the ranks.", "cause"),
     "paceline:paused_seconds": ("Time spent waiting for the ranks to restart.", ""),
+    "paceline:frontends_lost": ("Frontends that died, or fell too far behind.", ""),
+    "paceline:frontend_cpu_seconds": ("CPU time of a frontend's own process.", "frontend"),
+    "paceline:router_cpu_seconds": ("CPU time of the router's process.", ""),
 }
 
 # The edges are vLLM's, so that a mixed fleet's histograms can be summed. Gaps have finer ones too.
@@ -108,7 +115,15 @@ _REJECTIONS: dict[type, str] = {
     errors.NotReady: "not_ready",
 }
 _REFUSALS = (errors.InvalidRequest, errors.Overloaded, errors.NotReady)
-_UNFINISHED = (None, Ending.ERROR)
+
+
+class Census(NamedTuple):
+    """How the frontends fare."""
+
+    wanted: int
+    lost: int
+    open_requests: dict[int, int]  # The keys are those that are connected.
+    cpu_seconds: dict[int, float]
 
 
 class _Histogram:
@@ -130,10 +145,11 @@ class Metrics(Collector):
         scheduler: Scheduler,
         room: WaitingRoom,
         served: Callable[[], Served],
+        census: Callable[[], Census],
     ) -> None:
         self._labels = {"model_name": status.model.name, "engine": "0"}
         self._limits, self._status, self._scheduler = limits, status, scheduler
-        self._room, self._served = room, served
+        self._room, self._served, self._census = room, served, census
         self._histograms = {name: _Histogram(edges) for name, (_, edges) in _HISTOGRAMS.items()}
         self._endings = dict.fromkeys(["stop", "length", "abort", "error"], 0)
         self._rejections = dict.fromkeys(_REJECTIONS.values(), 0)
@@ -168,35 +184,27 @@ class Metrics(Collector):
             self._paused_seconds += times.open_pause(now)
         times.note_update(tokens, now)
 
-    def observe_last_token(self, sequence: Sequence) -> None:
-        if sequence.output.ending not in _UNFINISHED and not sequence.output.needs_audio:
-            self._observe_finish(sequence)
+    def observe_refusal(self, kind: type[errors.RequestError]) -> None:
+        self._rejections[kind.look_up(_REJECTIONS)] += 1
+        self._refusals[kind.code] += 1
 
-    def observe_refusal(self, error: errors.RequestError) -> None:
-        self._rejections[error.look_up(_REJECTIONS)] += 1
-        self._refusals[error.code] += 1
+    def observe_unfinished(self, choices: int, *, failed: bool) -> None:
+        self._endings["error" if failed else "abort"] += choices
 
-    def observe_close(
-        self, sequence: Sequence, error: errors.RequestError | None, *, owes_audio: bool
+    def observe_finish(
+        self, sequence: Sequence, length: int, ending: Ending, last_token: float
     ) -> None:
-        """Counts a sequence that did not finish, or speech, which finishes with its audio."""
-        if owes_audio or sequence.output.ending in _UNFINISHED:
-            failed = error and not isinstance(error, errors.Aborted)
-            self._endings["error" if failed else "abort"] += 1
-        elif sequence.output.needs_audio:
-            self._observe_finish(sequence)
-
-    def _observe_finish(self, sequence: Sequence) -> None:
-        times, length = sequence.times, sequence.generated
-        self._endings["length" if sequence.output.ending is Ending.LENGTH else "stop"] += 1
+        """Counts a sequence as its frontend has ended it."""
+        times = sequence.times
+        self._endings["length" if ending is Ending.LENGTH else "stop"] += 1
         self._intake_seconds += times.queued - times.arrived
-        decode = times.last_token - times.first_token
+        decode = last_token - times.first_token
         self._observe(
-            e2e_request_latency_seconds=times.last_token - times.arrived,
+            e2e_request_latency_seconds=last_token - times.arrived,
             request_queue_time_seconds=times.admitted - times.arrived,
             request_prefill_time_seconds=times.first_token - times.admitted,
             request_decode_time_seconds=decode,
-            request_inference_time_seconds=times.last_token - times.admitted,
+            request_inference_time_seconds=last_token - times.admitted,
             request_prompt_tokens=len(sequence.request.prompt),
             request_generation_tokens=length,
         )
@@ -234,6 +242,7 @@ class Metrics(Collector):
         totals, pools = scheduler.totals, scheduler.allocator.pools
         drafts = Counter({width - 1: count for width, count in totals.widths.items()})
         drafted, accepted = (_by_position(each, limits) for each in (drafts, totals.accepted))
+        census = self._census()
         return {
             "vllm:num_requests_running": len(scheduler.running),
             "vllm:num_requests_waiting": len(scheduler.waiting),
@@ -271,6 +280,12 @@ class Metrics(Collector):
             "paceline:expert_choices": dict(enumerate(self._expert_choices)),
             "paceline:restarts": {c: status.restarts[c] for c in ("died", "stalled", "cut_off")},
             "paceline:paused_seconds": status.paused_seconds,
+            "paceline:frontends": len(census.open_requests),
+            "paceline:frontend_requests": census.open_requests,
+            "paceline:frontends_lost": census.lost,
+            "paceline:frontends_wanted": census.wanted,
+            "paceline:frontend_cpu_seconds": census.cpu_seconds,
+            "paceline:router_cpu_seconds": time.process_time(),
         }
 
 

@@ -7,7 +7,6 @@ Invariants:
 
 import asyncio
 from collections.abc import Callable
-from enum import StrEnum
 from typing import NamedTuple
 
 from paceline.proto.control_pb2 import CAUSE_RELOAD, Order, Reload, Reloaded, Report
@@ -15,30 +14,21 @@ from paceline.router.core.jobs import Job, WaitingRoom
 from paceline.router.core.scheduling.scheduler import Halt, Scheduler
 from paceline.router.core.status import Served, Status
 from paceline.router.errors import NotReady
+from paceline.router.request import PauseMode
 
 _POLL_SECONDS = 0.005
 _LONGEST_LABEL = 128
 
 
-class PauseMode(StrEnum):
-    """What a pause does with the open requests."""
-
-    ABORT = "abort"
-    WAIT = "wait"
-    KEEP = "keep"
-
-
 class Pauser:
     """Stops the steps for a pause, or for just long enough to reset the caches."""
 
-    def __init__(self, scheduler: Scheduler, room: WaitingRoom, wakeup: asyncio.Event) -> None:
-        self._scheduler, self._room, self._wakeup = scheduler, room, wakeup
+    def __init__(
+        self, status: Status, scheduler: Scheduler, room: WaitingRoom, wakeup: asyncio.Event
+    ) -> None:
+        self._status, self._scheduler, self._room, self._wakeup = status, scheduler, room, wakeup
         self._caught: list[Job] | None = None  # These were open when the pause began.
         self._resetting = asyncio.Lock()
-
-    @property
-    def is_paused(self) -> bool:
-        return self._caught is not None
 
     async def pause(self, mode: PauseMode, *, clear_cache: bool) -> None:
         """A repeated call applies its mode to the same requests, and spares the newcomers."""
@@ -46,6 +36,7 @@ class Pauser:
         if self._caught is None:
             self._caught = self._room.open_jobs
             scheduler.admit_only(each for job in self._caught for each in job.sequences)
+            self._status.note_pause(is_paused=True)
         caught = self._caught
         if mode is PauseMode.KEEP:
             scheduler.halt(Halt.PAUSE)
@@ -68,6 +59,7 @@ class Pauser:
 
     def resume(self) -> None:
         self._caught = None
+        self._status.note_pause(is_paused=False)
         self._scheduler.admit_all()
         self._lift(Halt.PAUSE)
 
@@ -109,7 +101,6 @@ class Reloads:
         wakeup: asyncio.Event,
         report: Callable[[Report], None],
     ) -> None:
-        self.weight_version: str | None = None  # This is the trainer's label.
         self._status, self._scheduler, self._room = status, scheduler, room
         self._wakeup, self._report = wakeup, report
         self._asked: _Asked | None = None
@@ -120,7 +111,7 @@ class Reloads:
         report, answer = Report(reload=Reload(folder=folder)), asyncio.Future[Reloaded]()
         self._asked = _Asked(answer, weight_version, self.served())
         self._report(report)
-        return await asyncio.shield(answer)  # The reload goes on if its client leaves.
+        return await answer
 
     def note_restart(self, order: Order) -> None:
         """Call it before the ranks are given up, so that a reload is blamed on no request."""
@@ -132,7 +123,7 @@ class Reloads:
         assert self._asked
         asked, self._asked = self._asked, None
         if outcome.success:
-            self.weight_version = asked.weight_version
+            self._status.note_weight_version(asked.weight_version)
         # A failure changes the weights too, for a request that arrived during the trial.
         for job in self._room.open_jobs:
             job.change_weights(self._status.fingerprint)
@@ -147,7 +138,7 @@ class Reloads:
         return Served(
             **self._status.build,
             system_fingerprint=self._status.fingerprint,
-            weight_version=(self.weight_version or "")[:_LONGEST_LABEL],
+            weight_version=(self._status.weight_version or "")[:_LONGEST_LABEL],
         )
 
 

@@ -5,6 +5,7 @@ Invariant: every way out of `serve` frees the request's sequences, and logs and 
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -52,6 +53,10 @@ class _Seated(NamedTuple):
     kind: type[Generation]
     replies: list[Reply]
     ticket: Ticket
+
+
+def _needs_seed(raw: Asked) -> bool:
+    return not isinstance(raw, VerifyRequest) and not raw.HasField("seed")
 
 
 class Engine:
@@ -110,23 +115,26 @@ class Engine:
         """
         choices = sum(min(getattr(raw, "n", 0) or 1, MAX_CHOICES) for raw in requests)
         started, failure = list[Generation](), None
+        reservation = self.core.reservation()
         try:
-            with self.core.reserve(choices) as reservation:
-                seated = []
-                for raw in requests:
-                    replies = await self._accept(raw, caller.tenant, choices, whole)
-                    ticket = reservation.seat([reply.request for reply in replies])
-                    seated.append(_Seated(_GENERATION_FOR[type(raw)], replies, ticket))
-                generations = self._generations(seated, whole)
-                check(generations)
-                started = generations
+            # A greedy request has no use for its seed, but takes its turn under --seed.
+            seeds = iter(await reservation.hold(choices, sum(map(_needs_seed, requests))))
+            seated = []
+            for raw in requests:
+                seed = next(seeds) if _needs_seed(raw) else 0
+                replies = await self._accept(raw, caller.tenant, seed, choices, whole)
+                ticket = await reservation.seat(replies[0].request)
+                seated.append(_Seated(_GENERATION_FOR[type(raw)], replies, ticket))
+            generations = self._generations(seated, whole)
+            check(generations)
+            started = generations
+            for generation in started:
+                generation.start(caller.arrived)
+            try:
+                yield started
+            finally:
                 for generation in started:
-                    generation.start(caller.arrived)
-                try:
-                    yield started
-                finally:
-                    for generation in started:
-                        generation.close()
+                    generation.close()
         except RequestError as error:
             failure = error
             error.note_recorded()
@@ -134,7 +142,8 @@ class Engine:
                 self.core.count_refusal(error)
             raise
         finally:
-            log_request(caller.request_id, caller.arrived, started, failure)
+            log = partial(log_request, caller.request_id, caller.arrived, started, failure)
+            reservation.release(then=log)
 
     async def verify(self, caller: Caller, request: VerifyRequest) -> VerifyResponse:
         """Says whether this model made a reply."""
@@ -162,16 +171,18 @@ class Engine:
             self.core.count_refusal(error)
             log_request(request_id, arrived, (), error)
 
-    async def _accept(self, raw: Asked, tenant: int, choices: int, whole: bool) -> list[Reply]:
+    async def _accept(
+        self, raw: Asked, tenant: int, fresh_seed: int, choices: int, whole: bool
+    ) -> list[Reply]:
         """Returns a reply for each choice. `choices` counts those of all the request's prompts."""
         if isinstance(raw, SpeakRequest):
-            return [await self.speaker.accept(raw, tenant, self.off_loop)]
+            return [await self.speaker.accept(raw, tenant, fresh_seed, self.off_loop)]
 
         def prepare() -> tuple[TextRequest, list[Reply]]:
             if isinstance(raw, VerifyRequest):
                 request = self.validator.validate_expected(raw)
             else:
-                request = self.validator.validate(raw)
+                request = self.validator.validate(raw, fresh_seed)
                 most = max(MAX_HELD_REPLY_BYTES, self.limits.max_unread_bytes) // choices
                 fit_held_reply(request, most, whole=whole, may_lower=not raw.max_tokens)
             confine(request.parameters, tenant, offline=self._offline)

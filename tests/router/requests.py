@@ -20,7 +20,7 @@ def make_request(prompt, stop_ids=(), **options):
 
 def make_engine(launch, report=lambda _: None):
     core = EngineCore(launch, report)
-    return core, Engine(CoreClient(core), launch)
+    return core, Engine(CoreClient(launch, core.frontends.connect), launch)
 
 
 def pretend_ranks(core, architecture=""):

@@ -21,7 +21,6 @@ class OutputStage(ABC):
 
     runs_ahead = True  # A step may be planned for it while another is in flight.
     samples_in_prefill = False  # Prefill chunks that follow the prompt have logits at every row.
-    needs_audio = False  # The reply is not finished until a frontend has made its sound.
 
     def __init__(self, request: Request) -> None:
         self.ending: Ending | None = None
@@ -84,7 +83,7 @@ class TextStage(OutputStage):
             self.ending = Ending.ERROR
         elif not tokens:
             return None
-        logprobs = outcome.logprobs[: len(tokens)] if self._wants_logprobs else ()
+        logprobs = _encoded(outcome.logprobs[: len(tokens)]) if self._wants_logprobs else ()
         routed = self._routed.take() if self._routed else b""
         return TokenUpdate(
             self._choice, tokens, self.ending, logprobs, error, prompt_logprobs, routed
@@ -144,8 +143,6 @@ class ExpectedTokensStage(TextStage):
 class SpeechStage(OutputStage):
     """Its token is a row of ids, one for each codebook, and a step makes at most one."""
 
-    needs_audio = True
-
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._codebooks = request.parameters.codebooks
@@ -161,7 +158,7 @@ class SpeechStage(OutputStage):
             self.ending = Ending.COMPLETE
         elif not self._room:
             self.ending = Ending.LENGTH
-        return TokenUpdate(self._choice, tokens, self.ending, outcome.logprobs, error)
+        return TokenUpdate(self._choice, tokens, self.ending, _encoded(outcome.logprobs), error)
 
     def ids_of(self, history: Sequence[int]) -> Sequence[int]:
         return unpack(history, self._codebooks)
@@ -188,6 +185,10 @@ class _RoutedRows:
         rows, self._held = bytes(self._held), bytearray()
         self._taken_bytes += len(rows)
         return rows
+
+
+def _encoded(logprobs: Sequence[Logprobs]) -> list[bytes]:
+    return [each.SerializeToString() for each in logprobs]
 
 
 def _error_of(outcome: Outcome) -> RequestError:

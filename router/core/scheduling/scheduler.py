@@ -6,7 +6,6 @@ Invariants:
 - A result counts only under the allocation that it was planned with. Any other is an over-run.
 - A restart of the ranks is a preemption of everything, with an empty cache.
 - When blocks run short, drafts go first, then run-ahead, and only then is a sequence preempted.
-- No token is cached or counted while a frontend may still trim it away.
 """
 
 from bisect import insort
@@ -16,7 +15,6 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
 from operator import attrgetter
-from typing import NamedTuple
 
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.limits import MOST_SCORED_ROWS, most_sampled_rows
@@ -51,14 +49,6 @@ class _PlannedSpan:
     work: Work = field(init=False)  # This is its entry in the plan, once that is written.
 
 
-class _Unconfirmed(NamedTuple):
-    """A step's tokens among which a frontend may yet find a stop string."""
-
-    allocation: Allocation
-    outcome: Outcome
-    length_before: int
-
-
 @dataclass
 class Totals:
     """What the scheduler has counted since the router started."""
@@ -77,8 +67,7 @@ class Totals:
 class Scheduler:
     """`plan` makes the next step, and `settle` takes each step's result, in the same order.
 
-    After each `settle`, the caller may `trim` sequences, and then calls `confirm`. Its public
-    fields are for reading only.
+    Its public fields are for reading only.
     """
 
     def __init__(
@@ -96,7 +85,6 @@ class Scheduler:
         self.totals = Totals()
         self._halts: set[Halt] = set()
         self._admissible: set[Sequence] | None = None  # None admits all that wait.
-        self._unconfirmed: dict[Sequence, _Unconfirmed] = {}
         self._drafters_must_forget = False
         self._limits, self._policy = limits, policy
         self._run_ahead, self._paced = run_ahead, pace_prefill
@@ -148,8 +136,6 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence wherever it is. It is safe to call twice."""
-        if sequence in self._unconfirmed:
-            self._confirm_held(sequence)
         self._quarantine.release(sequence)
         if sequence.allocation:
             self._close(sequence, sequence.allocation)
@@ -239,11 +225,6 @@ class Scheduler:
             elif update := self._commit(span.sequence, allocation, outcome):
                 updates[span.sequence] = update
         return updates
-
-    def confirm(self) -> None:
-        """Caches and counts the tokens that `settle` held back in case of a trim."""
-        for sequence in list(self._unconfirmed):
-            self._confirm_held(sequence)
 
     def _learn_pace(
         self, spans: list[_PlannedSpan], outcomes: dict[int, Outcome], seconds: float
@@ -415,19 +396,11 @@ class Scheduler:
         allocation.rows += outcome.committed_rows
         update = sequence.output.commit(outcome)
         tokens = update.tokens if update else ()
-        # A trim keeps at least the token that completes the stop string, so one alone is safe.
-        if sequence.may_be_trimmed and len(tokens) > 1:
-            self._unconfirmed[sequence] = _Unconfirmed(allocation, outcome, len(sequence.tokens))
-            sequence.tokens += tokens
-        else:
-            sequence.tokens += tokens
-            self._confirm(sequence, allocation, outcome, len(tokens))
+        sequence.tokens += tokens
+        self._confirm(sequence, allocation, outcome, len(tokens))
+        if update:
+            update.drafted = outcome.drafted
         return update
-
-    def _confirm_held(self, sequence: Sequence) -> None:
-        held = self._unconfirmed.pop(sequence)
-        kept = len(sequence.tokens) - held.length_before
-        self._confirm(sequence, held.allocation, held.outcome, kept)
 
     def _confirm(
         self, sequence: Sequence, allocation: Allocation, outcome: Outcome, kept: int
@@ -435,11 +408,8 @@ class Scheduler:
         totals, output = self.totals, sequence.output
         if sequence.strikes:
             self._quarantine.note_progress(sequence)
-        if drafted := outcome.drafted:
-            accepted = max(kept - 1, 0)
-            sequence.drafted += drafted
-            sequence.accepted[accepted] += 1
-            totals.accepted[accepted] += 1
+        if outcome.drafted:
+            totals.accepted[max(kept - 1, 0)] += 1
         if outcome.suspended:
             totals.suspended += 1
         totals.generated_tokens += kept

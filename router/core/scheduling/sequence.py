@@ -1,13 +1,11 @@
 """A sequence is the cluster's only durable state: all else can be rebuilt from its tokens."""
 
-from collections import Counter
 from collections.abc import Hashable
-from dataclasses import replace
 
 from paceline.router.core.cache.allocation import Allocation, BlockKeys
 from paceline.router.core.scheduling.output_stage import OutputStage
 from paceline.router.request import Request
-from paceline.router.updates import ChoiceStatistics, Times
+from paceline.router.updates import Times
 
 
 class Sequence:
@@ -16,15 +14,22 @@ class Sequence:
     It is the scheduler's record, so only this package assigns its fields.
     """
 
-    def __init__(self, request: Request, output: OutputStage, party: Hashable = None) -> None:
-        """The sequences of one request have the same `party`."""
+    def __init__(
+        self,
+        request: Request,
+        output: OutputStage,
+        party: Hashable = None,
+        frontend: int = 0,
+        stream: int = 0,
+    ) -> None:
+        """The sequences of one request have the same `party`. Its frontend knows it as `stream`."""
+        self.frontend, self.stream = frontend, stream
         self.request, self.output = request, output
         self.party: Hashable = self if party is None else party
         self.tokens = list(request.prompt)
         self.keys = BlockKeys(self.tokens, request.options.cache_salt)
         # The last token is never fed back, so it needs no row.
         self.max_rows = len(request.prompt) + request.options.max_tokens - 1
-        self.may_be_trimmed = bool(request.options.stop)
         self.scored_rows = self._rows_without_scores()  # These leading rows need no logprobs.
         self.allocation: Allocation | None = None
 
@@ -41,8 +46,6 @@ class Sequence:
         self.clear_at = 0  # Its strikes are forgiven at this length.
 
         self.cached_tokens: int | None = None  # This is as of its first admission.
-        self.drafted = 0
-        self.accepted: Counter[int] = Counter()  # Steps are counted by the drafts they accepted.
         self.preemptions = 0
         self.times = Times()
 
@@ -50,15 +53,6 @@ class Sequence:
         """Has the prompt scored again, as other weights will make the reply."""
         self.scored_rows = self._rows_without_scores()
         self.output.forget_prompt_logprobs()
-
-    def statistics(self) -> ChoiceStatistics:
-        return ChoiceStatistics(
-            times=replace(self.times),
-            cached_tokens=self.cached_tokens or 0,
-            drafted=self.drafted,
-            accepted=dict(self.accepted),
-            preemptions=self.preemptions,
-        )
 
     def _rows_without_scores(self) -> int:
         wants_scores = self.request.options.HasField("prompt_logprobs")

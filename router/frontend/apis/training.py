@@ -60,10 +60,11 @@ class TrainingApi:
         await exchange.answer({"status": "paused"})
 
     async def _resume(self, exchange: Exchange) -> None:
-        self._core.resume()
+        await self._core.resume()
         await exchange.answer({"status": "resumed"})
 
     async def _is_paused(self, exchange: Exchange) -> None:
+        await self._core.refresh()
         await exchange.answer({"is_paused": self._core.is_paused})
 
     async def _reset_prefix_cache(self, exchange: Exchange) -> None:
@@ -82,6 +83,7 @@ class TrainingApi:
         await exchange.answer(answer, 200 if outcome.success else 400)
 
     async def _weight_version(self, exchange: Exchange) -> None:
+        await self._core.refresh()
         await exchange.answer({"weight_version": self._core.weight_version})
 
     async def _collective_rpc(self, exchange: Exchange) -> None:

@@ -58,6 +58,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
             return await self._engine.verify(caller, request)
 
     async def ServerInfo(self, request: ServerInfoRequest, context: Context) -> ServerInfoResponse:
+        await self._engine.core.refresh()
         return self._engine.info()
 
     @asynccontextmanager

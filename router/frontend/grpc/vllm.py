@@ -204,7 +204,7 @@ class VllmEngine:
         )
 
     async def GetServerInfo(self, request: Any, context: Context) -> vllm.GetServerInfoResponse:
-        load, limits = self._engine.core.load(), self._engine.limits
+        load, limits = await self._engine.core.load(), self._engine.limits
         return vllm.GetServerInfoResponse(
             active_requests=load.running + load.waiting,
             uptime_seconds=time.monotonic() - self._started,
@@ -216,7 +216,7 @@ class VllmEngine:
         )
 
     async def GetLoads(self, request: Any, context: Context) -> vllm.GetLoadsResponse:
-        load, limits = self._engine.core.load(), self._engine.limits
+        load, limits = await self._engine.core.load(), self._engine.limits
         tokens = limits.ranks * limits.kv_blocks * limits.block_rows
         entry = vllm.SchedulerLoad(
             num_running_reqs=load.running,

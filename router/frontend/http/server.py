@@ -132,7 +132,7 @@ def _make_app(
         return PlainTextResponse("ok\n")
 
     async def metrics(_: Request) -> Response:
-        return Response(engine.core.render_metrics(), media_type=CONTENT_TYPE_LATEST)
+        return Response(await engine.core.render_metrics(), media_type=CONTENT_TYPE_LATEST)
 
     async def no_route(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)

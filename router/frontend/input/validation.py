@@ -1,6 +1,5 @@
 """The one validator behind every API. Nothing that it has not checked reaches the scheduler."""
 
-import random
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
@@ -26,7 +25,7 @@ from paceline.router.frontend.input.sampling import (
     wants_processed_logprobs,
 )
 from paceline.router.frontend.input.text_request import TextRequest
-from paceline.router.request import SEED_BITS, token_bytes
+from paceline.router.request import token_bytes
 
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
@@ -42,22 +41,21 @@ class Validator:
         self.chats = ChatPrompts(model, self.tokenizer)
         self.lengths, self.defaults = Lengths(limits), read_defaults(model, Path(model.folder))
         self._model, self._limits = model, limits
-        self._seeds = random.Random(model.seed) if model.HasField("seed") else random.SystemRandom()
 
     @property
     def max_length(self) -> int:
         return self.lengths.context
 
-    def fresh_seed(self) -> int:
-        return self._seeds.getrandbits(SEED_BITS)
-
     def render(self, chat: Chat) -> Rendered:
         self.lengths.check_chat(chat.ByteSize())
         return self.chats.render(chat)
 
-    def validate(self, raw: GenerateRequest) -> TextRequest:
-        """This may take long on a long prompt, so call it off the event loop."""
-        return self._validate(raw, self._model.most_reply_tokens)
+    def validate(self, raw: GenerateRequest, fresh_seed: int = 0) -> TextRequest:
+        """This may take long on a long prompt, so call it off the event loop.
+
+        A sampled request that has no seed gets `fresh_seed`.
+        """
+        return self._validate(raw, self._model.most_reply_tokens, fresh_seed)
 
     def validate_expected(self, raw: VerifyRequest) -> TextRequest:
         """Checks a request to verify a reply, whose tokens become the expected ones."""
@@ -90,18 +88,15 @@ class Validator:
                     f"{name} has token id {token!s:.20}, outside the vocabulary of {size}"
                 )
 
-    def _validate(self, raw: GenerateRequest, most_tokens: int) -> TextRequest:
+    def _validate(self, raw: GenerateRequest, most_tokens: int, fresh_seed: int = 0) -> TextRequest:
         if self._model.HasField("speech"):
             raise InvalidRequest("this model only speaks; use Speak or /v1/audio/speech")
         self._check_lists(raw)
         defaults = {} if raw.ignore_generation_config else self.defaults.sampling
         options = normalise_options(raw, self._model, defaults)
-        # A slow rendering starts again, so it comes before a seed is drawn.
         rendered = self.render(raw.chat) if raw.HasField("chat") else None
         if not raw.HasField("seed"):
-            # A greedy request has no use for its seed, but takes its turn under --seed.
-            fresh = self.fresh_seed()
-            options.seed = fresh if options.temperature else 0
+            options.seed = fresh_seed if options.temperature else 0
         grammar = grammar_source(raw, self.tokenizer)
         prompt = self._prompt(raw, rendered, bool(grammar))
         tools = rendered.tools if rendered else None

@@ -62,9 +62,7 @@ class TextReply(Reply):
         if not before:
             self.prompt_logprobs += update.prompt_logprobs
         if update.logprobs:
-            unread.encoded_logprobs += [
-                e.SerializeToString() for e in update.logprobs[: self.length - before]
-            ]
+            unread.encoded_logprobs += update.logprobs[: self.length - before]
         if update.routed_experts:
             self._routed_rows += update.routed_experts
         if ending is None:

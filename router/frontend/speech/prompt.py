@@ -52,7 +52,7 @@ class SpeechPrompts:
                 raise StartupError(f"the tokenizer lacks <|{name}|>, which speech needs")
             self._markers[name] = token
 
-    def check(self, raw: SpeakRequest) -> GenerateRequest:
+    def check(self, raw: SpeakRequest, fresh_seed: int) -> GenerateRequest:
         """All that can be refused before a clip is encoded. Returns the request's options."""
         voice = raw.voice
         if not raw.text.strip():
@@ -70,7 +70,7 @@ class SpeechPrompts:
             )
         given = {f.name: value for f, value in raw.ListFields() if f.name in _SHARED_FIELDS}
         asked = GenerateRequest(**given, logprobs=0 if raw.logprobs else None)
-        return normalise_options(asked, self._model, {"seed": self._validator.fresh_seed()})
+        return normalise_options(asked, self._model, {"seed": fresh_seed})
 
     def request(
         self, raw: SpeakRequest, options: GenerateRequest, frames: Sequence[Sequence[int]]

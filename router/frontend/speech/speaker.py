@@ -52,7 +52,7 @@ class SpeechReply(Reply):
     def _add(self, update: TokenUpdate) -> None:
         self.length += len(update.tokens)
         self._unread.token_ids.extend(unpack(update.tokens, self._codebooks))
-        self._unread.encoded_logprobs += [e.SerializeToString() for e in update.logprobs]
+        self._unread.encoded_logprobs += update.logprobs
         if update.ending is Ending.ERROR:
             self.ending, self.error = update.ending, update.error
         elif update.ending is not None:
@@ -116,8 +116,10 @@ class Speaker:
         """No audio can be made without the vocoder, so its health is the server's."""
         return await self._vocoder.tend(on_change)
 
-    async def accept(self, raw: SpeakRequest, tenant: int, off_loop: OffLoop) -> SpeechReply:
-        options = await off_loop(lambda: self._prompts.check(raw), raw.ByteSize())
+    async def accept(
+        self, raw: SpeakRequest, tenant: int, fresh_seed: int, off_loop: OffLoop
+    ) -> SpeechReply:
+        options = await off_loop(lambda: self._prompts.check(raw, fresh_seed), raw.ByteSize())
         frames = await self._frames_of(raw, tenant)
 
         def prepare() -> SpeechReply:

@@ -136,6 +136,7 @@ class OpenAiApi:
         await speech.answer(self._engine, exchange, body)
 
     async def _version(self, exchange: Exchange) -> None:
+        await self._engine.core.refresh()
         model, fingerprint = self._engine.model, self._engine.core.fingerprint or None
         named = {"model": model.name, "system_fingerprint": fingerprint}
         await exchange.answer(self._engine.core.build | named)

@@ -66,7 +66,6 @@ def trim_at_stop_strings(scheduler, updates):
         if sequence.request.options.stop and STOP_STRING in update.tokens:
             length = len(up_to_stop_string(sequence, sequence.tokens))
             scheduler.trim(sequence, length - len(sequence.request.prompt), Ending.STOP_STRING)
-    scheduler.confirm()
 
 
 def simulate(seed, policy, cache="blocks"):
