@@ -10,17 +10,16 @@ from collections.abc import Awaitable, Callable
 
 from paceline.proto.control_pb2 import Launch, Report
 from paceline.proto.wire_pb2 import Ready, Result
+from paceline.router.core.frontends import Frontends, Parts
 from paceline.router.core.jobs import WaitingRoom
 from paceline.router.core.lane import Lane
 from paceline.router.core.metrics import Metrics
 from paceline.router.core.scheduling.policy import POLICIES
 from paceline.router.core.scheduling.quarantine import MOST_STRIKES
-from paceline.router.core.scheduling.scheduler import Scheduler
-from paceline.router.core.scheduling.sequence import Sequence
+from paceline.router.core.scheduling.scheduler import Scheduler, Settled
 from paceline.router.core.status import Status
 from paceline.router.core.training import Pauser, Reloads
 from paceline.router.errors import GenerationFailed, NotReady
-from paceline.router.updates import TokenUpdate
 
 _DRAIN_POLL_SECONDS = 0.02
 
@@ -44,9 +43,28 @@ class EngineCore:
             pace_prefill=role.pace_prefill,
         )
         self.room = WaitingRoom(limits, self.scheduler, self._wakeup)
-        self.pauser = Pauser(self.scheduler, self.room, self._wakeup)
+        self.pauser = Pauser(self.status, self.scheduler, self.room, self._wakeup)
         self.reloads = Reloads(self.status, self.scheduler, self.room, self._wakeup, report)
-        self.metrics = Metrics(limits, self.status, self.scheduler, self.room, self.reloads.served)
+        self.metrics = Metrics(
+            limits,
+            self.status,
+            self.scheduler,
+            self.room,
+            self.reloads.served,
+            lambda: self.frontends.census(),
+        )
+        self.frontends: Frontends = Frontends(
+            Parts(
+                limits,
+                self.status,
+                self.scheduler,
+                self.room,
+                self.pauser,
+                self.reloads,
+                self.metrics,
+            ),
+            wanted=max(role.frontend_processes, 1),
+        )
 
     async def run_ranks(self, lane: Lane, on_warm: Callable[[], Awaitable[None]]) -> None:
         """Steps one incarnation's ranks until they fail or this is cancelled, and closes `lane`."""
@@ -79,18 +97,18 @@ class EngineCore:
             job.fail(NotReady("the server shut down first (--drain-timeout)"))
         return len(cut)
 
-    def _deliver(self, result: Result, updates: dict[Sequence, TokenUpdate]) -> None:
-        metrics, job_of, now = self.metrics, self.room.job_of, time.monotonic()
-        metrics.observe_step(result)
-        if self._blamed_restarts and updates:  # A token shows that the ranks themselves are sound.
+    def _deliver(self, result: Result, news: Settled) -> None:
+        metrics, job_of, now = self.metrics, self.room.job_of, news.time
+        metrics.observe_step(result, news)
+        # A token shows that the ranks themselves are sound.
+        if self._blamed_restarts and (news.updates or news.batches):
             self._report(Report(excused_restarts=self._blamed_restarts))
             self._blamed_restarts = 0
-        for sequence, update in updates.items():
+        for frontend, batch in news.batches.items():
+            self.frontends.send_tokens(frontend, *batch, now)
+        for sequence, update in news.updates.items():
             metrics.observe_update(sequence.times, len(update.tokens), now)
-            job_of[sequence].deliver(update)
-            if sequence.output.ending is not None:  # The listener may just have ended it.
-                metrics.observe_last_token(sequence)
-        self.scheduler.confirm()
+            job_of[sequence].deliver(sequence, update)
 
     def _lose_ranks(self) -> None:
         self.status.note_ranks_lost()

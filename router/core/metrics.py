@@ -3,12 +3,15 @@
 A step only adds to plain numbers. They are turned into samples when they are scraped.
 """
 
+import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -22,7 +25,7 @@ from paceline.proto.control_pb2 import Limits
 from paceline.proto.wire_pb2 import Result, Timings
 from paceline.router import errors
 from paceline.router.core.jobs import WaitingRoom
-from paceline.router.core.scheduling.scheduler import Scheduler
+from paceline.router.core.scheduling.scheduler import Scheduler, Settled
 from paceline.router.core.scheduling.sequence import Sequence
 from paceline.router.core.status import Served, Status
 from paceline.router.updates import Ending, Times
@@ -41,6 +44,9 @@ _GAUGES = {
     "paceline:ready": ("1 while the ranks are warm.", ""),
     "paceline:draining": ("1 once the server is shutting down.", ""),
     "paceline:rank_kv_cache_usage": ("Share of a rank's KV blocks in use.", "rank"),
+    "paceline:frontends": ("Frontends that are connected to the core.", ""),
+    "paceline:frontends_wanted": ("Frontends that should be.", ""),
+    "paceline:frontend_requests": ("Requests that a frontend has open.", "frontend"),
 }
 
 _COUNTERS = {
@@ -68,6 +74,9 @@ _COUNTERS = {
     "paceline:expert_choices": ("Rows routed to a rank's experts, over all layers.", "rank"),
     "paceline:restarts": ("Restarts of the ranks.", "cause"),
     "paceline:paused_seconds": ("Time spent waiting for the ranks to restart.", ""),
+    "paceline:frontends_lost": ("Frontends that died, or fell too far behind.", ""),
+    "paceline:frontend_cpu_seconds": ("CPU time of a frontend's own process.", "frontend"),
+    "paceline:router_cpu_seconds": ("CPU time of the router's process.", ""),
 }
 
 # The edges are vLLM's, so that a mixed fleet's histograms can be summed. Gaps have finer ones too.
@@ -108,16 +117,30 @@ _REJECTIONS: dict[type, str] = {
     errors.NotReady: "not_ready",
 }
 _REFUSALS = (errors.InvalidRequest, errors.Overloaded, errors.NotReady)
-_UNFINISHED = (None, Ending.ERROR)
+
+
+class Census(NamedTuple):
+    """How the frontends fare."""
+
+    wanted: int
+    lost: int
+    open_requests: dict[int, int]  # The keys are those that are connected.
+    cpu_seconds: dict[int, float]
 
 
 class _Histogram:
     def __init__(self, edges: tuple[float, ...]) -> None:
         self.edges, self.counts, self.sum = edges, [0] * (len(edges) + 1), 0.0
+        self._edges = np.array(edges)
 
     def observe(self, value: float) -> None:
         self.counts[bisect_left(self.edges, value)] += 1
         self.sum += value
+
+    def observe_all(self, values: NDArray[np.float64]) -> None:
+        for bucket, count in enumerate(np.bincount(self._edges.searchsorted(values)).tolist()):
+            self.counts[bucket] += count
+        self.sum += values.sum().item()
 
 
 class Metrics(Collector):
@@ -130,10 +153,11 @@ class Metrics(Collector):
         scheduler: Scheduler,
         room: WaitingRoom,
         served: Callable[[], Served],
+        census: Callable[[], Census],
     ) -> None:
         self._labels = {"model_name": status.model.name, "engine": "0"}
         self._limits, self._status, self._scheduler = limits, status, scheduler
-        self._room, self._served = room, served
+        self._room, self._served, self._census = room, served, census
         self._histograms = {name: _Histogram(edges) for name, (_, edges) in _HISTOGRAMS.items()}
         self._endings = dict.fromkeys(["stop", "length", "abort", "error"], 0)
         self._rejections = dict.fromkeys(_REJECTIONS.values(), 0)
@@ -141,6 +165,7 @@ class Metrics(Collector):
         kinds = [kind for base in _REFUSALS for kind in (base, *base.__subclasses__())]
         self._refusals = Counter({kind.code: 0 for kind in kinds})
         self._paused_seconds = self._intake_seconds = 0.0
+        self._generated_tokens = 0
         self._steps = {"false": 0, "true": 0}
         self._phases = dict.fromkeys(Timings.DESCRIPTOR.fields_by_name, 0.0)
         self._expert_choices = [0] * limits.ranks
@@ -150,13 +175,14 @@ class Metrics(Collector):
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def observe_step(self, result: Result) -> None:
+    def observe_step(self, result: Result, news: Settled) -> None:
         self._steps["true" if result.fed else "false"] += 1
         for phase in self._phases:
             self._phases[phase] += getattr(result.timings, phase)
         for rank, choices in enumerate(result.expert_choices):
             self._expert_choices[rank] += choices
-        self._observe(iteration_tokens_total=sum(each.committed_rows for each in result.outcomes))
+        self._observe(iteration_tokens_total=news.committed_rows)
+        self._histograms["inter_token_latency_seconds"].observe_all(news.gaps)
 
     def observe_update(self, times: Times, tokens: int, now: float) -> None:
         """Counts a sequence's wait for this update, and moves its times on."""
@@ -168,35 +194,27 @@ class Metrics(Collector):
             self._paused_seconds += times.open_pause(now)
         times.note_update(tokens, now)
 
-    def observe_last_token(self, sequence: Sequence) -> None:
-        if sequence.output.ending not in _UNFINISHED and not sequence.output.needs_audio:
-            self._observe_finish(sequence)
+    def observe_refusal(self, kind: type[errors.RequestError]) -> None:
+        self._rejections[kind.look_up(_REJECTIONS)] += 1
+        self._refusals[kind.code] += 1
 
-    def observe_refusal(self, error: errors.RequestError) -> None:
-        self._rejections[error.look_up(_REJECTIONS)] += 1
-        self._refusals[error.code] += 1
+    def observe_unfinished(self, choices: int, *, failed: bool) -> None:
+        self._endings["error" if failed else "abort"] += choices
 
-    def observe_close(
-        self, sequence: Sequence, error: errors.RequestError | None, *, owes_audio: bool
+    def observe_finish(
+        self, sequence: Sequence, length: int, ending: Ending, last_token: float
     ) -> None:
-        """Counts a sequence that did not finish, or speech, which finishes with its audio."""
-        if owes_audio or sequence.output.ending in _UNFINISHED:
-            failed = error and not isinstance(error, errors.Aborted)
-            self._endings["error" if failed else "abort"] += 1
-        elif sequence.output.needs_audio:
-            self._observe_finish(sequence)
-
-    def _observe_finish(self, sequence: Sequence) -> None:
-        times, length = sequence.times, sequence.generated
-        self._endings["length" if sequence.output.ending is Ending.LENGTH else "stop"] += 1
+        """Counts a sequence as its frontend has ended it."""
+        times = sequence.times
+        self._endings["length" if ending is Ending.LENGTH else "stop"] += 1
         self._intake_seconds += times.queued - times.arrived
-        decode = times.last_token - times.first_token
+        decode = last_token - times.first_token
         self._observe(
-            e2e_request_latency_seconds=times.last_token - times.arrived,
+            e2e_request_latency_seconds=last_token - times.arrived,
             request_queue_time_seconds=times.admitted - times.arrived,
             request_prefill_time_seconds=times.first_token - times.admitted,
             request_decode_time_seconds=decode,
-            request_inference_time_seconds=times.last_token - times.admitted,
+            request_inference_time_seconds=last_token - times.admitted,
             request_prompt_tokens=len(sequence.request.prompt),
             request_generation_tokens=length,
         )
@@ -234,6 +252,9 @@ class Metrics(Collector):
         totals, pools = scheduler.totals, scheduler.allocator.pools
         drafts = Counter({width - 1: count for width, count in totals.widths.items()})
         drafted, accepted = (_by_position(each, limits) for each in (drafts, totals.accepted))
+        census = self._census()
+        # A late stop string takes tokens back, but a counter may never fall.
+        self._generated_tokens = max(self._generated_tokens, totals.generated_tokens)
         return {
             "vllm:num_requests_running": len(scheduler.running),
             "vllm:num_requests_waiting": len(scheduler.waiting),
@@ -251,7 +272,7 @@ class Metrics(Collector):
             "vllm:prompt_tokens_cached": totals.cached_tokens,
             "vllm:prefix_cache_queries": totals.prompt_tokens,
             "vllm:prefix_cache_hits": totals.cached_tokens,
-            "vllm:generation_tokens": totals.generated_tokens,
+            "vllm:generation_tokens": self._generated_tokens,
             "vllm:num_preemptions": totals.preemptions,
             "vllm:request_success": self._endings,
             "vllm:admission_rejections": self._rejections,
@@ -271,6 +292,12 @@ class Metrics(Collector):
             "paceline:expert_choices": dict(enumerate(self._expert_choices)),
             "paceline:restarts": {c: status.restarts[c] for c in ("died", "stalled", "cut_off")},
             "paceline:paused_seconds": status.paused_seconds,
+            "paceline:frontends": len(census.open_requests),
+            "paceline:frontend_requests": census.open_requests,
+            "paceline:frontends_lost": census.lost,
+            "paceline:frontends_wanted": census.wanted,
+            "paceline:frontend_cpu_seconds": census.cpu_seconds,
+            "paceline:router_cpu_seconds": time.process_time(),
         }
 
 

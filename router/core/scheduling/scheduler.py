@@ -331,6 +331,8 @@ class Scheduler:
         allocation.rows += outcome.committed_rows
         update = output.commit(outcome)
         kept = update.tokens if update else ()
+        if update:
+            update.drafted = outcome.drafted
         sequence.tokens += kept
         totals.generated_tokens += len(kept)
         if outcome.drafted:

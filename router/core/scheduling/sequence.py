@@ -1,14 +1,12 @@
 """A sequence is the cluster's only durable state: all else can be rebuilt from its tokens."""
 
-from collections import Counter
 from collections.abc import Hashable
-from dataclasses import replace
 from operator import attrgetter
 
 from paceline.router.core.cache.allocation import Allocation, BlockKeys
 from paceline.router.core.scheduling.output_stage import OutputStage
 from paceline.router.request import Request
-from paceline.router.updates import ChoiceStatistics, Times
+from paceline.router.updates import Times
 
 BY_PLACE = attrgetter("place")
 
@@ -28,9 +26,9 @@ class Sequence:
         frontend: int = 0,
         stream: int = 0,
     ) -> None:
-        """The sequences of one request have the same `party`."""
-        self.request, self.output = request, output
+        """The sequences of one request have the same `party`. Its frontend knows it as `stream`."""
         self.frontend, self.stream = frontend, stream
+        self.request, self.output = request, output
         self.party: Hashable = self if party is None else party
         self.tokens = list(request.prompt)
         self.keys = BlockKeys(self.tokens, request.options.cache_salt)
@@ -52,8 +50,6 @@ class Sequence:
         self.clear_at = 0  # Its strikes are forgiven at this length.
 
         self.cached_tokens: int | None = None  # This is as of its first admission.
-        self.drafted = 0
-        self.accepted: Counter[int] = Counter()  # Steps are counted by the drafts they accepted.
         self.preemptions = 0
         self.times = Times()
 
@@ -61,15 +57,6 @@ class Sequence:
         """Has the prompt scored again, as other weights will make the reply."""
         self.scored_rows = self._rows_without_scores()
         self.output.forget_prompt_logprobs()
-
-    def statistics(self) -> ChoiceStatistics:
-        return ChoiceStatistics(
-            times=replace(self.times),
-            cached_tokens=self.cached_tokens or 0,
-            drafted=self.drafted,
-            accepted=dict(self.accepted),
-            preemptions=self.preemptions,
-        )
 
     def _rows_without_scores(self) -> int:
         wants_scores = self.request.options.HasField("prompt_logprobs")
@@ -95,12 +82,12 @@ class Sequence:
 
     @property
     def is_catching_up(self) -> bool:
-        """Its stream was paused by a restart of the ranks."""
+        """A restart of the ranks has paused its stream."""
         return bool(self.crashes and self.generated)
 
     @property
     def needs_scores(self) -> bool:
-        """Whether each row of its next chunk has logits."""
+        """Tells whether each row of its next chunk has logits."""
         if self.output.samples_in_prefill and self.generated:
             return True
         return self.scored_rows < len(self.request.prompt) - 1
