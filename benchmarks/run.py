@@ -20,6 +20,7 @@ from benchmarks.real_size import real_size
 from benchmarks.recovery import recovery
 from benchmarks.relay import router
 from benchmarks.release import release
+from benchmarks.router_host import router_host
 from benchmarks.speech import speech
 from paceline.cluster.planning.host import usable_cores
 from paceline.cluster.planning.model_source import fetch_description
@@ -28,7 +29,7 @@ from paceline.worker.config.stored.format import ROUNDINGS
 _IN_ORDER = (
     *(peer, streams, divergence, long_context, pacing, speculation, held_out, earlier_replies),
     *(draft_model, sampling, lane, router, ranks, memory, real_size, loading, recovery, speech),
-    *(exactness, verification, release),
+    *(exactness, verification, release, router_host),
 )
 
 

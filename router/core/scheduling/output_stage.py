@@ -37,7 +37,7 @@ class OutputStage(ABC):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it need not see tokens, as long as they reach neither a stop id nor the length."""
+        """If so, it need see only those tokens that reach a stop id or the length."""
         return False
 
     def note_unseen(self, tokens: int) -> None:

@@ -86,7 +86,7 @@ class Ageing:
         self._passes = 0
 
     def note(self, admitted: Sequence, *queues: list[Sequence]) -> Sequence | None:
-        """Counts an admission, and returns any sequence to promote. Queues are in order of place."""
+        """Counts an admission, and returns any sequence to promote. The queues are sorted."""
         if admitted.precedence == -inf:
             return None
 

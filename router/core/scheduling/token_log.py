@@ -70,7 +70,7 @@ class Verifies(NamedTuple):
 
 
 class TokenBatch(NamedTuple):
-    """One frontend's plain tokens of a step. The first three arrays have an entry for each verify."""
+    """One frontend's plain tokens of a step. The first three arrays have one entry a verify."""
 
     streams: NDArray[np.int64]
     counts: NDArray[np.int32]
