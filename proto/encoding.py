@@ -4,29 +4,34 @@ Invariants: a message is checked before it is sent and again on receipt, and eac
 that every step has counts its steps from 0 with no gap.
 """
 
+import struct
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 
 from paceline.common.errors import WireError
 from paceline.proto.control_pb2 import Launch
 from paceline.proto.wire_pb2 import (
     CommittedRows,
-    Draft,
-    Drafts,
     Envelope,
+    HomeResult,
+    Offer,
     Plan,
     Ready,
     Result,
-    ShadowPass,
+    Shape,
     VerifyCommand,
 )
 
 MAX_WIDTH = 32
+_ONE = (1).to_bytes(4, "little")
 
-WireMessage = Ready | Plan | VerifyCommand | CommittedRows | Result | Draft | Drafts | ShadowPass
+WireMessage = Ready | Plan | Offer | Shape | VerifyCommand | CommittedRows | Result
 M = TypeVar("M", bound=WireMessage)
 _FIELDS = {field.message_type: field.name for field in Envelope.DESCRIPTOR.fields}
 
@@ -41,12 +46,13 @@ def channel_address(launch: Launch, rank: int) -> str:
     return f"ipc://{private_path(launch, f'rank-{rank}')}"
 
 
-def most_rows_at_home(command: VerifyCommand) -> int:
-    """Counts the rows of the busiest rank."""
-    rows: Counter[int] = Counter()
-    for span in command.spans:
-        rows[span.home] += span.width
-    return max(rows.values(), default=0)
+def pack_ints(values: Sequence[int]) -> bytes:
+    """Spells an array as the messages hold it."""
+    return struct.pack(f"<{len(values)}i", *values)
+
+
+def unpack_ints(data: bytes) -> NDArray[np.int32]:
+    return np.frombuffer(data, "<i4")
 
 
 class WireEnd:
@@ -64,36 +70,39 @@ class WireEnd:
         return envelope.SerializeToString()
 
     def decode(self, data: bytes, *kinds: type[M]) -> M:
-        expected = " or ".join(kind.__name__ for kind in kinds)
         try:
             envelope = Envelope.FromString(data)
         except DecodeError as error:
-            raise WireError(f"an unreadable message came in place of a {expected}") from error
+            raise WireError(f"an unreadable message came in place of a {_names(kinds)}") from error
         _require(envelope.incarnation == self._incarnation, "a message is of another incarnation")
         found = envelope.WhichOneof("body")
         message = getattr(envelope, found) if found else None
         if not isinstance(message, kinds):
-            raise WireError(f"expected a {expected}, received {found or 'nothing'}")
+            raise WireError(f"expected a {_names(kinds)}, received {found or 'nothing'}")
         self._check(message)
         return message
 
     def _check(self, message: WireMessage) -> None:
-        if isinstance(message, Ready | Draft | Drafts):
+        if isinstance(message, Offer | Shape):  # A step may have several.
+            _require(message.step == self._steps[Plan] - 1, "a pass is not of the latest plan")
             return
-        if isinstance(message, ShadowPass):
-            _check_command(message.command)
+        if isinstance(message, Ready):
             return
         kind = type(message)
         if message.step != self._steps[kind]:
             raise WireError(f"{kind.__name__} {message.step} came in place of {self._steps[kind]}")
-        if isinstance(message, VerifyCommand):
-            _check_command(message)
+        if isinstance(message, Result):
+            _check_results(message.homes)
+        elif isinstance(message, VerifyCommand):
+            check_command(message)
             self._command = message
         elif isinstance(message, CommittedRows):
-            _check_committed_rows(message, self._command)
-        elif isinstance(message, Result):
-            _check_result(message)
+            check_committed_rows(message, self._command)
         self._steps[kind] += 1
+
+
+def _names(kinds: Sequence[type]) -> str:
+    return " or ".join(kind.__name__ for kind in kinds)
 
 
 def _require(condition: bool, problem: str) -> None:
@@ -101,35 +110,52 @@ def _require(condition: bool, problem: str) -> None:
         raise WireError(problem)
 
 
-def _check_command(command: VerifyCommand) -> None:
-    spans, fed, ids_per_token = command.spans[:], command.fed, command.ids_per_token or 1
-    homes = [span.home for span in spans]
-    _require(homes == sorted(homes), "spans are not in order of home")
+def check_command(command: VerifyCommand) -> None:
+    spans, fed, ids_per_token = command.spans[:], command.fed_spans, command.ids_per_token or 1
     _require(len({span.slot for span in spans}) == len(spans), "a slot has two spans")
-    if command.bucket:
-        _require(most_rows_at_home(command) <= command.bucket, "a rank's rows overflow the bucket")
-    for span in spans:
+    _require(fed <= len(spans), "a fed span is missing")
+    rows = 0
+    for index, span in enumerate(spans):
         width, ids = span.width, len(span.tokens)
-        if fed and (width != 1 or ids):
-            raise WireError("a fed span is not one pending token")
-        if not fed and ids != width * ids_per_token:
+        if index < fed:
+            _require(width == 1 and not ids, "a fed span is not one pending token")
+        elif ids != width * ids_per_token:
             raise WireError("a span's width is not its number of tokens")
         if width < 1 or (width > MAX_WIDTH and not span.prefill):
             raise WireError("a span's width is out of range")
         if span.output_rows > width:
             raise WireError("a span has more output rows than rows")
+        rows += width
+    if command.bucket:
+        _require(max([rows, *command.rows]) <= command.bucket, "a rank's rows overflow the bucket")
 
 
-def _check_committed_rows(message: CommittedRows, command: VerifyCommand) -> None:
+def check_committed_rows(message: CommittedRows, command: VerifyCommand) -> None:
     _require(message.step == command.step, "committed rows do not follow their verify command")
     _require(len(message.committed_rows) == len(command.spans), "committed rows miss or add a span")
     for rows, span in zip(message.committed_rows, command.spans, strict=True):
-        fewest = span.width if span.prefill else 1
-        _require(fewest <= rows <= span.width, "a span's committed rows are out of range")
+        if rows != span.width and (span.prefill or not 1 <= rows < span.width):
+            raise WireError("a span's committed rows are out of range")
 
 
-def _check_result(result: Result) -> None:
-    for outcome in result.outcomes:
-        most_ids = max(MAX_WIDTH, outcome.committed_rows)
-        if outcome.drafted >= MAX_WIDTH or len(outcome.tokens) > most_ids:
-            raise WireError("an outcome has more tokens or drafts than a span can")
+def _check_results(homes: Sequence[HomeResult]) -> None:
+    for home in homes:
+        _check_arrays(home)
+        for outcome in home.outcomes:
+            most_ids = max(MAX_WIDTH, outcome.committed_rows)
+            if outcome.drafted >= MAX_WIDTH or len(outcome.tokens) > most_ids:
+                raise WireError("an outcome has more tokens or drafts than a span can")
+
+
+def _check_arrays(home: HomeResult) -> None:
+    size, widths, committed = len(home.slots), home.widths, home.committed_rows
+    if size % len(_ONE) or not size == len(widths) == len(committed):
+        raise WireError("a result's arrays differ in length")
+    tokens = size // len(_ONE)
+    if not widths == committed == _ONE * tokens:  # Plain decoding needs no more than this.
+        rows, most = unpack_ints(committed), unpack_ints(widths)
+        if ((rows < 1) | (rows > most) | (most > MAX_WIDTH)).any():
+            raise WireError("a verify's width or committed rows are out of range")
+        tokens = int(rows.sum())
+    if len(home.tokens) != tokens * len(_ONE) or len(home.logprobs) > tokens:
+        raise WireError("a result's tokens are not one for each committed row")

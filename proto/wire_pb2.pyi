@@ -61,9 +61,8 @@ class Envelope(_message.Message):
     VERIFY_COMMAND_FIELD_NUMBER: _builtins.int
     COMMITTED_ROWS_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
-    DRAFT_FIELD_NUMBER: _builtins.int
-    DRAFTS_FIELD_NUMBER: _builtins.int
-    SHADOW_PASS_FIELD_NUMBER: _builtins.int
+    OFFER_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.int
     """This counts the ranks' restarts. A message from another incarnation is refused."""
@@ -78,11 +77,9 @@ class Envelope(_message.Message):
     @_builtins.property
     def result(self) -> Global___Result: ...
     @_builtins.property
-    def draft(self) -> Global___Draft: ...
+    def offer(self) -> Global___Offer: ...
     @_builtins.property
-    def drafts(self) -> Global___Drafts: ...
-    @_builtins.property
-    def shadow_pass(self) -> Global___ShadowPass: ...
+    def shape(self) -> Global___Shape: ...
     def __init__(
         self,
         *,
@@ -91,16 +88,15 @@ class Envelope(_message.Message):
         verify_command: Global___VerifyCommand | None = ...,
         committed_rows: Global___CommittedRows | None = ...,
         result: Global___Result | None = ...,
-        draft: Global___Draft | None = ...,
-        drafts: Global___Drafts | None = ...,
-        shadow_pass: Global___ShadowPass | None = ...,
+        offer: Global___Offer | None = ...,
+        shape: Global___Shape | None = ...,
         incarnation: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "committed_rows", b"committed_rows", "draft", b"draft", "drafts", b"drafts", "plan", b"plan", "ready", b"ready", "result", b"result", "shadow_pass", b"shadow_pass", "verify_command", b"verify_command"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "committed_rows", b"committed_rows", "offer", b"offer", "plan", b"plan", "ready", b"ready", "result", b"result", "shape", b"shape", "verify_command", b"verify_command"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "committed_rows", b"committed_rows", "draft", b"draft", "drafts", b"drafts", "incarnation", b"incarnation", "plan", b"plan", "ready", b"ready", "result", b"result", "shadow_pass", b"shadow_pass", "verify_command", b"verify_command"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "committed_rows", b"committed_rows", "incarnation", b"incarnation", "offer", b"offer", "plan", b"plan", "ready", b"ready", "result", b"result", "shape", b"shape", "verify_command", b"verify_command"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["ready", "plan", "verify_command", "committed_rows", "result", "draft", "drafts", "shadow_pass"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["ready", "plan", "verify_command", "committed_rows", "result", "offer", "shape"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -140,7 +136,9 @@ Global___Ready: _TypeAlias = Ready  # noqa: Y015
 
 @_typing.final
 class Plan(_message.Message):
-    """The router sends rank 0 one plan for each step."""
+    """The router sends rank 0 one plan for each step. Rank 0 sends each other home a plan with only
+    that home's part.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -487,10 +485,149 @@ class BlockChange(_message.Message):
 Global___BlockChange: _TypeAlias = BlockChange  # noqa: Y015
 
 @_typing.final
-class VerifyCommand(_message.Message):
-    """Rank 0 sends this to the workers to describe one forward pass. The pass's collectives follow from
-    this message alone.
+class Offer(_message.Message):
+    """Before each pass, every home tells rank 0 what it would run."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    OUTPUT_ROWS_FIELD_NUMBER: _builtins.int
+    SHADOW_FIELD_NUMBER: _builtins.int
+    PREFILL_FIELD_NUMBER: _builtins.int
+    FED_FIELD_NUMBER: _builtins.int
+    BARS_FEEDING_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    REPLIES_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    rows: _builtins.int
+    output_rows: _builtins.int
+    """This many of the rows need logits."""
+    shadow: _builtins.bool
+    """The rows are for a pass of the 4-bit shadow, which comes before the step's own."""
+    prefill: _builtins.bool
+    """Some of the rows are a prefill chunk's."""
+    fed: _builtins.bool
+    """The home has not read the last step's samples yet."""
+    bars_feeding: _builtins.bool
+    """The home must read this step's samples before it can start the next."""
+    waiting: _builtins.bool
+    """The home left out a sequence whose grammar is not ready."""
+    @_builtins.property
+    def replies(self) -> _containers.RepeatedCompositeFieldContainer[Global___SharedReply]: ...
+    def __init__(
+        self,
+        *,
+        step: _builtins.int = ...,
+        rows: _builtins.int = ...,
+        output_rows: _builtins.int = ...,
+        shadow: _builtins.bool = ...,
+        prefill: _builtins.bool = ...,
+        fed: _builtins.bool = ...,
+        bars_feeding: _builtins.bool = ...,
+        waiting: _builtins.bool = ...,
+        replies: _abc.Iterable[Global___SharedReply] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bars_feeding", b"bars_feeding", "fed", b"fed", "output_rows", b"output_rows", "prefill", b"prefill", "replies", b"replies", "rows", b"rows", "shadow", b"shadow", "step", b"step", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Offer: _TypeAlias = Offer  # noqa: Y015
+
+@_typing.final
+class Shape(_message.Message):
+    """Rank 0 answers all the offers alike. The pass's collectives follow from this message alone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    OUTPUT_ROWS_FIELD_NUMBER: _builtins.int
+    SHADOW_FIELD_NUMBER: _builtins.int
+    PREFILL_FIELD_NUMBER: _builtins.int
+    FED_FIELD_NUMBER: _builtins.int
+    BARS_FEEDING_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    REPLIES_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    shadow: _builtins.bool
+    """The pass is the shadow's. A home that offered its step has no rows in it, and offers again."""
+    prefill: _builtins.bool
+    """Some home has a prefill chunk."""
+    fed: _builtins.bool
+    """Every home is fed."""
+    bars_feeding: _builtins.bool
+    """Some home bars feeding."""
+    waiting: _builtins.bool
+    """No home has anything to do but wait for a grammar, so all may offer again."""
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """These have an entry for each home."""
+
+    @_builtins.property
+    def output_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def replies(self) -> _containers.RepeatedCompositeFieldContainer[Global___SharedReply]: ...
+    def __init__(
+        self,
+        *,
+        step: _builtins.int = ...,
+        rows: _abc.Iterable[_builtins.int] | None = ...,
+        output_rows: _abc.Iterable[_builtins.int] | None = ...,
+        shadow: _builtins.bool = ...,
+        prefill: _builtins.bool = ...,
+        fed: _builtins.bool = ...,
+        bars_feeding: _builtins.bool = ...,
+        waiting: _builtins.bool = ...,
+        replies: _abc.Iterable[Global___SharedReply] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bars_feeding", b"bars_feeding", "fed", b"fed", "output_rows", b"output_rows", "prefill", b"prefill", "replies", b"replies", "rows", b"rows", "shadow", b"shadow", "step", b"step", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Shape: _TypeAlias = Shape  # noqa: Y015
+
+@_typing.final
+class SharedReply(_message.Message):
+    """This is a finished reply that the other homes may draft from. Its home has done the hashing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOME_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    home: _builtins.int
+    owner: _builtins.int
+    """This is a digest of its cache_salt."""
+    tokens: _builtins.bytes
+    """These are arrays of little-endian int32. Each token has an entry for each length of n-gram,
+    which is where the n-gram before it belongs in the suffix cache's table.
     """
+    entries: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        home: _builtins.int = ...,
+        owner: _builtins.int = ...,
+        tokens: _builtins.bytes = ...,
+        entries: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "home", b"home", "owner", b"owner", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SharedReply: _TypeAlias = SharedReply  # noqa: Y015
+
+@_typing.final
+class VerifyCommand(_message.Message):
+    """This describes one home's part in a forward pass. It is all that the home's executor is told."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -498,13 +635,15 @@ class VerifyCommand(_message.Message):
     RELEASES_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     SPANS_FIELD_NUMBER: _builtins.int
-    FED_FIELD_NUMBER: _builtins.int
+    FED_SPANS_FIELD_NUMBER: _builtins.int
     BUCKET_FIELD_NUMBER: _builtins.int
     IDS_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    OUTPUT_ROWS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
-    fed: _builtins.bool
-    """In a fed step, every span has width 1 and no tokens. Its token is the last step's sample, which
-    is still on the device.
+    fed_spans: _builtins.int
+    """This many leading spans have width 1 and no tokens. The token of each is its slot's sample from
+    the last step, which is still on the device.
     """
     bucket: _builtins.int
     """If this is not 0, every rank pads its rows to this many and replays the graph of that size."""
@@ -515,9 +654,13 @@ class VerifyCommand(_message.Message):
     @_builtins.property
     def blocks(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockChange]: ...
     @_builtins.property
-    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
-        """The spans are in order of home."""
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]: ...
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """These are the Shape's counts for each home. A lone home may leave them out."""
 
+    @_builtins.property
+    def output_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -525,13 +668,15 @@ class VerifyCommand(_message.Message):
         releases: _abc.Iterable[_builtins.int] | None = ...,
         blocks: _abc.Iterable[Global___BlockChange] | None = ...,
         spans: _abc.Iterable[Global___Span] | None = ...,
-        fed: _builtins.bool = ...,
+        fed_spans: _builtins.int = ...,
         bucket: _builtins.int = ...,
         ids_per_token: _builtins.int = ...,
+        rows: _abc.Iterable[_builtins.int] | None = ...,
+        output_rows: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "bucket", b"bucket", "fed", b"fed", "ids_per_token", b"ids_per_token", "releases", b"releases", "spans", b"spans", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "bucket", b"bucket", "fed_spans", b"fed_spans", "ids_per_token", b"ids_per_token", "output_rows", b"output_rows", "releases", b"releases", "rows", b"rows", "spans", b"spans", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -544,7 +689,6 @@ class Span(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SLOT_FIELD_NUMBER: _builtins.int
-    HOME_FIELD_NUMBER: _builtins.int
     POSITION_FIELD_NUMBER: _builtins.int
     WIDTH_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
@@ -553,7 +697,6 @@ class Span(_message.Message):
     RESTORE_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
-    home: _builtins.int
     position: _builtins.int
     """This is the position of the first row."""
     width: _builtins.int
@@ -570,7 +713,6 @@ class Span(_message.Message):
         self,
         *,
         slot: _builtins.int = ...,
-        home: _builtins.int = ...,
         position: _builtins.int = ...,
         width: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
@@ -581,7 +723,7 @@ class Span(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_restore", b"_restore", "_snapshot", b"_snapshot", "restore", b"restore", "snapshot", b"snapshot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_restore", b"_restore", "_snapshot", b"_snapshot", "home", b"home", "output_rows", b"output_rows", "position", b"position", "prefill", b"prefill", "restore", b"restore", "slot", b"slot", "snapshot", b"snapshot", "tokens", b"tokens", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_restore", b"_restore", "_snapshot", b"_snapshot", "output_rows", b"output_rows", "position", b"position", "prefill", b"prefill", "restore", b"restore", "slot", b"slot", "snapshot", b"snapshot", "tokens", b"tokens", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__restore: _TypeAlias = _typing.Literal["restore"]  # noqa: Y015
     _WhichOneofArgType__restore: _TypeAlias = _typing.Literal["_restore", b"_restore"]  # noqa: Y015
@@ -595,169 +737,8 @@ class Span(_message.Message):
 Global___Span: _TypeAlias = Span  # noqa: Y015
 
 @_typing.final
-class Draft(_message.Message):
-    """Rank 0 sends this to a worker to run its model drafter. It comes before a VerifyCommand, whose
-    releases and blocks it repeats.
-    """
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    RELEASES_FIELD_NUMBER: _builtins.int
-    BLOCKS_FIELD_NUMBER: _builtins.int
-    SPANS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def releases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
-    @_builtins.property
-    def blocks(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockChange]: ...
-    @_builtins.property
-    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftSpan]: ...
-    def __init__(
-        self,
-        *,
-        releases: _abc.Iterable[_builtins.int] | None = ...,
-        blocks: _abc.Iterable[Global___BlockChange] | None = ...,
-        spans: _abc.Iterable[Global___DraftSpan] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "releases", b"releases", "spans", b"spans"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Draft: _TypeAlias = Draft  # noqa: Y015
-
-@_typing.final
-class DraftSpan(_message.Message):
-    """This asks for one sequence's drafts, which are sampled with the sequence's own settings."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    SLOT_FIELD_NUMBER: _builtins.int
-    POSITION_FIELD_NUMBER: _builtins.int
-    TOKENS_FIELD_NUMBER: _builtins.int
-    COUNT_FIELD_NUMBER: _builtins.int
-    TEMPERATURE_FIELD_NUMBER: _builtins.int
-    TOP_P_FIELD_NUMBER: _builtins.int
-    MIN_P_FIELD_NUMBER: _builtins.int
-    TOP_K_FIELD_NUMBER: _builtins.int
-    SEED_FIELD_NUMBER: _builtins.int
-    slot: _builtins.int
-    position: _builtins.int
-    count: _builtins.int
-    """The drafter makes this many drafts. With 0 it only catches up."""
-    temperature: _builtins.float
-    top_p: _builtins.float
-    min_p: _builtins.float
-    top_k: _builtins.int
-    seed: _builtins.int
-    @_builtins.property
-    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The drafter has not read these tokens, which start at `position`. If there are drafts to make,
-        the last is the anchor.
-        """
-
-    def __init__(
-        self,
-        *,
-        slot: _builtins.int = ...,
-        position: _builtins.int = ...,
-        tokens: _abc.Iterable[_builtins.int] | None = ...,
-        count: _builtins.int = ...,
-        temperature: _builtins.float = ...,
-        top_p: _builtins.float = ...,
-        min_p: _builtins.float = ...,
-        top_k: _builtins.int = ...,
-        seed: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "min_p", b"min_p", "position", b"position", "seed", b"seed", "slot", b"slot", "temperature", b"temperature", "tokens", b"tokens", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___DraftSpan: _TypeAlias = DraftSpan  # noqa: Y015
-
-@_typing.final
-class Drafts(_message.Message):
-    """A worker answers a Draft with an entry for each span, or with none if its drafter failed."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    DRAFTS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___SpanDrafts]: ...
-    def __init__(
-        self,
-        *,
-        drafts: _abc.Iterable[Global___SpanDrafts] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Drafts: _TypeAlias = Drafts  # noqa: Y015
-
-@_typing.final
-class SpanDrafts(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    IDS_FIELD_NUMBER: _builtins.int
-    ODDS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
-    @_builtins.property
-    def odds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """A drafter may guess the log-odds that each draft is accepted."""
-
-    def __init__(
-        self,
-        *,
-        ids: _abc.Iterable[_builtins.int] | None = ...,
-        odds: _abc.Iterable[_builtins.float] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "odds", b"odds"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___SpanDrafts: _TypeAlias = SpanDrafts  # noqa: Y015
-
-@_typing.final
-class ShadowPass(_message.Message):
-    """Rank 0 sends this to the workers, before a VerifyCommand, to run one pass of the 4-bit shadow. No
-    CommittedRows follows it.
-    """
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    COMMAND_FIELD_NUMBER: _builtins.int
-    INDEX_FIELD_NUMBER: _builtins.int
-    index: _builtins.int
-    """This many passes have run since the last VerifyCommand."""
-    @_builtins.property
-    def command(self) -> Global___VerifyCommand:
-        """Each span has one row. The first pass carries the coming VerifyCommand's releases and blocks."""
-
-    def __init__(
-        self,
-        *,
-        command: Global___VerifyCommand | None = ...,
-        index: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "index", b"index"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ShadowPass: _TypeAlias = ShadowPass  # noqa: Y015
-
-@_typing.final
 class CommittedRows(_message.Message):
-    """Rank 0 sends this to the workers after each VerifyCommand, to say which rows stay in the cache."""
+    """This follows each VerifyCommand of a step, to say which rows stay in the cache."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -786,7 +767,7 @@ Global___CommittedRows: _TypeAlias = CommittedRows  # noqa: Y015
 
 @_typing.final
 class Result(_message.Message):
-    """Rank 0 answers each plan with a result."""
+    """A result answers each plan, and has a part for each of the plan's homes."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -21,25 +21,18 @@ from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Launch, Report
 from paceline.proto.encoding import private_path
 from paceline.proto.inference_pb2 import RankInfo
-from paceline.proto.wire_pb2 import (
-    Admission,
-    CommittedRows,
-    Draft,
-    Ready,
-    ShadowPass,
-    VerifyCommand,
-)
+from paceline.proto.wire_pb2 import Admission, Ready
 from paceline.worker.config.drafters.registry import read_drafter
 from paceline.worker.config.families.registry import read_config
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.stored.format import ROUNDINGS
-from paceline.worker.parallel.channel import Channel
 from paceline.worker.parallel.dispatch import (
     Alone,
     Dispatcher,
     EveryRowToEveryRank,
     SummedInTransit,
 )
+from paceline.worker.parallel.lockstep import Follower, Leader, Lockstep
 from paceline.worker.parallel.placement import Placement
 from paceline.worker.parallel.rendezvous import Rendezvous
 from paceline.worker.parallel.transport import SharedMemoryTransport, TorchTransport
@@ -52,12 +45,12 @@ from paceline.worker.selftest.trial import check_first_start
 from paceline.worker.speculation.controller import AdaptiveCounts, FixedCounts
 from paceline.worker.speculation.drafters.copiers import NgramDrafter, SuffixDrafter
 from paceline.worker.speculation.drafters.drafter import Drafter, ModelSource
-from paceline.worker.speculation.drafters.remote import RemoteDrafter
+from paceline.worker.speculation.drafters.own_weights import OwnWeightsSource
 from paceline.worker.speculation.drafters.shadow import ShadowDrafter, ShadowExecutor
 from paceline.worker.speculation.speculator import Speculator
 from paceline.worker.speech.sampler import SpeechSampler
+from paceline.worker.step.home import Home
 from paceline.worker.step.loading import load_model
-from paceline.worker.step.rank_zero import RankZero
 from paceline.worker.step.slots import Slot, SpeechSlot, open_text_slot
 from paceline.worker.step.warm_up import make_executor, make_shadow_executor
 
@@ -79,9 +72,22 @@ def run_rank(launch: Launch, report: Callable[[Report], None]) -> NoReturn:
         ) from None
     gc.freeze()  # or full collections would walk all of torch's objects in mid-step
     report(Report(warm=True))
-    if launch.rank.rank == 0:
-        _run_rank_zero(launch, rendezvous, executor, shadow, ready)
-    _run_worker(rendezvous.orders, executor, shadow, ready)
+    lockstep = _connect(launch, rendezvous)
+    home = make_home(launch, executor, shadow, lockstep)
+    lockstep.report_ready(ready)
+    home.run()
+
+
+def make_home(
+    launch: Launch, executor: Executor, shadow: ShadowExecutor | None, lockstep: Lockstep
+) -> Home:
+    open_slot, sampler = _choose_tokens(launch, executor.model.backend)
+    model: ModelSource | None = None
+    if shadow:
+        model = ShadowDrafter(shadow, lockstep)
+    elif described := read_drafter(launch.drafter, executor.model.spec):
+        model = OwnWeightsSource(launch, described, executor, lockstep)
+    return Home(executor, open_slot, sampler, _make_speculator(launch, model, sampler), lockstep)
 
 
 def _load(
@@ -142,31 +148,11 @@ def _wait_until_all_have_loaded(launch: Launch, rendezvous: Rendezvous) -> None:
     rendezvous.store.wait(keys, timedelta(days=1))
 
 
-def _run_rank_zero(
-    launch: Launch,
-    rendezvous: Rendezvous,
-    executor: Executor,
-    shadow: ShadowExecutor | None,
-    ready: Ready,
-) -> NoReturn:
-    router = rendezvous.orders
-    workers = [rendezvous.connect_to(rank) for rank in range(1, launch.limits.ranks)]
-    open_slot, sampler = _choose_tokens(launch, executor.model.backend)
-    model: ModelSource | None = None
-    if shadow:
-        model = ShadowDrafter(shadow, workers)
-    elif described := read_drafter(launch.drafter, executor.model.spec):
-        model = RemoteDrafter(launch, described, executor, workers)
-    speculator = _make_speculator(launch, model, sampler)
-    for rank, worker in enumerate(workers, 1):
-        if (theirs := worker.receive(Ready)).device_kind != ready.device_kind:
-            raise StartupError(
-                f"rank {rank} is on {theirs.device_kind} and rank 0 on {ready.device_kind}, "
-                "so replies would depend on their home"
-            )
-        ready.ranks.extend(theirs.ranks)
-    router.send(ready)
-    RankZero(executor, open_slot, sampler, speculator, router, workers).run()
+def _connect(launch: Launch, rendezvous: Rendezvous) -> Lockstep:
+    if launch.rank.rank:
+        return Follower(rendezvous.orders)
+    followers = [rendezvous.connect_to(rank) for rank in range(1, launch.limits.ranks)]
+    return Leader(rendezvous.orders, followers)
 
 
 def _make_speculator(
@@ -175,7 +161,7 @@ def _make_speculator(
     adaptive = launch.rank.adaptive_drafts
     copiers: list[Drafter] = [NgramDrafter(1 if adaptive else _SHORTEST_UNJUDGED_MATCH)]
     if launch.rank.suffix_cache and launch.limits.max_drafts:
-        copiers.append(SuffixDrafter())
+        copiers.append(SuffixDrafter(shares=launch.limits.ranks > 1))
     return Speculator(copiers, model, AdaptiveCounts() if adaptive else FixedCounts(), sampler)
 
 
@@ -184,27 +170,9 @@ def _choose_tokens(
 ) -> tuple[Callable[[Admission], Slot], SamplingRule]:
     """Returns the slots and the sampler for the model's kind of token: text or speech."""
     if launch.model.HasField("speech"):
-        speech, slots = launch.model.speech, launch.limits.max_num_seqs
-        return partial(SpeechSlot, speech.codebooks), SpeechSampler(backend, speech, slots)
+        speech, limits = launch.model.speech, launch.limits
+        return partial(SpeechSlot, speech.codebooks), SpeechSampler(backend, speech, limits)
     grammars = GrammarCompiler(launch.model)
     with suppress(GrammarError):  # the router then refuses every grammar, with this cause
         _ = grammars.tokenizer  # now, since reading it would hold up a step
     return open_text_slot, TextSampler(backend, launch.model, grammars)
-
-
-def _run_worker(
-    rank_zero: Channel, executor: Executor, shadow: ShadowExecutor | None, ready: Ready
-) -> NoReturn:
-    """Does whatever rank 0 says, and decides nothing."""
-    rank_zero.send(ready)
-    while True:
-        order: Draft | ShadowPass | VerifyCommand
-        order = rank_zero.receive(Draft, ShadowPass, VerifyCommand)  # type: ignore[assignment]
-        if isinstance(order, Draft):
-            rank_zero.send(executor.draft(order))
-        elif isinstance(order, ShadowPass):
-            assert shadow
-            shadow.run(order)
-        else:
-            executor.forward(order)
-            executor.commit(order, rank_zero.receive(CommittedRows))

@@ -18,7 +18,7 @@ from paceline.kernels.interface.transfers import (
 )
 
 
-class _Copy:
+class PinnedCopy:
     """A download, which has arrived once the stream has passed its event."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -47,4 +47,4 @@ class CudaTransfers(InOrder):
         return as_views(arrays, target.copy_(pinned, non_blocking=True))
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
-        return _Copy(tensors)
+        return PinnedCopy(tensors)

@@ -14,13 +14,16 @@ import sys
 import tempfile
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 
 from paceline.proto.inference_pb2 import GenerateRequest
-from paceline.proto.wire_pb2 import DraftSpan, Plan
+from paceline.proto.limits import home_slots
+from paceline.proto.wire_pb2 import HomePlan, Shape
+from paceline.worker.runtime.model_drafter import DraftSpan
 from paceline.worker.sampling.rows import SampledRows, ScoredRows
 from paceline.worker.speculation.drafters.drafter import DraftOrder
 from paceline.worker.speculation.drafters.shadow import ShadowDrafter
@@ -72,12 +75,13 @@ def _serve_at_random(rank, rng):
     def up_to(most):
         return round(most ** rng.random())
 
-    limits, backend, spans = rank.limits, rank.backend, up_to(rank.limits.max_num_seqs - 1)
+    limits, backend, spans = rank.limits, rank.backend, up_to(home_slots(rank.limits) - 1)
     widths = [up_to(min(16, 511 // spans)) for _ in range(spans)]
-    rows = [(rng.randrange(limits.ranks), width, width) for width in widths]
-    if rng.random() < 0.5:
-        chunk = up_to(limits.max_num_batched_tokens - sum(widths))
-        rows.append((rng.randrange(limits.ranks), chunk, rng.choice([0, 1, min(chunk, 256)])))
+    rows = [(0, width, width) for width in widths]
+    for home in range(limits.ranks):
+        if rng.random() < 0.5:
+            chunk = up_to(limits.max_num_batched_tokens - sum(widths))
+            rows.append((home, chunk, rng.choice([0, 1, min(chunk, 256)])))
     logits = rank.step(*sorted(rows))
 
     sampled, scored, edited = SampledRows(), ScoredRows(), up_to(99)
@@ -90,10 +94,13 @@ def _serve_at_random(rank, rng):
 
     if rank.shadow:
         rank.shadowing.tables.update(rank.tables([1] * spans))
-        drafter = ShadowDrafter(rank.shadowing, [])
-        drafter.begin(
-            Plan(admissions=[{"slot": s, "home": s % limits.ranks} for s in range(spans)])
-        )
+
+        def agree(offer):
+            rows = [offer.rows, *(rng.randint(0, spans) for _ in range(1, limits.ranks))]
+            return Shape(shadow=True, rows=rows, output_rows=rows)
+
+        drafter = ShadowDrafter(rank.shadowing, Mock(agree=agree))
+        drafter.begin(HomePlan(admissions=[{"slot": s} for s in range(spans)]), forget=False)
         with rank.in_group():
             drafter.propose([DraftOrder(s, [0, 0], up_to(3)) for s in range(spans)], set)
     if rank.drafter:

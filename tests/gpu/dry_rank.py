@@ -16,8 +16,7 @@ from paceline.kernels.interface.formats import INT4, INT8
 from paceline.kernels.interface.transfers import Arrived
 from paceline.kernels.interface.weights import empty_weights
 from paceline.proto.control_pb2 import Launch, Limits
-from paceline.proto.encoding import most_rows_at_home
-from paceline.proto.wire_pb2 import Span, VerifyCommand
+from paceline.proto.wire_pb2 import Shape, VerifyCommand
 from paceline.worker.config.drafters.registry import read_drafter
 from paceline.worker.config.families.registry import read_config
 from paceline.worker.config.stored.floats import BlockFp8, ModelOpt, Mxfp4
@@ -133,16 +132,18 @@ class DryRank:
 
     def step(self, *spans):
         """The logits. Each span is its home, its width and its output rows."""
-        verify = VerifyCommand(
-            spans=[
-                Span(slot=slot, home=home, width=width, tokens=[0] * width, output_rows=outputs)
-                for slot, (home, width, outputs) in enumerate(spans)
-            ]
-        )
-        verify.bucket = self.graphs.bucket_for(most_rows_at_home(verify)) if self.graphs else 0
+        ranks, verify = self.limits.ranks, VerifyCommand()
+        shape = Shape(rows=[0] * ranks, output_rows=[0] * ranks)
+        for slot, (home, width, outputs) in enumerate(spans):
+            shape.rows[home] += width
+            shape.output_rows[home] += outputs
+            if home == self.model.placement.rank:
+                rows = {"width": width, "tokens": [0] * width, "output_rows": outputs}
+                verify.spans.add(slot=slot, prefill=True, **rows)
         executor = Executor(self.model, self.graphs)
+        executor.fit(verify, shape)
         for tables in executor.groups:
-            tables.update(self.tables(span.width for span in verify.spans))
+            tables.update(self.tables(width for _, width, _ in spans))
         with self.in_group():
             return executor.forward(verify)
 

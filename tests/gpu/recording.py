@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
-COLLECTIVES = "all_to_all_single", "all_gather_into_tensor", "reduce_scatter_tensor", "broadcast"
+COLLECTIVES = "all_to_all_single", "all_gather_into_tensor", "reduce_scatter_tensor"
 
 
 @contextmanager

@@ -6,8 +6,9 @@ from collections import Counter
 import pytest
 
 from paceline.proto.control_pb2 import Limits
-from paceline.proto.wire_pb2 import DraftSpan, Span
-from paceline.worker.layers.batch import HostBatch
+from paceline.proto.wire_pb2 import Span
+from paceline.worker.layers.batch import HostBatch, RowCounts
+from paceline.worker.runtime.model_drafter import DraftSpan
 from paceline.worker.runtime.passes import buckets_for
 from tests.checkpoints import FAMILIES, write_checkpoint
 
@@ -17,11 +18,14 @@ TABLES = {slot: array("i", range(1 + 6 * slot)) for slot in range(4)}
 DRAFTERS = [("qwen3.5-35b-a3b", "mtp"), ("qwen3-30b-a3b", "dflash"), ("qwen3-30b-a3b", "draft")]
 
 
-def spans_of(*homes_and_widths):
-    return [
-        Span(slot=slot, home=home, position=5 * slot, tokens=[slot] * n, output_rows=n // 2)
-        for slot, (home, n) in enumerate(homes_and_widths)
-    ]
+def batch_of(own, ranks, bucket, homes_and_widths):
+    spans, counts = [], RowCounts([0] * ranks, [0] * ranks)
+    for slot, (home, n) in enumerate(homes_and_widths):
+        counts.rows[home] += n
+        counts.output_rows[home] += n // 2
+        if home == own:
+            spans.append(Span(slot=slot, position=5 * slot, tokens=[slot] * n, output_rows=n // 2))
+    return HostBatch(spans, bucket, [TABLES], counts=counts)
 
 
 def captures_of(rank):
@@ -46,11 +50,12 @@ def test_a_step_depends_on_its_bucket_alone(family, own, ranks, tmp_path):
     from tests.gpu.dry_rank import DryRank
     from tests.gpu.recording import Trace, outline
 
-    rank = DryRank(write_checkpoint(family, tmp_path), ranks=ranks, rank=own, **SMALL)
+    limits = SMALL | {"max_num_seqs": 4 * ranks}
+    rank = DryRank(write_checkpoint(family, tmp_path), ranks=ranks, rank=own, **limits)
     captured, model, graphs = captures_of(rank)[0].calls, rank.model, rank.graphs
     idle = graphs.sizes.idle_batch(8).arrays
-    for spans in spans_of((0, 8)), spans_of((0, 1), (0, 1), (ranks - 1, 2), (ranks - 1, 4)):
-        batch = HostBatch(spans, graphs.sizes.bucket(8), [TABLES], model.placement)
+    for spans in [(0, 8)], [(0, 1), (0, 1), (ranks - 1, 2), (ranks - 1, 4)]:
+        batch = batch_of(own, ranks, graphs.sizes.bucket(8), spans)
         *fixed, blocks = model.backend.upload(batch.arrays, graphs.inputs)
         *padding, all_blocks = model.backend.upload(idle, graphs.inputs)
         assert outline(fixed) == outline(padding)

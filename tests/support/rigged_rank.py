@@ -22,7 +22,7 @@ from paceline.worker.speculation.drafters.copiers import NgramDrafter
 from paceline.worker.speculation.drafters.drafter import Proposal
 from paceline.worker.speculation.drafters.shadow import ShadowExecutor
 from paceline.worker.speculation.drafters.stepwise import DraftModel
-from paceline.worker.step.rank_zero import RankZero
+from paceline.worker.step.home import Home
 from tests.support.deferred import DeferredBackend
 from tests.support.rigged_router import StepClock
 from tests.support.rigged_start import START_FAULTS, rig_start
@@ -58,16 +58,18 @@ class ScriptedDrafter(NgramDrafter):
 
 
 def record_logits(path, slots, logits, orders):
-    with path.open("a") as record:
-        for order, rows in zip(orders, logits.split([o.rows for o in orders]), strict=True):
-            slot = slots[order.slot]
-            for index, row in enumerate(() if slot.stopped else rows[len(order.scored) :]):
-                history = json.dumps([*slot.tokens, *order.drafts[:index]])
-                digests = (history.encode(), row.cpu().numpy().tobytes())
-                print(*(hashlib.sha256(each).hexdigest() for each in digests), file=record)
+    lines = []
+    for order, rows in zip(orders, logits.split([o.rows for o in orders]), strict=True):
+        slot = slots[order.slot]
+        for index, row in enumerate(() if slot.stopped else rows[len(order.scored) :]):
+            history = json.dumps([*slot.tokens, *order.drafts[:index]])
+            digests = (history.encode(), row.cpu().numpy().tobytes())
+            lines.append(" ".join(hashlib.sha256(each).hexdigest() for each in digests) + "\n")
+    with path.open("ab", buffering=0) as record:  # One write, as every home adds to this file.
+        record.write("".join(lines).encode())
 
 
-def recording_rank_zero(path, executor, open_slot, sampler, *others):
+def recording_home(path, executor, open_slot, sampler, *others):
     slots = {}
 
     def open_and_keep(admission):
@@ -79,11 +81,11 @@ def recording_rank_zero(path, executor, open_slot, sampler, *others):
         return launch(logits, orders)
 
     substitute(sampler, "launch", record_and_launch)
-    return RankZero(executor, open_and_keep, sampler, *others)
+    return Home(executor, open_and_keep, sampler, *others)
 
 
 def rig(folder, faults):
-    substitute(rank, "RankZero", partial(recording_rank_zero, folder / "logits"))
+    substitute(rank, "Home", partial(recording_home, folder / "logits"))
     substitute(rank, "NgramDrafter", partial(ScriptedDrafter, folder / "scripts"))
     for fault in faults:
         if fault == "watched-drafter":
@@ -178,9 +180,9 @@ def dawdle(executor, verify, *feed, forward=Executor.forward):
 FAULTS = {
     "slow-steps": (Executor, "forward", dawdle),
     "scaled-by-batch": (Executor, "forward", scale_by_batch),
-    "no-replay": (Executor, "_recurrence", lambda _, span: (0, span.width if span.prefill else 1)),
+    "no-replay": (Executor, "recurrence", lambda _, span: (0, span.width if span.prefill else 1)),
     "no-snapshots": (Caches, "restore", lambda *_: None),
-    "shadow-saves-state": (ShadowExecutor, "_recurrence", lambda *_: (0, 1)),
+    "shadow-saves-state": (ShadowExecutor, "recurrence", lambda *_: (0, 1)),
     "shadow-overruns-ring": (ShadowExecutor, "most_passes", lambda *_: 31),
     "unrounded": (CpuBackend, "pack", pack_as_fp16),
     "deferred": (rank, "open_cpu", lambda launch: Device(DeferredBackend(), SHARED_MEMORY)),
@@ -188,7 +190,7 @@ FAULTS = {
     "small-gpu": (rank, "open_cpu", partial(open_with_buckets, blocks=10)),
     "interpreter": (rank, "open_cpu", open_interpreter),
     "busy-device": (Arrived, "ready", seems_busy),
-    "busy-gpu": (transfers._Copy, "ready", seems_busy),
+    "busy-gpu": (transfers.PinnedCopy, "ready", seems_busy),
     # Recording waits for the device, which would hide a race with it.
     "no-record": (sys.modules[__name__], "record_logits", lambda *_: None),
     "slow-grammars": (Grammar, "mask", now_and_then_slow),

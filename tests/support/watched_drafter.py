@@ -8,15 +8,14 @@ from paceline.worker.runtime.executor import Executor
 from paceline.worker.speculation.controller import FixedCounts
 from paceline.worker.speculation.drafters import dflash, stepwise
 from paceline.worker.speculation.drafters.drafter import Proposal
-from paceline.worker.speculation.drafters.remote import RemoteDrafter
-from tests.support.shared_files import write_whole
+from paceline.worker.speculation.drafters.own_weights import OwnWeightsSource
 from tests.support.substitution import substitute
 
 
 def watch(folder):
-    rows = defaultdict(list)
+    rows, histories = defaultdict(list), {}
     sample, walk, draft = stepwise.sample_drafts, dflash.Selector.walk, Executor.draft
-    propose = RemoteDrafter.propose
+    propose = OwnWeightsSource.propose
 
     def sample_drafts(backend, logits, spans):
         for (span, _), row in zip(spans, logits.tolist(), strict=True):
@@ -28,19 +27,19 @@ def watch(folder):
             rows[span.slot] = block.tolist()
         return walk(self, spans, hidden, logits)
 
-    def draft_and_record(self, order):
+    def draft_and_record(self, spans):
         rows.clear()
-        made, histories = draft(self, order), json.loads((folder / "histories").read_text())
+        made = draft(self, spans)
         with (folder / f"drafts-{os.getpid()}").open("a") as record:
-            for span, drafts in zip(order.spans, made.drafts, strict=True):
+            for span, drafts in zip(spans, made, strict=True):
                 if span.count:
-                    call = {"tokens": histories[str(span.slot)], "drafts": list(drafts.ids)}
+                    call = {"tokens": histories[span.slot], "drafts": list(drafts.tokens)}
                     call |= {"odds": list(drafts.odds), "logits": rows[span.slot]}
                     print(json.dumps(call), file=record)
         return made
 
     def propose_and_swap(self, orders, go_on):
-        write_whole(folder / "histories", json.dumps({o.slot: o.tokens for o in orders}))
+        histories.update({order.slot: order.tokens for order in orders})
         scripts, swapped = json.loads((folder / "scripts").read_text()), []
         for order, own in zip(orders, propose(self, orders, go_on), strict=True):
             seen = len(order.tokens)
@@ -58,5 +57,5 @@ def watch(folder):
     substitute(dflash, "sample_drafts", sample_drafts)
     substitute(dflash.Selector, "walk", walk_block)
     substitute(Executor, "draft", draft_and_record)
-    substitute(RemoteDrafter, "propose", propose_and_swap)
+    substitute(OwnWeightsSource, "propose", propose_and_swap)
     substitute(FixedCounts, "is_suspended", is_suspended)

@@ -17,7 +17,6 @@ from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.kernels.interface.transfers import Array
 from paceline.proto.limits import MAIN_GROUP
 from paceline.proto.wire_pb2 import Span
-from paceline.worker.parallel.placement import Placement
 
 BlockTables = Mapping[int, "array[int]"]
 """Each slot's block table in one cache group."""
@@ -53,6 +52,13 @@ class Bucket(NamedTuple):
     spans: int
 
 
+class RowCounts(NamedTuple):
+    """Each rank's rows in a pass, and how many of them need logits."""
+
+    rows: list[int]
+    output_rows: list[int]
+
+
 class BatchArrays(NamedTuple, Generic[T]):
     """The arrays whose size a bucket fixes. From `span_starts` on they are AttentionMetadata's."""
 
@@ -76,32 +82,32 @@ class HostBatch:
         spans: Sequence[Span],
         bucket: Bucket | None,
         groups: Sequence[BlockTables],
-        placement: Placement,
         recurrence: Callable[[Span], tuple[int, int, int]] = lambda _: (0, 0, 0),
         ids_per_token: int = 1,
+        counts: RowCounts | None = None,
     ) -> None:
-        """`recurrence` gives a span's three numbers of that name in AttentionMetadata."""
+        """`recurrence` gives a span's three numbers of that name in AttentionMetadata.
+
+        Without `counts`, there is no other rank.
+        """
         self._bucket = bucket
-        self.row_counts, self.output_counts = [0] * placement.ranks, [0] * placement.ranks
         own = BatchArrays[list[int]](*([] for _ in range(_OWN_ARRAYS)))
         own.span_starts.append(end := 0)
         slots, main_tables = [], groups[MAIN_GROUP]
         for span in spans:
-            home, outputs = span.home, span.output_rows
             tokens = span.tokens[:] or [0] * ids_per_token  # A fed token is written on the device.
             width = len(tokens) // ids_per_token
-            self.row_counts[home] += width
-            self.output_counts[home] += outputs
-            if home == placement.rank:
-                slots.append(slot := span.slot)
-                table, first = main_tables[slot], span.position
-                own.tokens.extend(tokens)
-                for position in range(first, first + width):
-                    own.positions.append(position)
-                    own.kv_rows.append(kv_row(table, position))
-                own.span_starts.append(end := end + width)
-                own.output_rows.extend(range(end - outputs, end))
-                own.recurrence.extend(recurrence(span))
+            slots.append(slot := span.slot)
+            table, first = main_tables[slot], span.position
+            own.tokens.extend(tokens)
+            for position in range(first, first + width):
+                own.positions.append(position)
+                own.kv_rows.append(kv_row(table, position))
+            own.span_starts.append(end := end + width)
+            own.output_rows.extend(range(end - span.output_rows, end))
+            own.recurrence.extend(recurrence(span))
+        self.rows, self.output_rows = end, len(own.output_rows)
+        self.row_counts, self.output_counts = counts or ([self.rows], [self.output_rows])
         if bucket:
             self._pad(own, bucket, ids_per_token)
         self.spans = bucket.spans if bucket else len(slots)

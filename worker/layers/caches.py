@@ -9,7 +9,7 @@ from torch import Tensor
 from paceline.kernels.interface.backend import Backend, KvCache
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Limits
-from paceline.proto.limits import MAIN_GROUP, CacheGroup, cache_groups
+from paceline.proto.limits import MAIN_GROUP, CacheGroup, cache_groups, home_slots
 from paceline.worker.config.caches import CachePlan, CacheSpec, HiddenSpec, KvSpec, StateSpec
 
 
@@ -55,11 +55,14 @@ class Caches:
         self._drafters: Caches | None = None
         self.groups = cache_groups(limits)
         self._resize_main_group(0)
-        self._state_slots = limits.home_slots or limits.max_num_seqs
+        self._state_slots, self._homes = home_slots(limits), limits.ranks or 1
 
     def for_drafter(self) -> "Caches":
         """A drafter's caches all lie in our main group's blocks, and have no snapshots."""
-        limits = Limits(max_num_seqs=self._limits.max_num_seqs, max_drafts=self._limits.max_drafts)
+        ours = self._limits
+        limits = Limits(
+            ranks=ours.ranks, max_num_seqs=ours.max_num_seqs, max_drafts=ours.max_drafts
+        )
         self._drafters = Caches(self._backend, limits)
         return self._drafters
 
@@ -109,13 +112,13 @@ class Caches:
         """Gives the main group so many blocks. What it held before is lost."""
         self._resize_main_group(blocks)
         for pool in self._pools:
-            pool.allocate(self._backend, blocks, self._limits.max_num_seqs)
+            pool.allocate(self._backend, blocks, self._state_slots)
         if self._drafters:
             self._drafters.allocate(blocks)
 
     def entry(self, slot: int) -> int:
-        """Returns the index of a slot's recurrent state on its home."""
-        return slot // self._limits.ranks if self._limits.home_slots else slot
+        """Returns the index of a slot's recurrent state and spare blocks on its home."""
+        return slot // self._homes
 
     def take_snapshot(self, slot: int, snapshot: int) -> None:
         self._copy_state(self.entry(slot), self._state_slots + snapshot)

@@ -59,9 +59,8 @@ class Decoder:
         hook: HiddenStateHook | None = None,
         expert_load: ExpertLoad | None = None,
         routing_log: RoutingLog | None = None,
-        routes_every_row: bool = False,
     ) -> None:
-        """With `routes_every_row`, on which all ranks must agree, the last layer drops no rows."""
+        """With a `routing_log`, which all ranks or none must have, the last layer drops no rows."""
         self.spec, self.backend, self.caches = load.model, load.backend, load.caches
         self.dispatcher, self.placement = load.dispatcher, load.dispatcher.placement
         self.embedder, self.head = parts.embedder, parts.head
@@ -69,7 +68,7 @@ class Decoder:
         self._layers, self._norm, self._hook = parts.layers, parts.norm, hook
         self._taps = hook.tapped_layers if hook else ()
         last = len(self._layers) - 1
-        needs_every_row = routes_every_row or any(tap >= last for tap in self._taps)
+        needs_every_row = routing_log is not None or any(tap >= last for tap in self._taps)
         self._narrowing_layer = None if needs_every_row else last
 
     def forward(self, batch: Batch) -> Tensor:
@@ -87,7 +86,7 @@ class Decoder:
         if self.expert_load:
             self.expert_load.add(forward.expert_choices)
         if self.routing_log:
-            self.routing_log.write(forward.expert_choices)
+            self.routing_log.write(forward.expert_choices, batch.rows.counts, self.placement.rank)
         if self._hook:
             self._hook.observe(batch, [features[index] for index in taps])
         return forward.narrow(hidden)

@@ -1,6 +1,6 @@
 """Watches which experts the rows choose, for the metrics and for the requests that ask.
 
-Every rank routes every row, so rank 0 sees all the choices.
+Every rank routes every row, so rank 0 can count all the choices, and each home has its own rows'.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from paceline.kernels.interface.backend import Backend
 from paceline.proto.control_pb2 import Limits, RoutedExpertsShape
-from paceline.proto.limits import most_captured_rows
 from paceline.worker.parallel.placement import Placement
 
 
@@ -46,18 +45,19 @@ class ExpertLoad:
 
 
 class RoutingLog:
-    """Keeps the experts that each row of the last pass chose.
+    """Keeps the experts that each of this rank's rows chose in the last pass.
 
     `rows` never moves, so a captured or recorded pass can write it.
     """
 
     def __init__(self, backend: Backend, shape: RoutedExpertsShape, limits: Limits) -> None:
-        most = max(limits.max_num_batched_tokens, most_captured_rows(limits) * limits.ranks)
+        most = limits.max_num_batched_tokens
         self.shape = shape
         self.rows = torch.zeros(
             most, shape.layers, shape.top_k, dtype=torch.int32, device=backend.device
         )
 
-    def write(self, choices: list[Tensor]) -> None:
-        """Overwrites the log with all the MoE layers of one pass."""
-        self.rows[: len(choices[0])].copy_(torch.stack(choices, 1))
+    def write(self, choices: list[Tensor], counts: list[int], rank: int) -> None:
+        """Overwrites the log from all the MoE layers of one pass, which has all the ranks' rows."""
+        first, rows = sum(counts[:rank]), counts[rank]
+        self.rows[:rows].copy_(torch.stack([each[first : first + rows] for each in choices], 1))

@@ -47,18 +47,21 @@ class Head:
         self._share = self._load_rows(load.dispatcher.placement.own(load.model.vocab_size))
 
     def logits(self, hidden: Tensor, counts: list[int]) -> Tensor:
-        """Every rank computes its share for all the ranks' rows. Only rank 0 gets the whole."""
-        spec, dispatcher = self._spec, self._dispatcher
-        share = self._share(dispatcher.dispatch(hidden, counts), spec.logit_scale)
-        if spec.logit_cap:
-            self._load.backend.soft_cap(share, spec.logit_cap)
-        return dispatcher.gather_columns(share, spec.vocab_size)
+        """Every rank computes its share for all the ranks' rows, and gets its own rows whole."""
+        size = self._spec.vocab_size
+        return self._dispatcher.join_columns(self._share_of_logits(hidden, counts), counts, size)
 
     def whole(self) -> Linear:
         """Returns the unscaled head for a drafter, which works on one rank alone."""
         if self._dispatcher.placement.ranks == 1:
             return self._share
         return self._load_rows(range(self._spec.vocab_size))
+
+    def _share_of_logits(self, hidden: Tensor, counts: list[int]) -> Tensor:
+        share = self._share(self._dispatcher.dispatch(hidden, counts), self._spec.logit_scale)
+        if self._spec.logit_cap:
+            self._load.backend.soft_cap(share, self._spec.logit_cap)
+        return share
 
     def _load_rows(self, rows: range) -> Linear:
         spec, load = self._spec, self._load

@@ -8,6 +8,7 @@ import zmq
 from paceline.common.network import secure
 from paceline.proto.control_pb2 import Launch
 from paceline.proto.encoding import M, WireEnd, WireMessage
+from paceline.proto.wire_pb2 import Shape
 
 # Probes keep a firewall from forgetting an idle connection, and find a lost one in 25 s.
 _KEEP_ALIVE = {
@@ -53,8 +54,8 @@ class Channel:
     def send(self, message: WireMessage) -> None:
         self._socket.send(self._wire.encode(message))
 
-    def send_to_all(self, message: WireMessage, others: Sequence["Channel"]) -> None:
-        """The others must get all their steps' messages this way, as only this end counts them."""
+    def send_to_all(self, message: Shape, others: Sequence["Channel"]) -> None:
+        """Encodes and checks the message only once."""
         data = self._wire.encode(message)
         for channel in self, *others:
             channel._socket.send(data)

@@ -1,7 +1,7 @@
 """Decides which rows go to which rank in a step, and how their results come home.
 
-Invariant: every size comes from `counts`, the rows of each rank, which all ranks work out from
-the same VerifyCommand. A rank with no rows still takes part.
+Invariant: every size comes from `counts`, the rows of each rank, on which all ranks agree
+before the pass. A rank with no rows still takes part.
 """
 
 from typing import Protocol
@@ -25,11 +25,8 @@ class Dispatcher(Protocol):
     def combine(self, results: Tensor, counts: list[int]) -> Tensor:
         """Takes integer sums for each dispatched row. Returns ours: each rank's, or the total."""
 
-    def gather_columns(self, part: Tensor, columns: int) -> Tensor:
-        """Joins each rank's share of the columns on rank 0. Other ranks get their part back."""
-
-    def broadcast(self, tensor: Tensor) -> None:
-        """Overwrites the tensor with rank 0's."""
+    def join_columns(self, part: Tensor, counts: list[int], columns: int) -> Tensor:
+        """Takes our share of the columns for each dispatched row. Returns our rows, whole."""
 
 
 class Alone:
@@ -43,11 +40,8 @@ class Alone:
     def combine(self, results: Tensor, counts: list[int]) -> Tensor:
         return results
 
-    def gather_columns(self, part: Tensor, columns: int) -> Tensor:
+    def join_columns(self, part: Tensor, counts: list[int], columns: int) -> Tensor:
         return part
-
-    def broadcast(self, tensor: Tensor) -> None:
-        pass
 
 
 class EveryRowToEveryRank:
@@ -65,20 +59,15 @@ class EveryRowToEveryRank:
         rank, ranks = self.placement.rank, self.placement.ranks
         return self._transport.exchange(results, counts, [counts[rank]] * ranks)
 
-    def gather_columns(self, part: Tensor, columns: int) -> Tensor:
-        rows, ranks = len(part), self.placement.ranks
-        if rows == 0:
-            return part
-        sent = [part.numel()] + [0] * (ranks - 1)
-        if self.placement.rank:
-            self._transport.exchange(part.view(-1, 1), sent, [0] * ranks)
-            return part
-        sizes = [rows * len(share) for share in self.placement.shares(columns)]
-        parts = self._transport.exchange(part.view(-1, 1), sent, sizes)
-        return torch.cat([each.view(rows, -1) for each in torch.split(parts, sizes)], dim=1)
-
-    def broadcast(self, tensor: Tensor) -> None:
-        self._transport.broadcast(tensor)
+    def join_columns(self, part: Tensor, counts: list[int], columns: int) -> Tensor:
+        if not any(counts):
+            return part.new_empty(0, columns)
+        rows, widths = counts[self.placement.rank], list(map(len, self.placement.shares(columns)))
+        sent, received = [n * part.shape[1] for n in counts], [rows * each for each in widths]
+        parts = self._transport.exchange(part.view(-1, 1), sent, received)
+        del part  # or the logits would be held three times
+        pieces = zip(torch.split(parts, received), widths, strict=True)
+        return torch.cat([piece.view(rows, width) for piece, width in pieces], dim=1)
 
 
 class SummedInTransit(EveryRowToEveryRank):

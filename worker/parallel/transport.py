@@ -31,9 +31,6 @@ class Transport(Protocol):
     def share(self, rows: Tensor, counts: list[int]) -> Tensor:
         """Returns every rank's rows, in order of rank."""
 
-    def broadcast(self, tensor: Tensor) -> None:
-        """Overwrites the tensor with rank 0's."""
-
 
 class ReducingTransport(Transport, Protocol):
     """A transport that also has collectives for when all ranks have equally many rows."""
@@ -69,9 +66,6 @@ class TorchTransport:
 
     def share(self, rows: Tensor, counts: list[int]) -> Tensor:
         return self.exchange(torch.cat([rows] * len(counts)), [len(rows)] * len(counts), counts)
-
-    def broadcast(self, tensor: Tensor) -> None:
-        dist.broadcast(tensor, 0)
 
     def gather(self, rows: Tensor) -> Tensor:
         out = rows.new_empty(dist.get_world_size() * len(rows), rows.shape[1])
@@ -114,9 +108,6 @@ class SharedMemoryTransport:
     def share(self, rows: Tensor, counts: list[int]) -> Tensor:
         starts, sent = [0] * self._ranks, [counts[self._rank]] * self._ranks
         return self._backend.exchange(self._mesh, rows, starts, sent, counts)
-
-    def broadcast(self, tensor: Tensor) -> None:
-        tensor.copy_(self.share(tensor, [len(tensor)] + [0] * (self._ranks - 1)))
 
 
 def _offer(store: Store, path: Path, placement: Placement) -> int:

@@ -12,35 +12,26 @@ from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from paceline.common.errors import WireError
 from paceline.kernels.interface.constants import BLOCK_ROWS
+from paceline.proto.encoding import check_command, check_committed_rows
 from paceline.proto.limits import MAIN_GROUP
-from paceline.proto.wire_pb2 import (
-    BlockChange,
-    CommittedRows,
-    Draft,
-    Drafts,
-    DraftSpan,
-    Plan,
-    Span,
-    VerifyCommand,
-)
-from paceline.worker.layers.batch import BlockTables, HostBatch
+from paceline.proto.wire_pb2 import BlockChange, CommittedRows, HomePlan, Shape, Span, VerifyCommand
+from paceline.worker.layers.batch import BlockTables, HostBatch, RowCounts
 from paceline.worker.model.decoder import Decoder
-from paceline.worker.runtime.model_drafter import ModelDrafter
+from paceline.worker.runtime.model_drafter import Drafted, DraftSpan, ModelDrafter
 from paceline.worker.runtime.passes import Eager, Graphs, Passes
 
 logger = logging.getLogger(__name__)
 
 
 class Feed(NamedTuple):
-    """What rank 0 feeds a step with, before its host has read the last step's samples."""
+    """What a home feeds a step with, before its host has read the last step's samples."""
 
     tokens: Tensor  # the last step's samples, on the device
-    rows: list[int]  # each span's row among them
+    rows: list[int]  # each fed span's row among them
 
 
 class Executor:
@@ -63,7 +54,7 @@ class Executor:
         self.positions: dict[int, int] = {}
         self.accepted: dict[int, int] = {}  # drafts of each slot's last verify
 
-    def update_tables(self, message: Draft | VerifyCommand) -> None:
+    def update_tables(self, message: VerifyCommand) -> None:
         """Applies the message's releases and new blocks. It is safe to repeat."""
         for slot in message.releases:
             self.positions.pop(slot, None)
@@ -73,25 +64,33 @@ class Executor:
         for change in message.blocks:
             self._change_table(change)
 
-    def draft(self, draft: Draft) -> Drafts:
+    def draft(self, spans: Sequence[DraftSpan]) -> list[Drafted]:
+        """Runs the model drafter. It returns each span's sound drafts, or nothing if that fails."""
         assert self._drafter
-        self.update_tables(draft)
-        for span in draft.spans:
+        for span in spans:
             width = len(span.tokens) + max(span.count - 1, 0)
             self._check_bounds(span, width, [self.tables])
         try:
-            made = self._drafter.draft(draft.spans, self.tables)
+            made = self._drafter.draft(spans, self.tables)
         except Exception:
             logger.exception("the drafter failed, so this step has none of its drafts")
-            return Drafts()
-        drafts = Drafts()
-        for span, (ids, odds) in zip(draft.spans, made, strict=True):
+            return []
+        drafts = []
+        for span, (ids, odds) in zip(spans, made, strict=True):
             sound = list(takewhile(lambda token: token >= 0, ids[: span.count]))
-            drafts.drafts.add(ids=sound, odds=odds[: len(sound)])
+            drafts.append(Drafted(sound, odds[: len(sound)]))
         return drafts
 
+    def fit(self, command: VerifyCommand, shape: Shape) -> None:
+        """Gives the command every home's counts, and the bucket that all work out from them."""
+        command.rows.extend(rows := shape.rows[:])
+        command.output_rows.extend(shape.output_rows)
+        if self.graphs and any(rows):
+            command.bucket = self.graphs.bucket_for(max(rows))
+
     def forward(self, command: VerifyCommand, feed: Feed | None = None) -> Tensor:
-        """Runs one pass. On rank 0, it returns the logits of all the spans' output rows."""
+        """Runs one pass, and returns the logits of the spans' output rows."""
+        check_command(command)
         self.update_tables(command)
         for span in (spans := command.spans[:]):
             if (position := span.position) != self.positions.get(span.slot, position):
@@ -105,25 +104,28 @@ class Executor:
             spans,
             graphs.sizes.bucket(command.bucket) if graphs else None,
             self.groups,
-            model.placement,
-            lambda span: (model.caches.entry(span.slot), *self._recurrence(span)),
+            lambda span: (model.caches.entry(span.slot), *self.recurrence(span)),
             model.spec.ids_per_token,
+            RowCounts(command.rows[:], command.output_rows[:]) if command.rows else None,
         )
+        self._check_counts(host)
         passes = graphs or self._unpadded
         batch = passes.upload(host)
-        if command.fed and spans:
-            self._feed(batch.tokens, host.row_counts, feed)
-        own = [span for span in spans if span.prefill and span.home == model.placement.rank]
-        for span in own:
+        if command.fed_spans:
+            assert feed
+            self._feed(batch.tokens, command.fed_spans, feed)
+        chunks = [span for span in spans if span.prefill]
+        for span in chunks:
             if span.HasField("restore"):
                 model.caches.restore(span.slot, span.restore)
         hidden = passes.run(host, batch)
-        for span in own:
+        for span in chunks:
             if span.HasField("snapshot"):
                 model.caches.take_snapshot(span.slot, span.snapshot)
         return model.head.logits(hidden, host.output_counts)
 
     def commit(self, command: VerifyCommand, committed: CommittedRows) -> None:
+        check_committed_rows(committed, command)
         for span, rows in zip(command.spans, committed.committed_rows, strict=True):
             self.positions[slot := span.slot] = span.position + rows
             self.accepted[slot] = 0 if span.prefill else rows - 1
@@ -137,19 +139,24 @@ class Executor:
             table.extend([0] * (change.first - len(table)))
         table[change.first :] = array("i", change.ids)
 
-    def _recurrence(self, span: Span) -> tuple[int, int]:
+    def recurrence(self, span: Span) -> tuple[int, int]:
         """Returns how many rows the state must replay, and after how many more it is saved."""
         return self.accepted.get(span.slot, 0), span.width if span.prefill else 1
 
-    def _feed(self, own: Tensor, counts: list[int], feed: Feed | None) -> None:
-        rank, own = self.model.placement.rank, own.view(-1, self.model.spec.ids_per_token)
-        tokens = own.new_empty(sum(counts), own.shape[1])
-        if feed:
-            (rows,) = self.model.backend.upload([np.array(feed.rows, np.int32)])
-            # A failed sample is -1. Its span runs on token 0, and is discarded as an over-run.
-            tokens = feed.tokens[rows].clamp_min(0).view_as(tokens)
-        self.model.dispatcher.broadcast(tokens)
-        own[: counts[rank]] = torch.split(tokens, counts)[rank]
+    def _feed(self, tokens: Tensor, count: int, feed: Feed) -> None:
+        (rows,) = self.model.backend.upload([np.array(feed.rows, np.int32)])
+        leading = tokens[: count * self.model.spec.ids_per_token]
+        # A failed sample is -1. Its span runs on token 0, and is discarded as an over-run.
+        leading.copy_(feed.tokens[rows].clamp_min(0).view_as(leading))
+
+    def _check_counts(self, host: HostBatch) -> None:
+        """The exchanges trust the counts, so ours must be those of our spans."""
+        rank, ranks = self.model.placement.rank, self.model.placement.ranks
+        rows, outputs = host.row_counts, host.output_counts
+        if not len(rows) == len(outputs) == ranks:
+            raise WireError("a command does not count every home's rows")
+        if (rows[rank], outputs[rank]) != (host.rows, host.output_rows):
+            raise WireError("a command's spans are not the rows that its home offered")
 
     def _check_bounds(
         self, span: Span | DraftSpan, width: int, groups: Sequence[BlockTables]
@@ -162,6 +169,7 @@ class Executor:
             raise WireError(f"slot {span.slot} has a token outside the vocabulary")
 
 
-def block_changes(plan: Plan) -> list[BlockChange]:
-    """Gathers the new blocks of all a plan's work, for the message that passes them on."""
-    return [change for work in plan.work for change in work.blocks[:]]
+def table_changes(plan: HomePlan) -> VerifyCommand:
+    """Returns a command that has the plan's releases and new blocks, and as yet no spans."""
+    blocks = [change for work in plan.work for change in work.blocks[:]]
+    return VerifyCommand(releases=plan.releases, blocks=blocks)

@@ -5,6 +5,7 @@ extra layers of the target's blocks.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -16,13 +17,30 @@ from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.kernels.interface.noise import noise_key
 from paceline.kernels.interface.transfers import Array
 from paceline.proto.control_pb2 import Limits
-from paceline.proto.wire_pb2 import Admission, DraftSpan, Span
+from paceline.proto.limits import home_slots
+from paceline.proto.wire_pb2 import Admission, Span
 from paceline.worker.layers.batch import Batch, BlockTables, HostBatch
+from paceline.worker.layers.load_context import LoadContext
 from paceline.worker.model.decoder import HiddenStateHook
-from paceline.worker.parallel.placement import Placement
 from paceline.worker.runtime.passes import Capture, Graphs, PassSizes, longest_table
 
 MOST_CAPTURED_ROWS = 512
+
+
+@dataclass(slots=True)
+class DraftSpan:
+    """Asks for one sequence's drafts, which are sampled with the sequence's own settings."""
+
+    slot: int
+    position: int
+    # These start at `position`, and are unread. If there are drafts, the last is the anchor.
+    tokens: Sequence[int]
+    count: int  # of drafts to make; with 0 it only catches up
+    temperature: float = 0
+    top_p: float = 1
+    min_p: float = 0
+    top_k: int = 0
+    seed: int = 0
 
 
 class Drafted(NamedTuple):
@@ -57,19 +75,19 @@ class DrafterPasses:
 
     def __init__(
         self,
-        backend: Backend,
+        load: LoadContext,
         forward: Callable[[Batch, Tensor | None], Tensor],
         *,
         carried_size: int = 0,
         block_rows: int = 1,
     ) -> None:
-        self._backend, self._forward = backend, forward
+        self._backend, self._caches, self._forward = load.backend, load.caches, forward
         self._carried_size, self._block_rows = carried_size, block_rows
         self._graphs: Graphs | None = None
 
     def capture(self, limits: Limits, pool_blocks: int, capture: Capture) -> None:
         rows = self._block_rows
-        possible = limits.max_num_batched_tokens if rows == 1 else limits.max_num_seqs
+        possible = limits.max_num_batched_tokens if rows == 1 else home_slots(limits)
         most = min(MOST_CAPTURED_ROWS // rows, possible)
         buckets = sorted({rows * min(1 << power, most) for power in range(most.bit_length() + 1)})
         table = longest_table(limits, pool_blocks) + -(-rows // BLOCK_ROWS)
@@ -77,7 +95,7 @@ class DrafterPasses:
         self._graphs = Graphs(
             self._backend,
             lambda batch: self._forward(batch, self._carried[: len(batch.tokens)]),
-            PassSizes(buckets, limits.max_num_seqs, table),
+            PassSizes(buckets, home_slots(limits), table),
             capture,
         )
 
@@ -91,12 +109,13 @@ class DrafterPasses:
         """Runs one pass over the spans' tokens, or else over the `drafts`."""
 
         def recurrence(span: Span) -> tuple[int, int, int]:
-            return (span.slot, drafts.number, 0) if drafts else (span.slot, 0, len(span.tokens))
+            entry = self._caches.entry(span.slot)
+            return (entry, drafts.number, 0) if drafts else (entry, 0, len(span.tokens))
 
         rows = len(spans) if drafts else sum(len(span.tokens) for span in spans)
         graphs = self._graphs if self._graphs and self._graphs.bucket_for(rows) else None
         bucket = graphs.sizes.bucket(graphs.bucket_for(rows)) if graphs else None
-        host = HostBatch(spans, bucket, [tables], Placement(), recurrence)
+        host = HostBatch(spans, bucket, [tables], recurrence)
         batch = host.upload(self._backend, graphs.inputs if graphs else None)
         if drafts:  # A failed sample is -1.
             torch.clamp_min(drafts.tokens, 0, out=batch.tokens[:rows])
@@ -109,10 +128,8 @@ class DrafterPasses:
 
 def draft_span(admission: Admission, position: int, tokens: Sequence[int], count: int) -> DraftSpan:
     options = admission.parameters.options
-    sampling = {
-        name: getattr(options, name) for name in ("temperature", "top_p", "min_p", "top_k", "seed")
-    }
-    return DraftSpan(slot=admission.slot, position=position, tokens=tokens, count=count, **sampling)
+    sampling = options.temperature, options.top_p, options.min_p, options.top_k, options.seed
+    return DraftSpan(admission.slot, position, tokens, count, *sampling)
 
 
 def sample_drafts(

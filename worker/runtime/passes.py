@@ -8,7 +8,7 @@ a graph may hold collectives.
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -19,10 +19,9 @@ from paceline.kernels.interface.backend import Backend
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.kernels.interface.transfers import Array, packed_bytes
 from paceline.proto.control_pb2 import Limits
-from paceline.proto.limits import most_captured_rows
-from paceline.worker.layers.batch import Batch, BlockTables, Bucket, HostBatch
+from paceline.proto.limits import home_slots, most_captured_rows
+from paceline.worker.layers.batch import Batch, BlockTables, Bucket, HostBatch, RowCounts
 from paceline.worker.model.decoder import Decoder
-from paceline.worker.parallel.placement import Placement
 
 Record = Callable[[Callable[[], Tensor]], Recording]
 """Runs a function once, and keeps what it did."""
@@ -137,7 +136,7 @@ class PassSizes:
     buckets: list[int]
     slots: int
     table_blocks: int
-    placement: Placement = field(default_factory=Placement)
+    ranks: int = 1
     ids_per_token: int = 1
     cache_groups: int = 1
 
@@ -145,7 +144,7 @@ class PassSizes:
     def of_steps(cls, model: Decoder, limits: Limits) -> "PassSizes":
         table, ids = longest_table(limits, model.caches.blocks), model.spec.ids_per_token
         buckets, groups = buckets_for(limits), len(model.caches.groups)
-        return cls(buckets, limits.max_num_seqs, table, model.placement, ids, groups)
+        return cls(buckets, home_slots(limits), table, model.placement.ranks, ids, groups)
 
     def bucket(self, rows: int) -> Bucket:
         return Bucket(rows, min(rows, self.slots))
@@ -154,7 +153,8 @@ class PassSizes:
         """Returns a batch that is all padding, with room for every table."""
         bucket = self.bucket(rows)
         groups: list[BlockTables] = [{}] * self.cache_groups
-        idle = HostBatch([], bucket, groups, self.placement, ids_per_token=self.ids_per_token)
+        counts = RowCounts([0] * self.ranks, [0] * self.ranks)
+        idle = HostBatch([], bucket, groups, ids_per_token=self.ids_per_token, counts=counts)
         idle.make_room(bucket.spans * self.cache_groups * self.table_blocks)
         return idle
 
@@ -196,9 +196,8 @@ class Graphs:
         return host.upload(self._backend, self.inputs)
 
     def run(self, host: HostBatch, batch: Batch) -> Tensor:
-        rank, results = self.sizes.placement.rank, self._replays[batch.rows.counts[0]]()
-        count = host.output_counts[rank]
-        if count == host.row_counts[rank]:
+        results, count = self._replays[batch.rows.counts[0]](), host.output_rows
+        if count == host.rows:
             return results[:count]
         return results[batch.output_rows[:count]]
 

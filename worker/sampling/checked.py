@@ -11,9 +11,9 @@ from paceline.common.grammars import GrammarError
 from paceline.kernels.interface.transfers import Array
 from paceline.proto.control_pb2 import Model
 from paceline.proto.limits import MOST_SCORED_ROWS
-from paceline.proto.wire_pb2 import Admission, Outcome
+from paceline.proto.wire_pb2 import Admission
 from paceline.worker.sampling.rows import Samples, StepRows
-from paceline.worker.sampling.rule import SampleOrder
+from paceline.worker.sampling.rule import Sampled, SampleOrder
 from paceline.worker.sampling.slot_sampling import (
     GrammarThreads,
     PendingRows,
@@ -64,10 +64,10 @@ class CheckedSampling(SlotSampling):
                 self._penalties.advance(expected.token)
         return self
 
-    def commit(self, first: int, samples: Samples) -> Outcome:
+    def commit(self, first: int, samples: Samples) -> Sampled:
         if not self._launched:  # The grammar failed.
-            return Outcome(error=self._failure or self._error, dead_end=True)
-        outcome = Outcome()
+            return Sampled(error=self._failure or self._error, dead_end=True)
+        outcome = Sampled()
         for row, expected in enumerate(self._launched, first):
             if (token := samples.tokens[row]) < 0:
                 samples.fail(row, outcome)

@@ -9,8 +9,7 @@ from torch import Tensor
 from paceline.kernels.interface.backend import Adjustments, Backend, Sampling
 from paceline.kernels.interface.transfers import Array
 from paceline.proto.inference_pb2 import GenerateRequest, Logprobs
-from paceline.proto.wire_pb2 import Outcome
-from paceline.worker.sampling.rule import NOT_FINITE
+from paceline.worker.sampling.rule import NOT_FINITE, Sampled
 
 NO_LEGAL_TOKEN = "no token is legal here: the grammar, min_tokens and the stop ids rule out all"
 _NO_EDITS = np.zeros(0, np.int32), np.zeros((0, 3), np.float32)
@@ -155,12 +154,14 @@ class Samples:
     scored: ScoredRows
     scores: Sequence[Array]
 
-    def logprobs(self, row: int, token: int, top: int) -> Logprobs:
-        return self.scored.read(self.scores, row, token, top)
+    def logprobs(self, first: int, tokens: Sequence[int], top: int) -> list[Logprobs]:
+        """Reads a row for each token, from `first` on."""
+        rows = enumerate(tokens, first)
+        return [self.scored.read(self.scores, row, token, top) for row, token in rows]
 
     def why_none(self, row: int) -> str:
         return NOT_FINITE if self.best[row] < 0 else NO_LEGAL_TOKEN
 
-    def fail(self, row: int, outcome: Outcome) -> None:
+    def fail(self, row: int, outcome: Sampled) -> None:
         """Ends an outcome at a row that has no sample."""
         outcome.error, outcome.dead_end = self.why_none(row), self.best[row] >= 0

@@ -6,7 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from paceline.proto.wire_pb2 import Admission, Outcome
+from paceline.proto.inference_pb2 import Logprobs
+from paceline.proto.wire_pb2 import Admission
 
 NOT_FINITE = "the model's logits are not finite"
 
@@ -25,6 +26,19 @@ class SampleOrder:
         self.rows = len(self.scored) + (1 + len(self.drafts) if self.samples else 0)
 
 
+@dataclass(slots=True)
+class Sampled:
+    """What an order gave. Its fields are an Outcome's, which costs far more to make and read."""
+
+    tokens: list[int] = field(default_factory=list)
+    error: str = ""
+    dead_end: bool = False
+    complete: bool = False
+    known_rows: int = 0
+    logprobs: Sequence[Logprobs] = ()
+    prompt_logprobs: Sequence[Logprobs] = ()
+
+
 class PendingSamples(Protocol):
     """A step's samples, which the device may still be working out."""
 
@@ -35,7 +49,7 @@ class PendingSamples(Protocol):
     def ready(self) -> bool:
         """Says whether `commit` would return without waiting for the device."""
 
-    def commit(self) -> list[Outcome]:
+    def commit(self) -> list[Sampled]:
         """Returns each order's accepted drafts and one token more, unless sampling failed there."""
 
 

@@ -13,10 +13,10 @@ from paceline.common.grammars import GrammarCompiler
 from paceline.kernels.interface.backend import Backend
 from paceline.kernels.interface.transfers import Download
 from paceline.proto.control_pb2 import Model
-from paceline.proto.wire_pb2 import Admission, Outcome
+from paceline.proto.wire_pb2 import Admission
 from paceline.worker.sampling.checked import CheckedSampling
 from paceline.worker.sampling.rows import Samples, ScoredRows, StepRows
-from paceline.worker.sampling.rule import PendingSamples, SampleOrder
+from paceline.worker.sampling.rule import PendingSamples, Sampled, SampleOrder
 from paceline.worker.sampling.slot_sampling import GrammarThreads, PendingRows, SlotSampling
 
 
@@ -84,7 +84,7 @@ class _LaunchedSamples:
     def ready(self) -> bool:
         return self._download.ready()
 
-    def commit(self) -> list[Outcome]:
+    def commit(self) -> list[Sampled]:
         best, tokens, *scores = self._download.get()
         samples = Samples(best.tolist(), tokens.tolist(), self._scored, scores)
         orders = zip(self._pending, self._firsts, strict=True)

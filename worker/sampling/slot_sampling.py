@@ -16,12 +16,12 @@ from typing import Protocol
 from paceline.common.grammars import SMALL_GRAMMAR_CHARACTERS, GrammarCompiler, GrammarError
 from paceline.kernels.interface.noise import noise_key
 from paceline.proto.control_pb2 import Model
-from paceline.proto.wire_pb2 import Admission, Outcome
+from paceline.proto.wire_pb2 import Admission
 from paceline.worker.sampling.constraints import Constraints, ConstraintState
 from paceline.worker.sampling.grammar import Grammar
 from paceline.worker.sampling.penalties import Penalties, has_penalties
 from paceline.worker.sampling.rows import Samples, StepRows
-from paceline.worker.sampling.rule import NOT_FINITE, SampleOrder
+from paceline.worker.sampling.rule import NOT_FINITE, Sampled, SampleOrder
 
 SLOW_SECONDS = 0.005  # A grammar that takes this much of a step is slow.
 _STEPS_TO_TRUST = 4  # It is trusted again after this many quick steps.
@@ -30,7 +30,7 @@ _STEPS_TO_TRUST = 4  # It is trusted again after this many quick steps.
 class PendingRows(Protocol):
     """An order's rows, waiting for their samples."""
 
-    def commit(self, first: int, samples: Samples) -> Outcome:
+    def commit(self, first: int, samples: Samples) -> Sampled:
         """Moves the slot past the tokens that it keeps. The order's rows start at `first`."""
 
 
@@ -165,23 +165,22 @@ class SlotSampling:
                 return not constraints.state.complete
         return False
 
-    def _commit_verify(self, verify: "_VerifyRows", first: int, samples: Samples) -> Outcome:
-        outcome, options = Outcome(), self._options
-        for row, token in enumerate(verify.order.scored, first):
-            if samples.best[row] < 0:
-                return Outcome(error=NOT_FINITE)
-            outcome.prompt_logprobs.append(samples.logprobs(row, token, options.prompt_logprobs))
-        anchor = first + len(verify.order.scored)
+    def _commit_verify(self, verify: "_VerifyRows", first: int, samples: Samples) -> Sampled:
+        outcome, options = Sampled(), self._options
+        anchor = first + len(scored := verify.order.scored)
+        if scored:
+            if min(samples.best[first:anchor]) < 0:
+                return Sampled(error=NOT_FINITE)
+            outcome.prompt_logprobs = samples.logprobs(first, scored, options.prompt_logprobs)
         if verify.states:
             self._keep_tokens(verify, anchor, samples, outcome)
             outcome.dead_end = outcome.error not in ("", NOT_FINITE)
         if self._wants_logprobs:
-            for row, token in enumerate(outcome.tokens, anchor):
-                outcome.logprobs.append(samples.logprobs(row, token, options.logprobs))
+            outcome.logprobs = samples.logprobs(anchor, outcome.tokens, options.logprobs)
         return outcome
 
     def _keep_tokens(
-        self, verify: "_VerifyRows", anchor: int, samples: Samples, outcome: Outcome
+        self, verify: "_VerifyRows", anchor: int, samples: Samples, outcome: Sampled
     ) -> None:
         """Keeps the accepted drafts and the sample after them, and rolls back the other drafts."""
         constraints, reached = self._constraints, len(verify.states)
@@ -262,26 +261,24 @@ class _SimpleRow:
 
     constraints: Constraints
 
-    def commit(self, first: int, samples: Samples) -> Outcome:
-        outcome = Outcome()
+    def commit(self, first: int, samples: Samples) -> Sampled:
         if (token := samples.tokens[first]) < 0:
-            samples.fail(first, outcome)
-        else:
-            self.constraints.advance(token)
-            outcome.tokens.append(token)
-        return outcome
+            samples.fail(first, outcome := Sampled())
+            return outcome
+        self.constraints.advance(token)
+        return Sampled([token])
 
 
 @dataclass(slots=True)
 class _VerifyRows:
     """The general case: rows that score the prompt, then the anchor's and the drafts'."""
 
-    on_samples: Callable[["_VerifyRows", int, Samples], Outcome]
+    on_samples: Callable[["_VerifyRows", int, Samples], Sampled]
     order: SampleOrder
     states: list[ConstraintState]  # before each sampled row that can matter
     error: str  # of the last of those rows
 
-    def commit(self, first: int, samples: Samples) -> Outcome:
+    def commit(self, first: int, samples: Samples) -> Sampled:
         return self.on_samples(self, first, samples)
 
 

@@ -63,9 +63,10 @@ class Catalogue:
         yield matrices.embed(self._rows, effort.outputs(vocabulary), hidden, self._tables)
         yield rowwise.rms_norm(self._rows, hidden)
         share = effort.outputs(max(vocabulary // effort.ranks, 2))
-        yield matrices.head(effort.logit_rows, share, hidden, self._tables)
+        rows = effort.logit_rows * effort.ranks  # Its share meets the rows of every home.
+        yield matrices.head(rows, share, hidden, self._tables)
         if self._spec.logit_cap:
-            yield rowwise.soft_cap(effort.logit_rows, share, self._spec.logit_cap)
+            yield rowwise.soft_cap(rows, share, self._spec.logit_cap)
 
     def sampling(self) -> Iterator[Case]:
         rows, size = self._effort.logit_rows, self._spec.vocab_size // self._spec.ids_per_token
@@ -131,7 +132,8 @@ class Catalogue:
         yield self._add_linear(kind, spec.inner_size)
 
     def _experts(self, spec: ExpertsSpec, kind: WeightFormat) -> Iterator[Case]:
-        effort, rows, hidden = self._effort, self._rows, self._hidden
+        effort, hidden = self._effort, self._hidden
+        rows = self._rows * effort.ranks  # They meet the rows of every home.
         routing = rows, spec.experts, hidden, spec.routing, self._unrounded
         yield matrices.route(*routing)
         if spec.routing.choice_bias:  # some of these are stored in fp32, which no config says

@@ -13,7 +13,7 @@ from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.backend import Backend
 from paceline.kernels.reference.backend import ReferenceBackend, RoundedRows
 from paceline.proto.control_pb2 import Launch, Limits
-from paceline.proto.limits import most_captured_rows, most_logit_rows
+from paceline.proto.limits import most_logit_rows
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.selftest.case import Case, Effort, Run, norm
 from paceline.worker.selftest.catalogue import Catalogue
@@ -122,8 +122,7 @@ def _error(actual: Tensor, expected: Tensor) -> float:
 def _gpu_effort(limits: Limits) -> Effort:
     """A kernel is compiled for its matrix's shape, so only the real ones show anything."""
     return Effort(
-        # In a graph, the experts meet a whole bucket from every rank.
-        rows=max(limits.max_num_batched_tokens, most_captured_rows(limits) * limits.ranks),
+        rows=limits.max_num_batched_tokens,
         logit_rows=most_logit_rows(limits),
         context=min(limits.max_model_len, _GPU_CONTEXT),
         max_drafts=limits.max_drafts,

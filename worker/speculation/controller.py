@@ -53,7 +53,8 @@ class DraftCounts(Protocol):
     def settle(self, slot: int, tokens: Sequence[int], drafted: int) -> None:
         """Learns that the slot gained `tokens` from a verify of `drafted` drafts."""
 
-    def observe_step(self, rows: int, seconds: float, *, prefill: bool) -> None: ...
+    def observe_step(self, rows: int, seconds: float, *, prefill: bool, others: int = 0) -> None:
+        """Learns the time of a step of `rows` on this home, and `others` on the rest."""
 
     def release(self, slot: int) -> None: ...
 
@@ -89,7 +90,7 @@ class FixedCounts:
     def settle(self, slot: int, tokens: Sequence[int], drafted: int) -> None:
         pass
 
-    def observe_step(self, rows: int, seconds: float, *, prefill: bool) -> None:
+    def observe_step(self, rows: int, seconds: float, *, prefill: bool, others: int = 0) -> None:
         pass
 
     def release(self, slot: int) -> None:
@@ -216,12 +217,12 @@ class AdaptiveCounts:
             account.balance, account.paused_for = 0, account.next_pause
             account.next_pause = min(2 * account.next_pause, _LONGEST_PAUSE)
 
-    def observe_step(self, rows: int, seconds: float, *, prefill: bool) -> None:
+    def observe_step(self, rows: int, seconds: float, *, prefill: bool, others: int = 0) -> None:
         if prefill or not rows:
             self._cost.interrupt()  # A prompt's rows skip the head, and wake other experts.
             self._passes.observe_step(None)
             return
-        self._cost.observe(rows, seconds)
+        self._cost.observe(rows, seconds, others)
         drafts = max(rows - self._plain_rows, 0)
         self._passes.observe_step(
             seconds / (self._cost.ratios(rows - drafts, drafts)[-1] if drafts else 1)

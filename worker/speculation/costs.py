@@ -21,7 +21,7 @@ _CHANCES = np.linspace(0, 1, 21)
 _ROUNDS = 3
 
 
-def _octaves_below(rows: NDArray[np.int64] | int) -> _Floats:
+def _octaves_below(rows: NDArray[np.floating] | int) -> _Floats:
     shares: _Floats = (np.log2(rows)[..., None] - _OCTAVES).clip(0, 1)
     return shares
 
@@ -32,21 +32,27 @@ class StepCost:
     For each doubling of the rows, time grows by a power of two between 0 (free) and 1 (in
     proportion). A Kalman filter learns those powers from the ratio of consecutive steps' times, in
     which the machine's drift and the lengths of the contexts cancel out.
+
+    A step's time follows from all the homes' rows, but a home chooses only its own. It takes the
+    others to grow in proportion, as they choose by the same rule. If it took them as fixed, each
+    home would count only its own small gain against a pass that they all run at once.
     """
 
     def __init__(self) -> None:
         self._powers = (0.3 + 0.1 * _OCTAVES).clip(0.5, 0.9)
         self._covariance = _PRIOR_COVARIANCE.copy()
         self._last_rows, self._last_seconds = 0, 0.0  # No rows means no step to compare with.
+        self._scale = 1.0  # all the homes' rows for each of ours
 
     def ratios(self, rows: int, most_added: int, each: int = 1) -> _Floats:
         """Returns the times with 0 to `most_added` lots of `each` more rows, relative to none."""
-        logarithms = _octaves_below(rows + each * np.arange(most_added + 1)) @ self._powers.clip(
-            0.02, 1
-        )
+        all_rows = self._scale * (rows + each * np.arange(most_added + 1))
+        logarithms = _octaves_below(all_rows) @ self._powers.clip(0.02, 1)
         return np.asarray(np.exp2(logarithms - logarithms[0]))
 
-    def observe(self, rows: int, seconds: float) -> None:
+    def observe(self, own_rows: int, seconds: float, others: int = 0) -> None:
+        rows = own_rows + others
+        self._scale = rows / own_rows
         last_rows, last_seconds = self._last_rows, self._last_seconds
         self._last_rows, self._last_seconds = rows, seconds
         if last_rows in (0, rows):

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from paceline.proto.wire_pb2 import Admission, Plan
+from paceline.proto.wire_pb2 import Admission, HomePlan, Shape, SharedReply
 from paceline.worker.sampling.rule import SamplingRule
 from paceline.worker.speculation.controller import DraftCounts
 from paceline.worker.speculation.drafters.drafter import (
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 class Speculator:
-    """Rank 0's one source of drafts. It asks a model only for slots that have no copy as good."""
+    """A home's one source of drafts. It asks a model only for slots that have no copy as good."""
 
     def __init__(
         self,
@@ -34,20 +34,32 @@ class Speculator:
         self.counts = counts
         self._copiers, self._model, self._sampler = copiers, model, sampler
 
-    def begin(self, plan: Plan) -> None:
+    def begin(self, plan: HomePlan, *, forget: bool) -> None:
         for slot in plan.releases:
             for copier in self._copiers:
                 copier.release(slot)
             self.counts.release(slot)
-        if plan.forget:
+        if forget:
             for copier in self._copiers:
                 copier.forget()
         if self._model:
-            self._model.begin(plan)
+            self._model.begin(plan, forget=forget)
 
     def admit(self, admission: Admission, tokens: Sequence[int]) -> None:
         for copier in self._copiers:
             copier.admit(admission, tokens)
+
+    def take_replies(self) -> list[SharedReply]:
+        return [reply for copier in self._copiers for reply in copier.take_replies()]
+
+    def add_reply(self, reply: SharedReply) -> None:
+        for copier in self._copiers:
+            copier.add_reply(reply)
+
+    def join(self, shape: Shape) -> None:
+        """Takes part in a pass of the shadow that only other homes asked for."""
+        assert self._model
+        self._model.join(shape)
 
     def draft(self, orders: Sequence[DraftOrder], rows: int, budget: int) -> dict[int, list[int]]:
         """Returns the drafts of each slot that has any, for a step of `rows` rows without them."""

@@ -13,11 +13,12 @@ from torch import Tensor
 from paceline.kernels.interface.backend import Backend, Sampling
 from paceline.kernels.interface.noise import noise_keys, seed_key
 from paceline.kernels.interface.transfers import Download
-from paceline.proto.control_pb2 import Speech
-from paceline.proto.inference_pb2 import GenerateRequest
+from paceline.proto.control_pb2 import Limits, Speech
+from paceline.proto.inference_pb2 import GenerateRequest, Logprobs
+from paceline.proto.limits import home_slots
 from paceline.proto.tokens import SpeechIds
-from paceline.proto.wire_pb2 import Admission, Outcome
-from paceline.worker.sampling.rule import NOT_FINITE, PendingSamples, SampleOrder
+from paceline.proto.wire_pb2 import Admission
+from paceline.worker.sampling.rule import NOT_FINITE, PendingSamples, Sampled, SampleOrder
 
 _GREEDY_TEMPERATURE = 1e-5
 _NEVER = 2**62
@@ -78,9 +79,10 @@ class CodeSampler:
 class SpeechSampler:
     """Puts a `CodeSampler` behind the seam that the step loop samples through."""
 
-    def __init__(self, backend: Backend, speech: Speech, slots: int) -> None:
+    def __init__(self, backend: Backend, speech: Speech, limits: Limits) -> None:
         self._backend, ids = backend, SpeechIds(speech)
-        self._ids, self._sampler = ids, CodeSampler(backend, ids, slots)
+        self._ids, self._sampler = ids, CodeSampler(backend, ids, home_slots(limits))
+        self._homes = limits.ranks
         firsts = ids.of_codes([[0] * ids.codebooks])
         self._first_ids = torch.tensor(firsts, dtype=torch.int32, device=backend.device)
         self._wants_logprobs: dict[int, bool] = {}
@@ -88,7 +90,7 @@ class SpeechSampler:
     def admit(self, admission: Admission) -> None:
         parameters, ids = admission.parameters, self._ids
         history = ids.rows_of(admission.tokens[parameters.prompt_length * ids.codebooks :])
-        self._sampler.admit(admission.slot, parameters.options, history)
+        self._sampler.admit(admission.slot // self._homes, parameters.options, history)
         self._wants_logprobs[admission.slot] = parameters.options.HasField("logprobs")
 
     def release(self, slot: int) -> None:
@@ -108,7 +110,7 @@ class SpeechSampler:
 
     def launch(self, logits: Tensor, orders: Sequence[SampleOrder]) -> PendingSamples:
         sampling = [order.slot for order in orders if order.samples]
-        (slots,) = self._backend.upload([np.array(sampling, np.int64)])
+        (slots,) = self._backend.upload([np.array(sampling, np.int64) // self._homes])
         logits = logits.view(len(sampling), self._ids.codebooks, self._ids.codes)
         codes, *rest = self._sampler.sample(logits, slots)
         ids = torch.where(codes < 0, codes, codes + self._first_ids)
@@ -132,18 +134,16 @@ class _LaunchedCodes:
     def ready(self) -> bool:
         return self._download.ready()
 
-    def commit(self) -> list[Outcome]:
+    def commit(self) -> list[Sampled]:
         rows = zip(*(each.tolist() for each in self._download.get()), strict=True)
         return [
-            _outcome(self._wants_logprobs[order.slot], *next(rows)) if order.samples else Outcome()
+            _outcome(self._wants_logprobs[order.slot], *next(rows)) if order.samples else Sampled()
             for order in self._orders
         ]
 
 
-def _outcome(wants_logprobs: bool, ids: list[int], logprobs: list[float], done: int) -> Outcome:
+def _outcome(wants_logprobs: bool, ids: list[int], logprobs: list[float], done: int) -> Sampled:
     if min(ids) < 0:  # This also marks an over-run, which the router discards.
-        return Outcome(error=NOT_FINITE)
-    outcome = Outcome(tokens=ids, complete=bool(done))
-    for logprob in logprobs if wants_logprobs else ():
-        outcome.logprobs.add(logprob=logprob)
-    return outcome
+        return Sampled(error=NOT_FINITE)
+    scores = [Logprobs(logprob=logprob) for logprob in logprobs] if wants_logprobs else []
+    return Sampled(ids, complete=bool(done), logprobs=scores)

@@ -95,21 +95,14 @@ def _build(
 def _target(
     launch: Launch, load: LoadContext, parts: DecoderParts, drafter: ModelDrafter | None
 ) -> Decoder:
-    """Only rank 0 watches the routing, since it sees every row's."""
+    """Only rank 0 counts the experts' load, since it sees every row's routing."""
     backend, placement, experts = load.backend, load.dispatcher.placement, load.model.experts
-    expert_load, routing_log, is_logged = None, None, launch.model.HasField("routed_experts")
+    expert_load, routing_log = None, None
     if placement.rank == 0 and experts:
         expert_load = ExpertLoad(backend, placement, experts)
-    if placement.rank == 0 and is_logged:
+    if launch.model.HasField("routed_experts"):
         routing_log = RoutingLog(backend, launch.model.routed_experts, launch.limits)
-    return Decoder(
-        load,
-        parts,
-        hook=drafter,
-        expert_load=expert_load,
-        routing_log=routing_log,
-        routes_every_row=is_logged,
-    )
+    return Decoder(load, parts, hook=drafter, expert_load=expert_load, routing_log=routing_log)
 
 
 def _open(

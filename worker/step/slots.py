@@ -1,4 +1,4 @@
-"""Rank 0's view of each running sequence, and the spans that follow from it.
+"""A home's view of each of its sequences, and the spans that follow from it.
 
 `Slot` is an ordinary sequence of text. Other kinds subclass it, and are chosen once: by the model
 at start-up, and by the request at admission. The step loop treats them all alike.
@@ -16,9 +16,8 @@ from paceline.worker.sampling.rule import SampleOrder
 class SlotSpan:
     """One slot's part in a step."""
 
-    slot: int
-    home: int
-    message: Span  # what the ranks run
+    slot: "Slot"
+    message: Span  # what the executor runs
     order: SampleOrder  # what is sampled from its logits
     prefill_rows: int = 0  # 0 for a verify
     drafted: int = 0
@@ -33,12 +32,15 @@ class Slot:
 
     def __init__(self, admission: Admission) -> None:
         parameters = admission.parameters
-        self.number, self.epoch, self.home = admission.slot, admission.epoch, admission.home
+        self.number = admission.slot
         self.max_drafts = parameters.options.max_drafts
         self.wants_routed_experts = parameters.options.return_routed_experts
+        # Even a verify that went well has more to say than a result's arrays hold.
+        self.needs_outcomes = self.wants_routed_experts
         self.tokens = list(self._tokens_of(admission.tokens))
         self.position = admission.cached_rows  # the rows that are in the cache
-        self.stopped = False  # its sample failed or its reply is complete, so no token follows
+        self.row_limit = 0  # It may fill the positions below this one.
+        self.stopped = False  # it failed, is complete or was released, so no token follows
         # These rows of the prompt still need their logprobs.
         self._unscored = range(admission.scored_rows, parameters.prompt_length - 1)
         self._decode, self._fed = self._one_row(tokens=[0]), self._one_row(tokens=[])
@@ -48,15 +50,8 @@ class Slot:
         self.tokens += ids
         return len(ids)
 
-    def commit(self, rows: int) -> None:
-        self.position += rows
-
     def stop(self) -> None:
         self.stopped = True
-
-    def room(self, work: Work) -> int:
-        """Returns how many rows the slot may run in this step."""
-        return 0 if self.stopped else work.row_limit - self.position
 
     def prefill_span(self, work: Work) -> SlotSpan:
         """Returns the next chunk, which samples only if it reaches the last known token."""
@@ -70,7 +65,7 @@ class Slot:
             message.restore = work.restore
         if work.HasField("snapshot"):
             message.snapshot = work.snapshot
-        return SlotSpan(self.number, self.home, message, order, prefill_rows=work.prefill_rows)
+        return SlotSpan(self, message, order, prefill_rows=work.prefill_rows)
 
     def verify_span(self, drafts: Sequence[int] | None) -> SlotSpan:
         """Returns the anchor and its drafts."""
@@ -96,18 +91,17 @@ class Slot:
         return tokens
 
     def _one_row(self, tokens: Sequence[int]) -> SlotSpan:
-        message = Span(slot=self.number, home=self.home, width=1, tokens=tokens, output_rows=1)
-        return SlotSpan(self.number, self.home, message, SampleOrder(self.number))
+        message = Span(slot=self.number, width=1, tokens=tokens, output_rows=1)
+        return SlotSpan(self, message, SampleOrder(self.number))
 
     def _new_verify(self, drafts: Sequence[int]) -> SlotSpan:
         order = SampleOrder(self.number, drafts=drafts)
-        return SlotSpan(self.number, self.home, self._message(1, order), order, drafted=len(drafts))
+        return SlotSpan(self, self._message(1, order), order, drafted=len(drafts))
 
     def _message(self, own_rows: int, order: SampleOrder) -> Span:
         own = self.tokens[self.position : self.position + own_rows]
         return Span(
             slot=self.number,
-            home=self.home,
             position=self.position,
             width=own_rows + len(order.drafts),
             tokens=[*self._ids_of(own), *order.drafts],
@@ -123,6 +117,7 @@ class CheckedSlot(Slot):
 
     def __init__(self, admission: Admission) -> None:
         super().__init__(admission)
+        self.needs_outcomes = True
         self._expected = admission.parameters.expected_tokens[:]
         self._prompt_length = admission.parameters.prompt_length
 
@@ -144,6 +139,7 @@ class SpeechSlot(Slot):
     def __init__(self, codebooks: int, admission: Admission) -> None:
         self._codebooks = codebooks
         super().__init__(admission)
+        self.needs_outcomes = True
 
     def extend(self, ids: Sequence[int]) -> int:
         return super().extend(self._tokens_of(ids))

@@ -12,13 +12,13 @@ from paceline.common.errors import StartupError
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.inference_pb2 import GenerateRequest
-from paceline.proto.limits import most_logit_rows
-from paceline.proto.wire_pb2 import BlockChange, DraftSpan, Span, VerifyCommand
+from paceline.proto.limits import home_slots, most_logit_rows
+from paceline.proto.wire_pb2 import BlockChange, VerifyCommand
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.runtime.devices import Device
 from paceline.worker.runtime.executor import Executor
-from paceline.worker.runtime.model_drafter import ModelDrafter
+from paceline.worker.runtime.model_drafter import DraftSpan, ModelDrafter
 from paceline.worker.runtime.passes import Capture, Graphs, PassSizes, Replays
 from paceline.worker.sampling.rows import SampledRows, ScoredRows
 from paceline.worker.speculation.drafters.shadow import ShadowExecutor
@@ -63,7 +63,7 @@ def make_shadow_executor(
     """Its passes are smaller than the target's, and fit in the memory kept back for those."""
     sizes, graphs = PassSizes.of_steps(shadow, limits), None
     # A pass has one row for each sequence.
-    buckets = sizes.buckets[: bisect_left(sizes.buckets, limits.max_num_seqs) + 1]
+    buckets = sizes.buckets[: bisect_left(sizes.buckets, home_slots(limits)) + 1]
     rehearsal = _Rehearsal(shadow, None, limits, progress)
     rehearsal.run_steps(buckets[-1] if device.spare_bytes else 1)
     if device.capture:
@@ -125,53 +125,65 @@ class _Rehearsal:
         progress: Callable[[], None],
     ) -> None:
         self._model, self._drafter, self._limits, self._progress = model, drafter, limits, progress
+        self._ranks = model.placement.ranks
         self._table = array("i", [0] * (limits.max_num_batched_tokens // BLOCK_ROWS + 2))
 
     def run_smallest(self) -> None:
-        self._step(1)
+        self._step([1] * self._ranks)
         self._draft(1, 1)
 
     def run_steps(self, most_rows: int) -> None:
+        """Some kernels meet a home's rows and some all the homes', so each size is run as both."""
         for rows in _sizes_up_to(most_rows):
-            self._step(rows, rows)
+            self._step([rows] * self._ranks)
+            if self._ranks > 1:
+                self._step([rows] + [0] * (self._ranks - 1))
+        if self._ranks > 1:
+            self._step(self._uneven(min(2, most_rows)))
 
     def run_every_size(self) -> None:
-        for rows in _sizes_up_to(self._limits.max_num_batched_tokens):
-            self._step(rows)
-            self._draft(1, rows)
+        most = self._limits.max_num_batched_tokens
+        self.run_steps(most)
         # A short prompt's last layer drops rows, so it adds with no norm: one kernel for all sizes.
-        self._step(min(2, self._limits.max_num_batched_tokens), outputs=1)
-        for spans in _sizes_up_to(self._limits.max_num_seqs):
+        self._step([min(2, most)] * self._ranks, most_outputs=1)
+        for rows in _sizes_up_to(most):
+            self._draft(1, rows)
+        for spans in _sizes_up_to(home_slots(self._limits)):
             self._draft(spans, 1)
-        # A fed step broadcasts, and NCCL may connect and allocate at a collective's first use.
-        token = torch.zeros(1, dtype=torch.int32, device=self._model.backend.device)
-        self._model.dispatcher.broadcast(token)
 
     def run_largest(self) -> None:
-        rows, spans = self._limits.max_num_batched_tokens, self._limits.max_num_seqs
-        self._step(rows)
+        rows, spans = self._limits.max_num_batched_tokens, home_slots(self._limits)
+        self._step(self._uneven(rows))
         self._draft(spans, -(-rows // spans))
 
     def run_largest_bucket(self) -> None:
         sizes = PassSizes.of_steps(self._model, self._limits)
         self._model.forward(sizes.idle_batch(sizes.buckets[-1]).upload(self._model.backend))
 
-    def _step(self, rows: int, outputs: int | None = None) -> None:
-        """Runs the model and the sampler, with all the rows on each rank in turn."""
-        model, outputs = self._model, outputs or min(rows, most_logit_rows(self._limits))
-        tokens = [0] * rows * model.spec.ids_per_token
+    def _uneven(self, rows: int) -> list[int]:
+        """Fills every home but for one row, as unequal counts are exchanged with more copies."""
+        return [rows] * (self._ranks - 1) + [rows - 1 if self._ranks > 1 else rows]
+
+    def _step(self, counts: list[int], most_outputs: int | None = None) -> None:
+        """Runs the model and the sampler, with so many rows on each home."""
+        model, most = self._model, most_outputs or most_logit_rows(self._limits)
         groups = range(len(model.caches.groups))
-        blocks = [BlockChange(group=group, ids=self._table) for group in groups]
-        for home in range(model.placement.ranks):
-            span = Span(home=home, width=rows, tokens=tokens, prefill=True, output_rows=outputs)
-            command = VerifyCommand(spans=[span], blocks=blocks)
-            self._sample(Executor(model).forward(command))
-            self._progress()
+        command = VerifyCommand(
+            blocks=[BlockChange(group=group, ids=self._table) for group in groups],
+            ids_per_token=model.spec.ids_per_token,
+            rows=counts,
+            output_rows=[min(rows, most) for rows in counts],
+        )
+        if rows := counts[model.placement.rank]:
+            tokens = [0] * rows * model.spec.ids_per_token
+            command.spans.add(width=rows, tokens=tokens, prefill=True, output_rows=min(rows, most))
+        logits = Executor(model).forward(command)
+        if rows:
+            self._sample(logits)
+        self._progress()
 
     def _sample(self, logits: Tensor) -> None:
         backend, ids = self._model.backend, self._model.spec.ids_per_token
-        if self._model.placement.rank:
-            return
         sampled, scored = SampledRows(), ScoredRows()
         for row in range(len(logits) * ids):
             sampled.add(row, GenerateRequest(), 0, None, None)
@@ -182,6 +194,6 @@ class _Rehearsal:
     def _draft(self, spans: int, rows: int) -> None:
         if drafter := self._drafter:
             tokens, count = [0] * (rows if drafter.catches_up else 1), self._limits.max_drafts
-            span = DraftSpan(position=1, tokens=tokens, count=min(count, 2), top_p=1)
+            span = DraftSpan(slot=0, position=1, tokens=tokens, count=min(count, 2))
             drafter.draft([span] * spans, {0: self._table})
             self._progress()

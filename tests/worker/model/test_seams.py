@@ -99,7 +99,7 @@ def test_rotary_positions_turn_the_heads_wherever_the_rows_are_cached(tmp_path):
     executor = load_executor(write_checkpoint("llama", tmp_path))
     model, span = executor.model, Span(tokens=PROMPT, output_rows=len(PROMPT))
     executor.update_tables(VerifyCommand(blocks=[BlockChange(ids=[0, 1])]))
-    batch = HostBatch([span], None, executor.groups, model.placement).upload(model.backend)
+    batch = HostBatch([span], None, executor.groups).upload(model.backend)
     usual = model.forward(batch)
 
     def change(positions):

@@ -57,9 +57,8 @@ def differences_from_gloo(shared, placement, store):
         rows, results = torch.randint(2**15, (sum(sent), width), dtype=torch.int32), []
         time.sleep(0.01 * (width == 3 and sum(sent) % 2))  # so that the others fall asleep
         for each in shared, gloo:
-            each.broadcast(first := torch.full((width,), rank + width))
             everything = each.share(rows, counts.sum(1).tolist())
-            results.append((each.exchange(rows, sent, received), everything, first))
+            results.append((each.exchange(rows, sent, received), everything))
         differences += [width for pair in zip(*results, strict=True) if not torch.equal(*pair)]
     return differences
 

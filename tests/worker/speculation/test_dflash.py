@@ -8,9 +8,10 @@ from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.constants import BLOCK_ROWS
-from paceline.proto.wire_pb2 import DraftSpan
 from paceline.worker.config.families.registry import read_config
+from paceline.worker.layers.layer import Layer
 from paceline.worker.parallel.dispatch import Alone
+from paceline.worker.runtime.model_drafter import DraftSpan
 from paceline.worker.step.loading import load_model
 from tests.checkpoints import edit_json, edit_tensors
 from tests.support.drafters import DflashOracle
@@ -31,7 +32,7 @@ def test_a_dflash_block_stays_out_of_blocks_that_were_taken_back(llama, tmp_path
     model, drafter, *_ = load_model(launch, read_config(llama), CpuBackend(1), Alone())
     cache = kv_caches_of(model, blocks=2)[-1]  # The drafter's come after the target's.
     keys = cache.keys.zero_().view(-1, cache.kv_heads * BLOCK_ROWS * cache.head_size)
-    drafter.draft([DraftSpan(position=13, tokens=[5], count=2)], {0: array("i", [0, 1])})
+    drafter.draft([DraftSpan(slot=0, position=13, tokens=[5], count=2)], {0: array("i", [0, 1])})
     assert keys[0].any()
     assert not keys[1].any()
 
@@ -52,8 +53,6 @@ def test_a_borrowed_embedding_has_its_owners_scale(
     model, drafter, *_ = load_model(launch, read_config(granite), CpuBackend(1), Alone())
     model.caches.allocate(2)
     inputs = []
-    monkeypatch.setattr(
-        drafter._layers[0], "forward", lambda rows, _: inputs.append(rows.values().clone())
-    )
-    drafter.draft([DraftSpan(position=0, tokens=[5], count=2)], {0: array("i", [0])})
+    monkeypatch.setattr(Layer, "forward", lambda _, rows, __: inputs.append(rows.values().clone()))
+    drafter.draft([DraftSpan(slot=0, position=0, tokens=[5], count=2)], {0: array("i", [0])})
     assert inputs[0][0].equal(table[5].float() * scale)

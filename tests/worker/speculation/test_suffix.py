@@ -59,6 +59,22 @@ def test_a_salt_sees_only_its_own_replies(drafter):
     assert ask(drafter, PROMPT)[0] == REPLY[:8]
 
 
+def test_a_reply_made_on_one_home_is_drafted_on_another():
+    first, second = (SuffixDrafter(1 << 14, shares=True) for _ in range(2))
+    store(second, [7], REPLY[::-1])  # so that the two rings differ
+    store(first, PROMPT, reply := list(range(1000, 3500)), salt="a")
+    shared = []
+    for _ in range(4):  # A step indexes only a piece of so long a reply.
+        first.propose([])
+        shared += first.take_replies()
+    assert ask(second, PROMPT, "a") == ([], 0)
+    (only,) = shared
+    second.add_reply(only)
+    assert ask(second, PROMPT, "a") == (reply[:8], 32)
+    assert ask(second, reply[2000:2040], "a") == (reply[2040:2048], 32)
+    assert ask(second, PROMPT, "b") == ([], 0)
+
+
 def test_a_request_without_drafts_leaves_nothing():
     store(drafter := SuffixDrafter(1024), PROMPT, REPLY, max_drafts=0)
     assert ask(drafter, PROMPT) == ([], 0)

@@ -10,11 +10,11 @@ from transformers import Mxfp4Config
 
 from paceline.kernels.interface.weights import Weights, dequantize
 from paceline.proto.control_pb2 import Launch
-from paceline.proto.wire_pb2 import Draft, DraftSpan
 from paceline.worker.config.families.registry import read_config
 from paceline.worker.layers.experts import load_router
 from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.runtime.executor import Executor
+from paceline.worker.runtime.model_drafter import DraftSpan
 from paceline.worker.speculation.drafters import stepwise
 from paceline.worker.step.loading import load_model
 from tests.support.drafters import MtpOracle
@@ -130,8 +130,8 @@ def drafts_of(monkeypatch):
         model, drafter, *_ = load_model(launch, read_config(folder), UnroundedRows(1), Alone())
         model.caches.allocate(KV_BLOCKS)
         all_logits(executor := Executor(model, drafter=drafter), tokens[:-1])
-        made = executor.draft(Draft(spans=[DraftSpan(position=1, tokens=tokens[1:], count=3)]))
-        return list(made.drafts[0].ids), torch.stack(rows)
+        made = executor.draft([DraftSpan(slot=0, position=1, tokens=tokens[1:], count=3)])
+        return list(made[0].tokens), torch.stack(rows)
 
     monkeypatch.setattr(stepwise, "sample_drafts", recording)
     return draft

@@ -7,12 +7,14 @@ import hashlib
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import repeat
 
 import numpy as np
+from numpy.typing import NDArray
 
-from paceline.proto.wire_pb2 import Admission
+from paceline.proto.encoding import unpack_ints
+from paceline.proto.wire_pb2 import Admission, SharedReply
 from paceline.worker.speculation.drafters.drafter import DraftOrder, Proposal
 
 _TOKENS_A_STEP = 2048  # about 2 ms; a long prompt is indexed over several steps, with no drafts
@@ -48,6 +50,12 @@ class NgramDrafter:
 
     def forget(self) -> None:
         """It keeps nothing of a released slot."""
+
+    def take_replies(self) -> list[SharedReply]:
+        return []
+
+    def add_reply(self, reply: SharedReply) -> None:
+        pass
 
     def release(self, slot: int) -> None:
         self._indexes.pop(slot, None)
@@ -125,19 +133,33 @@ class _Reader:
     length: int = 0
 
 
+@dataclass(slots=True)
+class _Unindexed:
+    """A stored reply, and the entries in the table of as many of its tokens as have been hashed."""
+
+    owner: int
+    places: range
+    hashed: int = 0
+    entries: list[NDArray[np.int32]] = field(default_factory=list)
+
+
 class SuffixDrafter:
     """Copies from earlier replies with the same cache_salt, which it stores as they are released.
 
     The latest replies lie end to end in a ring, each after the end of its prompt. A table leads
     from the hashes of a few lengths of n-gram to where they last ended. It is only a hint: a match
     is checked against the ring and its owner, so nothing need be removed when the ring comes round.
+
+    Every home stores every reply, but only the reply's own home hashes it.
     """
 
-    def __init__(self, capacity: int = _STORED_TOKENS) -> None:
+    def __init__(self, capacity: int = _STORED_TOKENS, *, shares: bool = False) -> None:
+        """With `shares`, there are other homes, and `take_replies` must be called in every step."""
+        self._shares, self._to_share = shares, list[SharedReply]()
         self._tokens, self._owners = array("i", [0]) * capacity, array("q", [_NOBODY]) * capacity
         self._places = array("i", [0]) * (_ENTRIES_PER_TOKEN * capacity)
         self._end, self._is_empty = 1, True
-        self._unindexed: deque[range] = deque(maxlen=capacity // _LONGEST)
+        self._unindexed: deque[_Unindexed] = deque(maxlen=capacity // _LONGEST)
         self._readers: dict[int, _Reader] = {}
 
     def admit(self, admission: Admission, tokens: Sequence[int]) -> None:
@@ -151,18 +173,27 @@ class SuffixDrafter:
         reader = self._readers.pop(slot, None)
         if reader and len(reader.tokens) > reader.prompt_length + 1:
             first = max(reader.prompt_length - _LONGEST, 0)
-            self._store(reader.owner, reader.tokens[first : first + len(self._tokens) // 4])
+            tokens = array("i", reader.tokens[first : first + len(self._tokens) // 4])
+            self._unindexed.append(_Unindexed(reader.owner, self._store(reader.owner, tokens)))
 
     def forget(self) -> None:
         self._owners = array("q", [_NOBODY]) * len(self._owners)
         self._end, self._is_empty = 1, True
         self._unindexed.clear()
+        self._to_share.clear()
+
+    def take_replies(self) -> list[SharedReply]:
+        replies, self._to_share = self._to_share, []
+        return replies
+
+    def add_reply(self, reply: SharedReply) -> None:
+        places = self._store(reply.owner, array("i", unpack_ints(reply.tokens).tobytes()))
+        self._index(places, unpack_ints(reply.entries).reshape(len(places), -1))
 
     def propose(self, orders: Sequence[DraftOrder]) -> list[Proposal]:
         indexed = 0
         while self._unindexed and indexed < _PIECE:
-            self._index(piece := self._unindexed.popleft())
-            indexed += len(piece)
+            indexed += self._index_a_piece()
         if self._is_empty:
             return [Proposal() for _ in orders]
         return [
@@ -172,23 +203,49 @@ class SuffixDrafter:
             for order in orders
         ]
 
-    def _store(self, owner: int, tokens: Sequence[int]) -> None:
+    def _store(self, owner: int, tokens: "array[int]") -> range:
         """Stores a reply between unowned places, so that no match or draft runs into another."""
         start = self._end if self._end + len(tokens) < len(self._tokens) else 1
         end = start + len(tokens)
-        self._tokens[start:end] = array("i", tokens)
+        self._tokens[start:end] = tokens
         self._owners[start : end + 1] = array("q", [owner]) * len(tokens) + array("q", [_NOBODY])
-        self._unindexed += (range(at, min(at + _PIECE, end)) for at in range(start, end, _PIECE))
         self._end, self._is_empty = end + 1, False
+        return range(start, end)
 
-    def _index(self, places: range) -> None:
-        table, owner = np.frombuffer(self._places, np.int32), self._owners[places.start]
-        for length in _LENGTHS:
-            first = max(places.start, length)
-            text = self._tokens[first - length : places.stop - 1].tolist()
-            grams = zip(repeat(owner), *(text[offset:] for offset in range(length)))
-            hashes = np.fromiter(map(hash, grams), np.int64)
-            table[hashes % len(table)] = np.arange(first, first + len(hashes))
+    def _index_a_piece(self) -> int:
+        """Goes on with the oldest reply that is not yet indexed, and returns by how many tokens."""
+        reply = self._unindexed[0]
+        piece = reply.places[reply.hashed : reply.hashed + _PIECE]
+        self._index(piece, entries := self._entries(reply.owner, piece))
+        reply.entries.append(entries)
+        reply.hashed += len(piece)
+        if reply.hashed == len(reply.places):
+            self._share(self._unindexed.popleft())
+        return len(piece)
+
+    def _share(self, reply: _Unindexed) -> None:
+        where = slice(reply.places.start, reply.places.stop)
+        # The ring may have come round, and another salt's tokens must not pass for this one's.
+        if self._shares and (np.frombuffer(self._owners, np.int64)[where] == reply.owner).all():
+            tokens, entries = self._tokens[where], np.concatenate(reply.entries)
+            self._to_share.append(
+                SharedReply(owner=reply.owner, tokens=tokens.tobytes(), entries=entries.tobytes())
+            )
+
+    def _entries(self, owner: int, places: range) -> NDArray[np.int32]:
+        """Returns, for each place and length, where the n-gram before it belongs in the table."""
+        entries = np.zeros((len(places), len(_LENGTHS)), np.int32)
+        for column, length in enumerate(_LENGTHS):
+            if (first := max(places.start, length)) < places.stop:
+                text = self._tokens[first - length : places.stop - 1].tolist()
+                grams = zip(repeat(owner), *(text[offset:] for offset in range(length)))
+                hashes = np.fromiter(map(hash, grams), np.int64)
+                entries[first - places.start :, column] = hashes % len(self._places)
+        return entries
+
+    def _index(self, places: range, entries: NDArray[np.int32]) -> None:
+        table = np.frombuffer(self._places, np.int32)
+        table[entries] = np.arange(places.start, places.stop)[:, None]
 
     def _propose(self, reader: _Reader, limit: int) -> Proposal:
         tokens, place, length = reader.tokens, 0, 0

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.kernels.interface.noise import gumbel
-from paceline.proto.wire_pb2 import DraftSpan, Span
+from paceline.proto.wire_pb2 import Span
 from paceline.worker.config.drafters.dflash import DflashSettings, DflashSpec, DsparkSpec
 from paceline.worker.layers.attention import Attention
 from paceline.worker.layers.batch import Batch, BlockTables
@@ -30,6 +30,7 @@ from paceline.worker.runtime.model_drafter import (
     MOST_CAPTURED_ROWS,
     Drafted,
     DrafterPasses,
+    DraftSpan,
     draft_key,
     sample_drafts,
 )
@@ -134,7 +135,7 @@ class Dflash:
             self._layers.append(Layer(sublayers))
         self._norm = load.norm("norm.weight")
         self._selector = Selector(load, settings) if settings.selector_rank else None
-        self.passes = DrafterPasses(load.backend, self._forward, block_rows=settings.block_size)
+        self.passes = DrafterPasses(load, self._forward, block_rows=settings.block_size)
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
         joined = self._join(torch.cat(features, 1))
@@ -159,7 +160,7 @@ class Dflash:
         masks, blocks, longer = [settings.mask_token_id] * (settings.block_size - 1), [], {}
         for span in spans:
             tokens = [*span.tokens, *masks]
-            spare = self._caches.blocks + span.slot * settings.spare_blocks
+            spare = self._caches.blocks + self._caches.entry(span.slot) * settings.spare_blocks
             # A table may still list blocks past the verify's rows, which the router has taken back.
             own = tables[span.slot][: (span.position + span.count) // BLOCK_ROWS + 1]
             longer[span.slot] = own + array("i", range(spare, spare + settings.spare_blocks))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Protocol
 
-from paceline.proto.wire_pb2 import Admission, Plan
+from paceline.proto.wire_pb2 import Admission, HomePlan, Shape, SharedReply
 
 
 @dataclass(slots=True)
@@ -29,7 +29,7 @@ class Proposal:
 
 
 class Drafter(Protocol):
-    """A drafter that copies. It runs on rank 0 alone, and needs only tokens."""
+    """A drafter that copies. It needs only tokens."""
 
     def admit(self, admission: Admission, tokens: Sequence[int]) -> None:
         """Starts a slot. `tokens` is its history, which goes on growing."""
@@ -43,13 +43,19 @@ class Drafter(Protocol):
     def forget(self) -> None:
         """Drops whatever it has kept of released slots."""
 
+    def take_replies(self) -> list[SharedReply]:
+        """Returns what it has for the other homes since the last call."""
+
+    def add_reply(self, reply: SharedReply) -> None:
+        """Takes what a drafter of its kind gave on another home."""
+
 
 class Pace(Enum):
     """How a model's passes make drafts."""
 
     BLOCK = "all in one pass"
     COUNTED = "one a pass, to a count that is fixed before the first"
-    WATCHED = "one a pass, and rank 0 sees each before it asks for the next"
+    WATCHED = "one a pass, and the home sees each before it asks for the next"
 
 
 GoOn = Callable[[Mapping[int, Proposal]], Collection[int]]
@@ -57,14 +63,17 @@ GoOn = Callable[[Mapping[int, Proposal]], Collection[int]]
 
 
 class ModelSource(Protocol):
-    """Rank 0's side of a model that drafts."""
+    """The host's side of a model that drafts."""
 
     pace: Pace
     # This times one pass over the latest orders. It is None if there was much to catch up on.
     pass_seconds: float | None
 
-    def begin(self, plan: Plan) -> None:
+    def begin(self, plan: HomePlan, *, forget: bool) -> None:
         """Sees every plan, whether or not anything is drafted."""
+
+    def join(self, shape: Shape) -> None:
+        """Takes part in a pass that only other homes asked for."""
 
     def room(self, order: DraftOrder) -> int:
         """Returns the most drafts that it can make for the order."""

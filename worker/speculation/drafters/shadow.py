@@ -13,12 +13,11 @@ from torch import Tensor
 
 from paceline.common.errors import WireError
 from paceline.kernels.interface.noise import gumbel
-from paceline.proto.encoding import most_rows_at_home
-from paceline.proto.wire_pb2 import Admission, DraftSpan, Plan, ShadowPass, Span, VerifyCommand
+from paceline.proto.wire_pb2 import Admission, HomePlan, Offer, Shape, Span, VerifyCommand
 from paceline.worker.model.decoder import Decoder
-from paceline.worker.parallel.channel import Channel
-from paceline.worker.runtime.executor import Executor, block_changes
-from paceline.worker.runtime.model_drafter import draft_key, draft_span, sample_drafts
+from paceline.worker.parallel.lockstep import Lockstep
+from paceline.worker.runtime.executor import Executor, table_changes
+from paceline.worker.runtime.model_drafter import DraftSpan, draft_key, draft_span, sample_drafts
 from paceline.worker.runtime.passes import Graphs, Passes
 from paceline.worker.speculation.drafters.drafter import DraftOrder, GoOn, Pace, Proposal
 
@@ -42,40 +41,43 @@ class ShadowExecutor(Executor):
     def most_passes(self, slot: int) -> int:
         return self.model.caches.most_pending_rows - self._target.accepted.get(slot, 0)
 
-    def run(self, order: ShadowPass) -> Tensor:
-        """Runs one pass. On rank 0, it returns a row of logits for each span."""
-        self._target.update_tables(order.command)
-        for span in order.command.spans:
-            start = span.position - order.index
+    def run(self, command: VerifyCommand, index: int) -> Tensor:
+        """Runs the step's pass of this index, and returns a row of logits for each span."""
+        self._target.update_tables(command)
+        for span in command.spans:
+            start = span.position - index
             is_next = start == self._target.positions.get(span.slot, start)
-            if span.prefill or not is_next or order.index >= self.most_passes(span.slot):
+            if span.prefill or not is_next or index >= self.most_passes(span.slot):
                 raise WireError(f"the shadow would overwrite what slot {span.slot} has committed")
-        self._index = order.index
-        return self.forward(order.command)
+        self._index = index
+        return self.forward(command)
 
-    def _recurrence(self, span: Span) -> tuple[int, int]:
+    def recurrence(self, span: Span) -> tuple[int, int]:
         return self._target.accepted.get(span.slot, 0) + self._index, 0
 
 
 class ShadowDrafter:
-    """Leads all the ranks through the shadow's passes from rank 0, one draft at a time.
+    """Makes a home's drafts one at a time. A pass runs for as long as any home asks for one.
 
     It has nothing to catch up on, since it reads the target's caches.
     """
 
     pace = Pace.WATCHED
 
-    def __init__(self, executor: ShadowExecutor, workers: Sequence[Channel]) -> None:
-        self._executor, self._workers = executor, workers
+    def __init__(self, executor: ShadowExecutor, lockstep: Lockstep) -> None:
+        self._executor, self._lockstep = executor, lockstep
         self._admissions: dict[int, Admission] = {}
-        self._plan = Plan()
+        self._plan = HomePlan()
         self.pass_seconds: float | None = None
 
-    def begin(self, plan: Plan) -> None:
+    def begin(self, plan: HomePlan, *, forget: bool) -> None:
         self._plan = plan
         for slot in plan.releases:
             del self._admissions[slot]
         self._admissions |= {each.slot: each for each in plan.admissions}
+
+    def join(self, shape: Shape) -> None:
+        self._run(VerifyCommand(), shape, 0)
 
     def room(self, order: DraftOrder) -> int:
         return min(order.limit, self._executor.most_passes(order.slot))
@@ -84,12 +86,18 @@ class ShadowDrafter:
         made = {order.slot: Proposal() for order in orders}
         live = [
             draft_span(self._admissions[o.slot], len(o.tokens) - 1, o.tokens[-1:], o.limit)
-            for o in sorted(orders, key=lambda order: self._admissions[order.slot].home)
+            for o in orders
         ]
-        started, index = time.perf_counter(), 0
+        index = 0
         while live:
-            latest = [(made[span.slot].tokens or span.tokens)[-1] for span in live]
-            logits = self._run(live, latest, index)
+            command = VerifyCommand() if index else table_changes(self._plan)
+            for span in live:
+                latest = (made[span.slot].tokens or span.tokens)[-1:]
+                row = command.spans.add(slot=span.slot, width=1, tokens=latest, output_rows=1)
+                row.position = span.position + index
+            shape = self._lockstep.agree(Offer(shadow=True, rows=len(live), output_rows=len(live)))
+            started = time.perf_counter()  # The step would have waited for the other homes anyway.
+            logits = self._run(command, shape, index)
             for span, (token, odds) in zip(live, self._sample(live, index, logits), strict=True):
                 if token >= 0:
                     own = made[span.slot]
@@ -101,20 +109,9 @@ class ShadowDrafter:
             live, index = [span for span in able if span.slot in chosen], index + 1
         return list(made.values())
 
-    def _run(self, spans: Sequence[DraftSpan], tokens: Sequence[int], index: int) -> Tensor:
-        command = VerifyCommand()
-        for span, token in zip(spans, tokens, strict=True):
-            row = command.spans.add(slot=span.slot, width=1, tokens=[token], output_rows=1)
-            row.home, row.position = self._admissions[span.slot].home, span.position + index
-        if index == 0:
-            command.releases.extend(self._plan.releases)
-            command.blocks.extend(block_changes(self._plan))
-        if graphs := self._executor.graphs:
-            command.bucket = graphs.bucket_for(most_rows_at_home(command))
-        order = ShadowPass(command=command, index=index)
-        if self._workers:
-            self._workers[0].send_to_all(order, self._workers[1:])
-        return self._executor.run(order)
+    def _run(self, command: VerifyCommand, shape: Shape, index: int) -> Tensor:
+        self._executor.fit(command, shape)
+        return self._executor.run(command, index)
 
     def _sample(
         self, spans: Sequence[DraftSpan], index: int, logits: Tensor

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from paceline.kernels.interface.backend import Backend, Norm
-from paceline.proto.wire_pb2 import DraftSpan, Span
+from paceline.proto.wire_pb2 import Span
 from paceline.worker.config.drafters.decoders import DraftModelSpec, MtpSpec
 from paceline.worker.config.drafters.eagle3 import Eagle3Spec
 from paceline.worker.layers.batch import Batch, BlockTables, kv_row
@@ -25,6 +25,7 @@ from paceline.worker.model.vocabulary import load_text_vocabulary
 from paceline.worker.runtime.model_drafter import (
     Drafted,
     DrafterPasses,
+    DraftSpan,
     LatestDrafts,
     sample_drafts,
 )
@@ -83,7 +84,7 @@ class DraftModel(_Stepwise):
     def __init__(self, load: LoadContext, spec: DraftModelSpec, target: DecoderParts) -> None:
         model = Decoder(load, DecoderParts.load(load, load_text_vocabulary(load)))
         self._backend, self._head = load.backend, model.head
-        self.passes = DrafterPasses(load.backend, lambda batch, _: model.forward(batch))
+        self.passes = DrafterPasses(load, lambda batch, _: model.forward(batch))
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
         pass
@@ -127,7 +128,7 @@ class Mtp(_OnHiddenStates):
         self._join = load.linear({names.weight(names.join): size}, 2 * size)
         self._layer = load_layer(load, spec.model.layers[0], names.prefix + names.layer_prefix)
         self._norm = load.norm(names.weight(names.norm))
-        self.passes = DrafterPasses(load.backend, self._forward, carried_size=size)
+        self.passes = DrafterPasses(load, self._forward, carried_size=size)
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
         self._keep(batch, features[0])
@@ -167,9 +168,7 @@ class Eagle3(_OnHiddenStates):
         self._layers += [load_layer(load, each, f"layers.{i}.") for i, each in enumerate(rest, 1)]
         self._hidden_norm = load.norm(f"{prefix}hidden_norm.weight")
         self._norm = load.norm("norm.weight")
-        self.passes = DrafterPasses(
-            load.backend, self._forward, carried_size=spec.model.hidden_size
-        )
+        self.passes = DrafterPasses(load, self._forward, carried_size=spec.model.hidden_size)
 
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
         backend = self._backend
