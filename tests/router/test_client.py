@@ -36,11 +36,11 @@ class ScriptedLane:
 
     def step(self, tokens):
         """The only sequence gains these tokens. After its prefill, all but one were drafts."""
-        (work,), (sequence,) = self.scheduler.plan().work, self.scheduler.running
+        (home,), (sequence,) = self.scheduler.plan().homes, self.scheduler.running
         result = Result()
-        result.outcomes.add(
-            epoch=sequence.allocation.epoch,
-            committed_rows=work.prefill_rows or len(tokens),
+        result.homes.add().outcomes.add(
+            slot=sequence.allocation.slot,
+            committed_rows=sum(work.prefill_rows for work in home.work) or len(tokens),
             tokens=tokens,
             drafted=len(tokens) - 1,
         )
