@@ -6,6 +6,7 @@ others take their places throughout, so a token's figure includes its share of a
 
 import asyncio
 import gc
+import logging
 import multiprocessing
 import random
 import tempfile
@@ -21,10 +22,18 @@ import uvloop
 
 from benchmarks.loads import Loads
 from benchmarks.rounds import print_header, print_row
-from paceline.proto.control_pb2 import Launch
+from paceline.proto.control_pb2 import Chunks, Launch, Limits, RouterRole
 from paceline.proto.encoding import channel_address
-from paceline.proto.inference_pb2 import Logprobs
-from paceline.proto.wire_pb2 import HomePlan, HomeResult, Plan, Ready, Result, SamplingParameters
+from paceline.proto.inference_pb2 import GenerateRequest, Logprobs, RankInfo
+from paceline.proto.wire_pb2 import (
+    HomePlan,
+    HomeResult,
+    Plan,
+    Ready,
+    Result,
+    SamplingParameters,
+    Timings,
+)
 from paceline.router.client import CoreClient, connect
 from paceline.router.core.engine_core import EngineCore
 from paceline.router.core.lane import Lane
@@ -61,20 +70,21 @@ _LOADS = (
 def _launch(load: _Load, folder: str) -> Launch:
     """The limits are a GPU's, and the pool holds the running sequences twice over."""
     longest = load.prompt + 2 * load.reply
-    limits = {
-        "ranks": _HOMES,
-        "block_rows": _BLOCK_ROWS,
-        "kv_blocks": load.streams // _HOMES * 2 * longest // _BLOCK_ROWS,
-        "max_num_seqs": load.streams,
-        "max_num_batched_tokens": 4096,
-        "max_drafts": _MOST_DRAFTS,
-        "max_waiting": load.streams,
-        "max_waiting_tokens": load.streams * load.prompt,
-        "step_seconds": 60,
-        "chunks": {"least_rows": 512},
-    }
-    router = {"scheduling_policy": "fcfs", "prefix_cache": True}
-    router |= {"run_ahead": True, "pace_prefill": True}
+    limits = Limits(
+        ranks=_HOMES,
+        block_rows=_BLOCK_ROWS,
+        kv_blocks=load.streams // _HOMES * 2 * longest // _BLOCK_ROWS,
+        max_num_seqs=load.streams,
+        max_num_batched_tokens=4096,
+        max_drafts=_MOST_DRAFTS,
+        max_waiting=load.streams,
+        max_waiting_tokens=load.streams * load.prompt,
+        step_seconds=60,
+        chunks=Chunks(least_rows=512),
+    )
+    router = RouterRole(
+        scheduling_policy="fcfs", prefix_cache=True, run_ahead=True, pace_prefill=True
+    )
     return Launch(runtime_folder=folder, limits=limits, router=router)
 
 
@@ -84,6 +94,7 @@ def _run_core(encoded: bytes) -> None:
     async def serve() -> None:
         core = EngineCore(launch, lambda _: None)
         gc.freeze()
+        logging.disable(logging.WARNING)  # The frontends leave with their requests still open.
         frontends = serve_frontends(launch.runtime_folder, core.frontends.connect)
         await asyncio.gather(frontends, core.run_ranks(Lane(launch), lambda: asyncio.sleep(0)))
 
@@ -101,11 +112,11 @@ class _FakeRanks:
     def run(self, encoded: bytes) -> NoReturn:
         launch = Launch.FromString(encoded)
         router = Channel(launch, channel_address(launch, 0), listens=True)
-        router.send(Ready(ranks=[{"kv_cache_tokens": launch.limits.kv_blocks * _BLOCK_ROWS}]))
+        router.send(Ready(ranks=[RankInfo(kv_cache_tokens=launch.limits.kv_blocks * _BLOCK_ROWS)]))
         while True:
             plan = router.receive(Plan)
             homes = [self._step(*each) for each in enumerate(plan.homes)]
-            router.send(Result(step=plan.step, homes=homes, timings={"forward": 0.001}))
+            router.send(Result(step=plan.step, homes=homes, timings=Timings(forward=0.001)))
 
     def _step(self, home: int, plan: HomePlan) -> HomeResult:
         rows, result = self._rows, HomeResult()
@@ -144,8 +155,9 @@ class _Users:
         length = pick(1, load.reply)  # The first replies end at all times, as later ones will.
         while True:
             start = pick(len(self._text) - load.prompt)
-            options = {"max_tokens": length, "max_drafts": _MOST_DRAFTS}
-            options |= {"logprobs": 5} if load.logprobs else {}
+            options = GenerateRequest(
+                max_tokens=length, max_drafts=_MOST_DRAFTS, logprobs=5 if load.logprobs else None
+            )
             parameters = SamplingParameters(options=options, prompt_length=load.prompt)
             prompt, reservation = self._text[start : start + load.prompt], client.reservation()
             await reservation.hold(1, seeds=0)
@@ -176,10 +188,10 @@ class _Reader:
             self.ended.set_exception(error)
 
     def on_new_weights(self, fingerprint: str) -> None:
-        raise NotImplementedError
+        self.on_error(RequestError("the weights changed"))
 
     def on_abort(self) -> None:
-        raise NotImplementedError
+        self.on_error(RequestError("the server was paused"))
 
 
 async def _seconds_a_token(load: _Load, launch: Launch, core: psutil.Process) -> float:

@@ -1,6 +1,7 @@
 """What a running sequence holds on its home, and the seam for each kind of cache."""
 
 import hashlib
+import marshal
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,14 +30,15 @@ class BlockKeys:
         self._root = hashlib.blake2s(salt.encode()).digest()
         self._keys: list[bytes] = []
 
-    def first(self, blocks: int, block_rows: int) -> list[bytes]:
+    def first(self, blocks: int, block_rows: int, skip: int = 0) -> list[bytes]:
+        """Returns the keys of so many leading blocks, without the first `skip`."""
         keys = self._keys
         while len(keys) < blocks:
             tokens = self._tokens[len(keys) * block_rows : (len(keys) + 1) * block_rows]
-            # Tokens are hashed as text, since a token is an integer of any size.
-            named = (keys[-1] if keys else self._root) + repr(tokens).encode()
+            # A token is an integer of any size. This version spells equal lists alike.
+            named = (keys[-1] if keys else self._root) + marshal.dumps(tokens, 2)
             keys.append(hashlib.sha256(named).digest())
-        return keys[:blocks]
+        return keys[skip:blocks]
 
 
 @dataclass(slots=True)
@@ -73,11 +75,12 @@ class BlockTable:
             work.blocks.add(slot=slot, group=self.group, first=self.sent, ids=unsent)
             self.sent = self.end
 
-    def take_unpublished(self, end: int) -> dict[int, int]:
-        """Returns the blocks before `end` that are new to the prefix cache, by their indices."""
-        indices = range(max(self.published, self.first), end)
-        self.published = max(self.published, end)
-        return {index: self.blocks[index - self.first] for index in indices}
+    def take_unpublished(self, end: int) -> list[int]:
+        """Returns the last blocks before `end`, as many as are new to the prefix cache."""
+        if (start := max(self.published, self.first)) >= end:
+            return []
+        self.published = end
+        return self.blocks[start - self.first : end - self.first]
 
 
 class SequenceSizes(NamedTuple):

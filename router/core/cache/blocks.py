@@ -81,9 +81,9 @@ class GroupManager(CacheManager):
     def publish(self, allocation: Allocation, rows: int) -> None:
         full = rows // self._block_rows
         if fresh := allocation.tables[self.group].take_unpublished(full):
-            keys = allocation.keys.first(full, self._block_rows)
-            for index, block in fresh.items():
-                self.pool.publish(block, keys[index])
+            keys = allocation.keys.first(full, self._block_rows, skip=full - len(fresh))
+            for block, key in zip(fresh, keys, strict=True):
+                self.pool.publish(block, key)
 
     def close(self, allocation: Allocation) -> None:
         self.pool.give_back(allocation.tables[self.group].blocks)

@@ -187,7 +187,7 @@ class Scheduler:
         if self._paced and committed:
             self._learn_pace(step, verifies, outcomes, result.timings.forward + result.timings.pick)
         roster.slots.fewest_ahead[step.decoding & is_current] -= 1
-        self.totals.over_runs += np.count_nonzero(step.decoding & ~is_current)
+        self.totals.over_runs += _how_many(step.decoding & ~is_current)
         self.totals.suspended += sum(home.suspended for home in result.homes)
         for _, allocation, work in step.chunks:
             self.allocator.settle(allocation, work, ran=work.slot in outcomes)
@@ -231,7 +231,7 @@ class Scheduler:
         ready: Mask = has_read & (fewest < slots.most_rows)
         if self._in_flight:
             ready &= self._roster.runs_ahead | (slots.fewest_ahead == 0)
-        ready[self._shares.begin(np.count_nonzero(has_read))] = False
+        ready[self._shares.begin(_how_many(has_read))] = False
         if self._quarantine.suspects:
             for slot, sequence in self._roster.in_slot.items():
                 ready[slot] &= self._quarantine.may_run(sequence)
@@ -306,10 +306,10 @@ class Scheduler:
         widths[verifies.slots] = verifies.widths
         for slot, outcome in outcomes.items():
             widths[slot] = 1 + outcome.drafted if step.decoding[slot] else outcome.committed_rows
-        rows, spans = int(widths.sum()), np.count_nonzero(widths * step.decoding)
+        rows, spans = int(widths.sum()), _how_many(step.decoding & (widths > 0))
         prefill_rows = sum(chunk.work.prefill_rows for chunk in step.chunks)
         drafts = max(rows - spans - prefill_rows, 0)
-        decoders = np.count_nonzero(step.decoding)
+        decoders = _how_many(step.decoding)
         self._prompts.sizes.pacer.observe(decoders, prefill_rows, drafts, seconds)
         self._shares.observe(StepCost(rows, int(widths @ self._roster.slots.fewest), seconds))
 
@@ -350,6 +350,10 @@ class Scheduler:
             end = min(allocation.rows + output.known_rows, sequence.max_rows)
             allocation.prefill_end = min(end, self.allocator.grow(allocation, end))
         return update
+
+
+def _how_many(mask: Mask) -> int:
+    return int(np.count_nonzero(mask))
 
 
 def _add_counts(counter: Counter[int], values: NDArray[np.int32]) -> None:
