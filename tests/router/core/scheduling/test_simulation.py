@@ -87,7 +87,7 @@ class FakeFrontend:
             if sequence.frontend == self.number
         ]
         if batch := news.batches.get(self.number):
-            tokens, logprobs = iter(batch.tokens.tolist()), map(Logprobs.FromString, batch.logprobs)
+            tokens, logprobs = iter(batch.tokens.tolist()), iter(batch.logprobs)
             for stream, count in zip(batch.streams.tolist(), batch.counts.tolist(), strict=True):
                 scored = count * self.open[stream].request.options.HasField("logprobs")
                 heard.append((stream, [*islice(tokens, count)], [*islice(logprobs, scored)], None))
@@ -100,7 +100,9 @@ class FakeFrontend:
             if sequence := self.open.get(stream):
                 options = sequence.request.options
                 if options.HasField("logprobs") and not sequence.request.parameters.expected_tokens:
-                    assert list(logprobs) == list(map(logprobs_for, tokens))
+                    assert list(map(Logprobs.FromString, logprobs)) == list(
+                        map(logprobs_for, tokens)
+                    )
                 (reply := self.replies[stream]).extend(tokens)
                 if options.stop and STOP_STRING in reply:
                     del reply[reply.index(STOP_STRING) + 1 :]
