@@ -533,6 +533,8 @@ class Limits(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RANKS_FIELD_NUMBER: _builtins.int
+    HOME_RANKS_FIELD_NUMBER: _builtins.int
+    SLICED_EXPERTS_FIELD_NUMBER: _builtins.int
     BLOCK_ROWS_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
@@ -552,6 +554,14 @@ class Limits(_message.Message):
     WINDOW_ROWS_FIELD_NUMBER: _builtins.int
     WINDOW_BLOCKS_FIELD_NUMBER: _builtins.int
     ranks: _builtins.int
+    home_ranks: _builtins.int
+    """A home is a run of this many ranks, which split its attention by heads and its dense layers by
+    columns. 0 means 1.
+    """
+    sliced_experts: _builtins.bool
+    """Each rank holds some columns of every expert, in place of some whole experts. There is then
+    only one home.
+    """
     block_rows: _builtins.int
     kv_blocks: _builtins.int
     """Each rank has this many blocks. 0 means as many as its GPU has room for, which Ready then
@@ -559,7 +569,7 @@ class Limits(_message.Message):
     """
     max_model_len: _builtins.int
     max_num_seqs: _builtins.int
-    """The whole cluster has this many slots. Slot s belongs to home s % ranks."""
+    """The whole cluster has this many slots. Slot s belongs to home s % homes."""
     max_num_batched_tokens: _builtins.int
     """Each home runs at most this many rows in a step."""
     max_drafts: _builtins.int
@@ -592,6 +602,8 @@ class Limits(_message.Message):
         self,
         *,
         ranks: _builtins.int = ...,
+        home_ranks: _builtins.int = ...,
+        sliced_experts: _builtins.bool = ...,
         block_rows: _builtins.int = ...,
         kv_blocks: _builtins.int = ...,
         max_model_len: _builtins.int = ...,
@@ -613,7 +625,7 @@ class Limits(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "chunks", b"chunks", "full_backlog_tokens", b"full_backlog_tokens", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "least_kv_blocks", b"least_kv_blocks", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_open_choices", b"max_open_choices", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "max_waiting_tokens", b"max_waiting_tokens", "ranks", b"ranks", "snapshots", b"snapshots", "step_seconds", b"step_seconds", "window_blocks", b"window_blocks", "window_rows", b"window_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "chunks", b"chunks", "full_backlog_tokens", b"full_backlog_tokens", "home_ranks", b"home_ranks", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "least_kv_blocks", b"least_kv_blocks", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_open_choices", b"max_open_choices", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "max_waiting_tokens", b"max_waiting_tokens", "ranks", b"ranks", "sliced_experts", b"sliced_experts", "snapshots", b"snapshots", "step_seconds", b"step_seconds", "window_blocks", b"window_blocks", "window_rows", b"window_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,9 +27,13 @@ def cache_groups(limits: Limits) -> list[CacheGroup]:
     return groups
 
 
+def home_count(limits: Limits) -> int:
+    return (limits.ranks or 1) // (limits.home_ranks or 1)
+
+
 def home_slots(limits: Limits) -> int:
     """Returns the most sequences that one home runs at once."""
-    return -(-limits.max_num_seqs // (limits.ranks or 1))
+    return -(-limits.max_num_seqs // home_count(limits))
 
 
 def most_sampled_rows(limits: Limits) -> int:
@@ -69,4 +73,4 @@ def most_long_sequences(limits: Limits) -> int:
         return limits.max_num_seqs
     reservable = limits.window_blocks - blocks_for_chunks(limits)
     on_each = reservable // blocks_for_one(limits, limits.max_model_len)
-    return min(on_each * limits.ranks, limits.max_num_seqs)
+    return min(on_each * home_count(limits), limits.max_num_seqs)

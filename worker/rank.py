@@ -125,7 +125,7 @@ def _load(
 
 
 def _join_ranks(launch: Launch, device: Device, rendezvous: Rendezvous) -> Dispatcher:
-    placement = Placement(launch.rank.rank, launch.limits.ranks)
+    placement = Placement.of(launch.limits, launch.rank.rank)
     if placement.ranks == 1:
         return Alone()
     library, store = device.collectives, rendezvous.store

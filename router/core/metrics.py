@@ -259,14 +259,13 @@ class Metrics(Collector):
             "vllm:num_requests_running": len(scheduler.running),
             "vllm:num_requests_waiting": len(scheduler.waiting),
             "vllm:kv_cache_usage_perc": scheduler.allocator.usage,
-            "vllm:cache_config_info": {(limits.block_rows, limits.ranks * limits.kv_blocks): 1},
+            "vllm:cache_config_info": {(limits.block_rows, len(pools) * limits.kv_blocks): 1},
             "paceline:model_info": {self._served(): 1},
             "paceline:waiting_tokens": self._room.tokens,
             "paceline:ready": int(status.warm),
             "paceline:draining": int(status.draining),
             "paceline:rank_kv_cache_usage": {
-                rank: (pool.size - pool.available) / (pool.size or 1)
-                for rank, pool in enumerate(pools)
+                rank: pools[rank // (limits.home_ranks or 1)].usage for rank in range(limits.ranks)
             },
             "vllm:prompt_tokens": totals.prompt_tokens,
             "vllm:prompt_tokens_cached": totals.cached_tokens,

@@ -9,7 +9,7 @@ from torch import Tensor
 from paceline.kernels.interface.backend import Backend, KvCache
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Limits
-from paceline.proto.limits import MAIN_GROUP, CacheGroup, cache_groups, home_slots
+from paceline.proto.limits import MAIN_GROUP, CacheGroup, cache_groups, home_count, home_slots
 from paceline.worker.config.caches import CachePlan, CacheSpec, HiddenSpec, KvSpec, StateSpec
 
 
@@ -55,13 +55,13 @@ class Caches:
         self._drafters: Caches | None = None
         self.groups = cache_groups(limits)
         self._resize_main_group(0)
-        self._state_slots, self._homes = home_slots(limits), limits.ranks or 1
+        self._state_slots, self._homes = home_slots(limits), home_count(limits)
 
     def for_drafter(self) -> "Caches":
         """A drafter's caches all lie in our main group's blocks, and have no snapshots."""
         ours = self._limits
         limits = Limits(
-            ranks=ours.ranks, max_num_seqs=ours.max_num_seqs, max_drafts=ours.max_drafts
+            ranks=home_count(ours), max_num_seqs=ours.max_num_seqs, max_drafts=ours.max_drafts
         )
         self._drafters = Caches(self._backend, limits)
         return self._drafters

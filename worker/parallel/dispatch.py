@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.worker.parallel.placement import Placement
+from paceline.worker.parallel.team import Solo, Team
 from paceline.worker.parallel.transport import ReducingTransport, Transport
 
 
@@ -17,6 +18,7 @@ class Dispatcher(Protocol):
     """All that a model knows of the other ranks."""
 
     placement: Placement
+    team: Team  # the other ranks of this one's home
     exchanges: bool  # if not, rows and results stay where they are
 
     def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:
@@ -33,6 +35,7 @@ class Alone:
     """Serves a lone rank, or a drafter. It touches no tensor, so it waits for no kernel."""
 
     placement, exchanges = Placement(), False
+    team: Team = Solo()
 
     def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:
         return rows
@@ -49,8 +52,10 @@ class EveryRowToEveryRank:
 
     exchanges = True
 
-    def __init__(self, placement: Placement, transport: Transport) -> None:
-        self.placement, self._transport = placement, transport
+    def __init__(
+        self, placement: Placement, transport: Transport, team: Team | None = None
+    ) -> None:
+        self.placement, self._transport, self.team = placement, transport, team or Solo()
 
     def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:
         return self._transport.share(rows, counts)
@@ -76,8 +81,10 @@ class SummedInTransit(EveryRowToEveryRank):
     The results are integers, so the order in which a collective adds them changes no bit.
     """
 
-    def __init__(self, placement: Placement, transport: ReducingTransport) -> None:
-        super().__init__(placement, transport)
+    def __init__(
+        self, placement: Placement, transport: ReducingTransport, team: Team | None = None
+    ) -> None:
+        super().__init__(placement, transport, team)
         self._reducing = transport
 
     def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:

@@ -1,19 +1,48 @@
 """Says which rank holds what. Nothing here imports torch."""
 
 from dataclasses import dataclass
+from typing import Self
+
+from paceline.proto.control_pb2 import Limits
+
+
+def even_shares(total: int, parts: int) -> list[range]:
+    """Splits `total` things into runs whose lengths differ by at most one."""
+    return [range(total * part // parts, total * (part + 1) // parts) for part in range(parts)]
 
 
 @dataclass(frozen=True)
 class Placement:
-    """One rank's place among all. Loading and dispatch both split experts and the head by it."""
+    """One rank's place among all.
+
+    A home is a run of `home_ranks` ranks, its *members*, which all run the same rows. The first
+    member samples for them. The head, and whole experts, are split over all the ranks.
+    """
 
     rank: int = 0
     ranks: int = 1
+    home_ranks: int = 1
+    slices_experts: bool = False  # The only home's members each hold some columns of every expert.
+
+    @classmethod
+    def of(cls, limits: Limits, rank: int) -> Self:
+        return cls(rank, limits.ranks or 1, limits.home_ranks or 1, limits.sliced_experts)
+
+    @property
+    def homes(self) -> int:
+        return self.ranks // self.home_ranks
+
+    @property
+    def home(self) -> int:
+        return self.rank // self.home_ranks
+
+    @property
+    def member(self) -> int:
+        return self.rank % self.home_ranks
 
     def shares(self, total: int) -> list[range]:
         """Splits `total` things evenly, in order of rank."""
-        ranks = self.ranks
-        return [range(total * rank // ranks, total * (rank + 1) // ranks) for rank in range(ranks)]
+        return even_shares(total, self.ranks)
 
     def own(self, total: int) -> range:
         return self.shares(total)[self.rank]

@@ -15,7 +15,7 @@ from paceline.kernels.interface.noise import noise_keys, seed_key
 from paceline.kernels.interface.transfers import Download
 from paceline.proto.control_pb2 import Limits, Speech
 from paceline.proto.inference_pb2 import GenerateRequest, Logprobs
-from paceline.proto.limits import home_slots
+from paceline.proto.limits import home_count, home_slots
 from paceline.proto.tokens import SpeechIds
 from paceline.proto.wire_pb2 import Admission
 from paceline.worker.sampling.rule import NOT_FINITE, PendingSamples, Sampled, SampleOrder
@@ -82,7 +82,7 @@ class SpeechSampler:
     def __init__(self, backend: Backend, speech: Speech, limits: Limits) -> None:
         self._backend, ids = backend, SpeechIds(speech)
         self._ids, self._sampler = ids, CodeSampler(backend, ids, home_slots(limits))
-        self._homes = limits.ranks
+        self._homes = home_count(limits)
         firsts = ids.of_codes([[0] * ids.codebooks])
         self._first_ids = torch.tensor(firsts, dtype=torch.int32, device=backend.device)
         self._wants_logprobs: dict[int, bool] = {}

@@ -28,6 +28,11 @@ class BlockPool:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
+    @property
+    def usage(self) -> float:
+        """The share of its blocks that running sequences hold."""
+        return (self.size - self.available) / (self.size or 1)
+
     def __contains__(self, key: bytes) -> bool:
         return key in self._block_of
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from paceline.proto.control_pb2 import Limits
-from paceline.proto.limits import cache_groups, home_slots
+from paceline.proto.limits import cache_groups, home_count, home_slots
 from paceline.proto.wire_pb2 import Work
 from paceline.router.core.cache.allocation import Allocation, CacheManager, SequenceSizes, SlotRows
 from paceline.router.core.cache.blocks import BlockManager, BlockPool
@@ -53,9 +53,9 @@ class Allocator:
     """Gives a sequence a slot and a home, and speaks for all the kinds of cache there."""
 
     def __init__(self, limits: Limits, prefix_cache: bool) -> None:
-        slots, homes = range(limits.max_num_seqs), range(limits.ranks)
-        self.slots = SlotRows(home_slots(limits) * limits.ranks)
-        self.free_slots = [list(slots[home :: len(homes)][::-1]) for home in homes]
+        slots, homes = range(limits.max_num_seqs), home_count(limits)
+        self.home_count, self.slots = homes, SlotRows(home_slots(limits) * homes)
+        self.free_slots = [list(slots[home::homes][::-1]) for home in range(homes)]
         self._limits, self._prefix_cache = limits, prefix_cache
         self._block_rows, self._homes = limits.block_rows, self._empty_homes()
 
@@ -66,8 +66,7 @@ class Allocator:
     @property
     def usage(self) -> float:
         """The share of all blocks that running sequences hold."""
-        size = sum(pool.size for pool in self.pools)
-        return (size - sum(pool.available for pool in self.pools)) / (size or 1)
+        return sum(pool.usage for pool in self.pools) / self.home_count
 
     def empty_caches(self) -> None:
         """Makes them anew, at the limits' sizes. No allocation may be open."""
@@ -152,4 +151,4 @@ class Allocator:
         return sequence.keys.first(wanted, block_rows)
 
     def _empty_homes(self) -> list[_Home]:
-        return [_Home(self._limits, self._prefix_cache) for _ in range(self._limits.ranks)]
+        return [_Home(self._limits, self._prefix_cache) for _ in range(self.home_count)]

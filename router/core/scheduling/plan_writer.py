@@ -18,11 +18,11 @@ from paceline.router.core.scheduling.token_log import Mask
 class PlanWriter:
     """Gathers changes for one incarnation's ranks, until there is a step to send them with."""
 
-    def __init__(self, allocator: Allocator, homes: int) -> None:
+    def __init__(self, allocator: Allocator) -> None:
         size = len(allocator.slots.rows)
         self.lowered = np.zeros(size, np.bool_)  # The ranks have too high a row limit for these.
         self._decoding = np.zeros(size, np.bool_)  # The ranks hold these slots to be decoding.
-        self._allocator, self._home_count, self._steps = allocator, homes, count()
+        self._allocator, self._steps = allocator, count()
         self._begin()
 
     def release(self, allocation: Allocation) -> None:
@@ -75,7 +75,9 @@ class PlanWriter:
 
     def _begin(self) -> None:
         self._plan = Plan()
-        self._homes: list[HomePlan] = [self._plan.homes.add() for _ in range(self._home_count)]
+        self._homes: list[HomePlan] = [
+            self._plan.homes.add() for _ in range(self._allocator.home_count)
+        ]
 
     def _add_work(self, allocation: Allocation, row_limit: int, prefill_rows: int) -> Work:
         slot, add = allocation.slot, self._homes[allocation.home].work.add

@@ -41,7 +41,7 @@ class Roster:
     def __init__(self, limits: Limits, shares: Shares, *, prefix_cache: bool) -> None:
         self.allocator = Allocator(limits, prefix_cache)
         self.slots = self.allocator.slots
-        self.writer = PlanWriter(self.allocator, limits.ranks)
+        self.writer = PlanWriter(self.allocator)
         self.log = TokenLog(self.slots, limits.block_rows)
         self.overtaking = Overtaking(limits.max_num_batched_tokens)
         self.waiting = WaitingQueue(self.overtaking.is_long)
@@ -49,7 +49,7 @@ class Roster:
         self.in_slot: dict[int, Sequence] = {}
         self.runs_ahead = np.zeros_like(self.log.scored)  # These may be in two plans in flight.
         self.totals = Totals()
-        self._homes, self._shares = limits.ranks, shares
+        self._shares = shares
 
     def sequences_in(self, slots: Mask) -> list[Sequence]:
         """Returns them in order of place."""
@@ -122,6 +122,6 @@ class Roster:
         for sequence in self.waiting.take_all():
             self.enqueue(sequence)
         if crashed:
-            self.writer = PlanWriter(self.allocator, self._homes)
+            self.writer = PlanWriter(self.allocator)
         else:
             self.writer.forget()

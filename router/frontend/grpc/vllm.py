@@ -26,6 +26,7 @@ from paceline.proto.inference_pb2 import (
     GenerateRequest,
     Logprobs,
 )
+from paceline.proto.limits import home_count
 from paceline.router.errors import Aborted, InvalidRequest
 from paceline.router.frontend.engine import Engine
 from paceline.router.frontend.grpc.status import Context, as_call
@@ -217,7 +218,7 @@ class VllmEngine:
 
     async def GetLoads(self, request: Any, context: Context) -> vllm.GetLoadsResponse:
         load, limits = await self._engine.core.load(), self._engine.limits
-        tokens = limits.ranks * limits.kv_blocks * limits.block_rows
+        tokens = home_count(limits) * limits.kv_blocks * limits.block_rows
         entry = vllm.SchedulerLoad(
             num_running_reqs=load.running,
             num_waiting_reqs=load.waiting,
