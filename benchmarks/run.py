@@ -15,6 +15,7 @@ from benchmarks.long_context import long_context
 from benchmarks.memory import memory
 from benchmarks.pacing import pacing
 from benchmarks.peer import peer, streams
+from benchmarks.rank_host import rank_host
 from benchmarks.ranks import ranks
 from benchmarks.real_size import real_size
 from benchmarks.recovery import recovery
@@ -29,7 +30,7 @@ from paceline.worker.config.stored.format import ROUNDINGS
 _IN_ORDER = (
     *(peer, streams, divergence, long_context, pacing, speculation, held_out, earlier_replies),
     *(draft_model, sampling, lane, router, ranks, memory, real_size, loading, recovery, speech),
-    *(exactness, verification, release, router_host),
+    *(exactness, verification, release, router_host, rank_host),
 )
 
 

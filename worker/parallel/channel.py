@@ -63,6 +63,10 @@ class Channel:
     def receive(self, *kinds: type[M]) -> M:
         return self._wire.decode(self._socket.recv(), *kinds)
 
+    def close(self) -> None:
+        """Drops whatever has not been sent."""
+        self._socket.close(linger=0)
+
     def has_message(self) -> bool:
         return bool(self._socket.poll(0))
 
