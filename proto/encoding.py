@@ -1,7 +1,8 @@
 """Encodes, decodes and checks the messages of wire.proto.
 
 Invariants: a message is checked before it is sent and again on receipt, and each kind of message
-that every step has counts its steps from 0 with no gap.
+that a step has once counts its steps from 0 with no gap. An executor makes the same checks of
+its commands and committed rows, which need not have crossed a channel.
 """
 
 import struct
@@ -33,6 +34,7 @@ _ONE = (1).to_bytes(4, "little")
 
 WireMessage = Ready | Plan | Offer | Shape | VerifyCommand | CommittedRows | Result
 M = TypeVar("M", bound=WireMessage)
+_OF_A_PASS = Offer, Shape  # A step may have several of these.
 _FIELDS = {field.message_type: field.name for field in Envelope.DESCRIPTOR.fields}
 
 
@@ -83,12 +85,12 @@ class WireEnd:
         return message
 
     def _check(self, message: WireMessage) -> None:
-        if isinstance(message, Offer | Shape):  # A step may have several.
-            _require(message.step == self._steps[Plan] - 1, "a pass is not of the latest plan")
-            return
         if isinstance(message, Ready):
             return
         kind = type(message)
+        if kind in _OF_A_PASS:
+            _require(message.step == self._steps[Plan] - 1, "a pass is not of the latest plan")
+            return
         if message.step != self._steps[kind]:
             raise WireError(f"{kind.__name__} {message.step} came in place of {self._steps[kind]}")
         if isinstance(message, Result):

@@ -35,10 +35,11 @@ def test_an_admission_does_not_wait_for_its_grammar(bench, may_mask):
 
 
 def test_after_a_slow_mask_the_next_are_made_off_the_step(bench, monkeypatch):
-    (a,), threads, ask = bench.encode("a"), [], Grammar.mask
+    (a,), threads, ask, places = bench.encode("a"), [], Grammar.mask, set()
 
     def mask(grammar):
-        if not grammar._walk.glance().mask:
+        if grammar.kept not in places:  # It keeps a mask once it has made it.
+            places.add(grammar.kept)
             threads.append(threading.current_thread() is threading.main_thread())
             grammar.seconds += 2 * slot_sampling.SLOW_SECONDS * (len(threads) == 2)
         return ask(grammar)

@@ -116,7 +116,7 @@ class HostBatch:
 
     @property
     def arrays(self) -> list[Array]:
-        """All that is uploaded. Blocks come last, so in a graph's buffer they move no other."""
+        """Lists what is uploaded. Blocks come last, so in a graph's buffer they move no other."""
         return [*self._fixed, self.blocks]
 
     def make_room(self, blocks: int) -> None:

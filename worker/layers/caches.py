@@ -105,7 +105,7 @@ class Caches:
 
     @property
     def blocks(self) -> int:
-        """The size of the main group's pool."""
+        """Counts the blocks in the main group's pool."""
         return self.groups[MAIN_GROUP].blocks
 
     def allocate(self, blocks: int) -> None:

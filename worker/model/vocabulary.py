@@ -20,7 +20,7 @@ class Embedder(Protocol):
 
     @property
     def table(self) -> Embedding:
-        """The table that the batch's ids index. Drafters may borrow it."""
+        """The batch's ids index this table. Drafters may borrow it."""
 
     def __call__(self, batch: Batch) -> Tensor:
         """Returns new fp32 rows. Like the rest of the pass, it may be captured in a graph."""

@@ -129,7 +129,7 @@ def _shape_of(offers: Sequence[Offer]) -> Shape:
         rows = [offer.rows if offer.shadow else 0 for offer in offers]
         return Shape(shadow=True, rows=rows, output_rows=rows)
     rows, fed = [offer.rows for offer in offers], [offer.fed for offer in offers]
-    shape = Shape(
+    return Shape(
         rows=rows,
         output_rows=[offer.output_rows for offer in offers],
         prefill=any(offer.prefill for offer in offers),
@@ -137,8 +137,5 @@ def _shape_of(offers: Sequence[Offer]) -> Shape:
         bars_feeding=any(offer.bars_feeding for offer in offers),
         # A fed home has a result to report, which must not wait.
         waiting=not any(rows) and not any(fed) and any(offer.waiting for offer in offers),
+        replies=[reply for offer in offers for reply in offer.replies[:]],
     )
-    for offer in offers:
-        if offer.replies:
-            shape.replies.extend(offer.replies)
-    return shape

@@ -66,17 +66,15 @@ class CheckedSampling(SlotSampling):
 
     def commit(self, first: int, samples: Samples) -> Sampled:
         if not self._launched:  # The grammar failed.
-            return Sampled(error=self._failure or self._error, dead_end=True)
-        outcome = Sampled()
+            return Sampled([], self._failure or self._error, dead_end=True)
+        tokens: list[int] = []
         for row, expected in enumerate(self._launched, first):
             if (token := samples.tokens[row]) < 0:
-                samples.fail(row, outcome)
-                return outcome
-            outcome.tokens.append(token)
+                return samples.failed_at(row, tokens)
+            tokens.append(token)
             if token != expected.token:
-                return outcome
-        outcome.complete, outcome.known_rows = expected.completes, self._prepare_next_chunk()
-        return outcome
+                return Sampled(tokens)
+        return Sampled(tokens, complete=expected.completes, known_rows=self._prepare_next_chunk())
 
     def _prepare_next_chunk(self) -> int:
         """Returns how many rows are ready. A grammar's next rows are left to a job."""

@@ -159,9 +159,8 @@ class Samples:
         rows = enumerate(tokens, first)
         return [self.scored.read(self.scores, row, token, top) for row, token in rows]
 
-    def why_none(self, row: int) -> str:
-        return NOT_FINITE if self.best[row] < 0 else NO_LEGAL_TOKEN
-
-    def fail(self, row: int, outcome: Sampled) -> None:
-        """Ends an outcome at a row that has no sample."""
-        outcome.error, outcome.dead_end = self.why_none(row), self.best[row] >= 0
+    def failed_at(self, row: int, tokens: list[int]) -> Sampled:
+        """Ends a reply, after `tokens`, at a row that has no sample."""
+        if self.best[row] < 0:
+            return Sampled(tokens, NOT_FINITE)
+        return Sampled(tokens, NO_LEGAL_TOKEN, dead_end=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -26,11 +26,10 @@ class SampleOrder:
         self.rows = len(self.scored) + (1 + len(self.drafts) if self.samples else 0)
 
 
-@dataclass(slots=True)
-class Sampled:
+class Sampled(NamedTuple):
     """What an order gave. Its fields are an Outcome's, which costs far more to make and read."""
 
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[int]
     error: str = ""
     dead_end: bool = False
     complete: bool = False

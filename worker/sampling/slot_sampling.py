@@ -166,49 +166,42 @@ class SlotSampling:
         return False
 
     def _commit_verify(self, verify: "_VerifyRows", first: int, samples: Samples) -> Sampled:
-        outcome, options = Sampled(), self._options
-        anchor = first + len(scored := verify.order.scored)
-        if scored:
-            if min(samples.best[first:anchor]) < 0:
-                return Sampled(error=NOT_FINITE)
-            outcome.prompt_logprobs = samples.logprobs(first, scored, options.prompt_logprobs)
-        if verify.states:
-            self._keep_tokens(verify, anchor, samples, outcome)
-            outcome.dead_end = outcome.error not in ("", NOT_FINITE)
-        if self._wants_logprobs:
-            outcome.logprobs = samples.logprobs(anchor, outcome.tokens, options.logprobs)
-        return outcome
+        options, anchor = self._options, first + len(scored := verify.order.scored)
+        if scored and min(samples.best[first:anchor]) < 0:
+            return Sampled([], NOT_FINITE)
+        kept = self._keep_tokens(verify, anchor, samples) if verify.states else Sampled([])
+        if not (scored or self._wants_logprobs):
+            return kept
+        wanted = kept.tokens if self._wants_logprobs else ()
+        return kept._replace(
+            prompt_logprobs=samples.logprobs(first, scored, options.prompt_logprobs),
+            logprobs=samples.logprobs(anchor, wanted, options.logprobs),
+        )
 
-    def _keep_tokens(
-        self, verify: "_VerifyRows", anchor: int, samples: Samples, outcome: Sampled
-    ) -> None:
+    def _keep_tokens(self, verify: "_VerifyRows", anchor: int, samples: Samples) -> Sampled:
         """Keeps the accepted drafts and the sample after them, and rolls back the other drafts."""
         constraints, reached = self._constraints, len(verify.states)
         tokens = samples.tokens[anchor : anchor + reached]
         rows = _committed_rows(verify.order.drafts[: reached - 1], tokens)
-        *accepted, last = tokens[:rows]
-        outcome.tokens.extend(accepted)
+        *accepted, last = tokens = tokens[:rows]
         try:
             constraints.roll_back(state := verify.states[rows - 1])
-        except GrammarError as error:  # The reply ends where it would have without drafts.
+        except GrammarError as failure:  # The reply ends where it would have without drafts.
             assert constraints.grammar
-            del outcome.tokens[len(accepted) - state.parsed + constraints.grammar.kept :]
-            outcome.error = describe_failure(error)
-            return
-        outcome.error = self._error or (verify.error if rows == reached else "")
-        if last < 0 and not outcome.error:
-            outcome.error = samples.why_none(anchor + rows - 1)
-        if outcome.error:
-            return
-        outcome.tokens.append(last)
-        self._penalise(outcome.tokens)
+            kept = accepted[: len(accepted) - state.parsed + constraints.grammar.kept]
+            return Sampled(kept, describe_failure(failure), dead_end=True)
+        if error := self._error or (verify.error if rows == reached else ""):
+            return Sampled(accepted, error, dead_end=True)
+        if last < 0:
+            return samples.failed_at(anchor + rows - 1, accepted)
+        self._penalise(tokens)
         try:
             constraints.advance(last)
-        except GrammarError as error:
-            outcome.error = describe_failure(error)
-        outcome.complete = constraints.state.complete
-        if constraints.grammar and not (outcome.complete or outcome.error):
+        except GrammarError as failure:
+            return Sampled(tokens, describe_failure(failure), dead_end=True)
+        if constraints.grammar and not constraints.state.complete:
             self._watch_time(constraints.grammar)
+        return Sampled(tokens, complete=constraints.state.complete)
 
     def _watch_time(self, grammar: Grammar) -> None:
         """Leaves the next mask to a job, if the grammar was slow lately."""
@@ -263,8 +256,7 @@ class _SimpleRow:
 
     def commit(self, first: int, samples: Samples) -> Sampled:
         if (token := samples.tokens[first]) < 0:
-            samples.fail(first, outcome := Sampled())
-            return outcome
+            return samples.failed_at(first, [])
         self.constraints.advance(token)
         return Sampled([token])
 

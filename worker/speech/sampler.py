@@ -137,13 +137,15 @@ class _LaunchedCodes:
     def commit(self) -> list[Sampled]:
         rows = zip(*(each.tolist() for each in self._download.get()), strict=True)
         return [
-            _outcome(self._wants_logprobs[order.slot], *next(rows)) if order.samples else Sampled()
+            _outcome(self._wants_logprobs[order.slot], *next(rows))
+            if order.samples
+            else Sampled([])
             for order in self._orders
         ]
 
 
 def _outcome(wants_logprobs: bool, ids: list[int], logprobs: list[float], done: int) -> Sampled:
     if min(ids) < 0:  # This also marks an over-run, which the router discards.
-        return Sampled(error=NOT_FINITE)
+        return Sampled([], NOT_FINITE)
     scores = [Logprobs(logprob=logprob) for logprob in logprobs] if wants_logprobs else []
     return Sampled(ids, complete=bool(done), logprobs=scores)

@@ -26,6 +26,7 @@ _LENGTHS = 3, 6, 12, 32
 _SHORTEST, _LONGEST = _LENGTHS[0], _LENGTHS[-1]
 _PIECE = 1024  # tokens that a step indexes, in about a millisecond
 _NOBODY = 0
+_NOTHING = Proposal()
 
 
 class NgramDrafter:
@@ -64,7 +65,7 @@ class NgramDrafter:
         index, tokens = self._indexes[order.slot], order.tokens
         length, start = index.longest_match()
         if index.size < len(tokens) or length < self._shortest_match:
-            return Proposal()
+            return _NOTHING
         # A copy that reaches the end of the history goes on from its own output.
         period = len(tokens) - start
         return Proposal([tokens[start + i % period] for i in range(order.limit)], length)
@@ -195,11 +196,11 @@ class SuffixDrafter:
         while self._unindexed and indexed < _PIECE:
             indexed += self._index_a_piece()
         if self._is_empty:
-            return [Proposal() for _ in orders]
+            return [_NOTHING] * len(orders)
         return [
             self._propose(reader, order.limit)
             if (reader := self._readers.get(order.slot))
-            else Proposal()
+            else _NOTHING
             for order in orders
         ]
 
@@ -261,7 +262,7 @@ class SuffixDrafter:
             length = 0
         reader.seen, reader.place, reader.length = len(tokens), place, length
         if not length:
-            return Proposal()
+            return _NOTHING
         owners = self._owners[place : place + limit]
         count = next((i for i, owner in enumerate(owners) if owner != reader.owner), len(owners))
         return Proposal(self._tokens[place : place + count].tolist(), length, recalled=True)

@@ -93,8 +93,10 @@ class ShadowDrafter:
             command = VerifyCommand() if index else table_changes(self._plan)
             for span in live:
                 latest = (made[span.slot].tokens or span.tokens)[-1:]
-                row = command.spans.add(slot=span.slot, width=1, tokens=latest, output_rows=1)
-                row.position = span.position + index
+                at = span.position + index
+                command.spans.add(
+                    slot=span.slot, position=at, width=1, tokens=latest, output_rows=1
+                )
             shape = self._lockstep.agree(Offer(shadow=True, rows=len(live), output_rows=len(live)))
             started = time.perf_counter()  # The step would have waited for the other homes anyway.
             logits = self._run(command, shape, index)
