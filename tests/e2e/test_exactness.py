@@ -88,7 +88,7 @@ def test_with_a_drafter_right_for_every_j_of_k(fast, flags, plain_scripted):
     assert_equals_plain((replies, logits), plain_scripted)
     for (j, k), reply in zip(SCRIPTS, replies, strict=True):
         # The 33 tokens after the first come j + 1 at a time.
-        if k < flags["max_num_batched_tokens"]:
+        if k < -(-flags["max_num_batched_tokens"] // flags["ranks"]):  # a home's rows
             assert reply.usage.accepted_draft_tokens == 33 - -(-33 // (j + 1))
             assert (reply.usage.draft_tokens > 0) == (k > 0)
     fast.assert_clean()
