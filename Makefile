@@ -28,8 +28,8 @@ endif
 # A file's tests share their clusters, so they stay together. In order, the short files come last.
 IN_PARALLEL := --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup demo test lint test-models test-ranks test-packaging test-deploy soak gpu-check \
-	gpu-wheels format proto bench
+.PHONY: setup demo test lint test-models test-ranks test-frontends test-packaging test-deploy soak \
+	gpu-check gpu-wheels format proto bench
 
 setup: $(INSTALLED)
 
@@ -58,6 +58,10 @@ test-models: setup
 # Slower than `make test`, which gives most families one rank count.
 test-ranks: setup
 	$(BIN)/pytest tests/e2e/test_families.py -k equals_plain --every-rank-count
+
+# Whole servers again, each with two frontends in processes of their own.
+test-frontends: setup
+	$(BIN)/pytest $(IN_PARALLEL) tests/e2e --frontends 2
 
 # Serves a model from a wheel and from a git URL, outside the checkout.
 test-packaging: setup

@@ -7,6 +7,7 @@ import sys
 from google.protobuf.message import Message
 
 HEADER_BYTES = 4
+HEARTBEAT_SECONDS = 0.25
 _PR_SET_PDEATHSIG = 1
 
 

@@ -747,19 +747,15 @@ class FrontendRole(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     INDEX_FIELD_NUMBER: _builtins.int
-    GENERATION_FIELD_NUMBER: _builtins.int
     index: _builtins.int
-    generation: _builtins.int
-    """This counts the earlier processes that had this index."""
     def __init__(
         self,
         *,
         index: _builtins.int = ...,
-        generation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "index", b"index"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -865,13 +861,9 @@ class Order(_message.Message):
     RESTART_FIELD_NUMBER: _builtins.int
     DRAIN_SECONDS_FIELD_NUMBER: _builtins.int
     RELOADED_FIELD_NUMBER: _builtins.int
-    FRONTEND_UP_FIELD_NUMBER: _builtins.int
-    FRONTEND_LOST_FIELD_NUMBER: _builtins.int
     CLOSE_PORTS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     drain_seconds: _builtins.float
-    frontend_lost: _builtins.int
-    """The process with this index has ended, and its replacement has yet to start."""
     close_ports: _builtins.bool
     @_builtins.property
     def restart(self) -> Global___Fault:
@@ -882,8 +874,6 @@ class Order(_message.Message):
         """Each Reload gets exactly one answer."""
 
     @_builtins.property
-    def frontend_up(self) -> Global___FrontendProcess: ...
-    @_builtins.property
     def model(self) -> Global___Model:
         """A restart comes with the model that the next incarnation loads."""
 
@@ -893,42 +883,18 @@ class Order(_message.Message):
         restart: Global___Fault | None = ...,
         drain_seconds: _builtins.float = ...,
         reloaded: Global___Reloaded | None = ...,
-        frontend_up: Global___FrontendProcess | None = ...,
-        frontend_lost: _builtins.int = ...,
         close_ports: _builtins.bool = ...,
         model: Global___Model | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "close_ports", b"close_ports", "drain_seconds", b"drain_seconds", "frontend_lost", b"frontend_lost", "frontend_up", b"frontend_up", "model", b"model", "reloaded", b"reloaded", "restart", b"restart"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "close_ports", b"close_ports", "drain_seconds", b"drain_seconds", "model", b"model", "reloaded", b"reloaded", "restart", b"restart"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "close_ports", b"close_ports", "drain_seconds", b"drain_seconds", "frontend_lost", b"frontend_lost", "frontend_up", b"frontend_up", "model", b"model", "reloaded", b"reloaded", "restart", b"restart"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "close_ports", b"close_ports", "drain_seconds", b"drain_seconds", "model", b"model", "reloaded", b"reloaded", "restart", b"restart"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["restart", "drain_seconds", "reloaded", "frontend_up", "frontend_lost", "close_ports"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["restart", "drain_seconds", "reloaded", "close_ports"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
 Global___Order: _TypeAlias = Order  # noqa: Y015
-
-@_typing.final
-class FrontendProcess(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    INDEX_FIELD_NUMBER: _builtins.int
-    PID_FIELD_NUMBER: _builtins.int
-    index: _builtins.int
-    pid: _builtins.int
-    def __init__(
-        self,
-        *,
-        index: _builtins.int = ...,
-        pid: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "pid", b"pid"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___FrontendProcess: _TypeAlias = FrontendProcess  # noqa: Y015
 
 @_typing.final
 class Reload(_message.Message):

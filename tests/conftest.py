@@ -25,6 +25,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--every-rank-count", action="store_true", help="each family on 1, 2 and 3")
+    parser.addoption("--frontends", type=int, help="--api-server-count of all but plain servers")
+
+
+def pytest_configure(config):
+    if count := config.getoption("--frontends"):
+        os.environ["PACELINE_API_SERVER_COUNT"] = str(count)
 
 
 def pytest_collection_modifyitems(items):

@@ -77,6 +77,7 @@ def running_node(model: str, settings: Settings) -> Iterator[Node]:
 def own_cluster(launches: Sequence[Launch], settings: Settings) -> Iterator[OwnCluster]:
     """Runs a cluster that opens no port, and leaves this process's logging alone."""
     launches[0].router.private = True
+    launches[0].router.frontend_processes = 0
     with Supervisor(launches, settings) as node:
         if (serving := wait_until_serving(node, settings)) is None:
             raise ClusterFailed("the cluster ended before it served")

@@ -9,6 +9,7 @@ from functools import partial
 
 from paceline.cluster.doctor.machine import gigabytes, heading, line, show_machine
 from paceline.cluster.planning.forecast import Fit, Forecast
+from paceline.cluster.planning.frontends import count_frontends
 from paceline.cluster.planning.gpus import CARDS, Card
 from paceline.cluster.planning.hardware import Hardware, choose_hardware, ranks_on_each_node
 from paceline.cluster.planning.settings import DeviceKind, Settings
@@ -93,6 +94,9 @@ def _show_fit(model: str, forecast: Forecast, settings: Settings) -> None:
     if settings.device is DeviceKind.CUDA:
         line("", "--gpu NAME sizes for other cards, which need not be here")
     _show_limits("fits here", forecast, partial(choose_hardware, settings))
+    speaks = bool(forecast.spec.codebooks)
+    frontends = count_frontends(settings, choose_hardware(settings), speaks=speaks)
+    line("frontends", f"{frontends} processes" if frontends > 1 else "1, inside the router")
 
 
 def _show_model(model: str, forecast: Forecast, settings: Settings, card: Card) -> Fit | None:

@@ -15,6 +15,7 @@ from paceline.cluster.planning.edits import (
     warn_of_unread_defaults,
 )
 from paceline.cluster.planning.fingerprint import described_facts, digest_with_weights
+from paceline.cluster.planning.frontends import count_frontends
 from paceline.cluster.planning.gpus import describe_driver
 from paceline.cluster.planning.hardware import Hardware, choose_hardware
 from paceline.cluster.planning.host import usable_cores
@@ -72,6 +73,8 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
                 logger.warning("--hf-overrides changes nothing in the model's layers or context")
         if spec.codebooks and settings.enable_training_routes:
             raise StartupError("--enable-training-routes is not for a speech model")
+        frontends = count_frontends(settings, hardware, speaks=bool(spec.codebooks))
+        router.frontend_processes = frontends if frontends > 1 else 0
         # It is fitted here too, so that a refusal costs no long download.
         fit_limits(settings, hardware, spec, shadow_if_asked(settings, folder, spec))
         served = _served(model, seen, spec, settings)

@@ -79,6 +79,7 @@ def budget_for(
     drafters = drafter.weight_bytes(hardware.ranks) if drafter else 0
     caches = cache_plan(spec, drafter)
     codec = _codec_bytes(hardware) if spec.codebooks and not settings.node_index else 0
+    codec *= settings.api_server_count or 1  # Each frontend has its own.
     state = caches.fixed_bytes(limits)
     return Budget(usable, weights + drafters, state, running, caches.token_bytes, codec, drafters)
 

@@ -247,6 +247,13 @@ class Settings(BaseModel):
     http_port: int = Field(
         8000, ge=0, le=65535, description="OpenAI's API, probes and metrics. 0 picks a free port."
     )
+    api_server_count: int | None = Field(
+        None,
+        ge=0,
+        le=64,
+        description="Frontends, which share the ports. "
+        "Default, or 0: one on a CPU, and several if GPUs leave cores to spare.",
+    )
     served_model_name: str | None = Field(
         None, description="The name in the APIs and metrics. Default: MODEL."
     )
@@ -374,6 +381,6 @@ class Settings(BaseModel):
 _OF_A_SERVER = (
     *("host", "grpc_port", "http_port", "allowed_origins", "api_key", "tls_cert", "tls_key"),
     *("nodes", "node_index", "leader", "cluster_secret", "node_timeout", "drain_timeout"),
-    *("enable_training_routes", "allowed_hosts", "admin_key"),
+    *("enable_training_routes", "allowed_hosts", "admin_key", "api_server_count"),
 )
 ENGINE_FIELDS = tuple(name for name in Settings.model_fields if name not in _OF_A_SERVER)

@@ -1,4 +1,4 @@
-"""The entry point of the router and rank processes.
+"""The entry point of the router's, the frontends' and the ranks' processes.
 
 Invariant: a child ends with its supervisor, whatever it is doing.
 """
@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from paceline.cluster.supervisor.logs import flush_logs, start_logging
 from paceline.common.errors import BrokenPromise, ModelChanged, StartupError, in_one_line
-from paceline.common.processes import on_parents_death
+from paceline.common.processes import HEARTBEAT_SECONDS, on_parents_death
 from paceline.proto.control_pb2 import (
     CAUSE_BROKEN_PROMISE,
     CAUSE_CANNOT_START,
@@ -30,12 +30,17 @@ from paceline.proto.control_pb2 import (
     Report,
 )
 
-HEARTBEAT_SECONDS = 0.25
 _CAUSES = {BrokenPromise: CAUSE_BROKEN_PROMISE, ModelChanged: CAUSE_MODEL_CHANGED}
 
 
+def is_router(launch: Launch) -> bool:
+    return launch.HasField("router") and not launch.HasField("frontend")
+
+
 def child_name(launch: Launch) -> str:
-    return "router" if launch.HasField("router") else f"rank {launch.rank.rank}"
+    if launch.HasField("frontend"):
+        return f"frontend {launch.frontend.index}"
+    return "router" if is_router(launch) else f"rank {launch.rank.rank}"
 
 
 class _Link:
@@ -61,15 +66,20 @@ class _Link:
             while True:
                 if self._connection.poll(HEARTBEAT_SECONDS):
                     self.orders.put(Order.FromString(self._connection.recv_bytes()))
-                self.report(Report())
-        if self.launch.HasField("router"):  # a killed supervisor could not
+                if not self.launch.HasField("frontend"):  # whose event loop must send its own
+                    self.report(Report())
+        if is_router(self.launch):  # a killed supervisor could not
             shutil.rmtree(self.launch.runtime_folder, ignore_errors=True)
         os._exit(0)
 
 
 def run(launch: Launch, report: Callable[[Report], None], next_order: Callable[[], Order]) -> None:
     # Imported here, so that the router never loads torch, nor a rank the API servers.
-    if launch.HasField("router"):
+    if launch.HasField("frontend"):
+        from paceline.router.process import run_frontend
+
+        run_frontend(launch, report, next_order)
+    elif is_router(launch):
         from paceline.router.process import run_router
 
         run_router(launch, report, next_order)
@@ -85,10 +95,13 @@ def main(supervisor: Connection) -> NoReturn:
     link = _Link(supervisor)
     launch = link.launch
     # The router is only woken, so that it cleans up.
-    on_parents_death(signal.SIGCONT if launch.HasField("router") else signal.SIGKILL)
+    on_parents_death(signal.SIGCONT if is_router(launch) else signal.SIGKILL)
     start_logging(child_name(launch), launch.logging)
     try:
-        run(launch, link.report, link.orders.get)
+        try:
+            run(launch, link.report, link.orders.get)
+        except ExceptionGroup as group:  # The first failure cancelled the other tasks.
+            raise group.exceptions[0] from None
     except StartupError as error:
         cause = _CAUSES.get(type(error), CAUSE_CANNOT_START)
         fault = Fault(incarnation=launch.incarnation, cause=cause, description=str(error))

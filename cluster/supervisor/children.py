@@ -1,8 +1,9 @@
 """Starts one node's processes, hears them, and notices that one is dead or frozen.
 
-The router is a new interpreter. On Linux, ranks are forks of the fork server.
+The router and each frontend are new interpreters. On Linux, ranks are forks of the fork server.
 """
 
+import math
 import os
 import signal
 import subprocess
@@ -29,6 +30,7 @@ from paceline.proto.control_pb2 import (
     Fault,
     Launch,
     Limits,
+    Order,
     Report,
 )
 
@@ -82,8 +84,20 @@ class Child:
         return self.launch.HasField("rank")
 
     @property
+    def is_frontend(self) -> bool:
+        return self.launch.HasField("frontend")
+
+    @property
     def most_silent_seconds(self) -> float:
-        return silence_seconds(self.launch.limits) if self.warm else _MOST_SILENT_WHILE_LOADING
+        if not (self.is_rank or self.is_frontend):
+            return math.inf  # Nothing could take the router's place.
+        if not self.warm:
+            return _MOST_SILENT_WHILE_LOADING
+        return silence_seconds(self.launch.limits) if self.is_rank else _MOST_SILENT_SECONDS
+
+    def order(self, order: Order) -> None:
+        with suppress(OSError):  # Its death is about to be reported.
+            self.connection.send_bytes(order.SerializeToString())
 
     def read_report(self, now: float) -> Report:
         """Returns its next report, or its death as a fault if the connection has closed."""
@@ -103,7 +117,7 @@ class Child:
 
 
 class Children:
-    """Holds the router, if this node has it, and the ranks of the current incarnation."""
+    """Holds the router and its frontends, if this node has them, and the current ranks."""
 
     def __init__(self, spawn: Spawn | None) -> None:
         self.all: list[Child] = []
@@ -120,8 +134,13 @@ class Children:
                 send_handle(ours, launch.router.http_socket, self.all[-1].process.pid)
 
     def kill(self, *, router_too: bool = False) -> None:
+        """Ends the ranks, or with `router_too` every process."""
+        self.end([child for child in self.all if router_too or child.is_rank])
+        if router_too:
+            self._ranks.close()
+
+    def end(self, doomed: list[Child]) -> None:
         """No child holds anything worth saving, and a frozen one would ignore a gentler signal."""
-        doomed = [child for child in self.all if router_too or child.is_rank]
         self.all = [child for child in self.all if child not in doomed]
         for child in doomed:
             child.process.kill()
@@ -131,8 +150,6 @@ class Children:
                 child.process.wait(_SECONDS_TO_DIE)
             except subprocess.TimeoutExpired:
                 raise ClusterFailed(f"{child_name(child.launch)} cannot be killed") from None
-        if router_too:
-            self._ranks.close()
 
     def reports(self, seconds: float) -> Iterator[tuple[Child, Report]]:
         """Waits up to `seconds` for news. A child's death or silence comes as its fault."""
@@ -143,7 +160,7 @@ class Children:
                 continue  # killed over an earlier report
             if child.connection in ready:
                 yield child, child.read_report(now)
-            elif child.is_rank and now - child.heard > (limit := child.most_silent_seconds):
+            elif now - child.heard > (limit := child.most_silent_seconds):
                 yield child, _fault(child, CAUSE_STALLED, f"froze for {limit:g} s")
 
 

@@ -15,13 +15,13 @@ from zmq.utils.monitor import recv_monitor_message
 from paceline.cluster.planning.fitting import host_kv_room
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.planning.topology import address_towards, find_leader, leader_address
-from paceline.cluster.supervisor.child import HEARTBEAT_SECONDS
 from paceline.cluster.supervisor.children import ClusterFailed, Spawn, silence_seconds
 from paceline.cluster.supervisor.membership import identity_of
 from paceline.cluster.supervisor.node import Node
 from paceline.cluster.supervisor.reloading import Preparation
 from paceline.common.errors import StartupError
 from paceline.common.network import join_address, secure
+from paceline.common.processes import HEARTBEAT_SECONDS
 from paceline.proto.control_pb2 import CAUSE_CUT_OFF, Directive, Fault, Heartbeat, Launch, Network
 
 logger = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""The leader's supervisor, which starts the router and one incarnation of the ranks after another.
+"""The leader's supervisor, which starts the router, any frontends, and the ranks' incarnations.
 
 Invariants: any fault ends every rank of its incarnation, on every node, before the next starts. The
 router is never restarted, as it alone holds the sequences.
@@ -11,12 +11,12 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.children import Child, ClusterFailed, Spawn
+from paceline.cluster.supervisor.frontends import Frontends
 from paceline.cluster.supervisor.membership import Membership
 from paceline.cluster.supervisor.node import Node
 from paceline.cluster.supervisor.reloading import Reloader
@@ -57,16 +57,19 @@ class Supervisor(Node):
         *,
         on_listening: Callable[[], None] = lambda: None,
     ) -> None:
-        """It calls `on_listening` once the router has opened its ports."""
+        """It calls `on_listening` once a frontend has opened the ports."""
         super().__init__(launches, settings, spawn)
         self._router, *self._ranks = launches
         self._directive = Directive(run=secrets.randbits(64), limits=self._router.limits)
         self._membership = Membership(launches, settings) if settings.nodes > 1 else None
         self._reloader = Reloader(launches, settings, self._originals, self._directive, self._order)
+        self._frontends = Frontends(self._router, self._children)
         self._on_listening = on_listening
+        self.opened: Future[None] = Future()  # The model is pinned, and the router is starting.
         on_gpus = self._ranks[0].rank.HasField("gpu")
         # A GPU's ranks take the memory that they find free, so a codec must have its own by then.
         self._codec_comes_first = on_gpus and self._router.model.HasField("speech")
+        self._warm: Serving | None = None  # It is set when the first ranks are warm.
         self._serving: Future[Serving] = Future()
         self._first_start = _FirstStart(settings.start_timeout)
         self._restarts: deque[float] = deque()
@@ -82,16 +85,23 @@ class Supervisor(Node):
 
         Meanwhile `show_progress` is told each rank's loaded share, in place of the log.
         """
-        either: list[Future[Any]] = [self._serving, self._ended]
+        either: list[Future[Any]] = [self._serving, self.ended]
         self._show_progress = show_progress or self._log_progress
         try:
             wait(either, return_when=FIRST_COMPLETED)
         finally:
             self._show_progress = self._log_progress
-        return self._serving.result() if self._serving.done() else self._ended.result()
+        return self._serving.result() if self._serving.done() else self.ended.result()
+
+    def note_codec_started(self) -> None:
+        """An embedded frontend calls this, as it sends no reports."""
+        self._codec_comes_first = False
 
     def _open(self) -> None:
+        self._held.enter_context(self._frontends.holding_ports())
         self._children.start(self._router)
+        self._frontends.start_those_due()
+        self.opened.set_result(None)
 
     def _tick(self) -> bool:
         if self._membership:
@@ -113,7 +123,13 @@ class Supervisor(Node):
             self._order(Order(drain_seconds=seconds))
         if self._drain_deadline and time.monotonic() > self._drain_deadline:
             raise ClusterFailed("the router did not finish draining")
-        return all(self._hear(*news) for news in self._reports())
+        self._frontends.start_those_due()
+        for child, report in self._reports():
+            (self._hear_frontend if child.is_frontend else self._hear)(child, report)
+        if self._warm and self._frontends.are_warm and not self._serving.done():
+            self._frontends.add_addresses(self._warm)
+            self._serving.set_result(self._warm)
+        return not self._frontends.have_closed
 
     def _close(self, error: str) -> None:
         if self._membership:
@@ -132,7 +148,7 @@ class Supervisor(Node):
         self._start(self._ranks[:1] if self._membership else self._ranks)
 
     def _watch_loading(self, since: float) -> None:
-        if not self._serving.done():
+        if not self._warm:
             followers = self._membership.progress(self._directive) if self._membership else {}
             self._first_start.require_progress(self._progress | followers, since)
         elif time.monotonic() - since > self._most_loading_seconds:
@@ -148,20 +164,29 @@ class Supervisor(Node):
             network.store_port = directive.store_port
         self._start_ranks(ranks, directive.incarnation, directive.limits, network)
 
-    def _hear(self, child: Child, report: Report) -> bool:
-        """Acts on a child's report, and returns whether to go on."""
+    def _hear_frontend(self, child: Child, report: Report) -> None:
+        if report.HasField("fault") and not self._serving.done():
+            raise _as_error(report.fault)
+        self._frontends.hear(child, report)
+        if report.listening:
+            self._note_listening()
+
+    def _note_listening(self) -> None:
+        if self._frontends.are_listening:
+            self.note_codec_started()
+        self._on_listening()
+
+    def _hear(self, child: Child, report: Report) -> None:
+        """Acts on the router's report, or a rank's."""
         if report.HasField("fault"):
-            cause = report.fault.cause
-            if not child.is_rank and cause != CAUSE_STALLED:
-                kind = StartupError if cause == CAUSE_CANNOT_START else ClusterFailed
-                raise kind(report.fault.description)
+            if not child.is_rank and report.fault.cause != CAUSE_STALLED:
+                raise _as_error(report.fault)
             self._restart(report.fault)
         elif report.store_port:
             self._directive.store_port = report.store_port
             self._start(self._ranks[1:])
         elif report.listening:
-            self._codec_comes_first = False
-            self._on_listening()
+            self._note_listening()
         elif report.HasField("serving"):
             self._note_warm(report.serving)
         elif report.HasField("reload"):
@@ -169,23 +194,24 @@ class Supervisor(Node):
         elif report.excused_restarts:
             for _ in range(min(report.excused_restarts, len(self._restarts))):
                 self._restarts.pop()
+        elif report.drained:
+            self._frontends.close_ports()
         else:
             self._note_progress(child, report)
-        return not report.drained
 
     def _note_warm(self, serving: Serving) -> None:
         if serving.incarnation != self._directive.incarnation:
             return  # it was on its way when those ranks failed
         seconds = time.monotonic() - (self._loading_since or time.monotonic())
         self._loading_since = None
-        if self._serving.done():
+        if self._warm:
             logger.info("the ranks are warm again", extra={"seconds": round(seconds, 1)})
             self._reloader.note_warm()
             return
         self._most_loading_seconds = _RESTART_SECONDS + _RESTART_SLOWDOWN * seconds
         self._directive.limits.kv_blocks = serving.limits.kv_blocks
         self._directive.limits.kv_promised = True
-        self._serving.set_result(serving)
+        self._warm = serving
 
     def _restart(self, fault: Fault) -> None:
         if fault.incarnation != self._directive.incarnation:
@@ -199,7 +225,7 @@ class Supervisor(Node):
         if fault.cause == CAUSE_MODEL_CHANGED:
             self._wait_for_a_reload(fault)
             return
-        if not self._serving.done():
+        if not self._warm:
             self._first_start.allow_retry(fault)
         elif fault.cause == CAUSE_CANNOT_START:
             fault.cause = CAUSE_DIED  # perhaps the last one's memory is not yet free
@@ -207,7 +233,7 @@ class Supervisor(Node):
         self._replace_ranks(fault)
 
     def _wait_for_a_reload(self, fault: Fault) -> None:
-        if not (self._settings.enable_training_routes and self._serving.done()):
+        if not (self._settings.enable_training_routes and self._warm):
             raise ModelChanged(fault.description)
         self._replace_ranks(fault)
         self._waiting_since = None  # so none are started
@@ -236,8 +262,11 @@ class Supervisor(Node):
         self._restarts.append(now)
 
     def _order(self, order: Order) -> None:
-        with suppress(OSError):  # the router's death is about to be reported
-            self.children[0].connection.send_bytes(order.SerializeToString())
+        self.children[0].order(order)
+
+
+def _as_error(fault: Fault) -> Exception:
+    return (StartupError if fault.cause == CAUSE_CANNOT_START else ClusterFailed)(fault.description)
 
 
 class _FirstStart:

@@ -24,10 +24,10 @@ from paceline.cluster.planning.fingerprint import weight_digests
 from paceline.cluster.planning.limits import default_host_pool
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.planning.topology import find_leader, leader_address
-from paceline.cluster.supervisor.child import HEARTBEAT_SECONDS
 from paceline.cluster.supervisor.children import silence_seconds
 from paceline.common.errors import StartupError
 from paceline.common.network import join_address, secure
+from paceline.common.processes import HEARTBEAT_SECONDS
 from paceline.kernels.cpu import _native
 from paceline.proto.control_pb2 import (
     CAUSE_CUT_OFF,

@@ -35,7 +35,7 @@ class Node:
         self._progress: dict[int, Progress] = {}  # of this node's latest ranks
         self._self_tested: set[int] = set()
         self._draining = self._leaving = False
-        self._ended: Future[None] = Future()
+        self.ended: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def __enter__(self) -> Self:
@@ -48,7 +48,13 @@ class Node:
 
     @property
     def children(self) -> list[Child]:
-        return self._children.all
+        """These are the router, if this node has it, and then the ranks."""
+        return [child for child in self._children.all if not child.is_frontend]
+
+    @property
+    def frontends(self) -> list[Child]:
+        """These are the frontends that have processes of their own."""
+        return [child for child in self._children.all if child.is_frontend]
 
     def drain(self) -> None:
         """Asks the cluster to finish its requests and end. It is safe in a signal handler."""
@@ -56,7 +62,7 @@ class Node:
 
     def wait(self, timeout: float | None = None) -> None:
         """Returns once the cluster has drained, or raises why it ended."""
-        self._ended.result(timeout)
+        self.ended.result(timeout)
 
     def _open(self) -> None:
         """Runs once the model is pinned, before the first tick."""
@@ -84,9 +90,9 @@ class Node:
         self._close(str(failure or ("it was interrupted" if self._leaving else "")))
         self._held.close()
         if failure:
-            self._ended.set_exception(failure)
+            self.ended.set_exception(failure)
         else:
-            self._ended.set_result(None)
+            self.ended.set_result(None)
 
     def _make_private_folder(self) -> None:
         folder = self._held.enter_context(private_folder())

@@ -34,6 +34,21 @@ groups:
           summary: The ranks were restarted {{ $value }} times in 10 minutes.
           runbook: docs/monitoring.md#pacelinerestartloop
 
+      - alert: PacelineFrontendLost
+        expr: increase(paceline:frontends_lost_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A frontend was lost, and its connections with it.
+          runbook: docs/monitoring.md#pacelinefrontendlost
+
+      - alert: PacelineFrontendBusy
+        expr: max without (frontend) (rate(paceline:frontend_cpu_seconds_total[5m])) > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A frontend uses a whole core, so it may be holding replies back.
+          runbook: docs/monitoring.md#pacelinefrontendbusy
+
       - alert: PacelineErrors
         expr: >-
           (sum without (finished_reason) (rate(vllm:request_success_total{finished_reason="error"}[5m]))

@@ -150,3 +150,34 @@ tests:
             exp_annotations:
               summary: One rank's experts get 1.8 times the mean load.
               runbook: docs/monitoring.md#pacelineexpertimbalance
+
+  - interval: 1m
+    input_series:
+      - {series: 'paceline:frontends_lost_total{instance="bad"}', values: 0x4 1x20}
+      - {series: 'paceline:frontends_lost_total{instance="new-server"}', values: 3 3 0x23}
+    alert_rule_test:
+      - {alertname: PacelineFrontendLost, eval_time: 4m}
+      - alertname: PacelineFrontendLost
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations:
+              summary: A frontend was lost, and its connections with it.
+              runbook: docs/monitoring.md#pacelinefrontendlost
+      - {alertname: PacelineFrontendLost, eval_time: 16m}
+
+  - interval: 1m
+    input_series:
+      - {series: 'paceline:frontend_cpu_seconds_total{instance="bad",frontend="0"}', values: 0+6x20}
+      - {series: 'paceline:frontend_cpu_seconds_total{instance="bad",frontend="1"}', values: 0+58x20}
+      - {series: 'paceline:frontend_cpu_seconds_total{instance="even",frontend="0"}', values: 0+32x20}
+      - {series: 'paceline:frontend_cpu_seconds_total{instance="even",frontend="1"}', values: 0+32x20}
+    alert_rule_test:
+      - {alertname: PacelineFrontendBusy, eval_time: 10m}
+      - alertname: PacelineFrontendBusy
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations:
+              summary: A frontend uses a whole core, so it may be holding replies back.
+              runbook: docs/monitoring.md#pacelinefrontendbusy

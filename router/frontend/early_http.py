@@ -1,6 +1,6 @@
 """The HTTP port before there is a router: alive and not ready, while the model downloads.
 
-Invariant: the router takes over the very same socket, so no connection is ever refused or dropped.
+Invariant: the frontends take over the very same socket, so no connection is refused or dropped.
 """
 
 import asyncio

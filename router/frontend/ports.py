@@ -2,16 +2,18 @@
 
 import codecs
 import hmac
+import mmap
 import os
 import socket
 import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Self
 
 from paceline.common.errors import StartupError
 from paceline.common.network import Address, first_address, join_address
-from paceline.proto.control_pb2 import RouterRole
+from paceline.proto.control_pb2 import Launch, RouterRole
 from paceline.router.errors import Overloaded
 from paceline.router.frontend.off_loop import LARGE_BYTES, SMALL_BYTES
 
@@ -26,11 +28,13 @@ BODY_SECONDS = 60
 BODY_BYTES_PER_SECOND = 256 << 10  # each so many that arrive over HTTP earn one more second
 KEEP_ALIVE_SECONDS = 10  # proxies commonly hang up after 30 or 60 silent ones
 DEAF_SECONDS = 300  # a peer that takes nothing for so long is gone
+FLUSH_SECONDS = 5  # clients have so long to read the last bytes after a drain
 RETRY_AFTER_SECONDS = 1
 WRONG_BEARER_KEY = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
 WRONG_ADMIN_KEY = "this route takes only the --admin-key; send it as 'Authorization: Bearer KEY'"
 UNIX = "unix:"
 _BACKLOG = 2048
+_CELL_BYTES = 8
 _EVERY_ADDRESS = "::"  # of both IPv6 and IPv4
 
 
@@ -97,6 +101,25 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         ) from None
 
 
+def reserve(host: str, port: int, flag: str) -> socket.socket:
+    """Holds a port on which each frontend will listen with SO_REUSEPORT. It takes no connection.
+
+    gRPC cannot be handed a socket, and that option alone would let a second server join in
+    silence. Every server first listens without it, which fails for as long as this socket is open.
+    """
+    with listen(host, port, flag) as alone:
+        family, address = alone.family, alone.getsockname()
+    held = socket.socket(family)
+    if family == socket.AF_INET6:
+        held.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, address[0] != _EVERY_ADDRESS)
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+    # An earlier server's closed connections must not be in the way, but later servers must be.
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+    held.bind(address)
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+    return held
+
+
 def private_path(role: RouterRole, api: str) -> str:
     """A private router's `host` is a folder that only its user can enter."""
     return os.path.join(role.host, f"{api}.socket")
@@ -112,16 +135,42 @@ def http_listener(role: RouterRole) -> socket.socket:
     return listen(role.host, role.http_port, "--http-port")
 
 
+class Tally:
+    """A total over the frontends. Each writes only its own cell, so a frozen one blocks nobody."""
+
+    def __init__(self, cells: mmap.mmap | None = None, own: int = 0) -> None:
+        self._cells, self._own = memoryview(cells or bytearray(_CELL_BYTES)).cast("q"), own
+        self._cells[own] = 0  # A lost frontend may have left its share.
+
+    @classmethod
+    def of(cls, launch: Launch, name: str) -> Self:
+        """Returns the tally that all of a server's frontends know by this name."""
+        if not launch.HasField("frontend"):
+            return cls()
+        with Path(launch.runtime_folder, f"{name}.tally").open("a+b") as file:
+            file.truncate(_CELL_BYTES * launch.router.frontend_processes)
+            return cls(mmap.mmap(file.fileno(), 0), launch.frontend.index)
+
+    def add(self, count: int) -> None:
+        self._cells[self._own] += count
+
+    @property
+    def total(self) -> int:
+        return sum(self._cells)
+
+
 class HeldBytes:
-    """Limits the bytes of all the requests that one port has open.
+    """Limits the bytes of all the requests that one port has open, in all the frontends.
 
     A request counts until its reply ends, as what was parsed from it lives that long.
 
     Invariant: a small request is never refused for the large ones, and huge ones leave those room.
     """
 
-    def __init__(self, released: Callable[[int], None] = lambda size: None) -> None:
-        self._released, self._total = released, 0
+    def __init__(
+        self, released: Callable[[int], None] = lambda size: None, tally: Tally | None = None
+    ) -> None:
+        self._released, self._tally = released, tally or Tally()
 
     @contextmanager
     def share(self) -> Iterator[Callable[[int], None]]:
@@ -130,13 +179,14 @@ class HeldBytes:
 
         def add(count: int) -> None:
             nonlocal size
-            size, self._total = size + count, self._total + count
+            size += count
+            self._tally.add(count)
             most = MAX_HELD_WITH_HUGE if size > LARGE_BYTES else MAX_HELD_BYTES
-            if size > SMALL_BYTES and self._total > most:
+            if size > SMALL_BYTES and self._tally.total > most:
                 raise Overloaded(f"open requests fill {most} bytes; retry later")
 
         try:
             yield add
         finally:
-            self._total -= size
+            self._tally.add(-size)
             self._released(size)

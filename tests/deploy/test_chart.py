@@ -234,10 +234,12 @@ def test_flags_of_either_program_become_arguments():
 @pytest.mark.parametrize(
     ("setting", "requests", "limits", "shared"),
     [
-        ("gpus=2", {"cpu": 6, "memory": "32Gi"}, {"memory": "32Gi"}, "8Gi"),
-        ("gpus=8", {"cpu": 18, "memory": "128Gi"}, {"memory": "128Gi"}, "32Gi"),
-        ("resources.limits.memory=9Gi,sharedMemory=2Gi", {"cpu": 6}, {"memory": "9Gi"}, "2Gi"),
-        ("resources.requests.cpu=3", {"cpu": 3, "memory": "32Gi"}, {"memory": "32Gi"}, "8Gi"),
+        ("gpus=2", {"cpu": 8, "memory": "34Gi"}, {"memory": "34Gi"}, "8Gi"),
+        ("gpus=8", {"cpu": 22, "memory": "132Gi"}, {"memory": "132Gi"}, "32Gi"),
+        ("flags.api-server-count=1", {"cpu": 6, "memory": "32Gi"}, {"memory": "32Gi"}, "8Gi"),
+        ("flags.api-server-count=5", {"cpu": 11, "memory": "37Gi"}, {"memory": "37Gi"}, "8Gi"),
+        ("resources.limits.memory=9Gi,sharedMemory=2Gi", {"cpu": 8}, {"memory": "9Gi"}, "2Gi"),
+        ("resources.requests.cpu=3", {"cpu": 3, "memory": "34Gi"}, {"memory": "34Gi"}, "8Gi"),
     ],
 )
 def test_cores_and_memory_follow_the_gpus_unless_they_are_set(setting, requests, limits, shared):

@@ -102,7 +102,7 @@ def scraping(cluster, folder):
 
 @pytest.fixture(scope="module")
 def prometheus(granite, tmp_path_factory):
-    """It has seen drafts, preemptions, prefix hits, a refusal and a restart."""
+    """It has seen drafts, preemptions, prefix hits, a refusal, a restart and a lost frontend."""
     tool("prometheus")
     rng = random.Random(0)
     # The bias makes a random model go on repeating its prompt's tokens.
@@ -112,7 +112,7 @@ def prometheus(granite, tmp_path_factory):
     ]
     flags = {"kv_cache_tokens": 176, "adaptive_drafts": False, "served_model_name": "tiny"}
     with (
-        running_cluster(granite, ranks=2, threads=1, **flags) as cluster,
+        running_cluster(granite, ranks=2, api_server_count=2, **flags) as cluster,
         scraping(cluster, tmp_path_factory.mktemp("prometheus")) as prometheus,
     ):
         prometheus.catch_up()  # a rate needs a sample from before the load
@@ -122,6 +122,7 @@ def prometheus(granite, tmp_path_factory):
         wait_until(lambda: cluster.metric("paceline:restarts_total"))
         wait_until(lambda: cluster.metric("paceline:ready"), seconds=120)
         cluster.one_by_one(load[:1] * 2)
+        cluster.replace_frontend(0)
         prometheus.catch_up()
         yield prometheus
 
@@ -136,6 +137,10 @@ def prometheus(granite, tmp_path_factory):
         'paceline:expert_choices_total{rank="1"}',
         'paceline:restarts_total{cause="died"}',
         "paceline:paused_seconds_total",
+        "paceline:frontends_lost_total",
+        "paceline:router_cpu_seconds_total",
+        'paceline:frontend_cpu_seconds_total{frontend="0"}',
+        'paceline:frontend_cpu_seconds_total{frontend="1"}',
         "paceline:sequence_paused_seconds_total",
         "paceline:intake_seconds_total",
         'paceline:refusals_total{code="context_length_exceeded"}',
@@ -165,9 +170,9 @@ def test_an_alert_has_data_to_compare(prometheus, alert):
     prometheus.assert_has_data(measured)
 
 
-def test_the_restart_fires_its_alert(prometheus):
-    firing = 'ALERTS{alertname="PacelineRestarted",alertstate="firing",cause="died"}'
-    wait_until(lambda: prometheus.values(firing))
+@pytest.mark.parametrize("alert", ['"PacelineRestarted",cause="died"', '"PacelineFrontendLost"'])
+def test_a_fault_fires_its_alert(prometheus, alert):
+    wait_until(lambda: prometheus.values(f'ALERTS{{alertstate="firing",alertname={alert}}}'))
 
 
 def test_the_manual_lists_just_the_exported_metrics(prometheus):

@@ -172,9 +172,10 @@ def test_grpcurl_works_unaided(cluster):
 def test_every_listener_is_on_loopback(cluster):
     listeners = [
         connection.laddr.ip
-        for child in cluster.supervisor.children
+        for child in (*cluster.supervisor.children, *cluster.supervisor.frontends)
         for connection in psutil.Process(child.process.pid).net_connections()
         if connection.status == psutil.CONN_LISTEN
     ]
-    assert len(listeners) == 2  # the APIs', as ranks that share memory need none
+    # These are the APIs', as ranks that share memory need none.
+    assert len(listeners) == 2 * len(cluster.frontends)
     assert set(listeners) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

@@ -38,6 +38,7 @@ def test_a_disconnect_frees_its_sequences_without_another_step(cluster, stream):
 
 def test_a_thousand_connections_that_leave_at_random(cluster, plain):
     rng, router = random.Random(0), psutil.Process(cluster.supervisor.children[0].process.pid)
+    processes = {router, *cluster.frontends}
 
     async def over_http():
         request = raw_request(**LONG, stream=rng.random() < 0.7, n=rng.choice([1, 3]), logprobs=3)
@@ -60,11 +61,12 @@ def test_a_thousand_connections_that_leave_at_random(cluster, plain):
         await asyncio.gather(*(one_after_another() for _ in range(50)))
 
     asyncio.run(crowd(300))
-    before, files = router.memory_info().rss, router.num_fds()
+    memory = {each: each.memory_info().rss for each in processes}
+    files = {each: each.num_fds() for each in processes}
     with bystander(cluster, plain):
         asyncio.run(crowd(1000))
-    wait_until(lambda: router.num_fds() <= files + 2)
-    assert router.memory_info().rss < before + (8 << 20)
+    wait_until(lambda: all(each.num_fds() <= files[each] + 2 for each in processes))
+    assert all(each.memory_info().rss < memory[each] + (8 << 20) for each in processes)
 
 
 def test_limits_on_unread_output_and_on_waiting(granite, plain):

@@ -14,7 +14,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import openai
-import psutil
 import pytest
 import soundfile
 import torch
@@ -111,7 +110,7 @@ def test_a_restart_in_each_phase_and_a_dead_codec_change_nothing(higgs, expected
     ends = [pair for pair in pairs if pair[1].reason == FINISH_REASON_STOP]
     options, want = max(ends, key=lambda pair: len(pair[1].rows))
     with running_cluster(higgs, faults="scripted-death") as cluster:
-        (codec,) = psutil.Process(cluster.supervisor.children[0].process.pid).children()
+        (codec,) = cluster.frontends[0].children()
         os.kill(codec.pid, signal.SIGKILL)
         for count, step in enumerate([3, BOOKS + 1, len(want.rows) - 3], 1):
             cluster.kill_last_rank_after(step)
@@ -122,10 +121,10 @@ def test_a_restart_in_each_phase_and_a_dead_codec_change_nothing(higgs, expected
 def test_a_request_is_not_finished_until_its_audio_is(higgs, tmp_path):
     folder = shutil.copytree(higgs, tmp_path / "model")
     with running_cluster(folder, drain_timeout=0.2) as cluster, ThreadPoolExecutor(1) as pool:
-        router = psutil.Process(cluster.supervisor.children[0].process.pid)
         endings = partial(cluster.metric, "vllm:request_success_total")
         weights = (folder / "model.safetensors").rename(folder / "away")
-        router.children()[0].kill()
+        for frontend in cluster.frontends:
+            frontend.children()[0].kill()
         wait_until(lambda: cluster.get("/health").text == "codec down\n")  # with no request
         assert [cluster.get(path).status_code for path in ("/health", "/live")] == [503, 200]
         with pytest.raises(PacelineError, match="codec's process failed"):
@@ -137,7 +136,8 @@ def test_a_request_is_not_finished_until_its_audio_is(higgs, tmp_path):
         assert say(cluster, seed=0, max_tokens=20).audio
         wait_until(lambda: endings(finished_reason="length") == 1)
 
-        router.children()[-1].suspend()
+        for frontend in cluster.frontends:
+            frontend.children()[-1].suspend()
         waiting = pool.submit(say, cluster, seed=0, max_tokens=20)
         wait_until(lambda: cluster.metric("vllm:generation_tokens_total") == 60)
         cluster.supervisor.drain()

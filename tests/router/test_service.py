@@ -17,6 +17,7 @@ from paceline.cluster.requests import make_request
 from paceline.cluster.supervisor.children import Children
 from paceline.proto.control_pb2 import Order
 from paceline.router.errors import InvalidRequest, NotReady, Overloaded
+from paceline.router.frontend.server import Frontend
 from paceline.router.request import Caller
 from paceline.router.service import Service
 from tests.router.requests import make_engine
@@ -57,7 +58,8 @@ def test_the_engine_serves_and_drains_without_a_port(granite, plain):
         reports, orders = asyncio.Queue(), asyncio.Queue()
         async with ranks_without_a_router(granite) as (launch, rank), asyncio.timeout(120):
             core, engine = make_engine(launch, reports.put_nowait)
-            service = Service(core, engine, launch, reports.put_nowait, ports=[])
+            frontend = Frontend(engine, [], reports.put_nowait)
+            service = Service(core, frontend, launch, reports.put_nowait)
             running = asyncio.create_task(service.run(orders.get))
             serving = (await reports.get()).serving
             assert (len(serving.ranks), serving.grpc_address, serving.http_address) == (1, "", "")
@@ -87,7 +89,8 @@ def test_the_queues_limits_and_a_requests_line(granite, caplog):
         async with ranks_without_a_router(granite) as (launch, rank), asyncio.timeout(120):
             launch.limits.max_waiting, launch.limits.max_waiting_tokens = 4, 100
             core, engine = make_engine(launch, reports.put_nowait)
-            service = Service(core, engine, launch, reports.put_nowait, ports=[])
+            frontend = Frontend(engine, [], reports.put_nowait)
+            service = Service(core, frontend, launch, reports.put_nowait)
             running = asyncio.create_task(service.run(asyncio.Queue().get))
             while not (await reports.get()).HasField("serving"):
                 pass

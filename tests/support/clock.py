@@ -42,7 +42,7 @@ class Clock:
             nonlocal skipped_at
             if condition():
                 return True
-            children = [child for node in nodes for child in node.children]
+            children = [child for node in nodes for child in (*node.children, *node.frontends)]
             if all(child.heard >= skipped_at or _is_frozen(child) for child in children):
                 self._skipped += stride
                 skipped_at = self.monotonic()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import ssl
 import sys
 import tempfile
@@ -35,6 +36,11 @@ _BYSTANDERS = [
     {"max_tokens": 380, "ignore_eos": True, "max_drafts": 0},
     {"max_tokens": 99, "temperature": 1, "seed": 4},
 ]
+
+
+def usual_frontends():
+    """pytest's --frontends sets this variable, which a server that a test starts reads too."""
+    return int(os.environ.get("PACELINE_API_SERVER_COUNT", "1"))
 
 
 def wait_until(condition, seconds=60):
@@ -114,6 +120,19 @@ class Cluster:
         self.address, self.url = serving.grpc_address, f"http://{serving.http_address}"
         self.client = GreedyClient(self.address)
 
+    @property
+    def frontends(self):
+        """The processes that hold the clients' connections."""
+        children = self.supervisor.frontends or self.supervisor.children[:1]
+        return [psutil.Process(child.process.pid) for child in children]
+
+    def replace_frontend(self, place):
+        """Kills `frontends[place]`, and waits until its replacement serves."""
+        count, victim = len(self.frontends), self.supervisor.frontends[place]
+        victim.process.kill()
+        wait_until(lambda: victim not in self.supervisor.frontends)
+        wait_until(lambda: sum(each.warm for each in self.supervisor.frontends) == count)
+
     def get(self, path):
         return httpx.get(self.url + path, **_HTTP)
 
@@ -166,6 +185,7 @@ def running_cluster(model, *, plain=False, faults="", edit=lambda launch: None, 
     """A rank has one thread unless `flags` say otherwise, as the tests share the cores."""
     flags = {"device": "cpu", "kv_cache_tokens": 4096, **(PLAIN if plain else {}), **flags}
     flags.setdefault("threads", 1)
+    flags.setdefault("api_server_count", 1 if plain else usual_frontends())
     settings = Settings(**{"grpc_port": 0, "http_port": 0, "log_level": "warning", **flags})
     launches = plan_launches(str(model), settings)
     for launch in launches:

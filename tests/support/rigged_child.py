@@ -20,7 +20,8 @@ from tests.support.rigged_router import ROUTER_FAULTS, rig_router
 @cache
 def fork_server():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["paceline.worker.rank", "paceline.router.process"])
+    modules = "worker.rank", "router.process", "router.frontend.server"
+    context.set_forkserver_preload([f"paceline.{name}" for name in modules])
     with patch.dict(os.environ, ENVIRONMENT):
         multiprocessing.forkserver.ensure_running()
     return context
@@ -61,7 +62,7 @@ def main(folder, faults, environment, connection):
 
             _share_the_cores(launch.rank)
             rig(folder, [fault for fault in faults if fault not in ROUTER_FAULTS])
-        else:
+        elif child.is_router(launch):
             link = rig_router(folder, faults, launch, *link)
         run(launch, *link)
 

@@ -43,14 +43,24 @@ class Server:
         self.seen.update(self.process.children(recursive=True))
         return self._router_and_ranks()
 
+    @property
+    def frontends(self):
+        """Those that have processes of their own, which start after the router."""
+        return self._running("child")[1:]
+
     def _router_and_ranks(self):
+        found = self._running("child")[:1]
+        for fork_server in self._running("fork_server"):
+            with suppress(psutil.NoSuchProcess):
+                found += sorted(fork_server.children(), key=_age)
+        return found
+
+    def _running(self, module):
+        """One that has been forked and has yet to start its program runs no module."""
         found = []
         for child in sorted(self.process.children(), key=_age):
             with suppress(psutil.NoSuchProcess):
-                # One that has been forked and has yet to start its program is neither.
-                if "paceline.cluster.supervisor.fork_server" in (command := child.cmdline()):
-                    found += sorted(child.children(), key=_age)
-                elif "paceline.cluster.supervisor.child" in command:
+                if f"paceline.cluster.supervisor.{module}" in child.cmdline():
                     found.append(child)
         return found
 

@@ -103,7 +103,6 @@ ALWAYS = {
     "pipeline_parallel_size": Fixed(_ONE_LAYOUT, (1,)),
     "prefill_context_parallel_size": Fixed(_ONE_LAYOUT, (1,)),
     "decode_context_parallel_size": Fixed("a sequence's KV is always on one rank", (1,), None),
-    "api_server_count": Fixed("there is one router; for more, run more replicas", (0, 1), None),
     "cpu_offload_gb": Fixed("weights stay on the device; see --quantization", (0,), None),
     "max_logprobs": Fixed("a request may always have up to 20, and no more", (20,), None),
     "tokenizer_mode": Fixed("the checkpoint's own tokenizer is used", ("auto", "hf"), ("slow",)),

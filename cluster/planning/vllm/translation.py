@@ -132,6 +132,9 @@ class _Translation:
         if name in CHECKPOINT_FLAGS and not (name == "quantization" and value in [*Quantization]):
             self._about_checkpoint[name] = str(value).removeprefix("torch.")
             return
+        if name == "api_server_count" and name not in self._usable:
+            self._take(name, no_effect("only paceline serve has frontends of its own"))
+            return
         try:
             self._take(name, _outcome_of(name, value, self._flags))
         except Refused as error:

@@ -18,7 +18,8 @@ replicas: 1
 nodes: 1
 # For each pod. With 0 it serves on the CPU.
 gpus: 0
-# With GPUs, a pod asks for 2 cores, plus 2 cores and 16Gi for each GPU, unless cpu or memory is here.
+# With GPUs, a pod asks for 2 cores, plus 2 cores and 16Gi for each GPU, plus a core and 1Gi for each
+# frontend (flags.api-server-count), unless cpu or memory is here.
 resources: {}
 # /dev/shm, for NCCL. It counts towards the pod's memory.
 sharedMemory: ""  # 4Gi for each GPU, or 1Gi

@@ -1,9 +1,4 @@
-"""The gRPC port: both services, health and reflection, behind the checks of every call.
-
-What stands before every gRPC method: the key, and limits on the request's message.
-
-The gRPC port: both services, with the standard health and reflection.
-"""
+"""The gRPC port: both services, health and reflection, behind the checks of every call."""
 
 import asyncio
 import os
@@ -41,6 +36,7 @@ from paceline.router.frontend.ports import (
     UNIX,
     WRONG_BEARER_KEY,
     HeldBytes,
+    Tally,
     bearer_key,
     listen,
     private_path,
@@ -57,12 +53,9 @@ _LONGEST_VARINT = 10
 class Intake(grpc.aio.ServerInterceptor):
     """gRPC would wait for ever for a message, and then parse it on the loop. This reads it."""
 
-    def __init__(
-        self, engine: Engine, role: RouterRole, services: tuple[str, ...], keyless: tuple[str, ...]
-    ) -> None:
+    def __init__(self, engine: Engine, role: RouterRole, tally: Tally | None) -> None:
         self._engine, self._role = engine, role
-        self._services, self._keyless = services, keyless
-        self._held = HeldBytes(released=engine.off_loop.tidy_after)
+        self._held = HeldBytes(engine.off_loop.tidy_after, tally)
 
     async def intercept_service(
         self,
@@ -71,13 +64,13 @@ class Intake(grpc.aio.ServerInterceptor):
     ) -> Any:
         metadata: dict[str, Any] = dict(handler_call_details.invocation_metadata)
         path, key = handler_call_details.method, bearer_key(metadata.get("authorization", ""))
-        if path.startswith(self._keyless):
+        if path.startswith(_OPEN_METHODS):
             return await continuation(handler_call_details)
         if tenant_of(self._role, key) is None:
             return grpc.stream_stream_rpc_method_handler(self._refuse_key)
         handler = await continuation(handler_call_details)
         service, _, method = path[1:].partition("/")
-        if handler is None or service not in self._services:
+        if handler is None or service not in SERVICES:
             return handler
         kind = descriptor_pool.Default().FindMethodByName(f"{service}.{method}").input_type
 
@@ -147,8 +140,9 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
     raise DecodeError
 
 
-SERVICES = ("paceline.v1.Inference", "vllm.grpc.engine.VllmEngine")
-_OPEN_METHODS = (f"/{health.SERVICE_NAME}/", f"/{SERVICES[1]}/HealthCheck")
+_VLLM_SERVICE = "vllm.grpc.engine.VllmEngine"
+SERVICES = ("paceline.v1.Inference", _VLLM_SERVICE)
+_OPEN_METHODS = (f"/{health.SERVICE_NAME}/", f"/{_VLLM_SERVICE}/HealthCheck")
 _UNLIMITED = 2**31 - 1
 # So that a connection that has filled the queue still hears refusals, and can send an Abort.
 _SPARE_CALLS = 256
@@ -165,8 +159,6 @@ _OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_timeout_ms", 1000 * DEAF_SECONDS),
     ("grpc.http2.ping_timeout_ms", 1000 * DEAF_SECONDS),
-    # Or a second server would share the port in silence.
-    ("grpc.so_reuseport", 0),
     # Gateways ping idle connections, and by default the server would hang up on them.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
@@ -210,9 +202,14 @@ def _bind_privately(server: grpc.aio.Server, role: RouterRole) -> str:
 class GrpcServer:
     """It binds its port when it is made, so that a taken one stops the start at once."""
 
-    def __init__(self, engine: Engine, role: RouterRole) -> None:
-        self._core, checks = engine.core, [Intake(engine, role, SERVICES, _OPEN_METHODS)]
-        options = [*_OPTIONS, ("grpc.max_concurrent_streams", _calls_per_connection(engine.limits))]
+    def __init__(self, engine: Engine, role: RouterRole, tally: Tally | None = None) -> None:
+        self._core, checks = engine.core, [Intake(engine, role, tally)]
+        options = [
+            *_OPTIONS,
+            ("grpc.max_concurrent_streams", _calls_per_connection(engine.limits)),
+            # A second server would share the port in silence, unless it has been reserved.
+            ("grpc.so_reuseport", 1 if role.frontend_processes else 0),
+        ]
         server = self._server = grpc.aio.server(interceptors=checks, options=options)
         self._health = health.aio.HealthServicer()
         inference_pb2_grpc.add_InferenceServicer_to_server(Inference(engine, role), server)
@@ -226,7 +223,7 @@ class GrpcServer:
         serving.grpc_address = self._address
 
     async def serve(self) -> None:
-        await self.set_ready(False)
+        await self.set_ready(self._core.ready)
         await self._server.start()
         await self._server.wait_for_termination()
 

@@ -6,7 +6,7 @@ import io
 import time
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cached_property, partial
@@ -127,6 +127,7 @@ class VllmEngine:
         self._config = read_json(Path(engine.model.folder) / "config.json")
         # The key is a tenant and an id. The id is only a handle for Abort, and may be used twice.
         self._by_id: defaultdict[tuple[int, str], list[asyncio.Future[None]]] = defaultdict(list)
+        engine.core.on_abort(self._abort_here)
 
     async def Generate(self, request: vllm.GenerateRequest, context: Context) -> None:
         engine = self._engine
@@ -176,11 +177,15 @@ class VllmEngine:
 
     async def Abort(self, request: vllm.AbortRequest, context: Context) -> vllm.AbortResponse:
         async with as_call(self._engine, self._role, context) as caller:
-            for request_id in request.request_ids:
-                for aborted in self._by_id.get((caller.tenant, request_id), ()):
-                    if not aborted.done():
-                        aborted.set_result(None)
+            await self._engine.core.abort_everywhere(caller.tenant, request.request_ids)
         return vllm.AbortResponse()
+
+    def _abort_here(self, tenant: int, request_ids: Sequence[str]) -> None:
+        """Every frontend hears of an Abort, as its requests may have come on other connections."""
+        for request_id in request_ids:
+            for aborted in self._by_id.get((tenant, request_id), ()):
+                if not aborted.done():
+                    aborted.set_result(None)
 
     async def HealthCheck(self, request: Any, context: Context) -> vllm.HealthCheckResponse:
         core = self._engine.core

@@ -1,5 +1,6 @@
 """Serves the HTTP port: the APIs, and the probes and metrics, which never wait on a step."""
 
+import asyncio
 import socket
 import sys
 import time
@@ -22,6 +23,7 @@ from paceline.common.network import join_address
 from paceline.proto.control_pb2 import RouterRole, Serving
 from paceline.router.errors import RequestError, UnknownRoute
 from paceline.router.frontend.engine import Engine
+from paceline.router.frontend.http.accepting import accept_in_turn
 from paceline.router.frontend.http.connection import LimitedConnection
 from paceline.router.frontend.http.exchange import (
     AdminEndpoint,
@@ -37,6 +39,7 @@ from paceline.router.frontend.ports import (
     DEAF_SECONDS,
     UNIX,
     HeldBytes,
+    Tally,
     http_listener,
     read_tls_files,
 )
@@ -46,7 +49,7 @@ _IDLE_SECONDS = 75  # longer than clients and load balancers keep theirs
 
 
 class HttpApi(Protocol):
-    """An API is some routes that share one framing. `router/process.py` lists the APIs."""
+    """An API is some routes that share one framing. `frontend/server.py` lists the APIs."""
 
     @property
     def framing(self) -> Framing: ...
@@ -64,6 +67,7 @@ class HttpServer:
         role: RouterRole,
         apis: Sequence[HttpApi],
         admin_apis: Sequence[HttpApi] = (),
+        tally: Tally | None = None,
     ) -> None:
         async def refuse(error: RequestError, scope: Scope, _: Receive, send: Send) -> None:
             exchange = Exchange(scope, send)
@@ -71,8 +75,10 @@ class HttpServer:
             await exchange.fail(HttpError.of(error), _framing_at(scope["path"], apis))
 
         self._socket = http_listener(role)
-        app = PageGuard(_make_app(engine, role, apis, admin_apis), role, self._socket, refuse)
+        routed = route(engine, role, apis, admin_apis, tally)
+        app = PageGuard(routed, role, self._socket, refuse)
         self._server = make_uvicorn(app, role, apis[0].framing, engine.record_refusal)
+        self._is_shared = bool(role.frontend_processes)
         if role.private:
             self._address = UNIX + self._socket.getsockname()
             return
@@ -84,7 +90,13 @@ class HttpServer:
         serving.http_address = self._address
 
     async def serve(self) -> None:
-        await self._server.serve([self._socket])
+        if not self._is_shared:
+            await self._server.serve([self._socket])
+            return
+        self._server.config.load()
+        accepting = asyncio.create_task(accept_in_turn(self._socket, self._server))
+        await self._server.serve([])
+        await accepting
 
     async def stop(self, grace_seconds: float) -> None:
         self._server.should_exit = True
@@ -122,9 +134,15 @@ def _framing_at(path: str, apis: Sequence[HttpApi]) -> Framing:
     return next(owners, apis[0]).framing
 
 
-def _make_app(
-    engine: Engine, role: RouterRole, apis: Sequence[HttpApi], admin_apis: Sequence[HttpApi]
+def route(
+    engine: Engine,
+    role: RouterRole,
+    apis: Sequence[HttpApi],
+    admin_apis: Sequence[HttpApi],
+    tally: Tally | None = None,
 ) -> Starlette:
+    """Makes the application that leads each request to its API, or to a probe."""
+
     async def health(_: Request) -> Response:
         return PlainTextResponse(f"{engine.core.health}\n", 200 if engine.core.ready else 503)
 
@@ -144,7 +162,7 @@ def _make_app(
         return JSONResponse(body, error.status_code, error.headers)
 
     routes = [Route("/health", health), Route("/live", live), Route("/metrics", metrics)]
-    held = HeldBytes(released=engine.off_loop.tidy_after)
+    held = HeldBytes(engine.off_loop.tidy_after, tally)
     for api in (*apis, *admin_apis):
         kind = AdminEndpoint if api in admin_apis else Endpoint
         for method, path, handler in api.routes():

@@ -45,7 +45,7 @@ spec:
         {{- include "paceline.args" $values | nindent 8 }}
       env:
         {{- include "paceline.env" $values | nindent 8 }}
-      resources: {{ include "paceline.resources" $values }}
+      resources: {{ include "paceline.resources" (list $values $role) }}
       securityContext:
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true
@@ -92,21 +92,32 @@ spec:
     {{- end }}
 {{- end }}
 
+{{/* The frontends that have processes of their own, on GPUs. The default is the server's. */}}
+{{- define "paceline.frontends" -}}
+{{- $fitted := min 16 (max 2 (div (add1 (mul .gpus .nodes)) 2)) }}
+{{- $count := get (.flags | default dict) "api-server-count" | int | default $fitted }}
+{{- if gt $count 1 }}{{ $count }}{{ else }}0{{ end }}
+{{- end }}
+
 {{/* A resource that `resources` names is left alone, or a request could come to pass its limit. */}}
 {{- define "paceline.resources" -}}
+{{- $role := index . 1 }}
+{{- with index . 0 }}
 {{- $resources := deepCopy .resources }}
+{{- $frontends := ternary (include "paceline.frontends" .) 0 (eq $role "leader") }}
 {{- if .gpus }}
 {{- $named := merge dict (.resources.requests | default dict) (.resources.limits | default dict) }}
 {{- $resources = merge (dict "limits" (dict "nvidia.com/gpu" .gpus)) $resources }}
 {{- if not $named.cpu }}
-{{- $resources = merge (dict "requests" (dict "cpu" (add 2 (mul 2 .gpus)))) $resources }}
+{{- $resources = merge (dict "requests" (dict "cpu" (add 2 (mul 2 .gpus) $frontends))) $resources }}
 {{- end }}
 {{- if not $named.memory }}
-{{- $memory := printf "%dGi" (mul 16 .gpus) }}
+{{- $memory := printf "%dGi" (add (mul 16 .gpus) $frontends) }}
 {{- $resources = merge (dict "requests" (dict "memory" $memory) "limits" (dict "memory" $memory)) $resources }}
 {{- end }}
 {{- end }}
 {{- toJson $resources }}
+{{- end }}
 {{- end }}
 
 {{/* The key's Secret, as JSON. It has a name unless serveWithoutKey is set. */}}
