@@ -10,304 +10,39 @@ To serve a prompt:
         ...  # The listener hears each step's tokens.
     finally:
         reservation.release(then)  # This aborts what still runs.
-
-Invariant: the core may run on past a stop string, so a choice's tokens, drafts and ending are
-counted here, from what its listener keeps.
 """
 
 import asyncio
-import time
-from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from itertools import count
 
 from paceline.proto import frontend_pb2
 from paceline.proto.control_pb2 import Launch, Reloaded
-from paceline.proto.frontend_pb2 import Answer, Call, News, Statistics, Status, Stopped, Tokens
+from paceline.proto.frontend_pb2 import Call, News, Status
 from paceline.proto.inference_pb2 import RankInfo
 from paceline.router import messages
-from paceline.router.errors import Aborted, NotReady, RequestError
+from paceline.router.calls import Calls
+from paceline.router.errors import NotReady, RequestError
 from paceline.router.link import Peer, dial_core
-from paceline.router.messages import STREAM_STEP, WANTS_LOGPROBS
-from paceline.router.request import PauseMode, Request
-from paceline.router.updates import ChoiceStatistics, Ending, Listener, Load, TokenUpdate
+from paceline.router.request import PauseMode
+from paceline.router.tickets import Inbox, Reservation, Ticket
+from paceline.router.updates import Load
 
 __all__ = ["CoreClient", "PauseMode", "Reservation", "Ticket", "connect"]
 
 
-class _Calls:
-    """Makes a frontend's calls, and matches the answers to them."""
-
-    def __init__(self, core: Peer[Call]) -> None:
-        self.tell, self._core = core.take, core
-        self._numbers = count(1)
-        self._unanswered: dict[int, Callable[[Answer], None]] = {}
-        self._last_answer: Answer | None = None  # Once the core is gone, all calls get this.
-
-    def ask_then(self, call: Call, then: Callable[[Answer], None]) -> None:
-        if self._last_answer:
-            then(self._last_answer)
-            return
-        call.number = number = next(self._numbers)
-        self._unanswered[number] = then
-        self.tell(call)
-
-    async def ask(self, call: Call) -> Answer:
-        """A core in the same process answers at once, so that this takes no turn of the loop."""
-        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        self.ask_then(call, lambda answer: None if future.done() else future.set_result(answer))
-        if (answer := await future).HasField("error"):
-            raise messages.read_error(answer.error)
-        return answer
-
-    def take_answer(self, answer: Answer) -> None:
-        self._unanswered.pop(answer.call)(answer)
-
-    def hang_up(self, cause: str, error: RequestError) -> None:
-        self._core.hang_up(cause)
-        self._last_answer = Answer(error=messages.write_error(error))
-        while self._unanswered:
-            self._unanswered.popitem()[1](self._last_answer)
-
-
-class _Stream:
-    """What has come of one choice."""
-
-    def __init__(self, ticket: "Ticket", choice: int, queued: Statistics) -> None:
-        self.ticket, self.choice = ticket, choice
-        self.tokens: list[int] = []
-        self.ending: Ending | None = None
-        self.last_token = 0.0
-        self.drafted = 0
-        self.accepted: Counter[int] = Counter()
-        self.statistics = queued  # These are the latest from the core.
-
-    def note_drafts(self, drafted: int, length_before: int) -> None:
-        """Call it once the listener has had its chance to trim the step's tokens."""
-        self.drafted += drafted
-        self.accepted[max(len(self.tokens) - length_before - 1, 0)] += 1
-
-    def note_statistics(self, statistics: Statistics) -> None:
-        if self.ending is None:
-            self.statistics, self.last_token = statistics, statistics.last_token
-
-
-class _Inbox:
-    """Hands the core's news to the listeners that still want it."""
-
-    def __init__(self) -> None:
-        self.tickets: dict[int, tuple[Ticket, Listener]] = {}
-        self.streams: dict[int, tuple[_Stream, Callable[[TokenUpdate], None]]] = {}
-        self._next_stream = 0
-
-    def number_streams(self, request: Request) -> range:
-        first = self._next_stream + (WANTS_LOGPROBS if request.options.HasField("logprobs") else 0)
-        self._next_stream += STREAM_STEP * max(request.options.n, 1)
-        return range(first, self._next_stream, STREAM_STEP)
-
-    def take_tokens(self, message: Tokens) -> None:
-        """This loop runs for every token of the frontend."""
-        tokens, logprobs, now = messages.read_tokens(message), message.logprobs[:], message.time
-        find, end, scored = self.streams.get, 0, 0
-        numbers = messages.read_streams(message)
-        for number, new, drafted in zip(numbers, message.counts, message.drafted, strict=True):
-            start, end = end, end + new
-            scores: Sequence[bytes] = ()
-            if number & WANTS_LOGPROBS:
-                scores, scored = logprobs[scored : scored + new], scored + new
-            if found := find(number):
-                stream, on_update = found
-                own, before = tokens[start:end], len(stream.tokens)
-                stream.tokens += own
-                stream.last_token = now
-                on_update(TokenUpdate(stream.choice, own, None, scores, None, (), b"", drafted))
-                if drafted:
-                    stream.note_drafts(drafted, before)
-
-    def take_update(self, message: frontend_pb2.Update) -> None:
-        if not (found := self.streams.get(message.stream)):
-            return
-        stream, on_update = found
-        update = messages.read_update(message, stream.choice, stream.ticket.codebooks)
-        before = len(stream.tokens)
-        stream.tokens += update.tokens
-        stream.note_statistics(message.statistics)
-        on_update(update)
-        if update.drafted:
-            stream.note_drafts(update.drafted, before)
-        if update.ending and stream.ending is None:
-            stream.ticket.trim(stream.choice, len(stream.tokens), update.ending)
-
-    def take_stopped(self, message: Stopped) -> None:
-        if not (found := self.tickets.get(message.prompt)):
-            return
-        ticket, listener = found
-        ticket.note_statistics(message.statistics)
-        ticket.stop_listening()
-        if message.HasField("error"):
-            listener.on_error(messages.read_error(message.error))
-        else:
-            listener.on_abort()
-
-    def take_new_weights(self, message: frontend_pb2.NewWeights) -> None:
-        if found := self.tickets.get(message.prompt):
-            _, listener = found
-            listener.on_new_weights(message.fingerprint)
-
-
-class Ticket:
-    """A frontend's hold on one prompt and its choices."""
-
-    def __init__(self, link: "_Link", numbers: range, codebooks: int) -> None:
-        self.number, self.codebooks = numbers.start, codebooks
-        self.has_failed = False
-        self._link, self._numbers = link, numbers
-        self._streams: list[_Stream] = []
-        self._arrived = 0.0
-
-    @property
-    def is_unfinished(self) -> bool:
-        return any(stream.ending is None for stream in self._streams)
-
-    def submit(self, listener: Listener, arrived: float) -> None:
-        """Queues the prompt. `listener` hears of it from now until the reservation ends."""
-        link, queued = self._link, Statistics(queued=time.monotonic())
-        self._arrived = arrived
-        self._streams = [_Stream(self, choice, queued) for choice in range(len(self._numbers))]
-        if link.is_lost.is_set():
-            listener.on_error(link.refusal())
-            return
-        link.inbox.tickets[self.number] = self, listener
-        for number, stream in zip(self._numbers, self._streams, strict=True):
-            link.inbox.streams[number] = stream, listener.on_update
-        call = Call()
-        start = call.start
-        start.prompt, start.arrived, start.fingerprint = self.number, arrived, link.fingerprint
-        link.calls.tell(call)
-
-    def trim(self, choice: int, length: int, ending: Ending) -> None:
-        """Ends one choice after its first `length` tokens, as a stop string does."""
-        stream = self._streams[choice]
-        del stream.tokens[length:]
-        stream.ending = ending
-        self._link.inbox.streams.pop(self._numbers[choice], None)
-        if not self.codebooks:  # Speech finishes only once its audio has been made.
-            self._finish(stream, ending)
-
-    def abort(self) -> None:
-        """Ends every choice, with no further word to the listener."""
-        if self.stop_listening():
-            self._link.calls.tell(Call(abort=self.number))
-
-    def close(self, error: RequestError | None, *, owes_audio: bool) -> None:
-        """Says how the request ended, for the metrics. Call it once, before the release."""
-        self.has_failed = error is not None and not isinstance(error, Aborted)
-        if self.codebooks and not owes_audio:
-            for stream in self._streams:
-                if stream.ending:
-                    self._finish(stream, stream.ending)
-
-    def statistics(self, choice: int) -> ChoiceStatistics:
-        stream = self._streams[choice]
-        return ChoiceStatistics(
-            times=messages.read_times(stream.statistics, self._arrived, stream.last_token),
-            cached_tokens=stream.statistics.cached_tokens,
-            drafted=stream.drafted,
-            accepted=dict(stream.accepted),
-            preemptions=stream.statistics.preemptions,
-        )
-
-    def tokens(self, choice: int) -> list[int]:
-        """Returns all that a choice has generated so far."""
-        return self._streams[choice].tokens[:]
-
-    def note_statistics(self, statistics: Iterable[Statistics]) -> None:
-        """Takes one entry for each choice, and leaves the rest."""
-        for stream, each in zip(self._streams, statistics, strict=False):
-            stream.note_statistics(each)
-
-    def stop_listening(self) -> bool:
-        """Returns whether anyone was listening."""
-        inbox = self._link.inbox
-        for number in self._numbers:
-            inbox.streams.pop(number, None)
-        return inbox.tickets.pop(self.number, None) is not None
-
-    def _finish(self, stream: _Stream, ending: Ending) -> None:
-        call = Call()
-        finish = call.finish
-        finish.prompt, finish.choice, finish.time = self.number, stream.choice, stream.last_token
-        finish.length, finish.ending = len(stream.tokens), ending.value
-        self._link.calls.tell(call)
-
-
-class Reservation:
-    """One request's places in the queue, which it holds while its prompts are prepared."""
-
-    def __init__(self, link: "_Link", number: int) -> None:
-        self._link, self._number = link, number
-        self._tickets: list[Ticket] = []
-
-    async def hold(self, choices: int, seeds: int) -> list[int]:
-        """Takes places, unless the server is closed or full. Returns so many fresh seeds."""
-        call = Call()
-        call.reserve.request, call.reserve.choices = self._number, choices
-        call.reserve.seeds = seeds
-        return (await self._link.calls.ask(call)).seeds[:]
-
-    async def seat(self, request: Request) -> Ticket:
-        """Adds a prompt with all its choices, or refuses it if too many tokens would wait."""
-        numbers, call = self._link.inbox.number_streams(request), Call()
-        call.seat.request, call.seat.prompt = self._number, numbers.start
-        messages.write_request(request, call.seat)
-        await self._link.calls.ask(call)
-        self._tickets.append(ticket := Ticket(self._link, numbers, request.parameters.codebooks))
-        return ticket
-
-    def release(self, then: Callable[[], None]) -> None:
-        """Frees all that it holds, and calls `then` once its tickets' statistics are final."""
-        call = Call()
-        call.release.request = self._number
-        for ticket in self._tickets:
-            ticket.stop_listening()
-            if ticket.has_failed:
-                call.release.failed_prompts.append(ticket.number)
-
-        def take_statistics(answer: Answer) -> None:
-            statistics = iter(answer.statistics)
-            for ticket in self._tickets:
-                ticket.note_statistics(statistics)
-            then()
-
-        if any(ticket.is_unfinished for ticket in self._tickets):
-            self._link.calls.ask_then(call, take_statistics)
-        else:
-            self._link.calls.tell(call)
-            then()
-
-
 class _Link:
-    """A frontend's end of its link: the core's `Peer`."""
+    """This is the frontend's end of its link, to which the core sends its news."""
 
     def __init__(self, launch: Launch, connect: Callable[[Peer[News]], Peer[Call]]) -> None:
-        self.inbox, self.status = _Inbox(), Status()
+        self.inbox, self.status = Inbox(), Status()
         self.watchers: list[Callable[[], None]] = []
         self.aborters: list[Callable[[int, Sequence[str]], None]] = []
         self.has_status, self.is_lost = asyncio.Event(), asyncio.Event()
         self.cause = ""
         self._launch = launch
-        self.calls = _Calls(connect(self))
-
-    @property
-    def fingerprint(self) -> str:
-        return self.status.fingerprint
-
-    def refusal(self) -> RequestError:
-        """Returns a new error for a request that finds the link lost."""
-        if not self.cause:
-            return NotReady("the server is shutting down")
-        return NotReady(f"this frontend has lost its router ({self.cause}); retry")
+        self.calls = Calls(connect(self))
 
     def take(self, message: News) -> None:
         if self.is_lost.is_set():
@@ -334,15 +69,15 @@ class _Link:
             return
         self.cause = cause
         self.is_lost.set()
-        error = self.refusal()
+        why = f"this frontend has lost its router ({cause}); retry"
+        error = messages.write_error(NotReady(why if cause else "the server is shutting down"))
         self.calls.hang_up(cause, error)
-        for prompt in list(self.inbox.tickets):
-            self.inbox.take_stopped(Stopped(prompt=prompt, error=messages.write_error(error)))
+        self.inbox.fail_all(error)
         self.status.ready, self.status.health = False, "router gone"
         self._tell_watchers()
 
     def _take_status(self, status: Status) -> None:
-        self.status = status
+        self.status, self.inbox.fingerprint = status, status.fingerprint
         self._launch.limits.kv_blocks = status.kv_blocks
         self._launch.model.revision = status.build["revision"]
         self._tell_watchers()
@@ -364,7 +99,7 @@ class CoreClient:
         self._calls = self._link.calls
 
     def reservation(self) -> Reservation:
-        return Reservation(self._link, next(self._requests))
+        return Reservation(self._calls, self._link.inbox, next(self._requests))
 
     def count_refusal(self, error: RequestError) -> None:
         self._calls.tell(Call(refusal=error.code))
@@ -406,12 +141,13 @@ class CoreClient:
 
     @property
     def fingerprint(self) -> str:
-        return self._link.fingerprint
+        return self._link.status.fingerprint
 
     @property
     def build(self) -> dict[str, str]:
         """This holds the version, the model's revision and its quantization."""
-        return dict(sorted(self._link.status.build.items(), reverse=True))
+        build = self._link.status.build
+        return {name: build[name] for name in ("version", "revision", "quantization")}
 
     @property
     def ready(self) -> bool:
