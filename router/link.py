@@ -25,8 +25,8 @@ from paceline.proto.frontend_pb2 import Batch, Call, News
 logger = logging.getLogger(__name__)
 
 MOST_UNREAD_BYTES = 256 << 20
-_REPORT_BYTES = 1 << 20  # A frontend says how far it has read at least this often.
-_PROBE_SECONDS = 0.5
+REPORT_BYTES = 1 << 20  # A frontend says how far it has read at least this often.
+PROBE_SECONDS = 0.5
 _RECONNECT_MILLISECONDS = 10
 _GOODBYE_MILLISECONDS = 200
 
@@ -53,7 +53,7 @@ async def serve_frontends(runtime_folder: str, accept: Accept) -> NoReturn:
 
     async def probe() -> NoReturn:
         while True:  # ZeroMQ tells of a closed connection only when something is sent to it.
-            await asyncio.sleep(_PROBE_SECONDS)
+            await asyncio.sleep(PROBE_SECONDS)
             for frontend in list(frontends.values()):
                 frontend.flush()
 
@@ -230,7 +230,7 @@ class _RemoteCore(_Remote[Call]):
         elif not batch.messages:
             self.take(Call(cpu_seconds=time.process_time()))
         # The core hears of an ending before any client can, and so before it asks for the metrics.
-        elif self._messages or self._read_bytes - self._reported_bytes > _REPORT_BYTES:
+        elif self._messages or self._read_bytes - self._reported_bytes > REPORT_BYTES:
             self.flush()
 
     def _close(self, cause: str) -> None:
