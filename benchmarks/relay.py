@@ -65,9 +65,8 @@ def measure_relay(api: str) -> Relay:
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(config))
         with paceline(folder, **_FLAGS) as ours:
-            children = ours.supervisor.children
-            (rank,) = (psutil.Process(each.process.pid) for each in children if each.is_rank)
-            core, *frontends = (psutil.Process(c.process.pid) for c in children if not c.is_rank)
+            core, rank = (psutil.Process(each.process.pid) for each in ours.supervisor.children)
+            frontends = [psutil.Process(each.process.pid) for each in ours.supervisor.frontends]
             core_before, frontends_before = _cpu_seconds([core]), _cpu_seconds(frontends)
             client: Server = ours if api == "gRPC" else OpenAi(ours.serving.http_address)
             with _core_to_itself(rank, [core, *frontends, psutil.Process()]):
