@@ -24,6 +24,7 @@ class Runner:
     queueing: bool
     recording: bool
     exchange: Callable[..., None]
+    gather_columns: Callable[..., None]
     packed_size: Callable[..., int]
     pack: Callable[..., None]
     round_to_int4: Callable[..., None]

@@ -283,6 +283,16 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
         self._run.exchange(mesh, source, starts, sent, target, received)
         return out
 
+    def gather_columns(
+        self, mesh: _native.Mesh, part: Tensor, first: int, widths: list[int]
+    ) -> Tensor:
+        """The ranks from `first` on each have so many columns. Returns the whole rows."""
+        out = self._new(len(part), sum(widths), dtype=part.dtype)
+        source, target = self._address(part, part.dtype), self._address(out, part.dtype)
+        sizes = [width * part.itemsize for width in widths]
+        self._run.gather_columns(mesh, source, len(part), first, sizes, target)
+        return out
+
     def argmax(self, logits: Tensor) -> Tensor:
         rows, size = logits.shape
         out = self._new(rows, dtype=torch.int32)

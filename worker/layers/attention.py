@@ -1,5 +1,6 @@
 """The mixers that attend over cached positions, for the sequences whose home is this rank."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,27 +9,32 @@ from torch import Tensor
 from paceline.kernels.interface.backend import Norm
 from paceline.kernels.interface.weights import Weights, dequantize
 from paceline.worker.config.layers import AttentionSpec, LatentSpec
+from paceline.worker.config.slices import HeadShare, scaled
 from paceline.worker.layers.forward_pass import ForwardPass, Residual
-from paceline.worker.layers.linear import Linear
+from paceline.worker.layers.linear import Linear, indices_in_turn
 from paceline.worker.layers.load_context import LoadContext
 
 _LATENT_EPSILON = 1e-6  # It holds whatever the config says of the other norms.
 
 
 class Attention:
-    """Grouped-query attention."""
+    """Grouped-query attention, over this member's share of the heads."""
 
     def __init__(self, load: LoadContext, spec: AttentionSpec, layer: str) -> None:
-        prefix, size = f"{layer}{spec.module}.", spec.head_size
-        self._spec, self._backend = spec, load.backend
-        self._rotary, self._pool = load.rotary(spec.rope), load.caches.kv(spec.cache, prefix)
-        values = spec.kv_heads * spec.cache.value_size
-        sizes = {"q": spec.heads * size, "k": spec.kv_heads * size, "v": values}
-        self._load_projections(load, prefix, sizes)
-        self._load_norms(load, prefix, sizes)
-        self._sinks = (
-            load.checkpoint.vector(prefix + spec.sinks, spec.heads) if spec.sinks else None
-        )
+        prefix, checkpoint = f"{layer}{spec.module}.", load.checkpoint
+        heads = load.heads(spec.heads, spec.kv_heads)
+        self._spec, self._backend, self._rotary = spec, load.backend, load.rotary(spec.rope)
+        self._pool = load.caches.kv(replace(spec.cache, kv_heads=len(heads.own.key_heads)), prefix)
+        self._load_projections(load, prefix, heads.own)
+        self._load_norms(load, prefix, heads.own)
+        self._sinks = None
+        if spec.sinks:
+            sinks = checkpoint.vector(prefix + spec.sinks, spec.heads)
+            self._sinks = sinks[heads.own.heads.start : heads.own.heads.stop].clone()
+        hidden = load.model.hidden_size
+        bias = checkpoint.bias(f"{prefix}o_proj.bias", hidden) if spec.out_bias else None
+        inputs = heads.columns(spec.cache.value_size)
+        self._out = load.projection(f"{prefix}o_proj.weight", inputs, bias)
         self._scale = load.model.residual_scale * spec.value_scale
 
     def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:
@@ -36,6 +42,8 @@ class Attention:
         qkv = self._qkv(x)
         for first_column, norm in self._early_norms.items():
             backend.norm_heads(qkv, first_column, norm)
+        if self._own_columns is not None:
+            qkv = qkv.index_select(1, self._own_columns)
         cache, metadata = self._pool.cache, forward.metadata[self._pool.group]
         attended = backend.attention(
             qkv, rotation, cache, metadata, spec.scale, spec.mask, self._norm, self._sinks
@@ -51,30 +59,56 @@ class Attention:
         cache, metadata = self._pool.cache, forward.metadata[self._pool.group]
         self._backend.attention(self._kv(x), rotation, cache, metadata, 1.0, norm=self._key_norm)
 
-    def _load_projections(self, load: LoadContext, prefix: str, sizes: dict[str, int]) -> None:
-        spec, checkpoint, hidden = self._spec, load.checkpoint, load.model.hidden_size
-        q, k, v, o = (f"{prefix}{x}_proj.weight" for x in "qkvo")
-        inputs = spec.joined_rows * hidden
-        parts = checkpoint.parts({q: spec.query_outputs, k: sizes["k"]}, inputs)
-        parts[v] = parts[k] if spec.values_from == "k" else checkpoint.read(v, (sizes["v"], inputs))
+    def _columns(self, share: HeadShare) -> dict[str, range]:
+        """Returns the columns of the queries, the keys and the values that these heads have."""
+        size, value_size = self._spec.head_size, self._spec.cache.value_size
+        return {
+            "q": scaled(share.heads, size),
+            "k": scaled(share.key_heads, size),
+            "v": scaled(share.key_heads, value_size),
+        }
+
+    def _projected(self, own: HeadShare) -> HeadShare:
+        """A norm over all the heads needs them all, so each member is then given them all."""
+        return self._all_heads if self._spec.qk_norm == "all heads" else own
+
+    @property
+    def _all_heads(self) -> HeadShare:
+        return HeadShare(range(self._spec.heads), range(self._spec.kv_heads))
+
+    def _load_projections(self, load: LoadContext, prefix: str, own: HeadShare) -> None:
+        spec, checkpoint = self._spec, load.checkpoint
+        inputs, size = spec.joined_rows * load.model.hidden_size, spec.head_size
+        whole, kept = self._columns(self._all_heads), self._columns(self._projected(own))
+        q, k, v = (f"{prefix}{x}_proj.weight" for x in "qkv")
+
+        def read(name: str, part: str, copies: int = 1) -> Weights:
+            shape = copies * len(whole[part]), inputs
+            return checkpoint.read(name, shape, scaled(kept[part], copies))
+
+        parts = {q: read(q, "q", 2 if spec.gated else 1), k: read(k, "k")}
+        parts[v] = parts[k] if spec.values_from == "k" else read(v, "v")
         self._gate = None
         if spec.gated:
-            both, size = parts[q], spec.head_size
+            both = parts[q]
             self._gate = load.linear_of({q: both.select(lambda x: _half_of_each_head(x, size, 1))})
             parts[q] = both.select(lambda x: _half_of_each_head(x, size, 0))
-
-        def bias(outputs: dict[str, int]) -> Tensor:
-            return torch.cat(
-                [checkpoint.bias(f"{prefix}{x}_proj.bias", n) for x, n in outputs.items()]
-            )
-
-        self._qkv = load.linear_of(parts, bias=bias(sizes) if spec.qkv_bias else None)
+        bias = None
+        if spec.qkv_bias:
+            biases = {x: checkpoint.bias(f"{prefix}{x}_proj.bias", len(whole[x])) for x in "qkv"}
+            bias = torch.cat([biases[x][kept[x].start : kept[x].stop] for x in "qkv"])
         self._kv = load.linear_of({k: parts[k], v: parts[v]}) if spec.takes_context else None
-        out = checkpoint.parts({o: hidden}, spec.heads * spec.cache.value_size)
-        self._out = load.linear_of(out, bias=bias({"o": hidden}) if spec.out_bias else None)
+        self._own_columns = None
+        if self._projected(own) == own:
+            self._qkv = load.linear_of(parts, bias=bias)
+        else:
+            self._qkv = load.gathered_linear(parts, bias)
+            columns = indices_in_turn(whole.values(), self._columns(own).values())
+            self._own_columns = columns.to(load.backend.device)
 
-    def _load_norms(self, load: LoadContext, prefix: str, sizes: dict[str, int]) -> None:
-        kind, model = self._spec.qk_norm, load.model
+    def _load_norms(self, load: LoadContext, prefix: str, own: HeadShare) -> None:
+        kind, model, projected = self._spec.qk_norm, load.model, self._projected(own)
+        sizes = {part: len(columns) for part, columns in self._columns(projected).items()}
 
         def norm(names: str, width: int) -> Norm:
             rows = []
@@ -87,11 +121,11 @@ class Attention:
         self._early_norms = {}  # The attention kernel cannot apply these. Keys are first columns.
         if kind == "each head":
             self._norm = norm("qk", self._spec.head_size)
-            self._key_norm = Norm(self._norm.weight[self._spec.heads :].clone(), model.norm_epsilon)
+            self._key_norm = Norm(self._norm.weight[len(own.heads) :].clone(), model.norm_epsilon)
         elif kind == "all heads":
             self._early_norms = {0: norm("q", sizes["q"]), sizes["q"]: norm("k", sizes["k"])}
         if self._spec.norms_values:
-            shape = self._spec.kv_heads, self._spec.cache.value_size
+            shape = len(projected.key_heads), self._spec.cache.value_size
             ones = Norm(torch.ones(shape, device=load.backend.device), model.norm_epsilon)
             self._early_norms[sizes["q"] + sizes["k"]] = ones
 
@@ -113,6 +147,8 @@ class LatentAttention:
 
     Expanding the latents into keys and values would make prompts cheaper, but it rounds
     differently, and a row's bits may not depend on whether it is read in a prompt or in a verify.
+
+    A home's members share out the heads. Each repeats the narrow projections and the cache.
     """
 
     def __init__(self, load: LoadContext, spec: LatentSpec, layer: str) -> None:
@@ -120,15 +156,16 @@ class LatentAttention:
         prefix = f"{layer}{spec.module}."
         self._spec, self._backend = spec, load.backend
         self._rotary, self._pool = load.rotary(spec.rope), load.caches.kv(spec.cache, prefix)
-        self._load_queries(load, prefix)
+        heads = load.heads(spec.heads, 1)
+        self._load_queries(load, prefix, heads.own.heads)
         name = f"{prefix}kv_a_proj_with_mqa.weight"
         stored = checkpoint.read(name, (spec.cache.head_size, hidden))
         order = torch.cat([torch.arange(spec.latent_size), spec.latent_size + self._half_split()])
         self._compress = load.linear_of({name: stored.select(lambda rows: rows[order])})
         weight = checkpoint.vector(f"{prefix}kv_a_layernorm.weight", spec.latent_size)
         self._latent_norm = Norm(weight[None], _LATENT_EPSILON)
-        self._load_expansion(load, prefix)
-        self._out = load.linear({f"{prefix}o_proj.weight": hidden}, spec.heads * spec.value_size)
+        self._load_expansion(load, prefix, heads.own.heads)
+        self._out = load.projection(f"{prefix}o_proj.weight", heads.columns(spec.value_size))
 
     def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:
         backend, spec, rotation = self._backend, self._spec, forward.rotation(self._rotary)
@@ -153,16 +190,16 @@ class LatentAttention:
         order = torch.arange(self._spec.rotated_size)
         return order.view(-1, 2).T.flatten() if self._spec.rotates_neighbours else order
 
-    def _load_queries(self, load: LoadContext, prefix: str) -> None:
+    def _load_queries(self, load: LoadContext, prefix: str, heads: range) -> None:
         spec, checkpoint, hidden = self._spec, load.checkpoint, load.model.hidden_size
         self._low_rank = None
         if rank := spec.query_rank:
             norm = Norm(checkpoint.vector(f"{prefix}q_a_layernorm.weight", rank), _LATENT_EPSILON)
             self._low_rank = _LowRank(load.linear({f"{prefix}q_a_proj.weight": rank}, hidden), norm)
-        outputs = spec.heads * (spec.plain_size + spec.rotated_size)
+        size = spec.plain_size + spec.rotated_size
         name = f"{prefix}{'q_b' if rank else 'q'}_proj.weight"
-        stored = checkpoint.read(name, (outputs, rank or hidden))
-        by_head = torch.arange(outputs).view(spec.heads, -1)
+        stored = checkpoint.read(name, (spec.heads * size, rank or hidden), scaled(heads, size))
+        by_head = torch.arange(len(heads) * size).view(-1, size)
 
         def part(columns: Tensor) -> Linear:
             kept = by_head[:, columns].flatten()
@@ -171,13 +208,13 @@ class LatentAttention:
         self._plain = part(torch.arange(spec.plain_size))
         self._turned = part(spec.plain_size + self._half_split())
 
-    def _load_expansion(self, load: LoadContext, prefix: str) -> None:
+    def _load_expansion(self, load: LoadContext, prefix: str, heads: range) -> None:
         """Widens it to 16 bits, as its keys' half is transposed across the groups of a scale."""
         spec, sizes = self._spec, [self._spec.plain_size, self._spec.value_size]
         shape = spec.heads * sum(sizes), spec.latent_size
-        stored = load.checkpoint.read(f"{prefix}kv_b_proj.weight", shape)
+        stored = load.checkpoint.read(f"{prefix}kv_b_proj.weight", shape, scaled(heads, sum(sizes)))
         floats = dequantize(stored).bfloat16() if stored.format.group else stored.values
-        keys, values = torch.split(floats.view(spec.heads, sum(sizes), -1), sizes, 1)
+        keys, values = torch.split(floats.view(len(heads), sum(sizes), -1), sizes, 1)
         self._absorb, self._expand = (
             load.headwise_linear(Weights.of_floats(each.contiguous())) for each in (keys.mT, values)
         )

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class SharedRows:
-    """The rows of all the ranks, in order of rank."""
+    """The rows of all the homes, in order of home."""
 
     counts: list[int]
     padding: Tensor | None = None  # not zero for a padding row
@@ -53,7 +53,7 @@ class Bucket(NamedTuple):
 
 
 class RowCounts(NamedTuple):
-    """Each rank's rows in a pass, and how many of them need logits."""
+    """Each home's rows in a pass, and how many of them need logits."""
 
     rows: list[int]
     output_rows: list[int]

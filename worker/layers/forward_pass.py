@@ -10,6 +10,7 @@ from torch import Tensor
 from paceline.kernels.interface.backend import Backend, Norm
 from paceline.worker.config.rope import RopeSpec
 from paceline.worker.layers.batch import Batch
+from paceline.worker.parallel.team import Columns
 
 
 class Block(Protocol):
@@ -22,20 +23,30 @@ class Block(Protocol):
 class Residual:
     """The rows' running sum.
 
-    An addition waits until the sum is next read. If that is by a norm, a GPU does both at once.
+    An addition waits until the sum is next read. If that is by a norm, a GPU does both at once. The
+    members of a home may each add to their own columns, which are gathered only when next read.
     """
 
     def __init__(self, backend: Backend, values: Tensor) -> None:
         self._backend, self._values = backend, values
         self._addition: Callable[[Norm | None], Tensor] | None = None
+        self._own: Tensor | None = None  # These are this member's columns, if they are current.
 
     def add(self, operation: Callable[..., Tensor], *arguments: Any) -> None:
         """`operation` is one of the backend's `add_` methods. Its tensors must not change."""
         self._addition = partial(operation, self.values(), *arguments)
 
+    def add_to_columns(
+        self, columns: Columns, operation: Callable[..., Tensor], *arguments: Any
+    ) -> None:
+        """Does as `add`, to this member's columns alone. Every member must add to its own."""
+        own = self._own = columns.cut(self.values()) if self._own is None else self._own
+        operation(own, *arguments)
+        self._addition = partial(self._gather, columns, own)
+
     def values(self) -> Tensor:
-        """Returns the sum itself, which later additions overwrite."""
-        addition, self._addition = self._addition, None
+        """Returns the sum itself, which the caller may change and later additions may overwrite."""
+        addition, self._addition, self._own = self._addition, None, None
         return addition(None) if addition else self._values
 
     def select(self, rows: Callable[[Tensor], Tensor]) -> None:
@@ -44,6 +55,10 @@ class Residual:
     def normed(self, norm: Norm) -> Tensor:
         addition, self._addition = self._addition, None
         return addition(norm) if addition else self._backend.rms_norm(self._values, norm)
+
+    def _gather(self, columns: Columns, own: Tensor, norm: Norm | None) -> Tensor:
+        self._values = columns.gather(own)
+        return self._backend.rms_norm(self._values, norm) if norm else self._values
 
 
 class Rotary:

@@ -3,10 +3,14 @@
 A block only calls them, so a matrix that is sliced over ranks, or has an adapter, is a subclass.
 """
 
+from collections.abc import Iterable
+
+import torch
 from torch import Tensor
 
 from paceline.kernels.interface.backend import Backend, Matrix
 from paceline.worker.layers.forward_pass import Residual
+from paceline.worker.parallel.team import Columns
 
 
 class Linear:
@@ -21,6 +25,33 @@ class Linear:
     def add_to(self, residual: Residual, x: Tensor, scale: float = 1.0) -> None:
         """Adds the product to the residual, without a tensor in between."""
         residual.add(self._backend.add_linear, x, self._matrix, scale)
+
+
+class GatheredLinear(Linear):
+    """Holds this member's outputs. The members gather their products, so each returns them all."""
+
+    def __init__(self, backend: Backend, matrix: Matrix, outputs: Columns) -> None:
+        super().__init__(backend, matrix)
+        self._outputs = outputs
+
+    def __call__(self, x: Tensor, scale: float = 1.0) -> Tensor:
+        return self._outputs.gather(super().__call__(x, scale))
+
+
+class SlicedProjection(Linear):
+    """Ends a block whose members have each made some of its inputs.
+
+    They gather those inputs, and each computes its own columns of the residual. Splitting the inputs
+    instead would need a sum over ranks, whose order would change the bits.
+    """
+
+    def __init__(self, backend: Backend, matrix: Matrix, inputs: Columns, outputs: Columns) -> None:
+        super().__init__(backend, matrix)
+        self._inputs, self._outputs = inputs, outputs
+
+    def add_to(self, residual: Residual, x: Tensor, scale: float = 1.0) -> None:
+        whole, add = self._inputs.gather(x), self._backend.add_linear
+        residual.add_to_columns(self._outputs, add, whole, self._matrix, scale)
 
 
 class HeadwiseLinear:
@@ -45,3 +76,12 @@ class Embedding:
     def as_linear(self) -> Linear:
         """Returns a tied head, which shares the table's memory."""
         return Linear(self._backend, self._table)
+
+
+def indices_in_turn(parts: Iterable[range], kept: Iterable[range]) -> Tensor:
+    """A row is several parts, one after another. Returns where the run kept of each one lies."""
+    indices, start = [], 0
+    for part, run in zip(parts, kept, strict=True):
+        indices.append(torch.arange(start + run.start, start + run.stop))
+        start += len(part)
+    return torch.cat(indices)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from paceline.kernels.interface.weights import Weights
 from paceline.worker.config.layers import ExpertsSpec
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.rope import RopeSpec
+from paceline.worker.config.slices import HeadShare, head_shares, scaled
 from paceline.worker.layers.caches import Caches
 from paceline.worker.layers.experts import (
     ExpertLayer,
@@ -23,9 +25,27 @@ from paceline.worker.layers.experts import (
     load_stacks,
 )
 from paceline.worker.layers.forward_pass import Rotary
-from paceline.worker.layers.linear import Embedding, HeadwiseLinear, Linear
+from paceline.worker.layers.linear import (
+    Embedding,
+    GatheredLinear,
+    HeadwiseLinear,
+    Linear,
+    SlicedProjection,
+)
 from paceline.worker.parallel.dispatch import Dispatcher
+from paceline.worker.parallel.team import Columns, Team
 from paceline.worker.weights.checkpoint import Checkpoint, join
+
+
+class Heads(NamedTuple):
+    """A mixer's heads, as a home's members have shared them out."""
+
+    own: HeadShare
+    of_members: list[range]
+
+    def columns(self, size: int) -> list[range]:
+        """Returns each member's columns of a result that has `size` for each head."""
+        return [scaled(each, size) for each in self.of_members]
 
 
 @dataclass(frozen=True)
@@ -39,6 +59,19 @@ class LoadContext:
     caches: Caches
     _rotaries: dict[RopeSpec, Rotary] = field(default_factory=dict)
 
+    @property
+    def team(self) -> Team:
+        return self.dispatcher.team
+
+    def columns(self, total: int) -> Columns:
+        """Shares out a matrix's outputs among the members of this rank's home."""
+        return Columns.split(self.team, total)
+
+    def heads(self, heads: int, key_heads: int) -> Heads:
+        """Shares out a mixer's heads among them."""
+        shares = head_shares(heads, key_heads, self.team.size)
+        return Heads(shares[self.team.member], [share.heads for share in shares])
+
     def linear(self, outputs: dict[str, int], inputs: int, gate: Gate | None = None) -> Linear:
         """Reads the named tensors, each with its number of outputs, and joins them."""
         return self.linear_of(self.checkpoint.parts(outputs, inputs), gate)
@@ -49,9 +82,30 @@ class LoadContext:
         """Joins named tensors that the caller has read, and perhaps rearranged."""
         return Linear(self.backend, self.checkpoint.pack(join(parts), gate, bias))
 
-    def linears(self, outputs: dict[str, int], inputs: int) -> list[Linear]:
-        """Works as `linear` does, but cuts wherever tensors with and without scales meet."""
-        parts = self.checkpoint.parts(outputs, inputs)
+    def gathered_linear(self, parts: Mapping[str, Weights], bias: Tensor | None) -> Linear:
+        """Works as `linear_of` does, but each member of a home holds only some of the outputs."""
+        weights = join(parts)
+        outputs = self.columns(len(weights.values))
+        own = slice(outputs.own.start, outputs.own.stop)
+        matrix = self.checkpoint.pack(
+            weights.select(lambda rows: rows[own]), bias=None if bias is None else bias[own]
+        )
+        return GatheredLinear(self.backend, matrix, outputs)
+
+    def projection(self, name: str, inputs: list[range], bias: Tensor | None = None) -> Linear:
+        """Loads a block's last matrix, which adds to the residual. Member m makes `inputs[m]`."""
+        outputs, shape = (
+            self.columns(self.model.hidden_size),
+            (self.model.hidden_size, inputs[-1].stop),
+        )
+        weights = self.checkpoint.read(name, shape, outputs.own)
+        matrix = self.checkpoint.pack(weights, bias=None if bias is None else outputs.cut(bias))
+        if self.team.size == 1:
+            return Linear(self.backend, matrix)
+        return SlicedProjection(self.backend, matrix, Columns(self.team, inputs), outputs)
+
+    def linears(self, parts: Mapping[str, Weights]) -> list[Linear]:
+        """Works as `linear_of` does, but cuts wherever tensors with and without scales meet."""
         runs = groupby(parts, lambda name: parts[name].format.group)
         return [self.linear_of({name: parts[name] for name in run}) for _, run in runs]
 
@@ -75,6 +129,11 @@ class LoadContext:
         """Loads a layer's router, and the experts that this rank holds."""
         backend, dispatcher, hidden = self.backend, self.dispatcher, self.model.hidden_size
         router = ExpertRouter(backend, load_router(self.checkpoint, spec, layer, hidden), norms)
+        if self.team.size > 1:  # Until experts are split within a home, each member has them all.
+            everyone = range(spec.experts)
+            return LocalExperts(
+                backend, router, load_stacks(self.checkpoint, spec, layer, hidden, everyone)
+            )
         own = dispatcher.placement.own(spec.experts)
         stacks = load_stacks(self.checkpoint, spec, layer, hidden, own)
         if dispatcher.exchanges:

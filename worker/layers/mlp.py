@@ -18,8 +18,12 @@ class Dense:
         hidden, inner = load.model.hidden_size, spec.inner_size
         self._backend, self._scale = load.backend, load.model.residual_scale
         gate, up, down = (f"{layer}{spec.prefix}{x}_proj.weight" for x in ("gate", "up", "down"))
-        self._gate_up = load.linear({gate: inner, up: inner}, hidden, spec.gate)
-        self._down = load.linear({down: hidden}, inner)
+        columns = load.columns(inner)
+        own = {
+            name: load.checkpoint.read(name, (inner, hidden), columns.own) for name in (gate, up)
+        }
+        self._gate_up = load.linear_of(own, spec.gate)
+        self._down = load.projection(down, columns.shares)
         self._output_gate = (
             load.unrounded_linear(layer + spec.output_gate, 1, hidden) if spec.output_gate else None
         )

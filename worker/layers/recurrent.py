@@ -1,37 +1,57 @@
 """The mixer that keeps a fixed state for each sequence, in place of a cache of positions."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from paceline.kernels.interface.backend import DeltaRule, Norm
 from paceline.proto.limits import MAIN_GROUP
 from paceline.worker.config.layers import GatedDeltaSpec
+from paceline.worker.config.slices import scaled
 from paceline.worker.layers.forward_pass import ForwardPass, Residual
+from paceline.worker.layers.linear import indices_in_turn
 from paceline.worker.layers.load_context import LoadContext
 
 
 class GatedDelta:
-    """A recurrent mixer, with the state of the sequences whose home is this rank."""
+    """A recurrent mixer, with the state of this member's share of the heads."""
 
     def __init__(self, load: LoadContext, spec: GatedDeltaSpec, layer: str) -> None:
         self._backend = load.backend
         checkpoint, prefix = load.checkpoint, f"{layer}{spec.module}."
-        hidden, heads = load.model.hidden_size, spec.value_heads
-        inputs, values = {"qkv": spec.channels, "b": heads, "a": heads}, heads * spec.value_size
-        self._in = load.linears(
-            {f"{prefix}in_proj_{name}.weight": size for name, size in inputs.items()}, hidden
+        hidden, shares = load.model.hidden_size, load.heads(spec.value_heads, spec.key_heads)
+        heads, key_heads = shares.own
+        keys, values = (
+            range(spec.key_heads * spec.key_size),
+            range(spec.value_heads * spec.value_size),
         )
-        self._gate = load.linear({f"{prefix}in_proj_z.weight": values}, hidden)
-        self._out = load.linear({f"{prefix}out_proj.weight": hidden}, values)
+        own_keys, own_values = scaled(key_heads, spec.key_size), scaled(heads, spec.value_size)
+        channels = indices_in_turn([keys, keys, values], [own_keys, own_keys, own_values])
+
+        def for_each_head(name: str) -> Tensor:
+            return checkpoint.vector(prefix + name, spec.value_heads)[
+                heads.start : heads.stop
+            ].clone()
+
+        qkv, write, step, gate = (f"{prefix}in_proj_{x}.weight" for x in ("qkv", "b", "a", "z"))
+        parts = {qkv: checkpoint.read(qkv, (spec.channels, hidden)).select(lambda x: x[channels])}
+        parts |= {x: checkpoint.read(x, (spec.value_heads, hidden), heads) for x in (write, step)}
+        self._in = load.linears(parts)
+        self._gate = load.linear_of(
+            {gate: checkpoint.read(gate, (len(values), hidden), own_values)}
+        )
+        self._out = load.projection(f"{prefix}out_proj.weight", shares.columns(spec.value_size))
         weight = checkpoint.vector(f"{prefix}norm.weight", spec.value_size)
-        self._norm = Norm(weight.repeat(heads, 1), load.model.norm_epsilon)
+        self._norm = Norm(weight.repeat(len(heads), 1), load.model.norm_epsilon)
         conv = checkpoint.vector(f"{prefix}conv1d.weight", spec.channels, 1, spec.conv_kernel_size)
+        own = replace(spec, key_heads=len(key_heads), value_heads=len(heads))
         self._rule = DeltaRule(
-            conv[:, 0].T.contiguous(),
-            checkpoint.vector(f"{prefix}A_log", heads),
-            checkpoint.vector(f"{prefix}dt_bias", heads),
-            spec.key_heads,
-            *load.caches.state(spec.cache, prefix),
+            conv[channels.to(conv.device), 0].T.contiguous(),
+            for_each_head("A_log"),
+            for_each_head("dt_bias"),
+            own.key_heads,
+            *load.caches.state(own.cache, prefix),
         )
 
     def add_to(self, residual: Residual, x: Tensor, forward: ForwardPass) -> None:

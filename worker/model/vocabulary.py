@@ -47,8 +47,11 @@ class Head:
         self._share = self._load_rows(load.dispatcher.placement.own(load.model.vocab_size))
 
     def logits(self, hidden: Tensor, counts: list[int]) -> Tensor:
-        """Every rank computes its share for all the ranks' rows, and gets its own rows whole."""
-        size = self._spec.vocab_size
+        """Every rank computes its share for all the homes' rows, of which each has `counts[h]`.
+
+        A home's first member gets that home's rows whole, and the other members get none.
+        """
+        size, counts = self._spec.vocab_size, self._dispatcher.placement.at_first_members(counts)
         return self._dispatcher.join_columns(self._share_of_logits(hidden, counts), counts, size)
 
     def whole(self) -> Linear:
@@ -58,7 +61,9 @@ class Head:
         return self._load_rows(range(self._spec.vocab_size))
 
     def _share_of_logits(self, hidden: Tensor, counts: list[int]) -> Tensor:
-        share = self._share(self._dispatcher.dispatch(hidden, counts), self._spec.logit_scale)
+        if (placement := self._dispatcher.placement).homes > 1:
+            hidden = self._dispatcher.dispatch(hidden[: counts[placement.rank]], counts)
+        share = self._share(hidden, self._spec.logit_scale)
         if self._spec.logit_cap:
             self._load.backend.soft_cap(share, self._spec.logit_cap)
         return share

@@ -52,10 +52,9 @@ class EveryRowToEveryRank:
 
     exchanges = True
 
-    def __init__(
-        self, placement: Placement, transport: Transport, team: Team | None = None
-    ) -> None:
-        self.placement, self._transport, self.team = placement, transport, team or Solo()
+    def __init__(self, placement: Placement, transport: Transport) -> None:
+        self.placement, self._transport = placement, transport
+        self.team = transport.team(placement) if placement.home_ranks > 1 else Solo()
 
     def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:
         return self._transport.share(rows, counts)
@@ -81,10 +80,8 @@ class SummedInTransit(EveryRowToEveryRank):
     The results are integers, so the order in which a collective adds them changes no bit.
     """
 
-    def __init__(
-        self, placement: Placement, transport: ReducingTransport, team: Team | None = None
-    ) -> None:
-        super().__init__(placement, transport, team)
+    def __init__(self, placement: Placement, transport: ReducingTransport) -> None:
+        super().__init__(placement, transport)
         self._reducing = transport
 
     def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:

@@ -4,11 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from paceline.proto.control_pb2 import Limits
-
-
-def even_shares(total: int, parts: int) -> list[range]:
-    """Splits `total` things into runs whose lengths differ by at most one."""
-    return [range(total * part // parts, total * (part + 1) // parts) for part in range(parts)]
+from paceline.worker.config.slices import even_shares
 
 
 @dataclass(frozen=True)
@@ -39,6 +35,15 @@ class Placement:
     @property
     def member(self) -> int:
         return self.rank % self.home_ranks
+
+    @property
+    def members(self) -> range:
+        """Lists the ranks of this one's home."""
+        return range(self.rank - self.member, self.rank - self.member + self.home_ranks)
+
+    def at_first_members(self, by_home: list[int]) -> list[int]:
+        """Turns a count for each home into one for each rank, in which later members have none."""
+        return [0 if member else n for n in by_home for member in range(self.home_ranks)]
 
     def shares(self, total: int) -> list[range]:
         """Splits `total` things evenly, in order of rank."""

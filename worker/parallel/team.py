@@ -3,12 +3,14 @@
 Invariant: members only copy bytes to each other, so no way of splitting can change a bit.
 """
 
-from typing import Protocol
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
 
-from paceline.worker.parallel.transport import Transport
+from paceline.worker.config.slices import column_shares
 
 
 class Team(Protocol):
@@ -36,16 +38,31 @@ class Solo:
         return part
 
 
-class ExchangingTeam:
-    """Gathers over a transport that joins the home's members, and no other rank."""
+@dataclass(frozen=True)
+class Columns:
+    """The columns of some rows, as a team has shared them out."""
 
-    def __init__(self, member: int, size: int, transport: Transport) -> None:
-        self.member, self.size, self._transport = member, size, transport
+    team: Team
+    shares: list[range]
 
-    def gather_columns(self, part: Tensor, widths: list[int]) -> Tensor:
-        rows, sizes = len(part), [len(part) * width for width in widths]
-        pieces = torch.split(self._transport.share(part.view(-1, 1), sizes), sizes)
-        return torch.cat([each.view(rows, n) for each, n in zip(pieces, widths, strict=True)], 1)
+    @classmethod
+    def split(cls, team: Team, total: int) -> Self:
+        return cls(team, column_shares(total, team.size))
 
-    def gather_rows(self, part: Tensor, counts: list[int]) -> Tensor:
-        return self._transport.share(part, counts)
+    @cached_property
+    def own(self) -> range:
+        return self.shares[self.team.member]
+
+    @cached_property
+    def _widths(self) -> list[int]:
+        return [len(share) for share in self.shares]
+
+    def gather(self, part: Tensor) -> Tensor:
+        """Takes this member's columns, and returns the whole rows."""
+        return self.team.gather_columns(part, self._widths)
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """Returns a copy of this member's columns."""
+        return whole[..., self.own.start : self.own.stop].clone(
+            memory_format=torch.contiguous_format
+        )

@@ -16,6 +16,7 @@ from paceline.common.errors import StartupError
 from paceline.kernels.cpu import _native
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.worker.parallel.placement import Placement
+from paceline.worker.parallel.team import Team
 
 # Waking a sleeper takes tens of microseconds, and a rank waits twice in every layer.
 _SPIN_SECONDS = 0.002
@@ -31,6 +32,9 @@ class Transport(Protocol):
     def share(self, rows: Tensor, counts: list[int]) -> Tensor:
         """Returns every rank's rows, in order of rank."""
 
+    def team(self, placement: Placement) -> Team:
+        """Joins the members of this rank's home. Every rank calls it once, at the same point."""
+
 
 class ReducingTransport(Transport, Protocol):
     """A transport that also has collectives for when all ranks have equally many rows."""
@@ -42,8 +46,33 @@ class ReducingTransport(Transport, Protocol):
         """Returns this rank's share of the rows, summed over the ranks."""
 
 
+class ExchangingTeam:
+    """Gathers over a transport that joins a home's members, and no other rank."""
+
+    def __init__(self, placement: Placement, transport: Transport) -> None:
+        self.member, self.size = placement.member, placement.home_ranks
+        self._transport = transport
+
+    def gather_columns(self, part: Tensor, widths: list[int]) -> Tensor:
+        rows, sizes = len(part), [len(part) * width for width in widths]
+        pieces = torch.split(self._transport.share(part.view(-1, 1), sizes), sizes)
+        return torch.cat([each.view(rows, n) for each, n in zip(pieces, widths, strict=True)], 1)
+
+    def gather_rows(self, part: Tensor, counts: list[int]) -> Tensor:
+        return self._transport.share(part, counts)
+
+
 class TorchTransport:
-    """Uses Gloo or NCCL, by way of the process's one torch.distributed group."""
+    """Uses Gloo or NCCL, among the ranks of a torch.distributed group, or else among all."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        self._group, self._is_nccl = group, dist.get_backend(group) == "nccl"
+
+    def team(self, placement: Placement) -> Team:
+        if placement.homes == 1:
+            return ExchangingTeam(placement, self)
+        group, _ = dist.new_subgroups(placement.home_ranks)  # type: ignore[no-untyped-call]
+        return ExchangingTeam(placement, TorchTransport(group))
 
     @classmethod
     def join(
@@ -61,20 +90,22 @@ class TorchTransport:
     def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         # Gloo's all-to-all takes one round trip; its all-reduce and all-gather take several.
         out = rows.new_empty(sum(received), rows.shape[1])
-        dist.all_to_all_single(out, rows, received, sent)
+        dist.all_to_all_single(out, rows, received, sent, self._group)
         return out
 
     def share(self, rows: Tensor, counts: list[int]) -> Tensor:
+        if self._is_nccl and min(counts) == max(counts) > 0:
+            return self.gather(rows)
         return self.exchange(torch.cat([rows] * len(counts)), [len(rows)] * len(counts), counts)
 
     def gather(self, rows: Tensor) -> Tensor:
-        out = rows.new_empty(dist.get_world_size() * len(rows), rows.shape[1])
-        dist.all_gather_into_tensor(out, rows)
+        out = rows.new_empty(dist.get_world_size(self._group) * len(rows), rows.shape[1])
+        dist.all_gather_into_tensor(out, rows, self._group)
         return out
 
     def sum_share(self, rows: Tensor) -> Tensor:
-        out = rows.new_empty(len(rows) // dist.get_world_size(), rows.shape[1])
-        dist.reduce_scatter_tensor(out, rows)
+        out = rows.new_empty(len(rows) // dist.get_world_size(self._group), rows.shape[1])
+        dist.reduce_scatter_tensor(out, rows, group=self._group)
         return out
 
 
@@ -108,6 +139,28 @@ class SharedMemoryTransport:
     def share(self, rows: Tensor, counts: list[int]) -> Tensor:
         starts, sent = [0] * self._ranks, [counts[self._rank]] * self._ranks
         return self._backend.exchange(self._mesh, rows, starts, sent, counts)
+
+    def team(self, placement: Placement) -> Team:
+        return _SharedMemoryTeam(self._backend, self._mesh, placement)
+
+
+class _SharedMemoryTeam:
+    """Uses the same memory as all the ranks, in which each pair of them has streams of its own."""
+
+    def __init__(self, backend: CpuBackend, mesh: _native.Mesh, placement: Placement) -> None:
+        self.member, self.size = placement.member, placement.home_ranks
+        self._backend, self._mesh = backend, mesh
+        self._ranks, self._members = placement.ranks, placement.members
+
+    def gather_columns(self, part: Tensor, widths: list[int]) -> Tensor:
+        return self._backend.gather_columns(self._mesh, part, self._members.start, widths)
+
+    def gather_rows(self, part: Tensor, counts: list[int]) -> Tensor:
+        sent, received = map(self._by_rank, ([len(part)] * self.size, counts))
+        return self._backend.exchange(self._mesh, part, [0] * self._ranks, sent, received)
+
+    def _by_rank(self, by_member: list[int]) -> list[int]:
+        return [0] * self._members.start + by_member + [0] * (self._ranks - self._members.stop)
 
 
 def _offer(store: Store, path: Path, placement: Placement) -> int:

@@ -151,11 +151,11 @@ class Executor:
 
     def _check_counts(self, host: HostBatch) -> None:
         """The exchanges trust the counts, so ours must be those of our spans."""
-        rank, ranks = self.model.placement.rank, self.model.placement.ranks
+        home, homes = self.model.placement.home, self.model.placement.homes
         rows, outputs = host.row_counts, host.output_counts
-        if not len(rows) == len(outputs) == ranks:
+        if not len(rows) == len(outputs) == homes:
             raise WireError("a command does not count every home's rows")
-        if (rows[rank], outputs[rank]) != (host.rows, host.output_rows):
+        if (rows[home], outputs[home]) != (host.rows, host.output_rows):
             raise WireError("a command's spans are not the rows that its home offered")
 
     def _check_bounds(

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -65,16 +64,6 @@ class Checkpoint:
         """Reads weights. With `keep` it touches only those matrices of a stack, or those rows."""
         kept = slice(None) if keep is None else slice(keep.start, keep.stop)
         return self._reader(Wanted(self.tensors, name, shape, kept))
-
-    def matrix(self, parts: dict[str, int], inputs: int, gate: Gate | None = None) -> Matrix:
-        """Joins the named tensors, each with its number of outputs, into one matrix."""
-        return self.pack(join(self.parts(parts, inputs)), gate)
-
-    def matrices(self, parts: dict[str, int], inputs: int) -> list[Matrix]:
-        """Does as `matrix`, but cuts wherever tensors with and without scales meet."""
-        read = self.parts(parts, inputs)
-        runs = groupby(read, lambda name: read[name].format.group)
-        return [self.pack(join({name: read[name] for name in run})) for _, run in runs]
 
     def unrounded(self, weights: Weights, bias: Tensor | None = None) -> Matrix:
         """Packs a small matrix in which an error costs much, such as a router's, as it is."""

@@ -13,6 +13,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstring>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 #include <system_error>
@@ -34,13 +35,24 @@ struct Mesh::Ring {
   char* bytes() { return reinterpret_cast<char*>(this + 1); }
 };
 
-// What is left to do with one other rank.
+// What is left to do with one rank. Its bytes land in rows of `width`, with `gap` between them.
 struct Mesh::Transfer {
   int peer;
   const char* from;
   int64_t unsent;
   char* to;
   int64_t unreceived;
+  int64_t width, gap, column = 0;
+
+  void receive(const char* bytes, int64_t count) {
+    unreceived -= count;
+    for (int64_t run; count; bytes += run, count -= run) {
+      run = std::min(count, width - column);
+      std::memcpy(to, bytes, run);
+      to += run, column += run;
+      if (column == width) to += gap, column = 0;
+    }
+  }
 };
 
 namespace {
@@ -138,9 +150,8 @@ bool Mesh::advance(Transfer& transfer) {
     Ring& in = ring(transfer.peer, rank_);
     const uint64_t read = in.read;
     if ((pulled = piece(read, transfer.unreceived, in.written - read))) {
-      std::memcpy(transfer.to, in.bytes() + read % ring_bytes_, pulled);
+      transfer.receive(in.bytes() + read % ring_bytes_, pulled);
       in.read = read + pulled;
-      transfer.to += pulled, transfer.unreceived -= pulled;
     }
   }
   if (pushed || pulled) wake(transfer.peer);
@@ -186,12 +197,29 @@ bool Mesh::sleep(Advance advance_any) {
 void Mesh::exchange(const char* from, const Sizes& starts, const Sizes& sent, char* to,
                     const Sizes& received) {
   std::vector<Transfer> transfers;
-  char* own = nullptr;
   for (int peer = 0; peer < ranks_; to += received[peer++])
-    if (peer == rank_)
-      own = to;
-    else
-      transfers.push_back({peer, from + starts[peer], sent[peer], to, received[peer]});
+    transfers.push_back(
+        {peer, from + starts[peer], sent[peer], to, received[peer], received[peer], 0});
+  carry_out(transfers, rank_);
+}
+
+void Mesh::gather_columns(const char* from, int64_t rows, int first, const Sizes& widths,
+                          char* to) {
+  const int64_t whole = std::accumulate(widths.begin(), widths.end(), int64_t{0});
+  const int64_t sent = rows * widths[rank_ - first];
+  std::vector<Transfer> transfers;
+  int peer = first;
+  for (const int64_t width : widths) {
+    transfers.push_back({peer++, from, sent, to, rows * width, width, whole - width});
+    to += width;
+  }
+  carry_out(transfers, rank_ - first);
+}
+
+// The transfer at `own` is this rank's with itself, and is a plain copy.
+void Mesh::carry_out(std::vector<Transfer>& transfers, int own) {
+  Transfer copy = transfers[own];
+  transfers.erase(transfers.begin() + own);
   const auto advance_any = [&] {
     bool advanced = false;
     for (Transfer& transfer : transfers) advanced |= advance(transfer);
@@ -199,7 +227,7 @@ void Mesh::exchange(const char* from, const Sizes& starts, const Sizes& sent, ch
   };
   const auto is_open = [](const Transfer& each) { return each.unsent || each.unreceived; };
   advance_any();  // first, as the others may be waiting
-  std::copy_n(from + starts[rank_], sent[rank_], own);
+  copy.receive(copy.from, copy.unsent);
   while (std::any_of(transfers.begin(), transfers.end(), is_open)) {
     if (advance_any() || spin(advance_any)) continue;
     while (!sleep(advance_any)) {

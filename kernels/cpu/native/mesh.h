@@ -26,6 +26,10 @@ class Mesh {
   void exchange(const char* from, const Sizes& starts, const Sizes& sent, char* to,
                 const Sizes& received);
 
+  // The ranks from `first` on each have `widths[r]` bytes of every row. Sends them ours, which lie
+  // at `from`, and writes the whole rows at `to`. It throws as `exchange` does.
+  void gather_columns(const char* from, int64_t rows, int first, const Sizes& widths, char* to);
+
  private:
   struct Member;
   struct Ring;
@@ -34,6 +38,7 @@ class Mesh {
   Member& member(int rank) const;
   Ring& ring(int writer, int reader) const;
   bool advance(Transfer& transfer);
+  void carry_out(std::vector<Transfer>& transfers, int own);
   void wake(int rank);
   bool has_ended(int rank) const;
   template <class Advance>

@@ -102,6 +102,11 @@ struct Runner {
                 uintptr_t to, Mesh::Sizes received) {
     launch([=] { mesh->exchange((const char*)from, starts, sent, (char*)to, received); });
   }
+
+  void gather_columns(std::shared_ptr<Mesh> mesh, uintptr_t from, int64_t rows, int first,
+                      Mesh::Sizes widths, uintptr_t to) {
+    launch([=] { mesh->gather_columns((const char*)from, rows, first, widths, (char*)to); });
+  }
 };
 
 // Python passes an integer wherever a kernel takes a pointer.
@@ -171,6 +176,7 @@ PYBIND11_MODULE(_native, module) {
   runner.def("take_recorded", [](Runner& self) { return std::exchange(self.recorded, {}); });
   runner.def("replay", &Runner::replay);
   runner.def("exchange", &Runner::exchange);
+  runner.def("gather_columns", &Runner::gather_columns);
   bind(runner, "packed_size", &Kernels::packed_size);
   bind(runner, "pack", &Kernels::pack);
   bind(runner, "round_to_int4", &Kernels::round_to_int4);
