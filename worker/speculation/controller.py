@@ -23,6 +23,8 @@ _BALANCE_MEMORY = 0.9
 _BALANCE_LIMIT = 2.0  # tokens
 _FIRST_PAUSE, _LONGEST_PAUSE = 8, 128  # tokens
 _STEPS_PER_PLAN = 8  # A plan of when to stop a model lasts this long.
+# After so many steps with no draft, so many sequences are looked at only once in so many steps.
+_BARREN_STEPS, _CROWD, _STEPS_PER_LOOK = 16, 32, 4
 _SURE_MATCH = 6  # With fixed counts, a match this long is used in place of a model's pass.
 
 
@@ -31,6 +33,9 @@ class DraftCounts(Protocol):
 
     def is_suspended(self, slot: int) -> bool:
         """Says whether the slot's drafters should rest for now."""
+
+    def worth_looking(self, sequences: int) -> bool:
+        """Says whether to look for copies in this step, for so many sequences."""
 
     def best_of(self, slot: int, proposals: Sequence[Proposal]) -> Proposal:
         """Chooses among a slot's proposals, of which a model's comes last."""
@@ -64,6 +69,9 @@ class FixedCounts:
 
     def is_suspended(self, slot: int) -> bool:
         return False
+
+    def worth_looking(self, sequences: int) -> bool:
+        return True
 
     def best_of(self, slot: int, proposals: Sequence[Proposal]) -> Proposal:
         return max(proposals, key=lambda each: each.confidence or _SURE_MATCH)
@@ -127,9 +135,15 @@ class AdaptiveCounts:
         self._model_ran = False  # for the coming choice
         self._plain_rows = 1  # of the latest choice
         self._price = 0.0  # of a draft in the latest choice, in tokens
+        self._barren_steps = 0  # in a row, for which no draft was chosen
 
     def is_suspended(self, slot: int) -> bool:
         return self._accounts[slot].paused_for > 0
+
+    def worth_looking(self, sequences: int) -> bool:
+        """Looking costs the host for each sequence, and in a crowd a late copy loses little."""
+        barren = self._barren_steps
+        return sequences < _CROWD or barren < _BARREN_STEPS or barren % _STEPS_PER_LOOK == 0
 
     def best_of(self, slot: int, proposals: Sequence[Proposal]) -> Proposal:
         if len(proposals) == 1:
@@ -178,6 +192,11 @@ class AdaptiveCounts:
         self._model_ran = True
 
     def choose(self, proposals: Mapping[int, Proposal], rows: int, budget: int) -> dict[int, int]:
+        counts = self._choose(proposals, rows, budget)
+        self._barren_steps = 0 if counts else self._barren_steps + 1
+        return counts
+
+    def _choose(self, proposals: Mapping[int, Proposal], rows: int, budget: int) -> dict[int, int]:
         offers: list[tuple[float, int]] = []
         self._plain_rows, model_ran, self._model_ran = rows, self._model_ran, False
         for slot, proposal in proposals.items():

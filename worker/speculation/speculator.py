@@ -86,7 +86,8 @@ class Speculator:
 
     def _propose_cheaply(self, orders: Sequence[DraftOrder]) -> dict[int, Proposal]:
         """Returns the copies and the forced tokens, which need no model."""
-        awake = [order for order in orders if not self.counts.is_suspended(order.slot)]
+        looked_at = orders if self.counts.worth_looking(len(orders)) else ()
+        awake = [order for order in looked_at if not self.counts.is_suspended(order.slot)]
         proposals: dict[int, Proposal] = {}
         try:
             for order, *copies in zip(

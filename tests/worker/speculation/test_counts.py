@@ -184,3 +184,18 @@ def test_a_long_match_comes_before_the_model_and_a_short_one_after():
     assert not counts.better_copied({0: short}, 1)
     assert counts.best_of(0, [short, long]) is long
     assert counts.best_of(0, [short, sure := Proposal([2] * 3, odds=[5] * 3)]) is sure
+
+
+def test_a_crowd_that_drafts_nothing_is_looked_at_less_often_until_it_does():
+    counts = AdaptiveCounts()
+
+    def looks(sequences, steps):
+        found = 0
+        for _ in range(steps):
+            found += counts.worth_looking(sequences)
+            counts.choose({}, sequences, 64)
+        return found
+
+    assert [looks(64, 16), looks(64, 40), looks(8, 40)] == [16, 10, 40]
+    assert counts.choose({slot: Proposal([1, 2], certain=2) for slot in range(32)}, 64, 64)
+    assert looks(64, 16) == 16
