@@ -26,7 +26,7 @@ from benchmarks.loads import SHAPES, Loads
 from benchmarks.rounds import print_header, print_row, ratio
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
-from paceline.cluster.requests import make_request
+from paceline.cluster.requests import Options, make_request
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Launch
@@ -46,7 +46,7 @@ from paceline.worker.runtime.passes import Eager
 from paceline.worker.step.loading import load_model
 
 HOMES, SEQUENCES = (1, 2, 4, 8), 64
-LOADS: dict[str, dict[str, object]] = {
+LOADS: dict[str, Options] = {
     "plain": {},
     "logprobs": {"logprobs": 5},
     "a grammar": {"regex": "([a-z]{2,9} ){999}"},
@@ -122,8 +122,8 @@ def _rank_zero(homes: int, steps: int) -> Iterator[tuple[Launch, psutil.Process]
     with tempfile.TemporaryDirectory() as folder:
         _write_model(Path(folder))
         tokens = SEQUENCES * (steps + (_BLOCKS_AHEAD + 2) * BLOCK_ROWS)
-        settings = Settings(device="cpu", load_format="dummy", kv_cache_tokens=tokens, ranks=1)
-        launch = plan_launches(folder, settings)[-1]
+        flags = {"device": "cpu", "load_format": "dummy", "kv_cache_tokens": tokens, "ranks": 1}
+        launch = plan_launches(folder, Settings.model_validate(flags))[-1]
         launch.runtime_folder = folder
         launch.limits.ranks, launch.limits.max_num_seqs = homes, homes * SEQUENCES
         context = multiprocessing.get_context("forkserver")
@@ -137,10 +137,10 @@ def _rank_zero(homes: int, steps: int) -> Iterator[tuple[Launch, psutil.Process]
             process.join()
 
 
-def _plans(launch: Launch, options: dict[str, object], steps: int) -> Iterator[Plan]:
+def _plans(launch: Launch, options: Options, steps: int) -> Iterator[Plan]:
     """The first admits every sequence. Later ones give each a block in its turn."""
     homes, blocks = launch.limits.ranks, launch.limits.kv_blocks // SEQUENCES
-    request = make_request(list(range(_PROMPT_ROWS)), {"max_tokens": steps, "seed": 0} | options)
+    request = make_request(list(range(_PROMPT_ROWS)), Options(max_tokens=steps, seed=0) | options)
     valid = Validator(launch.model, launch.limits).validate(request)
     for step in range(steps):
         plan = Plan(step=step)
@@ -169,7 +169,7 @@ def _cpu_seconds(process: psutil.Process) -> StepSeconds:
     return StepSeconds(each[process.pid], sum(each.values()))
 
 
-def measure_rank_zero(homes: int, options: dict[str, object], steps: int = 600) -> StepSeconds:
+def measure_rank_zero(homes: int, options: Options, steps: int = 600) -> StepSeconds:
     """The other homes repeat rank 0's latest result, so theirs are of the usual size."""
     with _rank_zero(homes, _UNTIMED_STEPS + steps) as (launch, process):
         router, *followers = _channels(launch, of_rank_zero=False)

@@ -1,4 +1,4 @@
-"""Compiles grammars, within limits on their work. The router tries each, and rank 0 repeats it."""
+"""Compiles grammars, within limits on their work. The router tries each, and a rank repeats it."""
 
 from functools import cached_property
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Tells which part of a reply a token is in. Rank 0 masks by this, and the router reads by it.
+"""Tells which part of a reply a token is in. A rank masks by this, and the router reads by it.
 
 A reply is a thinking block, if any, then a fixed head or a few newlines, then the answer.
 """

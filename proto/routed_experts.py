@@ -1,4 +1,4 @@
-"""Says how routed experts are stored, between rank 0 and the router and in a reply."""
+"""Says how routed experts are stored, between the ranks and the router and in a reply."""
 
 from paceline.proto.control_pb2 import RoutedExpertsShape
 

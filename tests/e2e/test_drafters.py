@@ -205,3 +205,12 @@ def test_a_retry_is_drafted_from_the_first_reply(granite, plain, flags, recalls)
         replies = cluster.one_by_one(requests)
     assert list(map(essence, replies)) == list(map(essence, plain.one_by_one(requests)))
     assert [each.usage.accepted_draft_tokens for each in replies] == [0, 36 * recalls, 0]
+
+
+def test_a_retry_is_drafted_on_any_home(granite):
+    request = SHARED, OPTIONS | {"temperature": 5, "seed": 1, "cache_salt": "a"}
+    flags = {"adaptive_drafts": False, "prefix_cache": False, "suffix_cache": True}
+    with running_cluster(granite, ranks=3, **flags) as cluster:
+        (first,), retries = cluster.one_by_one([request]), cluster.all_at_once([request] * 6)
+    assert [essence(each) for each in retries] == [essence(first)] * 6
+    assert [each.usage.accepted_draft_tokens for each in retries] == [36] * 6

@@ -11,6 +11,7 @@ from tests.kernels.drivers import ints, sampling
 
 pytestmark = [pytest.mark.gpu_path, pytest.mark.usefixtures("backend_class")]
 QWEN, HYBRID = "qwen3-30b-a3b", "qwen3.5-35b-a3b"
+EIGHTH = {"max_num_batched_tokens": 512}  # for each of 8 homes
 
 
 def launches_of(shape, rows, *, ranks=1, layers=4):
@@ -97,13 +98,14 @@ def test_equal_counts_are_exchanged_without_copies():
     [
         (QWEN, "", 1, {}, 2),
         (QWEN, "dflash", 1, {}, 2),
-        (QWEN, "draft", 8, {}, 2.5),
+        (QWEN, "draft", 8, EIGHTH, 2.5),
         (HYBRID, "mtp", 1, {"max_num_seqs": 8}, 2),
-        (HYBRID, "mtp", 8, {"max_num_seqs": 32}, 3.5),
+        (HYBRID, "mtp", 8, EIGHTH | {"max_num_seqs": 32}, 3.5),
         ("granite-3.1-1b-a400m", "", 2, {"max_num_batched_tokens": 16384}, 3),
         ("gpt-oss-20b", "", 1, {}, 3),
         ("gemma-4-26b-a4b", "", 2, {}, 4),
-        ("deepseek-v3", "mtp", 8, {}, 9),
+        ("deepseek-v3", "mtp", 8, EIGHTH, 9),
+        (QWEN, "", 8, {}, 4.5),
     ],
 )
 def test_the_reserve_is_small_and_planning_foresees_it(shape, drafter, ranks, limits, most_gb):

@@ -1,4 +1,4 @@
-"""What the supervisor and rank 0 know of a model drafter, and the keys that drafters share."""
+"""What the supervisor and the homes know of a model drafter, and the keys that drafters share."""
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
