@@ -9,6 +9,7 @@ import re
 from array import array
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -35,7 +36,8 @@ _ESCAPE = re.compile(
 _AFTER_A_CALL = re.compile(r"[\s,;\]}]")
 
 
-class _CallPiece(NamedTuple):
+@dataclass(slots=True)
+class _CallPiece:
     """A part of a call, as it was read."""
 
     name: str = ""  # a new call starts

@@ -167,8 +167,8 @@ class Cursor:
         """Passes the characters that have come so far, up to a marker or one of the stops."""
         yield from self.peek()
         atoms, start = self.atoms, self.position
-        end = start
-        while end < len(atoms) and len(atoms[end]) == 1 and atoms[end] not in stops:
+        end, last = start, len(atoms)
+        while end < last and len(atom := atoms[end]) == 1 and atom not in stops:
             end += 1
         self.position = end
         return self.since(start)

@@ -171,7 +171,7 @@ class _Escaper:
         self._opener = re.compile(opener, re.IGNORECASE)
         removed = {found[2] or found[4] for found in _REMOVED.finditer(template)}
         self._removed = sorted(removed)
-        self._opener_outside = re.compile(f"{_any_of(removed)}|({opener})")
+        self._opener_outside = re.compile(f"{_any_of(removed)}|(?P<opener>{opener})")
         self._stems = {m[i:-j] for m in self._markers for i in (1, 2) for j in (1, 2)} - {""}
         closers = {letter for each in self._markers for letter in each[-2:] if not letter.isalnum()}
         self._stem_end = re.compile(rf"(?=[{re.escape(''.join(closers))}])|\Z")
@@ -191,7 +191,7 @@ class _Escaper:
             places = {*edges, *(found.end() for found in self._start.finditer(text, *reach))}
             if shrinks:
                 openers = self._opener_outside.finditer(text, *reach)
-                places.update(found.end() for found in openers if found[1])
+                places.update(found.end() for found in openers if found["opener"])
             cuts = [start, *sorted(each for each in places if start < each <= stop), stop]
             parts.append(BREAK.join(text[left:right] for left, right in pairwise(cuts)))
         return "".join(parts)

@@ -141,6 +141,6 @@ class MarkedFormat(ChatFormat):
 
     @property
     def _marker(self) -> str:
-        """The token that opens calls, in Lark."""
+        """This is the token that opens calls, in Lark."""
         assert self.tool_call
         return lark_token(self.tool_call.open)

@@ -43,7 +43,7 @@ class Tokenizer:
         # Replies ask for these at every token. Each holds at most the vocabulary.
         self.text_anywhere = _ByToken(self._text_anywhere).__getitem__
         self.spelling = _ByToken(self._spelling).__getitem__
-        self.byte_values = _ByToken(self._byte_values).__getitem__
+        self.characters_begun = _ByToken(self._characters_begun).__getitem__
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         newlines = {token for text in ("\n", "\n\n") for token in encode_text(self._inner, text)}
         self.newline_ids = sorted(t for t in newlines if set(self.bytes_of(t)) == {ord("\n")})
@@ -84,8 +84,8 @@ class Tokenizer:
         text = self.decode([token], True) if self.is_byte_level else ""
         return "" if "\ufffd" in text else text
 
-    def _byte_values(self, token: int) -> tuple[int, ...]:
-        return tuple(self.bytes_of(token))
+    def _characters_begun(self, token: int) -> int:
+        return sum(byte & 0xC0 != 0x80 for byte in self.bytes_of(token))
 
     def _spelling(self, token: int) -> str:
         data = self.bytes_of(token)

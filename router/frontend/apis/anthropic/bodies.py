@@ -51,7 +51,7 @@ class Source(Part):
 
 
 class Document(Open):
-    source: Source = Source()
+    source: Source = Field(default_factory=Source)
     title: str = ""
     context: str = ""
 
@@ -132,7 +132,7 @@ class Message(Open):
     content: Content = ""
     # A system message's.
     clear_at: str = "never"
-    output_config: OutputConfig = OutputConfig()
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
 
 
 class ContextEdit(Open):
@@ -154,9 +154,9 @@ class MessagesBody(TurnBody):
     clamp_max_tokens: bool | None = True
     stop_sequences: Items[str] = []
     tools: Items[Tool] = []
-    tool_choice: ToolChoice = ToolChoice(type="auto")
+    tool_choice: ToolChoice = Field(default_factory=lambda: ToolChoice(type="auto"))
     thinking: Thinking | None = None
-    output_config: OutputConfig = OutputConfig()
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: OutputFormat | None = None  # the older place of output_config.format
-    context_management: ContextManagement = ContextManagement()
+    context_management: ContextManagement = Field(default_factory=ContextManagement)
     resumption: dict[str, Any] = {}

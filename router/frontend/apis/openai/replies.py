@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, zip_longest
 from typing import Any, Protocol
 
@@ -10,13 +10,13 @@ from paceline.proto import inference_pb2
 from paceline.proto.inference_pb2 import Logprobs
 from paceline.router.frontend.apis.openai.bodies import CompletionBody
 from paceline.router.frontend.apis.shared.bodies import ChatBody, Sampled
-from paceline.router.frontend.apis.shared.replies import (
+from paceline.router.frontend.apis.shared.logprobs import (
     LOWEST_LOGPROB,
-    Json,
     best_logprobs,
     chat_logprobs,
-    weight_changes,
+    speller,
 )
+from paceline.router.frontend.apis.shared.replies import Json, weight_changes
 from paceline.router.frontend.formats.chat_format import Call
 from paceline.router.frontend.formats.tokenizer import Tokenizer
 from paceline.router.frontend.output.generation import Generation
@@ -28,7 +28,6 @@ _FINISH_REASONS = {
     inference_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
     inference_pb2.FINISH_REASON_ABORT: "abort",
 }
-_INNER_BYTES = bytes(range(0x80, 0xC0))  # In UTF-8, every other byte begins a character.
 
 
 class Dialect(Protocol):
@@ -45,7 +44,7 @@ class ChatDialect:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: ChatBody, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._spell = tokenizer, _speller(body, tokenizer)
+        self._tokenizer, self._spells_ids = tokenizer, body.return_tokens_as_token_ids
         self._common, self._streams = _CommonFields(body), body.stream
         self._shows_reasoning = body.include_reasoning and not body.reasoning.exclude
 
@@ -62,7 +61,7 @@ class ChatDialect:
         made = self._common.of(generation, delta, index)
         made["delta" if self._streams else "message"], made["logprobs"] = message, None
         if delta.encoded_logprobs:
-            entries = chat_logprobs(delta.logprobs(), self._tokenizer, self._spell)
+            entries = chat_logprobs(delta.logprobs(), self._tokenizer, as_ids=self._spells_ids)
             made["logprobs"] = {"content": entries}
         return made
 
@@ -79,8 +78,8 @@ class CompletionDialect:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, body: CompletionBody, tokenizer: Tokenizer) -> None:
-        self._body, self._tokenizer, self._spell = body, tokenizer, _speller(body, tokenizer)
-        self._common = _CommonFields(body)
+        self._body, self._tokenizer, self._common = body, tokenizer, _CommonFields(body)
+        self._spell = speller(tokenizer, as_ids=body.return_tokens_as_token_ids)
         self._offsets: Counter[int] = Counter()
 
     def choice(self, generation: Generation, delta: Delta, index: int, first: bool) -> Json:
@@ -115,8 +114,7 @@ class CompletionDialect:
             tops.append(top := dict(zip(map(self._spell, ids), scores, strict=True)))
             top[spelled] = logprob
             offsets.append(self._offsets[index])
-            data = bytes(self._tokenizer.byte_values(entry.token_id))
-            self._offsets[index] += len(data.translate(None, _INNER_BYTES))
+            self._offsets[index] += self._tokenizer.characters_begun(entry.token_id)
         return {
             "tokens": tokens,
             "token_logprobs": logprobs,
@@ -146,10 +144,6 @@ class _CommonFields:
         if self._returns_ids:
             fields["token_ids"] = delta.token_ids
         return fields
-
-
-def _speller(body: Sampled, tokenizer: Tokenizer) -> Callable[[int], str]:
-    return "token_id:{}".format if body.return_tokens_as_token_ids else tokenizer.spelling
 
 
 def _best(entry: Logprobs, count: int | None) -> tuple[list[int], list[float]]:

@@ -27,7 +27,7 @@ class Tool(Open):
     description: str = ""
     parameters: dict[str, Any] | None = None
     strict: bool = False
-    format: InputFormat = InputFormat()  # a custom tool's
+    format: InputFormat = Field(default_factory=InputFormat)  # a custom tool's
     tools: Items["Tool"] = []  # a namespace's
     namespace: str = ""  # a reference's
     execution: str = "server"  # a tool search's
@@ -46,7 +46,7 @@ class TextFormat(Open):
 
 
 class TextOptions(Open):
-    format: TextFormat = TextFormat()
+    format: TextFormat = Field(default_factory=TextFormat)
     verbosity: str = ""  # the reply repeats it
 
 
@@ -104,7 +104,7 @@ class FoundTools(Open):
 
 class ToolEntry(Open):
     definition: Tool | None = None
-    reference: Tool = Tool()
+    reference: Tool = Field(default_factory=Tool)
 
 
 class ToolUpdate(Open):
@@ -114,9 +114,9 @@ class ToolUpdate(Open):
 
 
 class ConfigurationUpdate(Open):
-    reasoning: Effort = Effort()
+    reasoning: Effort = Field(default_factory=Effort)
     text: TextOptions | None = None
-    tools: ToolUpdate = ToolUpdate()
+    tools: ToolUpdate = Field(default_factory=ToolUpdate)
 
 
 _CLASSES: dict[str, type[BaseModel]] = {
@@ -161,8 +161,8 @@ class ResponsesBody(TurnBody):
     tools: Items[Tool] = []
     tool_choice: str | ChosenTool = "auto"
     parallel_tool_calls: bool = True
-    text: TextOptions = TextOptions()
-    reasoning: ReasoningOptions = ReasoningOptions()
+    text: TextOptions = Field(default_factory=TextOptions)
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     metadata: dict[str, Any] = {}
     include: Items[str] = []
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)

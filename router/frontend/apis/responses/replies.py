@@ -3,8 +3,10 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
+
+from msgspec import Raw
 
 from paceline.proto.inference_pb2 import (
     FINISH_REASON_ABORT,
@@ -15,7 +17,8 @@ from paceline.proto.inference_pb2 import (
 from paceline.router.frontend.apis.responses.bodies import ResponsesBody
 from paceline.router.frontend.apis.responses.tools import CustomInput, Toolbox, custom_input
 from paceline.router.frontend.apis.shared.framing import OpenAiFraming
-from paceline.router.frontend.apis.shared.replies import Json, Picked, chat_logprobs, passed_on
+from paceline.router.frontend.apis.shared.logprobs import chat_logprobs
+from paceline.router.frontend.apis.shared.replies import Json, passed_on
 from paceline.router.frontend.apis.shared.turns import TurnWriter, arguments_of, as_named_events
 from paceline.router.frontend.formats.chat_format import Call, Event, Reasoning, Text
 from paceline.router.frontend.formats.tokenizer import Tokenizer
@@ -59,7 +62,7 @@ class ResponseWriter(TurnWriter):
         # These four belong to the part that is open.
         self._open_kind = ""
         self._place: Json = {}  # Its events name it by these fields.
-        self._scores: list[Picked] = []
+        self._scores: list[Raw] = []
         self._input = CustomInput()
         self._toolbox, self._id, self._model = toolbox, request_id, model
         self._created, self._numbers = int(time.time()), count()
@@ -231,7 +234,8 @@ class ResponseWriter(TurnWriter):
         return {"type": f"response.{kind}", **self._place, **fields}
 
 
-class _Placed(NamedTuple):
+@dataclass(slots=True)
+class _Placed:
     entry: Logprobs
     start: int  # how many characters of text had come before its token
 
@@ -241,10 +245,11 @@ class _Rereading(TextReply):
         """Tells whether the token, if it comes next, divides or ends the reply."""
         return token in self._stop_ids or self._reader.is_marker(token)
 
-    def reread(self, token: int) -> None:
+    def reread(self, token: int) -> Delta:
         at_limit = self.length + 1 == self.request.options.max_tokens
         ending = Ending.STOP_ID if token in self._stop_ids else Ending.LENGTH if at_limit else None
         self.add(TokenUpdate(self.request.choice, [token], ending))
+        return self.take()
 
 
 class _TextLogprobs:
@@ -261,9 +266,8 @@ class _TextLogprobs:
     def add(self, entries: Iterable[Logprobs]) -> None:
         for entry in entries:
             is_marker = self._reply.is_marker(token := entry.token_id)
-            self._reply.reread(token)
-            shown, reasoning, calls = self._reply.take().by_kind()
-            if shown[:1].strip():  # so the blank lines before it were trimmed
+            shown, reasoning, calls = self._reply.reread(token).by_kind()
+            if self._holds_tokens and shown[:1].strip():  # The blank lines before it were trimmed.
                 self._drop_held(lambda token: self._tokenizer.bytes_of(token).isspace())
             if not is_marker:
                 self._placed.append(_Placed(entry, self._read))
@@ -271,22 +275,26 @@ class _TextLogprobs:
             if is_marker or reasoning or calls:
                 self._drop_held(lambda _: True)
 
+    @property
+    def _holds_tokens(self) -> bool:
+        return bool(self._placed) and self._placed[-1].start == self._read
+
     def _drop_held(self, is_no_text: Callable[[int], bool]) -> None:
         """Drops those of the last tokens, which have shown no text yet, that are no text."""
         held: list[_Placed] = []
-        while self._placed and self._placed[-1].start == self._read:
+        while self._holds_tokens:
             held.append(self._placed.pop())
         for each in reversed(held):
             if not is_no_text(each.entry.token_id):
                 self._placed.append(each)
 
-    def take(self, text: str) -> list[Picked]:
+    def take(self, text: str) -> list[Raw]:
         """Returns the entries of the reply's next `text`."""
         self._taken += len(text)
         due = []
         while self._placed and self._placed[0].start < self._taken:
             due.append(self._placed.popleft().entry)
-        return chat_logprobs(due, self._tokenizer, self._tokenizer.spelling)
+        return chat_logprobs(due, self._tokenizer, as_ids=False)
 
 
 def _usage(usage: Usage) -> Json:

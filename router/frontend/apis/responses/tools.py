@@ -56,7 +56,7 @@ class Member(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The name by which the model knows it."""
+        """The model knows it by this name."""
         own = self.tool.type if self.tool.type == "tool_search" else self.tool.name
         return full_name(self.namespace, own)
 

@@ -149,7 +149,7 @@ class CalledFunction(Part):
 
 class Call(Part):
     id: str = ""
-    function: CalledFunction = CalledFunction()
+    function: CalledFunction = Field(default_factory=CalledFunction)
 
 
 class ContentPart(Part):
@@ -241,7 +241,7 @@ class Sampling(Named):
     grammar_from_first_token: bool | None = None
     ignore_generation_config: bool = False
     skip_special_tokens: bool = True
-    structured_outputs: StructuredOutputs = StructuredOutputs()
+    structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
     # As gRPC has them. llama.cpp's and SGLang's clients send them here too.
     json_schema: dict[str, Any] | str | None = None
     json_object: bool = False
@@ -265,9 +265,9 @@ class Sampled(Sampling):
     logprobs_mode: str | None = None
     return_routed_experts: bool | None = None
     return_tokens_as_token_ids: bool = False
-    response_format: ResponseFormat = ResponseFormat()
-    stream_options: StreamOptions = StreamOptions()
-    usage: UsageOptions = UsageOptions()
+    response_format: ResponseFormat = Field(default_factory=ResponseFormat)
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    usage: UsageOptions = Field(default_factory=UsageOptions)
 
     def prompt_copies(self, choices: int) -> int:
         """Counts how often a reply with so many choices repeats its prompt."""
@@ -310,7 +310,7 @@ class Conversation(Templating):
     tool_choice: str | Tool = ""
     parallel_tool_calls: bool | None = None
     reasoning_effort: str = ""
-    reasoning: Reasoning = Reasoning()
+    reasoning: Reasoning = Field(default_factory=Reasoning)
     thinking: Thinking | None = None
 
 

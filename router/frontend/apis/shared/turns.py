@@ -38,7 +38,7 @@ def as_named_events(events: Iterable[Json]) -> bytes:
 
 
 def arguments_of(call: Call) -> Json | None:
-    """None if the call was cut short or cannot be read. No client may then be led to run it."""
+    """Returns None if the call was cut short or cannot be read, as no client may then run it."""
     values = json_or(call.text, None)
     return values if isinstance(values, dict) else None
 
@@ -58,7 +58,7 @@ class TurnWriter(ABC):
         self.generation = generation
 
     def add(self, delta: Delta) -> list[Json]:
-        """The stream's events for the engine's."""
+        """Returns the stream's events for the engine's."""
         tokens = self._tokens
         tokens.token_ids += delta.token_ids
         tokens.weight_changes += delta.weight_changes
@@ -88,7 +88,7 @@ class TurnWriter(ABC):
         self._part, self._texts = None, []
 
     def _extensions(self) -> Json:
-        """Paceline's own fields of a reply."""
+        """Returns Paceline's own fields of a reply."""
         if self.generation is None:
             return {}
         fields: Json = {"seed": self.generation.request.options.seed}
@@ -102,7 +102,7 @@ class TurnWriter(ABC):
 
     @abstractmethod
     def reply(self) -> Json:
-        """The top-level object, with the parts that have ended."""
+        """Returns the top-level object, with the parts that have ended."""
 
     @abstractmethod
     def first_events(self) -> list[Json]: ...
