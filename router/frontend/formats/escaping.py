@@ -25,7 +25,10 @@ _WINDOW = 1 << 16  # characters; a search holds the GIL, and its finds take memo
 _TAG = re.compile(r"\s*[^\w\s].*[^\W\d_].*", re.DOTALL)
 _BARRED = re.compile(r"<[|\uff5c].+>|<.+[|\uff5c]>")
 _NAMED = re.compile(r"""(?<=['"])[^'"\s]+(?=['"])|(?<=\.)\w+""")
-_REMOVED = re.compile(r"""replace\((['"])([^'"\\]+)\1, *(?:''|"")|split\((['"])([^'"\\]{3,})\3""")
+_REMOVED = re.compile(
+    r"""replace\((['"])(?P<replaced>[^'"\\]+)\1, *(?:''|"")"""
+    r"""|split\((['"])(?P<separator>[^'"\\]{3,})\3"""
+)
 # Qwen's templates take a user's message in these tags for a result, even if they are no tokens.
 _RESULT_TAG = "<tool_response>"
 _BEFORE_A_QUOTE = tuple(" `'\"(")
@@ -169,7 +172,7 @@ class _Escaper:
         self._start = re.compile("|".join(starts), re.IGNORECASE)
         opener = f"[{re.escape(''.join({each[0] for each in self._markers}))}]"
         self._opener = re.compile(opener, re.IGNORECASE)
-        removed = {found[2] or found[4] for found in _REMOVED.finditer(template)}
+        removed = {found["replaced"] or found["separator"] for found in _REMOVED.finditer(template)}
         self._removed = sorted(removed)
         self._opener_outside = re.compile(f"{_any_of(removed)}|(?P<opener>{opener})")
         self._stems = {m[i:-j] for m in self._markers for i in (1, 2) for j in (1, 2)} - {""}

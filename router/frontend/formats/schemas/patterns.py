@@ -28,7 +28,9 @@ _PIECE = re.compile(
     r"|.",
     re.DOTALL,
 )
-_SURROGATE_PAIR = re.compile(r"\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})", re.IGNORECASE)
+_SURROGATE_PAIR = re.compile(
+    r"\\u(?P<high>d[89ab][0-9a-f]{2})\\u(?P<low>d[c-f][0-9a-f]{2})", re.IGNORECASE
+)
 _MOST_NESTING = 50
 
 
@@ -133,7 +135,8 @@ class _Parser:
 
 
 def _join_pair(pair: re.Match[str]) -> str:
-    return rf"\x{{{ord(bytes.fromhex(pair[1] + pair[2]).decode('utf-16-be')):x}}}"
+    character = bytes.fromhex(pair["high"] + pair["low"]).decode("utf-16-be")
+    return rf"\x{{{ord(character):x}}}"
 
 
 def _escape(text: str) -> str:
