@@ -8,6 +8,7 @@ from benchmarks.draft_model import draft_model
 from benchmarks.earlier_replies import earlier_replies
 from benchmarks.exactness import exactness, verification
 from benchmarks.features import lane, sampling, speculation
+from benchmarks.frontend_host import frontend_host
 from benchmarks.held_out import held_out
 from benchmarks.loading import loading
 from benchmarks.loads import Loads
@@ -28,7 +29,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _IN_ORDER = (
     *(peer, streams, divergence, long_context, pacing, speculation, held_out, earlier_replies),
     *(draft_model, sampling, lane, router, ranks, memory, real_size, loading, recovery, speech),
-    *(exactness, verification),
+    *(frontend_host, exactness, verification),
 )
 
 
