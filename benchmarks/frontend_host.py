@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import grpc
 import numpy as np
@@ -102,9 +102,9 @@ class _Clients:
 
     async def ask(self, request: Request) -> None:
         if request.is_unary:
-            await self._channel.unary_unary(request.path)(request.body)
+            await self._channel.unary_unary(request.path, bytes, bytes)(request.body)
         elif request.is_grpc:
-            async for _ in self._channel.unary_stream(request.path)(request.body):
+            async for _ in self._channel.unary_stream(request.path, bytes, bytes)(request.body):
                 self._note(1)
         else:
             await self._post(request)
@@ -144,7 +144,9 @@ class _Cost(NamedTuple):
 class _Rig:
     """Runs loads through one frontend. `clock` gives its CPU time whenever it is asked."""
 
-    def __init__(self, launch: Launch, clock: Connection, core: _FakeCore, clients: _Clients):
+    def __init__(
+        self, launch: Launch, clock: Connection, core: _FakeCore, clients: _Clients
+    ) -> None:
         self._clock, self._core, self._clients = clock, core, clients
         self._tokenizer, self._end = Tokenizer(Path(launch.model.folder)), launch.model.eos_ids[0]
 
@@ -211,8 +213,8 @@ def _plan(folder: Path) -> Launch:
         text = (source / name).read_text()
         text = text.replace("<fim_prefix>", "<think>").replace("<fim_middle>", "</think>")
         (folder / name).write_text(text)
-    settings = Settings(device="cpu", load_format="dummy", host=_HOST, kv_cache_tokens=1 << 14)
-    launch = plan_launches(str(folder), settings)[0]
+    flags: dict[str, Any] = {"device": "cpu", "load_format": "dummy", "kv_cache_tokens": 1 << 14}
+    launch = plan_launches(str(folder), Settings(host=_HOST, **flags))[0]
     launch.runtime_folder = str(folder)
     launch.router.frontend_processes, launch.frontend.index = 1, 0
     return launch

@@ -59,6 +59,12 @@ def _needs_seed(raw: Asked) -> bool:
     return not isinstance(raw, VerifyRequest) and not raw.HasField("seed")
 
 
+def _is_plain(raw: GenerateRequest | VerifyRequest) -> bool:
+    """Tells whether it has no template and no grammar, either of which may take any time."""
+    asked = raw.request if isinstance(raw, VerifyRequest) else raw
+    return not (asked.HasField("chat") or asked.WhichOneof("structured_output"))
+
+
 class Engine:
     """Owns each request's text, from its arrival until its reader leaves. It opens no port."""
 
@@ -189,7 +195,9 @@ class Engine:
             tokenizer = self.validator.tokenizer
             return request, [TextReply(each, tokenizer) for each in request.choices()]
 
-        request, replies = await self.off_loop(prepare, raw.ByteSize())
+        is_quick = choices == 1 and _is_plain(raw)
+        run = self.off_loop.unless_small if is_quick else self.off_loop
+        request, replies = await run(prepare, raw.ByteSize())
         if grammar := request.parameters.grammar:
             asked = raw.request if isinstance(raw, VerifyRequest) else raw
             field = "tools" if request.tools else asked.WhichOneof("structured_output")
