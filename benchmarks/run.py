@@ -20,6 +20,7 @@ from benchmarks.ranks import ranks
 from benchmarks.real_size import real_size
 from benchmarks.recovery import recovery
 from benchmarks.relay import router
+from benchmarks.release import release
 from benchmarks.speech import speech
 from paceline.cluster.planning.host import usable_cores
 from paceline.cluster.planning.model_source import fetch_description
@@ -29,7 +30,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _IN_ORDER = (
     *(peer, streams, divergence, long_context, pacing, speculation, held_out, earlier_replies),
     *(draft_model, sampling, lane, router, ranks, memory, real_size, loading, recovery, speech),
-    *(frontend_host, exactness, verification),
+    *(frontend_host, exactness, verification, release),
 )
 
 
@@ -42,6 +43,12 @@ def main() -> None:
     parser.add_argument("--gguf-q8", type=Path, help="and in Q8_0")
     parser.add_argument(
         "--gguf-q4", type=Path, nargs="+", default=[], help="and in Q4_0; the first is timed"
+    )
+    parser.add_argument(
+        "--released",
+        type=Path,
+        metavar="PATH",
+        help="a built checkout of the last release, for the parts that compare with it",
     )
     parser.add_argument("--weights", nargs="+", choices=ROUNDINGS, default=list(ROUNDINGS))
     parser.add_argument("--plots", type=Path, default=Path("build/plots"), help="their folder")

@@ -36,6 +36,24 @@ class Server(Protocol):
 
 
 @dataclass
+class Grpc:
+    """Drives any Paceline server through its gRPC port."""
+
+    address: str
+    options: Options = field(default_factory=Options)
+
+    def run(self, load: Load) -> Summary:
+        async def drive() -> Summary:
+            options = Options(max_tokens=load.max_tokens, ignore_eos=load.ignore_eos, temperature=0)
+            options.update(self.options)
+            async with AsyncClient(self.address) as client:
+                await client.server_info()  # This connects before the clock starts.
+                return await run_load(paceline_sender(client, options), load.prompts, load.streams)
+
+        return asyncio.run(drive())
+
+
+@dataclass
 class Paceline:
     supervisor: Supervisor
     serving: Serving
@@ -67,14 +85,7 @@ class Paceline:
         return memory_field(self.statuses()[1], field)
 
     def run(self, load: Load) -> Summary:
-        async def drive() -> Summary:
-            options = Options(max_tokens=load.max_tokens, ignore_eos=load.ignore_eos, temperature=0)
-            options.update(self.options)
-            async with AsyncClient(self.serving.grpc_address) as client:
-                await client.server_info()  # connects before the clock starts
-                return await run_load(paceline_sender(client, options), load.prompts, load.streams)
-
-        return asyncio.run(drive())
+        return Grpc(self.serving.grpc_address, self.options).run(load)
 
 
 @contextmanager
