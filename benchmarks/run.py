@@ -14,6 +14,7 @@ from benchmarks.loading import loading
 from benchmarks.loads import Loads
 from benchmarks.long_context import long_context
 from benchmarks.memory import memory
+from benchmarks.offline import offline
 from benchmarks.pacing import pacing
 from benchmarks.peer import peer, streams
 from benchmarks.ranks import ranks
@@ -30,7 +31,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _IN_ORDER = (
     *(peer, streams, divergence, long_context, pacing, speculation, held_out, earlier_replies),
     *(draft_model, sampling, lane, router, ranks, memory, real_size, loading, recovery, speech),
-    *(frontend_host, exactness, verification, release),
+    *(frontend_host, exactness, verification, release, offline),
 )
 
 
