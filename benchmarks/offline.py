@@ -8,6 +8,7 @@ import argparse
 import json
 import random
 import subprocess
+import sys
 import tempfile
 import time
 from argparse import Namespace
@@ -20,6 +21,8 @@ from benchmarks.loads import Loads
 from benchmarks.rounds import print_header, print_row, ratio
 
 PROMPTS = 20_000
+_CHECKPOINT_WRITER = Path(__file__).parents[1] / "tests/checkpoints.py"
+_WORDS = "the", "quick", "brown", "fox", "jumps", "over", "lazy", "dog", "and", "follows", "home"
 _WORDS_IN_A_PROMPT = 8
 _OPTIONS = {"max_tokens": 16, "ignore_eos": True}
 _SCRIPT = """
@@ -64,13 +67,11 @@ _WAYS: dict[str, Callable[[Checkout, Path, Path, Path], Tokens]] = {
 
 
 def _write_inputs(model: Path, source: Path, prompts: int) -> None:
-    from tests.checkpoints import CORPUS, write_checkpoint  # It imports transformers.
-
-    write_checkpoint("granitemoe", model)
-    words, chance = CORPUS.split(), random.Random(0)
+    subprocess.run([sys.executable, _CHECKPOINT_WRITER, "granitemoe", model], check=True)
+    chance = random.Random(0)
     with source.open("w") as file:
         for seed in range(prompts):
-            prompt = " ".join(chance.choices(words, k=_WORDS_IN_A_PROMPT))
+            prompt = " ".join(chance.choices(_WORDS, k=_WORDS_IN_A_PROMPT))
             body = {"prompt": prompt, "seed": seed, "return_token_ids": True, **_OPTIONS}
             line = {"custom_id": str(seed), "url": "/v1/completions", "body": body}
             print(json.dumps(line), file=file)

@@ -1,10 +1,9 @@
 """A small typed client for paceline.v1, sync and async."""
 
-import asyncio
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any, Self, TypeVar, Unpack
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self, Unpack
 
 import grpc
 
@@ -27,9 +26,8 @@ from paceline.proto.inference_pb2_grpc import InferenceStub
 
 __all__ = ["AsyncClient", "Client", "Options", "PacelineError", "Prompt", "SpeechOptions"]
 
-_Reply = TypeVar("_Reply")
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 _SPEAKS_HTTP_1 = re.compile("Expected SETTINGS frame|http1.x server|missing selected ALPN")
 
 
@@ -56,9 +54,9 @@ class Client:
         tls: bool | bytes = False,
     ) -> None:
         self._channel = (
-            grpc.secure_channel(address, _credentials(tls), CHANNEL_OPTIONS)
+            grpc.secure_channel(address, _credentials(tls), _CHANNEL_OPTIONS)
             if tls
-            else grpc.insecure_channel(address, CHANNEL_OPTIONS)
+            else grpc.insecure_channel(address, _CHANNEL_OPTIONS)
         )
         self._stub, self._key = InferenceStub(self._channel), _key(api_key)
 
@@ -124,9 +122,9 @@ class AsyncClient:
         tls: bool | bytes = False,
     ) -> None:
         self._channel = (
-            grpc.aio.secure_channel(address, _credentials(tls), CHANNEL_OPTIONS)
+            grpc.aio.secure_channel(address, _credentials(tls), _CHANNEL_OPTIONS)
             if tls
-            else grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+            else grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
         )
         self._stub, self._key = InferenceStub(self._channel), _key(api_key)
 
@@ -177,33 +175,6 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-class Patience:
-    """Sends requests again while a server is busy. `LLM`, `run-batch` and `verify` share it.
-
-    A refused request waits for as long as the server says, or until another request's answer has
-    freed a place. The public clients never retry.
-    """
-
-    def __init__(self) -> None:
-        self._answered = asyncio.Condition()
-
-    async def until_answered(
-        self,
-        send: Callable[[], Awaitable[_Reply]],
-        seconds_to_wait: Callable[[_Reply], float | None],
-    ) -> _Reply:
-        """Returns the first reply for which `seconds_to_wait` gives None."""
-        while True:
-            reply = await send()
-            async with self._answered:
-                if (seconds := seconds_to_wait(reply)) is None:
-                    self._answered.notify()
-                    return reply
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(seconds):
-                        await self._answered.wait()
 
 
 @contextmanager

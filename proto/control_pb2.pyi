@@ -672,7 +672,6 @@ class RouterRole(_message.Message):
     SCHEDULING_POLICY_FIELD_NUMBER: _builtins.int
     ALLOWED_ORIGINS_FIELD_NUMBER: _builtins.int
     ALLOWED_HOSTS_FIELD_NUMBER: _builtins.int
-    PRIVATE_FIELD_NUMBER: _builtins.int
     TRAINING_ROUTES_FIELD_NUMBER: _builtins.int
     FRONTEND_PROCESSES_FIELD_NUMBER: _builtins.int
     EMBEDDED_FIELD_NUMBER: _builtins.int
@@ -690,8 +689,6 @@ class RouterRole(_message.Message):
     after the Launch.
     """
     scheduling_policy: _builtins.str
-    private: _builtins.bool
-    """Both APIs listen on Unix sockets in the runtime folder, and on no port."""
     training_routes: _builtins.bool
     frontend_processes: _builtins.int
     """So many frontends have processes of their own. With none, the router has one inside it."""
@@ -727,14 +724,13 @@ class RouterRole(_message.Message):
         scheduling_policy: _builtins.str = ...,
         allowed_origins: _abc.Iterable[_builtins.str] | None = ...,
         allowed_hosts: _abc.Iterable[_builtins.str] | None = ...,
-        private: _builtins.bool = ...,
         training_routes: _builtins.bool = ...,
         frontend_processes: _builtins.int = ...,
         embedded: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "http_socket", b"http_socket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "admin_key", b"admin_key", "allowed_hosts", b"allowed_hosts", "allowed_origins", b"allowed_origins", "api_keys", b"api_keys", "codec_command", b"codec_command", "embedded", b"embedded", "frontend_processes", b"frontend_processes", "grpc_port", b"grpc_port", "host", b"host", "http_port", b"http_port", "http_socket", b"http_socket", "pace_prefill", b"pace_prefill", "prefix_cache", b"prefix_cache", "private", b"private", "run_ahead", b"run_ahead", "scheduling_policy", b"scheduling_policy", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "training_routes", b"training_routes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket", "admin_key", b"admin_key", "allowed_hosts", b"allowed_hosts", "allowed_origins", b"allowed_origins", "api_keys", b"api_keys", "codec_command", b"codec_command", "embedded", b"embedded", "frontend_processes", b"frontend_processes", "grpc_port", b"grpc_port", "host", b"host", "http_port", b"http_port", "http_socket", b"http_socket", "pace_prefill", b"pace_prefill", "prefix_cache", b"prefix_cache", "run_ahead", b"run_ahead", "scheduling_policy", b"scheduling_policy", "tls_cert", b"tls_cert", "tls_key", b"tls_key", "training_routes", b"training_routes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__http_socket: _TypeAlias = _typing.Literal["http_socket"]  # noqa: Y015
     _WhichOneofArgType__http_socket: _TypeAlias = _typing.Literal["_http_socket", b"_http_socket"]  # noqa: Y015

@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from itertools import repeat
 from typing import NamedTuple, Self
 
 from paceline.proto.control_pb2 import Model, RoutedExpertsShape
@@ -20,10 +21,12 @@ def token_bytes(top_logprobs: int | None) -> int:
 
 
 def fresh_seeds(model: Model) -> Iterator[int]:
-    """Yields the seeds of the requests that have none. Under --seed, they follow from that."""
+    """Returns the seeds of the requests that have none. Under --seed, they follow from that.
+
+    Unlike a generator, the iterator can be shared by threads.
+    """
     source = random.Random(model.seed) if model.HasField("seed") else random.SystemRandom()
-    while True:
-        yield source.getrandbits(SEED_BITS)
+    return map(source.getrandbits, repeat(SEED_BITS))
 
 
 def choice_seed(seed: int, index: int) -> int:

@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 
 import grpc
 import pytest
@@ -16,6 +17,8 @@ from tests.support.clusters import running_cluster  # noqa: E402
 
 # The tests of the GPU path name their device; all the others are for the CPU.
 os.environ["PACELINE_DEVICE"] = "cpu"
+# A shell that runs the tests in the background has Ctrl-C ignored, which commands would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # its idle threads would spin on the other workers' cores
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

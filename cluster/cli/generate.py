@@ -15,6 +15,7 @@ import typer
 from paceline.cluster.cli.options import (
     MAX_UINT32,
     Address,
+    AnyClient,
     ApiKey,
     DeviceChoice,
     JsonSchema,
@@ -33,7 +34,6 @@ from paceline.cluster.cli.startup import console
 from paceline.cluster.cli.text_input import BadInput, filled_lines, read_argument, valid_text
 from paceline.cluster.client import (
     DEFAULT_ADDRESS,
-    Client,
     Options,
     PacelineError,
     Prompt,
@@ -187,7 +187,7 @@ def _show_piece(piece: GenerateResponse) -> None:
     print(piece.choices[0].text, end="", flush=True)
 
 
-def _print_reply(client: Client, prompt: Prompt, options: Options) -> None:
+def _print_reply(client: AnyClient, prompt: Prompt, options: Options) -> None:
     started, times, seeds = time.perf_counter(), [], []
     for piece in client.stream(prompt, **options):
         seeds.append(piece.seed)
@@ -231,7 +231,7 @@ def _typed(model: str) -> Iterator[str]:
             return
 
 
-def _take_turn(client: Client, history: list[Any], text: str, options: Options) -> list[Any]:
+def _take_turn(client: AnyClient, history: list[Any], text: str, options: Options) -> list[Any]:
     """Returns the new history, with as much of the reply as was shown."""
     reply, note = {"role": "assistant", "content": "", "reasoning": ""}, ""
     try:

@@ -1,23 +1,27 @@
-"""The HTTP client of `bench`, `run-batch` and `verify`, which send many requests at once."""
+"""How `bench`, `run-batch` and `verify` post many requests at once."""
 
 import json
 import resource
 import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Self
 
 import httpx
 
 from paceline.cluster.cli.text_input import BadInput
-from paceline.cluster.client import Patience
-from paceline.router.frontend.ports import RETRY_AFTER_SECONDS, UNIX
+from paceline.cluster.patience import Patience
+from paceline.router.frontend.ports import RETRY_AFTER_SECONDS
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _LONGEST_QUOTE = 300
 _CONNECT_SECONDS = 30
 _MOST_DESCRIPTORS = 1 << 16
 _LONGEST_WAIT_SECONDS = 60
+
+Post = Callable[[str, bytes, Mapping[str, str]], Awaitable[httpx.Response]]
+"""It takes a path, a body and headers."""
 
 
 class ServerError(Exception):
@@ -37,9 +41,8 @@ class Connections:
     def __init__(
         self, url: str, headers: Mapping[str, str] | None = None, tls: bytes | bool = False
     ) -> None:
-        """`url` may be a private router's address. `tls` may hold the certificates to trust."""
-        self._socket = url.removeprefix(UNIX) if url.startswith(UNIX) else None
-        self.url, self._headers = "http://localhost" if self._socket else url, headers
+        """`tls` may hold the certificates to trust."""
+        self.url, self._headers = url, headers
         self._trust = (
             ssl.create_default_context(cadata=tls.decode())
             if isinstance(tls, bytes)
@@ -47,7 +50,6 @@ class Connections:
         )
         self._all: list[httpx.AsyncClient] = []
         self._idle: list[httpx.AsyncClient] = []
-        self._patience = Patience()
 
     @contextmanager
     def borrow(self) -> Iterator[httpx.AsyncClient]:
@@ -57,16 +59,9 @@ class Connections:
         finally:
             self._idle.append(client)
 
-    async def post_patiently(
-        self, path: str, body: bytes, headers: Mapping[str, str] | None = None
-    ) -> httpx.Response:
-        """Posts the body again for as long as the server is busy."""
-
-        async def post() -> httpx.Response:
-            with self.borrow() as http:
-                return await http.post(path, content=body, headers=headers)
-
-        return await self._patience.until_answered(post, _seconds_to_wait)
+    async def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> httpx.Response:
+        with self.borrow() as http:
+            return await http.post(path, content=body, headers=headers)
 
     def reserve(self, count: int) -> None:
         """Makes clients before any clock starts."""
@@ -84,11 +79,17 @@ class Connections:
             base_url=self.url,
             headers=self._headers,
             timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
-            transport=httpx.AsyncHTTPTransport(verify=self._trust, uds=self._socket),
+            transport=httpx.AsyncHTTPTransport(verify=self._trust),
             trust_env=False,
         )
         self._all.append(client)
         return client
+
+
+def patiently(post: Post) -> Post:
+    """Returns a function that posts again for as long as the server is busy."""
+    patience = Patience()
+    return lambda *asked: patience.until_answered(partial(post, *asked), _seconds_to_wait)
 
 
 def allow_many_sockets() -> None:

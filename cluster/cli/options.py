@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 from pydantic import ValidationError
@@ -23,8 +23,12 @@ from paceline.cluster.planning.settings import (
 from paceline.cluster.planning.vllm.translation import flag_of, refusals_in
 from paceline.cluster.supervisor.logs import start_logging
 from paceline.common.errors import StartupError
-from paceline.proto.control_pb2 import Serving
 
+if TYPE_CHECKING:
+    from paceline.cluster.embedded.client import OwnClient
+    from paceline.cluster.embedded.cluster import OwnCluster
+
+AnyClient: TypeAlias = "Client | OwnClient"
 MAX_UINT32 = 2**32 - 1
 _Command = Callable[..., None]
 _METAVARS: dict[type, str] = {dict: "JSON", tuple: "LIST"}
@@ -121,21 +125,22 @@ def sampling(temperature: float, top_p: float | None, json_schema: Path | None) 
 
 
 @contextmanager
-def quietly_serving(model: str, **flags: Any) -> Iterator[Serving]:
-    """Runs a private cluster that logs only warnings."""
+def quiet_cluster(model: str, **flags: Any) -> Iterator["OwnCluster"]:
+    """Runs a cluster of this command's own, which logs only warnings."""
     settings = read_settings(**flags, log_level="warning")
     start_logging("supervisor", settings.logging)
     with own_cluster(plan_launches(model, settings), settings) as cluster:
-        yield cluster.serving
+        yield cluster
 
 
 @contextmanager
 def connected(
     address: str, api_key: str | None, tls_ca: Path | None, model: str | None, **flags: Any
-) -> Iterator[Client]:
-    """Connects to `address`, or with a `model` to a private cluster that has these `flags`."""
-    tls = read_authorities(tls_ca)
-    with ExitStack() as stack:
-        if model:
-            address, tls = stack.enter_context(quietly_serving(model, **flags)).grpc_address, False
-        yield stack.enter_context(Client(address, api_key=api_key, tls=tls))
+) -> Iterator[AnyClient]:
+    """Connects to `address`, or with a `model` to a cluster of its own that has these `flags`."""
+    if not model:
+        with Client(address, api_key=api_key, tls=read_authorities(tls_ca)) as client:
+            yield client
+        return
+    with quiet_cluster(model, **flags) as cluster:
+        yield cluster.client()

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from tqdm import tqdm
 
+from paceline.cluster.embedded.loop_thread import LoopThread
 from paceline.cluster.planning.fitting import (
     check_routed_experts_have_a_key,
     plan_launches,
@@ -24,31 +24,13 @@ from paceline.proto.control_pb2 import Launch, Serving
 from paceline.proto.limits import most_long_sequences
 from paceline.router.frontend.ports import listen
 
+if TYPE_CHECKING:
+    from paceline.cluster.embedded.cluster import OwnCluster
+
 logger = logging.getLogger(__name__)
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-_SECONDS_TO_NOTICE = 5
 _BAR = "{l_bar}{bar}| {remaining}"
-
-
-@dataclass(frozen=True)
-class OwnCluster:
-    """A running cluster that only one command or script can reach."""
-
-    node: Node
-    serving: Serving
-
-    @property
-    def most_open(self) -> int:
-        """Returns enough requests to fill every slot as it frees, but too few to fill the queue."""
-        limits = self.serving.limits
-        room = min(limits.max_waiting, limits.max_open_choices or limits.max_waiting)
-        return min(2 * limits.max_num_seqs, room)
-
-    def raise_if_failed(self) -> None:
-        """Raises the cause of a lost connection, which only the supervisor knows."""
-        with suppress(TimeoutError):
-            self.node.wait(_SECONDS_TO_NOTICE)
 
 
 @contextmanager
@@ -74,14 +56,20 @@ def running_node(model: str, settings: Settings) -> Iterator[Node]:
 
 
 @contextmanager
-def own_cluster(launches: Sequence[Launch], settings: Settings) -> Iterator[OwnCluster]:
-    """Runs a cluster that opens no port, and leaves this process's logging alone."""
-    launches[0].router.private = True
-    launches[0].router.frontend_processes = 0
-    with Supervisor(launches, settings) as node:
-        if (serving := wait_until_serving(node, settings)) is None:
+def own_cluster(launches: Sequence[Launch], settings: Settings) -> Iterator["OwnCluster"]:
+    """Runs a cluster whose frontend is in this process, and leaves the process's logging alone."""
+    router = launches[0]
+    router.router.embedded, router.router.frontend_processes = True, 0
+    router.limits.full_backlog_tokens = 0  # It sheds load, and here no request is turned away.
+    with Supervisor(launches, settings) as node, closing(LoopThread()) as thread:
+        # This loads the frontend, while the ranks start.
+        from paceline.cluster.embedded.cluster import OwnCluster
+
+        cluster = OwnCluster.start(node, router, thread)
+        if wait_until_serving(node, settings) is None:
             raise ClusterFailed("the cluster ended before it served")
-        yield OwnCluster(node, serving)
+        thread.run(cluster.engine.core.refresh())
+        yield cluster
 
 
 def wait_until_serving(node: Node, settings: Settings) -> Serving | None:

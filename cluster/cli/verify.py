@@ -24,12 +24,14 @@ from paceline.cluster.cli.batch.saved_replies import (
 from paceline.cluster.cli.http_connections import (
     DEFAULT_URL,
     Connections,
+    Post,
     ServerError,
     authorization,
     base_url,
     cause_of,
+    patiently,
 )
-from paceline.cluster.cli.options import ApiKey, TlsCa, quietly_serving, with_settings_flags
+from paceline.cluster.cli.options import ApiKey, TlsCa, quiet_cluster, with_settings_flags
 from paceline.cluster.cli.startup import console
 from paceline.cluster.cli.text_input import BadInput, read_authorities
 from paceline.cluster.planning.vllm.translation import flag_of
@@ -96,12 +98,13 @@ def verify(
         else:
             replies = _replies_in_file(results)
         if model:
-            serving = stack.enter_context(quietly_serving(model, **flags, speculate="off"))
-            checker = _Checker(Connections(serving.http_address), "/v1/verify")
+            cluster = stack.enter_context(quiet_cluster(model, **flags, speculate="off"))
+            checker = _Checker(cluster.routes().post, "/v1/verify")
+            counts = cluster.thread.run(checker.check_all(replies))
         else:
             server = Connections(base_url(url), authorization(api_key), read_authorities(tls_ca))
-            checker = _Checker(server, "verify")
-        counts = asyncio.run(checker.check_all(replies))
+            checker = _Checker(server.post, f"{server.url.rstrip('/')}/verify")
+            counts = asyncio.run(_check_over(server, checker, replies))
         if requests and (unanswered := asked.count_unanswered()):
             console.print(f"{unanswered} of the requests in {requests} have no result.")
     for advice in sorted(checker.advice):
@@ -150,19 +153,18 @@ def _require_a_reply(file: Input, replies: Iterable[SavedReply]) -> None:
 class _Checker:
     """Sends replies to /v1/verify, prints each verdict, and gathers advice for the end."""
 
-    def __init__(self, server: Connections, path: str) -> None:
-        self._server, self._path = server, path
+    def __init__(self, post: Post, route: str) -> None:
+        self._post, self._route = patiently(post), route
         self.advice: set[str] = set()
 
     async def check_all(self, replies: Iterator[SavedReply]) -> Counter[Verdict]:
         counts = Counter[Verdict]()
-        async with self._server:
-            while some := list(islice(replies, _AT_ONCE)):
-                findings = await asyncio.gather(*map(self._check, some))
-                for saved, (verdict, detail) in zip(some, findings, strict=True):
-                    counts[verdict] += 1
-                    joint = " by" if verdict is Verdict.VERIFIED else ":"
-                    print(f"{saved.label}: {verdict}{joint} {detail}", flush=True)
+        while some := list(islice(replies, _AT_ONCE)):
+            findings = await asyncio.gather(*map(self._check, some))
+            for saved, (verdict, detail) in zip(some, findings, strict=True):
+                counts[verdict] += 1
+                joint = " by" if verdict is Verdict.VERIFIED else ":"
+                print(f"{saved.label}: {verdict}{joint} {detail}", flush=True)
         return counts
 
     async def _check(self, saved: SavedReply) -> Finding:
@@ -176,13 +178,10 @@ class _Checker:
         return (saved.if_false or found) if found.verdict is Verdict.FAILED else found
 
     async def _ask(self, body: bytes) -> Finding:
-        try:
-            reply = await self._server.post_patiently(self._path, body)
-        except httpx.HTTPError as error:
-            raise ServerError(f"no answer from {self._server.url}: {in_one_line(error)}") from None
+        reply = await self._post(self._route, body, {})
         status = reply.status_code
         if status in (401, 403, 503) or "json" not in reply.headers.get("content-type", ""):
-            raise ServerError(f"{reply.url} answered {status}: {cause_of(reply.content)}")
+            raise ServerError(f"{self._route} answered {status}: {cause_of(reply.content)}")
         if not reply.is_success:
             if "another system_fingerprint" in (cause := cause_of(reply.content)):
                 self.advice.add(_OTHER_FINGERPRINT)
@@ -192,3 +191,13 @@ class _Checker:
             return Finding(Verdict.VERIFIED, found["system_fingerprint"])
         cause = f"token {found['first_mismatch']} is not this model's, or is missing"
         return Finding(Verdict.FAILED, cause)
+
+
+async def _check_over(
+    server: Connections, checker: _Checker, replies: Iterator[SavedReply]
+) -> Counter[Verdict]:
+    try:
+        async with server:
+            return await checker.check_all(replies)
+    except httpx.HTTPError as error:
+        raise ServerError(f"no answer from {server.url}: {in_one_line(error)}") from None

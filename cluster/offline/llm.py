@@ -1,27 +1,22 @@
 """Gives one script a model: a cluster with no port, behind vLLM's `LLM`."""
 
-import asyncio
-import json
 import os
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from datetime import date
 from functools import partial
 from itertools import count
-from queue import SimpleQueue
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
-import grpc
-from anyio.from_thread import start_blocking_portal
 from tqdm.auto import tqdm
 
 from paceline.cluster.cli.batch.repeatability import servers_date
 from paceline.cluster.cli.startup import own_cluster
-from paceline.cluster.client import CHANNEL_OPTIONS, PacelineError, Patience
-from paceline.cluster.offline.outputs import Job, RequestOutput
+from paceline.cluster.client import PacelineError
+from paceline.cluster.offline.call import Call
+from paceline.cluster.offline.outputs import RequestOutput
 from paceline.cluster.offline.prompts import (
     Messages,
     Prompt,
@@ -30,18 +25,12 @@ from paceline.cluster.offline.prompts import (
     as_prompts,
     chat_request,
     completion_request,
-    given_text,
 )
-from paceline.cluster.offline.sampling_params import SamplingParams, request_of
+from paceline.cluster.offline.sampling_params import SamplingParams
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.vllm.translation import settings_from
-from paceline.proto.inference_pb2 import GenerateRequest, GenerateResponse
-from paceline.proto.inference_pb2_grpc import InferenceStub
-from paceline.router.errors import InvalidRequest
-from paceline.router.frontend.input.validation import Validator
-from paceline.router.frontend.parsing import set_field
+from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.router.request import fresh_seeds
-from paceline.router.updates import Times
 
 T = TypeVar("T")
 _Params = SamplingParams | Sequence[SamplingParams] | None
@@ -70,16 +59,10 @@ class LLM:
         router, *_ = launches = plan_launches(model, settings)
         for launch in launches:  # To vLLM's LLM, an overridden max_new_tokens is only a default.
             launch.model.most_reply_tokens = 0
-        with ExitStack() as stack:
-            self._cluster = stack.enter_context(own_cluster(launches, settings))
-            serving, self._folder = self._cluster.serving, router.model.folder
-            # The router's own, so that a bad prompt is refused before any other is computed.
-            self._validator = Validator(router.model, serving.limits)
-            self._seeds = fresh_seeds(router.model)
-            channel = grpc.insecure_channel(serving.grpc_address, CHANNEL_OPTIONS)
-            self._stub = InferenceStub(stack.enter_context(channel))
-            self._held = stack.pop_all()
-        self._finalizer = weakref.finalize(self, _release, self._held, os.getpid())
+        self._held, self._owner = ExitStack(), os.getpid()
+        self._cluster = self._held.enter_context(own_cluster(launches, settings))
+        self._folder, self._seeds = router.model.folder, fresh_seeds(router.model)
+        self._finalizer = weakref.finalize(self, _release, self._held, self._owner)
         self._numbers, self._pinned_date = count(), servers_date(router.model)
 
     def generate(
@@ -128,7 +111,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Returns the checkpoint's defaults, which apply when no parameters are passed."""
-        sampling, max_tokens = self._validator.defaults
+        sampling, max_tokens = self._cluster.engine.validator.defaults
         length: dict[str, Any] = {"max_tokens": max_tokens} if max_tokens else {}
         return SamplingParams(**{**sampling, **length})
 
@@ -159,116 +142,26 @@ class LLM:
     ) -> list[RequestOutput]:
         if not self._finalizer.alive:
             raise RuntimeError("this LLM has been closed")
+        if os.getpid() != self._owner:
+            raise RuntimeError("an LLM works only in the process that made it, and not in a fork")
         params = self.get_default_sampling_params() if params is None else params
         all_params = _for_each(params, len(prompts), "sampling_params")
         priorities = _for_each(priority or 0, len(prompts), "priority")
-        tokenization, jobs = Tokenization.read(tokenization_kwargs), []
-        for index, prompt in enumerate(prompts):
-            try:
-                request = read(prompt)
-                set_field(request, "priority", priorities[index])
-                jobs.append(self._job(request, given_text(prompt), all_params[index], tokenization))
-            except (InvalidRequest, ValueError) as error:
-                raise ValueError(f"prompt {index}: {error}") from None
-        finished: dict[int, RequestOutput] = {}
-        try:
-            self._complete(jobs, finished, use_tqdm)
-        except PacelineError as error:
-            if error.code == grpc.StatusCode.INVALID_ARGUMENT:
-                raise ValueError(str(error)) from None
-            if error.code == grpc.StatusCode.UNAVAILABLE:
-                self._cluster.raise_if_failed()
-            raise Unfinished(error, finished) from None
-        return [finished[index] for index in range(len(jobs))]
-
-    def _job(
-        self,
-        request: GenerateRequest,
-        text: str | None,
-        params: SamplingParams,
-        tokenization: Tokenization,
-    ) -> Job:
-        request.MergeFrom(request_of(params, self._validator.max_length))
-        tokenization.apply(request, self._validator)
-        # Unlike a server, vLLM's LLM lets a reply that cannot fit run to the context's end.
-        request.clamp_max_tokens = True
-        checked = self._validator.validate(
-            request, 0 if request.HasField("seed") else next(self._seeds)
-        )
-        # The seed is drawn here, as the order of arrival may vary.
-        request.seed, request.max_tokens = checked.options.seed, checked.options.max_tokens
-        prompt, tokenizer = list(checked.prompt), self._validator.tokenizer
-        return Job(next(self._numbers), request, prompt, text, tokenizer, params.detokenize)
-
-    def _complete(
-        self, jobs: list[Job], finished: dict[int, RequestOutput], use_tqdm: _Bar
-    ) -> None:
+        tokenization = Tokenization.read(tokenization_kwargs)
+        call = Call(self._cluster.engine, prompts, read, all_params, priorities, tokenization)
+        checked = [call.check(at, next(self._numbers), self._seeds) for at in range(len(prompts))]
         make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
-        ended = _answers(self._stub, [job.request for job in jobs], self._cluster.most_open)
-        bar = make_bar(total=len(jobs), desc="Processed prompts", dynamic_ncols=True)
-        with closing(ended), closing(bar):
-            for index, response, times in ended:
-                finished[index] = jobs[index].output(response, times)
-                bar.update(1)
-
-
-class _Answer(NamedTuple):
-    place: int  # of its request
-    response: GenerateResponse
-    times: Times
-
-
-def _answers(
-    stub: InferenceStub, requests: Sequence[GenerateRequest], most_open: int
-) -> Generator[_Answer]:
-    """Yields the answers as they end. Closing the generator cancels the rest.
-
-    The requests are sent from a thread, as the caller's may be running an event loop already.
-    """
-    unsent, patience = enumerate(requests), Patience()
-    ended = SimpleQueue[_Answer | Exception]()
-
-    async def keep_sending() -> None:
+        results = self._cluster.thread.stream(call.results(checked, self._cluster.most_open))
+        finished: dict[int, RequestOutput] = {}
+        bar = make_bar(total=len(prompts), desc="Processed prompts", dynamic_ncols=True)
         try:
-            for place, request in unsent:
-                call = await patience.until_answered(partial(_call, stub, request), _retry_after)
-                if call.code() != grpc.StatusCode.OK:
-                    raise PacelineError(call.code(), f"prompt {place}: {call.details()}")
-                times = Times(**json.loads(_trailers(call)["x-times"]))
-                ended.put(_Answer(place, call.result(), times))
-        except Exception as error:
-            ended.put(error)
-
-    async def send_all() -> None:
-        await asyncio.gather(*(keep_sending() for _ in range(min(most_open, len(requests)))))
-
-    with start_blocking_portal() as portal:
-        portal.start_task_soon(send_all)
-        for _ in requests:
-            if isinstance(answer := ended.get(), Exception):
-                raise answer
-            yield answer
-
-
-async def _call(stub: InferenceStub, request: GenerateRequest) -> Any:
-    """Returns gRPC's call once it has ended, whether well or not."""
-    call, ended = stub.Generate.future(request), Future[Any]()
-    ended.set_running_or_notify_cancel()  # From here on, only the call itself can end it.
-    call.add_done_callback(ended.set_result)
-    try:
-        return await asyncio.wrap_future(ended)
-    finally:
-        call.cancel()
-
-
-def _retry_after(call: Any) -> float | None:
-    """The router may be busy even for a private cluster, as other threads fill its queue too."""
-    seconds = _trailers(call).get("retry-after")
-    return None if seconds is None else float(seconds)
-
-
-def _trailers(call: Any) -> dict[str, str]:
-    return dict(call.trailing_metadata() or ())
+            with closing(results), closing(bar):
+                for place, output in results:
+                    finished[place] = output
+                    bar.update(1)
+        except PacelineError as error:
+            raise Unfinished(error, finished) from None
+        return [finished[place] for place in range(len(prompts))]
 
 
 def _refuse(arguments: Mapping[str, Any]) -> None:

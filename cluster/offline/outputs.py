@@ -16,8 +16,10 @@ from paceline.proto.inference_pb2 import (
     Logprobs,
 )
 from paceline.router.frontend.formats.tokenizer import Tokenizer
+from paceline.router.frontend.output.generation import Generation
+from paceline.router.frontend.output.reply import Delta
+from paceline.router.frontend.output.response import response_of
 from paceline.router.frontend.output.text import Detokenizer
-from paceline.router.updates import Times
 
 
 @dataclass
@@ -89,10 +91,10 @@ class Job:
     text: str | None  # of the prompt, if the script gave one
     tokenizer: Tokenizer
     detokenize: bool
-    # Its wait for a place in the router's queue counts too.
-    arrived: float = field(default_factory=time.monotonic)
+    arrived: float  # Its wait for a place in the router's queue counts too.
 
-    def output(self, response: GenerateResponse, times: Times) -> RequestOutput:
+    def output(self, generation: Generation, deltas: list[Delta]) -> RequestOutput:
+        response = response_of(generation, deltas, first=True)
         request, scored = self.request, map(self._position, response.prompt_logprobs)
         is_chat = request.HasField("chat")
         return RequestOutput(
@@ -105,18 +107,20 @@ class Job:
             seed=response.seed,
             system_fingerprint=response.system_fingerprint,
             template_date=response.template_date or None,
-            metrics=self._metrics(response, times),
+            metrics=self._metrics(response, generation),
         )
 
-    def _metrics(self, response: GenerateResponse, times: Times) -> RequestStateStats:
+    def _metrics(self, response: GenerateResponse, generation: Generation) -> RequestStateStats:
+        """Has the first choice's times, but the last token of them all."""
+        times = [choice.times for choice in generation.statistics()]
         return RequestStateStats(
             num_generation_tokens=response.usage.completion_tokens,
             arrival_time=time.time() - (time.monotonic() - self.arrived),
             queued_ts=self.arrived,
-            scheduled_ts=times.admitted,
-            first_token_ts=times.first_token,
-            last_token_ts=times.last_token,
-            first_token_latency=times.first_token - self.arrived,
+            scheduled_ts=times[0].admitted,
+            first_token_ts=times[0].first_token,
+            last_token_ts=max(each.last_token for each in times),
+            first_token_latency=times[0].first_token - self.arrived,
         )
 
     def _completion(self, choice: Choice) -> CompletionOutput:

@@ -107,13 +107,13 @@ def request_of(params: SamplingParams, context: int) -> GenerateRequest:
     values |= {name: None for name in _UNSET_BY_MINUS_ONE if values[name] == -1}
     if params.structured_outputs is not None:
         values |= _shape(params.structured_outputs)
-    request = GenerateRequest(
-        keep_special_tokens=not params.skip_special_tokens, ignore_generation_config=True
-    )
-    for name, value in values.items():
-        if value is not None:
-            set_field(request, name, value)
-    return request
+    values["keep_special_tokens"] = not params.skip_special_tokens
+    try:
+        return GenerateRequest(**values, ignore_generation_config=True)
+    except (ValueError, TypeError, OverflowError):
+        for name, value in values.items():  # This is slower, and names the field at fault.
+            set_field(GenerateRequest(), name, value)
+        raise
 
 
 def _shape(asked: StructuredOutputsParams) -> dict[str, Any]:

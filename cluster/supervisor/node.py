@@ -100,8 +100,6 @@ class Node:
             self._held.enter_context(swept_if_killed(folder))
         for launch in self._launches:
             launch.runtime_folder = str(folder)
-            if launch.router.private:
-                launch.router.host = str(folder)
         self._originals.update(pin_models(self._launches, folder))
 
     def _reports(self) -> Iterator[tuple[Child, Report]]:

@@ -3,11 +3,12 @@
 Invariant: every way out of `serve` frees the request's sequences, and logs and counts it once.
 """
 
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from importlib.metadata import version
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from paceline.proto.control_pb2 import Launch
 from paceline.proto.inference_pb2 import (
@@ -36,7 +37,7 @@ from paceline.router.frontend.output.reply import Reply
 from paceline.router.frontend.output.text_reply import TextReply
 from paceline.router.frontend.request_log import log_model, log_request
 from paceline.router.frontend.speech.speaker import Speaker, SpeechGeneration
-from paceline.router.request import Caller
+from paceline.router.request import Caller, Request
 
 Asked = GenerateRequest | SpeakRequest | VerifyRequest
 
@@ -45,6 +46,16 @@ _GENERATION_FOR: dict[type, type[Generation]] = {
     SpeakRequest: SpeechGeneration,
     VerifyRequest: Verification,
 }
+
+
+class Places(Protocol):
+    """One request's places in the queue: a `Reservation`, or something that waits for one."""
+
+    async def hold(self, choices: int, seeds: int) -> list[int]: ...
+
+    async def seat(self, request: Request) -> Ticket: ...
+
+    def release(self, then: Callable[[], None]) -> None: ...
 
 
 class _Seated(NamedTuple):
@@ -68,12 +79,22 @@ def _is_plain(raw: GenerateRequest | VerifyRequest) -> bool:
 class Engine:
     """Owns each request's text, from its arrival until its reader leaves. It opens no port."""
 
-    def __init__(self, core: CoreClient, launch: Launch) -> None:
+    def __init__(
+        self,
+        core: CoreClient,
+        launch: Launch,
+        off_loop: OffLoop | None = None,
+        reserve: Callable[[], Places] | None = None,
+    ) -> None:
         self.core, self.model, self.limits = core, core.model, core.limits
         self.validator = Validator(self.model, self.limits)
-        self.off_loop = OffLoop()
+        self.off_loop, self._reserve = off_loop or OffLoop(), reserve or core.reservation
         self.waker = Waker()  # Whoever starts the engine also runs this.
-        self._offline = launch.router.private
+        self._offline = launch.router.embedded
+        # In a script's process, the loggers' levels are the script's and not --log-level.
+        level = logging.getLevelNamesMapping().get(launch.logging.level.upper(), logging.NOTSET)
+        self._logs = level <= logging.INFO
+        self._log_request = log_request if self._logs else lambda *_: None
         self._grammars = GrammarGate(self.model)
         self._speaker = Speaker(launch, self.validator) if self.model.HasField("speech") else None
 
@@ -103,9 +124,16 @@ class Engine:
             raise UnknownModel(message, "model")
 
     async def start(self) -> None:
-        log_model(self.model, self.core.build)
+        if self._logs:
+            log_model(self.model, self.core.build)
         if self._speaker:
             await self._speaker.start()
+
+    async def aclose(self) -> None:
+        """Ends the processes that it has started."""
+        await self._grammars.close()
+        if self._speaker:
+            await self._speaker.close()
 
     @asynccontextmanager
     async def serve(
@@ -121,7 +149,7 @@ class Engine:
         """
         choices = sum(min(getattr(raw, "n", 0) or 1, MAX_CHOICES) for raw in requests)
         started, failure = list[Generation](), None
-        reservation = self.core.reservation()
+        reservation = self._reserve()
         try:
             # A greedy request has no use for its seed, but takes its turn under --seed.
             seeds = iter(await reservation.hold(choices, sum(map(_needs_seed, requests))))
@@ -148,7 +176,7 @@ class Engine:
                 self.core.count_refusal(error)
             raise
         finally:
-            log = partial(log_request, caller.request_id, caller.arrived, started, failure)
+            log = partial(self._log_request, caller.request_id, caller.arrived, started, failure)
             reservation.release(then=log)
 
     async def verify(self, caller: Caller, request: VerifyRequest) -> VerifyResponse:
@@ -175,7 +203,7 @@ class Engine:
         """Logs and counts an error that an API is about to send, unless `serve` has."""
         if not error.recorded:
             self.core.count_refusal(error)
-            log_request(request_id, arrived, (), error)
+            self._log_request(request_id, arrived, (), error)
 
     async def _accept(
         self, raw: Asked, tenant: int, fresh_seed: int, choices: int, whole: bool

@@ -79,9 +79,8 @@ class OffLoop:
             # Each of its calls holds the interpreter for milliseconds, and the loop needs it many
             # times for one token. So the loop catches up between two of them.
             pool.submit(time.sleep, _PAUSE_SECONDS)
-        seconds = USUAL_SECONDS + size * _USUAL_SECONDS_PER_BYTE
         try:
-            return await asyncio.wrap_future(pool.submit(job.run, work, seconds))
+            return await asyncio.wrap_future(pool.submit(job.run, work, _usual_seconds(size)))
         finally:
             self.tidy_after(size)
 
@@ -97,6 +96,23 @@ class OffLoop:
     def _tidy(self) -> None:
         self._tidying = None
         self._pools[-1].submit(_return_memory)
+
+
+class OnLoop(OffLoop):
+    """Is for an engine in its only client's process, where nobody else waits for the loop.
+
+    Only slow work goes to a thread, so that it can be left. The process's memory is not tidied.
+    """
+
+    def tidy_after(self, size: int) -> None:
+        pass
+
+    async def _run_by_size(self, job: "_Job", work: Callable[[], T], size: int) -> T:
+        return job.run(work, _usual_seconds(size))
+
+
+def _usual_seconds(size: int) -> float:
+    return USUAL_SECONDS + size * _USUAL_SECONDS_PER_BYTE
 
 
 def checkpoint() -> None:

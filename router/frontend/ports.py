@@ -32,7 +32,6 @@ FLUSH_SECONDS = 5  # clients have so long to read the last bytes after a drain
 RETRY_AFTER_SECONDS = 1
 WRONG_BEARER_KEY = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
 WRONG_ADMIN_KEY = "this route takes only the --admin-key; send it as 'Authorization: Bearer KEY'"
-UNIX = "unix:"
 _BACKLOG = 2048
 _CELL_BYTES = 8
 _EVERY_ADDRESS = "::"  # of both IPv6 and IPv4
@@ -120,16 +119,8 @@ def reserve(host: str, port: int, flag: str) -> socket.socket:
     return held
 
 
-def private_path(role: RouterRole, api: str) -> str:
-    """A private router's `host` is a folder that only its user can enter."""
-    return os.path.join(role.host, f"{api}.socket")
-
-
 def http_listener(role: RouterRole) -> socket.socket:
     """Opens the HTTP socket, or takes over the supervisor's if that has been answering there."""
-    if role.private:
-        path = private_path(role, "http")
-        return socket.create_server(path, family=socket.AF_UNIX, backlog=_BACKLOG)
     if role.HasField("http_socket"):
         return socket.socket(fileno=role.http_socket)
     return listen(role.host, role.http_port, "--http-port")

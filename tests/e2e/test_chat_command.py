@@ -36,7 +36,6 @@ def test_ctrl_c_stops_a_reply_and_not_the_chat(cluster):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             assert "/clear" in process.stderr.readline()

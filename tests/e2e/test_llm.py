@@ -11,6 +11,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date, timedelta
+from functools import partial
 from importlib.metadata import version
 from itertools import count
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ import pytest
 import paceline
 from paceline import LLM, SamplingParams, StructuredOutputsParams
 from paceline.cluster.client import PacelineError
+from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.common.errors import StartupError
 from paceline.inputs import TextPrompt, TokensPrompt
 from paceline.sampling_params import RequestOutputKind
@@ -32,11 +34,23 @@ from tests.support.servers import is_gone
 
 FLAGS = {"device": "cpu", "threads": 1, "kv_cache_tokens": 4096}
 SCRIPT = f"""
-import logging, sys, psutil
-from paceline import LLM
+import asyncio, gc, logging, signal, sys, threading, psutil, tqdm
+from paceline import LLM, SamplingParams, StructuredOutputsParams
 
+def state():
+    handlers = list(map(signal.getsignal, signal.valid_signals()))
+    return handlers, gc.get_freeze_count(), sys.getswitchinterval(), asyncio.get_event_loop_policy()
+
+def after_the_main_thread():
+    threading.main_thread().join()
+    print(len(llm.chat([dict(role="user", content="Hi")], use_tqdm=False)))
+
+tqdm.tqdm.monitor_interval = 0  # It would leave a thread of its own.
+before = state()
 llm = LLM(sys.argv[1], **{FLAGS})
-assert not logging.root.handlers and "torch" not in sys.modules
+shape = StructuredOutputsParams(regex="a+")  # It starts the grammar compiler's process.
+llm.generate("Hi", SamplingParams(structured_outputs=shape), use_tqdm=False)
+assert state() == before and not logging.root.handlers and "torch" not in sys.modules
 print("up", flush=True)
 input()
 """
@@ -155,7 +169,6 @@ def test_ctrl_c_in_a_call_leaves_it_usable(llm):
             self.update = lambda _: signal.raise_signal(signal.SIGINT)
             self.close = lambda: None
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     expected = llm.generate("Hi")[0].outputs
     params = [
         SamplingParams(max_tokens=1),
@@ -163,23 +176,22 @@ def test_ctrl_c_in_a_call_leaves_it_usable(llm):
     ]
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["Hi"] * 100, params, use_tqdm=Interrupting)
-    signal.signal(signal.SIGINT, before)
     assert llm.generate("Hi")[0].outputs == expected
 
 
 @pytest.mark.parametrize(
-    ("ending", "status"),
+    ("ending", "printed", "status"),
     [
-        ("llm.generate('Hi')", 0),
-        ("del llm; assert not psutil.Process().children()", 0),
-        ("psutil.Process().kill()", -signal.SIGKILL),
+        ("threading.Thread(target=after_the_main_thread).start()", "1\n", 0),
+        ("del llm; print(psutil.Process().children(), threading.active_count())", "[] 1\n", 0),
+        ("psutil.Process().kill()", "", -signal.SIGKILL),
     ],
     ids=["exit", "collected", "killed"],
 )
 def test_a_script_with_no_guard_opens_no_port_and_leaves_nothing(
-    granite, tmp_path_factory, ending, status
+    granite, tmp_path_factory, ending, printed, status
 ):
-    folder = tmp_path_factory.mktemp("a %41")  # gRPC reads the socket's path as a URI
+    folder = tmp_path_factory.mktemp("a %41")
     (script := folder / "script.py").write_text(SCRIPT + ending)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     environment = {**os.environ, "TMPDIR": str(folder)}
@@ -187,9 +199,45 @@ def test_a_script_with_no_guard_opens_no_port_and_leaves_nothing(
         assert process.stdout.readline() == "up\n"
         children = process.children(recursive=True)
         assert not [port for each in (process, *children) for port in each.net_connections()]
-        process.communicate("\n", timeout=60)
+        assert process.communicate("\n", timeout=60)[0] == printed
     assert process.returncode == status
     wait_until(lambda: all(map(is_gone, children)) and not list(folder.glob("paceline-*")), 30)
+
+
+def test_a_call_outlives_a_rank_and_names_a_dead_router(granite):
+    class Killing:
+        def __init__(self, victim, **_):
+            self.victims, self.close = [victim], lambda: None
+
+        def update(self, _):
+            while self.victims:
+                self.victims.pop().kill()
+
+    others = psutil.Process().children()
+    prompts = [[5 + at] for at in range(100)]
+    params = SamplingParams(seed=1, max_tokens=30, ignore_eos=True)
+    with LLM(granite, **FLAGS, max_num_seqs=2) as llm:
+        own = [each for each in psutil.Process().children() if each not in others]
+        (rank,) = [child for each in own for child in each.children()]
+        (router,) = [each for each in own if each != rank.parent()]
+        expected = [each.outputs for each in llm.generate(prompts, params)]
+        results = llm.generate(prompts, params, use_tqdm=partial(Killing, rank))
+        assert [each.outputs for each in results] == expected
+        for _ in "this call", "a later one":
+            with pytest.raises(ClusterFailed, match="router died"):
+                llm.generate(prompts, params, use_tqdm=partial(Killing, router))
+
+
+def test_prompts_wait_for_room_and_are_logged_only_when_asked(llm, granite, caplog):
+    caplog.set_level(logging.INFO)
+    llm.generate("Hi")
+    assert not caplog.records
+    limits = {"max_waiting": 4, "max_waiting_tokens": 100, "max_num_seqs": 2}
+    with LLM(granite, **FLAGS, **limits, max_num_queued_tokens=1, log_level="info") as logged:
+        logged.generate([[5] * 60] * 8, SamplingParams(max_tokens=2))
+        logged.generate([[5]] * 8, SamplingParams(max_tokens=2, n=4))
+    outcomes = [each.outcome for each in caplog.records if hasattr(each, "outcome")]
+    assert outcomes == ["finished"] * 16
 
 
 def test_a_script_can_take_the_tokenizer(llm):

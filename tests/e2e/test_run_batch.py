@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 from datetime import datetime
-from functools import partial
 from itertools import starmap
 
 import psutil
@@ -190,10 +189,7 @@ def test_a_run_keeps_the_date_of_its_first_lines_and_says_how_to_go_on(granite, 
         PACELINE,
         *arguments(granite, tmp_path, "--chat-template", template, "--max-inflight", "2"),
     ]
-    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job does not
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, preexec_fn=heeding
-    ) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         wait_until(lambda: output.read_bytes().count(b"\n") >= 7 or process.poll() is not None)
         assert process.poll() is None, process.stderr.read()
         process.send_signal(signal.SIGINT)

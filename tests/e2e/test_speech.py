@@ -232,8 +232,10 @@ def test_http_streams_and_says_when_it_hit_the_cap(speaker, longest):
         assert post(**body).status_code == 400
 
 
-def test_the_command(speaker, tmp_path):
-    flags = ["--address", speaker.address, "--seed", "0", "--max-tokens", "20"]
+@pytest.mark.parametrize("own", [False, True], ids=["address", "model"])
+def test_the_command(speaker, higgs, tmp_path, own):
+    where = ["--model", higgs] if own else ["--address", speaker.address]
+    flags = [*where, "--seed", "0", "--max-tokens", "20"]
     command = [PACELINE, "speak", "Hello", "-o", tmp_path / "out.wav", *flags]
     subprocess.run(command, check=True, timeout=120)
     samples, _ = soundfile.read(tmp_path / "out.wav", dtype="int16")

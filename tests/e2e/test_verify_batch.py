@@ -14,6 +14,7 @@ from paceline.cluster.cli.app import app
 from paceline.cluster.cli.batch.command import send_all
 from paceline.cluster.cli.batch.lines import read_lines
 from paceline.cluster.cli.batch.repeatability import dated, seeded
+from paceline.cluster.cli.http_connections import Connections
 from paceline.cluster.cli.text_input import FileLine
 from tests.checkpoints import CHAT_TEMPLATE
 from tests.support.chats import HELLO
@@ -45,7 +46,12 @@ def server(granite):
 def written(server):
     texts = starmap(FileLine, enumerate(map(json.dumps, REQUESTS), 1))
     lines, results = (dated(seeded(line, None), DAY) for line in read_lines(texts, "run")), []
-    asyncio.run(send_all(server.url, lines, 1, results.append))
+
+    async def send():
+        async with Connections(server.url) as connections:
+            await send_all(connections.post, lines, 1, results.append)
+
+    asyncio.run(send())
     return {result["custom_id"]: result for result in map(json.loads, results)}
 
 

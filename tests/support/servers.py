@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import socket
 import subprocess
 import tempfile
@@ -90,8 +89,6 @@ def serve(model, *flags, prefix=(), **environment):
             text=True,
             env={**os.environ, "TMPDIR": runtime, **environment},
             start_new_session=True,
-            # A shell that runs the tests in the background would have it ignored.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         server = Server(process, log)
         try:

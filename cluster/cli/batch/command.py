@@ -1,4 +1,4 @@
-"""`paceline run-batch`, which sends a file's lines to the HTTP routes and writes the results."""
+"""`paceline run-batch`, which gives a file's lines to the HTTP APIs and writes the results."""
 
 import asyncio
 import logging
@@ -10,20 +10,18 @@ from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
-import httpx
 import typer
 from tqdm import tqdm
 
 from paceline.cluster.cli.batch.files import OtherSettings, Output, opened_input, opened_output
 from paceline.cluster.cli.batch.lines import Line, encoded, read_lines
 from paceline.cluster.cli.batch.repeatability import batch_identity, dated, seeded, takes_today
-from paceline.cluster.cli.http_connections import Connections, allow_many_sockets
+from paceline.cluster.cli.http_connections import Post, patiently
 from paceline.cluster.cli.options import read_settings, with_settings_flags
 from paceline.cluster.cli.startup import console, own_cluster
 from paceline.cluster.cli.text_input import BadInput
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import ENGINE_FIELDS, LogFormat, LogLevel, Settings
-from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.cluster.supervisor.logs import start_logging
 from paceline.proto.control_pb2 import Launch
 
@@ -63,7 +61,6 @@ def run_batch(
     """Answer a file of requests, with no server. A run that was killed goes on where it stopped."""
     settings = read_settings(**flags)
     start_logging("supervisor", settings.logging)
-    allow_many_sockets()
     with opened_input(Path(input_file)) as requests:
         total = requests.count_lines()
         with opened_output(Path(output_file)) as output:
@@ -100,12 +97,8 @@ def _answer(
                 output.append(result)
                 bar.update()
 
-            address, most = cluster.serving.http_address, max_inflight or cluster.most_open
-            try:
-                asyncio.run(send_all(address, lines, most, write))
-            except httpx.TransportError as error:
-                cluster.raise_if_failed()
-                raise ClusterFailed(f"lost the router: {error!r}") from None
+            most = max_inflight or cluster.most_open
+            cluster.thread.run(send_all(cluster.routes().post, lines, most, write))
 
 
 @contextmanager
@@ -146,10 +139,10 @@ def _bar(total: int, done: int, settings: Settings) -> "tqdm[Any]":
 
 
 async def send_all(
-    address: str, lines: Iterable[Line], max_inflight: int, write: Callable[[bytes], None]
+    post: Post, lines: Iterable[Line], max_inflight: int, write: Callable[[bytes], None]
 ) -> None:
     """Sends many lines at once, and writes their results in the lines' order."""
-    places = asyncio.Semaphore(max_inflight)
+    post, places = patiently(post), asyncio.Semaphore(max_inflight)
     unwritten: deque[asyncio.Task[bytes]] = deque()
 
     async def write_those_ended(*, at_least_one: bool) -> None:
@@ -158,34 +151,24 @@ async def send_all(
             unwritten.popleft()
             at_least_one = False
 
-    async with Connections(address, {"content-type": "application/json"}) as connections:
-        try:
-            for line in lines:
-                await places.acquire()
-                unwritten.append(task := asyncio.create_task(_result(connections, line)))
-                task.add_done_callback(lambda _: places.release())
-                await write_those_ended(at_least_one=len(unwritten) >= _LEAD * max_inflight)
-            while unwritten:
-                await write_those_ended(at_least_one=True)
-        finally:
-            asyncio.get_running_loop().set_exception_handler(_ignore_late_wakeups)
-            for task in unwritten:
-                task.cancel()
-            await asyncio.gather(*unwritten, return_exceptions=True)
+    try:
+        for line in lines:
+            await places.acquire()
+            unwritten.append(task := asyncio.create_task(_result(post, line)))
+            task.add_done_callback(lambda _: places.release())
+            await write_those_ended(at_least_one=len(unwritten) >= _LEAD * max_inflight)
+        while unwritten:
+            await write_those_ended(at_least_one=True)
+    finally:
+        for task in unwritten:
+            task.cancel()
+        await asyncio.gather(*unwritten, return_exceptions=True)
 
 
-def _ignore_late_wakeups(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """On a Unix socket, anyio may still wake a reader that has just been cancelled."""
-    if not isinstance(context.get("exception"), asyncio.InvalidStateError):
-        loop.default_exception_handler(context)
-
-
-async def _result(connections: Connections, line: Line) -> bytes:
+async def _result(post: Post, line: Line) -> bytes:
     if line.refusal:
         return line.failed(line.refusal.code, str(line.refusal))
-    reply = await connections.post_patiently(
-        line.url, encoded(line.body), {"x-request-id": line.id}
-    )
+    reply = await post(line.url, encoded(line.body), {"x-request-id": line.id})
     if not reply.headers.get("content-type", "").startswith("application/json"):
         return line.failed("invalid_request", f"{line.url} does not give JSON", reply.status_code)
     if reply.is_success:

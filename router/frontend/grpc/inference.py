@@ -1,9 +1,7 @@
 """Serves paceline.v1.Inference. A client's cancellation or deadline cancels its handler."""
 
-import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import asdict, replace
 
 from paceline.proto import inference_pb2_grpc
 from paceline.proto.control_pb2 import RouterRole
@@ -22,22 +20,13 @@ from paceline.router.frontend.output.generation import Generation
 from paceline.router.frontend.output.response import response_of
 
 
-def _times(generation: Generation) -> str:
-    """Returns the first choice's times, but with the last token of them all."""
-    times = [choice.times for choice in generation.statistics()]
-    return json.dumps(asdict(replace(times[0], last_token=max(each.last_token for each in times))))
-
-
 class Inference(inference_pb2_grpc.InferenceServicer):
     def __init__(self, engine: Engine, role: RouterRole) -> None:
         self._engine, self._role = engine, role
 
     async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
         async with self._serve(request, context, whole=True) as generation:
-            deltas = await generation.whole()
-            if self._role.private:  # A script on this machine shares its monotonic clock.
-                context.set_trailing_metadata((("x-times", _times(generation)),))
-            return response_of(generation, deltas, first=True)
+            return response_of(generation, await generation.whole(), first=True)
 
     async def GenerateStream(  # type: ignore[override]
         self, request: GenerateRequest, context: Context

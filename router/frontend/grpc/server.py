@@ -1,11 +1,9 @@
 """The gRPC port: both services, health and reflection, behind the checks of every call."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any
-from urllib.parse import quote
 
 import grpc
 from google.protobuf import descriptor_pool
@@ -33,13 +31,11 @@ from paceline.router.frontend.ports import (
     KEEP_ALIVE_SECONDS,
     MAX_HEAD_BYTES,
     MAX_REQUEST_BYTES,
-    UNIX,
     WRONG_BEARER_KEY,
     HeldBytes,
     Tally,
     bearer_key,
     listen,
-    private_path,
     read_tls_files,
     resolve,
     tenant_of,
@@ -193,12 +189,6 @@ def _bind(server: grpc.aio.Server, role: RouterRole) -> str:
     return join_address(role.host, port)
 
 
-def _bind_privately(server: grpc.aio.Server, role: RouterRole) -> str:
-    address = UNIX + quote(os.fsencode(private_path(role, "grpc")))  # gRPC reads it as a URI
-    server.add_insecure_port(address)
-    return address
-
-
 class GrpcServer:
     """It binds its port when it is made, so that a taken one stops the start at once."""
 
@@ -217,7 +207,7 @@ class GrpcServer:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         names = [*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
-        self._address = (_bind_privately if role.private else _bind)(server, role)
+        self._address = _bind(server, role)
 
     def add_address(self, serving: Serving) -> None:
         serving.grpc_address = self._address

@@ -33,6 +33,10 @@ _CODES: dict[type, grpc.StatusCode] = {
 }
 
 
+def code_of(error: errors.RequestError) -> grpc.StatusCode:
+    return error.look_up(_CODES)
+
+
 @asynccontextmanager
 async def as_call(
     engine: Engine, role: RouterRole, context: Context, given_id: str = ""
@@ -51,4 +55,4 @@ async def as_call(
         engine.record_refusal(identifier, arrived, error)
         if isinstance(error, errors.Overloaded | errors.NotReady):
             trailers.append(("retry-after", str(RETRY_AFTER_SECONDS)))
-        await context.abort(error.look_up(_CODES), str(error), tuple(trailers))
+        await context.abort(code_of(error), str(error), tuple(trailers))

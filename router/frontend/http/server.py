@@ -37,7 +37,6 @@ from paceline.router.frontend.http.exchange import (
 from paceline.router.frontend.http.web_pages import PageGuard
 from paceline.router.frontend.ports import (
     DEAF_SECONDS,
-    UNIX,
     HeldBytes,
     Tally,
     http_listener,
@@ -79,9 +78,6 @@ class HttpServer:
         app = PageGuard(routed, role, self._socket, refuse)
         self._server = make_uvicorn(app, role, apis[0].framing, engine.record_refusal)
         self._is_shared = bool(role.frontend_processes)
-        if role.private:
-            self._address = UNIX + self._socket.getsockname()
-            return
         self._address = join_address(role.host, self._socket.getsockname()[1])
         if sys.platform == "linux":  # accepted connections inherit it
             self._socket.setsockopt(socket.SOL_TCP, socket.TCP_USER_TIMEOUT, 1000 * DEAF_SECONDS)

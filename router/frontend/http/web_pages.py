@@ -40,7 +40,7 @@ class PageGuard:
             app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=_EXPOSED)
         self._app, self._origins, self._refuse = app, origins, refuse
         self._hosts = [_name_in(role.host), *_read_hosts(role.allowed_hosts)]
-        self._checks_host = not role.private and _is_loopback(listener.getsockname()[0])
+        self._checks_host = _is_loopback(listener.getsockname()[0])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if refusal := self._refusal(Headers(scope=scope)):

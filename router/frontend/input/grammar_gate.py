@@ -48,6 +48,10 @@ class GrammarGate:
             source = self._passed[asked] = await trials.result_of(asked)
         return source
 
+    async def close(self) -> None:
+        await self._small.close()
+        await self._large.close()
+
 
 class _Trials:
     """Queues grammars for one process, which starts when first needed. The shortest goes first."""
@@ -76,6 +80,11 @@ class _Trials:
             ) from None
         finally:
             self._waiting.pop(result, None)
+
+    async def close(self) -> None:
+        if self._worker:
+            self._worker.cancel()
+        await self._end_process()
 
     async def _work(self) -> None:
         while self._waiting:
@@ -117,6 +126,7 @@ class _Trials:
             stdout=PIPE,
             stderr=DEVNULL,
             limit=_LONGEST_LINE,
+            start_new_session=True,  # A script's Ctrl-C is not meant for it.
         )
         await self._ask(_TRIVIAL_GRAMMAR, _START_SECONDS)
 

@@ -35,7 +35,7 @@ class CodecClient:
     async def start(self) -> Process:
         if self._process is None:
             self._process = await asyncio.create_subprocess_exec(
-                *self._command, stdin=PIPE, stdout=PIPE
+                *self._command, stdin=PIPE, stdout=PIPE, start_new_session=True
             )
             try:
                 greeting = await _read(self._process, _START_SECONDS)
@@ -47,6 +47,11 @@ class CodecClient:
             self.context = greeting.context
             self._note(works=True)
         return self._process
+
+    async def close(self) -> None:
+        if process := self._process:
+            self._discard()
+            await process.wait()
 
     async def tend(self, on_change: Callable[[bool], Awaitable[None]]) -> str:
         """Keeps a process running, and tells whether one works. Returns why it gave up."""

@@ -112,6 +112,10 @@ class Speaker:
     async def start(self) -> None:
         await self._vocoder.start()
 
+    async def close(self) -> None:
+        await self._vocoder.close()
+        await self._encoder.close()
+
     async def tend(self, on_change: Callable[[bool], Awaitable[None]]) -> str:
         """No audio can be made without the vocoder, so its health is the server's."""
         return await self._vocoder.tend(on_change)
