@@ -45,7 +45,8 @@ from paceline.router.updates import Ending
 _GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _HOST = "127.0.0.1"
 _STREAMS = 64
-_QUIET_SECONDS = 0.002  # A token may make no event, so a step also ends after such a silence.
+# A token may make no event, so a step also ends after a silence. Whole replies have only those.
+_STREAM_SILENCE_SECONDS, _WHOLE_SILENCE_SECONDS = 0.015, 0.001
 _MOST_SECONDS = 120
 _LIKELY_IDS = range(100, 5000)
 
@@ -98,7 +99,8 @@ class _Clients:
     def __init__(self, http_port: int, channel: grpc.aio.Channel) -> None:
         self.events = 0
         self._http_port, self._channel = http_port, channel
-        self._due, self._all_came = 0, asyncio.Event()
+        self._heard: set[object] = set()  # These clients have read something in this step.
+        self._due, self._all_heard = 0, asyncio.Event()
 
     async def ask(self, request: Request) -> None:
         if request.is_unary:
@@ -109,14 +111,14 @@ class _Clients:
         else:
             await self._post(request)
 
-    async def wait_for(self, events: int) -> None:
-        """Returns once so many more have come, or once no more are coming."""
-        self._due, before = self.events + events, None
-        self._all_came.clear()
-        while not self._all_came.is_set() and self.events != before:
+    async def wait_for(self, clients: int, silence: float) -> None:
+        """Returns once so many clients have read something more, or after so long a silence."""
+        self._due, self._heard, before = clients, set(), None
+        self._all_heard.clear()
+        while not self._all_heard.is_set() and self.events != before:
             before = self.events
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._all_came.wait(), _QUIET_SECONDS)
+                await asyncio.wait_for(self._all_heard.wait(), silence)
 
     async def _post(self, request: Request) -> None:
         reader, writer = await asyncio.open_connection(_HOST, self._http_port)
@@ -130,8 +132,9 @@ class _Clients:
 
     def _note(self, events: int) -> None:
         self.events += events
-        if self.events >= self._due:
-            self._all_came.set()
+        self._heard.add(asyncio.current_task())
+        if len(self._heard) == self._due:
+            self._all_heard.set()
 
 
 class _Cost(NamedTuple):
@@ -150,7 +153,7 @@ class _Rig:
         self._clock, self._core, self._clients = clock, core, clients
         self._tokenizer, self._end = Tokenizer(Path(launch.model.folder)), launch.model.eos_ids[0]
 
-    async def measure(self, request: Request, load: Load, streams: int) -> _Cost:
+    async def measure(self, request: Request, load: Load, streams: int, silence: float) -> _Cost:
         tokens = [*self._tokenizer.encode(load.reply, add_bos=False), self._end]
         seconds, events = self._cpu_seconds(), self._clients.events
         self._core.streams, self._core.lengths = [], []
@@ -158,12 +161,13 @@ class _Rig:
             for _ in range(streams):
                 tasks.create_task(self._clients.ask(request))
             while len(self._core.streams) < streams:
-                await asyncio.sleep(_QUIET_SECONDS)
+                await asyncio.sleep(silence)
+            await self._clients.wait_for(streams, silence)  # Some APIs open with an event.
             for made, token in enumerate(tokens, 1):
                 scores = _logprobs(token, load.logprobs)
                 self._core.send(token, scores, is_first=made == 1, is_last=made == len(tokens))
-                await self._clients.wait_for(streams)
-        await self._clients.wait_for(1)  # The frontend frees and logs the last requests meanwhile.
+                await self._clients.wait_for(streams, silence)
+        await asyncio.sleep(_STREAM_SILENCE_SECONDS)  # The frontend frees the last requests.
         if self._core.lengths != streams * [len(tokens)]:
             raise RuntimeError(f"{request.path} did not read all the tokens of {load.name!r}")
         count = streams * len(tokens)
@@ -250,9 +254,10 @@ async def _print_table(launch: Launch, clock: Connection, streams: int) -> None:
         async def cell(request: Request | None, load: Load, stream: bool) -> str:
             if request is None:
                 return "-"
+            silence = _STREAM_SILENCE_SECONDS if stream else _WHOLE_SILENCE_SECONDS
             if stream:  # One stream fills the caches, for the unstreamed replies too.
-                await rig.measure(request, load, 1)
-            cost = await rig.measure(request, load, streams)
+                await rig.measure(request, load, 1, _WHOLE_SILENCE_SECONDS)
+            cost = await rig.measure(request, load, streams, silence)
             if load is ONE_TOKEN:
                 return f"{cost.seconds * 1e6:.0f}"
             return f"{cost.seconds * 1e6:.1f}" + (f" ({cost.events:.2f})" if stream else "")

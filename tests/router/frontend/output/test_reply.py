@@ -9,6 +9,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, GenerateResponse
 from paceline.proto.wire_pb2 import Outcome
 from paceline.router.frontend.formats.tokenizer import Tokenizer
+from paceline.router.frontend.output.text import StopFinder
 from tests.checkpoints import EOS, VOCAB_SIZE
 from tests.router.requests import StagedReply, make_request
 from tests.support.responses import join_responses
@@ -66,6 +67,23 @@ def test_no_part_of_a_stop_string_is_streamed(byte_level):
     assert whole(byte_level, tokens, stop=["six", "four five"]).text == "two three "
     cut = len(byte_level.encode("two three four"))
     assert whole(byte_level, tokens, stop=["four nine"], max_tokens=cut).text == "two three four"
+
+
+@given(
+    st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=3),
+    st.lists(st.text("abcd", max_size=3), max_size=12),
+)
+def test_only_what_may_start_a_stop_string_is_held_back(stops, pieces):
+    finder, written, shown = StopFinder(stops, keep_stop=False), "", ""
+    for piece in pieces:
+        written, shown = written + piece, shown + finder.push(piece, may_stop=True)
+        if hits := [(written.find(stop), stop) for stop in stops if stop in written]:
+            start, stop = min(hits)
+            assert (shown, finder.found) == (written[:start], stop)
+            return
+        ends = (written[start:] for start in range(len(written) + 1))
+        held = next(end for end in ends if any(stop.startswith(end) for stop in stops))
+        assert (shown + held, finder.found) == (written, "")
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "sentence_piece"])
