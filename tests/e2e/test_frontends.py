@@ -1,6 +1,7 @@
 """Two frontends in processes of their own act as one server, and fail apart."""
 
 import json
+import os
 import re
 import socket
 import ssl
@@ -8,6 +9,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection, IncompleteRead
+from types import SimpleNamespace
 
 import grpc
 import httpx
@@ -19,6 +21,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as vllm
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 from paceline.cluster.client import Client
+from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.common.errors import StartupError
 from paceline.proto.control_pb2 import Launch
 from paceline.router.errors import Overloaded
@@ -105,7 +108,7 @@ def text_of(answer):
 
 @pytest.fixture(scope="module")
 def two(granite):
-    """The last test drains it."""
+    """The last test that uses it drains it."""
     flags = {"api_key": ("one", "other"), "admin_key": "admin", "enable_training_routes": True}
     with running_cluster(granite, api_server_count=2, max_num_queued_reqs=3, seed=1, **flags) as it:
         yield it
@@ -121,6 +124,13 @@ def pair(two):
 @pytest.fixture(scope="module")
 def long_text(plain):
     return plain.post("/v1/completions", **LONG).json()["choices"][0]["text"]
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    authority, pem = trustme.CA(), str(tmp_path / "server.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    return SimpleNamespace(root=authority.cert_pem.bytes(), flags={"tls_cert": pem, "tls_key": pem})
 
 
 def test_each_gives_plains_reply_up_to_a_stop_string(pair, plain, long_text):
@@ -253,6 +263,15 @@ def test_a_frozen_one_is_passed_over_and_then_replaced_ever_more_slowly(granite,
     assert lines[0].cause == "frontend 0 froze for 20 s"
 
 
+def test_the_server_ends_if_none_can_start_again(granite, clock, certificate):
+    with running_cluster(granite, api_server_count=2, **certificate.flags) as cluster:
+        os.remove(certificate.flags["tls_cert"])
+        for frontend in cluster.frontends:
+            frontend.kill()
+        with pytest.raises(ClusterFailed, match=r"--tls-cert.*none has been up for 300 s"):
+            clock.skip_to_the_end(cluster.supervisor, stride=15)
+
+
 def test_a_drain_waits_for_both_and_shows_on_both(two, long_text):
     with (
         connection_to_each(two) as busy,
@@ -272,10 +291,8 @@ def test_a_drain_waits_for_both_and_shows_on_both(two, long_text):
     two.supervisor.wait(60)
 
 
-def test_from_the_command_line_with_tls_on_every_address_until_a_kill(granite, tmp_path):
-    authority, pem = trustme.CA(), tmp_path / "server.pem"
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-    root = authority.cert_pem.bytes()
+def test_from_the_command_line_with_tls_on_every_address_until_a_kill(granite, certificate):
+    root, pem = certificate.root, certificate.flags["tls_cert"]
     with serve(granite, "-asc", 2, "--host", "::", "--tls-cert", pem, "--tls-key", pem) as server:
         server.wait_until_ready()
         trusted = ssl.create_default_context(cadata=root.decode())
