@@ -114,6 +114,8 @@ class Call(_message.Message):
     RESET_CACHES_FIELD_NUMBER: _builtins.int
     RELOAD_FIELD_NUMBER: _builtins.int
     CPU_SECONDS_FIELD_NUMBER: _builtins.int
+    PRESENT_FIELD_NUMBER: _builtins.int
+    IS_REPEATED_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """A call with a number gets one Answer."""
     abort: _builtins.int
@@ -124,6 +126,10 @@ class Call(_message.Message):
     question: Global___Question.ValueType
     cpu_seconds: _builtins.float
     """A frontend answers each empty batch with the CPU time of its process."""
+    present: _builtins.int
+    """This answers the roll call of that number."""
+    is_repeated: _builtins.bool
+    """The core has asked for this call again, and may not do so twice."""
     @_builtins.property
     def reserve(self) -> Global___Reserve: ...
     @_builtins.property
@@ -160,12 +166,14 @@ class Call(_message.Message):
         reset_caches: Global___ResetCaches | None = ...,
         reload: Global___Reload | None = ...,
         cpu_seconds: _builtins.float = ...,
+        present: _builtins.int = ...,
+        is_repeated: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "abort_by_name", b"abort_by_name", "body", b"body", "codec_works", b"codec_works", "cpu_seconds", b"cpu_seconds", "finish", b"finish", "pause", b"pause", "question", b"question", "refusal", b"refusal", "release", b"release", "reload", b"reload", "reserve", b"reserve", "reset_caches", b"reset_caches", "seat", b"seat", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "abort_by_name", b"abort_by_name", "body", b"body", "codec_works", b"codec_works", "cpu_seconds", b"cpu_seconds", "finish", b"finish", "pause", b"pause", "present", b"present", "question", b"question", "refusal", b"refusal", "release", b"release", "reload", b"reload", "reserve", b"reserve", "reset_caches", b"reset_caches", "seat", b"seat", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "abort_by_name", b"abort_by_name", "body", b"body", "codec_works", b"codec_works", "cpu_seconds", b"cpu_seconds", "finish", b"finish", "number", b"number", "pause", b"pause", "question", b"question", "refusal", b"refusal", "release", b"release", "reload", b"reload", "reserve", b"reserve", "reset_caches", b"reset_caches", "seat", b"seat", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "abort_by_name", b"abort_by_name", "body", b"body", "codec_works", b"codec_works", "cpu_seconds", b"cpu_seconds", "finish", b"finish", "is_repeated", b"is_repeated", "number", b"number", "pause", b"pause", "present", b"present", "question", b"question", "refusal", b"refusal", "release", b"release", "reload", b"reload", "reserve", b"reserve", "reset_caches", b"reset_caches", "seat", b"seat", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["reserve", "seat", "start", "finish", "abort", "release", "refusal", "abort_by_name", "codec_works", "question", "pause", "reset_caches", "reload", "cpu_seconds"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["reserve", "seat", "start", "finish", "abort", "release", "refusal", "abort_by_name", "codec_works", "question", "pause", "reset_caches", "reload", "cpu_seconds", "present"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -439,6 +447,9 @@ class News(_message.Message):
     STOPPED_FIELD_NUMBER: _builtins.int
     NEW_WEIGHTS_FIELD_NUMBER: _builtins.int
     ABORT_BY_NAME_FIELD_NUMBER: _builtins.int
+    ROLL_CALL_FIELD_NUMBER: _builtins.int
+    roll_call: _builtins.int
+    """A frontend answers at once, so that the core knows when it has heard its earlier calls."""
     @_builtins.property
     def status(self) -> Global___Status: ...
     @_builtins.property
@@ -463,12 +474,13 @@ class News(_message.Message):
         stopped: Global___Stopped | None = ...,
         new_weights: Global___NewWeights | None = ...,
         abort_by_name: Global___AbortByName | None = ...,
+        roll_call: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort_by_name", b"abort_by_name", "answer", b"answer", "body", b"body", "new_weights", b"new_weights", "status", b"status", "stopped", b"stopped", "tokens", b"tokens", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort_by_name", b"abort_by_name", "answer", b"answer", "body", b"body", "new_weights", b"new_weights", "roll_call", b"roll_call", "status", b"status", "stopped", b"stopped", "tokens", b"tokens", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_by_name", b"abort_by_name", "answer", b"answer", "body", b"body", "new_weights", b"new_weights", "status", b"status", "stopped", b"stopped", "tokens", b"tokens", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort_by_name", b"abort_by_name", "answer", b"answer", "body", b"body", "new_weights", b"new_weights", "roll_call", b"roll_call", "status", b"status", "stopped", b"stopped", "tokens", b"tokens", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["status", "answer", "tokens", "update", "stopped", "new_weights", "abort_by_name"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["status", "answer", "tokens", "update", "stopped", "new_weights", "abort_by_name", "roll_call"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -556,9 +568,12 @@ class Answer(_message.Message):
     METRICS_FIELD_NUMBER: _builtins.int
     CACHES_RESET_FIELD_NUMBER: _builtins.int
     RELOADED_FIELD_NUMBER: _builtins.int
+    ASK_AGAIN_FIELD_NUMBER: _builtins.int
     call: _builtins.int
     metrics: _builtins.bytes
     caches_reset: _builtins.bool
+    ask_again: _builtins.bool
+    """There was no room, but other frontends may have freed some since."""
     @_builtins.property
     def error(self) -> Global___Error:
         """An answer with an error has nothing else."""
@@ -582,10 +597,11 @@ class Answer(_message.Message):
         metrics: _builtins.bytes = ...,
         caches_reset: _builtins.bool = ...,
         reloaded: _control_pb2.Reloaded | None = ...,
+        ask_again: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "load", b"load", "reloaded", b"reloaded"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caches_reset", b"caches_reset", "call", b"call", "error", b"error", "load", b"load", "metrics", b"metrics", "reloaded", b"reloaded", "seeds", b"seeds", "statistics", b"statistics"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask_again", b"ask_again", "caches_reset", b"caches_reset", "call", b"call", "error", b"error", "load", b"load", "metrics", b"metrics", "reloaded", b"reloaded", "seeds", b"seeds", "statistics", b"statistics"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,6 +34,9 @@ class Calls:
         self.ask_then(call, lambda answer: None if future.done() else future.set_result(answer))
         if (answer := await future).HasField("error"):
             raise messages.read_error(answer.error)
+        if answer.ask_again:
+            call.is_repeated = True
+            return await self.ask(call)
         return answer
 
     def take_answer(self, answer: Answer) -> None:

@@ -61,6 +61,8 @@ class _Link:
             case "abort_by_name":
                 for abort in self.aborters:
                     abort(message.abort_by_name.tenant, message.abort_by_name.request_ids)
+            case "roll_call":
+                self.calls.tell(Call(present=message.roll_call))
             case "status":
                 self._take_status(message.status)
 

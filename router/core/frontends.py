@@ -18,6 +18,7 @@ from paceline.proto.frontend_pb2 import Answer, Call, Finish, News, Reserve, Sea
 from paceline.router import messages
 from paceline.router.core.jobs import Job, Party, Route, WaitingRoom
 from paceline.router.core.metrics import Census, Metrics
+from paceline.router.core.roll_calls import RollCalls
 from paceline.router.core.scheduling.scheduler import Scheduler
 from paceline.router.core.status import Status
 from paceline.router.core.training import Pauser, Reloads
@@ -49,6 +50,7 @@ class Frontends:
 
     def __init__(self, parts: Parts, wanted: int) -> None:
         self.seeds = fresh_seeds(parts.status.model)
+        self.roll_calls = RollCalls()
         self._parts, self._wanted = parts, wanted
         self._sessions: dict[int, _Session] = {}
         self._lost = 0
@@ -95,6 +97,13 @@ class Frontends:
         for session in list(self._sessions.values()):
             session.frontend.take(news)
 
+    @property
+    def are_several(self) -> bool:
+        return len(self._sessions) > 1
+
+    def call_roll(self, then: Callable[[], None]) -> None:
+        self.tell_all(News(roll_call=self.roll_calls.begin(self._sessions, then)))
+
     def carry_out(self, work: Callable[[], Awaitable[None]]) -> None:
         """Runs a trainer's call to its end, even if its frontend is lost."""
         if len(self._training_calls) == MOST_TRAINING_CALLS:
@@ -104,6 +113,7 @@ class Frontends:
 
     def note_left(self, number: int, cause: str) -> None:
         del self._sessions[number]
+        self.roll_calls.note_left(number)
         self._parts.status.note_codec(number, works=True)
         if cause:
             self._lost += 1
@@ -152,6 +162,11 @@ class _Session:
                 return
             self._obey(message, news.answer)
         except RequestError as error:
+            is_full = isinstance(error, Overloaded)
+            if is_full and self._frontends.are_several and not message.is_repeated:
+                news.answer.ask_again = True
+                self._frontends.call_roll(then=lambda: self._answer(message, news))
+                return
             news.answer.error.CopyFrom(messages.write_error(error))
         self._answer(message, news)
 
@@ -193,6 +208,8 @@ class _Session:
                 parts.metrics.observe_refusal(kind_of(call.refusal))
             case "abort_by_name":
                 self._frontends.tell_all(News(abort_by_name=call.abort_by_name))
+            case "present":
+                self._frontends.roll_calls.note_answer(self._number, call.present)
             case "cpu_seconds":
                 self.cpu_seconds = call.cpu_seconds
             case "codec_works":

@@ -4,7 +4,10 @@ import asyncio
 import random
 from collections import Counter, deque
 
+import pytest
+
 from paceline.router.client import CoreClient
+from paceline.router.core import roll_calls
 from paceline.router.errors import NotReady, Overloaded
 from paceline.router.updates import Ending
 from tests.router.core.scheduling.fakes import STOP
@@ -136,7 +139,34 @@ async def simulate(seed):
     return seen
 
 
-def test_late_stops_and_lost_frontends_change_no_reply_and_leak_nothing():
+def test_late_stops_and_lost_frontends_change_no_reply_and_leak_nothing(monkeypatch):
+    monkeypatch.setattr(roll_calls, "MOST_SECONDS", 600)  # The runs must not depend on the clock.
     seen = sum((asyncio.run(simulate(seed)) for seed in range(16)), Counter())
     for event in ("ran on", "had ended", "lost", "abort", "length", "overloaded"):
         assert seen[event] > 9, event
+
+
+@pytest.mark.parametrize("is_frozen", [False, True], ids=["late", "frozen"])
+def test_a_place_that_another_frontend_has_freed_is_not_refused(is_frozen, monkeypatch):
+    monkeypatch.setattr(roll_calls, "MOST_SECONDS", 0 if is_frozen else 600)
+
+    async def check():
+        async with running_core(make_launch(max_waiting=1)) as (core, _):
+            late, other = LateFrontend(core, 1), CoreClient(make_launch(), core.frontends.connect)
+            earlier = late.client.reservation()
+            holding = asyncio.create_task(earlier.hold(1, seeds=0))
+            await asyncio.sleep(0)
+            late.calls.pass_on(9)
+            late.news.pass_on(9)
+            await holding
+            earlier.release(lambda: None)
+            asking = asyncio.create_task(other.reservation().hold(1, seeds=0))
+            await asyncio.sleep(0)
+            if not is_frozen:
+                late.news.pass_on(9)
+                late.calls.pass_on(9)
+            await asyncio.wait([asking])
+            assert isinstance(asking.exception(), Overloaded) == is_frozen
+            assert core.room.open_choices == 1
+
+    asyncio.run(check())
