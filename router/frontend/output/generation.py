@@ -25,8 +25,8 @@ MAX_HELD_REPLY_BYTES = 256 << 20
 _READERS_AT_A_TIME = 16
 
 
-class News:
-    """Is set until its one reader has heard. It costs a token far less than an `asyncio.Event`."""
+class Wakeup:
+    """Stays set until its one reader has heard. It costs less than an `asyncio.Event`."""
 
     def __init__(self) -> None:
         self._is_set = False
@@ -53,10 +53,10 @@ class Waker:
     """
 
     def __init__(self) -> None:
-        self._due: dict[News, None] = {}
+        self._due: dict[Wakeup, None] = {}
         self._has_due = asyncio.Event()
 
-    def set_soon(self, news: News) -> None:
+    def set_soon(self, news: Wakeup) -> None:
         if not self._due:
             self._has_due.set()
         self._due[news] = None
@@ -96,7 +96,7 @@ class Generation:
         self._answered_together = delivery.answered_together
         self._reloaded = ""  # It names the latest weights, if they came after the first token.
         self._latest_of: dict[int, str] = {}  # These are the weights that each choice has reported.
-        self._news = News()
+        self._news = Wakeup()
         self._running = len(replies)
         self._unread: set[int] = set()
         self._most_unread, self._unread_bytes = delivery.most_unread, 0
