@@ -8,7 +8,6 @@ Invariants:
 """
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncIterator
 from itertools import islice
 from typing import NamedTuple, NoReturn
@@ -139,7 +138,11 @@ class Generation:
 
     def usage(self) -> Usage:
         choices = self.statistics()
-        accepted = sum((Counter(each.accepted) for each in choices), Counter[int]())
+        accepted: dict[int, int] = {}
+        for each in choices:
+            for count, steps in each.accepted.items():
+                accepted[count] = accepted.get(count, 0) + steps
+        most = max(accepted, default=-1)
         return Usage(
             prompt_tokens=len(self.request.prompt),
             completion_tokens=sum(reply.length for reply in self.replies),
@@ -147,7 +150,7 @@ class Generation:
             cached_tokens=choices[0].cached_tokens,
             draft_tokens=sum(each.drafted for each in choices),
             accepted_draft_tokens=sum(count * steps for count, steps in accepted.items()),
-            steps_by_accepted_drafts=[accepted[i] for i in range(max(accepted, default=-1) + 1)],
+            steps_by_accepted_drafts=[accepted.get(count, 0) for count in range(most + 1)],
         )
 
     def start(self, arrived: float) -> None:

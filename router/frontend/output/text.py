@@ -46,6 +46,8 @@ class Detokenizer:
 
     def flush(self) -> str:
         """Returns what is left at the end: a replacement mark for each unfinished character."""
+        if self._boundary == len(self._window):
+            return ""
         return self._tokenizer.decode(self._window, True)[self._given :]
 
     def end_part(self) -> str:
