@@ -97,7 +97,9 @@ def test_the_http_port_answers_from_before_the_download_until_the_router_dies(gr
                 assert probes() == (200, 503)
             slow.request("GET", "/live")
             assert slow.getresponse().status == 200
-            wait_until(lambda: all(c.status != "LISTEN" for c in server.process.net_connections()))
+            if not server.frontends:  # for whose replacements the supervisor keeps the socket
+                sockets = server.process.net_connections
+                wait_until(lambda: all(each.status != "LISTEN" for each in sockets()))
             assert probes() == (200, 503)
             router.kill()
             assert server.status() == 1
