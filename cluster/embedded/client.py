@@ -19,12 +19,12 @@ from paceline.router.errors import RequestError
 from paceline.router.frontend.engine import Engine
 from paceline.router.frontend.grpc.status import code_of
 from paceline.router.frontend.output.response import response_of
-from paceline.router.frontend.request_log import request_id
 from paceline.router.request import Caller
 
 
-def new_caller() -> Caller:
-    return Caller(request_id(""), time.monotonic(), tenant=0)
+def caller_named(name: str) -> Caller:
+    """The log knows a request by its name."""
+    return Caller(name, time.monotonic(), tenant=0)
 
 
 class OwnClient:
@@ -38,7 +38,7 @@ class OwnClient:
 
         async def pieces() -> AsyncGenerator[GenerateResponse]:
             with _as_the_clients():
-                async with self._engine.serve(new_caller(), request) as (generation,):
+                async with self._engine.serve(caller_named("reply"), request) as (generation,):
                     first = True
                     async for deltas in generation.pieces():
                         yield response_of(generation, deltas, first=first)
@@ -51,7 +51,7 @@ class OwnClient:
 
         async def pieces() -> AsyncGenerator[SpeakResponse]:
             with _as_the_clients():
-                async with self._engine.serve(new_caller(), request) as (generation,):
+                async with self._engine.serve(caller_named("speech"), request) as (generation,):
                     async for piece in self._engine.speaker.pieces(generation, request.codes_only):
                         yield piece
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from typing import Self
@@ -34,7 +35,7 @@ class OwnCluster:
         node.ended.add_done_callback(
             lambda ended: thread.end_calls(ended.exception() or ClusterFailed("the cluster ended"))
         )
-        thread.run(_opened(node))
+        wait([node.opened, node.ended], return_when=FIRST_COMPLETED)
         launch = Launch()  # The client changes its launch, and the supervisor reads this one.
         launch.CopyFrom(router)
         engine = thread.hold(_running_engine(launch))
@@ -43,7 +44,7 @@ class OwnCluster:
 
     @property
     def most_open(self) -> int:
-        """So many requests fill every slot as it frees, and are too few to fill the queue."""
+        """Returns enough requests to fill every slot as it frees, but too few to fill the queue."""
         limits = self.engine.limits
         return min(2 * limits.max_num_seqs, most_open_choices(limits))
 
@@ -52,10 +53,6 @@ class OwnCluster:
 
     def routes(self) -> Routes:
         return Routes(make_app(self.engine, RouterRole()))
-
-
-async def _opened(node: Supervisor) -> None:
-    await asyncio.shield(asyncio.wrap_future(node.opened))
 
 
 @asynccontextmanager

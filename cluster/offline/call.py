@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from paceline.cluster.client import PacelineError
-from paceline.cluster.embedded.client import new_caller
+from paceline.cluster.embedded.client import caller_named
 from paceline.cluster.offline.outputs import Job, RequestOutput
 from paceline.cluster.offline.prompts import Tokenization, given_text
 from paceline.cluster.offline.sampling_params import SamplingParams, request_of
@@ -96,9 +96,9 @@ class Call:
 
     async def _outcome(self, prompt: Checked) -> RequestOutput | RequestError:
         request = self._request(prompt.place)
-        request.seed = prompt.seed
+        request.seed, caller = prompt.seed, caller_named(str(prompt.number))
         try:
-            async with self.engine.serve(new_caller(), request, whole=True) as (generation,):
+            async with self.engine.serve(caller, request, whole=True) as (generation,):
                 deltas = await generation.whole()
                 job = Job(
                     prompt.number,

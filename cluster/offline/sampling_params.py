@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, fields
 from enum import Enum
+from operator import attrgetter
 from typing import Any, Self
 
 from paceline.proto.inference_pb2 import GenerateRequest
@@ -95,13 +96,14 @@ _COPIED = [
     for each in fields(SamplingParams)
     if each.name in GenerateRequest.DESCRIPTOR.fields_by_name
 ]
+_copied_values = attrgetter(*_COPIED)
 
 
 def request_of(params: SamplingParams, context: int) -> GenerateRequest:
     """Makes a request with everything but the prompt."""
     if not isinstance(params, SamplingParams):
         raise TypeError(f"expected paceline.SamplingParams, not {type(params).__name__}")
-    values = {name: getattr(params, name) for name in _COPIED}
+    values = dict(zip(_COPIED, _copied_values(params), strict=True))
     values["max_tokens"] = context if params.max_tokens is None else min(params.max_tokens, context)
     values |= {name: [values[name]] for name in _TEXTS if isinstance(values[name], str)}
     values |= {name: None for name in _UNSET_BY_MINUS_ONE if values[name] == -1}

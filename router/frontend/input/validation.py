@@ -82,7 +82,7 @@ class Validator:
 
     def check_ids(self, name: str, ids: Collection[int]) -> None:
         size = self._model.vocab_size
-        for token in (min(ids, default=0), max(ids, default=0)):
+        for token in (min(ids), max(ids)) if ids else ():
             if not 0 <= token < size:
                 raise InvalidRequest(
                     f"{name} has token id {token!s:.20}, outside the vocabulary of {size}"
