@@ -8,11 +8,13 @@ from benchmarks.draft_model import draft_model
 from benchmarks.earlier_replies import earlier_replies
 from benchmarks.exactness import exactness, verification
 from benchmarks.features import lane, sampling, speculation
+from benchmarks.frontend_host import frontend_host
 from benchmarks.held_out import held_out
 from benchmarks.loading import loading
 from benchmarks.loads import GRANITE, Loads
 from benchmarks.long_context import long_context
 from benchmarks.memory import memory
+from benchmarks.offline import offline
 from benchmarks.pacing import pacing
 from benchmarks.peer import peer, streams
 from benchmarks.rank_host import rank_host
@@ -30,7 +32,7 @@ from paceline.worker.config.stored.format import ROUNDINGS
 _IN_ORDER = (
     *(peer, streams, divergence, long_context, pacing, speculation, held_out, earlier_replies),
     *(draft_model, sampling, lane, router, ranks, memory, real_size, loading, recovery, speech),
-    *(exactness, verification, release, router_host, rank_host),
+    *(exactness, verification, release, router_host, frontend_host, rank_host, offline),
 )
 
 
