@@ -8,7 +8,6 @@ Invariants:
 """
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncIterator
 from itertools import islice
 from typing import NamedTuple, NoReturn
@@ -25,8 +24,8 @@ MAX_HELD_REPLY_BYTES = 256 << 20
 _READERS_AT_A_TIME = 16
 
 
-class News:
-    """Is set until its one reader has heard. It costs a token far less than an `asyncio.Event`."""
+class Wakeup:
+    """Stays set until its one reader has heard. It costs less than an `asyncio.Event`."""
 
     def __init__(self) -> None:
         self._is_set = False
@@ -53,10 +52,10 @@ class Waker:
     """
 
     def __init__(self) -> None:
-        self._due: dict[News, None] = {}
+        self._due: dict[Wakeup, None] = {}
         self._has_due = asyncio.Event()
 
-    def set_soon(self, news: News) -> None:
+    def set_soon(self, news: Wakeup) -> None:
         if not self._due:
             self._has_due.set()
         self._due[news] = None
@@ -96,7 +95,7 @@ class Generation:
         self._answered_together = delivery.answered_together
         self._reloaded = ""  # It names the latest weights, if they came after the first token.
         self._latest_of: dict[int, str] = {}  # These are the weights that each choice has reported.
-        self._news = News()
+        self._news = Wakeup()
         self._running = len(replies)
         self._unread: set[int] = set()
         self._most_unread, self._unread_bytes = delivery.most_unread, 0
@@ -139,7 +138,11 @@ class Generation:
 
     def usage(self) -> Usage:
         choices = self.statistics()
-        accepted = sum((Counter(each.accepted) for each in choices), Counter[int]())
+        accepted: dict[int, int] = {}
+        for each in choices:
+            for count, steps in each.accepted.items():
+                accepted[count] = accepted.get(count, 0) + steps
+        most = max(accepted, default=-1)
         return Usage(
             prompt_tokens=len(self.request.prompt),
             completion_tokens=sum(reply.length for reply in self.replies),
@@ -147,7 +150,7 @@ class Generation:
             cached_tokens=choices[0].cached_tokens,
             draft_tokens=sum(each.drafted for each in choices),
             accepted_draft_tokens=sum(count * steps for count, steps in accepted.items()),
-            steps_by_accepted_drafts=[accepted[i] for i in range(max(accepted, default=-1) + 1)],
+            steps_by_accepted_drafts=[accepted.get(count, 0) for count in range(most + 1)],
         )
 
     def start(self, arrived: float) -> None:
