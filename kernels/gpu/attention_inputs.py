@@ -8,7 +8,7 @@ long as there is room for its lanes' results.
 import triton
 import triton.language as tl
 
-from paceline.kernels.gpu.device_functions import SEARCH, span_of
+from paceline.kernels.gpu.device_functions import SEARCH, span_of, sum_of_squares
 from paceline.kernels.interface import constants
 
 _BLOCK_ROWS = tl.constexpr(constants.BLOCK_ROWS)
@@ -103,7 +103,8 @@ def rotate_and_store(
     partner_at = (at + ROTATED // 2) % ROTATED
     partner = tl.load(source + partner_at)
     if norm_weights is not None:
-        scale, weights = 1 / tl.sqrt(tl.sum(own * own) / SIZE + epsilon), norm_weights + head * SIZE
+        scale = 1 / tl.sqrt(sum_of_squares(own) / SIZE + epsilon)
+        weights = norm_weights + head * SIZE
         own = own * scale * tl.load(weights + at, inside, 0.0)
         partner = partner * scale * tl.load(weights + partner_at)
     angle_at = rotation + row * ROTATED + at % (ROTATED // 2)

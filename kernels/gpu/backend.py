@@ -109,11 +109,11 @@ class GpuBackend(CudaTransfers):
     def add_linear(
         self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float, then: Norm | None = None
     ) -> Tensor:
-        product = matmul.Product(x.to(self._dtype), matrix, self._card, cut=True)
-        if product.is_narrow:
+        product = matmul.Product(x.to(self._dtype), matrix, self._card)
+        if product.parts_apart > 1:
             parts = product.in_parts()
             return self._add(rowwise.add_parts, (parts, len(parts)), scale, residual, then)
-        product.into(residual, scale, add=True)
+        product.add_to(residual, scale)
         return self.rms_norm(residual, then) if then else residual
 
     def _add(
@@ -168,7 +168,7 @@ class GpuBackend(CudaTransfers):
     def route(self, x: Tensor, router: Router, padding: Tensor | None = None) -> Routing:
         top_k, scorer = router.top_k, router.scorer
         chosen, weights = self._new(len(x), top_k, dtype=torch.int32), self._new(len(x), top_k)
-        parts = matmul.Product(x.to(self._dtype), scorer, self._card, cut=True).in_parts()
+        parts = matmul.Product(x.to(self._dtype), scorer, self._card).in_parts()
         tensors = parts, len(parts), router.choice_bias, router.scales, padding, chosen, weights
         rule = top_k, router.renormalise, router.groups, router.kept_groups, scorer.outputs
         launch(experts.route, (len(x),), *tensors, *rule, **whole_row(router.experts))

@@ -1,4 +1,4 @@
-"""Small Triton functions that several kernels call, to find spans, rank tokens and read weights.
+"""Small Triton functions that several kernels call, for spans, norms, ranks and weights.
 
 A token's *key* is an integer that orders tokens by logit, ties to the lowest id. Keys are distinct
 and below 2^62, so their maximum is the same in any order, and top-k and top-p both keep the keys
@@ -13,6 +13,7 @@ import triton.language as tl
 SEARCH = tl.constexpr(256)  # spans that a program looks through at a time
 _LAST_ID = tl.constexpr(2**30 - 1)
 _BROKEN = tl.constexpr(1 << 62)
+_SQUARE_SCALE = tl.constexpr(2.0**40)  # of the largest square
 
 
 @triton.jit
@@ -24,6 +25,18 @@ def span_of(starts: tl.tensor, spans: tl.tensor, index: tl.tensor) -> tl.tensor:
         begins = tl.load(starts + later, later <= spans, 0)
         passed += tl.sum(((later <= spans) & (begins <= index)).to(tl.int32))
     return passed
+
+
+@triton.jit
+def sum_of_squares(values: tl.tensor) -> tl.tensor:
+    """Adds them as integers, so the bits do not depend on how the values are dealt to threads.
+
+    The compiler deals them by the kernel around this and by their alignment, which a slice changes.
+    """
+    peak = tl.maximum(tl.max(tl.where(values == values, tl.abs(values), float("inf"))), 1e-15)
+    shares = tl.where(peak < float("inf"), values * (1 / peak), 0.0)
+    total = tl.sum((shares * shares * _SQUARE_SCALE).to(tl.int64)).to(tl.float32)
+    return total * (1 / _SQUARE_SCALE) * peak * peak
 
 
 @triton.jit

@@ -16,6 +16,9 @@ from paceline.kernels.interface.backend import Matrix, Routing
 _SCAN = tl.constexpr(1024)
 _MOST_PROGRAMS_PER_EXPERT = 4
 _ROWS_OF_ONE_TILE = 16
+# An expert's output may travel between ranks, so it has 16 bits in every layout. They are bf16 in
+# an fp16 model too, as these are a model's largest values, and fp16 ends at 65,504.
+_OUTPUT_TYPE = torch.bfloat16
 
 
 @triton.jit
@@ -162,7 +165,7 @@ def _grouped(
             own = tl.load(members + expert * rows + listed, listed < count, -1)
         tile = multiply_tile(
             x, tl.maximum(own, 0) // CHOICES_PER_X, stack, scales, zeros, factors, order, bias,
-            line, outputs, 0, 1, FORMAT, GROUP, OUTPUTS, INPUTS, GATE, TILE_INPUTS,
+            line, outputs, 0, INPUTS, None, FORMAT, GROUP, OUTPUTS, INPUTS, GATE, TILE_INPUTS,
         )  # fmt: skip
         inside = (own >= 0)[None, :] & (outputs < OUTPUTS)[:, None]
         tl.store(out + own.to(tl.int64)[None, :] * OUTPUTS + outputs[:, None], tile, inside)
@@ -174,7 +177,7 @@ def expert_outputs(
     """Returns a row for each choice. Those of other ranks' experts are left unwritten."""
     (rows, top_k), local = routing.experts.shape, down.count
     inner = x.new_empty(rows * top_k, down.inputs)
-    outputs = x.new_empty(rows * top_k, down.outputs, dtype=torch.float32)
+    outputs = x.new_empty(rows * top_k, down.outputs, dtype=_OUTPUT_TYPE)
     members = counts = None
     if rows > _ROWS_OF_ONE_TILE:
         members, counts = (x.new_empty(n, dtype=torch.int32) for n in (local * rows, local))

@@ -5,11 +5,14 @@ warm-up compiles all there is, and a batch never selects code that adds in anoth
 """
 
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
 import triton
 from packaging.version import Version
 from triton.backends.nvidia.compiler import get_ptxas
+
+from paceline.kernels.interface.constants import GPU_ARITHMETIC_VERSION
 
 _DATA_CENTRE = 80, 90, 100  # A100, H100 and B200, which have more shared memory
 
@@ -27,6 +30,12 @@ class Card:
     def of(cls, capability: int) -> "Card":
         shared_bytes = (160 if capability in _DATA_CENTRE else 96) << 10
         return cls(capability, shared_bytes, capability != 90 or _keeps_wgmma_registers())
+
+    @property
+    def architecture(self) -> str:
+        """Names all that decides this card's bits and no CPU's, for the fingerprint."""
+        versions = f"Triton {version('triton')}, arithmetic {GPU_ARITHMETIC_VERSION}"
+        return f"sm_{self.capability}, {versions}"
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:

@@ -3,11 +3,12 @@
 Weights take the tensor core's long side and rows its short one, so every tile shape uses the same
 kind of instruction, 16 inputs at a time. Narrow weights are scaled to 16 bits as a tile loads.
 
-A matrix with too few outputs to fill a GPU may have its inputs cut into *parts*, by its shape
-alone. Each part is one chain, and the parts are added in order: by one program in a large batch,
-and in a small one by the kernel that reads the result, so that each part has programs of its own.
+A matrix's inputs are cut into *parts* by their number alone, so a slice of its outputs is cut as
+the whole is. Each part is one chain, and the parts are added in order: by one program if the grid
+fills the GPU, and otherwise by a later kernel, so that each part has programs of its own.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline.kernels.gpu.device_functions import load_nibbles, widen
-from paceline.kernels.gpu.launching import Card, ceil_div, launch, power_of_two
+from paceline.kernels.gpu.launching import Card, ceil_div, launch, power_of_two, whole_row
 from paceline.kernels.interface.backend import Matrix
 
 _FULL_GRID = 128  # about one program for each multiprocessor
-_MOST_PARTS, _LEAST_PART = 8, 256
+_MOST_PARTS, _LEAST_PART = tl.constexpr(8), 512
+_MOST_TILE_INPUTS = 128
+_PARTS_WORTH_A_LAUNCH = 4
 
 
 def format_of(matrix: Matrix) -> dict[str, Any]:
@@ -30,7 +33,7 @@ def format_of(matrix: Matrix) -> dict[str, Any]:
 def tile_for(matrix: Matrix, rows: int, card: Card) -> dict[str, Any]:
     """Few rows get small, deeply pipelined tiles, as they only wait for memory."""
     tile_rows = min(max(power_of_two(rows), 16), 128)
-    outputs, inputs = 128 if tile_rows == 128 else 64, 128 if tile_rows <= 32 else 64
+    outputs, inputs = 128 if tile_rows == 128 else 64, _MOST_TILE_INPUTS if tile_rows <= 32 else 64
     stages = min(card.shared_bytes // (2 * inputs * (tile_rows + outputs)), 4)
     return {
         **format_of(matrix),
@@ -45,15 +48,10 @@ def tile_for(matrix: Matrix, rows: int, card: Card) -> dict[str, Any]:
     }
 
 
-def parts_of(matrix: Matrix) -> int:
-    parts, programs = 1, ceil_div(matrix.outputs, 64)
-    while (
-        parts < _MOST_PARTS
-        and 2 * parts * programs <= _FULL_GRID
-        and matrix.inputs % (2 * parts * _LEAST_PART) == 0
-    ):
-        parts *= 2
-    return parts
+def part_size(inputs: int) -> int:
+    """Returns the inputs in each part but the last, which are whole tiles of any shape."""
+    parts = min(max(inputs // _LEAST_PART, 1), _MOST_PARTS.value)
+    return ceil_div(inputs, parts * _MOST_TILE_INPUTS) * _MOST_TILE_INPUTS
 
 
 @triton.jit
@@ -84,8 +82,9 @@ def multiply_tile(
     bias: tl.tensor,
     first_line: tl.tensor,
     outputs: tl.tensor,
-    part: tl.tensor,
-    PARTS: tl.constexpr,
+    first_input: tl.tensor,
+    input_count: tl.tensor,
+    PART: tl.constexpr,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -93,7 +92,10 @@ def multiply_tile(
     GATE: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """Returns [outputs, rows], over one part of the inputs. All of `rows` must exist."""
+    """Returns [outputs, rows], over a run of the inputs. All of `rows` must exist.
+
+    The run is one chain, unless `PART` gives the size of its parts.
+    """
     GATED: tl.constexpr = GATE is not None
     lines = tl.minimum(outputs, OUTPUTS - 1)
     if GATED:
@@ -102,8 +104,11 @@ def multiply_tile(
     x_at = x + rows.to(tl.int64)[None, :] * INPUTS + k[:, None]
     weights_at = weights + lines[:, None] * INPUTS + k
     sums = tl.zeros((lines.shape[0], rows.shape[0]), tl.float32)
-    for done in range(0, INPUTS // PARTS, TILE_INPUTS):
-        start = part * (INPUTS // PARTS) + done
+    total = tl.zeros_like(sums)
+    if bias is not None:
+        total += tl.where(first_input == 0, tl.load(bias + lines), 0.0)[:, None]
+    for done in range(0, input_count, TILE_INPUTS):
+        start = first_input + done
         inside = k < (TILE_INPUTS if INPUTS % TILE_INPUTS == 0 else INPUTS - start)
         if order is None:
             values = tl.load(x_at + start, inside[:, None], 0.0)
@@ -121,12 +126,15 @@ def multiply_tile(
                 by = tl.load(scales + lines * tl.cdiv(INPUTS, GROUP) + start // GROUP)
                 tile = (widen(tile, FORMAT) * by[:, None]).to(values.dtype)
         sums = tl.dot(tile, values, sums)
-    if bias is not None:
-        sums += tl.where(part == 0, tl.load(bias + lines), 0.0)[:, None]
+        # One loop runs over all the parts, so that its loads stay ahead where two of them meet.
+        if PART is not None:  # noqa: SIM102, as only this test is made when compiling
+            if (done + TILE_INPUTS) % PART == 0:
+                total, sums = total + sums, tl.zeros_like(sums)
+    total += sums
     if GATED:
-        gates, ups = tl.split(sums.reshape(outputs.shape[0], 2, rows.shape[0]).permute(0, 2, 1))
-        sums = _apply_gate(gates, ups, GATE[0], GATE[1], GATE[2], GATE[3])
-    return sums
+        gates, ups = tl.split(total.reshape(outputs.shape[0], 2, rows.shape[0]).permute(0, 2, 1))
+        total = _apply_gate(gates, ups, GATE[0], GATE[1], GATE[2], GATE[3])
+    return total
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -142,7 +150,7 @@ def _linear(
     row_count: tl.tensor,
     scale: tl.tensor,
     ADD: tl.constexpr,
-    PARTS: tl.constexpr,
+    PART: tl.constexpr,
     APART: tl.constexpr,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
@@ -156,13 +164,12 @@ def _linear(
     rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     read, own = tl.minimum(rows, row_count - 1), tl.program_id(2)
-    tile = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
-    for part in range(1 if APART else PARTS):
-        tile += multiply_tile(
-            x, read, weights, scales, zeros, factors, order, bias, 0, outputs, own + part,
-            PARTS, FORMAT, GROUP, OUTPUTS, INPUTS, GATE, TILE_INPUTS,
-        )  # fmt: skip
-    tile *= scale
+    count = tl.minimum(INPUTS - own * PART, PART) if APART else INPUTS
+    FOLDED: tl.constexpr = None if APART or PART >= INPUTS else PART
+    tile = scale * multiply_tile(
+        x, read, weights, scales, zeros, factors, order, bias, 0, outputs, own * PART, count,
+        FOLDED, FORMAT, GROUP, OUTPUTS, INPUTS, GATE, TILE_INPUTS,
+    )  # fmt: skip
     corner = out + (own * row_count + tl.program_id(0) * TILE_ROWS).to(tl.int64) * OUTPUTS
     at = corner + (tl.arange(0, TILE_ROWS)[None, :] * OUTPUTS + outputs[:, None])
     inside = (rows < row_count)[None, :] & (outputs < OUTPUTS)[:, None]
@@ -197,7 +204,7 @@ def _linear_heads(
     own = tl.minimum(rows, row_count - 1) * HEADS + head
     tile = multiply_tile(
         x, own, weights, scales, zeros, factors, order, bias, head * OUTPUTS, outputs, 0,
-        1, FORMAT, GROUP, OUTPUTS, INPUTS, GATE, TILE_INPUTS,
+        INPUTS, None, FORMAT, GROUP, OUTPUTS, INPUTS, GATE, TILE_INPUTS,
     )  # fmt: skip
     inside = (rows < row_count)[None, :] & (outputs < OUTPUTS)[:, None]
     tl.store(out + own.to(tl.int64)[None, :] * OUTPUTS + outputs[:, None], tile, inside)
@@ -221,29 +228,60 @@ def sum_of_parts(
 ) -> tl.tensor:
     """Adds up what `Product.in_parts` gave, in a kernel that has a program for each row."""
     at, total = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float32)
-    for part in tl.static_range(8):
+    for part in tl.static_range(_MOST_PARTS):
         row = (part * tl.num_programs(0) + tl.program_id(0)).to(tl.int64)
         total += tl.load(products + row * PITCH + at, at < tl.where(part < parts, SIZE, 0), 0.0)
     return total
 
 
-class Product:
-    """Some rows times a matrix, yet to be launched. A matrix must always be cut alike."""
+@triton.jit(do_not_specialize=["parts"])
+def _join_parts(
+    products: tl.tensor,
+    parts: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    GATE: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    PITCH: tl.constexpr = SIZE * (1 if GATE is None else 2)
+    total, at = sum_of_parts(products, parts, SIZE, BLOCK, PITCH), tl.arange(0, BLOCK)
+    if GATE is not None:
+        ups = sum_of_parts(products + SIZE, parts, SIZE, BLOCK, PITCH)
+        total = _apply_gate(total, ups, GATE[0], GATE[1], GATE[2], GATE[3])
+    tl.store(out + tl.program_id(0).to(tl.int64) * SIZE + at, scale * total, at < SIZE)
 
-    def __init__(self, x: Tensor, matrix: Matrix, card: Card, *, cut: bool = False) -> None:
-        self._x, self._matrix, self._parts = x, matrix, parts_of(matrix) if cut else 1
+
+class Product:
+    """Some rows times a matrix, yet to be launched. Every way of launching it has the same bits."""
+
+    def __init__(self, x: Tensor, matrix: Matrix, card: Card) -> None:
+        self._x, self._matrix, self._card = x, matrix, card
         self._tile = tile = tile_for(matrix, len(x), card)
+        self._part = part_size(matrix.inputs)
         row_tiles = ceil_div(len(x), tile["TILE_ROWS"])
         output_tiles = ceil_div(matrix.outputs, tile["TILE_OUTPUTS"])
         self._grid = row_tiles, output_tiles
-        self.is_narrow = self._parts > 1 and 2 * row_tiles * output_tiles <= _FULL_GRID
+        is_narrow = 2 * row_tiles * output_tiles <= _FULL_GRID
+        self.parts_apart = ceil_div(matrix.inputs, self._part) if is_narrow else 1
 
-    def into(self, out: Tensor, scale: float, *, add: bool = False) -> None:
-        self._launch(out, scale, add, 1)
+    def into(self, out: Tensor, scale: float) -> None:
+        if self.parts_apart < _PARTS_WORTH_A_LAUNCH:
+            self._launch(out, scale, False, 1)
+            return
+        matrix = self._matrix
+        if matrix.gated:  # The gate must wait for the sum of the parts.
+            matrix = replace(matrix, outputs=2 * matrix.outputs, gate=None)
+        parts = Product(self._x, matrix, self._card).in_parts()
+        arguments = parts, len(parts), float(scale), out, self._tile["GATE"]
+        launch(_join_parts, (len(out),), *arguments, **whole_row(out.shape[1]))
+
+    def add_to(self, out: Tensor, scale: float) -> None:
+        self._launch(out, scale, True, 1)
 
     def in_parts(self) -> Tensor:
         """Returns [parts, rows, outputs]. Unless the grid is narrow, they are added up already."""
-        parts, x = self._parts if self.is_narrow else 1, self._x
+        parts, x = self.parts_apart, self._x
         out = x.new_empty(parts, len(x), self._matrix.outputs, dtype=torch.float32)
         self._launch(out, 1, False, parts)
         return out
@@ -251,4 +289,4 @@ class Product:
     def _launch(self, out: Tensor, scale: float, add: bool, apart: int) -> None:
         x, matrix = self._x, self._matrix
         arguments = x, *matrix.tensors, out, len(x), float(scale), add
-        launch(_linear, (*self._grid, apart), *arguments, self._parts, apart > 1, **self._tile)
+        launch(_linear, (*self._grid, apart), *arguments, self._part, apart > 1, **self._tile)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline.kernels.gpu.device_functions import span_of
+from paceline.kernels.gpu.device_functions import span_of, sum_of_squares
 from paceline.kernels.gpu.launching import ceil_div, launch, power_of_two
 from paceline.kernels.interface.backend import AttentionMetadata, DeltaRule
 
@@ -99,7 +99,7 @@ def _prepare(
         for is_key in tl.static_range(2):
             own = (is_key * KEY_HEADS + key_head) * KEYS + k
             vector = _convolved(source, at, conv, own, k < KEYS, CHANNELS, WIDTH, RING, KERNEL)
-            squares = (tl.sum(vector * vector) + 1e-6) * (1 if is_key else KEYS)
+            squares = (sum_of_squares(vector) + 1e-6) * (1 if is_key else KEYS)
             tl.store(out + own, vector * (1 / tl.sqrt(squares)), k < KEYS)
         for member in range(HEADS // KEY_HEADS):
             head = key_head * (HEADS // KEY_HEADS) + member

@@ -1,8 +1,7 @@
 """Kernels whose programs each work on one row, so that no row can affect another.
 
 The `add_` kernels add to a row of the residual, and may take its next RMS norm in the same launch.
-The norm sums its squares as integers. So its bits are the same in each of these kernels, however
-the compiler deals the row to threads there, and a batch or a rank count may choose among them.
+Its bits are the same in each of these kernels, so a batch or a layout may choose among them.
 """
 
 import triton
@@ -14,6 +13,7 @@ from paceline.kernels.gpu.device_functions import (
     nan_first,
     read_logits,
     sound_best,
+    sum_of_squares,
     widen,
 )
 from paceline.kernels.gpu.matmul import sum_of_parts
@@ -21,7 +21,6 @@ from paceline.kernels.interface import constants
 
 _FIXED_POINT_SCALE = tl.constexpr(constants.FIXED_POINT_SCALE)
 _TERM_LIMIT = tl.constexpr(constants.TERM_LIMIT)
-_SQUARE_SCALE = tl.constexpr(2.0**40)  # of the row's largest square
 
 
 @triton.jit
@@ -82,7 +81,7 @@ def norm_heads(
     at, inside = tl.program_id(1) * SIZE + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < SIZE
     head = x + tl.program_id(0).to(tl.int64) * WIDTH + FIRST + at
     values = tl.load(head, inside, 0.0)
-    scale = 1 / tl.sqrt(tl.sum(values * values) / SIZE + epsilon)
+    scale = 1 / tl.sqrt(sum_of_squares(values) / SIZE + epsilon)
     tl.store(head, values * scale * tl.load(weights + at, inside), inside)
 
 
@@ -121,10 +120,7 @@ def _store_normed(
 ) -> None:
     at, inside = _own_row(SIZE, values.shape[0])
     values = tl.where(inside, values, 0.0)
-    peak = tl.maximum(tl.max(tl.where(values == values, tl.abs(values), float("inf"))), 1e-15)
-    shares = tl.where(peak < float("inf"), values * (1 / peak), 0.0)
-    total = tl.sum((shares * shares * _SQUARE_SCALE).to(tl.int64)).to(tl.float32)
-    scale = 1 / tl.sqrt(total * (1 / (_SQUARE_SCALE * SIZE)) * peak * peak + epsilon)
+    scale = 1 / tl.sqrt(sum_of_squares(values) / SIZE + epsilon)
     weights = tl.load(weight + tl.arange(0, values.shape[0]), inside)
     tl.store(out + at, values * scale * weights, inside)
 
@@ -193,7 +189,7 @@ def _fixed_point_sum(
         expert = tl.load(experts + choice) - first
         own = (expert >= 0) & (expert < local)
         term = tl.load(outputs + choice * SIZE + at, at < tl.where(own, SIZE, 0), 0.0)
-        term *= tl.load(weights + choice, own, 0.0)
+        term = term.to(tl.float32) * tl.load(weights + choice, own, 0.0)
         fits = tl.abs(term) < _TERM_LIMIT
         total += (tl.where(fits, term, 0.0) * _FIXED_POINT_SCALE).to(tl.int64)
         misfits = tl.where(fits, misfits, 1)

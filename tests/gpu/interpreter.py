@@ -34,6 +34,14 @@ def _dot(_, left, right, sums, *options):
     return interpreter.TensorHandle(total, tl.float32)
 
 
+def _narrow(builder, values, target):
+    """A card rounds to the nearest bf16, where the interpreter cuts the low bits off."""
+    if (values.dtype.scalar, target.scalar) != (tl.float32, tl.bfloat16):
+        return builder.cast_impl(values, target)
+    rounded = torch.tensor(values.data).bfloat16().view(torch.uint16)
+    return interpreter.TensorHandle(rounded.numpy(), tl.bfloat16)
+
+
 def _patch_language_once(function, patch=interpreter._patch_lang):
     """Triton patches its language anew at every call, in case the process also compiles."""
     if function.__module__ not in _patched_modules:
@@ -43,6 +51,7 @@ def _patch_language_once(function, patch=interpreter._patch_lang):
 
 
 interpreter.InterpreterBuilder.create_dot = _dot
+interpreter.InterpreterBuilder.create_fp_trunc = _narrow
 interpreter._patch_lang = _patch_language_once
 # It works out whether each integer operation overflows, and drops the answer unless it debugs.
 _builder = interpreter.interpreter_builder

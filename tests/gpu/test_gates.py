@@ -24,13 +24,13 @@ def test_a_bias_comes_before_the_gate_and_the_scale(backend, gate, kind):
 
 def test_a_bias_is_added_once_in_parts_or_not(backend, monkeypatch):
     monkeypatch.setattr("paceline.kernels.gpu.matmul._FULL_GRID", 2)  # so that 140 rows fill it
-    matrix, bias = weights(40, 512), torch.randn(40)
+    matrix, bias = weights(40, 1024), torch.randn(40)
 
     def compute(each):
         packed = pack(each, matrix, bias=bias)
         return lambda residual, x: each.add_linear(residual.clone(), x, packed, 0.22)
 
-    check_rows(backend, compute, torch.randn(140, 40), rounded(backend, 140, 512), parts=(1, 17))
+    check_rows(backend, compute, torch.randn(140, 40), rounded(backend, 140, 1024), parts=(1, 17))
 
 
 def test_each_expert_has_its_own_biases_however_they_are_split(backend):

@@ -5,8 +5,17 @@ import torch
 from torch.testing import assert_close
 
 from paceline.kernels.interface.backend import Norm, Routing
+from paceline.kernels.interface.formats import INT4, SILU
 from paceline.kernels.interface.noise import noise_key
-from tests.gpu.checks import ON_GPU, REFERENCE, assert_near, check_rows, rounded, shorten_lanes
+from tests.gpu.checks import (
+    ON_GPU,
+    REFERENCE,
+    assert_near,
+    check_rows,
+    one_type,
+    rounded,
+    shorten_lanes,
+)
 from tests.kernels import drivers
 from tests.kernels.drivers import attend, ints, mix, pack, rough_logits, sampling, weights
 
@@ -56,7 +65,7 @@ def test_experts_with_scales(backend, kind):
     check_rows(backend, compute, x, routing.experts, routing.weights, parts=(1, 2))
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(70, 128), (70, 512), *[(2048, 4096)] * ON_GPU])
+@pytest.mark.parametrize(("outputs", "inputs"), [(70, 128), (70, 1100), *[(2048, 4096)] * ON_GPU])
 def test_add_linear_and_its_norm_in_parts_or_not(backend, outputs, inputs, monkeypatch):
     if outputs == 70:  # so that 300 rows fill the grid
         monkeypatch.setattr("paceline.kernels.gpu.matmul._FULL_GRID", 4)
@@ -73,6 +82,25 @@ def test_add_linear_and_its_norm_in_parts_or_not(backend, outputs, inputs, monke
         return added
 
     check_rows(backend, compute, torch.randn(rows, outputs), rounded(backend, rows, inputs))
+
+
+@one_type
+@pytest.mark.parametrize(("gate", "kind"), [(None, None), (SILU, None), (SILU, INT4)])
+def test_slices_that_run_their_parts_apart_join_to_the_whole(backend, gate, kind, monkeypatch):
+    """The whole fills this grid, and no slice does. The last of the four parts is short."""
+    monkeypatch.setattr("paceline.kernels.gpu.matmul._FULL_GRID", 5)
+    halves, outputs = (2, 70) if gate else (1, 140)
+    matrix, bias = weights(halves, outputs, 2100), torch.randn(halves, outputs)
+    x = rounded(backend, 3, 2100)
+
+    def product(each, own):
+        packed = pack(each, matrix[:, own].flatten(0, 1), kind, gate, bias[:, own].flatten())
+        return each.linear(x, packed, 0.5)
+
+    whole, middle = product(backend, slice(None)), outputs // 2 + 2
+    assert_near(backend, whole, product(REFERENCE, slice(None)))
+    slices = [product(backend, own) for own in (slice(middle), slice(middle, None))]
+    assert torch.equal(torch.cat(slices, 1), whole)
 
 
 @pytest.mark.parametrize("size", [1, 96, 2048, 2561])

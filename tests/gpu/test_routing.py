@@ -17,12 +17,11 @@ def test_by_sigmoid(backend, experts, top_k, rule):
 
 
 def test_a_biased_scorers_halves_in_parts_or_not(backend, monkeypatch):
-    monkeypatch.setattr(routers, "SIZE", 512)
+    monkeypatch.setattr(routers, "SIZE", 1024)
     compute, rows = routers.drawn(7, 3, {}, halves=True, sigmoid=False), routers.rows(4)
     check_rows(backend, compute, *rows, parts=(1,))
     in_parts = compute(backend)(*rows)
     # As a full grid does, one program then adds up the parts.
-    monkeypatch.setattr("paceline.kernels.gpu.matmul.parts_of", lambda _: 2)
     monkeypatch.setattr("paceline.kernels.gpu.matmul._FULL_GRID", 1)
     assert torch.equal(compute(backend)(*rows), in_parts)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.metadata import version
 from importlib.util import find_spec
 
 import torch
@@ -35,13 +34,14 @@ def open_gpu(launch: Launch, spec: ModelSpec) -> Device:
             f"{role.index} has {room / 1e9:.1f} GB; {spec.ways_to_fit}"
         )
     dtype = torch.float16 if launch.model.half_weights else torch.bfloat16
+    target = Card.of(10 * card.major + card.minor)
     return Device(
-        GpuBackend(device, dtype, Card.of(10 * card.major + card.minor)),
+        GpuBackend(device, dtype, target),
         "gloo" if role.shared else "nccl",
         None if launch.rank.enforce_eager or role.shared else _GraphCapture(),
         partial(_spare_bytes, role.memory_utilization),
         kind=card.name,
-        architecture=f"sm_{card.major}{card.minor}, Triton {version('triton')}",
+        architecture=target.architecture,
         synchronize=torch.cuda.synchronize,
         reduces_in_transit=not role.shared,
     )
