@@ -44,7 +44,7 @@ def private_path(launch: Launch, name: str) -> Path:
 
 
 def channel_address(launch: Launch, rank: int) -> str:
-    """Returns where a rank on the leader's node listens: rank 0 to the router, others to rank 0."""
+    """Returns where a rank listens for orders that come from its own node."""
     return f"ipc://{private_path(launch, f'rank-{rank}')}"
 
 
@@ -96,7 +96,10 @@ class WireEnd:
         if isinstance(message, Result):
             _check_results(message.homes)
         elif isinstance(message, VerifyCommand):
+            _require(self._steps[CommittedRows] == message.step, "a step's rows are not committed")
             check_command(message)
+            if message.HasField("draft_pass"):  # The step's own command is still to come.
+                return
             self._command = message
         elif isinstance(message, CommittedRows):
             check_committed_rows(message, self._command)

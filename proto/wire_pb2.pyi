@@ -104,8 +104,8 @@ Global___Envelope: _TypeAlias = Envelope  # noqa: Y015
 
 @_typing.final
 class Ready(_message.Message):
-    """Each worker sends this to rank 0 once it has loaded and warmed up. Rank 0 then sends one to the
-    router for them all.
+    """Each rank sends this once it has loaded and warmed up: a member to its home's first, that one to
+    rank 0 for the whole home, and rank 0 to the router for them all.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -118,7 +118,9 @@ class Ready(_message.Message):
     architecture: _builtins.str
     """This is the part of the device's kind that decides the bits. It enters the fingerprint."""
     @_builtins.property
-    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.RankInfo]: ...
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.RankInfo]:
+        """These are in order of rank."""
+
     def __init__(
         self,
         *,
@@ -493,7 +495,7 @@ class Offer(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
     OUTPUT_ROWS_FIELD_NUMBER: _builtins.int
-    SHADOW_FIELD_NUMBER: _builtins.int
+    DRAFTING_FIELD_NUMBER: _builtins.int
     PREFILL_FIELD_NUMBER: _builtins.int
     FED_FIELD_NUMBER: _builtins.int
     BARS_FEEDING_FIELD_NUMBER: _builtins.int
@@ -503,8 +505,8 @@ class Offer(_message.Message):
     rows: _builtins.int
     output_rows: _builtins.int
     """This many of the rows need logits."""
-    shadow: _builtins.bool
-    """The rows are for a pass of the 4-bit shadow, which comes before the step's own."""
+    drafting: _builtins.bool
+    """The rows are for a pass of a drafter that all the ranks share. It comes before the step's own."""
     prefill: _builtins.bool
     """Some of the rows are a prefill chunk's."""
     fed: _builtins.bool
@@ -521,7 +523,7 @@ class Offer(_message.Message):
         step: _builtins.int = ...,
         rows: _builtins.int = ...,
         output_rows: _builtins.int = ...,
-        shadow: _builtins.bool = ...,
+        drafting: _builtins.bool = ...,
         prefill: _builtins.bool = ...,
         fed: _builtins.bool = ...,
         bars_feeding: _builtins.bool = ...,
@@ -530,7 +532,7 @@ class Offer(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bars_feeding", b"bars_feeding", "fed", b"fed", "output_rows", b"output_rows", "prefill", b"prefill", "replies", b"replies", "rows", b"rows", "shadow", b"shadow", "step", b"step", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bars_feeding", b"bars_feeding", "drafting", b"drafting", "fed", b"fed", "output_rows", b"output_rows", "prefill", b"prefill", "replies", b"replies", "rows", b"rows", "step", b"step", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -545,15 +547,15 @@ class Shape(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
     OUTPUT_ROWS_FIELD_NUMBER: _builtins.int
-    SHADOW_FIELD_NUMBER: _builtins.int
+    DRAFTING_FIELD_NUMBER: _builtins.int
     PREFILL_FIELD_NUMBER: _builtins.int
     FED_FIELD_NUMBER: _builtins.int
     BARS_FEEDING_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     REPLIES_FIELD_NUMBER: _builtins.int
     step: _builtins.int
-    shadow: _builtins.bool
-    """The pass is the shadow's. A home that offered its step has no rows in it, and offers again."""
+    drafting: _builtins.bool
+    """The pass is the drafter's. A home that offered its step has no rows in it, and offers again."""
     prefill: _builtins.bool
     """Some home has a prefill chunk."""
     fed: _builtins.bool
@@ -576,7 +578,7 @@ class Shape(_message.Message):
         step: _builtins.int = ...,
         rows: _abc.Iterable[_builtins.int] | None = ...,
         output_rows: _abc.Iterable[_builtins.int] | None = ...,
-        shadow: _builtins.bool = ...,
+        drafting: _builtins.bool = ...,
         prefill: _builtins.bool = ...,
         fed: _builtins.bool = ...,
         bars_feeding: _builtins.bool = ...,
@@ -585,7 +587,7 @@ class Shape(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bars_feeding", b"bars_feeding", "fed", b"fed", "output_rows", b"output_rows", "prefill", b"prefill", "replies", b"replies", "rows", b"rows", "shadow", b"shadow", "step", b"step", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bars_feeding", b"bars_feeding", "drafting", b"drafting", "fed", b"fed", "output_rows", b"output_rows", "prefill", b"prefill", "replies", b"replies", "rows", b"rows", "step", b"step", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -627,7 +629,9 @@ Global___SharedReply: _TypeAlias = SharedReply  # noqa: Y015
 
 @_typing.final
 class VerifyCommand(_message.Message):
-    """This describes one home's part in a forward pass. It is all that the home's executor is told."""
+    """This describes one home's part in a forward pass. It is all that the home's executors are told:
+    the first member makes it, and sends it to the others.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -640,15 +644,20 @@ class VerifyCommand(_message.Message):
     IDS_PER_TOKEN_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
     OUTPUT_ROWS_FIELD_NUMBER: _builtins.int
+    DRAFT_PASS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     fed_spans: _builtins.int
     """This many leading spans have width 1 and no tokens. The token of each is its slot's sample from
-    the last step, which is still on the device.
+    the last pass, which is still on the first member's device.
     """
     bucket: _builtins.int
     """If this is not 0, every rank pads its rows to this many and replays the graph of that size."""
     ids_per_token: _builtins.int
     """Each row of a span has this many ids. Unset means 1."""
+    draft_pass: _builtins.int
+    """If this is set, the pass is a shared drafter's, and the home has run so many of those in this
+    step. They come before the step's own pass, and commit no rows.
+    """
     @_builtins.property
     def releases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -673,12 +682,15 @@ class VerifyCommand(_message.Message):
         ids_per_token: _builtins.int = ...,
         rows: _abc.Iterable[_builtins.int] | None = ...,
         output_rows: _abc.Iterable[_builtins.int] | None = ...,
+        draft_pass: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_draft_pass", b"_draft_pass", "draft_pass", b"draft_pass"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "bucket", b"bucket", "fed_spans", b"fed_spans", "ids_per_token", b"ids_per_token", "output_rows", b"output_rows", "releases", b"releases", "rows", b"rows", "spans", b"spans", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft_pass", b"_draft_pass", "blocks", b"blocks", "bucket", b"bucket", "draft_pass", b"draft_pass", "fed_spans", b"fed_spans", "ids_per_token", b"ids_per_token", "output_rows", b"output_rows", "releases", b"releases", "rows", b"rows", "spans", b"spans", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__draft_pass: _TypeAlias = _typing.Literal["draft_pass"]  # noqa: Y015
+    _WhichOneofArgType__draft_pass: _TypeAlias = _typing.Literal["_draft_pass", b"_draft_pass"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__draft_pass) -> _WhichOneofReturnType__draft_pass | None: ...
 
 Global___VerifyCommand: _TypeAlias = VerifyCommand  # noqa: Y015
 
@@ -738,7 +750,7 @@ Global___Span: _TypeAlias = Span  # noqa: Y015
 
 @_typing.final
 class CommittedRows(_message.Message):
-    """This follows each VerifyCommand of a step, to say which rows stay in the cache."""
+    """This follows each step's own VerifyCommand, to say which rows stay in the cache."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -776,8 +788,14 @@ class Result(_message.Message):
     TIMINGS_FIELD_NUMBER: _builtins.int
     FED_FIELD_NUMBER: _builtins.int
     EXPERT_CHOICES_FIELD_NUMBER: _builtins.int
+    BUSIEST_EXPERT_CHOICES_FIELD_NUMBER: _builtins.int
+    EXPERT_MOVES_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     fed: _builtins.bool
+    busiest_expert_choices: _builtins.int
+    """This sums, over the layers, the rows of whichever rank had the most in that layer."""
+    expert_moves: _builtins.int
+    """So many copies of experts came into use on a new rank."""
     @_builtins.property
     def homes(self) -> _containers.RepeatedCompositeFieldContainer[Global___HomeResult]:
         """There is one for each home, in order."""
@@ -798,10 +816,12 @@ class Result(_message.Message):
         timings: Global___Timings | None = ...,
         fed: _builtins.bool = ...,
         expert_choices: _abc.Iterable[_builtins.int] | None = ...,
+        busiest_expert_choices: _builtins.int = ...,
+        expert_moves: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expert_choices", b"expert_choices", "fed", b"fed", "homes", b"homes", "step", b"step", "timings", b"timings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busiest_expert_choices", b"busiest_expert_choices", "expert_choices", b"expert_choices", "expert_moves", b"expert_moves", "fed", b"fed", "homes", b"homes", "step", b"step", "timings", b"timings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

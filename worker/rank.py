@@ -4,7 +4,7 @@ This is where a rank's parts are chosen and put together. An idle rank waits on 
 """
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -21,11 +21,13 @@ from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Launch, Report
 from paceline.proto.encoding import private_path
 from paceline.proto.inference_pb2 import RankInfo
+from paceline.proto.limits import home_count
 from paceline.proto.wire_pb2 import Admission, Ready
 from paceline.worker.config.drafters.registry import read_drafter
 from paceline.worker.config.families.registry import read_config
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.stored.format import ROUNDINGS
+from paceline.worker.parallel.channel import Channel
 from paceline.worker.parallel.dispatch import (
     Alone,
     Dispatcher,
@@ -33,6 +35,7 @@ from paceline.worker.parallel.dispatch import (
     SummedInTransit,
 )
 from paceline.worker.parallel.lockstep import Follower, Leader, Lockstep
+from paceline.worker.parallel.members import Members, gather_ready
 from paceline.worker.parallel.placement import Placement
 from paceline.worker.parallel.rendezvous import Rendezvous
 from paceline.worker.parallel.transport import SharedMemoryTransport, TorchTransport
@@ -47,10 +50,14 @@ from paceline.worker.speculation.drafters.copiers import NgramDrafter, SuffixDra
 from paceline.worker.speculation.drafters.drafter import Drafter, ModelSource
 from paceline.worker.speculation.drafters.own_weights import OwnWeightsSource
 from paceline.worker.speculation.drafters.shadow import ShadowDrafter, ShadowExecutor
+from paceline.worker.speculation.drafters.shared import DraftExecutor, SharedPasses
+from paceline.worker.speculation.drafters.shared_mtp import MtpExecutor, SharedMtpSource
+from paceline.worker.speculation.drafters.stepwise import Mtp
 from paceline.worker.speculation.speculator import Speculator
 from paceline.worker.speech.sampler import SpeechSampler
 from paceline.worker.step.home import Home
 from paceline.worker.step.loading import load_model
+from paceline.worker.step.member import obey
 from paceline.worker.step.slots import Slot, SpeechSlot, open_text_slot
 from paceline.worker.step.warm_up import make_executor, make_shadow_executor
 
@@ -63,7 +70,7 @@ def run_rank(launch: Launch, report: Callable[[Report], None]) -> NoReturn:
     rendezvous = Rendezvous(launch, report)
     spec = read_config(Path(launch.model.folder), ROUNDINGS.get(launch.model.rounding))
     try:
-        executor, shadow, ready = _load(launch, spec, rendezvous, report)
+        executor, shared, ready = _load(launch, spec, rendezvous, report)
     except torch.OutOfMemoryError:
         raise StartupError(
             "the model does not fit: the GPU ran out of memory while loading or warming up; "
@@ -72,27 +79,43 @@ def run_rank(launch: Launch, report: Callable[[Report], None]) -> NoReturn:
         ) from None
     gc.freeze()  # or full collections would walk all of torch's objects in mid-step
     report(Report(warm=True))
-    lockstep = _connect(launch, rendezvous)
-    home = make_home(launch, executor, shadow, lockstep)
+    placement = executor.model.placement
+    if placement.member:
+        rendezvous.orders.send(ready)
+        obey(rendezvous.orders, executor, shared)
+    channels = [rendezvous.connect_to(rank) for rank in placement.members[1:]]
+    lockstep = _connect(placement, rendezvous)
+    home = make_home(launch, executor, shared, lockstep, channels)
+    gather_ready(ready, channels, placement.rank)
     lockstep.report_ready(ready)
     home.run()
 
 
 def make_home(
-    launch: Launch, executor: Executor, shadow: ShadowExecutor | None, lockstep: Lockstep
+    launch: Launch,
+    executor: Executor,
+    shared: DraftExecutor | None,
+    lockstep: Lockstep,
+    channels: Sequence[Channel] = (),
 ) -> Home:
+    """`shared` is a drafter that all the ranks run, and `channels` lead to the other members."""
     open_slot, sampler = _choose_tokens(launch, executor.model.backend)
+    members, described = Members(channels), read_drafter(launch.drafter, executor.model.spec)
     model: ModelSource | None = None
-    if shadow:
-        model = ShadowDrafter(shadow, lockstep)
-    elif described := read_drafter(launch.drafter, executor.model.spec):
+    if isinstance(shared, ShadowExecutor):
+        model = ShadowDrafter(shared, SharedPasses(shared, lockstep, members))
+    elif described and shared:
+        passes = SharedPasses(shared, lockstep, members)
+        model = SharedMtpSource(launch, described, executor, lockstep, passes)
+    elif described:
         model = OwnWeightsSource(launch, described, executor, lockstep)
-    return Home(executor, open_slot, sampler, _make_speculator(launch, model, sampler), lockstep)
+    speculator = _make_speculator(launch, model, sampler)
+    return Home(executor, open_slot, sampler, speculator, lockstep, members)
 
 
 def _load(
     launch: Launch, spec: ModelSpec, rendezvous: Rendezvous, report: Callable[[Report], None]
-) -> tuple[Executor, ShadowExecutor | None, Ready]:
+) -> tuple[Executor, DraftExecutor | None, Ready]:
     def advance(stage: str) -> None:
         report(Report(stage=stage))
 
@@ -111,9 +134,11 @@ def _load(
     advance("warming up")
     warming = partial(advance, "warming up")
     executor = make_executor(model, device, launch.limits, drafter, warming)
-    shadow = None
+    shared: DraftExecutor | None = None
     if rounded:
-        shadow = make_shadow_executor(rounded, executor, device, launch.limits, warming)
+        shared = make_shadow_executor(rounded, executor, device, launch.limits, warming)
+    elif isinstance(drafter, Mtp) and model.placement.ranks > 1:
+        shared = MtpExecutor(executor, drafter)
     over = f", over {device.collectives}" if dispatcher.exchanges else ""
     info = RankInfo(
         backend=backend.describe() + over,
@@ -121,7 +146,7 @@ def _load(
         kv_cache_tokens=model.caches.blocks * BLOCK_ROWS,
     )
     ready = Ready(ranks=[info], device_kind=device.kind, architecture=device.architecture)
-    return executor, shadow, ready
+    return executor, shared, ready
 
 
 def _join_ranks(launch: Launch, device: Device, rendezvous: Rendezvous) -> Dispatcher:
@@ -148,11 +173,11 @@ def _wait_until_all_have_loaded(launch: Launch, rendezvous: Rendezvous) -> None:
     rendezvous.store.wait(keys, timedelta(days=1))
 
 
-def _connect(launch: Launch, rendezvous: Rendezvous) -> Lockstep:
-    if launch.rank.rank:
+def _connect(placement: Placement, rendezvous: Rendezvous) -> Lockstep:
+    if placement.home:
         return Follower(rendezvous.orders)
-    followers = [rendezvous.connect_to(rank) for rank in range(1, launch.limits.ranks)]
-    return Leader(rendezvous.orders, followers)
+    firsts = range(placement.home_ranks, placement.ranks, placement.home_ranks)
+    return Leader(rendezvous.orders, [rendezvous.connect_to(rank) for rank in firsts])
 
 
 def _make_speculator(
@@ -161,7 +186,7 @@ def _make_speculator(
     adaptive = launch.rank.adaptive_drafts
     copiers: list[Drafter] = [NgramDrafter(1 if adaptive else _SHORTEST_UNJUDGED_MATCH)]
     if launch.rank.suffix_cache and launch.limits.max_drafts:
-        copiers.append(SuffixDrafter(shares=launch.limits.ranks > 1))
+        copiers.append(SuffixDrafter(shares=home_count(launch.limits) > 1))
     return Speculator(copiers, model, AdaptiveCounts() if adaptive else FixedCounts(), sampler)
 
 

@@ -23,10 +23,12 @@ from triton.backends.compiler import GPUTarget
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.proto.limits import home_slots
 from paceline.proto.wire_pb2 import HomePlan, Shape
+from paceline.worker.parallel.members import Members
 from paceline.worker.runtime.model_drafter import DraftSpan
 from paceline.worker.sampling.rows import SampledRows, ScoredRows
 from paceline.worker.speculation.drafters.drafter import DraftOrder
 from paceline.worker.speculation.drafters.shadow import ShadowDrafter
+from paceline.worker.speculation.drafters.shared import SharedPasses
 from tests.gpu.dry_rank import DryRank
 from tests.gpu.recording import intercepted
 
@@ -97,9 +99,11 @@ def _serve_at_random(rank, rng):
 
         def agree(offer):
             rows = [offer.rows, *(rng.randint(0, spans) for _ in range(1, limits.ranks))]
-            return Shape(shadow=True, rows=rows, output_rows=rows)
+            return Shape(drafting=True, rows=rows, output_rows=rows)
 
-        drafter = ShadowDrafter(rank.shadowing, Mock(agree=agree))
+        drafter = ShadowDrafter(
+            rank.shadowing, SharedPasses(rank.shadowing, Mock(agree=agree), Members())
+        )
         drafter.begin(HomePlan(admissions=[{"slot": s} for s in range(spans)]), forget=False)
         with rank.in_group():
             drafter.propose([DraftOrder(s, [0, 0], up_to(3)) for s in range(spans)], set)
@@ -110,7 +114,8 @@ def _serve_at_random(rank, rng):
             DraftSpan(slot=slot, position=1, tokens=[0] * tokens, count=up_to(3))
             for slot, tokens in enumerate(behind)
         ]
-        rank.drafter.draft(orders, rank.tables(behind))
+        with rank.in_group():
+            rank.drafter.draft(orders, rank.tables(behind))
 
 
 def late(rank, **device):

@@ -3,18 +3,19 @@
 import json
 import os
 from collections import defaultdict
+from functools import partialmethod
 
-from paceline.worker.runtime.executor import Executor
 from paceline.worker.speculation.controller import FixedCounts
 from paceline.worker.speculation.drafters import dflash, stepwise
 from paceline.worker.speculation.drafters.drafter import Proposal
 from paceline.worker.speculation.drafters.own_weights import OwnWeightsSource
+from paceline.worker.speculation.drafters.shared_mtp import SharedMtpSource
 from tests.support.substitution import substitute
 
 
 def watch(folder):
     rows, histories = defaultdict(list), {}
-    sample, walk, draft = stepwise.sample_drafts, dflash.Selector.walk, Executor.draft
+    sample, walk = stepwise.sample_drafts, dflash.Selector.walk
     propose = OwnWeightsSource.propose
 
     def sample_drafts(backend, logits, spans):
@@ -27,7 +28,7 @@ def watch(folder):
             rows[span.slot] = block.tolist()
         return walk(self, spans, hidden, logits)
 
-    def draft_and_record(self, spans):
+    def draft_and_record(self, draft, spans):
         rows.clear()
         made = draft(self, spans)
         with (folder / f"drafts-{os.getpid()}").open("a") as record:
@@ -56,6 +57,7 @@ def watch(folder):
     substitute(stepwise, "sample_drafts", sample_drafts)
     substitute(dflash, "sample_drafts", sample_drafts)
     substitute(dflash.Selector, "walk", walk_block)
-    substitute(Executor, "draft", draft_and_record)
+    for source in OwnWeightsSource, SharedMtpSource:
+        substitute(source, "draft", partialmethod(draft_and_record, source.draft))
     substitute(OwnWeightsSource, "propose", propose_and_swap)
     substitute(FixedCounts, "is_suspended", is_suspended)

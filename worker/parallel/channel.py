@@ -1,4 +1,4 @@
-"""Carries a step's messages between rank 0 and another rank."""
+"""Carries a step's messages between a rank and the one that gives it orders."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -8,7 +8,6 @@ import zmq
 from paceline.common.network import secure
 from paceline.proto.control_pb2 import Launch
 from paceline.proto.encoding import M, WireEnd, WireMessage
-from paceline.proto.wire_pb2 import Shape
 
 # Probes keep a firewall from forgetting an idle connection, and find a lost one in 25 s.
 _KEEP_ALIVE = {
@@ -54,7 +53,7 @@ class Channel:
     def send(self, message: WireMessage) -> None:
         self._socket.send(self._wire.encode(message))
 
-    def send_to_all(self, message: Shape, others: Sequence["Channel"]) -> None:
+    def send_to_all(self, message: WireMessage, others: Sequence["Channel"]) -> None:
         """Encodes and checks the message only once."""
         data = self._wire.encode(message)
         for channel in self, *others:

@@ -1,5 +1,7 @@
 """Keeps the homes in step: plans go out from rank 0, all agree on each pass, and results come back.
 
+Only a home's first member takes part.
+
 Invariant: rank 0's work here is the same for a home of any size, as it reads no home's spans.
 """
 
@@ -7,9 +9,9 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from paceline.common.errors import StartupError
 from paceline.proto.wire_pb2 import Offer, Plan, Ready, Result, Shape
 from paceline.worker.parallel.channel import Channel
+from paceline.worker.parallel.members import gather_ready
 
 
 class Lockstep(Protocol):
@@ -34,7 +36,7 @@ class Lockstep(Protocol):
 
 
 class Follower:
-    """The lockstep of a home that is not rank 0."""
+    """The lockstep of every home but rank 0's."""
 
     def __init__(self, leader: Channel) -> None:
         self._leader, self._step = leader, 0
@@ -55,7 +57,7 @@ class Follower:
         offer.step = self._step
         self._leader.send(offer)
         shape = self._leader.receive(Shape)
-        if not shape.shadow:
+        if not shape.drafting:
             self.others_are_busy = sum(shape.rows) > offer.rows
         return shape
 
@@ -74,13 +76,7 @@ class Leader:
         self.others_are_busy = False
 
     def report_ready(self, ready: Ready) -> None:
-        for rank, follower in enumerate(self._followers, 1):
-            if (theirs := follower.receive(Ready)).device_kind != ready.device_kind:
-                raise StartupError(
-                    f"rank {rank} is on {theirs.device_kind} and rank 0 on {ready.device_kind}, "
-                    "so replies would depend on their home"
-                )
-            ready.ranks.extend(theirs.ranks)
+        gather_ready(ready, self._followers)
         self._router.send(ready)
 
     def has_plan(self) -> bool:
@@ -104,7 +100,7 @@ class Leader:
         shape.step = self._step
         if self._followers:
             self._followers[0].send_to_all(shape, self._followers[1:])
-        if not shape.shadow:
+        if not shape.drafting:
             self.others_are_busy = sum(shape.rows) > offer.rows
         return shape
 
@@ -125,9 +121,12 @@ class Leader:
 
 
 def _shape_of(offers: Sequence[Offer]) -> Shape:
-    if any(offer.shadow for offer in offers):
-        rows = [offer.rows if offer.shadow else 0 for offer in offers]
-        return Shape(shadow=True, rows=rows, output_rows=rows)
+    if any(offer.drafting for offer in offers):
+        return Shape(
+            drafting=True,
+            rows=[offer.rows if offer.drafting else 0 for offer in offers],
+            output_rows=[offer.output_rows if offer.drafting else 0 for offer in offers],
+        )
     rows, fed = [offer.rows for offer in offers], [offer.fed for offer in offers]
     return Shape(
         rows=rows,

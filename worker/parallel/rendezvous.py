@@ -31,6 +31,7 @@ from paceline.common.network import join_address
 from paceline.proto.control_pb2 import CAUSE_CUT_OFF, Fault, Launch, Report
 from paceline.proto.encoding import channel_address, private_path
 from paceline.worker.parallel.channel import Channel, secure_and_probe
+from paceline.worker.parallel.placement import Placement
 
 MOST_FRAME_BYTES, MOST_TABLE_BYTES = 1 << 20, 64 << 20
 MOST_KEYS, MOST_WAITING = 1 << 16, 4096
@@ -70,11 +71,14 @@ class Rendezvous:
     def _lose(self, rank: int) -> None:
         time.sleep(_SECONDS_FOR_A_BETTER_CAUSE)
         fault = Fault(incarnation=self._launch.incarnation, cause=CAUSE_CUT_OFF)
-        fault.description = f"rank 0 lost its connection to rank {rank}"
+        fault.description = f"rank {self._launch.rank.rank} lost its connection to rank {rank}"
         self._report(Report(fault=fault))
 
     def _is_remote(self, rank: int) -> bool:
-        return 0 < self._launch.network.ranks_per_node <= rank
+        """Says whether the rank's orders come from another node."""
+        place, each = Placement.of(self._launch.limits, rank), self._launch.network.ranks_per_node
+        superior = place.members.start if place.member else 0
+        return each > 0 and rank // each != superior // each
 
 
 def _open_secure_store(launch: Launch, report: Callable[[Report], None]) -> Store:

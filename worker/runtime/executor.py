@@ -8,10 +8,10 @@ saved after a verify's anchor, and the slot's next span first replays the drafts
 import logging
 from array import array
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from paceline.common.errors import WireError
@@ -21,8 +21,8 @@ from paceline.proto.limits import MAIN_GROUP
 from paceline.proto.wire_pb2 import BlockChange, CommittedRows, HomePlan, Shape, Span, VerifyCommand
 from paceline.worker.layers.batch import BlockTables, HostBatch, RowCounts
 from paceline.worker.model.decoder import Decoder
-from paceline.worker.runtime.model_drafter import Drafted, DraftSpan, ModelDrafter
-from paceline.worker.runtime.passes import Eager, Graphs, Passes
+from paceline.worker.runtime.model_drafter import Drafted, DraftSpan, ModelDrafter, sound_drafts
+from paceline.worker.runtime.passes import Eager, Graphs, Passes, check_counts
 
 logger = logging.getLogger(__name__)
 
@@ -69,17 +69,13 @@ class Executor:
         assert self._drafter
         for span in spans:
             width = len(span.tokens) + max(span.count - 1, 0)
-            self._check_bounds(span, width, [self.tables])
+            self.check_bounds(span, width, [self.tables])
         try:
             made = self._drafter.draft(spans, self.tables)
         except Exception:
             logger.exception("the drafter failed, so this step has none of its drafts")
             return []
-        drafts = []
-        for span, (ids, odds) in zip(spans, made, strict=True):
-            sound = list(takewhile(lambda token: token >= 0, ids[: span.count]))
-            drafts.append(Drafted(sound, odds[: len(sound)]))
-        return drafts
+        return sound_drafts(spans, made)
 
     def fit(self, command: VerifyCommand, shape: Shape) -> None:
         """Gives the command every home's counts, and the bucket that all work out from them."""
@@ -89,13 +85,13 @@ class Executor:
             command.bucket = self.graphs.bucket_for(max(rows))
 
     def forward(self, command: VerifyCommand, feed: Feed | None = None) -> Tensor:
-        """Runs one pass, and returns the logits of the spans' output rows."""
+        """Runs one pass, and returns the logits of the spans' output rows on a first member."""
         check_command(command)
         self.update_tables(command)
         for span in (spans := command.spans[:]):
             if (position := span.position) != self.positions.get(span.slot, position):
                 raise WireError(f"slot {span.slot} does not go on from its committed position")
-            self._check_bounds(span, span.width, self.groups)
+            self.check_bounds(span, span.width, self.groups)
         graphs = self.graphs if command.bucket else None
         if command.bucket and (graphs is None or command.bucket not in graphs.sizes.buckets):
             raise WireError(f"no graph was captured for {command.bucket} rows")
@@ -108,11 +104,10 @@ class Executor:
             model.spec.ids_per_token,
             RowCounts(command.rows[:], command.output_rows[:]) if command.rows else None,
         )
-        self._check_counts(host)
+        check_counts(host, model.placement)
         passes = graphs or self._unpadded
         batch = passes.upload(host)
         if command.fed_spans:
-            assert feed
             self._feed(batch.tokens, command.fed_spans, feed)
         chunks = [span for span in spans if span.prefill]
         for span in chunks:
@@ -143,22 +138,26 @@ class Executor:
         """Returns how many rows the state must replay, and after how many more it is saved."""
         return self.accepted.get(span.slot, 0), span.width if span.prefill else 1
 
-    def _feed(self, tokens: Tensor, count: int, feed: Feed) -> None:
-        (rows,) = self.model.backend.upload([np.array(feed.rows, np.int32)])
-        leading = tokens[: count * self.model.spec.ids_per_token]
-        # A failed sample is -1. Its span runs on token 0, and is discarded as an over-run.
-        leading.copy_(feed.tokens[rows].clamp_min(0).view_as(leading))
+    def from_first_member(self, ids: Tensor | None, count: int) -> Tensor:
+        """Gives every member the `count` ids that are on the first one's device, with no wait."""
+        team = self.model.dispatcher.team
+        if ids is None:
+            if team.member == 0:
+                raise WireError("a fed span has no sample to start from")
+            ids = torch.empty(0, dtype=torch.int32, device=self.model.backend.device)
+        if team.size == 1:
+            return ids
+        return team.gather_rows(ids.int().view(-1, 1), [count] + [0] * (team.size - 1))[:, 0]
 
-    def _check_counts(self, host: HostBatch) -> None:
-        """The exchanges trust the counts, so ours must be those of our spans."""
-        home, homes = self.model.placement.home, self.model.placement.homes
-        rows, outputs = host.row_counts, host.output_counts
-        if not len(rows) == len(outputs) == homes:
-            raise WireError("a command does not count every home's rows")
-        if (rows[home], outputs[home]) != (host.rows, host.output_rows):
-            raise WireError("a command's spans are not the rows that its home offered")
+    def _feed(self, tokens: Tensor, spans: int, feed: Feed | None) -> None:
+        count, ids = spans * self.model.spec.ids_per_token, None
+        if feed:
+            (rows,) = self.model.backend.upload([np.array(feed.rows, np.int32)])
+            # A failed sample is -1. Its span runs on token 0, and is discarded as an over-run.
+            ids = feed.tokens[rows].clamp_min(0).view(count)
+        tokens[:count].copy_(self.from_first_member(ids, count))
 
-    def _check_bounds(
+    def check_bounds(
         self, span: Span | DraftSpan, width: int, groups: Sequence[BlockTables]
     ) -> None:
         """The kernels trust their indices, so a bad one must stop here."""

@@ -1,11 +1,12 @@
-"""What a model drafter does on each rank, for the sequences whose home that is.
+"""What a model drafter does for a home's sequences. Its KV lies in the target's blocks.
 
-It has no collectives, so one that fails on a rank costs only that rank's drafts. Its KV lies in
-extra layers of the target's blocks.
+Most run whole on the home's first member. They have no collectives, so a failure costs only that
+home's drafts. The MTP head is too large for that, and is split over the ranks.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -19,10 +20,10 @@ from paceline.kernels.interface.transfers import Array
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.limits import home_slots
 from paceline.proto.wire_pb2 import Admission, Span
-from paceline.worker.layers.batch import Batch, BlockTables, HostBatch
+from paceline.worker.layers.batch import Batch, BlockTables, HostBatch, RowCounts
 from paceline.worker.layers.load_context import LoadContext
 from paceline.worker.model.decoder import HiddenStateHook
-from paceline.worker.runtime.passes import Capture, Graphs, PassSizes, longest_table
+from paceline.worker.runtime.passes import Capture, Graphs, PassSizes, check_counts, longest_table
 
 MOST_CAPTURED_ROWS = 512
 
@@ -67,7 +68,7 @@ class LatestDrafts(NamedTuple):
 
 
 class DrafterPasses:
-    """Runs a drafter's forward passes on this rank alone, by graphs where it has them.
+    """Runs a drafter's forward passes, by graphs where it has them.
 
     `forward` gives the final hidden states of a batch's output rows, and also gets `carried_size`
     fp32 values for each row. With `block_rows`, each span has so many rows.
@@ -83,6 +84,7 @@ class DrafterPasses:
     ) -> None:
         self._backend, self._caches, self._forward = load.backend, load.caches, forward
         self._carried_size, self._block_rows = carried_size, block_rows
+        self._placement = load.dispatcher.placement
         self._graphs: Graphs | None = None
 
     def capture(self, limits: Limits, pool_blocks: int, capture: Capture) -> None:
@@ -95,9 +97,14 @@ class DrafterPasses:
         self._graphs = Graphs(
             self._backend,
             lambda batch: self._forward(batch, self._carried[: len(batch.tokens)]),
-            PassSizes(buckets, home_slots(limits), table),
+            PassSizes(buckets, home_slots(limits), table, self._placement.homes),
             capture,
         )
+
+    def counts_alike(self, spans: Sequence[Span]) -> RowCounts:
+        """Returns the counts of a pass in which every home that shares it has such spans."""
+        rows, homes = sum(len(span.tokens) or 1 for span in spans), self._placement.homes
+        return RowCounts([rows] * homes, [sum(span.output_rows for span in spans)] * homes)
 
     def run(
         self,
@@ -105,6 +112,7 @@ class DrafterPasses:
         tables: BlockTables,
         carried: Tensor | None = None,
         drafts: LatestDrafts | None = None,
+        counts: RowCounts | None = None,
     ) -> Tensor:
         """Runs one pass over the spans' tokens, or else over the `drafts`."""
 
@@ -112,10 +120,12 @@ class DrafterPasses:
             entry = self._caches.entry(span.slot)
             return (entry, drafts.number, 0) if drafts else (entry, 0, len(span.tokens))
 
-        rows = len(spans) if drafts else sum(len(span.tokens) for span in spans)
-        graphs = self._graphs if self._graphs and self._graphs.bucket_for(rows) else None
-        bucket = graphs.sizes.bucket(graphs.bucket_for(rows)) if graphs else None
-        host = HostBatch(spans, bucket, [tables], recurrence)
+        counts = counts or self.counts_alike(spans)
+        rows, most = counts.rows[self._placement.home], max(counts.rows)
+        graphs = self._graphs if self._graphs and self._graphs.bucket_for(most) else None
+        bucket = graphs.sizes.bucket(graphs.bucket_for(most)) if graphs else None
+        host = HostBatch(spans, bucket, [tables], recurrence, counts=counts)
+        check_counts(host, self._placement)
         batch = host.upload(self._backend, graphs.inputs if graphs else None)
         if drafts:  # A failed sample is -1.
             torch.clamp_min(drafts.tokens, 0, out=batch.tokens[:rows])
@@ -130,6 +140,15 @@ def draft_span(admission: Admission, position: int, tokens: Sequence[int], count
     options = admission.parameters.options
     sampling = options.temperature, options.top_p, options.min_p, options.top_k, options.seed
     return DraftSpan(admission.slot, position, tokens, count, *sampling)
+
+
+def sound_drafts(spans: Sequence[DraftSpan], made: Sequence[Drafted]) -> list[Drafted]:
+    """Cuts each span's drafts to its count, or at the first that could not be sampled."""
+    drafts = []
+    for span, (ids, odds) in zip(spans, made, strict=True):
+        sound = list(takewhile(lambda token: token >= 0, ids[: span.count]))
+        drafts.append(Drafted(sound, odds[: len(sound)]))
+    return drafts
 
 
 def sample_drafts(

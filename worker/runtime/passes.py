@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from paceline.common.errors import WireError
 from paceline.kernels.cpu.queue import Recording
 from paceline.kernels.interface.backend import Backend
 from paceline.kernels.interface.constants import BLOCK_ROWS
@@ -22,6 +23,7 @@ from paceline.proto.control_pb2 import Limits
 from paceline.proto.limits import home_slots, most_captured_rows
 from paceline.worker.layers.batch import Batch, BlockTables, Bucket, HostBatch, RowCounts
 from paceline.worker.model.decoder import Decoder
+from paceline.worker.parallel.placement import Placement
 
 Record = Callable[[Callable[[], Tensor]], Recording]
 """Runs a function once, and keeps what it did."""
@@ -44,6 +46,15 @@ class Passes(Protocol):
 
         The batch must be the last that was uploaded.
         """
+
+
+def check_counts(host: HostBatch, placement: Placement) -> None:
+    """The exchanges trust the counts, so ours must be those of our spans."""
+    rows, outputs = host.row_counts, host.output_counts
+    if not len(rows) == len(outputs) == placement.homes:
+        raise WireError("a command does not count every home's rows")
+    if (rows[placement.home], outputs[placement.home]) != (host.rows, host.output_rows):
+        raise WireError("a command's spans are not the rows that its home offered")
 
 
 class Eager:
@@ -136,7 +147,7 @@ class PassSizes:
     buckets: list[int]
     slots: int
     table_blocks: int
-    ranks: int = 1
+    homes: int = 1
     ids_per_token: int = 1
     cache_groups: int = 1
 
@@ -144,7 +155,7 @@ class PassSizes:
     def of_steps(cls, model: Decoder, limits: Limits) -> "PassSizes":
         table, ids = longest_table(limits, model.caches.blocks), model.spec.ids_per_token
         buckets, groups = buckets_for(limits), len(model.caches.groups)
-        return cls(buckets, home_slots(limits), table, model.placement.ranks, ids, groups)
+        return cls(buckets, home_slots(limits), table, model.placement.homes, ids, groups)
 
     def bucket(self, rows: int) -> Bucket:
         return Bucket(rows, min(rows, self.slots))
@@ -153,7 +164,7 @@ class PassSizes:
         """Returns a batch that is all padding, with room for every table."""
         bucket = self.bucket(rows)
         groups: list[BlockTables] = [{}] * self.cache_groups
-        counts = RowCounts([0] * self.ranks, [0] * self.ranks)
+        counts = RowCounts([0] * self.homes, [0] * self.homes)
         idle = HostBatch([], bucket, groups, ids_per_token=self.ids_per_token, counts=counts)
         idle.make_room(bucket.spans * self.cache_groups * self.table_blocks)
         return idle

@@ -57,7 +57,7 @@ class Speculator:
             copier.add_reply(reply)
 
     def join(self, shape: Shape) -> None:
-        """Takes part in a pass of the shadow that only other homes asked for."""
+        """Takes part in a drafter's pass that only other homes asked for."""
         assert self._model
         self._model.join(shape)
 

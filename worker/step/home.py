@@ -29,6 +29,7 @@ from paceline.proto.wire_pb2 import (
     VerifyCommand,
 )
 from paceline.worker.parallel.lockstep import Lockstep
+from paceline.worker.parallel.members import Members
 from paceline.worker.runtime.executor import Executor, Feed, table_changes
 from paceline.worker.sampling.rule import PendingSamples, SamplingRule
 from paceline.worker.speculation.drafters.drafter import DraftOrder
@@ -66,7 +67,7 @@ class _Step:
 
 
 class Home:
-    """Runs the sequences that live on one rank."""
+    """Runs a home's sequences, on its first member."""
 
     def __init__(
         self,
@@ -75,10 +76,11 @@ class Home:
         sampler: SamplingRule,
         speculator: Speculator,
         lockstep: Lockstep,
+        members: Members,
     ) -> None:
         self._executor, self._sampler, self._speculator = executor, sampler, speculator
-        self._open_slot, self._lockstep = open_slot, lockstep
-        self._number = executor.model.placement.rank
+        self._open_slot, self._lockstep, self._members = open_slot, lockstep, members
+        self._number = executor.model.placement.home
         self._slots: dict[int, Slot] = {}
         self._decoding: dict[int, Slot] = {}
 
@@ -113,7 +115,7 @@ class Home:
                     break
             command = self._command(plan, spans, shape)
         with _timed(result, "forward"):
-            logits = self._executor.forward(command)
+            logits = self._forward(command)
         return self._sample(command, shape, spans, logits, result, may_feed=True)
 
     def _start_fed(self, plan: Plan, result: Result, last: _Step) -> _Step:
@@ -131,7 +133,7 @@ class Home:
             command = self._command(plan, spans, shape)
             command.fed_spans, result.fed = len(fed), shape.fed
             feed = Feed(last.samples.tokens, [unread[slot] for slot in fed])
-            logits = self._executor.forward(command, feed)
+            logits = self._forward(command, feed)
         with _timed(last.result, _SAMPLING):
             self._read_samples(last)
         self._report(last)
@@ -187,7 +189,7 @@ class Home:
         return chunks + [slot.verify_span(drafts.get(slot.number)) for slot in verifying]
 
     def _agree(self, spans: list[SlotSpan], *, fed: bool = False, waiting: bool = False) -> Shape:
-        """Offers the spans, and first joins whatever passes of the shadow the others still want."""
+        """Offers the spans, and first joins whatever drafter's passes the others still want."""
         prefill_rows = drafted = verifies = output_rows = 0
         sampling = []
         for span in spans:
@@ -210,7 +212,7 @@ class Home:
         for reply in self._speculator.take_replies():
             reply.home = self._number
             offer.replies.append(reply)
-        while (shape := self._lockstep.agree(offer)).shadow:
+        while (shape := self._lockstep.agree(offer)).drafting:
             self._speculator.join(shape)
         for reply in shape.replies:
             if reply.home != self._number:
@@ -223,6 +225,10 @@ class Home:
         command.spans.extend([span.message for span in spans])
         self._executor.fit(command, shape)
         return command
+
+    def _forward(self, command: VerifyCommand, feed: Feed | None = None) -> Tensor:
+        self._members.send(command)
+        return self._executor.forward(command, feed)
 
     def _sample(
         self,
@@ -268,8 +274,9 @@ class Home:
         return committed_rows
 
     def _commit(self, step: _Step, committed_rows: list[int]) -> None:
-        """Tells the executor and the slots which of the step's rows stay in the cache."""
+        """Tells the executors and the slots which of the step's rows stay in the cache."""
         message = CommittedRows(step=step.command.step, committed_rows=committed_rows)
+        self._members.send(message)
         self._executor.commit(step.command, message)
         for span, rows in zip(step.spans, committed_rows, strict=True):
             span.slot.position += rows

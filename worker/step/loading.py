@@ -1,10 +1,12 @@
-"""Builds a rank's share of the model, and its own copy of any model drafter."""
+"""Builds a rank's share of the model, and whatever it holds of a model drafter."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from paceline.common.errors import StartupError
 from paceline.kernels.interface.backend import Backend
@@ -16,9 +18,10 @@ from paceline.worker.config.drafters.eagle3 import Eagle3Spec
 from paceline.worker.config.drafters.registry import read_drafter
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.shards import again_if_touched, locate_tensors
+from paceline.worker.layers.batch import Batch
 from paceline.worker.layers.caches import Caches
 from paceline.worker.layers.load_context import LoadContext
-from paceline.worker.model.decoder import Decoder, DecoderParts
+from paceline.worker.model.decoder import Decoder, DecoderParts, HiddenStateHook
 from paceline.worker.model.routed_experts import ExpertLoad, RoutingLog
 from paceline.worker.model.vocabulary import load_text_vocabulary
 from paceline.worker.parallel.dispatch import Alone, Dispatcher
@@ -49,6 +52,16 @@ class Loaded(NamedTuple):
     shadow: Decoder | None = None
 
 
+@dataclass(frozen=True)
+class _IdleHook:
+    """Taps what the first member's drafter does, since taps decide which rows a pass keeps."""
+
+    tapped_layers: tuple[int, ...]
+
+    def observe(self, batch: Batch, features: list[Tensor]) -> None:
+        pass
+
+
 def load_model(
     launch: Launch,
     spec: ModelSpec,
@@ -61,7 +74,7 @@ def load_model(
         # Both are found first, so that a drafter that has changed costs no load of the model.
         ours = _open(launch, launch.model.folder, spec, backend, checkpoint_type, progress)
         described, its_own = read_drafter(launch.drafter, spec), None
-        if described and described.has_own_folder:
+        if described and described.has_own_folder and dispatcher.placement.member == 0:
             with _blaming_the_drafter():
                 folder = launch.drafter.folder
                 its_own = _open(launch, folder, described.model, backend, checkpoint_type)
@@ -77,6 +90,7 @@ def _build(
     spec, checkpoint = load.model, load.checkpoint
     load_vocabulary = load_speech_vocabulary if spec.codebooks else load_text_vocabulary
     drafter, shadow, drafter_bytes = None, None, 0
+    hook: HiddenStateHook | None = None
     with checkpoint.tensors.unchanged_throughout():
         parts = DecoderParts.load(load, load_vocabulary(load))
         if isinstance(described, ShadowSpec):
@@ -84,16 +98,18 @@ def _build(
             vocabulary = load_text_vocabulary(rounded, lent=parts.embedder.table)
             shadow = Decoder(rounded, DecoderParts.load(rounded, vocabulary))
             drafter_bytes = rounded.checkpoint.weight_bytes
-        elif described:
-            drafter = _load_drafter(described, its_own, load, parts)
+        elif described and (its_own or not described.has_own_folder):
+            hook = drafter = _load_drafter(described, its_own, load, parts)
             drafter_bytes = its_own.weight_bytes if its_own else 0
+        elif isinstance(described, DflashSpec | Eagle3Spec):
+            hook = _IdleHook(described.tapped_layers)
     checkpoint.finish(spec.unused)
-    model = _target(launch, load, parts, drafter)
+    model = _target(launch, load, parts, hook)
     return Loaded(model, drafter, checkpoint.weight_bytes + drafter_bytes, shadow)
 
 
 def _target(
-    launch: Launch, load: LoadContext, parts: DecoderParts, drafter: ModelDrafter | None
+    launch: Launch, load: LoadContext, parts: DecoderParts, hook: HiddenStateHook | None
 ) -> Decoder:
     """Only rank 0 counts the experts' load, since it sees every row's routing."""
     backend, placement, experts = load.backend, load.dispatcher.placement, load.model.experts
@@ -102,7 +118,7 @@ def _target(
         expert_load = ExpertLoad(backend, placement, experts)
     if launch.model.HasField("routed_experts"):
         routing_log = RoutingLog(backend, launch.model.routed_experts, launch.limits)
-    return Decoder(load, parts, hook=drafter, expert_load=expert_load, routing_log=routing_log)
+    return Decoder(load, parts, hook=hook, expert_load=expert_load, routing_log=routing_log)
 
 
 def _open(
@@ -123,9 +139,11 @@ def _open(
 def _load_drafter(
     spec: DrafterSpec, its_own: Checkpoint | None, targets: LoadContext, target: DecoderParts
 ) -> ModelDrafter:
+    """One from the target's checkpoint is split over the ranks as the target is."""
     checkpoint, caches = its_own or targets.checkpoint, targets.caches.for_drafter()
+    dispatcher = Alone() if its_own else targets.dispatcher
     load = replace(
-        targets, model=spec.model, checkpoint=checkpoint, dispatcher=Alone(), caches=caches
+        targets, model=spec.model, checkpoint=checkpoint, dispatcher=dispatcher, caches=caches
     )
     with _blaming_the_drafter() if its_own else nullcontext():
         with checkpoint.tensors.unchanged_throughout():

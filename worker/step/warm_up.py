@@ -18,10 +18,11 @@ from paceline.worker.config.model import ModelSpec
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.runtime.devices import Device
 from paceline.worker.runtime.executor import Executor
-from paceline.worker.runtime.model_drafter import DraftSpan, ModelDrafter
+from paceline.worker.runtime.model_drafter import DraftSpan, LatestDrafts, ModelDrafter
 from paceline.worker.runtime.passes import Capture, Graphs, PassSizes, Replays
 from paceline.worker.sampling.rows import SampledRows, ScoredRows
 from paceline.worker.speculation.drafters.shadow import ShadowExecutor
+from paceline.worker.speculation.drafters.stepwise import Mtp, spans_by_pass
 
 
 def make_executor(
@@ -41,10 +42,9 @@ def make_executor(
         pools = [rehearsal.run_largest]
         if device.capture:  # Graphs have a pool of memory to themselves.
             pools.append(rehearsal.run_largest_bucket)
-        spare = _least_of_all_ranks(model, device.spare_bytes(pools))
-        kv_blocks = _fit_blocks(
-            spare // (BLOCK_ROWS * model.caches.plan.token_bytes), limits, model.spec
-        )
+        # A block's size differs between a home's members, so it is blocks that are compared.
+        room = device.spare_bytes(pools) // (BLOCK_ROWS * model.caches.plan.token_bytes)
+        kv_blocks = _fit_blocks(_least_of_all_ranks(model, room), limits, model.spec)
     model.caches.allocate(kv_blocks)
     graphs = None
     if device.capture:
@@ -125,31 +125,33 @@ class _Rehearsal:
         progress: Callable[[], None],
     ) -> None:
         self._model, self._drafter, self._limits, self._progress = model, drafter, limits, progress
-        self._ranks = model.placement.ranks
+        self._homes = model.placement.homes
         self._table = array("i", [0] * (limits.max_num_batched_tokens // BLOCK_ROWS + 2))
 
     def run_smallest(self) -> None:
-        self._step([1] * self._ranks)
+        self._step([1] * self._homes)
         self._draft(1, 1)
+        self._feed()
 
     def run_steps(self, most_rows: int) -> None:
         """Some kernels meet a home's rows and some all the homes', so each size is run as both."""
         for rows in _sizes_up_to(most_rows):
-            self._step([rows] * self._ranks)
-            if self._ranks > 1:
-                self._step([rows] + [0] * (self._ranks - 1))
-        if self._ranks > 1:
+            self._step([rows] * self._homes)
+            if self._homes > 1:
+                self._step([rows] + [0] * (self._homes - 1))
+        if self._homes > 1:
             self._step(self._uneven(min(2, most_rows)))
 
     def run_every_size(self) -> None:
         most = self._limits.max_num_batched_tokens
         self.run_steps(most)
         # A short prompt's last layer drops rows, so it adds with no norm: one kernel for all sizes.
-        self._step([min(2, most)] * self._ranks, most_outputs=1)
+        self._step([min(2, most)] * self._homes, most_outputs=1)
         for rows in _sizes_up_to(most):
             self._draft(1, rows)
         for spans in _sizes_up_to(home_slots(self._limits)):
             self._draft(spans, 1)
+        self._feed()
 
     def run_largest(self) -> None:
         rows, spans = self._limits.max_num_batched_tokens, home_slots(self._limits)
@@ -162,7 +164,7 @@ class _Rehearsal:
 
     def _uneven(self, rows: int) -> list[int]:
         """Fills every home but for one row, as unequal counts are exchanged with more copies."""
-        return [rows] * (self._ranks - 1) + [rows - 1 if self._ranks > 1 else rows]
+        return [rows] * (self._homes - 1) + [rows - 1 if self._homes > 1 else rows]
 
     def _step(self, counts: list[int], most_outputs: int | None = None) -> None:
         """Runs the model and the sampler, with so many rows on each home."""
@@ -174,11 +176,10 @@ class _Rehearsal:
             rows=counts,
             output_rows=[min(rows, most) for rows in counts],
         )
-        if rows := counts[model.placement.rank]:
+        if rows := counts[model.placement.home]:
             tokens = [0] * rows * model.spec.ids_per_token
             command.spans.add(width=rows, tokens=tokens, prefill=True, output_rows=min(rows, most))
-        logits = Executor(model).forward(command)
-        if rows:
+        if len(logits := Executor(model).forward(command)):
             self._sample(logits)
         self._progress()
 
@@ -191,9 +192,25 @@ class _Rehearsal:
         logits = logits.view(len(logits) * ids, -1)
         scored.score(backend, logits, sampled.sample(backend, logits, backend.argmax(logits)))
 
+    def _feed(self) -> None:
+        ids = None if self._model.placement.member else self._zeros(1)
+        Executor(self._model).from_first_member(ids, 1)
+
+    def _zeros(self, count: int) -> Tensor:
+        return torch.zeros(count, dtype=torch.int32, device=self._model.backend.device)
+
     def _draft(self, spans: int, rows: int) -> None:
         if drafter := self._drafter:
             tokens, count = [0] * (rows if drafter.catches_up else 1), self._limits.max_drafts
             span = DraftSpan(slot=0, position=1, tokens=tokens, count=min(count, 2))
-            drafter.draft([span] * spans, {0: self._table})
+            if isinstance(drafter, Mtp) and self._model.placement.member:
+                self._follow(drafter, [span] * spans)
+            else:
+                drafter.draft([span] * spans, {0: self._table})
             self._progress()
+
+    def _follow(self, head: Mtp, spans: list[DraftSpan]) -> None:
+        """Runs the passes in which the first member drafts, as it alone gets their logits."""
+        for index, rows in enumerate(spans_by_pass(spans)):
+            latest = LatestDrafts(index - 1, self._zeros(len(rows))) if index else None
+            head.run_pass(rows, {0: self._table}, latest)

@@ -14,7 +14,7 @@ from paceline.worker.config.caches import StateSpec
 from paceline.worker.config.drafters.drafter import DrafterSpec
 from paceline.worker.parallel.lockstep import Lockstep
 from paceline.worker.runtime.executor import Executor, table_changes
-from paceline.worker.runtime.model_drafter import DraftSpan, draft_span
+from paceline.worker.runtime.model_drafter import Drafted, DraftSpan, draft_span
 from paceline.worker.speculation.drafters.drafter import DraftOrder, GoOn, Pace, Proposal
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class OwnWeightsSource:
             self._filled -= set(change.ids[cached:])
 
     def join(self, shape: Shape) -> None:
-        raise WireError("another home asked for a pass of the shadow, and this one has none")
+        raise WireError("another home asked for a pass of a drafter that this one does not share")
 
     def room(self, order: DraftOrder) -> int:
         """Returns the most drafts that it can make, which past the drafter's context is none."""
@@ -82,13 +82,16 @@ class OwnWeightsSource:
                 spans.append(span)
         proposals = {}
         # A drafter that failed gives nothing, and is given the same rows again.
-        for span, made in zip(spans, self._executor.draft(spans) if spans else (), strict=False):
+        for span, made in zip(spans, self.draft(spans) if spans else (), strict=False):
             proposals[span.slot] = Proposal(made.tokens, odds=made.odds)
             self._note_read(span)
             caught_up |= len(span.tokens) > BLOCK_ROWS
         passes = 1 if self.one_pass else max(order.limit for order in orders)
         self.pass_seconds = None if caught_up else (time.perf_counter() - started) / passes
         return [proposals.get(order.slot, Proposal()) for order in orders]
+
+    def draft(self, spans: Sequence[DraftSpan]) -> list[Drafted]:
+        return self._executor.draft(spans)
 
     def _span(self, order: DraftOrder, most_rows: int) -> DraftSpan | None:
         """Returns the rows to read. A long backlog takes several steps, and drafts in the last."""

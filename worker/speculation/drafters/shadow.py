@@ -13,13 +13,13 @@ from torch import Tensor
 
 from paceline.common.errors import WireError
 from paceline.kernels.interface.noise import gumbel
-from paceline.proto.wire_pb2 import Admission, HomePlan, Offer, Shape, Span, VerifyCommand
+from paceline.proto.wire_pb2 import Admission, HomePlan, Shape, Span, VerifyCommand
 from paceline.worker.model.decoder import Decoder
-from paceline.worker.parallel.lockstep import Lockstep
 from paceline.worker.runtime.executor import Executor, table_changes
 from paceline.worker.runtime.model_drafter import DraftSpan, draft_key, draft_span, sample_drafts
 from paceline.worker.runtime.passes import Graphs, Passes
 from paceline.worker.speculation.drafters.drafter import DraftOrder, GoOn, Pace, Proposal
+from paceline.worker.speculation.drafters.shared import SharedPasses
 
 _RIVALS = 8  # A draft's runner-up is sought among so many of the likeliest tokens.
 _ODDS_PER_LOGIT = 2.5  # of lead over it; only a first guess, as the controller learns the rest
@@ -41,8 +41,9 @@ class ShadowExecutor(Executor):
     def most_passes(self, slot: int) -> int:
         return self.model.caches.most_pending_rows - self._target.accepted.get(slot, 0)
 
-    def run(self, command: VerifyCommand, index: int) -> Tensor:
-        """Runs the step's pass of this index, and returns a row of logits for each span."""
+    def run(self, command: VerifyCommand, drafts: Tensor | None = None) -> Tensor:
+        """No span is fed, as the host reads each draft before it asks for the next."""
+        index = command.draft_pass
         self._target.update_tables(command)
         for span in command.spans:
             start = span.position - index
@@ -64,8 +65,8 @@ class ShadowDrafter:
 
     pace = Pace.WATCHED
 
-    def __init__(self, executor: ShadowExecutor, lockstep: Lockstep) -> None:
-        self._executor, self._lockstep = executor, lockstep
+    def __init__(self, executor: ShadowExecutor, passes: SharedPasses) -> None:
+        self._executor, self._passes = executor, passes
         self._admissions: dict[int, Admission] = {}
         self._plan = HomePlan()
         self.pass_seconds: float | None = None
@@ -77,7 +78,7 @@ class ShadowDrafter:
         self._admissions |= {each.slot: each for each in plan.admissions}
 
     def join(self, shape: Shape) -> None:
-        self._run(VerifyCommand(), shape, 0)
+        self._passes.join(shape)
 
     def room(self, order: DraftOrder) -> int:
         return min(order.limit, self._executor.most_passes(order.slot))
@@ -97,9 +98,9 @@ class ShadowDrafter:
                 command.spans.add(
                     slot=span.slot, position=at, width=1, tokens=latest, output_rows=1
                 )
-            shape = self._lockstep.agree(Offer(shadow=True, rows=len(live), output_rows=len(live)))
+            shape = self._passes.agree(command)
             started = time.perf_counter()  # The step would have waited for the other homes anyway.
-            logits = self._run(command, shape, index)
+            logits = self._passes.run(command, shape, index)
             for span, (token, odds) in zip(live, self._sample(live, index, logits), strict=True):
                 if token >= 0:
                     own = made[span.slot]
@@ -110,10 +111,6 @@ class ShadowDrafter:
             chosen = go_on({span.slot: made[span.slot] for span in able}) if able else ()
             live, index = [span for span in able if span.slot in chosen], index + 1
         return list(made.values())
-
-    def _run(self, command: VerifyCommand, shape: Shape, index: int) -> Tensor:
-        self._executor.fit(command, shape)
-        return self._executor.run(command, index)
 
     def _sample(
         self, spans: Sequence[DraftSpan], index: int, logits: Tensor

@@ -5,7 +5,7 @@ of their own drafts are overwritten by the next one.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from paceline.kernels.interface.backend import Backend, Norm
 from paceline.proto.wire_pb2 import Span
 from paceline.worker.config.drafters.decoders import DraftModelSpec, MtpSpec
 from paceline.worker.config.drafters.eagle3 import Eagle3Spec
-from paceline.worker.layers.batch import Batch, BlockTables, kv_row
+from paceline.worker.layers.batch import Batch, BlockTables, RowCounts, kv_row
 from paceline.worker.layers.caches import HiddenPool
 from paceline.worker.layers.forward_pass import ForwardPass, Residual
 from paceline.worker.layers.layer import Layer, load_layer, load_sublayers
@@ -35,45 +35,80 @@ _ORIGINAL = "midlayer."  # the original EAGLE-3 layout's name for the first laye
 _LARGEST_HALF = torch.finfo(torch.float16).max
 
 
+RunPass = Callable[[Sequence[Span], LatestDrafts | None], Tensor]
+"""Runs a pass over the spans' tokens, or else over the latest drafts, and returns its logits."""
+
+
+def spans_by_pass(spans: Sequence[DraftSpan]) -> list[list[Span]]:
+    """The first pass reads the spans' tokens, and each later one the drafts of the one before."""
+    reading = [
+        Span(
+            slot=s.slot,
+            position=s.position,
+            width=len(s.tokens),
+            tokens=s.tokens,
+            prefill=True,
+            output_rows=min(s.count, 1),
+        )
+        for s in spans
+    ]
+    later = (
+        [
+            Span(slot=s.slot, position=s.position + len(s.tokens) + index, width=1, output_rows=1)
+            for s in spans
+            if s.count > index + 1
+        ]
+        for index in range(max(s.count for s in spans) - 1)
+    )
+    return [reading, *later]
+
+
+def draft_stepwise(backend: Backend, spans: Sequence[DraftSpan], run: RunPass) -> list[Drafted]:
+    # The longest go first, so that the spans still drafting are always the leading rows.
+    ordered, samples = sorted(spans, key=lambda span: -span.count), list[Tensor]()
+    for index, rows in enumerate(spans_by_pass(ordered)):
+        logits = run(rows, LatestDrafts(index - 1, samples[-1][: len(rows)]) if index else None)
+        if live := [(span, index) for span in ordered[: len(logits)]]:
+            samples.append(sample_drafts(backend, logits, live))
+        del logits  # or two passes' would be held at once
+    passes = backend.download(samples).get()
+    drafts = {s.slot: [int(each[i]) for each in passes[: s.count]] for i, s in enumerate(ordered)}
+    return [Drafted(drafts[span.slot]) for span in spans]
+
+
 class _Stepwise(ABC):
     """Runs one pass for each draft. Each pass carries the hidden states that led to its rows."""
 
     passes: DrafterPasses
     catches_up = True
     _backend: Backend
+    _hidden: Tensor  # of the last pass's output rows
 
     @abstractmethod
-    def _logits(self, hidden: Tensor) -> Tensor: ...
+    def _logits(self, hidden: Tensor, counts: list[int]) -> Tensor:
+        """Each home has so many rows of logits."""
 
-    def _before(self, spans: Sequence[DraftSpan], tables: BlockTables) -> Tensor | None:
+    def _before(self, spans: Sequence[Span], tables: BlockTables) -> Tensor | None:
         """Returns what the first pass carries."""
         return None
 
     def draft(self, spans: Sequence[DraftSpan], tables: BlockTables) -> list[Drafted]:
-        backend, samples = self._backend, []
-        # The longest go first, so that the spans still drafting are always the leading rows.
-        ordered = sorted(spans, key=lambda span: -span.count)
-        rows = [
-            Span(slot=s.slot, position=s.position, tokens=s.tokens, output_rows=min(s.count, 1))
-            for s in ordered
-        ]
-        hidden = self.passes.run(rows, tables, self._before(ordered, tables))
-        for index in range(ordered[0].count):
-            live = [(span, index) for span in ordered[: len(hidden)]]
-            samples.append(sample_drafts(backend, self._logits(hidden), live))
-            rows = [
-                Span(slot=s.slot, position=s.position + len(s.tokens) + index, output_rows=1)
-                for s in ordered
-                if s.count > index + 1
-            ]
-            if rows:
-                latest = LatestDrafts(index, samples[-1][: len(rows)])
-                hidden = self.passes.run(rows, tables, hidden[: len(rows)], latest)
-        passes = backend.download(samples).get()
-        drafts = {
-            s.slot: [int(each[i]) for each in passes[: s.count]] for i, s in enumerate(ordered)
-        }
-        return [Drafted(drafts[span.slot]) for span in spans]
+        return draft_stepwise(
+            self._backend, spans, lambda rows, latest: self.run_pass(rows, tables, latest)
+        )
+
+    def run_pass(
+        self,
+        spans: Sequence[Span],
+        tables: BlockTables,
+        latest: LatestDrafts | None,
+        counts: RowCounts | None = None,
+    ) -> Tensor:
+        """Works as a RunPass. Without `counts`, any other homes have spans like these."""
+        counts = counts or self.passes.counts_alike(spans)
+        carried = self._hidden[: len(spans)] if latest else self._before(spans, tables)
+        self._hidden = self.passes.run(spans, tables, carried, latest, counts)
+        return self._logits(self._hidden, counts.output_rows)
 
 
 class DraftModel(_Stepwise):
@@ -89,8 +124,8 @@ class DraftModel(_Stepwise):
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
         pass
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        return self._head.logits(hidden, [len(hidden)])
+    def _logits(self, hidden: Tensor, counts: list[int]) -> Tensor:
+        return self._head.logits(hidden, counts)
 
 
 class _OnHiddenStates(_Stepwise):
@@ -105,7 +140,7 @@ class _OnHiddenStates(_Stepwise):
     def _keep(self, batch: Batch, states: Tensor) -> None:
         self._pool.states[batch.kv_rows] = states.half()
 
-    def _before(self, spans: Sequence[DraftSpan], tables: BlockTables) -> Tensor:
+    def _before(self, spans: Sequence[Span], tables: BlockTables) -> Tensor:
         rows = [
             kv_row(tables[span.slot], position - 1)
             for span in spans
@@ -120,7 +155,7 @@ class Mtp(_OnHiddenStates):
     def __init__(self, load: LoadContext, spec: MtpSpec, target: DecoderParts) -> None:
         self.tapped_layers, size = (len(target.spec.layers),), spec.model.hidden_size
         self._backend, self._embedding = load.backend, target.embedder.table
-        self._head, self._pool = target.head.whole(), load.caches.hidden(spec.hidden_states)
+        self._head, self._pool = target.head, load.caches.hidden(spec.hidden_states)
         names = spec.model.mtp
         assert names
         self._token_norm = load.norm(names.weight(names.token_norm))
@@ -133,8 +168,8 @@ class Mtp(_OnHiddenStates):
     def observe(self, batch: Batch, features: list[Tensor]) -> None:
         self._keep(batch, features[0])
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden)
+    def _logits(self, hidden: Tensor, counts: list[int]) -> Tensor:
+        return self._head.logits(hidden, counts)
 
     def _forward(self, batch: Batch, previous: Tensor | None) -> Tensor:
         assert previous is not None
@@ -201,7 +236,7 @@ class Eagle3(_OnHiddenStates):
             layer.forward(residual, forward, last=layer is self._layers[-1])
         return residual.normed(self._norm) if self._settings.norm_output else residual.values()
 
-    def _logits(self, hidden: Tensor) -> Tensor:
+    def _logits(self, hidden: Tensor, counts: list[int]) -> Tensor:
         if not self._settings.norm_output:
             hidden = self._backend.rms_norm(hidden, self._norm)
         return self._vocabulary.of_target(self._vocabulary.head(hidden))
