@@ -19,7 +19,7 @@ def memory(options: Namespace, loads: Loads) -> None:
         with paceline(options.model, kv_cache_tokens=1024, quantization=quantization) as server:
             server.run(loads.prefill)
             peak = server.memory("VmHWM")
-        weights = loads.config.rounded(ROUNDINGS[quantization]).weight_bytes(1)
+        weights = loads.config.rounded(ROUNDINGS[quantization]).weight_bytes()
         pool = 1024 * CachePlan(loads.config.caches).token_bytes
         sizes = [f"{each / 1e9:.2f}" for each in (peak, bare, pool, weights)]
         print_row(quantization, *sizes, f"{(peak - bare - pool) / weights:.2f}x")

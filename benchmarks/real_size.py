@@ -36,5 +36,5 @@ def real_size(options: Namespace, loads: Loads) -> None:
         peak = sum(memory_field(status, "VmHWM") for status in server.statuses())
     print(
         f"\nIt started in {seconds:.0f} s. The router's and the rank's peaks sum to "
-        f"{peak / 1e9:.2f} GB, for {spec.weight_bytes(1) / 1e9:.2f} GB of weights."
+        f"{peak / 1e9:.2f} GB, for {spec.weight_bytes() / 1e9:.2f} GB of weights."
     )

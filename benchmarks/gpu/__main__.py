@@ -27,7 +27,7 @@ def _ran(section: Callable[[Trial], None], trial: Trial) -> bool:
     """A failure is shown, and costs only its own figures."""
     gc.collect()
     torch.cuda.empty_cache()
-    weights = trial.spec.weight_bytes(1)
+    weights = trial.spec.weight_bytes()
     if trial.on_gpu and weights > 0.85 * torch.cuda.mem_get_info()[1]:
         print(f"\n{trial.shape.name} does not fit this card: it has {weights / 1e9:.0f} GB.")
         return False

@@ -29,6 +29,7 @@ from paceline.cluster.cli.options import (
     TopP,
     connected,
     sampling,
+    with_settings_flags,
 )
 from paceline.cluster.cli.startup import console
 from paceline.cluster.cli.text_input import BadInput, filled_lines, read_argument, valid_text
@@ -39,7 +40,7 @@ from paceline.cluster.client import (
     Prompt,
     SpeechOptions,
 )
-from paceline.cluster.planning.settings import DeviceKind, Quantization
+from paceline.cluster.planning.settings import LAYOUT_FIELDS, DeviceKind, Quantization
 from paceline.common.audio import MEDIA_TYPES, audio_file
 from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH, GenerateResponse
 from paceline.proto.tokens import SAMPLE_RATE
@@ -50,6 +51,7 @@ _OVERFLOW = "maximum context length"  # OpenAI's words, which the server keeps f
 _START_AGAIN = "/clear starts a new conversation"
 
 
+@with_settings_flags(*LAYOUT_FIELDS)
 def generate(
     prompt: Annotated[str, typer.Argument(help="The user's message; - reads standard input.")],
     address: Address = DEFAULT_ADDRESS,
@@ -69,6 +71,7 @@ def generate(
     top_p: TopP = None,
     seed: Seed = None,
     json_schema: JsonSchema = None,
+    **layout: Any,
 ) -> None:
     """Stream one reply, then print its speed."""
     text = read_argument(prompt, "the prompt")
@@ -82,12 +85,12 @@ def generate(
     messages.append({"role": "user", "content": text})
     options = sampling(temperature, top_p, json_schema)
     options.update({"max_tokens": max_tokens, "stop": stop, "seed": seed})
-    with connected(
-        address, api_key, tls_ca, model, ranks=ranks, device=device, quantization=quantization
-    ) as client:
+    flags = {"ranks": ranks, "device": device, "quantization": quantization} | layout
+    with connected(address, api_key, tls_ca, model, **flags) as client:
         _print_reply(client, messages if chat else text, options)
 
 
+@with_settings_flags(*LAYOUT_FIELDS)
 def chat(
     address: Address = DEFAULT_ADDRESS,
     api_key: ApiKey = None,
@@ -103,15 +106,15 @@ def chat(
     temperature: Temperature = 0,
     top_p: TopP = None,
     seed: Seed = None,
+    **layout: Any,
 ) -> None:
     """Talk with a model. Each line of standard input is a message."""
     if sys.stdin is None:
         raise BadInput("standard input is closed")
     opening = [{"role": "system", "content": valid_text(system, "--system")}] if system else []
     options = Options(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
-    with connected(
-        address, api_key, tls_ca, model, ranks=ranks, device=device, quantization=quantization
-    ) as client:
+    flags = {"ranks": ranks, "device": device, "quantization": quantization} | layout
+    with connected(address, api_key, tls_ca, model, **flags) as client:
         name, history = client.server_info().model, opening
         for text in _typed(name) if sys.stdin.isatty() else _piped():
             if text == "/exit":
@@ -119,6 +122,7 @@ def chat(
             history = opening if text == "/clear" else _take_turn(client, history, text, options)
 
 
+@with_settings_flags(*LAYOUT_FIELDS)
 def speak(
     text: Annotated[str, typer.Argument(help="What to say; - reads standard input.")],
     output: Annotated[
@@ -143,6 +147,7 @@ def speak(
     top_k: Annotated[int, typer.Option(min=0, max=MAX_UINT32, help="0 keeps every code.")] = 0,
     top_p: TopP = None,
     seed: Seed = None,
+    **layout: Any,
 ) -> None:
     """Say a text with a speech model, into a file."""
     if (kind := output.suffix.lower()[1:]) not in MEDIA_TYPES:
@@ -164,9 +169,8 @@ def speak(
         top_p=top_p,
         seed=seed,
     )
-    with connected(
-        address, api_key, tls_ca, model, ranks=ranks, device=device, quantization=quantization
-    ) as client:
+    flags = {"ranks": ranks, "device": device, "quantization": quantization} | layout
+    with connected(address, api_key, tls_ca, model, **flags) as client:
         started = time.perf_counter()
         pieces = list(client.speak(text, **options))
         seconds = time.perf_counter() - started

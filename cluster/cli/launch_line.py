@@ -22,7 +22,7 @@ from paceline.cluster.cli.options import variables_of
 from paceline.cluster.cli.text_input import BadInput
 from paceline.cluster.planning.settings import SECRETS, Settings
 from paceline.cluster.planning.vllm.table import SHORT, TAKES_SEVERAL, is_switch
-from paceline.cluster.planning.vllm.translation import KNOWN_FLAGS, flag_of, translate
+from paceline.cluster.planning.vllm.translation import KNOWN_FLAGS, SIZES, flag_of, translate
 from paceline.cluster.planning.vllm.values import parsed
 
 _FLAG = re.compile(
@@ -34,7 +34,7 @@ _OF_THE_LINE = "config", "model"
 # The meaning of vLLM's flags depends on these, so their variables cannot be left to Click.
 _READ_EARLY = (
     *("revision", "download_dir", "hf_overrides", "chat_template", "log_format"),
-    *("max_num_seqs", "max_num_batched_tokens", *SECRETS),
+    *("max_num_seqs", "max_num_batched_tokens", "ranks", *SIZES, *SECRETS),
 )
 
 
@@ -55,7 +55,8 @@ class VllmCommand(TyperCommand):
         from_file = read_config_file(config) if config else {}
         model = line.take_model(str(from_file.pop("model", "")))
         flags = line.settings_over(from_file) | {"model": None}
-        flags = _from_variables([name for name in usable if name not in flags]) | flags
+        given = {*flags, "ranks"} if flags.keys() & SIZES else flags.keys()
+        flags = _from_variables([name for name in usable if name not in given]) | flags
         own = [_as_argument(name, value) for name, value in translate(model, flags, usable).items()]
         named = [f"--model={model}"] if "--model" in options else ["--", model]
         return super().parse_args(ctx, [*line.for_typer(), *own, *(named if model else ())])

@@ -14,12 +14,14 @@ from paceline.cluster.cli.text_input import BadInput, read_authorities, read_tex
 from paceline.cluster.client import Client, Options
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import (
+    LAYOUT_FIELDS,
     OTHER_VARIABLES,
     SECRETS,
     DeviceKind,
     Quantization,
     Settings,
 )
+from paceline.cluster.planning.vllm.table import SHORT, is_switch
 from paceline.cluster.planning.vllm.translation import flag_of, refusals_in
 from paceline.cluster.supervisor.logs import start_logging
 from paceline.common.errors import StartupError
@@ -100,6 +102,7 @@ def _flag(name: str) -> inspect.Parameter:
     metavar = _METAVARS.get(type(field.default))
     option = typer.Option(
         None if metavar else field.default,
+        *_spellings(name),
         help=field.description,
         envvar=variables_of(name),
         metavar=metavar,
@@ -109,6 +112,14 @@ def _flag(name: str) -> inspect.Parameter:
     # Typer takes no union or mapping, so Settings reads those.
     kind = str | None if metavar or name in ("ranks", *SECRETS) else field.annotation
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=option)
+
+
+def _spellings(name: str) -> list[str]:
+    """Returns none if Typer's own will do. The layout's flags have vLLM's short ones too."""
+    if name not in LAYOUT_FIELDS:
+        return []
+    negative = f"/{flag_of(f'no_{name}')}" if is_switch(name) else ""
+    return [flag_of(name) + negative, *(f"-{each}" for each in SHORT if SHORT[each] == name)]
 
 
 def read_settings(**flags: Any) -> Settings:

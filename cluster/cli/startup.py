@@ -21,7 +21,7 @@ from paceline.cluster.supervisor.leader import Supervisor
 from paceline.cluster.supervisor.logs import start_logging
 from paceline.cluster.supervisor.node import Node
 from paceline.proto.control_pb2 import Launch, Serving
-from paceline.proto.limits import most_long_sequences
+from paceline.proto.limits import home_count, most_long_sequences
 from paceline.router.frontend.ports import listen
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ def _log_ranks_and_limits(serving: Serving) -> None:
         "max_model_len": min(limits.max_model_len, kv_tokens),
         "kv_cache_tokens": kv_tokens,
         "max_num_seqs": limits.max_num_seqs,
-        "max_num_batched_tokens": limits.max_num_batched_tokens * limits.ranks,
+        "max_num_batched_tokens": limits.max_num_batched_tokens * home_count(limits),
         "step_timeout": limits.step_seconds,
     }
     logger.info("limits", extra=fitted)

@@ -34,6 +34,7 @@ from paceline.cluster.cli.http_connections import (
 from paceline.cluster.cli.options import ApiKey, TlsCa, quiet_cluster, with_settings_flags
 from paceline.cluster.cli.startup import console
 from paceline.cluster.cli.text_input import BadInput, read_authorities
+from paceline.cluster.planning.settings import LAYOUT_FIELDS
 from paceline.cluster.planning.vllm.translation import flag_of
 from paceline.common.errors import in_one_line
 
@@ -50,7 +51,7 @@ _OTHER_DAY = (
 
 
 @with_settings_flags(
-    *("ranks", "threads", "device", "load_format", "quantization", "revision"),
+    *("ranks", *LAYOUT_FIELDS, "threads", "device", "load_format", "quantization", "revision"),
     *("served_model_name", "max_model_len", "kv_cache_tokens", "download_dir", "hf_token"),
     *("hf_overrides", "chat_template", "default_chat_template_kwargs", "template_date"),
     *("generation_config", "override_generation_config", "logprobs_mode"),

@@ -8,17 +8,20 @@ from contextlib import contextmanager
 from functools import partial
 
 from paceline.cluster.doctor.machine import gigabytes, heading, line, show_machine
-from paceline.cluster.planning.forecast import Fit, Forecast
+from paceline.cluster.planning.forecast import Forecast
 from paceline.cluster.planning.frontends import count_frontends
 from paceline.cluster.planning.gpus import CARDS, Card
 from paceline.cluster.planning.hardware import Hardware, choose_hardware, ranks_on_each_node
+from paceline.cluster.planning.layouts import USUAL_CONTEXT
+from paceline.cluster.planning.limits import Fit
 from paceline.cluster.planning.settings import DeviceKind, Settings
 from paceline.common.errors import StartupError
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Limits
 from paceline.proto.limits import most_long_sequences
+from paceline.worker.config.layout import ONE_RANK, Layout
+from paceline.worker.config.model import ModelSpec
 
-_USUAL_CONTEXT = 32768
 _USUAL_CARD = CARDS["H100"]
 
 
@@ -62,7 +65,7 @@ def size_for_cards(model: str, settings: Settings, card: Card) -> None:
     _show_flags(settings)
     forecast = Forecast(model, settings)
     fewest = _show_model(model, forecast, settings, card)
-    if settings.ranks:
+    if settings.asked_ranks:
         hardware = _as_asked(settings, card)
     elif fewest:
         hardware = Hardware(-(-fewest.limits.ranks // settings.nodes), settings.nodes, card.gpu)
@@ -89,7 +92,7 @@ def _show_flags(settings: Settings) -> None:
 def _show_fit(model: str, forecast: Forecast, settings: Settings) -> None:
     """Raises the reason if the model does not fit this machine."""
     _show_model(model, forecast, settings, _USUAL_CARD)
-    if isinstance(cards := settings.ranks, int):
+    if cards := settings.asked_ranks:
         line(f"{cards} of them", _describe_fit_as_asked(forecast, settings, _USUAL_CARD))
     if settings.device is DeviceKind.CUDA:
         line("", "--gpu NAME sizes for other cards, which need not be here")
@@ -104,9 +107,9 @@ def _show_model(model: str, forecast: Forecast, settings: Settings, card: Card) 
     spec, drafter, gpu = forecast.spec, forecast.drafter, card.gpu
     heading(f"Model {model}")
     kind = "16-bit" if spec.weights.name == "none" else spec.weights.name
-    line("weights", f"{gigabytes(spec.weight_bytes(1))}, {kind}")
+    line("weights", f"{gigabytes(spec.weight_bytes())}, {kind}")
     if drafter:
-        size = gigabytes(drafter.weight_bytes(1))
+        size = gigabytes(drafter.weight_bytes(ONE_RANK))
         line("drafter", f"{drafter.kind}, {size}, which --speculate ngram would save")
     line("card", f"{gpu.name}, {card.sold_gigabytes} GB ({gpu.memory_bytes / 1e9:.1f}e9 bytes)")
     context = _wanted_context(forecast, settings)
@@ -125,8 +128,8 @@ def _show_model(model: str, forecast: Forecast, settings: Settings, card: Card) 
 
 
 def _wanted_context(forecast: Forecast, settings: Settings) -> int:
-    pool = (settings.kv_cache_tokens or _USUAL_CONTEXT) // BLOCK_ROWS * BLOCK_ROWS
-    return settings.max_model_len or min(_USUAL_CONTEXT, forecast.spec.context, pool)
+    pool = (settings.kv_cache_tokens or USUAL_CONTEXT) // BLOCK_ROWS * BLOCK_ROWS
+    return settings.max_model_len or min(USUAL_CONTEXT, forecast.spec.context, pool)
 
 
 def _as_asked(settings: Settings, card: Card) -> Hardware:
@@ -143,13 +146,16 @@ def _describe_fit_as_asked(forecast: Forecast, settings: Settings, card: Card) -
 
 def _show_limits(label: str, forecast: Forecast, choose: Callable[[], Hardware]) -> Fit:
     try:
-        fit = forecast.fit(hardware := choose())
+        fit, reason, _ = forecast.choose(hardware := choose())
     except StartupError as error:
         line(label, _no(error))
         raise
     limits, budget = fit.limits, fit.budget
     line(label, "yes, by an estimate; the ranks measure their room" if hardware.gpu else "yes")
     line("ranks", f"{limits.ranks}, on {hardware.gpu.name if hardware.gpu else 'the CPU'}")
+    if limits.ranks > 1:
+        line("layout", f"{fit.layout.flags}: {_describe_layout(fit.layout, forecast.spec)}")
+        line("because", reason)
     uses = {
         "weights": budget.weights,
         "windows" if limits.window_blocks else "state": budget.state,
@@ -160,10 +166,15 @@ def _show_limits(label: str, forecast: Forecast, choose: Callable[[], Hardware])
     spent = ", ".join(f"{use} {size / 1e9:.1f}" for use, size in uses.items() if size)
     line("each rank", f"{spent}, of {gigabytes(budget.usable)}")
     line("sequences", _describe_sequences(limits))
-    line("rows", f"{limits.max_num_batched_tokens:,} in a step on each rank")
-    line("KV tokens", f"{fit.kv_tokens:,} on each rank")
+    line("rows", f"{limits.max_num_batched_tokens:,} in a step on each home")
+    line("KV tokens", f"{fit.kv_tokens:,} on each home")
     line("context", f"{fit.context:,} of the model's {forecast.spec.context:,}")
     return fit
+
+
+def _describe_layout(layout: Layout, spec: ModelSpec) -> str:
+    experts = ", with sliced experts" if layout.slices_experts else ", with whole experts"
+    return f"{layout.homes} home(s) of {layout.home_ranks} rank(s){experts if spec.experts else ''}"
 
 
 def _no(error: StartupError) -> str:
@@ -180,7 +191,8 @@ def _describe_fewest(fit: Fit) -> str:
 
 
 def _describe_room(fit: Fit) -> str:
+    layout = f"{fit.layout.flags}, " if fit.limits.ranks > 1 else ""
     return (
-        f"with {most_long_sequences(fit.limits):,} sequences, "
-        f"{fit.kv_tokens:,} KV tokens on each and a context of {fit.context:,}"
+        f"with {layout}{most_long_sequences(fit.limits):,} sequences, "
+        f"{fit.kv_tokens:,} KV tokens on each home and a context of {fit.context:,}"
     )

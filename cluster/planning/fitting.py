@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from paceline.cluster.planning.drafter_source import choose_drafter, fetch_drafter, shadow_if_asked
@@ -19,6 +20,7 @@ from paceline.cluster.planning.frontends import count_frontends
 from paceline.cluster.planning.gpus import describe_driver
 from paceline.cluster.planning.hardware import Hardware, choose_hardware
 from paceline.cluster.planning.host import usable_cores
+from paceline.cluster.planning.layouts import Choice, Layouts
 from paceline.cluster.planning.limits import fit_limits
 from paceline.cluster.planning.memory import budget_for
 from paceline.cluster.planning.model_source import (
@@ -76,7 +78,11 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
         frontends = count_frontends(settings, hardware, speaks=bool(spec.codebooks))
         router.frontend_processes = frontends if frontends > 1 else 0
         # It is fitted here too, so that a refusal costs no long download.
-        fit_limits(settings, hardware, spec, shadow_if_asked(settings, folder, spec))
+        layouts, fit = (
+            Layouts(settings, hardware, spec),
+            partial(fit_limits, settings, hardware, spec),
+        )
+        layouts.choose(partial(fit, shadow_if_asked(settings, folder, spec)))
         served = _served(model, seen, spec, settings)
         facts = described_facts(served, seen)
     served.folder, served.revision, tensors = str(folder), commit_of(model, folder), None
@@ -88,7 +94,10 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
     drafter = choose_drafter(settings, folder, spec, tensors)
     if drafter.folder:
         stamps |= stamp_files(Path(drafter.folder), SMALL_FILES)
-    limits = fit_limits(settings, hardware, spec, read_drafter(drafter, spec)).limits
+    choice = layouts.choose(partial(fit, read_drafter(drafter, spec)))
+    limits = choice.fit.limits
+    if hardware.ranks > 1 and not settings.node_index:
+        _log_layout(choice)
     if not served.dummy:
         stamps |= fetch_drafter(settings, drafter)
     if books := spec.codebooks:
@@ -104,6 +113,11 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
     for launch in launches:
         launch.MergeFrom(shared)
     return launches
+
+
+def _log_layout(choice: Choice) -> None:
+    facts = {"layout": choice.fit.layout.flags, "reason": choice.reason}
+    logger.log(logging.WARNING if choice.warns else logging.INFO, "layout", extra=facts)
 
 
 def router_role(settings: Settings) -> RouterRole:

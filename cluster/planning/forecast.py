@@ -3,7 +3,7 @@
 from collections.abc import Container
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -11,33 +11,19 @@ from paceline.cluster.planning.drafter_source import choose_drafter
 from paceline.cluster.planning.edits import described, edited_config
 from paceline.cluster.planning.gpus import CARDS, Gpu
 from paceline.cluster.planning.hardware import Hardware
-from paceline.cluster.planning.limits import check_flags, fit_limits, require_room
-from paceline.cluster.planning.memory import Budget
+from paceline.cluster.planning.layouts import Choice, Layouts
+from paceline.cluster.planning.limits import Fit, check_flags, fit_limits, require_room
 from paceline.cluster.planning.model_source import Hub, fetch_description
 from paceline.cluster.planning.settings import MOST_RANKS, LoadFormat, Settings
 from paceline.common.errors import StartupError
 from paceline.common.files import read_json
-from paceline.kernels.interface.constants import BLOCK_ROWS
-from paceline.proto.control_pb2 import Limits
 from paceline.worker.config.drafters.registry import read_drafter
 from paceline.worker.config.families.registry import read_config
+from paceline.worker.config.layout import Layout
 from paceline.worker.config.shards import INDEX, SINGLE_FILE, locate_tensors
 from paceline.worker.config.stored.format import ROUNDINGS
 
 H100 = CARDS["H100"].gpu
-
-
-@dataclass(frozen=True)
-class Fit:
-    """Says how a model fits. On a GPU, `kv_tokens` only estimates what the ranks will measure."""
-
-    limits: Limits
-    budget: Budget
-    kv_tokens: int
-
-    @property
-    def context(self) -> int:
-        return min(self.limits.max_model_len, self.kv_tokens)
 
 
 class Forecast:
@@ -60,24 +46,32 @@ class Forecast:
 
     def check_flags(self, hardware: Hardware) -> None:
         """Raises what no amount of memory would mend."""
-        check_flags(self._settings, hardware, self.spec)
+        check_flags(self._settings, hardware, Layout(hardware.ranks), self.spec)
+
+    def choose(self, hardware: Hardware) -> Choice:
+        """Raises the reason, if the model does not fit as the flags ask."""
+        return Layouts(self._settings, hardware, self.spec).choose(partial(self._fit, hardware))
 
     def fit(self, hardware: Hardware) -> Fit:
-        """Raises the reason, if the model does not fit as the flags ask."""
-        settings = self._settings
-        limits, budget = fit_limits(settings, hardware, self.spec, self.drafter)
-        if not budget.kv_room:
-            raise budget.refusal(hardware)
-        require_room(settings, budget)
-        return Fit(limits, budget, limits.kv_blocks * BLOCK_ROWS or budget.kv_room)
+        return self.choose(hardware).fit
 
     def on_fewest(self, gpu: Gpu, context: int = 0) -> Fit | None:
-        """Fits the fewest such cards that leave at least that context, if any number does."""
+        """Fits the fewest such cards that leave at least that context, in any layout."""
+        sizes = dict.fromkeys(["tensor_parallel_size", "data_parallel_size"])
+        settings = self._settings.model_copy(update=sizes)
         for cards in range(1, MOST_RANKS + 1):
+            layouts = Layouts(settings, hardware := Hardware(cards, gpu=gpu), self.spec)
             with suppress(StartupError):
-                if (fit := self.fit(Hardware(cards, gpu=gpu))).context >= context:
+                if (fit := layouts.choose(partial(self._fit, hardware)).fit).context >= context:
                     return fit
         return None
+
+    def _fit(self, hardware: Hardware, layout: Layout) -> Fit:
+        fit = fit_limits(self._settings, hardware, self.spec, self.drafter, layout)
+        if not fit.budget.kv_room:
+            raise fit.budget.refusal(hardware)
+        require_room(self._settings, fit.budget)
+        return fit
 
 
 class _AnyName:

@@ -10,7 +10,7 @@ from paceline.cluster.planning.host import (
     usable_cores,
     usable_memory,
 )
-from paceline.cluster.planning.settings import DeviceKind, Settings
+from paceline.cluster.planning.settings import MOST_RANKS, DeviceKind, Settings
 from paceline.common.errors import StartupError
 
 
@@ -53,14 +53,24 @@ def usable_gpus(settings: Settings) -> list[Gpu]:
 
 
 def ranks_on_each_node(settings: Settings) -> int:
-    """Returns 0 if --ranks gives no number."""
-    asked, odd = divmod(settings.ranks if isinstance(settings.ranks, int) else 0, settings.nodes)
+    """Returns 0 if the flags give no number."""
+    if settings.asked_ranks > MOST_RANKS:
+        raise StartupError(f"-tp times -dp is {settings.asked_ranks}, and the most is {MOST_RANKS}")
+    asked, odd = divmod(settings.asked_ranks, settings.nodes)
     if odd:
         raise StartupError(
-            f"--ranks {settings.ranks} counts all the nodes' ranks, "
+            f"{_as_spelled(settings)} counts all the nodes' ranks, "
             f"and is not a multiple of --nodes {settings.nodes}"
         )
     return asked
+
+
+def _as_spelled(settings: Settings) -> str:
+    ranks, has_sizes = (
+        settings.asked_ranks,
+        settings.tensor_parallel_size or settings.data_parallel_size,
+    )
+    return f"-tp times -dp, {ranks}," if has_sizes else f"--ranks {ranks}"
 
 
 def choose_hardware(settings: Settings) -> Hardware:
@@ -74,7 +84,7 @@ def choose_hardware(settings: Settings) -> Hardware:
         return Hardware(asked or 1, settings.nodes)
     if asked > len(gpus):
         raise StartupError(
-            f"--ranks {settings.ranks} is more than the {len(gpus)} GPU(s) here, "
+            f"{_as_spelled(settings)} is more than the {len(gpus)} GPU(s) here, "
             "and each needs its own"
         )
     used = gpus[: asked or None]

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from paceline.cluster.planning.hardware import Hardware
-from paceline.cluster.planning.memory import Budget, budget_for
+from paceline.cluster.planning.memory import Budget, budget_for, cache_plan
 from paceline.cluster.planning.settings import (
     MOST_SEQUENCES,
     MOST_STEP_ROWS,
@@ -19,9 +19,9 @@ from paceline.kernels.cpu import _native
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.kernels.interface.formats import INT8
 from paceline.proto.control_pb2 import Chunks, Limits
-from paceline.proto.limits import blocks_for_chunks, blocks_for_one, home_slots
-from paceline.worker.config.caches import CachePlan
+from paceline.proto.limits import blocks_for_chunks, blocks_for_one, home_count, home_slots
 from paceline.worker.config.drafters.drafter import DrafterSpec
+from paceline.worker.config.layout import Layout
 from paceline.worker.config.model import ModelSpec
 
 # On a GPU, a few rows wake nearly as many experts as hundreds do, and a whole step is short.
@@ -30,8 +30,8 @@ _ON_A_GPU = Chunks(least_rows=512)
 _LEAST_REUSE, _AMPLE_REUSE = 7, 24
 _ATTENTION_COST = 3  # for a query's value and a position: two multiplies, dearer than a matmul's
 _DEFAULT_STEP_ROWS = {DeviceKind.CPU: 512, DeviceKind.CUDA: 4096}  # for each home
-_DEFAULT_SEQUENCES = {DeviceKind.CPU: 64, DeviceKind.CUDA: 256}  # for each home
-# Every row goes to every rank, so a step's time and memory grow with the rows of all the homes.
+_DEFAULT_SEQUENCES = {DeviceKind.CPU: 64, DeviceKind.CUDA: 256}  # for each rank
+# Any row may come to any rank's experts, so a step's memory grows with the rows of all the homes.
 # By default they add up to no more than this many whole steps.
 _MOST_WHOLE_STEPS = 8
 _LEAST_DEFAULT_STEP_ROWS = 256
@@ -46,9 +46,30 @@ _KV_SHARE_OF_SPARE_MEMORY = 0.4
 _BudgetWith = Callable[[Limits], Budget]
 
 
-class Fitted(NamedTuple):
+class Fit(NamedTuple):
+    """Says how a model fits in one layout."""
+
     limits: Limits
     budget: Budget
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.limits)
+
+    @property
+    def kv_tokens(self) -> int:
+        """Counts each home's. On a GPU this only estimates what the ranks will measure.
+
+        It is 0 if there is no room for what the flags ask.
+        """
+        limits, room = self.limits, self.budget.kv_room
+        if max(limits.kv_blocks, limits.least_kv_blocks) * BLOCK_ROWS > room:
+            return 0
+        return limits.kv_blocks * BLOCK_ROWS or room
+
+    @property
+    def context(self) -> int:
+        return min(self.limits.max_model_len, self.kv_tokens)
 
 
 class _SpeedUps(NamedTuple):
@@ -59,12 +80,16 @@ class _SpeedUps(NamedTuple):
 
 
 def fit_limits(
-    settings: Settings, hardware: Hardware, spec: ModelSpec, drafter: DrafterSpec | None
-) -> Fitted:
+    settings: Settings,
+    hardware: Hardware,
+    spec: ModelSpec,
+    drafter: DrafterSpec | None,
+    layout: Layout,
+) -> Fit:
     """On a GPU it refuses only weights that cannot fit, as the ranks will measure the rest."""
     budget_with = partial(budget_for, settings, hardware, spec, drafter)
-    for rows in _step_sizes(settings, hardware):
-        limits = _limits_with(rows, settings, hardware, spec)
+    for rows in _step_sizes(settings, hardware, layout.homes):
+        limits = _limits_with(rows, settings, hardware, layout, spec)
         limits = _with_windows(limits, settings, hardware, spec, budget_with)
         limits = _with_state(limits, settings, hardware, spec, budget_with)
         budget = budget_with(limits)
@@ -75,29 +100,30 @@ def fit_limits(
     elif budget.weights > budget.usable:
         raise budget.refusal(hardware)
     waiting = max(_LEAST_DEFAULT_WAITING, 2 * limits.max_num_seqs, limits.max_open_choices)
-    return Fitted(_changed(limits, max_waiting=settings.max_waiting or waiting), budget)
+    return Fit(_changed(limits, max_waiting=settings.max_waiting or waiting), budget)
 
 
-def check_flags(settings: Settings, hardware: Hardware, spec: ModelSpec) -> None:
+def check_flags(settings: Settings, hardware: Hardware, layout: Layout, spec: ModelSpec) -> None:
     """Raises what no amount of memory would mend."""
-    _limits_with(next(_step_sizes(settings, hardware)), settings, hardware, spec)
+    rows = next(_step_sizes(settings, hardware, layout.homes))
+    _limits_with(rows, settings, hardware, layout, spec)
 
 
-def _step_sizes(settings: Settings, hardware: Hardware) -> Iterator[int]:
+def _step_sizes(settings: Settings, hardware: Hardware, homes: int) -> Iterator[int]:
     """Yields the rows that each home may be given, from the most to the fewest.
 
     The default is halved only while the homes together still have a whole step.
     """
-    ranks, whole = hardware.ranks, _DEFAULT_STEP_ROWS[hardware.device]
+    whole = _DEFAULT_STEP_ROWS[hardware.device]
     if settings.max_num_batched_tokens:
-        yield -(-settings.max_num_batched_tokens // ranks)
+        yield -(-settings.max_num_batched_tokens // homes)
         return
-    least = max(_LEAST_DEFAULT_STEP_ROWS, -(-(settings.max_num_seqs or 0) // ranks))
+    least = max(_LEAST_DEFAULT_STEP_ROWS, -(-(settings.max_num_seqs or 0) // homes))
     rows = whole
-    while rows * ranks > _MOST_WHOLE_STEPS * whole:
+    while rows * homes > _MOST_WHOLE_STEPS * whole:
         rows //= 2
     yield max(rows, least)
-    while (rows := rows // 2) >= least and rows * ranks >= whole:
+    while (rows := rows // 2) >= least and rows * homes >= whole:
         yield rows
 
 
@@ -110,15 +136,19 @@ def _asked_kv_tokens(settings: Settings) -> int:
     return settings.kv_cache_tokens or settings.max_model_len or 0
 
 
-def _limits_with(rows: int, settings: Settings, hardware: Hardware, spec: ModelSpec) -> Limits:
+def _limits_with(
+    rows: int, settings: Settings, hardware: Hardware, layout: Layout, spec: ModelSpec
+) -> Limits:
     """Returns the limits for so many rows on each home, before memory is counted."""
     device, ranks = hardware.device, hardware.ranks
-    room = settings.max_num_batched_tokens or rows // _ROWS_PER_SEQUENCE * ranks
+    room = settings.max_num_batched_tokens or rows // _ROWS_PER_SEQUENCE * layout.homes
     least_blocks = -(-(settings.max_model_len or 0) // BLOCK_ROWS)
     pool = settings.kv_cache_tokens
     has_drafts = settings.speculate is not Speculation.OFF and not spec.codebooks
     limits = Limits(
         ranks=ranks,
+        home_ranks=layout.home_ranks,
+        sliced_experts=layout.slices_experts,
         block_rows=BLOCK_ROWS,
         kv_blocks=max(pool // BLOCK_ROWS, least_blocks) if pool else 0,
         least_kv_blocks=least_blocks,
@@ -133,8 +163,6 @@ def _limits_with(rows: int, settings: Settings, hardware: Hardware, spec: ModelS
         max_unread_bytes=settings.max_unread_bytes,
         step_seconds=settings.step_timeout or _DEFAULT_STEP_SECONDS[device],
     )
-    if 0 < spec.experts < ranks:
-        raise StartupError(f"--ranks {ranks} is more than the model's {spec.experts} experts")
     if limits.max_model_len > spec.context:
         raise StartupError(
             f"--max-model-len {limits.max_model_len} is more than the model's context, "
@@ -153,15 +181,15 @@ def _limits_with(rows: int, settings: Settings, hardware: Hardware, spec: ModelS
 
 
 def _check_shares(limits: Limits, settings: Settings) -> None:
-    """The flags count all the ranks, and each rank must be able to run its share of them."""
+    """The flags count all the homes, and each home must be able to run its share of them."""
     sequences, rows = limits.max_num_seqs, settings.max_num_batched_tokens
     for flag, asked, most in (
         ("--max-num-seqs", sequences, MOST_SEQUENCES),
         ("--max-num-batched-tokens", rows or 0, MOST_STEP_ROWS),
     ):
-        if asked > most * limits.ranks:
+        if asked > most * (homes := home_count(limits)):
             raise StartupError(
-                f"{flag} {asked} is more than {limits.ranks} rank(s) can run, at {most} on each"
+                f"{flag} {asked} is more than {homes} home(s) can run, at {most} on each"
             )
     if rows and sequences > rows:
         raise StartupError(
@@ -171,7 +199,7 @@ def _check_shares(limits: Limits, settings: Settings) -> None:
 
 
 def default_host_pool(kv_room: int) -> int:
-    """Returns the tokens that a CPU rank's pool holds, if it has room for `kv_room`."""
+    """Returns the tokens that a CPU home's pool holds, if it has room for `kv_room`."""
     return int(kv_room * _KV_SHARE_OF_SPARE_MEMORY)
 
 
@@ -182,7 +210,7 @@ def require_room(settings: Settings, budget: Budget) -> None:
     }.items():
         if asked and asked > budget.kv_room:
             raise StartupError(
-                f"{flag} {asked} does not fit: each rank has room for {budget.kv_room} tokens of "
+                f"{flag} {asked} does not fit: each home has room for {budget.kv_room} tokens of "
                 "KV; lower it, or leave it out"
             )
 
@@ -199,7 +227,7 @@ def _with_windows(
     spec: ModelSpec,
     budget_with: _BudgetWith,
 ) -> Limits:
-    if not (caches := CachePlan(spec.caches)).window_rows:
+    if not (caches := cache_plan(spec, None, limits.home_ranks)).window_rows:
         return limits
     limits = _changed(limits, window_rows=caches.window_rows)
     room = _window_room(settings, hardware, budget_with(limits)) // caches.window_block_bytes
@@ -214,7 +242,7 @@ def _window_room(settings: Settings, hardware: Hardware, budget: Budget) -> int:
 
 
 def _window_pool(limits: Limits, settings: Settings, room: int) -> int:
-    """Returns blocks for each of a rank's sequences and as many for the prefix cache, if they fit.
+    """Returns blocks for each of a home's sequences and as many for the prefix cache, if they fit.
 
     What --max-num-seqs asks for is never cut, so that memory too small for it is refused.
     """
@@ -232,14 +260,15 @@ def _with_state(
     budget_with: _BudgetWith,
 ) -> Limits:
     """Lowers the default number of sequences until their recurrent state fits."""
-    if not (state_bytes := CachePlan(spec.caches).snapshot_bytes(limits.max_drafts)):
+    caches = cache_plan(spec, None, limits.home_ranks)
+    if not (state_bytes := caches.snapshot_bytes(limits.max_drafts)):
         return limits
     if settings.max_num_seqs:
         sequences = settings.max_num_seqs
     elif hardware.gpu:
         sequences = _sequences_on_gpu(limits, settings, budget_with)
     else:
-        sequences = _HOST_STATE_BYTES // (_copies(settings) * state_bytes) * hardware.ranks
+        sequences = _HOST_STATE_BYTES // (_copies(settings) * state_bytes) * home_count(limits)
     return _with_state_for(min(max(sequences, 1), limits.max_num_seqs), limits, settings)
 
 

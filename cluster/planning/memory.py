@@ -9,6 +9,7 @@ from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Limits
 from paceline.worker.config.caches import CachePlan
 from paceline.worker.config.drafters.drafter import DrafterSpec
+from paceline.worker.config.layout import Layout
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.step_memory import reserve_bytes
 
@@ -22,7 +23,7 @@ _HOST_CODEC_BYTES, _GPU_CODEC_BYTES = 3 << 30, _CUDA_BYTES + (512 << 20)
 
 @dataclass(frozen=True)
 class Budget:
-    """Divides up one rank's memory, in bytes."""
+    """Divides up the fullest rank's memory, in bytes."""
 
     usable: int
     weights: int  # a drafter's too
@@ -78,17 +79,18 @@ def budget_for(
             running += _NCCL_BYTES
     else:
         usable, running = hardware.usable_host_bytes(), _HOST_RUNTIME_BYTES
-    weights = spec.weight_bytes(hardware.ranks) // hardware.ranks
-    drafters = drafter.weight_bytes(hardware.ranks) if drafter else 0
-    caches = cache_plan(spec, drafter)
+    layout = Layout.of(limits)
+    weights, drafters = spec.weight_bytes(layout), drafter.weight_bytes(layout) if drafter else 0
+    caches = cache_plan(spec, drafter, layout.home_ranks)
     codec = _codec_bytes(hardware) if spec.codebooks and not settings.node_index else 0
     codec *= settings.api_server_count or 1  # Each frontend has its own.
     state = caches.fixed_bytes(limits)
     return Budget(usable, weights + drafters, state, running, caches.token_bytes, codec, drafters)
 
 
-def cache_plan(spec: ModelSpec, drafter: DrafterSpec | None) -> CachePlan:
-    return CachePlan(spec.caches, drafter.caches if drafter else ())
+def cache_plan(spec: ModelSpec, drafter: DrafterSpec | None, members: int) -> CachePlan:
+    """Plans for the member of a home that has the most heads, as all have the same blocks."""
+    return CachePlan(spec.member_caches(members), drafter.caches if drafter else ())
 
 
 def _codec_bytes(hardware: Hardware) -> int:

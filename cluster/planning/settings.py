@@ -21,7 +21,8 @@ from paceline.proto.control_pb2 import Logging
 from paceline.proto.encoding import MAX_WIDTH
 
 MOST_RANKS = 256
-MOST_SEQUENCES, MOST_STEP_ROWS = 4096, 65536  # on each rank
+MOST_SEQUENCES, MOST_STEP_ROWS = 4096, 65536  # on each home
+LAYOUT_FIELDS = "tensor_parallel_size", "data_parallel_size", "enable_expert_parallel"
 SECRETS = "api_key", "admin_key", "cluster_secret", "hf_token"  # which no message may show
 OTHER_VARIABLES = {
     "api_key": "VLLM_API_KEY",
@@ -184,7 +185,20 @@ class Settings(BaseModel):
     ranks: Ranks | None = Field(
         None,
         description="Over all nodes, or numa: one bound to each NUMA node. "
-        "Default: one for each GPU, or each node.",
+        "Default: -tp times -dp, or else one for each GPU, or each node.",
+    )
+    tensor_parallel_size: int | None = Field(
+        None,
+        ge=1,
+        le=MOST_RANKS,
+        description="The ranks in a home, which split its attention and dense layers. "
+        "Default, without -dp: fitted to the model and machine.",
+    )
+    data_parallel_size: int | None = Field(
+        None, ge=1, le=MOST_RANKS, description="The homes, each of which runs its own sequences."
+    )
+    enable_expert_parallel: bool = Field(
+        False, description="Give ranks whole experts even with one home, in place of slices."
     )
     threads: int | None = Field(
         None, ge=1, le=1024, description="For each rank. Default: the usable cores, shared out."
@@ -316,16 +330,16 @@ class Settings(BaseModel):
         None,
         ge=1,
         le=MOST_RANKS * MOST_SEQUENCES,
-        description="Running at once, over all ranks. Default: up to 64 a rank, or 256 a GPU.",
+        description="Running at once, over all homes. Default: up to 64 a rank, or 256 a GPU.",
     )
     max_num_batched_tokens: int | None = Field(
         None,
         ge=1,
         le=MOST_RANKS * MOST_STEP_ROWS,
-        description="Rows in one step, over all ranks. Default: up to 512 a rank, or 4096 a GPU.",
+        description="Rows in one step, over all homes. Default: up to 512 a home, or 4096 on GPUs.",
     )
     kv_cache_tokens: int | None = Field(
-        None, ge=16, le=2**31, description="For each rank. Default: fitted to the free memory."
+        None, ge=16, le=2**31, description="For each home. Default: fitted to the free memory."
     )
     max_waiting: int | None = Field(
         None,
@@ -373,6 +387,14 @@ class Settings(BaseModel):
     log_level: LogLevel = Field(LogLevel.INFO, description="info has a line for each request.")
     # No flag of the user's: the translation of vLLM's flags fills it.
     remarks: Annotated[dict[str, Remark], BeforeValidator(_from_json)] = {}
+
+    @property
+    def asked_ranks(self) -> int:
+        """Counts all the nodes' ranks. It is 0 if the flags give no number."""
+        if self.ranks:
+            return 0 if self.ranks == "numa" else self.ranks
+        tensor, data = self.tensor_parallel_size, self.data_parallel_size
+        return (tensor or 1) * (data or 1) if tensor or data else 0
 
     @property
     def logging(self) -> Logging:

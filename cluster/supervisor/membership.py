@@ -21,6 +21,7 @@ import zmq
 from google.protobuf.message import DecodeError
 
 from paceline.cluster.planning.fingerprint import weight_digests
+from paceline.cluster.planning.layouts import asked_home_ranks
 from paceline.cluster.planning.limits import default_host_pool
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.planning.topology import find_leader, leader_address
@@ -245,6 +246,9 @@ def identity_of(rank: Launch, settings: Settings) -> dict[str, str]:
         "--nodes": str(settings.nodes),
         "--quantization": settings.quantization,
         "--ranks": str(rank.limits.ranks),
+        # A layout that the flags leave open depends on free memory, and the leader's is taken.
+        "-tp": str(asked_home_ranks(settings, rank.limits.ranks) or "left open"),
+        "-ep": str(settings.enable_expert_parallel),
     }
 
 

@@ -64,7 +64,7 @@ def test_names_the_key_and_the_log(migrated):
     assert [each["id"] for each in migrated.http.get("/v1/models").json()["data"]] == ["one", "two"]
     assert [chat(migrated, model=name).status_code for name in ("two", "three")] == [200, 404]
     assert migrated.http.get("/v1/models", headers={"authorization": ""}).status_code == 401
-    for flag in ("--tensor-parallel-size", "--trust-remote-code", "--attention-backend"):
+    for flag in ("--trust-remote-code", "--attention-backend"):
         assert migrated.log.count(flag) == 1
     assert "rank=1" in migrated.log
 

@@ -65,7 +65,7 @@ def test_windows_and_latents_in_two_layers(name, tmp_path):
 @qwens
 def test_the_whole_model(name, tmp_path):
     shape = shape_of(name, tmp_path)
-    weights = read_config(shape).weight_bytes(1)
+    weights = read_config(shape).weight_bytes()
     if GPUS and weights > 0.85 * GPUS * torch.cuda.get_device_properties(0).total_memory:
         pytest.skip(f"{weights / 1e9:.0f} GB of weights do not fit")
     assert_alone_equals_together(shape, kv_cache_tokens=None)

@@ -4,26 +4,31 @@ Tensor names are relative to the layer. Each kind of block has its class in work
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
 
 from paceline.kernels.interface.constants import LANES, most_split_rows
 from paceline.kernels.interface.formats import CAUSAL, SILU, AttentionMask, Gate
 from paceline.worker.config.caches import CacheSpec, KvSpec, StateSpec
+from paceline.worker.config.layout import Layout
 from paceline.worker.config.rope import RopeSpec
+from paceline.worker.config.slices import most_columns, most_heads
 from paceline.worker.config.stored.format import WeightPlan
 
 
 class WeightBytes(NamedTuple):
     """The memory of some weights."""
 
-    on_each: float  # Every rank holds these.
-    shared_out: float = 0.0  # The ranks hold one copy of these between them.
+    on_each: float  # No member of a home holds more of these.
+    routed: float = 0.0  # of routed experts, of which all the ranks hold one copy between them
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec(ABC):
-    """Describes one block, well enough to size it without loading it."""
+    """Describes one block, well enough to size it without loading it.
+
+    A size for several `members` is that of the largest share among a home's ranks.
+    """
 
     norm: str  # The block reads the residual through the norm of this name.
     norm_after: str = ""  # Its result passes through this one, if it is named.
@@ -33,8 +38,7 @@ class BlockSpec(ABC):
     def module(self) -> str:
         """Gives the name under which its tensors lie."""
 
-    @property
-    def caches(self) -> tuple[CacheSpec, ...]:
+    def caches(self, members: int = 1) -> tuple[CacheSpec, ...]:
         """Lists all that it keeps between steps."""
         return ()
 
@@ -44,21 +48,23 @@ class BlockSpec(ABC):
         return 0
 
     @abstractmethod
-    def weight_count(self, hidden: int) -> int:
+    def weight_count(self, hidden: int, members: int = 1) -> int:
         """Counts its weights, but for norms, biases and routers, which are small."""
 
     def active_weight_count(self, hidden: int) -> int:
         """Counts the weights that one row meets."""
         return self.weight_count(hidden)
 
-    def weight_bytes(self, hidden: int, formats: WeightPlan, layer: int | str) -> WeightBytes:
+    def weight_bytes(
+        self, hidden: int, formats: WeightPlan, layer: int | str, members: int
+    ) -> WeightBytes:
         """Sizes its weights in a layer that has this index or prefix."""
         held = formats.of_part(layer, self.module)
-        return WeightBytes(self.weight_count(hidden) * held.bytes_per_weight)
+        return WeightBytes(self.weight_count(hidden, members) * held.bytes_per_weight)
 
     @abstractmethod
-    def work_bytes(self, hidden: int, own_rows: int, all_rows: int) -> int:
-        """Estimates the most that a GPU holds while it runs so many rows through the block."""
+    def work_bytes(self, hidden: int, rows: int, layout: Layout) -> int:
+        """Estimates the most that a GPU holds while each home runs so many rows through it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +72,11 @@ class MixerSpec(BlockSpec):
     """A block in which a row reads its sequence's earlier positions."""
 
     norm: str = "input_layernorm"
+
+    @property
+    @abstractmethod
+    def most_members(self) -> int:
+        """So many ranks can split it, as each needs a head."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,8 +143,11 @@ class AttentionSpec(MixerSpec):
         return KvSpec(*sizes, self.mask.window, self.spare_blocks)
 
     @property
-    def caches(self) -> tuple[CacheSpec, ...]:
-        return (self.cache,)
+    def most_members(self) -> int:
+        return self.heads
+
+    def caches(self, members: int = 1) -> tuple[CacheSpec, ...]:
+        return (self._largest_share(members).cache,)
 
     @property
     def query_outputs(self) -> int:
@@ -144,14 +158,27 @@ class AttentionSpec(MixerSpec):
     def reach(self) -> int:
         return 0 if self.mask.window else self.heads * (self.head_size + self.cache.value_size) // 2
 
-    def weight_count(self, hidden: int) -> int:
-        keyed = self.query_outputs + self.kv_heads * self.head_size
-        values = self.cache.value_size
-        return ((keyed + self.kv_heads * values) * self.joined_rows + self.heads * values) * hidden
+    def weight_count(self, hidden: int, members: int = 1) -> int:
+        if self.qk_norm == "all heads":
+            outputs = most_columns(self._projected, members)
+        else:
+            outputs = self._largest_share(members)._projected
+        attended = self.heads * self.cache.value_size
+        return outputs * self.joined_rows * hidden + attended * most_columns(hidden, members)
 
-    def work_bytes(self, hidden: int, own_rows: int, all_rows: int) -> int:
-        lanes = 0 if self.mask.window else _lane_floats(own_rows, self.heads, self.cache.value_size)
-        return 4 * (own_rows * self.weight_count(1) + lanes)
+    def work_bytes(self, hidden: int, rows: int, layout: Layout) -> int:
+        """Members gather what they have attended, and perhaps projected, so those count whole."""
+        heads = self._largest_share(layout.home_ranks).heads
+        lanes = 0 if self.mask.window else _lane_floats(rows, heads, self.cache.value_size)
+        return 4 * (rows * self.weight_count(1) + lanes)
+
+    @property
+    def _projected(self) -> int:
+        return self.query_outputs + self.kv_heads * (self.head_size + self.cache.value_size)
+
+    def _largest_share(self, members: int) -> Self:
+        heads, kv_heads = most_heads(self.heads, self.kv_heads, members)
+        return replace(self, heads=heads, kv_heads=kv_heads)
 
 
 @dataclass(frozen=True)
@@ -179,32 +206,45 @@ class LatentSpec(MixerSpec):
         return KvSpec(1, self.latent_size + self.rotated_size, 0)
 
     @property
-    def caches(self) -> tuple[CacheSpec, ...]:
+    def most_members(self) -> int:
+        return self.heads
+
+    def caches(self, members: int = 1) -> tuple[CacheSpec, ...]:
+        """Every head reads the whole latent, so each member repeats it."""
         return (self.cache,)
 
     @property
     def reach(self) -> int:
         return self.heads * (self.cache.head_size + self.latent_size) // 2
 
-    @property
-    def _expansion_count(self) -> int:
-        """The weights from latents to heads, which no checkpoint's format narrows."""
-        return self.heads * (self.plain_size + self.value_size) * self.latent_size
+    def _own_heads(self, members: int) -> int:
+        return most_heads(self.heads, 1, members).heads
 
-    def weight_count(self, hidden: int) -> int:
-        queries = self.heads * (self.plain_size + self.rotated_size) * (self.query_rank or hidden)
-        outer = self.query_rank + self.cache.head_size + self.heads * self.value_size
-        return queries + outer * hidden + self._expansion_count
+    def _expansion_count(self, members: int) -> int:
+        """Counts the weights from latents to heads, which no checkpoint's format narrows."""
+        return self._own_heads(members) * (self.plain_size + self.value_size) * self.latent_size
 
-    def weight_bytes(self, hidden: int, formats: WeightPlan, layer: int | str) -> WeightBytes:
-        wide, held = self._expansion_count, formats.of_part(layer, self.module)
-        narrow_bytes = (self.weight_count(hidden) - wide) * held.bytes_per_weight
+    def weight_count(self, hidden: int, members: int = 1) -> int:
+        queries = self._own_heads(members) * (self.plain_size + self.rotated_size)
+        repeated = (self.query_rank + self.cache.head_size) * hidden
+        out = self.heads * self.value_size * most_columns(hidden, members)
+        return (
+            queries * (self.query_rank or hidden) + repeated + out + self._expansion_count(members)
+        )
+
+    def weight_bytes(
+        self, hidden: int, formats: WeightPlan, layer: int | str, members: int
+    ) -> WeightBytes:
+        wide, held = self._expansion_count(members), formats.of_part(layer, self.module)
+        narrow_bytes = (self.weight_count(hidden, members) - wide) * held.bytes_per_weight
         return WeightBytes(narrow_bytes + wide * formats.of_tables.bytes_per_weight)
 
-    def work_bytes(self, hidden: int, own_rows: int, all_rows: int) -> int:
-        size = self.cache.head_size
-        head = 6 * (size + self.plain_size) + 2 * self.value_size
-        return own_rows * self.heads * head + 4 * _lane_floats(own_rows, self.heads, size)
+    def work_bytes(self, hidden: int, rows: int, layout: Layout) -> int:
+        size, heads = self.cache.head_size, self._own_heads(layout.home_ranks)
+        row = 6 * heads * (size + self.plain_size) + 2 * self.heads * self.value_size
+        return rows * (
+            row + _gathered_bytes(self.heads * self.value_size, layout)
+        ) + 4 * _lane_floats(rows, heads, size)
 
 
 @dataclass(frozen=True)
@@ -229,19 +269,28 @@ class GatedDeltaSpec(MixerSpec):
         return StateSpec(state, self.channels + 2 * self.value_heads, self.conv_kernel_size)
 
     @property
-    def caches(self) -> tuple[CacheSpec, ...]:
-        return (self.cache,)
+    def most_members(self) -> int:
+        return self.value_heads
 
-    def weight_count(self, hidden: int) -> int:
-        return (self.channels + 2 * self.value_heads * self.value_size) * hidden
+    def caches(self, members: int = 1) -> tuple[CacheSpec, ...]:
+        return (self._largest_share(members).cache,)
 
-    def work_bytes(self, hidden: int, own_rows: int, all_rows: int) -> int:
-        return 4 * own_rows * (self.channels + self.weight_count(1))
+    def weight_count(self, hidden: int, members: int = 1) -> int:
+        own = self._largest_share(members)
+        out = self.value_heads * self.value_size * most_columns(hidden, members)
+        return (own.channels + own.value_heads * self.value_size) * hidden + out
+
+    def work_bytes(self, hidden: int, rows: int, layout: Layout) -> int:
+        return 4 * rows * (self.channels + self.weight_count(1))
+
+    def _largest_share(self, members: int) -> Self:
+        value_heads, key_heads = most_heads(self.value_heads, self.key_heads, members)
+        return replace(self, key_heads=key_heads, value_heads=value_heads)
 
 
 @dataclass(frozen=True)
 class DenseSpec(MlpSpec):
-    """One gated MLP, which every rank holds whole."""
+    """One gated MLP, which every home holds whole."""
 
     inner_size: int
     prefix: str = "mlp."
@@ -252,11 +301,11 @@ class DenseSpec(MlpSpec):
     def module(self) -> str:
         return self.prefix.removesuffix(".")
 
-    def weight_count(self, hidden: int) -> int:
-        return 3 * self.inner_size * hidden
+    def weight_count(self, hidden: int, members: int = 1) -> int:
+        return _gated_count(self.inner_size, hidden, members)
 
-    def work_bytes(self, hidden: int, own_rows: int, all_rows: int) -> int:
-        return 2 * own_rows * self.inner_size
+    def work_bytes(self, hidden: int, rows: int, layout: Layout) -> int:
+        return rows * (2 * self.inner_size + _gathered_bytes(self.inner_size, layout))
 
 
 @dataclass(frozen=True)
@@ -295,25 +344,42 @@ class ExpertsSpec(MlpSpec):
     def module(self) -> str:
         return self.separate[0].partition(".{}")[0]
 
-    def weight_count(self, hidden: int) -> int:
-        return self._count_with_shared(self.experts, hidden)
+    def weight_count(self, hidden: int, members: int = 1) -> int:
+        return self._count_with_shared(self.experts, hidden, members)
 
     def active_weight_count(self, hidden: int) -> int:
-        return self._count_with_shared(self.routing.top_k, hidden)
+        return self._count_with_shared(self.routing.top_k, hidden, 1)
 
-    def weight_bytes(self, hidden: int, formats: WeightPlan, layer: int | str) -> WeightBytes:
+    def routed_share(self, hidden: int, layout: Layout) -> float:
+        """Returns the largest fraction of its routed experts' weights that a rank holds."""
+        if layout.slices_experts:
+            inner = self.inner_size
+            return _gated_count(inner, hidden, layout.ranks) / _gated_count(inner, hidden, 1)
+        return -(-self.experts // layout.ranks) / self.experts
+
+    def weight_bytes(
+        self, hidden: int, formats: WeightPlan, layer: int | str, members: int
+    ) -> WeightBytes:
         held = formats.of_experts(layer, self.module)
         routed = self.experts * 3 * self.inner_size * hidden * held.bytes_per_weight
-        shared = self.shared.weight_bytes(hidden, formats, layer).on_each if self.shared else 0.0
-        return WeightBytes(on_each=shared, shared_out=routed)
+        shared = (
+            self.shared.weight_bytes(hidden, formats, layer, members).on_each
+            if self.shared
+            else 0.0
+        )
+        return WeightBytes(on_each=shared, routed=routed)
 
-    def work_bytes(self, hidden: int, own_rows: int, all_rows: int) -> int:
+    def work_bytes(self, hidden: int, rows: int, layout: Layout) -> int:
         """It holds each choice's output in fp32, and each row's sums in int64."""
-        return all_rows * (self.routing.top_k * (4 * hidden + 2 * self.inner_size) + 10 * hidden)
+        return (
+            rows
+            * layout.homes
+            * (self.routing.top_k * (4 * hidden + 2 * self.inner_size) + 10 * hidden)
+        )
 
-    def _count_with_shared(self, experts: int, hidden: int) -> int:
-        shared = self.shared.weight_count(hidden) if self.shared else 0
-        return experts * 3 * self.inner_size * hidden + shared
+    def _count_with_shared(self, experts: int, hidden: int, members: int) -> int:
+        shared = self.shared.weight_count(hidden, members) if self.shared else 0
+        return experts * _gated_count(self.inner_size, hidden, members) + shared
 
 
 @dataclass(frozen=True)
@@ -321,6 +387,16 @@ class ParallelExpertsSpec(ExpertsSpec):
     """Gemma 4's experts, which run beside the shared one and have norms of their own."""
 
     norm: str = field(default="pre_feedforward_layernorm", kw_only=True)
+
+
+def _gated_count(inner: int, hidden: int, members: int) -> int:
+    """Counts a member's weights of a gated MLP, each of whose matrices is split by outputs."""
+    return 2 * most_columns(inner, members) * hidden + inner * most_columns(hidden, members)
+
+
+def _gathered_bytes(columns: int, layout: Layout) -> int:
+    """A gather holds the members' 16-bit shares of a row, beside the row that they make."""
+    return 4 * columns if layout.home_ranks > 1 else 0
 
 
 def _lane_floats(rows: int, heads: int, size: int) -> int:

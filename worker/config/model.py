@@ -1,11 +1,14 @@
 """A model's description, the same for every family."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
+from typing import NamedTuple
 
 from paceline.kernels.interface.formats import WeightFormat
 from paceline.worker.config.caches import CacheSpec
-from paceline.worker.config.layers import BlockSpec, ExpertsSpec, LayerSpec, WeightBytes
+from paceline.worker.config.layers import BlockSpec, ExpertsSpec, LayerSpec, MixerSpec, WeightBytes
+from paceline.worker.config.layout import ONE_RANK, Layout
 from paceline.worker.config.stored.format import WeightPlan
 
 
@@ -24,6 +27,13 @@ class MtpHead:
 
     def weight(self, module: str) -> str:
         return f"{self.prefix}{module}.weight"
+
+
+class _Share(NamedTuple):
+    """The layers' weights and caches on the fullest member of a home."""
+
+    weights: WeightBytes
+    caches: tuple[CacheSpec, ...]
 
 
 @dataclass(frozen=True)
@@ -61,20 +71,38 @@ class ModelSpec:
         """Lists all the layers' blocks, in order."""
         return [block for layer in self.layers for block in layer.blocks]
 
+    @cached_property
+    def distinct_blocks(self) -> list[BlockSpec]:
+        return list(dict.fromkeys(self.blocks))
+
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
-        return tuple(cache for block in self.blocks for cache in block.caches)
+        return self.member_caches(1)
+
+    def member_caches(self, members: int) -> tuple[CacheSpec, ...]:
+        """Lists those of the member of a home that has the most heads."""
+        return self._share(members).caches
+
+    @property
+    def most_members(self) -> int:
+        """A home can have so many ranks, as each needs a head in every layer."""
+        return min(
+            each.most_members for each in self.distinct_blocks if isinstance(each, MixerSpec)
+        )
+
+    def home_sizes(self, ranks: int) -> list[int]:
+        """Lists the sizes of home into which so many ranks can be grouped, the smallest first."""
+        return [size for size in range(1, min(ranks, self.most_members) + 1) if ranks % size == 0]
 
     @property
     def experts(self) -> int:
         """The number of routed experts in each layer that has any."""
-        return next((each.experts for each in self.blocks if isinstance(each, ExpertsSpec)), 0)
+        return next((each.experts for each in self._expert_blocks), 0)
 
     @property
     def ways_to_fit(self) -> str:
-        """Advice for when a GPU is too small. Only experts are shared out among the ranks."""
-        ways = ["raise --ranks"] if self.experts else []
-        ways.append("raise --gpu-memory-utilization")
+        """Advice for when a GPU is too small."""
+        ways = ["raise -tp or --ranks", "raise --gpu-memory-utilization"]
         if not self.weights.of_layers.group:
             ways.append("pass --quantization int8")
         return ", ".join([*ways, "or use larger GPUs"])
@@ -88,28 +116,42 @@ class ModelSpec:
         """The size of the embedding, or of a whole head."""
         return int(self.vocab_size * self.hidden_size * self.weights.of_tables.bytes_per_weight)
 
-    def weight_bytes(self, ranks: int) -> int:
-        """Estimates all the ranks' weights: one copy of the experts and head, `ranks` of the rest.
+    def weight_bytes(self, layout: Layout = ONE_RANK) -> int:
+        """Estimates the fullest rank's weights. Each has the embedding, and some of the head."""
+        head = 0 if self.tied_head and layout.ranks == 1 else -(-self.vocab_size // layout.ranks)
+        rows = self.vocab_size + self.text_vocab_size + head
+        tables = self.hidden_size * rows * self.weights.of_tables.bytes_per_weight
+        return int(tables) + self.layer_bytes(layout)
 
-        Each rank counts as the one with the most experts, since that one must fit too.
-        """
-        heads = 0 if self.tied_head and ranks == 1 else 1
-        tables = self.vocab_size * (ranks + heads)
-        tables += ranks * self.text_vocab_size
-        on_each, shared_out = self._layer_bytes
-        if experts := self.experts:
-            shared_out *= (experts + -experts % ranks) / experts
-        table_bytes = self.hidden_size * tables * self.weights.of_tables.bytes_per_weight
-        return int(shared_out + ranks * on_each + table_bytes)
+    def layer_bytes(self, layout: Layout = ONE_RANK) -> int:
+        """Estimates the fullest rank's weights, without the embedding and the head."""
+        on_each, routed = self._share(layout.home_ranks).weights
+        shares = (each.routed_share(self.hidden_size, layout) for each in self._expert_blocks)
+        return int(on_each + routed * max(shares, default=0))
+
+    @property
+    def routed_bytes(self) -> float:
+        """The size of all the routed experts."""
+        return self._share(1).weights.routed
+
+    @property
+    def _expert_blocks(self) -> list[ExpertsSpec]:
+        return [each for each in self.distinct_blocks if isinstance(each, ExpertsSpec)]
 
     @cached_property
-    def _layer_bytes(self) -> WeightBytes:
+    def _share(self) -> Callable[[int], _Share]:
+        """Each is kept, as a search for the fewest cards asks for it hundreds of times."""
+        return cache(self._size_share)
+
+    def _size_share(self, members: int) -> _Share:
         sizes = [
-            block.weight_bytes(self.hidden_size, self.weights, self.layer_prefix or index)
+            block.weight_bytes(self.hidden_size, self.weights, self.layer_prefix or index, members)
             for index, layer in enumerate(self.layers)
             for block in layer.blocks
         ]
-        return WeightBytes(
-            on_each=sum(each.on_each for each in sizes),
-            shared_out=sum(each.shared_out for each in sizes),
+        weights = WeightBytes(
+            sum(each.on_each for each in sizes), sum(each.routed for each in sizes)
+        )
+        return _Share(
+            weights, tuple(each for block in self.blocks for each in block.caches(members))
         )

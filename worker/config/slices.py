@@ -1,5 +1,6 @@
 """Says how the members of a home split a block between them. It imports no torch."""
 
+from functools import cache
 from typing import NamedTuple
 
 _COLUMN_UNIT = 32  # Kernels work on whole runs of so many outputs.
@@ -16,6 +17,11 @@ def column_shares(total: int, members: int) -> list[range]:
     if total % _COLUMN_UNIT or (units % members and units < 8 * members):
         return even_shares(total, members)
     return [scaled(each, _COLUMN_UNIT) for each in even_shares(units, members)]
+
+
+@cache
+def most_columns(total: int, members: int) -> int:
+    return max(map(len, column_shares(total, members)))
 
 
 class HeadShare(NamedTuple):
@@ -38,6 +44,18 @@ def head_shares(heads: int, key_heads: int, members: int) -> list[HeadShare]:
         for key, readers in enumerate(even_shares(members, key_heads))
         for own in even_shares(group, len(readers))
     ]
+
+
+class HeadCounts(NamedTuple):
+    heads: int
+    key_heads: int
+
+
+@cache
+def most_heads(heads: int, key_heads: int, members: int) -> HeadCounts:
+    """Counts those of the member that has the most."""
+    own = max(head_shares(heads, key_heads, members), key=lambda share: len(share.heads))
+    return HeadCounts(len(own.heads), len(own.key_heads))
 
 
 def scaled(run: range, size: int) -> range:

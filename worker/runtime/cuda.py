@@ -9,6 +9,7 @@ from torch import Tensor
 
 from paceline.common.errors import StartupError
 from paceline.proto.control_pb2 import Launch
+from paceline.worker.config.layout import Layout
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.step_memory import GRAPH_OVERHEAD_BYTES
 from paceline.worker.runtime.devices import Device
@@ -27,7 +28,7 @@ def open_gpu(launch: Launch, spec: ModelSpec) -> Device:
     card = torch.cuda.get_device_properties(device)
     if card.major < 8:
         raise StartupError(f"{card.name} is too old: the kernels need Ampere (sm_80) or later")
-    weights = spec.weight_bytes(launch.limits.ranks) // launch.limits.ranks
+    weights = spec.weight_bytes(Layout.of(launch.limits))
     if weights > (room := _room(role.memory_utilization)):
         raise StartupError(
             f"the model does not fit: each rank needs {weights / 1e9:.1f} GB for weights, and GPU "

@@ -87,7 +87,8 @@ class CheckpointFlags:
 
     def kv_cache_memory_bytes(self, asked: str) -> Outcome:
         forecast = Forecast(self._model, self._settings)
-        tokens = count(asked) // cache_plan(forecast.spec, forecast.drafter).token_bytes
+        members = forecast.spec.home_sizes(self._settings.tensor_parallel_size or 1)[-1]
+        tokens = count(asked) // cache_plan(forecast.spec, forecast.drafter, members).token_bytes
         return Outcome({"kv_cache_tokens": tokens}, Remark(f"means --kv-cache-tokens {tokens}"))
 
     @cached_property

@@ -59,7 +59,7 @@ class Fixed(NamedTuple):
     near: tuple[object, ...] | None = ()  # that get a warning, and not a refusal; None is any
 
 
-_ONE_LAYOUT = "every rank runs all the layers on whole prompts; give --ranks the number of GPUs"
+_ONE_LAYOUT = "every home runs all the layers on whole prompts; give -tp the number of GPUs"
 _LORA_IS_OFF = _each(
     "it tunes LoRA, which is off",
     """max_loras max_lora_rank max_cpu_loras lora_dtype lora_target_modules lora_extra_vocab_size
@@ -67,8 +67,7 @@ _LORA_IS_OFF = _each(
     enable_mixed_moe_lora_format enable_moe_shared_loras""",
 )
 _ALWAYS_SO = {
-    "enable_expert_parallel": "the ranks always share out the experts",
-    "enable_ep_weight_filter": "a rank always reads only its own experts",
+    "enable_ep_weight_filter": "a rank always reads only its own share of the experts",
     "enable_auto_tool_choice": "tool calls are always read; send tool_choice none for none",
     "exclude_tools_when_tool_choice_none": "tool_choice none always hides the tools",
     "enable_reasoning": "reasoning is always read",
@@ -102,7 +101,7 @@ ALWAYS = {
     "block_size": Fixed("a block always has 16 tokens", (16,), None),
     "pipeline_parallel_size": Fixed(_ONE_LAYOUT, (1,)),
     "prefill_context_parallel_size": Fixed(_ONE_LAYOUT, (1,)),
-    "decode_context_parallel_size": Fixed("a sequence's KV is always on one rank", (1,), None),
+    "decode_context_parallel_size": Fixed("KV is split only by heads", (1,), None),
     "cpu_offload_gb": Fixed("weights stay on the device; see --quantization", (0,), None),
     "max_logprobs": Fixed("a request may always have up to 20, and no more", (20,), None),
     "tokenizer_mode": Fixed("the checkpoint's own tokenizer is used", ("auto", "hf"), ("slow",)),

@@ -5,6 +5,7 @@ Invariant: each flag does what it says, is noted in `Settings.remarks`, or is re
 
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
+from math import prod
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -40,13 +41,13 @@ from paceline.common.errors import StartupError
 from paceline.common.network import join_address
 from paceline.kernels.interface.constants import BLOCK_ROWS
 
-_SIZES = "tensor_parallel_size", "data_parallel_size"
+SIZES = "tensor_parallel_size", "data_parallel_size"
 _SHARES = "data_parallel_size_local", "data_parallel_start_rank"
 _ADDRESSES = {"master_addr": "master_port", "data_parallel_address": "data_parallel_rpc_port"}
 # In vLLM each counts one data-parallel rank's, and the second of a pair tightens the first.
 _SEQUENCES = "max_num_seqs", "max_num_active_seqs"
 _ROWS = "max_num_batched_tokens", "max_num_scheduled_tokens"
-_LAYOUT_FLAGS = (*_SIZES, *_SHARES, *_ADDRESSES, *_ADDRESSES.values(), *_SEQUENCES, *_ROWS)
+_LAYOUT_FLAGS = (*SIZES, *_SHARES, *_ADDRESSES, *_ADDRESSES.values(), *_SEQUENCES, *_ROWS)
 _WITHOUT_EFFECT = MISSING | TUNING
 _OFF: tuple[object, ...] = False, "", [], {}
 _COUNTS = "max_model_len", "max_num_queued_tokens"
@@ -226,8 +227,8 @@ def _own_setting(name: str, value: Any) -> Outcome:
 
 def _read_layout(name: str, flags: Mapping[str, Any]) -> Outcome:
     """Turns one of vLLM's parallel sizes or limits into ranks, nodes or a limit for all ranks."""
-    if name in _SIZES:
-        return _ranks(flags)
+    if name in SIZES:
+        return _parallel_size(name, flags)
     if name in _SHARES:
         return _nodes(flags)
     if name in _SEQUENCES:
@@ -245,12 +246,10 @@ def _size(flags: Mapping[str, Any], name: str) -> int:
         return 1
 
 
-def _ranks(flags: Mapping[str, Any]) -> Outcome:
-    tensor, data = (count(flags.get(each) or 1) for each in _SIZES)
-    if str(flags.get("ranks") or tensor * data) != str(tensor * data):
-        raise Refused(f"it means --ranks {tensor * data}, and --ranks differs")
-    meaning = f"means --ranks {tensor * data}; they share out the experts, and each holds the rest"
-    return Outcome({"ranks": tensor * data}, Remark(meaning))
+def _parallel_size(name: str, flags: Mapping[str, Any]) -> Outcome:
+    """It gives the ranks too, so that it wins over their variable as any flag does."""
+    ranks = {} if "ranks" in flags else {"ranks": prod(_size(flags, each) for each in SIZES)}
+    return Outcome({name: count(flags[name])} | ranks)
 
 
 def _nodes(flags: Mapping[str, Any]) -> Outcome:

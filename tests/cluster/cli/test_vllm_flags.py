@@ -1,6 +1,7 @@
 """Launch lines from vLLM's recipes and charts, as far as the settings that they come to."""
 
 import shlex
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -49,8 +50,9 @@ def launch(granite, monkeypatch):
         (
             "MODEL --port 8001 --tensor-parallel-size 2 -dp 2 --max-model-len 32K -ep "
             "--reasoning-parser qwen3 --enable-auto-tool-choice --tool-call-parser hermes",
-            {"http_port": 8001, "ranks": 4, "max_model_len": 32768},
-            6,
+            {"http_port": 8001, "ranks": 4, "max_model_len": 32768}
+            | {"tensor_parallel_size": 2, "data_parallel_size": 2, "enable_expert_parallel": True},
+            3,
         ),
         (
             "--model MODEL --host 0.0.0.0 --gpu_memory_utilization 0.8 --dtype bfloat16 "
@@ -88,8 +90,9 @@ def launch(granite, monkeypatch):
         ),
         (
             "MODEL -dp 16 -dpl 8 -dpr 8 --data-parallel-address a.example -dpp 99 --headless",
-            {"ranks": 16, "nodes": 2, "node_index": 1, "leader": "a.example:99"},
-            4,
+            {"ranks": 16, "nodes": 2, "node_index": 1, "leader": "a.example:99"}
+            | {"data_parallel_size": 16},
+            3,
         ),
         (
             "MODEL --max-num-queued-reqs 9 --max-num-queued-tokens 8k --enable-force-include-usage",
@@ -242,6 +245,19 @@ def test_a_client_sends_the_first_of_a_servers_keys(launch, monkeypatch):
     assert CliRunner().invoke(client).output == "'one'\n"
 
 
+def test_a_layout_comes_from_a_file_or_variables_too(launch, tmp_path, monkeypatch):
+    expected = {"ranks": 6, "tensor_parallel_size": 2, "data_parallel_size": 3, "max_num_seqs": 15}
+    expected["remarks"] = ANY
+    (path := tmp_path / "a.yaml").write_text("tp: 2\ndata-parallel-size: 3\nmax-num-seqs: 5")
+    assert launch(f"MODEL --config {path}") == expected
+    monkeypatch.setenv("PACELINE_RANKS", "1")
+    assert launch(f"MODEL --config {path}") == expected
+    monkeypatch.setenv("PACELINE_RANKS", "6")
+    monkeypatch.setenv("PACELINE_TENSOR_PARALLEL_SIZE", "2")
+    monkeypatch.setenv("PACELINE_DATA_PARALLEL_SIZE", "3")
+    assert launch("MODEL --max-num-seqs 5") == expected
+
+
 def test_limits_count_each_data_parallel_rank(launch, monkeypatch):
     def limits(line):
         found = launch(f"MODEL {line}")
@@ -299,7 +315,7 @@ def test_vllms_variable_sets_the_key(launch, monkeypatch):
 
 def test_one_run_names_all_that_are_refused_and_no_secret(launch):
     causes = {
-        "-pp 2": "--pipeline-parallel-size: .*give --ranks",
+        "-pp 2": "--pipeline-parallel-size: .*give -tp",
         "--kv-cache-dtype fp8": "--kv-cache-dtype: KV is always in fp16",
         "--enable-lora": "--enable-lora: LoRA is not supported; merge",
         "--api-key secret1 ''": "--api-key: it is empty",

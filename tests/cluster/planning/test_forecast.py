@@ -56,7 +56,7 @@ def test_the_fewest_cards(tmp_path):
         return fit and fit.limits.ranks
 
     assert [fewest(), fewest(quantization="int8"), fewest(kv_cache_tokens=2**30)] == [3, 2, None]
-    assert fewest(max_model_len=40960) == 4
+    assert fewest(kv_cache_tokens=2**17) == 4
 
 
 def test_weights_that_cannot_fit_are_refused_before_they_are_looked_for(monkeypatch):
@@ -91,7 +91,9 @@ def test_the_default_queue_can_refill_every_slot_twice():
 
 def test_default_steps_give_way_to_kv_but_steps_that_were_asked_for_do_not():
     def fit(cards=8, **flags):
-        forecast = Forecast(str(SHAPES / "deepseek-v3"), Settings(**flags))
+        forecast = Forecast(
+            str(SHAPES / "deepseek-v3"), Settings(data_parallel_size=cards, **flags)
+        )
         return forecast.fit(Hardware(cards, gpu=CARDS["H200"].gpu))
 
     usual, asked = fit(), fit(max_num_batched_tokens=8 * 4096)
@@ -113,16 +115,11 @@ def test_the_flags_count_all_the_ranks():
     assert limits(3, max_num_batched_tokens=100).max_num_seqs == 100
     for flags, message in (
         ({"max_num_seqs": 101, "max_num_batched_tokens": 100}, "101 is more than --max-num-b"),
-        ({"max_num_seqs": 12289}, r"more than 3 rank\(s\) can run, at 4096 on each"),
+        ({"max_num_seqs": 12289}, r"more than 3 home\(s\) can run, at 4096 on each"),
         ({"max_num_batched_tokens": 200_000}, "at 65536 on each"),
     ):
         with pytest.raises(StartupError, match=message):
             limits(3, **flags)
-
-
-def test_more_ranks_are_advised_only_where_they_help(granite, llama):
-    moe, dense = (Forecast(str(each), Settings()).spec for each in (granite, llama))
-    assert ["--ranks" in each.ways_to_fit for each in (moe, dense)] == [True, False]
 
 
 def test_a_codecs_memory_is_not_given_to_kv(higgs, monkeypatch):

@@ -22,6 +22,7 @@ from paceline.worker.config.drafters.dflash import DflashSpec
 from paceline.worker.config.drafters.eagle3 import Eagle3Spec
 from paceline.worker.config.families import registry
 from paceline.worker.config.families.registry import read_config
+from paceline.worker.config.layout import ONE_RANK
 from tests.checkpoints import FAMILIES, TEXT_TYPES, YARN, edit_json
 
 TRAINING = {"attention_dropout", "initializer_range", "output_router_logits", "pretraining_tp"}
@@ -155,7 +156,9 @@ _MIXED = {"model.language_model.layers.0.mlp.experts": {"quant_algo": "NVFP4"}}
 )
 def test_an_mtp_layer_that_is_left_in_16_bits_is_sized_so(spec_of, shape, stated):
     def mtp_bytes(config):
-        return MtpSpec.read(Path(), spec_of(shape, quantization_config=config)).weight_bytes(1)
+        return MtpSpec.read(Path(), spec_of(shape, quantization_config=config)).weight_bytes(
+            ONE_RANK
+        )
 
     assert mtp_bytes(stated) == mtp_bytes(None) > 3 * mtp_bytes({"quant_algo": "NVFP4"})
 
@@ -163,7 +166,7 @@ def test_an_mtp_layer_that_is_left_in_16_bits_is_sized_so(spec_of, shape, stated
 def test_so_are_a_layers_experts(spec_of):
     def held(*exempt):
         config = {"quant_algo": "NVFP4", "ignore": exempt}
-        return spec_of("qwen3-30b-a3b", quantization_config=config).weight_bytes(1)
+        return spec_of("qwen3-30b-a3b", quantization_config=config).weight_bytes()
 
     wider = held("model.layers.7.mlp.experts*") - held()
     assert wider == math.prod([128, 3, 2048, 768, 2 - 9 / 16])

@@ -12,6 +12,7 @@ from paceline.common.errors import StartupError
 from paceline.worker.config.caches import CachePlan
 from paceline.worker.config.families.registry import read_config
 from paceline.worker.config.layers import ExpertsSpec
+from paceline.worker.config.layout import Layout
 from paceline.worker.config.stored.format import WeightPlan
 
 # In billions, as transformers counts them: for text, and with no MTP layer.
@@ -47,7 +48,7 @@ def spec_of(tmp_path):
 @pytest.mark.parametrize(("shape", "billions"), PARAMETERS.items())
 def test_a_shape_has_its_models_parameters(shape, billions):
     in_16_bits = replace(read_config(SHAPES / shape), weights=WeightPlan())
-    assert in_16_bits.weight_bytes(1) / 2e9 == pytest.approx(billions, rel=0.001)
+    assert in_16_bits.weight_bytes() / 2e9 == pytest.approx(billions, rel=0.001)
 
 
 @pytest.mark.parametrize("shape", sorted(PARAMETERS.keys() - {"kimi-k2"}))
@@ -59,7 +60,7 @@ def test_a_config_means_the_same_once_transformers_has_saved_it(shape, spec_of):
 
 def test_each_rank_is_sized_as_the_one_with_the_most_experts():
     spec = read_config(SHAPES / "deepseek-v3")
-    each = {ranks: spec.weight_bytes(ranks) / ranks for ranks in (15, 16, 17, 18)}
+    each = {ranks: spec.weight_bytes(Layout(ranks)) for ranks in (15, 16, 17, 18)}
     expert = 58 * 3 * 7168 * 2048 * (1 + 4 / 128)  # over all the layers
     assert [round((each[ranks] - each[16]) / expert, 1) for ranks in each] == [2, 0, 0, -1]
 
@@ -104,7 +105,7 @@ def test_gemma_in_nvfp4_is_sized_with_only_its_experts_narrow(spec_of):
     wide = [f"model.language_model.layers.{i}.{part}*" for i in range(30) for part in parts]
     stated = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head", *wide]}
     narrow = spec_of(published("gemma-4-26b-a4b") | {"quantization_config": stated})
-    saved = read_config(SHAPES / "gemma-4-26b-a4b").weight_bytes(1) - narrow.weight_bytes(1)
+    saved = read_config(SHAPES / "gemma-4-26b-a4b").weight_bytes() - narrow.weight_bytes()
     assert saved == 30 * 128 * 3 * 2816 * 704 * (2 - 9 / 16)
 
 

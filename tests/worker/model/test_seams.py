@@ -43,7 +43,7 @@ def test_a_layer_may_be_only_a_mixer_or_only_an_mlp(granite, granite_copy, outpu
     edit_tensors(granite_copy, give_each_block_a_layer)
     usual = read_config(granite)
     spec = replace(usual, layers=tuple(map(LayerSpec.of, usual.blocks)))
-    assert (spec.caches, spec.weight_bytes(2)) == (usual.caches, usual.weight_bytes(2))
+    assert (spec.caches, spec.weight_bytes()) == (usual.caches, usual.weight_bytes())
 
     launch = Launch(model={"folder": str(granite_copy)})
     model = load_model(launch, spec, CpuBackend(1), Alone()).model

@@ -79,7 +79,7 @@ def test_a_checkpoint_loads_as_its_library_reads_it(originals, packed, tmp_path,
     )
     assert saved > count * (0.95 if "fp8" in packing else 1.35)
     assert held_bytes(folder, dummy=True) == pytest.approx(held_bytes(folder), rel=0.02)
-    planned = read_config(original).weight_bytes(1) - read_config(folder).weight_bytes(1)
+    planned = read_config(original).weight_bytes() - read_config(folder).weight_bytes()
     assert planned == pytest.approx(saved, rel=0.04)
 
 

@@ -17,6 +17,7 @@ from paceline.worker.config.drafters.drafter import (
 )
 from paceline.worker.config.families.registry import read_config
 from paceline.worker.config.layers import AttentionSpec, LatentSpec
+from paceline.worker.config.layout import Layout
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.stored.format import WeightPlan
 
@@ -40,8 +41,8 @@ class DraftModelSpec(DrafterSpec):
         require_same("vocabulary", model.vocab_size, target.vocab_size)
         return cls(model)
 
-    def weight_bytes(self, ranks: int) -> int:
-        return self.model.weight_bytes(1)
+    def weight_bytes(self, layout: Layout) -> int:
+        return self.model.weight_bytes()
 
 
 class MtpSpec(OnHiddenStatesSpec):
@@ -97,6 +98,5 @@ class ShadowSpec(DrafterSpec):
     def caches(self) -> tuple[CacheSpec, ...]:
         return ()
 
-    def weight_bytes(self, ranks: int) -> int:
-        untied = replace(self.model, tied_head=False)
-        return untied.weight_bytes(ranks) // ranks - self.model.table_bytes
+    def weight_bytes(self, layout: Layout) -> int:
+        return self.model.layer_bytes(layout) + self.model.table_bytes // layout.ranks

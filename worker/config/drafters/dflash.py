@@ -28,6 +28,7 @@ from paceline.worker.config.drafters.drafter import (
 )
 from paceline.worker.config.families.settings import naming_the_setting
 from paceline.worker.config.layers import DenseSpec, LayerSpec
+from paceline.worker.config.layout import Layout
 from paceline.worker.config.model import ModelSpec
 
 
@@ -150,7 +151,7 @@ class DsparkSpec(DflashSpec):
         named = "dspark" in str(config.get("architectures")).lower()
         return named or bool(flatten(config).get("markov_rank"))
 
-    def weight_bytes(self, ranks: int) -> int:
+    def weight_bytes(self, layout: Layout) -> int:
         """It is taken to have an embedding and a head of its own."""
         share = 2 + 2 * self.settings.markov_rank / self.model.hidden_size
         return self.layer_bytes + int(share * self.model.table_bytes)

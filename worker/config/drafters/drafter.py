@@ -1,7 +1,7 @@
 """What the supervisor and the homes know of a model drafter, and the keys that drafters share."""
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -12,6 +12,7 @@ from paceline.proto.encoding import MAX_WIDTH
 from paceline.worker.config.caches import CacheSpec, HiddenSpec
 from paceline.worker.config.families.settings import OF_DRAFTERS, DecoderSettings
 from paceline.worker.config.families.windows import FULL, SLIDING
+from paceline.worker.config.layout import Layout
 from paceline.worker.config.model import ModelSpec
 
 SPECULATORS_KIND = "speculators_model_type"
@@ -54,11 +55,11 @@ class DrafterSpec:
 
     @property
     def layer_bytes(self) -> int:
-        return replace(self.model, tied_head=True).weight_bytes(1) - self.model.table_bytes
+        return self.model.layer_bytes()
 
-    def weight_bytes(self, ranks: int) -> int:
-        """Each rank holds its layers, and the target's whole head unless it has that already."""
-        return self.layer_bytes + (self.model.table_bytes if ranks > 1 else 0)
+    def weight_bytes(self, layout: Layout) -> int:
+        """A home's first member holds its layers, and the target's whole head if it lacks that."""
+        return self.layer_bytes + (self.model.table_bytes if layout.ranks > 1 else 0)
 
 
 class OnHiddenStatesSpec(DrafterSpec):

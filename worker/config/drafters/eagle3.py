@@ -18,6 +18,7 @@ from paceline.worker.config.drafters.drafter import (
 )
 from paceline.worker.config.families.settings import naming_the_setting
 from paceline.worker.config.layers import DenseSpec, LayerSpec
+from paceline.worker.config.layout import Layout
 from paceline.worker.config.model import ModelSpec
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -93,7 +94,7 @@ class Eagle3Spec(OnHiddenStatesSpec):
         require_same("hidden size", read_size, target.hidden_size)
         return cls(model, settings, settings.tapped_layers(len(target.layers)))
 
-    def weight_bytes(self, ranks: int) -> int:
+    def weight_bytes(self, layout: Layout) -> int:
         """It has a head of its own, and is taken to have an embedding."""
         model, share = self.model, self.settings.head_outputs / self.model.vocab_size
         return self.layer_bytes + int(model.table_bytes * (1 + share))
