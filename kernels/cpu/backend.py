@@ -13,6 +13,7 @@ from paceline.kernels.interface.backend import (
     Adjustments,
     AttentionMetadata,
     DeltaRule,
+    ExpertInner,
     Filters,
     KvCache,
     Matrix,
@@ -244,7 +245,6 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
             self._indices(routing.experts),
             self._address(routing.weights),
             first,
-            down.count,
             gate_up.handle,
             down.handle,
             self._address(sums, torch.int64),
@@ -264,6 +264,63 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
             self._address(residual),
         )
         return self._then(residual, then)
+
+    def expert_outputs(
+        self, x: Tensor, rows: Tensor, experts: Tensor, first: int, gate_up: Matrix, down: Matrix
+    ) -> Tensor:
+        out = self._new(len(rows), down.outputs)
+        choices = len(rows), self._indices(rows), self._indices(experts)
+        stacks = first, gate_up.handle, down.handle
+        self._run.expert_outputs(
+            self._address(x), _rows_for(x, gate_up), *choices, *stacks, self._address(out)
+        )
+        return out
+
+    def add_terms(
+        self,
+        residual: Tensor,
+        outputs: Tensor,
+        places: Tensor,
+        weights: Tensor,
+        scale: float,
+        then: Norm | None = None,
+    ) -> Tensor:
+        terms = self._address(outputs), self._indices(places), self._address(weights)
+        self._run.add_terms(*terms, *places.shape, outputs.shape[1], scale, self._address(residual))
+        return self._then(residual, then)
+
+    def expert_inner(self, x: Tensor, routing: Routing, gate_up: Matrix) -> ExpertInner:
+        rows, top_k = _rows_for(x, gate_up), routing.experts.shape[1]
+        out = self._new(rows * top_k, gate_up.outputs)
+        choices = rows, top_k, self._indices(routing.experts)
+        self._run.expert_inner(self._address(x), *choices, gate_up.handle, self._address(out))
+        return ExpertInner(out)
+
+    def add_expert_products(
+        self,
+        residual: Tensor,
+        inner: ExpertInner,
+        routing: Routing,
+        down: Matrix,
+        scale: float,
+        then: Norm | None = None,
+    ) -> Tensor:
+        rows = len(residual)
+        top_k = _rows_for(inner.values, down) // max(rows, 1)
+        choices = rows, top_k, self._indices(routing.experts), self._address(routing.weights)
+        self._run.add_expert_products(
+            self._address(inner.values), *choices, down.handle, scale, self._address(residual)
+        )
+        return self._then(residual, then)
+
+    def look_up(self, experts: Tensor, table: Tensor) -> Tensor:
+        out = self._new(*experts.shape, dtype=torch.int32)
+        entries = self._indices(table), table.shape[1]
+        self._run.look_up(self._indices(experts), *experts.shape, *entries, self._indices(out))
+        return out
+
+    def count_choices(self, ids: Tensor, counts: Tensor) -> None:
+        self._run.count_choices(self._indices(ids), ids.numel(), len(counts), self._indices(counts))
 
     def exchange(
         self,

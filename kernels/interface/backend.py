@@ -117,6 +117,15 @@ class Routing:
 
 
 @dataclass(frozen=True)
+class ExpertInner:
+    """What lies between the two products of each choice's expert."""
+
+    # [rows * top_k, columns]. The order of its rows is the backend's, and follows from the routing.
+    values: Tensor
+    grouping: Any = None  # whatever the backend worked out from the routing, and can use again
+
+
+@dataclass(frozen=True)
 class Adjustments:
     """The edits and masks to apply to some rows of logits.
 
@@ -274,6 +283,48 @@ class Backend(Transfers, Protocol):
         then: Norm | None = None,
     ) -> Tensor:
         """Gives the very bits of `experts` and `add_expert_sums`, on a rank with every expert."""
+
+    def expert_outputs(
+        self, x: Tensor, rows: Tensor, experts: Tensor, first: int, gate_up: Matrix, down: Matrix
+    ) -> Tensor:
+        """Returns the unweighted output of row `rows[c]` of `x` from expert `experts[c]`, for each c.
+
+        The stacks, whose ids start at `first`, must hold all of those experts.
+        """
+
+    def add_terms(
+        self,
+        residual: Tensor,
+        outputs: Tensor,
+        places: Tensor,
+        weights: Tensor,
+        scale: float,
+        then: Norm | None = None,
+    ) -> Tensor:
+        """Adds each row's `outputs[places]` times its `weights`, with the bits of `add_experts`."""
+
+    def expert_inner(self, x: Tensor, routing: Routing, gate_up: Matrix) -> ExpertInner:
+        """Does the first half of `add_experts`. The stack may have any of the inner columns."""
+
+    def add_expert_products(
+        self,
+        residual: Tensor,
+        inner: ExpertInner,
+        routing: Routing,
+        down: Matrix,
+        scale: float,
+        then: Norm | None = None,
+    ) -> Tensor:
+        """Does the second half, from all the inner columns, for any of the residual's columns.
+
+        A term that does not fit turns only those to NaN. The next norm spreads that over the row.
+        """
+
+    def look_up(self, experts: Tensor, table: Tensor) -> Tensor:
+        """Turns each choice into `table[expert, row % columns]`. Expert -1 stays -1."""
+
+    def count_choices(self, ids: Tensor, counts: Tensor) -> None:
+        """Adds 1 to `counts[id]` for each id but -1."""
 
     def argmax(self, logits: Tensor) -> Tensor:
         """Returns each row's lowest id of the largest logit; -1 for a NaN or an infinite peak."""

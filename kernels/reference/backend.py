@@ -10,6 +10,7 @@ from paceline.kernels.interface.backend import (
     Adjustments,
     AttentionMetadata,
     DeltaRule,
+    ExpertInner,
     Filters,
     KvCache,
     Matrix,
@@ -183,15 +184,10 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
     def experts(
         self, x: Tensor, routing: Routing, first: int, gate_up: Matrix, down: Matrix
     ) -> Tensor:
-        sums = torch.zeros(len(x), down.outputs + 1, dtype=torch.int64)
-        for index in range(down.count):
-            rows, choices = torch.nonzero(routing.experts == first + index, as_tuple=True)
-            outputs = self._multiply(self._multiply(x[rows], gate_up, index), down, index)
-            terms = outputs * routing.weights[rows, choices, None]
-            fits = terms.abs() < TERM_LIMIT
-            sums[rows, :-1] += (terms.where(fits, 0) * FIXED_POINT_SCALE).long()
-            sums[rows, -1] |= ~fits.all(-1)
-        return sums
+        rows = torch.arange(len(x)).repeat_interleave(routing.experts.shape[1])
+        outputs = self.expert_outputs(x, rows, routing.experts.flatten(), first, gate_up, down)
+        held = (routing.experts >= first) & (routing.experts < first + down.count)
+        return _fixed_point_sums(outputs, routing.weights.where(held, 0))
 
     def add_expert_sums(
         self, residual: Tensor, sums: Tensor, scale: float, then: Norm | None = None
@@ -200,6 +196,48 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
         residual += total[:, :-1].float() / FIXED_POINT_SCALE * scale
         residual[total[:, -1] != 0] = torch.nan
         return self._then(residual, then)
+
+    def expert_outputs(
+        self, x: Tensor, rows: Tensor, experts: Tensor, first: int, gate_up: Matrix, down: Matrix
+    ) -> Tensor:
+        inner = self._multiply_each(x[rows], gate_up, experts - first)
+        return self._multiply_each(inner, down, experts - first)
+
+    def add_terms(
+        self,
+        residual: Tensor,
+        outputs: Tensor,
+        places: Tensor,
+        weights: Tensor,
+        scale: float,
+        then: Norm | None = None,
+    ) -> Tensor:
+        sums = _fixed_point_sums(outputs[places.flatten()], weights)
+        return self.add_expert_sums(residual, sums, scale, then)
+
+    def expert_inner(self, x: Tensor, routing: Routing, gate_up: Matrix) -> ExpertInner:
+        rows = x.repeat_interleave(routing.experts.shape[1], 0)
+        return ExpertInner(self._multiply_each(rows, gate_up, routing.experts.flatten()))
+
+    def add_expert_products(
+        self,
+        residual: Tensor,
+        inner: ExpertInner,
+        routing: Routing,
+        down: Matrix,
+        scale: float,
+        then: Norm | None = None,
+    ) -> Tensor:
+        outputs = self._multiply_each(inner.values, down, routing.experts.flatten())
+        sums = _fixed_point_sums(outputs, routing.weights.where(routing.experts >= 0, 0))
+        return self.add_expert_sums(residual, sums, scale, then)
+
+    def look_up(self, experts: Tensor, table: Tensor) -> Tensor:
+        columns = torch.arange(len(experts))[:, None] % table.shape[1]
+        return table[experts, columns].where(experts >= 0, -1)
+
+    def count_choices(self, ids: Tensor, counts: Tensor) -> None:
+        counts += torch.bincount(ids[ids >= 0], minlength=len(counts))
 
     def argmax(self, logits: Tensor) -> Tensor:
         return logits.argmax(-1).where(logits.amax(-1).isfinite(), -1).int()
@@ -245,6 +283,13 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
         values = logits.log_softmax(-1).gather(1, wanted)
         return ids.masked_fill(broken, 0).int(), values.masked_fill(broken, torch.nan)
 
+    def _multiply_each(self, x: Tensor, stack: Matrix, indices: Tensor) -> Tensor:
+        """Multiplies each row by its own matrix. It gives zeros if the stack has no such index."""
+        out = torch.zeros(len(x), stack.outputs)
+        for index in range(stack.count):
+            out[indices == index] = self._multiply(x[indices == index], stack, index)
+        return out
+
     def _multiply(self, x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:
         product = x @ matrix.data[index].T
         if matrix.bias is not None:
@@ -276,6 +321,13 @@ class RoundedRows(ReferenceBackend):
         elif matrix.format.bits == 4:
             x = _round_to_int8(x, _RUN)
         return super()._multiply(x, matrix, index)
+
+
+def _fixed_point_sums(outputs: Tensor, weights: Tensor) -> Tensor:
+    terms = torch.unflatten(outputs, 0, weights.shape) * weights[..., None]
+    fits = terms.abs() < TERM_LIMIT
+    sums = (terms.where(fits, 0) * FIXED_POINT_SCALE).long().sum(1)
+    return torch.cat([sums, ~fits.flatten(1).all(1, keepdim=True)], 1)
 
 
 def _round_to_int8(x: Tensor, size: int) -> Tensor:

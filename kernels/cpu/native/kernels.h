@@ -118,10 +118,22 @@ struct Kernels {
   void (*route)(Pool&, const float* x, int rows, Router, const int32_t* padding, int32_t* experts,
                 float* weights);
   void (*experts)(Pool&, const float* x, int rows, int top_k, const int32_t* experts,
-                  const float* weights, int first, int count, Matrix gate_up, Matrix down,
-                  int64_t* sums);
+                  const float* weights, int first, Matrix gate_up, Matrix down, int64_t* sums);
   void (*add_expert_sums)(Pool&, const int64_t* sums, int parts, int rows, int size, float scale,
                           float* out);
+  void (*expert_outputs)(Pool&, const float* x, int rows, int choices, const int32_t* sources,
+                         const int32_t* experts, int first, Matrix gate_up, Matrix down,
+                         float* out);
+  void (*add_terms)(Pool&, const float* outputs, const int32_t* places, const float* weights,
+                    int rows, int top_k, int size, float scale, float* out);
+  void (*expert_inner)(Pool&, const float* x, int rows, int top_k, const int32_t* experts,
+                       Matrix gate_up, float* inner);
+  void (*add_expert_products)(Pool&, const float* inner, int rows, int top_k,
+                              const int32_t* experts, const float* weights, Matrix down,
+                              float scale, float* out);
+  void (*look_up)(Pool&, const int32_t* experts, int rows, int top_k, const int32_t* table,
+                  int columns, int32_t* out);
+  void (*count_choices)(Pool&, const int32_t* ids, int choices, int size, int32_t* counts);
   void (*argmax)(Pool&, const float* logits, int rows, int size, int32_t* out);
   void (*adjust)(Pool&, const float* logits, int size, Adjustments, float* out);
   void (*sample)(Pool&, const float* logits, int rows, int size, const float* shapes,

@@ -190,6 +190,12 @@ PYBIND11_MODULE(_native, module) {
   bind(runner, "route", &Kernels::route);
   bind(runner, "experts", &Kernels::experts);
   bind(runner, "add_expert_sums", &Kernels::add_expert_sums);
+  bind(runner, "expert_outputs", &Kernels::expert_outputs);
+  bind(runner, "add_terms", &Kernels::add_terms);
+  bind(runner, "expert_inner", &Kernels::expert_inner);
+  bind(runner, "add_expert_products", &Kernels::add_expert_products);
+  bind(runner, "look_up", &Kernels::look_up);
+  bind(runner, "count_choices", &Kernels::count_choices);
   bind(runner, "argmax", &Kernels::argmax);
   bind(runner, "adjust", &Kernels::adjust);
   bind(runner, "sample", &Kernels::sample);

@@ -73,3 +73,15 @@ void route(Pool& pool, const float* x, int rows, Router router, const int32_t* p
     if (padding && padding[row]) std::fill_n(chosen, top_k, -1);
   });
 }
+
+inline void look_up(Pool&, const int32_t* experts, int rows, int top_k, const int32_t* table,
+                    int columns, int32_t* out) {
+  for (int row = 0; row < rows; ++row)
+    for (int choice = row * top_k; choice < (row + 1) * top_k; ++choice)
+      out[choice] = experts[choice] < 0 ? -1 : table[experts[choice] * columns + row % columns];
+}
+
+inline void count_choices(Pool&, const int32_t* ids, int choices, int size, int32_t* counts) {
+  for (int choice = 0; choice < choices; ++choice)
+    if (ids[choice] >= 0 && ids[choice] < size) ++counts[ids[choice]];
+}
