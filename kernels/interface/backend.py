@@ -287,7 +287,7 @@ class Backend(Transfers, Protocol):
     def expert_outputs(
         self, x: Tensor, rows: Tensor, experts: Tensor, first: int, gate_up: Matrix, down: Matrix
     ) -> Tensor:
-        """Returns the unweighted output of row `rows[c]` of `x` from expert `experts[c]`, for each c.
+        """Returns, for each c, the unweighted output of expert `experts[c]` for `x[rows[c]]`.
 
         The stacks, whose ids start at `first`, must hold all of those experts.
         """

@@ -5,13 +5,13 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from paceline.kernels.interface.backend import Backend, Matrix, Norm, Router, Routing
-from paceline.kernels.interface.formats import FP32
+from paceline.kernels.interface.backend import Backend, ExpertInner, Matrix, Norm, Router, Routing
+from paceline.kernels.interface.formats import FP32, Gate
 from paceline.kernels.interface.weights import Weights
 from paceline.worker.config.layers import ExpertsSpec
 from paceline.worker.layers.batch import SharedRows
 from paceline.worker.layers.forward_pass import Residual
-from paceline.worker.parallel.dispatch import Dispatcher
+from paceline.worker.parallel.team import Columns
 from paceline.worker.weights.checkpoint import Checkpoint
 
 
@@ -19,7 +19,7 @@ class ExpertLayer(Protocol):
     """Owns a rank's experts, the backend that runs them, and any exchange with other ranks."""
 
     def add_to(self, residual: Residual, x: Tensor, rows: SharedRows, scale: float) -> Tensor:
-        """Adds the experts' sum for this rank's rows `x`. Returns all the ranks' rows' choices."""
+        """Adds the experts' sum for this home's rows `x`. Returns all the homes' rows' choices."""
 
 
 class ExpertStacks(NamedTuple):
@@ -64,21 +64,27 @@ class LocalExperts:
         return routing.experts
 
 
-class ShardedExperts:
-    """Holds a share of the experts. Rows travel to every rank, and integer sums return home."""
+class SlicedExperts:
+    """Holds some columns of every expert, so each member of the only home works on every choice."""
 
     def __init__(
-        self, backend: Backend, router: ExpertRouter, stacks: ExpertStacks, dispatcher: Dispatcher
+        self,
+        backend: Backend,
+        router: ExpertRouter,
+        stacks: ExpertStacks,
+        inner: Columns,
+        outputs: Columns,
     ) -> None:
         self._backend, self._router, self._stacks = backend, router, stacks
-        self._dispatcher = dispatcher
+        self._inner, self._outputs = inner, outputs
 
     def add_to(self, residual: Residual, x: Tensor, rows: SharedRows, scale: float) -> Tensor:
-        backend, dispatcher, stacks = self._backend, self._dispatcher, self._stacks
-        # Routing is row-invariant, so every rank repeats it and it need not be sent.
-        x, routing = self._router.route(dispatcher.dispatch(x, rows.counts), rows.padding)
-        sums = backend.experts(x, routing, stacks.first, stacks.gate_up, stacks.down)
-        residual.add(backend.add_expert_sums, dispatcher.combine(sums, rows.counts), scale)
+        backend, stacks = self._backend, self._stacks
+        x, routing = self._router.route(x, rows.padding)
+        part = backend.expert_inner(x, routing, stacks.gate_up)
+        inner = ExpertInner(self._inner.gather(part.values), part.grouping)
+        add = backend.add_expert_products
+        residual.add_to_columns(self._outputs, add, inner, routing, stacks.down, scale)
         return routing.experts
 
 
@@ -113,26 +119,44 @@ def load_router(checkpoint: Checkpoint, spec: ExpertsSpec, layer: str, hidden: i
 
 
 def load_stacks(
-    checkpoint: Checkpoint, spec: ExpertsSpec, layer: str, hidden: int, own: range
+    checkpoint: Checkpoint,
+    spec: ExpertsSpec,
+    layer: str,
+    hidden: int,
+    own: range,
+    inner: range | None = None,
+    outputs: range | None = None,
 ) -> ExpertStacks:
-    """Loads the `own` experts, in whichever way they are stored."""
-    count, inner = spec.experts, spec.inner_size
+    """Loads the `own` experts, however they are stored: whole, or these columns of each product."""
+    count, size = spec.experts, spec.inner_size
+    inner = range(size) if inner is None else inner
+    outputs = range(hidden) if outputs is None else outputs
     stacked_gate_up, stacked_down = (layer + name for name in spec.stacked)
     each_gate, each_up, each_down = (layer + name for name in spec.separate)
-    wide, narrow = (count, 2 * inner, hidden), (count, hidden, inner)
-    if spec.alternating:
-        order = torch.arange(2 * inner).view(-1, 2).T.flatten()
-        weights, bias = _read_with_bias(checkpoint, stacked_gate_up, wide, own)
-        gate_up = checkpoint.pack(weights.select(lambda x: x[:, order]), spec.gate, bias[:, order])
-        weights, bias = _read_with_bias(checkpoint, stacked_down, narrow, own)
-        down = checkpoint.pack(weights, bias=bias)
-    elif checkpoint.first_of([stacked_gate_up, each_gate.format(0)]) == stacked_gate_up:
-        gate_up = checkpoint.share(stacked_gate_up, wide, own, spec.gate)
-        down = checkpoint.share(stacked_down, narrow, own)
-    else:
-        gate_up = checkpoint.stack([each_gate, each_up], (count, inner, hidden), own, spec.gate)
-        down = checkpoint.stack([each_down], narrow, own)
+    wide, narrow = (count, 2 * size, hidden), (count, hidden, size)
+    if checkpoint.first_of([stacked_gate_up, each_gate.format(0)]) != stacked_gate_up:
+        each = count, size, hidden
+        gate_up = checkpoint.stack([each_gate, each_up], each, own, inner, spec.gate)
+        return ExpertStacks(own.start, gate_up, checkpoint.stack([each_down], narrow, own, outputs))
+
+    def load(name: str, shape: tuple[int, int, int], rows: Tensor, gate: Gate | None) -> Matrix:
+        if not spec.alternating:
+            return checkpoint.pack(_rows_of(checkpoint.read(name, shape, own), rows), gate)
+        weights, bias = _read_with_bias(checkpoint, name, shape, own)
+        return checkpoint.pack(_rows_of(weights, rows), gate, bias[:, rows])
+
+    stored = torch.arange(2 * size)
+    gates_and_ups = stored.view(size, 2).T if spec.alternating else stored.view(2, size)
+    kept = gates_and_ups[:, inner.start : inner.stop].flatten()
+    gate_up = load(stacked_gate_up, wide, kept, spec.gate)
+    down = load(stacked_down, narrow, torch.arange(outputs.start, outputs.stop), None)
     return ExpertStacks(own.start, gate_up, down)
+
+
+def _rows_of(stack: Weights, rows: Tensor) -> Weights:
+    """Keeps these rows of each matrix. It reads no others, and copies none if all stay put."""
+    kept = slice(None) if rows.equal(torch.arange(stack.values.shape[1])) else rows
+    return Weights.joined([stack], lambda each: each[0][:, kept].contiguous(), stack.order)
 
 
 def _read_with_bias(
@@ -143,4 +167,4 @@ def _read_with_bias(
     if name not in checkpoint.tensors:
         return checkpoint.read(name, shape, own), bias
     stored = checkpoint.tensors.read(name, (count, inputs, outputs))[own.start : own.stop]
-    return Weights.of_floats(stored.mT.contiguous()), bias
+    return Weights.of_floats(stored.mT), bias

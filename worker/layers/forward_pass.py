@@ -10,7 +10,7 @@ from torch import Tensor
 from paceline.kernels.interface.backend import Backend, Norm
 from paceline.worker.config.rope import RopeSpec
 from paceline.worker.layers.batch import Batch
-from paceline.worker.parallel.team import Columns
+from paceline.worker.parallel.team import Columns, Team
 
 
 class Block(Protocol):
@@ -43,6 +43,16 @@ class Residual:
         own = self._own = columns.cut(self.values()) if self._own is None else self._own
         operation(own, *arguments)
         self._addition = partial(self._gather, columns, own)
+
+    def add_to_rows(
+        self, team: Team, counts: list[int], operation: Callable[..., Tensor], *arguments: Any
+    ) -> None:
+        """Does as `add`, when each member in turn has the terms of `counts[m]` rows."""
+        if team.size == 1:
+            self.add(operation, *arguments)
+            return
+        own = self.values().narrow(0, sum(counts[: team.member]), counts[team.member])
+        self._values = team.gather_rows(operation(own, *arguments), counts)
 
     def values(self) -> Tensor:
         """Returns the sum itself, which the caller may change and later additions may overwrite."""

@@ -1,7 +1,9 @@
 """The factory that gives blocks their linears, experts, norms and caches."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -20,7 +22,7 @@ from paceline.worker.layers.experts import (
     ExpertNorms,
     ExpertRouter,
     LocalExperts,
-    ShardedExperts,
+    SlicedExperts,
     load_router,
     load_stacks,
 )
@@ -32,8 +34,10 @@ from paceline.worker.layers.linear import (
     Linear,
     SlicedProjection,
 )
+from paceline.worker.layers.sharded_experts import ShardedExperts
 from paceline.worker.parallel.dispatch import Dispatcher
 from paceline.worker.parallel.team import Columns, Team
+from paceline.worker.parallel.traffic import ExpertTraffic
 from paceline.worker.weights.checkpoint import Checkpoint, join
 
 
@@ -129,16 +133,26 @@ class LoadContext:
         """Loads a layer's router, and the experts that this rank holds."""
         backend, dispatcher, hidden = self.backend, self.dispatcher, self.model.hidden_size
         router = ExpertRouter(backend, load_router(self.checkpoint, spec, layer, hidden), norms)
-        if self.team.size > 1:  # Until experts are split within a home, each member has them all.
-            everyone = range(spec.experts)
-            return LocalExperts(
-                backend, router, load_stacks(self.checkpoint, spec, layer, hidden, everyone)
-            )
-        own = dispatcher.placement.own(spec.experts)
-        stacks = load_stacks(self.checkpoint, spec, layer, hidden, own)
+        load = partial(load_stacks, self.checkpoint, spec, layer, hidden)
+        placement = dispatcher.placement
+        if placement.slices_experts and self.team.size > 1:
+            inner, outputs = self.columns(spec.inner_size), self.columns(hidden)
+            stacks = load(range(spec.experts), inner.own, outputs.own)
+            return SlicedExperts(backend, router, stacks, inner, outputs)
+        shares = placement.shares(spec.experts)
+        stacks = load(shares[placement.rank])
         if dispatcher.exchanges:
-            return ShardedExperts(backend, router, stacks, dispatcher)
+            return ShardedExperts(backend, router, stacks, dispatcher, shares, self.most_dense_rows)
         return LocalExperts(backend, router, stacks)
+
+    @cached_property
+    def most_dense_rows(self) -> int:
+        """In a pass with more rows and no padding, the exchanges depend on the rows' values."""
+        model, placement = self.model, self.dispatcher.placement
+        value_bytes = 4 if self.backend.device.type == "cpu" else 2
+        specs = {each for each in model.blocks if isinstance(each, ExpertsSpec)}
+        layers = (ExpertTraffic(spec, model.hidden_size, placement, value_bytes) for spec in specs)
+        return min((layer.most_dense_rows for layer in layers), default=sys.maxsize)
 
     def norm(self, name: str) -> Norm:
         """Loads a norm over the hidden size."""

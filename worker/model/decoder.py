@@ -63,6 +63,7 @@ class Decoder:
         """With a `routing_log`, which all ranks or none must have, the last layer drops no rows."""
         self.spec, self.backend, self.caches = load.model, load.backend, load.caches
         self.dispatcher, self.placement = load.dispatcher, load.dispatcher.placement
+        self.most_dense_rows = load.most_dense_rows
         self.embedder, self.head = parts.embedder, parts.head
         self.expert_load, self.routing_log = expert_load, routing_log
         self._layers, self._norm, self._hook = parts.layers, parts.norm, hook
@@ -86,7 +87,7 @@ class Decoder:
         if self.expert_load:
             self.expert_load.add(forward.expert_choices)
         if self.routing_log:
-            self.routing_log.write(forward.expert_choices, batch.rows.counts, self.placement.rank)
+            self.routing_log.write(forward.expert_choices, batch.rows.counts, self.placement.home)
         if self._hook:
             self._hook.observe(batch, [features[index] for index in taps])
         return forward.narrow(hidden)

@@ -1,6 +1,6 @@
 """Watches which experts the rows choose, for the metrics and for the requests that ask.
 
-Every rank routes every row, so rank 0 can count all the choices, and each home has its own rows'.
+In every layout, every rank learns the choices of all the homes' rows.
 """
 
 from collections.abc import Callable
@@ -45,7 +45,7 @@ class ExpertLoad:
 
 
 class RoutingLog:
-    """Keeps the experts that each of this rank's rows chose in the last pass.
+    """Keeps the experts that each of this home's rows chose in the last pass.
 
     `rows` never moves, so a captured or recorded pass can write it.
     """
@@ -57,7 +57,7 @@ class RoutingLog:
             most, shape.layers, shape.top_k, dtype=torch.int32, device=backend.device
         )
 
-    def write(self, choices: list[Tensor], counts: list[int], rank: int) -> None:
-        """Overwrites the log from all the MoE layers of one pass, which has all the ranks' rows."""
-        first, rows = sum(counts[:rank]), counts[rank]
+    def write(self, choices: list[Tensor], counts: list[int], home: int) -> None:
+        """Overwrites the log from all the MoE layers of one pass, which has all the homes' rows."""
+        first, rows = sum(counts[:home]), counts[home]
         self.rows[:rows].copy_(torch.stack([each[first : first + rows] for each in choices], 1))

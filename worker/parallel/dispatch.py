@@ -11,7 +11,7 @@ from torch import Tensor
 
 from paceline.worker.parallel.placement import Placement
 from paceline.worker.parallel.team import Solo, Team
-from paceline.worker.parallel.transport import ReducingTransport, Transport
+from paceline.worker.parallel.transport import Loopback, ReducingTransport, Transport
 
 
 class Dispatcher(Protocol):
@@ -19,6 +19,7 @@ class Dispatcher(Protocol):
 
     placement: Placement
     team: Team  # the other ranks of this one's home
+    transport: Transport  # for exchanges whose sizes do not follow from the counts
     exchanges: bool  # if not, rows and results stay where they are
 
     def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:
@@ -36,6 +37,7 @@ class Alone:
 
     placement, exchanges = Placement(), False
     team: Team = Solo()
+    transport: Transport = Loopback()
 
     def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:
         return rows
@@ -53,22 +55,22 @@ class EveryRowToEveryRank:
     exchanges = True
 
     def __init__(self, placement: Placement, transport: Transport) -> None:
-        self.placement, self._transport = placement, transport
+        self.placement, self.transport = placement, transport
         self.team = transport.team(placement) if placement.home_ranks > 1 else Solo()
 
     def dispatch(self, rows: Tensor, counts: list[int]) -> Tensor:
-        return self._transport.share(rows, counts)
+        return self.transport.share(rows, counts)
 
     def combine(self, results: Tensor, counts: list[int]) -> Tensor:
         rank, ranks = self.placement.rank, self.placement.ranks
-        return self._transport.exchange(results, counts, [counts[rank]] * ranks)
+        return self.transport.exchange(results, counts, [counts[rank]] * ranks)
 
     def join_columns(self, part: Tensor, counts: list[int], columns: int) -> Tensor:
         if not any(counts):
             return part.new_empty(0, columns)
         rows, widths = counts[self.placement.rank], list(map(len, self.placement.shares(columns)))
         sent, received = [n * part.shape[1] for n in counts], [rows * each for each in widths]
-        parts = self._transport.exchange(part.view(-1, 1), sent, received)
+        parts = self.transport.exchange(part.view(-1, 1), sent, received)
         del part  # or the logits would be held three times
         pieces = zip(torch.split(parts, received), widths, strict=True)
         return torch.cat([piece.view(rows, width) for piece, width in pieces], dim=1)

@@ -45,6 +45,12 @@ class Placement:
         """Turns a count for each home into one for each rank, in which later members have none."""
         return [0 if member else n for n in by_home for member in range(self.home_ranks)]
 
+    def among_members(self, by_home: list[int]) -> list[int]:
+        """Turns a count for each home into one for each rank, in which members have even shares."""
+        if self.home_ranks == 1:
+            return by_home
+        return [len(share) for n in by_home for share in even_shares(n, self.home_ranks)]
+
     def shares(self, total: int) -> list[range]:
         """Splits `total` things evenly, in order of rank."""
         return even_shares(total, self.ranks)

@@ -16,7 +16,7 @@ from paceline.common.errors import StartupError
 from paceline.kernels.cpu import _native
 from paceline.kernels.cpu.backend import CpuBackend
 from paceline.worker.parallel.placement import Placement
-from paceline.worker.parallel.team import Team
+from paceline.worker.parallel.team import Solo, Team
 
 # Waking a sleeper takes tens of microseconds, and a rank waits twice in every layer.
 _SPIN_SECONDS = 0.002
@@ -44,6 +44,19 @@ class ReducingTransport(Transport, Protocol):
 
     def sum_share(self, rows: Tensor) -> Tensor:
         """Returns this rank's share of the rows, summed over the ranks."""
+
+
+class Loopback:
+    """The transport of a rank that is alone."""
+
+    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        return rows
+
+    def share(self, rows: Tensor, counts: list[int]) -> Tensor:
+        return rows
+
+    def team(self, placement: Placement) -> Team:
+        return Solo()
 
 
 class ExchangingTeam:

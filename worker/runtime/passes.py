@@ -87,7 +87,8 @@ class Replays:
         self._model, self._record = model, record
         row_bytes = _BYTES_FOR_A_HIDDEN_VALUE * model.spec.hidden_size * len(model.spec.layers)
         # Beside so many rows' arithmetic, Python's time is too little to save.
-        self._most_rows = MOST_RECORDED_BYTES // 2 // row_bytes
+        most_rows = MOST_RECORDED_BYTES // 2 // row_bytes
+        self._most_rows = min(most_rows, model.most_dense_rows)  # A sparse exchange reads values.
         self._shapes: OrderedDict[Hashable, _Recorded | None] = OrderedDict()  # the oldest first
         self.nbytes = 0
 

@@ -40,10 +40,15 @@ class _Outline(Checkpoint):
         return Weights(empty.format, empty.values.new_zeros(*rows, 1), scales, zeros, factors)
 
     def stack(
-        self, patterns: Sequence[str], shape: tuple[int, ...], keep: range, gate: Gate | None = None
+        self,
+        patterns: Sequence[str],
+        shape: tuple[int, ...],
+        keep: range,
+        rows: range,
+        gate: Gate | None = None,
     ) -> Matrix:
         """It checks every rank's share."""
-        return super().stack(patterns, shape, range(shape[0]), gate)
+        return super().stack(patterns, shape, range(shape[0]), rows, gate)
 
 
 class _FirstOfMany(Alone):

@@ -69,20 +69,20 @@ class Checkpoint:
         """Packs a small matrix in which an error costs much, such as a router's, as it is."""
         return self._pack_as_it_is(weights, None, bias)
 
-    def share(
-        self, name: str, shape: tuple[int, ...], keep: range, gate: Gate | None = None
-    ) -> Matrix:
-        return self.pack(self.read(name, shape, keep), gate)
-
     def stack(
-        self, patterns: Sequence[str], shape: tuple[int, ...], keep: range, gate: Gate | None = None
+        self,
+        patterns: Sequence[str],
+        shape: tuple[int, ...],
+        keep: range,
+        rows: range,
+        gate: Gate | None = None,
     ) -> Matrix:
-        """Loads this rank's share of matrices that are stored one by one. Others check the rest."""
+        """Loads some rows of some matrices that are stored one by one. Others check the rest."""
         kept = {}
         for index in range(shape[0]):
             names = [pattern.format(index) for pattern in patterns]
             if index in keep:
-                kept[names[0]] = join({name: self.read(name, shape[1:]) for name in names})
+                kept[names[0]] = join({name: self.read(name, shape[1:], rows) for name in names})
             else:
                 self.tensors.set_aside_modules(name.removesuffix(".weight") for name in names)
         return self.pack(join(kept, torch.stack), gate)

@@ -1,0 +1,103 @@
+"""Routed experts of which each rank holds some, whole, and the two exchanges that reach them.
+
+Invariant: both exchanges give the same bits, and all ranks choose between them by what they all
+know before the pass. In both, every rank learns the choices of every home's rows.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from paceline.kernels.interface.backend import Backend, Routing
+from paceline.worker.layers.batch import SharedRows
+from paceline.worker.layers.experts import ExpertRouter, ExpertStacks
+from paceline.worker.layers.forward_pass import Residual
+from paceline.worker.parallel.dispatch import Dispatcher
+from paceline.worker.parallel.routes import plan_inward, plan_outward
+
+
+class _Returned(NamedTuple):
+    """What an exchange brings back for the rows that this rank dispatched."""
+
+    choices: Tensor  # of all the homes' rows
+    add: Callable[..., Tensor]  # one of the backend's `add_` methods
+    arguments: tuple[Any, ...]
+
+
+class ShardedExperts:
+    """Each member of a home dispatches a share of its rows, and the members gather afterwards.
+
+    If there is only one home, all the ranks have its rows already, and only results travel.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        router: ExpertRouter,
+        stacks: ExpertStacks,
+        dispatcher: Dispatcher,
+        shares: list[range],
+        most_dense_rows: int,
+    ) -> None:
+        """Rank r holds the experts `shares[r]`."""
+        self._backend, self._router, self._stacks = backend, router, stacks
+        self._dispatcher, self._placement = dispatcher, dispatcher.placement
+        self._shares, self._most_dense_rows = shares, most_dense_rows
+
+    def add_to(self, residual: Residual, x: Tensor, rows: SharedRows, scale: float) -> Tensor:
+        placement, counts = self._placement, self._placement.among_members(rows.counts)
+        of_members = counts[placement.members.start : placement.members.stop]
+        if placement.homes > 1 and placement.home_ranks > 1:
+            x = x[_run(of_members, placement.member)]
+        if rows.padding is None and sum(counts) > self._most_dense_rows:
+            choices, add, arguments = self._sparse(x, counts)
+        else:
+            choices, add, arguments = self._dense(x, counts, rows.padding)
+        residual.add_to_rows(self._dispatcher.team, of_members, add, *arguments, scale)
+        return choices
+
+    def _places(self, choices: Tensor) -> Tensor:
+        """Turns all the homes' choices into the ids by which `shares` and the stacks know them."""
+        return choices
+
+    def _dense(self, x: Tensor, counts: list[int], padding: Tensor | None) -> _Returned:
+        """Every row goes to every rank, and integer sums return. No size depends on a value."""
+        backend, dispatcher = self._backend, self._dispatcher
+        if self._placement.homes > 1:
+            x = dispatcher.dispatch(x, counts)
+        # Routing is row-invariant, so every rank repeats it and it need not be sent.
+        x, routing = self._router.route(x, padding)
+        placed = Routing(self._places(routing.experts), routing.weights)
+        sums = dispatcher.combine(backend.experts(x, placed, *self._stacks), counts)
+        return _Returned(routing.experts, backend.add_expert_sums, (sums,))
+
+    def _sparse(self, x: Tensor, counts: list[int]) -> _Returned:
+        """A row goes once to each rank that has any of its experts, and their outputs return."""
+        backend, transport, rank = self._backend, self._dispatcher.transport, self._placement.rank
+        own, rows_travel = _run(counts, rank), self._placement.homes > 1
+        x, routing = self._router.route(x, None)
+        choices = transport.share(routing.experts, counts) if rows_travel else routing.experts
+        (placed,) = backend.download([self._places(choices)]).get()
+        outward = plan_outward(placed[own], self._shares)
+        inward = plan_inward(placed, counts, self._shares[rank])
+        sent, places, rows, experts = backend.upload(
+            [
+                outward.rows,
+                outward.places,
+                inward.arrivals if rows_travel else inward.rows,
+                inward.experts,
+            ]
+        )
+        if rows_travel:
+            x = transport.exchange(x.index_select(0, sent), outward.row_counts, inward.row_counts)
+        outputs = backend.expert_outputs(x, rows, experts, *self._stacks)
+        outputs = transport.exchange(outputs, inward.output_counts, outward.output_counts)
+        # A copy is aligned, wherever its rows began, so a GPU compiles no new kernel for it.
+        weights = routing.weights if rows_travel else routing.weights[own].clone()
+        return _Returned(choices, backend.add_terms, (outputs, places, weights))
+
+
+def _run(counts: list[int], index: int) -> slice:
+    first = sum(counts[:index])
+    return slice(first, first + counts[index])
