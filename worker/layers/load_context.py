@@ -13,9 +13,11 @@ from paceline.kernels.interface.backend import Backend, Norm
 from paceline.kernels.interface.formats import Gate
 from paceline.kernels.interface.weights import Weights
 from paceline.worker.config.layers import ExpertsSpec
+from paceline.worker.config.layout import Layout
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.rope import RopeSpec
 from paceline.worker.config.slices import HeadShare, head_shares, scaled
+from paceline.worker.config.traffic import ExpertTraffic
 from paceline.worker.layers.caches import Caches
 from paceline.worker.layers.experts import (
     ExpertLayer,
@@ -37,7 +39,6 @@ from paceline.worker.layers.linear import (
 from paceline.worker.layers.sharded_experts import ShardedExperts
 from paceline.worker.parallel.dispatch import Dispatcher
 from paceline.worker.parallel.team import Columns, Team
-from paceline.worker.parallel.traffic import ExpertTraffic
 from paceline.worker.weights.checkpoint import Checkpoint, join
 
 
@@ -149,9 +150,10 @@ class LoadContext:
     def most_dense_rows(self) -> int:
         """In a pass with more rows and no padding, the exchanges depend on the rows' values."""
         model, placement = self.model, self.dispatcher.placement
+        layout = Layout(placement.ranks, placement.home_ranks, placement.slices_experts)
         value_bytes = 4 if self.backend.device.type == "cpu" else 2
         specs = {each for each in model.blocks if isinstance(each, ExpertsSpec)}
-        layers = (ExpertTraffic(spec, model.hidden_size, placement, value_bytes) for spec in specs)
+        layers = (ExpertTraffic(spec, model.hidden_size, layout, value_bytes) for spec in specs)
         return min((layer.most_dense_rows for layer in layers), default=sys.maxsize)
 
     def norm(self, name: str) -> Norm:

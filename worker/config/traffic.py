@@ -6,7 +6,8 @@ from math import comb
 from typing import NamedTuple
 
 from paceline.worker.config.layers import ExpertsSpec
-from paceline.worker.parallel.placement import Placement
+from paceline.worker.config.layout import Layout
+from paceline.worker.config.slices import even_shares
 
 # The host must wait for the routing before a sparse exchange, and then plan it. A rank could have
 # sent about so much in that time.
@@ -34,14 +35,14 @@ class ExpertTraffic:
 
     spec: ExpertsSpec
     hidden_size: int
-    placement: Placement
+    layout: Layout
     value_bytes: int  # of a row's values between kernels: 4 on a CPU, and 2 on a GPU
 
     def of_pass(self, rows: int, *, padded: bool = False, reach: Reach | None = None) -> Traffic:
         """Follows the ranks' own choice for a pass in which all the homes have `rows` together."""
-        if self.placement.ranks == 1:
+        if self.layout.ranks == 1:
             return Traffic(0, 0)
-        if self.placement.slices_experts:
+        if self.layout.slices_experts:
             return self.sliced()
         return self.dense() if padded or rows <= self.most_dense_rows else self.sparse(reach)
 
@@ -49,17 +50,17 @@ class ExpertTraffic:
     def most_dense_rows(self) -> int:
         """A pass with more rows uses the sparse exchange, unless it is padded."""
         saved = self.dense().row_bytes - self.sparse().row_bytes
-        if self.placement.slices_experts or saved <= 0:
+        if self.layout.slices_experts or saved <= 0:
             return sys.maxsize
-        return int(PLANNING_BYTES * self.placement.ranks / saved)
+        return int(PLANNING_BYTES * self.layout.ranks / saved)
 
     def sliced(self) -> Traffic:
         inner = self.spec.routing.top_k * self.spec.inner_size * self.value_bytes
-        return self._then_gathered(Traffic((self.placement.ranks - 1) * inner, 1))
+        return self._then_gathered(Traffic((self.layout.ranks - 1) * inner, 1))
 
     def dense(self) -> Traffic:
         """Every row goes to every rank, and each of those returns its sums."""
-        others, dispatches = self.placement.ranks - 1, self.placement.homes > 1
+        others, dispatches = self.layout.ranks - 1, self.layout.homes > 1
         out = others * self.hidden_size * self.value_bytes if dispatches else 0
         back = others * (self.hidden_size + 1) * _SUM_BYTES
         return self._then_gathered(Traffic(out + back, 2 if dispatches else 1))
@@ -67,20 +68,20 @@ class ExpertTraffic:
     def sparse(self, reach: Reach | None = None) -> Traffic:
         """A row's choices go to every rank, and the row itself only to those that they name."""
         reach, row = reach or self.even_reach(), self.hidden_size * self.value_bytes
-        ids = (self.placement.ranks - 1) * self.spec.routing.top_k * _ID_BYTES
-        dispatches = self.placement.homes > 1
+        ids = (self.layout.ranks - 1) * self.spec.routing.top_k * _ID_BYTES
+        dispatches = self.layout.homes > 1
         out = ids + reach.ranks * row if dispatches else 0
         return self._then_gathered(Traffic(out + reach.choices * row, 3 if dispatches else 1))
 
     def even_reach(self) -> Reach:
         """Expects every set of experts to be as likely as any other."""
-        ranks, experts, top_k = self.placement.ranks, self.spec.experts, self.spec.routing.top_k
-        missed = sum(comb(experts - len(share), top_k) for share in self.placement.shares(experts))
+        ranks, experts, top_k = self.layout.ranks, self.spec.experts, self.spec.routing.top_k
+        missed = sum(comb(experts - len(share), top_k) for share in even_shares(experts, ranks))
         away = (ranks - 1) / ranks
         return Reach((ranks - missed / comb(experts, top_k)) * away, top_k * away)
 
     def _then_gathered(self, traffic: Traffic) -> Traffic:
-        if not (others := self.placement.home_ranks - 1):
+        if not (others := self.layout.home_ranks - 1):
             return traffic
         residual = others * self.hidden_size * _RESIDUAL_BYTES
         return Traffic(traffic.row_bytes + residual, traffic.collectives + 1)
