@@ -175,7 +175,7 @@ class PublishedChats(Chats):
         return GrammarCompiler(self.model)
 
     def constraints(self, **options):
-        """Rank 0's."""
+        """These are a rank's."""
         parameters = self.request(**options).parameters
         grammar = Grammar(self.compiler, parameters.grammar) if parameters.grammar else None
         constraints = Constraints(self.model, parameters)
@@ -192,7 +192,7 @@ class PublishedChats(Chats):
         return True
 
     def sampled(self, rng, **options):
-        """A reply that rank 0 would allow. What closes something is favoured, so that it ends."""
+        """A reply that a rank would allow. What closes something is favoured, so that it ends."""
         constraints, tokens, family = self.constraints(**options), [], FAMILIES[self.style]
         spellings = [*family.special.split(), *family.plain.split(), *'"]}']
         closers = {self.encode(each)[0] for each in spellings}

@@ -73,7 +73,7 @@ class Sequence:
 
     @property
     def prefill_end(self) -> int:
-        """With a grammar the last token is left to a verify command, which rank 0 may put off."""
+        """With a grammar the last token is left to a verify command, which its home may put off."""
         return len(self.tokens) - 1 if self.request.parameters.grammar else len(self.tokens)
 
     @property

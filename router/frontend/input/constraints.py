@@ -1,4 +1,4 @@
-"""Turns what a reply must and must not say into rules for rank 0.
+"""Turns what a reply must and must not say into rules for the ranks.
 
 A structured output and the calls of tools become a grammar for llguidance. Bad words become
 sequences of tokens.

@@ -42,7 +42,7 @@ class GrammarGate:
         self._passed: LRUCache[_Grammar, str] = LRUCache(REMEMBERED_GRAMMARS)
 
     async def let_in(self, field: str, text: str) -> str:
-        """Returns the grammar as rank 0 must be given it, or refuses it."""
+        """Returns the grammar as the ranks must be given it, or refuses it."""
         if (source := self._passed.get(asked := _Grammar(field, text))) is None:
             trials = self._small if len(text) <= SMALL_GRAMMAR_CHARACTERS else self._large
             source = self._passed[asked] = await trials.result_of(asked)

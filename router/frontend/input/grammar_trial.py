@@ -18,7 +18,7 @@ from llguidance import grammar_from
 from paceline.common.grammars import GrammarCompiler, GrammarError, matcher_error
 from paceline.proto.control_pb2 import Model
 
-_STACK_BYTES = 1 << 20  # far less than rank 0 has, so what passes here is safe there
+_STACK_BYTES = 1 << 20  # far less than a rank has, so what passes here is safe there
 MEMORY_BYTES = 1 << 30  # beyond what the vocabulary takes
 MAX_GBNF_RULES = 1000  # converting them takes quadratic time
 

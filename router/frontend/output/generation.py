@@ -48,7 +48,7 @@ class Wakeup:
 class Waker:
     """Wakes readers a few at a time, so that no step and no new request waits for all their writes.
 
-    A busy frontend thus sends fewer, larger messages, and rank 0 does not slow down.
+    A busy frontend thus sends fewer, larger messages, and the ranks do not slow down.
     """
 
     def __init__(self) -> None:
