@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class _ByToken(dict[int, T]):
-    """Remembers a function's result for each token. Unlike `functools.cache`, it can be pickled."""
+    """Remembers a function's result for each token. Another process can be given a copy."""
 
     def __init__(self, function: Callable[[int], T]) -> None:
         self._function = function
