@@ -79,16 +79,17 @@ class Prompts:
                 break
             if sequence.allocation:
                 unseen -= 1
-            elif self._admit(sequence, budgets, now):
+                most = self._rows_to_go_on(sequence, budgets[sequence.allocation.home])
+            elif most := self._admit(sequence, budgets, now):
                 admitted.append(sequence)
-            if (allocation := sequence.allocation) is None:
+            if not (most and (allocation := sequence.allocation)):
                 continue
-            rows = self._take_rows(sequence, allocation, budgets[allocation.home])
-            if rows and allocation.prefill_left:
+            rows = self._take_rows(sequence, allocation, budgets[allocation.home], most)
+            if allocation.prefill_left:
                 chunks.append(
                     Chunk(sequence, allocation, roster.writer.add_chunk(allocation, rows))
                 )
-            elif rows:
+            else:
                 decoding[allocation.slot] = True
         for sequence in admitted:
             if passed := self._ageing.note(
@@ -145,10 +146,10 @@ class Prompts:
         generated = slots.rows + 1 - slots.prompt_rows
         return bool((generated[decoding] >= _TOKENS_TO_FLOW).any())
 
-    def _admit(self, sequence: Sequence, budgets: list[_Budget], now: float) -> bool:
-        """Returns whether the sequence now runs."""
+    def _admit(self, sequence: Sequence, budgets: list[_Budget], now: float) -> int:
+        """Returns the most rows that it may have in this step, or 0 if it must go on waiting."""
         if not any(each.admits for each in budgets) or not self._shares.prompt_rows(sequence, 1):
-            return False  # If its own request's other rows keep it out, others may pass it.
+            return 0  # If its own request's other rows keep it out, others may pass it.
         # On a home with no rows for it, it would first have to wait for a step.
         costs = {
             home: each.load + (0 if self._room(sequence, each) else self._step_rows)
@@ -157,17 +158,18 @@ class Prompts:
         }
         may_run = self._quarantine.may_run(sequence)
         offer = self._roster.allocator.best_offer(sequence, costs) if may_run else None
-        if offer and self._room(sequence, budget := budgets[offer.home]):
+        if offer and (room := self._room(sequence, budget := budgets[offer.home])):
             self._roster.start(sequence, offer, now)
             budget.load += len(sequence.tokens) / 2
             budget.admits = bool(self._roster.allocator.free_slots[offer.home])
-            return True
+            # Only now is it known how long it is and what its rows cost, too late to leave it out.
+            return self._shares.prompt_rows(sequence, room) or 1
         # Smaller sequences could otherwise keep it out for ever.
         for budget in [budgets[offer.home]] if offer else budgets:
             budget.admits = False
         if offer and self._waits_for_others(sequence, budget):
             budget.rows = 0
-        return False
+        return 0
 
     def _room(self, sequence: Sequence, budget: _Budget) -> int:
         if self._waits_for_others(sequence, budget):
@@ -178,13 +180,17 @@ class Prompts:
         """A long prompt would delay the first tokens of those before it."""
         return self._paced and budget.has_chunk and self._is_long(sequence)
 
-    def _take_rows(self, sequence: Sequence, allocation: Allocation, budget: _Budget) -> int:
-        """Returns the rows that a running sequence gets, and takes them from its home's budget."""
+    def _rows_to_go_on(self, sequence: Sequence, budget: _Budget) -> int:
+        """Returns the most rows that a sequence from an earlier step may have in this one."""
         if self._waits_for_others(sequence, budget):
             budget.rows = 0
         rows = self._shares.prompt_rows(sequence, self._room(sequence, budget))
-        if not (rows and self._quarantine.may_run(sequence)):
-            return 0
+        return rows if self._quarantine.may_run(sequence) else 0
+
+    def _take_rows(
+        self, sequence: Sequence, allocation: Allocation, budget: _Budget, rows: int
+    ) -> int:
+        """Returns how many of these rows it gets, and takes them from its home's budget."""
         if self._is_long(sequence):
             rows = min(rows, most := self.sizes.for_long(sequence))
             self.holds_back |= most < self._step_rows

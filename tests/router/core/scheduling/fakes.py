@@ -157,6 +157,8 @@ class FakeRanks(QuickRanks):
         super().follow(home, plan)
         assert all(new.slot % self.limits.ranks == home for new in plan.admissions)
         assert len({work.slot for work in plan.work}) == len(plan.work)
+        running = {*plan.resumed, *(work.slot for work in plan.work if work.prefill_rows)}
+        assert running >= {new.slot for new in plan.admissions}, "a new sequence sits out"
         rows = sum(slot.decodes for slot in self.slots.values() if slot.home == home)
         rows += sum(work.prefill_rows for work in plan.work) + plan.draft_budget
         assert rows <= self.limits.max_num_batched_tokens

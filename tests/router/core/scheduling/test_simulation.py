@@ -187,7 +187,9 @@ def simulate(seed, policy, cache="blocks"):
                 plans.append(plan)
             assert plans or not live, "there is work, but nothing runs"
         elif plans:
-            news = scheduler.settle(ranks.step(plans.popleft()))
+            result = ranks.step(plans.popleft())
+            result.timings.forward = seed % 2  # In slow steps, a request's share is small.
+            news = scheduler.settle(result)
             changed = [sequence for each in frontends for sequence in each.hear(news)]
             assert len(set(changed)) == len(changed)
             assert set(changed) <= set(live)
