@@ -5,7 +5,8 @@ a plain call. Between processes it is a stand-in that writes to a ZeroMQ socket.
 
 Invariants:
 - Messages arrive in order, and those of one turn of the loop travel together.
-- Nobody waits to send. The core drops a frontend that leaves `MOST_UNREAD_BYTES` unread.
+- Nobody waits to send. The core drops a frontend that leaves `MOST_UNREAD_BYTES` unread from one
+  probe to the next.
 """
 
 import asyncio
@@ -55,7 +56,7 @@ async def serve_frontends(runtime_folder: str, accept: Accept) -> NoReturn:
         while True:  # ZeroMQ tells of a closed connection only when something is sent to it.
             await asyncio.sleep(PROBE_SECONDS)
             for frontend in list(frontends.values()):
-                frontend.flush()
+                frontend.probe()
 
     with _open_socket(zmq.ROUTER) as socket:
         socket.setsockopt(zmq.ROUTER_MANDATORY, True)
@@ -151,7 +152,7 @@ class _RemoteFrontend(_Remote[News]):
     ) -> None:
         super().__init__()
         self._socket, self._identity, self._connected = socket, identity, connected
-        self._sent_bytes = self._read_bytes = 0
+        self._sent_bytes = self._due_bytes = self._read_bytes = 0
         connected[identity] = self
         self._core = accept(self, number)
 
@@ -166,11 +167,13 @@ class _RemoteFrontend(_Remote[News]):
         if batch.HasField("goodbye"):
             self.close(batch.goodbye)
 
-    def flush(self) -> None:
-        if self._sent_bytes - self._read_bytes > MOST_UNREAD_BYTES:
+    def probe(self) -> None:
+        """Only what was sent before the last probe is due, as one step's news may be huge."""
+        if self._due_bytes - self._read_bytes > MOST_UNREAD_BYTES:
             self._messages = []
             self.close(f"it left over {MOST_UNREAD_BYTES} bytes unread")
-        super().flush()
+        self._due_bytes = self._sent_bytes
+        self.flush()
 
     def close(self, cause: str) -> None:
         """Tells both ends."""

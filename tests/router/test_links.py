@@ -11,7 +11,7 @@ import pytest
 import zmq
 
 from paceline.proto.control_pb2 import CAUSE_RELOAD, Order, Reloaded
-from paceline.proto.frontend_pb2 import Batch, Call
+from paceline.proto.frontend_pb2 import Batch, Call, News
 from paceline.proto.wire_pb2 import Ready
 from paceline.router import link
 from paceline.router.client import CoreClient, PauseMode, connect
@@ -235,6 +235,20 @@ def test_a_faulty_frontend_loses_its_own_requests_and_no_others(fault, monkeypat
             while not bystander.ended:
                 await step(rig)
             assert (bystander.ticket.tokens(0), Ending.LENGTH) == plain_reply(LONG)
+
+    asyncio.run(check())
+
+
+def test_a_frontend_has_time_to_read_one_steps_huge_news(monkeypatch):
+    monkeypatch.setattr(link, "MOST_UNREAD_BYTES", 5000)
+
+    async def check():
+        async with server() as rig:
+            for size in (6000, 1):
+                rig.core.frontends.tell_all(News(update={"routed_experts": bytes(size)}))
+                await asyncio.sleep(0)
+            await rig.one.refresh()
+            assert metric(rig.core, "paceline:frontends_lost_total") == 0
 
     asyncio.run(check())
 
