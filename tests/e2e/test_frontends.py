@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import select
 import socket
 import ssl
 from collections import Counter
@@ -242,6 +243,22 @@ def test_a_killed_one_fails_only_its_own_connections(two, pair, long_text):
         assert text_of(replacement.post(**LONG)) == long_text
     assert [child.process.pid for child in two.supervisor.children] == ranks
     assert (two.metric("paceline:frontends"), two.metric("paceline:frontends_lost_total")) == (2, 1)
+
+
+@pytest.mark.parametrize("probe", ["/live", "/health"])
+def test_no_probe_passes_while_the_router_is_frozen(two, pair, probe):
+    first, _ = pair
+    router = psutil.Process(two.supervisor.children[0].process.pid)
+    router.suspend()
+    try:
+        wait_until(lambda: router.status() == psutil.STATUS_STOPPED)
+        first.request("GET", probe)
+        for _ in range(20):  # Its frontend answers these alone, and so has seen the probe.
+            assert httpx.get(f"{two.url}/v1/models", trust_env=False).status_code == 401
+        assert not select.select([first.sock], [], [], 0)[0]
+    finally:
+        router.resume()
+    assert first.getresponse().read() == b"ok\n"
 
 
 def test_a_frozen_one_is_passed_over_and_then_replaced_ever_more_slowly(granite, clock, caplog):

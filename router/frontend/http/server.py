@@ -139,10 +139,13 @@ def route(
 ) -> Starlette:
     """Makes the application that leads each request to its API, or to a probe."""
 
+    # Both probes ask the core, or a frontend would go on passing them for a frozen router.
     async def health(_: Request) -> Response:
+        await engine.core.refresh()
         return PlainTextResponse(f"{engine.core.health}\n", 200 if engine.core.ready else 503)
 
     async def live(_: Request) -> Response:
+        await engine.core.refresh()
         return PlainTextResponse("ok\n")
 
     async def metrics(_: Request) -> Response:
