@@ -208,11 +208,12 @@ class Metrics(Collector):
         times = sequence.times
         self._endings["length" if ending is Ending.LENGTH else "stop"] += 1
         self._intake_seconds += times.queued - times.arrived
-        decode = last_token - times.first_token
+        first_token = times.first_token or last_token  # A verification can end with no token.
+        decode = last_token - first_token
         self._observe(
             e2e_request_latency_seconds=last_token - times.arrived,
             request_queue_time_seconds=times.admitted - times.arrived,
-            request_prefill_time_seconds=times.first_token - times.admitted,
+            request_prefill_time_seconds=first_token - times.admitted,
             request_decode_time_seconds=decode,
             request_inference_time_seconds=last_token - times.admitted,
             request_prompt_tokens=len(sequence.request.prompt),
