@@ -112,6 +112,15 @@ def test_over_http(cluster, bodies):
         assert short.json() == {"verified": False, "first_mismatch": 3, **ours}
 
 
+def test_a_mismatch_at_the_first_token_adds_no_decoding_time(cluster, bodies):
+    names = [f"vllm:request_{phase}_time_seconds_sum" for phase in ("prefill", "decode")]
+    prefill, decode = map(cluster.metric, names)
+    wrong = {"token_ids": [(bodies[0]["token_ids"][0] + 1) % VOCAB_SIZE]}
+    assert cluster.post("/v1/verify", **bodies[0] | wrong).json()["first_mismatch"] == 0
+    assert cluster.metric(names[0]) > prefill
+    assert cluster.metric(names[1]) == decode
+
+
 def test_every_choice_verifies_with_its_own_seed_and_no_other(cluster):
     body = {"max_tokens": 12, "ignore_eos": True, "return_token_ids": True}
     choices = cluster.post("/v1/completions", prompt=["The"] * 2, n=2, **body).json()["choices"]
