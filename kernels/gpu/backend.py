@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.kernels.gpu import attention, experts, matmul, recurrence, rowwise, sampler
+from paceline.kernels.gpu import attention, matmul, recurrence, rowwise, sampler
+from paceline.kernels.gpu import experts as mixture
 from paceline.kernels.gpu.launching import Card, ceil_div, launch, long_row, whole_row
 from paceline.kernels.gpu.transfers import CudaTransfers
 from paceline.kernels.interface.backend import (
     Adjustments,
     AttentionMetadata,
     DeltaRule,
+    ExpertInner,
     Filters,
     KvCache,
     Matrix,
@@ -171,15 +173,14 @@ class GpuBackend(CudaTransfers):
         parts = matmul.Product(x.to(self._dtype), scorer, self._card).in_parts()
         tensors = parts, len(parts), router.choice_bias, router.scales, padding, chosen, weights
         rule = top_k, router.renormalise, router.groups, router.kept_groups, scorer.outputs
-        launch(experts.route, (len(x),), *tensors, *rule, **whole_row(router.experts))
+        launch(mixture.route, (len(x),), *tensors, *rule, **whole_row(router.experts))
         return Routing(chosen, weights)
 
     def experts(
         self, x: Tensor, routing: Routing, first: int, gate_up: Matrix, down: Matrix
     ) -> Tensor:
-        outputs = experts.expert_outputs(
-            x.to(self._dtype), routing, first, gate_up, down, self._card
-        )
+        choices = mixture.Choices(routing.experts, first, down.count, self._card)
+        outputs = choices.outputs(choices.inner(x.to(self._dtype), gate_up), down)
         sums = self._new(len(x), down.outputs + 1, dtype=torch.int64)
         terms = outputs, routing.experts, routing.weights, first, down.count
         top_k, row = routing.experts.shape[1], whole_row(down.outputs)
@@ -202,9 +203,53 @@ class GpuBackend(CudaTransfers):
         scale: float,
         then: Norm | None = None,
     ) -> Tensor:
-        outputs = experts.expert_outputs(x.to(self._dtype), routing, 0, gate_up, down, self._card)
-        terms = outputs, routing.experts, routing.weights, routing.experts.shape[1]
+        inner = self.expert_inner(x, routing, gate_up)
+        return self.add_expert_products(residual, inner, routing, down, scale, then)
+
+    def expert_inner(self, x: Tensor, routing: Routing, gate_up: Matrix) -> ExpertInner:
+        choices = mixture.Choices(routing.experts, 0, gate_up.count, self._card)
+        return ExpertInner(choices.inner(x.to(self._dtype), gate_up), choices)
+
+    def add_expert_products(
+        self,
+        residual: Tensor,
+        inner: ExpertInner,
+        routing: Routing,
+        down: Matrix,
+        scale: float,
+        then: Norm | None = None,
+    ) -> Tensor:
+        outputs = inner.grouping.outputs(inner.values, down)
+        terms = outputs, routing.experts, routing.weights, routing.experts.shape[1], False
         return self._add(rowwise.add_terms, terms, scale, residual, then)
+
+    def expert_outputs(
+        self, x: Tensor, rows: Tensor, experts: Tensor, first: int, gate_up: Matrix, down: Matrix
+    ) -> Tensor:
+        choices = mixture.Choices(experts[:, None], first, down.count, self._card, rows)
+        return choices.outputs(choices.inner(x.to(self._dtype), gate_up), down)
+
+    def add_terms(
+        self,
+        residual: Tensor,
+        outputs: Tensor,
+        places: Tensor,
+        weights: Tensor,
+        scale: float,
+        then: Norm | None = None,
+    ) -> Tensor:
+        terms = outputs, places, weights, places.shape[1], True
+        return self._add(rowwise.add_terms, terms, scale, residual, then)
+
+    def look_up(self, experts: Tensor, table: Tensor) -> Tensor:
+        out, count = torch.empty_like(experts), experts.numel()
+        arguments = experts, table, out, count, table.shape[1], experts.shape[1]
+        launch(mixture.look_up, (ceil_div(count, mixture.SCAN.value),), *arguments)
+        return out
+
+    def count_choices(self, ids: Tensor, counts: Tensor) -> None:
+        grid = (ceil_div(ids.numel(), mixture.SCAN.value),)
+        launch(mixture.count_choices, grid, ids, counts, ids.numel())
 
     def argmax(self, logits: Tensor) -> Tensor:
         return sampler.argmax(logits)

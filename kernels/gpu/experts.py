@@ -10,10 +10,10 @@ from torch import Tensor
 
 from paceline.kernels.gpu.device_functions import id_of, rank_keys
 from paceline.kernels.gpu.launching import Card, ceil_div, launch, power_of_two
-from paceline.kernels.gpu.matmul import multiply_tile, sum_of_parts, tile_for
-from paceline.kernels.interface.backend import Matrix, Routing
+from paceline.kernels.gpu.matmul import MOST_TILE_ROWS, multiply_tile, sum_of_parts, tile_for
+from paceline.kernels.interface.backend import Matrix
 
-_SCAN = tl.constexpr(1024)
+SCAN = tl.constexpr(1024)  # choices that a program reads at a time
 _MOST_PROGRAMS_PER_EXPERT = 4
 _ROWS_OF_ONE_TILE = 16
 # An expert's output may travel between ranks, so it has 16 bits in every layout. They are bf16 in
@@ -87,7 +87,7 @@ def route(
     tl.store(weights + row * TOP_K + places, mass, chosen)
 
 
-@triton.jit(do_not_specialize=["first", "rows"])
+@triton.jit(do_not_specialize=["first", "rows"], do_not_specialize_on_alignment=["experts"])
 def _group(
     experts: tl.tensor,
     members: tl.tensor,
@@ -98,8 +98,8 @@ def _group(
 ) -> None:
     """Lists the choices that name this program's expert. A row names it at most once."""
     expert, count = tl.program_id(0), 0
-    for start in range(0, rows * TOP_K, _SCAN):
-        choices = start + tl.arange(0, _SCAN)
+    for start in range(0, rows * TOP_K, SCAN):
+        choices = start + tl.arange(0, SCAN)
         named = (tl.load(experts + choices, choices < rows * TOP_K, -1) == first + expert).to(
             tl.int32
         )
@@ -108,9 +108,13 @@ def _group(
     tl.store(counts + expert, count)
 
 
-@triton.jit(do_not_specialize=["first", "local", "rows"])
+@triton.jit(
+    do_not_specialize=["first", "local", "rows"],
+    do_not_specialize_on_alignment=["sources", "experts"],
+)
 def _grouped(
     x: tl.tensor,
+    sources: tl.tensor,
     stack: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -137,7 +141,7 @@ def _grouped(
     TILE_INPUTS: tl.constexpr,
 ) -> None:
     """Without `members`, the rows fit one tile, and each program finds its expert's itself."""
-    expert, by_choice = tl.program_id(2), rows * TOP_K < local
+    expert, by_choice = tl.program_id(2), tl.num_programs(2) < local
     if by_choice:
         # With fewer choices than experts, each expert is run by the last choice that names it.
         expert = tl.load(experts + tl.program_id(2)) - first
@@ -163,33 +167,83 @@ def _grouped(
         else:
             listed = start + tl.arange(0, TILE_ROWS)
             own = tl.load(members + expert * rows + listed, listed < count, -1)
+        read = tl.maximum(own, 0) // CHOICES_PER_X
+        if sources is not None:
+            read = tl.load(sources + read)
         tile = multiply_tile(
-            x, tl.maximum(own, 0) // CHOICES_PER_X, stack, scales, zeros, factors, order, bias,
+            x, read, stack, scales, zeros, factors, order, bias,
             line, outputs, 0, INPUTS, None, FORMAT, GROUP, OUTPUTS, INPUTS, GATE, TILE_INPUTS,
         )  # fmt: skip
         inside = (own >= 0)[None, :] & (outputs < OUTPUTS)[:, None]
         tl.store(out + own.to(tl.int64)[None, :] * OUTPUTS + outputs[:, None], tile, inside)
 
 
-def expert_outputs(
-    x: Tensor, routing: Routing, first: int, gate_up: Matrix, down: Matrix, card: Card
-) -> Tensor:
-    """Returns a row for each choice. Those of other ranks' experts are left unwritten."""
-    (rows, top_k), local = routing.experts.shape, down.count
-    inner = x.new_empty(rows * top_k, down.inputs)
-    outputs = x.new_empty(rows * top_k, down.outputs, dtype=_OUTPUT_TYPE)
-    members = counts = None
-    if rows > _ROWS_OF_ONE_TILE:
-        members, counts = (x.new_empty(n, dtype=torch.int32) for n in (local * rows, local))
-        launch(_group, (local,), routing.experts, members, counts, first, rows, top_k)
-    grouping = routing.experts, members, counts, first, local, rows, top_k, power_of_two(top_k)
-    for source, matrix, out, per_x in (x, gate_up, inner, top_k), (inner, down, outputs, 1):
+class Choices:
+    """Groups choices by expert, for a stack of `local` experts whose ids start at `first`.
+
+    Each product has a row for each choice. Those of other ranks' experts are left unwritten.
+    """
+
+    def __init__(
+        self, experts: Tensor, first: int, local: int, card: Card, sources: Tensor | None = None
+    ) -> None:
+        """`experts` is [rows, top_k]; or with `sources`, a column of choices, and the row of each.
+
+        The length of such a column follows the routing, which no warm-up can choose. So all lengths
+        launch the same kernels, with the tiles of a long prompt.
+        """
+        (rows, top_k), self._card, self._sources = experts.shape, card, sources
+        self._count, self._top_k, is_column = rows * top_k, top_k, sources is not None
         # An expert meets a small share of the rows.
-        tile = tile_for(matrix, rows // 8, card)
-        grid = (
-            min(ceil_div(rows, tile["TILE_ROWS"]), _MOST_PROGRAMS_PER_EXPERT),
-            ceil_div(matrix.outputs, tile["TILE_OUTPUTS"]),
-            min(rows * top_k, local),
+        self._usual_rows = MOST_TILE_ROWS if is_column else rows // 8
+        self._rows, self._experts = (
+            (max(rows, 1), local) if is_column else (rows, min(self._count, local))
         )
-        launch(_grouped, grid, source, *matrix.tensors, out, *grouping, per_x, **tile)
-    return outputs
+        members = counts = None
+        if is_column or rows > _ROWS_OF_ONE_TILE:
+            members, counts = experts.new_empty(local * rows), experts.new_empty(local)
+            launch(_group, (local,), experts, members, counts, first, rows, top_k)
+        self._arguments = experts, members, counts, first, local, rows, top_k, power_of_two(top_k)
+
+    def inner(self, x: Tensor, gate_up: Matrix) -> Tensor:
+        out = x.new_empty(self._count, gate_up.outputs)
+        return self._multiply(x, self._sources, self._top_k, gate_up, out)
+
+    def outputs(self, inner: Tensor, down: Matrix) -> Tensor:
+        out = inner.new_empty(self._count, down.outputs, dtype=_OUTPUT_TYPE)
+        return self._multiply(inner, None, 1, down, out)
+
+    def _multiply(
+        self, x: Tensor, sources: Tensor | None, choices_per_x: int, stack: Matrix, out: Tensor
+    ) -> Tensor:
+        tile = tile_for(stack, self._usual_rows, self._card)
+        grid = (
+            min(ceil_div(self._rows, tile["TILE_ROWS"]), _MOST_PROGRAMS_PER_EXPERT),
+            ceil_div(stack.outputs, tile["TILE_OUTPUTS"]),
+            self._experts,
+        )
+        arguments = x, sources, *stack.tensors, out, *self._arguments, choices_per_x
+        launch(_grouped, grid, *arguments, **tile)
+        return out
+
+
+@triton.jit(do_not_specialize=["count", "columns"], do_not_specialize_on_alignment=["table"])
+def look_up(
+    experts: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    columns: tl.tensor,
+    TOP_K: tl.constexpr,
+) -> None:
+    choices = tl.program_id(0) * SCAN + tl.arange(0, SCAN)
+    ids = tl.load(experts + choices, choices < count, -1)
+    places = tl.load(table + ids * columns + choices // TOP_K % columns, ids >= 0, -1)
+    tl.store(out + choices, places, choices < count)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["counts"])
+def count_choices(experts: tl.tensor, counts: tl.tensor, count: tl.tensor) -> None:
+    choices = tl.program_id(0) * SCAN + tl.arange(0, SCAN)
+    ids = tl.load(experts + choices, choices < count, -1)
+    tl.atomic_add(counts + ids, 1, ids >= 0, sem="relaxed")

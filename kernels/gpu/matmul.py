@@ -22,7 +22,7 @@ from paceline.kernels.interface.backend import Matrix
 
 _FULL_GRID = 128  # about one program for each multiprocessor
 _MOST_PARTS, _LEAST_PART = tl.constexpr(8), 512
-_MOST_TILE_INPUTS = 128
+MOST_TILE_ROWS = _MOST_TILE_INPUTS = 128
 _PARTS_WORTH_A_LAUNCH = 4
 
 
@@ -32,8 +32,8 @@ def format_of(matrix: Matrix) -> dict[str, Any]:
 
 def tile_for(matrix: Matrix, rows: int, card: Card) -> dict[str, Any]:
     """Few rows get small, deeply pipelined tiles, as they only wait for memory."""
-    tile_rows = min(max(power_of_two(rows), 16), 128)
-    outputs, inputs = 128 if tile_rows == 128 else 64, _MOST_TILE_INPUTS if tile_rows <= 32 else 64
+    tile_rows = min(max(power_of_two(rows), 16), MOST_TILE_ROWS)
+    outputs, inputs = 128 if tile_rows > 64 else 64, _MOST_TILE_INPUTS if tile_rows <= 32 else 64
     stages = min(card.shared_bytes // (2 * inputs * (tile_rows + outputs)), 4)
     return {
         **format_of(matrix),

@@ -178,17 +178,22 @@ def _fixed_point_sum(
     first: tl.tensor,
     local: tl.tensor,
     TOP_K: tl.constexpr,
+    PLACED: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the sum of a row's terms from this rank's experts, and whether any did not fit."""
+    """Returns the sum of a row's terms from this rank's experts, and whether any did not fit.
+
+    The outputs are in the order of the choices. If they are `PLACED`, `experts` says where each is.
+    """
     row, at = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     total, misfits = tl.zeros((BLOCK,), tl.int64), tl.zeros((BLOCK,), tl.int32)
     for place in tl.static_range(TOP_K):
         choice = row * TOP_K + place
         expert = tl.load(experts + choice) - first
         own = (expert >= 0) & (expert < local)
-        term = tl.load(outputs + choice * SIZE + at, at < tl.where(own, SIZE, 0), 0.0)
+        line = expert.to(tl.int64) if PLACED else choice
+        term = tl.load(outputs + line * SIZE + at, at < tl.where(own, SIZE, 0), 0.0)
         term = term.to(tl.float32) * tl.load(weights + choice, own, 0.0)
         fits = tl.abs(term) < _TERM_LIMIT
         total += (tl.where(fits, term, 0.0) * _FIXED_POINT_SCALE).to(tl.int64)
@@ -214,7 +219,9 @@ def sum_terms(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    total, misfits = _fixed_point_sum(outputs, experts, weights, first, local, TOP_K, SIZE, BLOCK)
+    total, misfits = _fixed_point_sum(
+        outputs, experts, weights, first, local, TOP_K, False, SIZE, BLOCK
+    )
     row, at = sums + tl.program_id(0).to(tl.int64) * (SIZE + 1), tl.arange(0, BLOCK)
     tl.store(row + at, total, at < SIZE)
     tl.store(row + SIZE, misfits)
@@ -241,12 +248,13 @@ def add_sums(
     _add(_from_fixed_point(total, misfits, scale), residual, weight, out, epsilon, SIZE)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["experts"])
 def add_terms(
     outputs: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
     TOP_K: tl.constexpr,
+    PLACED: tl.constexpr,
     scale: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
@@ -255,8 +263,10 @@ def add_terms(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Does `sum_terms` and `add_sums` at once, for a rank that holds every expert."""
-    total, misfits = _fixed_point_sum(outputs, experts, weights, 0, 1 << 30, TOP_K, SIZE, BLOCK)
+    """Does `sum_terms` and `add_sums` at once, for a rank that has every choice's output."""
+    total, misfits = _fixed_point_sum(
+        outputs, experts, weights, 0, 1 << 30, TOP_K, PLACED, SIZE, BLOCK
+    )
     _add(_from_fixed_point(total, misfits, scale), residual, weight, out, epsilon, SIZE)
 
 
