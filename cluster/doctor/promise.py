@@ -15,13 +15,13 @@ from paceline.kernels.interface.backend import Backend
 from paceline.kernels.interface.formats import BF16, GELU, INT4, INT8, MXFP4, AttentionMask, Gate
 from paceline.proto.control_pb2 import Launch, RankRole
 from paceline.worker.config.families.qwen import Qwen3Moe, Qwen35Moe
-from paceline.worker.config.layers import AttentionSpec, LatentSpec, RoutingSpec
+from paceline.worker.config.layers import AttentionSpec, GatedDeltaSpec, LatentSpec, RoutingSpec
 from paceline.worker.config.rope import RopeSpec
 from paceline.worker.config.stored.floats import BlockFp8, ModelOpt, Mxfp4
 from paceline.worker.config.stored.format import WeightPlan
 from paceline.worker.runtime.cuda import open_gpu
 from paceline.worker.runtime.devices import open_cpu
-from paceline.worker.selftest import matrices, mixers, rowwise
+from paceline.worker.selftest import experts, matrices, mixers, rowwise
 from paceline.worker.selftest.case import Case, Effort, distinct
 from paceline.worker.selftest.catalogue import Catalogue
 from paceline.worker.selftest.trial import Trial
@@ -110,7 +110,17 @@ def published_cases(effort: Effort, *, half: bool = False) -> list[Case]:
             for case in Catalogue(replace(QWEN3_30B, weights=WeightPlan(kind)), effort).mlps()
         ),
         *_other_families(effort),
+        *_layouts(effort),
     ]
+
+
+def _layouts(effort: Effort) -> Iterator[Case]:
+    """Yields cases for slices, and for the sparse exchange. Three slices are uneven, and odd."""
+    sliced = Catalogue(QWEN3_30B, replace(effort, home_ranks=8, sliced_experts=True))
+    yield from sliced.mixers()
+    yield from sliced.mlps()
+    yield mixers.recur(effort.rows, effort.max_drafts, GatedDeltaSpec(4, 12, 128, 128, 4), 3)
+    yield from Catalogue(QWEN3_30B, replace(effort, rows=effort.rows // 2, homes=2)).mlps()
 
 
 def _other_families(effort: Effort) -> Iterator[Case]:
@@ -119,17 +129,17 @@ def _other_families(effort: Effort) -> Iterator[Case]:
     # gpt-oss-20b, with fewer and narrower experts.
     sliding = AttentionSpec(64, 8, 64, 1, rope, AttentionMask(window=128), sinks="sinks")
     yield mixers.attention(rows, context, sliding)
-    yield matrices.add_linear(rows, effort.outputs(2880), 4096, BF16, biased=True)
+    yield matrices.add_linear(rows, [effort.outputs(2880)], 4096, BF16, biased=True)
     clamped = Gate(1.702, limit=1.0, shift=1.0)  # these inputs would never reach its own limit
-    yield matrices.experts(rows, 4, 2, 320, 2880, MXFP4, clamped, biased=True)
+    yield experts.whole(experts.Shape(rows, 4, 2, 320, 2880, MXFP4, clamped, biased=True))
     # A quarter of MiMo-V2-Flash's heads, and half of Gemma 4's widest.
     yield mixers.attention(rows, context, AttentionSpec(16, 1, 192, 1, rope, value_size=128))
     yield mixers.attention(rows, context, AttentionSpec(8, 1, 512, 1, rope))
-    yield matrices.linear(rows, effort.outputs(704), 2816, BF16, GELU)
+    yield matrices.linear(rows, [effort.outputs(704)], 2816, BF16, GELU)
     yield rowwise.soft_cap(effort.logit_rows, effort.outputs(262144), 30)
     # GLM-4.7-Flash's latents, and DeepSeek-V3's routing.
     yield mixers.latent_attention(rows, context, LatentSpec(20, 768, 512, 192, 256, 1, rope, True))
-    yield matrices.linear_heads(rows, 20, 512, 192, BF16)
+    yield matrices.linear_heads(rows, [20], 512, 192, BF16)
     grouped = RoutingSpec(8, choice_bias="bias", groups=8, kept_groups=4, scale=2.5)
     yield matrices.route(rows, 256, 7168, grouped, BF16, halves=True)
 

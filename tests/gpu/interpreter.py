@@ -1,6 +1,7 @@
 """The GPU backend on the host, in Triton's interpreter. Import this before any kernel."""
 
 import os
+import threading
 from dataclasses import replace
 
 os.environ["TRITON_INTERPRET"] = "1"
@@ -14,7 +15,7 @@ from paceline.kernels.gpu.backend import GpuBackend
 from paceline.kernels.gpu.launching import Card
 from paceline.kernels.interface.transfers import Arrived
 
-_patched_modules = set()
+_patched_modules, _one_kernel = set(), threading.Lock()
 
 
 def _as_doubles(handle):
@@ -50,6 +51,13 @@ def _patch_language_once(function, patch=interpreter._patch_lang):
     return interpreter._LangPatchScope()
 
 
+def _run_alone(*arguments, run=interpreter.GridExecutor.__call__, **options):
+    """The program's id is a global, so ranks that are threads must take turns."""
+    with _one_kernel:
+        return run(*arguments, **options)
+
+
+interpreter.GridExecutor.__call__ = _run_alone
 interpreter.InterpreterBuilder.create_dot = _dot
 interpreter.InterpreterBuilder.create_fp_trunc = _narrow
 interpreter._patch_lang = _patch_language_once

@@ -4,10 +4,11 @@ The inputs made here are seeded, are equal on every device, and fit every 16-bit
 """
 
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from math import prod
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from paceline.kernels.interface.weights import Weights, stand_in
 # Drawing every value of a large tensor would take seconds. With a prime period, no rows are alike.
 _PERIOD = 262_139
 _FIRST_SPANS = 0, 1, 4, 8
+_Share = TypeVar("_Share")
 
 
 Run = Callable[[range], Sequence[Tensor]]
@@ -36,7 +38,8 @@ class Case:
     detail: str
     rows: int
     prepare: Prepare
-    shared_out: Prepare | None = None  # the same work, as several ranks would do it
+    # These do the same work in other layouts. Each key says what is then compared.
+    layouts: Mapping[str, Prepare] = field(default_factory=dict)
     tolerance: float = 1e-3
     may_round: bool = False  # to the backend's 16-bit type, which widens the tolerance
     reference_rows: int = 32  # the reference is slow, so it computes only the first rows
@@ -44,6 +47,33 @@ class Case:
     @property
     def name(self) -> str:
         return f"{self.kernel} ({self.detail})"
+
+
+def in_slices(whole: Case, prepare: Prepare, members: int) -> Case:
+    """Returns a case that a home's members run together. They must also give the whole's bits."""
+    if members == 1:
+        return whole
+    detail, layouts = f"{whole.detail}, in {members} slices", {"than the whole": whole.prepare}
+    return replace(whole, detail=detail, prepare=prepare, layouts=layouts)
+
+
+def by_columns(
+    whole: Case, prepare: Callable[[Backend, _Share], Run], shares: Sequence[_Share]
+) -> Case:
+    """Does as `in_slices`, where each member's share gives it some columns of every result."""
+
+    def prepare_all(backend: Backend) -> Run:
+        runs = [prepare(backend, share) for share in shares]
+        return lambda part: [
+            torch.cat(each, 1) for each in zip(*(run(part) for run in runs), strict=True)
+        ]
+
+    return in_slices(whole, prepare_all, len(shares))
+
+
+def in_turn(widths: Iterable[int]) -> list[range]:
+    """Returns runs of these lengths, one after another."""
+    return [range(*ends) for ends in pairwise([0, *accumulate(widths)])]
 
 
 def detail_of(*phrases: str | None) -> str:
@@ -63,10 +93,16 @@ class Effort:
     logit_rows: int
     context: int
     max_drafts: int
-    ranks: int = 1
+    homes: int = 1
+    home_ranks: int = 1
+    sliced_experts: bool = False
     most_outputs: int | None = None
     most_experts: int | None = None
     batches_only: bool = False  # leaves out the kernels that never see more than one row
+
+    @property
+    def ranks(self) -> int:
+        return self.homes * self.home_ranks
 
     def outputs(self, real: int) -> int:
         return min(real, self.most_outputs or real)
@@ -102,6 +138,10 @@ def ints(values: Iterable[int], device: torch.device) -> Tensor:
 def take(tensor: Tensor, rows: range) -> Tensor:
     """Copies rows, as a kernel may overwrite them and Triton compiles anew for unaligned ones."""
     return tensor[rows.start : rows.stop].clone()
+
+
+def take_columns(tensor: Tensor, columns: range) -> Tensor:
+    return tensor[..., columns.start : columns.stop].clone(memory_format=torch.contiguous_format)
 
 
 def spans_of(rows: int) -> list[range]:

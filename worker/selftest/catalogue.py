@@ -1,6 +1,7 @@
-"""The cases for a model: every kernel that it runs, at its widths and in its formats."""
+"""The cases for a model: every kernel that it runs, at its layout's widths and in its formats."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from paceline.kernels.interface.formats import BF16, FP16, Gate, WeightFormat
 from paceline.worker.config.layers import (
@@ -11,7 +12,8 @@ from paceline.worker.config.layers import (
     LatentSpec,
 )
 from paceline.worker.config.model import ModelSpec
-from paceline.worker.selftest import matrices, mixers, rowwise
+from paceline.worker.config.slices import column_shares, head_shares
+from paceline.worker.selftest import experts, matrices, mixers, rowwise
 from paceline.worker.selftest.case import Case, Effort, distinct
 
 
@@ -20,7 +22,7 @@ class Catalogue:
 
     def __init__(self, spec: ModelSpec, effort: Effort, *, half: bool = False) -> None:
         self._spec, self._effort = spec, effort
-        self._rows, self._hidden = effort.rows, spec.hidden_size
+        self._rows, self._hidden, self._members = effort.rows, spec.hidden_size, effort.home_ranks
         self._unrounded = FP16 if half else BF16
         self._tables = self._held(spec.weights.of_tables)
 
@@ -50,8 +52,8 @@ class Catalogue:
             for index, mlp in mlps
             if isinstance(mlp, ExpertsSpec)
         )
-        for experts, kind in dict.fromkeys(routed):
-            yield from self._experts(experts, self._held(kind))
+        for spec, kind in dict.fromkeys(routed):
+            yield from self._experts(spec, self._held(kind))
         for index, mlp in mlps:
             if isinstance(dense := mlp.shared if isinstance(mlp, ExpertsSpec) else mlp, DenseSpec):
                 held.append((dense, self._spec.weights.of_part(index, dense.module)))
@@ -63,7 +65,7 @@ class Catalogue:
         yield matrices.embed(self._rows, effort.outputs(vocabulary), hidden, self._tables)
         yield rowwise.rms_norm(self._rows, hidden)
         share = effort.outputs(max(vocabulary // effort.ranks, 2))
-        rows = effort.logit_rows * effort.ranks  # Its share meets the rows of every home.
+        rows = effort.logit_rows * effort.homes  # Its share meets the rows of every home.
         yield matrices.head(rows, share, hidden, self._tables)
         if self._spec.logit_cap:
             yield rowwise.soft_cap(rows, share, self._spec.logit_cap)
@@ -78,62 +80,71 @@ class Catalogue:
         return self._unrounded if kind == BF16 else kind
 
     def _attention(self, spec: AttentionSpec, kind: WeightFormat) -> Iterator[Case]:
-        rows, queries = self._rows, spec.heads * spec.head_size
-        values = spec.cache.value_size
-        yield self._linear(
-            kind, queries + spec.kv_heads * (spec.head_size + values), biased=spec.qkv_bias
-        )
+        rows, size, values = self._rows, spec.head_size, spec.cache.value_size
+        shares = head_shares(spec.heads, spec.kv_heads, self._members)
+        queries = [len(own.heads) * size for own in shares]
+        key_heads = [len(own.key_heads) for own in shares]
+        projected = [n + keys * (size + values) for n, keys in zip(queries, key_heads, strict=True)]
+        if spec.qk_norm == "all heads":  # Every member is then given all the heads.
+            projected = self._columns(sum(queries) + spec.kv_heads * (size + values))
+            yield rowwise.norm_heads(rows, [1], sum(queries))
+        yield self._linear(kind, projected, biased=spec.qkv_bias)
         if spec.norms_values:
-            yield rowwise.norm_heads(rows, spec.kv_heads, values)
-        if spec.qk_norm == "all heads":
-            yield rowwise.norm_heads(rows, 1, queries)
+            yield rowwise.norm_heads(rows, key_heads, values)
         yield rowwise.rotation(rows, self._spec.context, spec.rope)
-        yield mixers.attention(rows, self._effort.context, spec)
+        yield mixers.attention(rows, self._effort.context, spec, self._members)
         if spec.gated:
             yield self._linear(kind, queries)
-            yield rowwise.gate(rows, queries, queries)
+            yield rowwise.gate(rows, queries)
         yield self._add_linear(kind, spec.heads * values, spec.out_bias)
 
     def _latent(self, spec: LatentSpec, kind: WeightFormat) -> Iterator[Case]:
         effort, rows, latent = self._effort, self._rows, spec.latent_size
-        yield self._linear(kind, spec.cache.head_size)
-        yield rowwise.norm_heads(rows, 1, latent)
+        heads = [len(own.heads) for own in head_shares(spec.heads, 1, self._members)]
+        yield self._linear(kind, [spec.cache.head_size])
+        yield rowwise.norm_heads(rows, [1], latent)
         if spec.query_rank:
-            yield self._linear(kind, spec.query_rank)
+            yield self._linear(kind, [spec.query_rank])
             yield rowwise.rms_norm(rows, spec.query_rank)
         for size in spec.plain_size, spec.rotated_size:
-            outputs = effort.outputs(spec.heads * size)
-            yield matrices.linear(rows, outputs, spec.query_rank or self._hidden, kind)
-        heads = min(spec.heads, effort.most_experts or spec.heads)
+            widths = self._capped(count * size for count in heads)
+            yield matrices.linear(rows, widths, spec.query_rank or self._hidden, kind)
+        heads = [min(count, effort.most_experts or count) for count in heads]
         for outputs, inputs in (latent, spec.plain_size), (spec.value_size, latent):
             yield matrices.linear_heads(rows, heads, effort.outputs(outputs), inputs, self._tables)
         yield rowwise.rotation(rows, self._spec.context, spec.rope)
-        yield mixers.latent_attention(rows, effort.context, spec)
+        yield mixers.latent_attention(rows, effort.context, spec, self._members)
         yield self._add_linear(kind, spec.heads * spec.value_size)
 
     def _recurrence(self, spec: GatedDeltaSpec, kind: WeightFormat) -> Iterator[Case]:
-        rows, values = self._rows, spec.value_heads * spec.value_size
+        slices = [
+            replace(spec, key_heads=len(own.key_heads), value_heads=len(own.heads))
+            for own in head_shares(spec.value_heads, spec.key_heads, self._members)
+        ]
+        rows, heads = self._rows, [each.value_heads for each in slices]
+        values = [count * spec.value_size for count in heads]
         if kind == self._tables:
-            yield self._linear(kind, spec.cache.input_size)
+            yield self._linear(kind, [each.cache.input_size for each in slices])
         else:  # a checkpoint leaves the gates unquantised, so they are a matrix of their own
-            yield self._linear(kind, spec.channels)
-            yield matrices.linear(rows, 2 * spec.value_heads, self._hidden, self._tables)
-        yield mixers.recur(rows, self._effort.max_drafts, spec)
-        yield rowwise.norm_heads(rows, spec.value_heads, spec.value_size)
+            yield self._linear(kind, [each.channels for each in slices])
+            yield self._linear(self._tables, [2 * count for count in heads])
+        yield mixers.recur(rows, self._effort.max_drafts, spec, self._members)
+        yield rowwise.norm_heads(rows, heads, spec.value_size)
         yield self._linear(kind, values)
-        yield rowwise.gate(rows, values, values, silu=True)
-        yield self._add_linear(kind, values)
+        yield rowwise.gate(rows, values, silu=True)
+        yield self._add_linear(kind, sum(values))
 
     def _dense(self, spec: DenseSpec, kind: WeightFormat) -> Iterator[Case]:
-        yield self._linear(kind, spec.inner_size, spec.gate)
+        inner = self._columns(spec.inner_size)
+        yield self._linear(kind, inner, spec.gate)
         if spec.output_gate:
-            yield matrices.linear(self._rows, 1, self._hidden, self._unrounded)
-            yield rowwise.gate(self._rows, spec.inner_size, 1)
+            yield self._linear(self._unrounded, [1])
+            yield rowwise.gate(self._rows, inner, one_a_row=True)
         yield self._add_linear(kind, spec.inner_size)
 
     def _experts(self, spec: ExpertsSpec, kind: WeightFormat) -> Iterator[Case]:
         effort, hidden = self._effort, self._hidden
-        rows = self._rows * effort.ranks  # They meet the rows of every home.
+        rows = self._rows * effort.homes  # They meet the rows of every home.
         routing = rows, spec.experts, hidden, spec.routing, self._unrounded
         yield matrices.route(*routing)
         if spec.routing.choice_bias:  # some of these are stored in fp32, which no config says
@@ -141,15 +152,31 @@ class Catalogue:
         count = max(spec.experts // effort.ranks, spec.routing.top_k)
         count = min(count, effort.most_experts or count)
         top_k, inner = min(spec.routing.top_k, count), effort.outputs(spec.inner_size)
-        shape = count, top_k, inner, hidden
-        yield matrices.experts(rows, *shape, kind, spec.gate, spec.alternating)
+        shape = experts.Shape(rows, count, top_k, inner, hidden, kind, spec.gate, spec.alternating)
+        if effort.sliced_experts:
+            yield experts.sliced(shape, self._members)
+            return
+        yield experts.whole(shape, sparsely=effort.ranks > 1)
+        if effort.ranks > 1:
+            yield experts.look_up(rows, spec.routing.top_k)
+            yield experts.count_choices(rows, spec.routing.top_k)
+
+    def _columns(self, total: int) -> list[int]:
+        return [len(own) for own in column_shares(total, self._members)]
+
+    def _capped(self, widths: Iterable[int]) -> list[int]:
+        return [self._effort.outputs(width) for width in widths]
 
     def _linear(
-        self, kind: WeightFormat, outputs: int, gate: Gate | None = None, *, biased: bool = False
+        self,
+        kind: WeightFormat,
+        widths: list[int],
+        gate: Gate | None = None,
+        *,
+        biased: bool = False,
     ) -> Case:
-        outputs = self._effort.outputs(outputs)
-        return matrices.linear(self._rows, outputs, self._hidden, kind, gate, biased)
+        return matrices.linear(self._rows, self._capped(widths), self._hidden, kind, gate, biased)
 
     def _add_linear(self, kind: WeightFormat, inputs: int, biased: bool = False) -> Case:
-        outputs = self._effort.outputs(self._hidden)
-        return matrices.add_linear(self._rows, outputs, inputs, kind, biased)
+        widths = self._capped(self._columns(self._hidden))
+        return matrices.add_linear(self._rows, widths, inputs, kind, biased)

@@ -1,21 +1,36 @@
-"""Cases for the kernels that read a weight matrix."""
+"""Cases for the kernels that read a weight matrix.
+
+A list of sizes has one for each member of a home, which holds so much of the matrix.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from paceline.kernels.interface.backend import Backend, Matrix, Norm, Router, Routing
+from paceline.kernels.interface.backend import Backend, Matrix, Norm, Router
 from paceline.kernels.interface.formats import GELU, SILU, Gate, WeightFormat
 from paceline.kernels.interface.weights import Weights
 from paceline.worker.config.layers import RoutingSpec
-from paceline.worker.parallel.placement import Placement
-from paceline.worker.selftest.case import Case, Run, detail_of, ints, noise, norm, take, weights
+from paceline.worker.config.slices import even_shares, scaled
+from paceline.worker.selftest.case import (
+    Case,
+    Run,
+    by_columns,
+    detail_of,
+    in_slices,
+    in_turn,
+    ints,
+    noise,
+    norm,
+    take,
+    take_columns,
+    weights,
+)
 
-_HOST = torch.device("cpu")
-_TWO_RANKS = Placement(ranks=2)
+Addition = Callable[[Tensor, Norm | None], Tensor]
+"""It is one of the backend's `add_` methods, which still lacks its residual and its norm."""
 
 
 def embed(rows: int, tokens: int, size: int, kind: WeightFormat) -> Case:
@@ -29,65 +44,68 @@ def embed(rows: int, tokens: int, size: int, kind: WeightFormat) -> Case:
 
 def linear(
     rows: int,
-    outputs: int,
+    widths: Sequence[int],
     inputs: int,
     kind: WeightFormat,
     gate: Gate | None = None,
     biased: bool = False,
 ) -> Case:
-    def prepare(backend: Backend) -> Run:
-        held = weights("matrix", (2 * outputs if gated else outputs, inputs), kind, backend.device)
-        matrix = backend.pack(held, gate, _bias(held, biased))
+    outputs = sum(widths)
+
+    def prepare(backend: Backend, own: range = range(outputs)) -> Run:
+        held = weights("matrix", (2 * outputs if gate else outputs, inputs), kind, backend.device)
+        matrix = pack_columns(backend, held, own, gate, biased)
         x = noise("x", (rows, inputs), backend.device)
         return lambda part: [backend.linear(take(x, part), matrix)]
 
-    gated = gate is not None
-    detail = detail_of(f"{outputs} x {inputs}", _gating(gate), _biasing(biased), kind.name)
-    return Case("linear", detail, rows, prepare, may_round=gated or kind.bits < 16)
+    detail = detail_of(f"{outputs} x {inputs}", gating(gate), biasing(biased), kind.name)
+    whole = Case("linear", detail, rows, prepare, may_round=gate is not None or kind.bits < 16)
+    return by_columns(whole, prepare, in_turn(widths))
 
 
-def linear_heads(rows: int, heads: int, outputs: int, inputs: int, kind: WeightFormat) -> Case:
-    def prepare(backend: Backend) -> Run:
-        stack = backend.pack(weights("stack", (heads, outputs, inputs), kind, backend.device))
-        x = noise("x", (rows, heads * inputs), backend.device)
+def linear_heads(
+    rows: int, counts: Sequence[int], outputs: int, inputs: int, kind: WeightFormat
+) -> Case:
+    heads = sum(counts)
+
+    def prepare(backend: Backend, own: range = range(heads)) -> Run:
+        held = weights("stack", (heads, outputs, inputs), kind, backend.device)
+        stack = backend.pack(held.select(lambda tensor: take(tensor, own)))
+        x = take_columns(noise("x", (rows, heads * inputs), backend.device), scaled(own, inputs))
         return lambda part: [backend.linear_heads(take(x, part), stack)]
 
     detail = f"{heads} of {outputs} x {inputs}, {kind.name}"
-    return Case("linear_heads", detail, rows, prepare, may_round=True)
+    whole = Case("linear_heads", detail, rows, prepare, may_round=True)
+    return by_columns(whole, prepare, in_turn(counts))
 
 
 def head(rows: int, outputs: int, inputs: int, kind: WeightFormat) -> Case:
-    """A `linear` whose outputs the ranks share out."""
-
-    def shared_out(backend: Backend) -> Run:
-        held = weights("matrix", (outputs, inputs), kind, backend.device)
-        shares = [backend.pack(_share(held, share)) for share in _TWO_RANKS.shares(outputs)]
-        x = noise("x", (rows, inputs), backend.device)
-        return lambda part: [torch.cat([backend.linear(take(x, part), each) for each in shares], 1)]
-
-    whole = linear(rows, outputs, inputs, kind)
-    return replace(whole, detail=f"{whole.detail}, the head", shared_out=shared_out)
+    """A `linear` whose outputs the ranks share out in every layout."""
+    whole = linear(rows, [outputs], inputs, kind)
+    halves = linear(rows, list(map(len, even_shares(outputs, 2))), inputs, kind)
+    layouts = {"on two ranks than on one": halves.prepare}
+    return replace(whole, detail=f"{whole.detail}, the head", layouts=layouts)
 
 
 def add_linear(
-    rows: int, outputs: int, inputs: int, kind: WeightFormat, biased: bool = False
+    rows: int, widths: Sequence[int], inputs: int, kind: WeightFormat, biased: bool = False
 ) -> Case:
-    def prepare(backend: Backend) -> Run:
-        device = backend.device
-        held = weights("matrix", (outputs, inputs), kind, device)
-        matrix = backend.pack(held, None, _bias(held, biased))
-        x, residuals = noise("x", (rows, inputs), device), _residuals(rows, outputs, device)
-        then = norm((outputs,), device)
+    outputs = sum(widths)
 
-        def run(part: range) -> Sequence[Tensor]:
-            residual = take(residuals, part)
-            add = partial(backend.add_linear, residual, take(x, part), matrix, 0.5)
-            return residual, _add_and_norm(backend, add, then, part)
+    def prepare(backend: Backend, shares: Sequence[range] = (range(outputs),)) -> Run:
+        held = weights("matrix", (outputs, inputs), kind, backend.device)
+        slices = {own: pack_columns(backend, held, own, None, biased) for own in shares}
+        x = noise("x", (rows, inputs), backend.device)
 
-        return run
+        def addition(part: range, own: range) -> Addition:
+            rows = take(x, part)
+            return lambda residual, then: backend.add_linear(residual, rows, slices[own], 0.5, then)
 
-    detail = detail_of(f"{outputs} x {inputs}", _biasing(biased), kind.name)
-    return Case("add_linear", detail, rows, prepare, may_round=True)
+        return adding(backend, rows, shares, addition)
+
+    detail = detail_of(f"{outputs} x {inputs}", biasing(biased), kind.name)
+    whole = Case("add_linear", detail, rows, prepare, may_round=True)
+    return in_slices(whole, lambda backend: prepare(backend, in_turn(widths)), len(widths))
 
 
 def route(
@@ -99,7 +117,7 @@ def route(
         # On a coarse grid every sum is exact, so no rounding can turn a near tie.
         drawn = weights("scorer", (2 * count if halves else count, size), kind, backend.device)
         coarse = drawn.select(lambda values: (values * 256).round() / 256)
-        scorer = backend.pack(coarse, None, _bias(coarse, bool(spec.bias)))
+        scorer = backend.pack(coarse, None, bias_for(coarse, bool(spec.bias)))
         bias = noise("choice", (count,), backend.device, 0.1) if spec.choice_bias else None
         is_scaled = spec.scale != 1 or spec.expert_scales
         scales = norm((count,), backend.device).weight if is_scaled else None
@@ -125,86 +143,53 @@ def route(
     return Case("route", detail, rows, prepare)
 
 
-def experts(
+def adding(
+    backend: Backend,
     rows: int,
-    count: int,
-    top_k: int,
-    inner: int,
-    size: int,
-    kind: WeightFormat,
-    gate: Gate = SILU,
-    biased: bool = False,
-) -> Case:
-    """Runs `add_experts` on one rank, and `experts` with `add_expert_sums` on several."""
+    shares: Sequence[range],
+    addition: Callable[[range, range], Addition],
+) -> Run:
+    """Gives the residual and its norm, after `addition(rows, columns)` for each share."""
+    size, device = shares[-1].stop, backend.device
+    # The residuals are small, so that they hide no error in what is added to them.
+    residuals, then = noise("residual", (rows, size), device, 0.05), norm((size,), device)
 
-    def prepare(backend: Backend, shares: Sequence[range]) -> Run:
-        device, then = backend.device, norm((size,), backend.device)
-        gate_up = weights("gate and up", (count, 2 * inner, size), kind, device)
-        down = weights("down", (count, size, inner), kind, device)
+    def run(part: range) -> Sequence[Tensor]:
+        residual = take(residuals, part)
+        if len(shares) > 1:
+            sums = [addition(part, own)(take_columns(residual, own), None) for own in shares]
+            residual = torch.cat(sums, 1)
+        elif len(part) > 1 or not part.start:
+            return residual, addition(part, shares[0])(residual, then)
+        else:  # A step may norm in the same call or in the next, so some single rows take two.
+            addition(part, shares[0])(residual, None)
+        return residual, backend.rms_norm(residual, then)
 
-        def pack(held: Weights, share: range, gate: Gate | None) -> Matrix:
-            bias = _bias(held, biased)
-            own = None if bias is None else take(bias, share)
-            return backend.pack(_share(held, share), gate, own)
-
-        stacks = [(pack(gate_up, share, gate), pack(down, share, None)) for share in shares]
-        x, residuals = noise("x", (rows, size), device), _residuals(rows, size, device)
-        chosen = _routing(rows, count, top_k, device)
-
-        def run(part: range) -> Sequence[Tensor]:
-            residual, own = take(residuals, part), take(x, part)
-            routing = Routing(take(chosen.experts, part), take(chosen.weights, part))
-            if len(stacks) == 1:
-                add = partial(backend.add_experts, residual, own, routing, *stacks[0], 0.5)
-                return residual, _add_and_norm(backend, add, then, part)
-            pairs = zip(shares, stacks, strict=True)
-            sums = [backend.experts(own, routing, share.start, *stack) for share, stack in pairs]
-            return residual, backend.add_expert_sums(residual, torch.cat(sums), 0.5, then)
-
-        return run
-
-    features = None if gate == SILU else _gating(gate), _biasing(biased), kind.name
-    return Case(
-        "experts",
-        detail_of(f"{top_k} of {count}, {inner} x {size}", *features),
-        rows,
-        lambda backend: prepare(backend, [range(count)]),
-        (lambda backend: prepare(backend, _TWO_RANKS.shares(count))) if count > 1 else None,
-        tolerance=1e-2,  # an inner value near a tie may round the other way
-        may_round=True,
-    )
+    return run
 
 
-def _add_and_norm(
-    backend: Backend, add: Callable[[Norm | None], Tensor], then: Norm, part: range
-) -> Tensor:
-    """A step may norm in the same call or in the next, so some single rows take two."""
-    return backend.rms_norm(add(None), then) if len(part) == 1 and part.start else add(then)
+def pack_columns(
+    backend: Backend, held: Weights, own: range, gate: Gate | None, biased: bool
+) -> Matrix:
+    """Packs some outputs of a matrix or of a stack. With a gate, both its halves are cut alike."""
+    bias, axis, lines = bias_for(held, biased), len(held.values.shape) - 2, held.shape[1]
+    runs = [own, range(own.start + lines // 2, own.stop + lines // 2)] if gate else [own]
+
+    def cut(tensor: Tensor) -> Tensor:
+        return torch.cat([tensor.narrow(axis, run.start, len(run)) for run in runs], axis)
+
+    if sum(map(len, runs)) < lines:
+        held, bias = held.select(cut), None if bias is None else cut(bias)
+    return backend.pack(held, gate, bias)
 
 
-def _gating(gate: Gate | None) -> str | None:
+def gating(gate: Gate | None) -> str | None:
     return {None: None, SILU: "gated", GELU: "gated by GELU"}.get(gate, "gated and clamped")
 
 
-def _biasing(biased: bool) -> str | None:
+def biasing(biased: bool) -> str | None:
     return "biased" if biased else None
 
 
-def _bias(held: Weights, biased: bool) -> Tensor | None:
+def bias_for(held: Weights, biased: bool) -> Tensor | None:
     return noise("bias", held.values.shape[:-1], held.values.device) if biased else None
-
-
-def _share(held: Weights, share: range) -> Weights:
-    return held.select(lambda tensor: tensor[share.start : share.stop])
-
-
-def _residuals(rows: int, size: int, device: torch.device) -> Tensor:
-    """They are small, so that they hide no error in what is added to them."""
-    return noise("residual", (rows, size), device, 0.05)
-
-
-def _routing(rows: int, count: int, top_k: int, device: torch.device) -> Routing:
-    """It is skewed, so that some experts get many rows and others few."""
-    scores = noise("scores", (rows, count), _HOST) + noise("favourites", (count,), _HOST)
-    best, chosen = scores.topk(top_k)
-    return Routing(chosen.to(device, torch.int32), best.softmax(1).to(device))

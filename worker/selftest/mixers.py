@@ -1,7 +1,12 @@
-"""Cases for the kernels that keep something of a sequence from one step to the next."""
+"""Cases for the kernels that keep something of a sequence from one step to the next.
+
+The `members` of a home share out the heads, as they do in a model.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,46 +14,87 @@ from torch import Tensor
 from paceline.kernels.interface.backend import AttentionMetadata, Backend, DeltaRule
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.worker.config.layers import AttentionSpec, GatedDeltaSpec, LatentSpec
-from paceline.worker.selftest.case import Case, detail_of, ints, noise, norm, spans_of, take, within
+from paceline.worker.config.slices import HeadShare, head_shares, scaled
+from paceline.worker.layers.linear import indices_in_turn
+from paceline.worker.selftest.case import (
+    Case,
+    Run,
+    by_columns,
+    detail_of,
+    ints,
+    noise,
+    norm,
+    spans_of,
+    take,
+    within,
+)
 
 _KV_TOLERANCE = 5e-3  # every backend's cache has 16 bits
 _ATTENTION_REFERENCE_ROWS = 10  # they reach into each span
 _MOST_REPLAYED = 3
 
 
-def attention(rows: int, context: int, spec: AttentionSpec) -> Case:
+def attention(rows: int, context: int, spec: AttentionSpec, members: int = 1) -> Case:
+    every = _all(spec.heads, spec.kv_heads)
+
+    def prepare(backend: Backend, own: HeadShare = every) -> Run:
+        return _Heads(backend, rows, context // BLOCK_ROWS, spec, own)
+
     sizes = " and ".join(map(str, dict.fromkeys([spec.head_size, spec.cache.value_size])))
     detail = detail_of(
         f"{spec.heads} heads on {spec.kv_heads}, {sizes} wide, context {context}",
         f"window {spec.mask.window}" if spec.mask.window else None,
         "sinks" if spec.sinks else None,
     )
-    return Case(
-        "attention",
-        detail,
-        rows,
-        lambda backend: _Heads(backend, rows, context // BLOCK_ROWS, spec),
-        tolerance=_KV_TOLERANCE,
-        may_round=True,
-        reference_rows=_ATTENTION_REFERENCE_ROWS,
-    )
+    whole = _attending(Case("attention", detail, rows, prepare))
+    return by_columns(whole, prepare, head_shares(spec.heads, spec.kv_heads, members))
 
 
-def latent_attention(rows: int, context: int, spec: LatentSpec) -> Case:
-    return Case(
-        "latent_attention",
-        f"{spec.heads} heads, {spec.latent_size} + {spec.rotated_size} wide, context {context}",
-        rows,
-        lambda backend: _Latents(backend, rows, context // BLOCK_ROWS, spec),
-        tolerance=_KV_TOLERANCE,
-        may_round=True,
-        reference_rows=_ATTENTION_REFERENCE_ROWS,
-    )
+def latent_attention(rows: int, context: int, spec: LatentSpec, members: int = 1) -> Case:
+    def prepare(backend: Backend, own: range = range(spec.heads)) -> Run:
+        return _Latents(backend, rows, context // BLOCK_ROWS, spec, own)
+
+    sizes = f"{spec.latent_size} + {spec.rotated_size} wide, context {context}"
+    whole = _attending(Case("latent_attention", f"{spec.heads} heads, {sizes}", rows, prepare))
+    return by_columns(whole, prepare, [own.heads for own in head_shares(spec.heads, 1, members)])
 
 
-def recur(rows: int, max_drafts: int, spec: GatedDeltaSpec) -> Case:
+def recur(rows: int, max_drafts: int, spec: GatedDeltaSpec, members: int = 1) -> Case:
+    every = _all(spec.value_heads, spec.key_heads)
+
+    def prepare(backend: Backend, own: HeadShare = every) -> Run:
+        return _Recurrence(backend, rows, max_drafts, spec, own)
+
     detail = f"{spec.value_heads} heads on {spec.key_heads}, {spec.key_size} x {spec.value_size}"
-    return Case("recur", detail, rows, lambda backend: _Recurrence(backend, rows, max_drafts, spec))
+    shares = head_shares(spec.value_heads, spec.key_heads, members)
+    return by_columns(Case("recur", detail, rows, prepare), prepare, shares)
+
+
+def _all(heads: int, key_heads: int) -> HeadShare:
+    return HeadShare(range(heads), range(key_heads))
+
+
+def _attending(case: Case) -> Case:
+    return replace(
+        case, tolerance=_KV_TOLERANCE, may_round=True, reference_rows=_ATTENTION_REFERENCE_ROWS
+    )
+
+
+class _Part(NamedTuple):
+    """A stretch of a row with `size` values for each of some heads, of which a member has `own`."""
+
+    heads: int
+    size: int
+    own: range
+
+
+def _own_noise(
+    name: str, rows: int, parts: Sequence[_Part], device: torch.device, deviation: float = 1.0
+) -> Tensor:
+    """Returns a member's columns of rows that are the same however the heads are shared out."""
+    whole = [range(part.heads * part.size) for part in parts]
+    columns = indices_in_turn(whole, [scaled(part.own, part.size) for part in parts])
+    return noise(name, (rows, sum(map(len, whole))), device, deviation)[:, columns.to(device)]
 
 
 def _metadata(
@@ -78,22 +124,23 @@ class _Attention:
         rows: int,
         blocks: int,
         spec: AttentionSpec | LatentSpec,
-        queries: int,
+        queries: list[_Part],
+        key_heads: range,
     ) -> None:
-        """A row of its inputs has `queries` values of queries, and then what is cached."""
+        """A row of its inputs has the `queries`, and then what is cached."""
         self._backend, self._spans, device, kv = backend, spans_of(rows), backend.device, spec.cache
         self._frequencies = torch.tensor(spec.rope.frequencies, device=device)
-        cached = kv.kv_heads * (kv.head_size + kv.value_size)
-        self._inputs = noise("qkv", (rows, queries + cached), device)
+        cached = [_Part(kv.kv_heads, size, key_heads) for size in (kv.head_size, kv.value_size)]
+        self._inputs = _own_noise("qkv", rows, [*queries, *cached], device)
         prefix, used = list(reversed(range(blocks))), blocks
         self._shared = [blocks, blocks // 2, 0, blocks][: len(self._spans)]
         self._tables = []
         for span, shared in zip(self._spans, self._shared, strict=True):
             own = range(used, used := used + -(-len(span) // BLOCK_ROWS))
             self._tables.append([*prefix[:shared], *own])
-        self._cache = backend.new_kv_cache(used, kv.kv_heads, kv.head_size, kv.value_size)
+        self._cache = backend.new_kv_cache(used, len(key_heads), kv.head_size, kv.value_size)
         if blocks:
-            context = noise("context", (blocks * BLOCK_ROWS, cached), device)
+            context = _own_noise("context", blocks * BLOCK_ROWS, cached, device)
             self._fill(context, _metadata(device, [range(len(context))], [prefix]))
 
     def __call__(self, part: range) -> Sequence[Tensor]:
@@ -115,11 +162,19 @@ class _Attention:
 
 
 class _Heads(_Attention):
-    def __init__(self, backend: Backend, rows: int, blocks: int, spec: AttentionSpec) -> None:
-        self._spec, shape = spec, (spec.heads + spec.kv_heads, spec.head_size)
-        self._norm = norm(shape, backend.device) if spec.qk_norm == "each head" else None
-        self._sinks = noise("sinks", (spec.heads,), backend.device, 3) if spec.sinks else None
-        super().__init__(backend, rows, blocks, spec, spec.heads * spec.head_size)
+    def __init__(
+        self, backend: Backend, rows: int, blocks: int, spec: AttentionSpec, own: HeadShare
+    ) -> None:
+        self._spec, device = spec, backend.device
+        self._norm = self._sinks = None
+        if spec.qk_norm == "each head":
+            whole = norm((spec.heads + spec.kv_heads, spec.head_size), device)
+            kept = indices_in_turn(_all(spec.heads, spec.kv_heads), own)
+            self._norm = replace(whole, weight=whole.weight[kept.to(device)])
+        if spec.sinks:
+            self._sinks = take(noise("sinks", (spec.heads,), device, 3), own.heads)
+        queries = [_Part(spec.heads, spec.head_size, own.heads)]
+        super().__init__(backend, rows, blocks, spec, queries, own.key_heads)
 
     def _fill(self, context: Tensor, metadata: AttentionMetadata) -> None:
         self._backend.attention(context, self._rotation(metadata), self._cache, metadata, 1.0)
@@ -133,10 +188,13 @@ class _Heads(_Attention):
 
 
 class _Latents(_Attention):
-    def __init__(self, backend: Backend, rows: int, blocks: int, spec: LatentSpec) -> None:
-        self._spec, size = spec, spec.cache.head_size
-        self._widths = [spec.heads * spec.latent_size, spec.heads * spec.rotated_size, size]
-        super().__init__(backend, rows, blocks, spec, spec.heads * size)
+    def __init__(
+        self, backend: Backend, rows: int, blocks: int, spec: LatentSpec, own: range
+    ) -> None:
+        self._spec, sizes = spec, (spec.latent_size, spec.rotated_size)
+        self._widths = [*(len(own) * size for size in sizes), spec.cache.head_size]
+        queries = [_Part(spec.heads, size, own) for size in sizes]
+        super().__init__(backend, rows, blocks, spec, queries, range(1))
 
     def _fill(self, context: Tensor, metadata: AttentionMetadata) -> None:
         none = context.new_empty(len(context), 0)
@@ -157,16 +215,22 @@ class _Latents(_Attention):
 class _Recurrence:
     """Sequences from their start. A part reaches the middle of one by a prefill and a verify."""
 
-    def __init__(self, backend: Backend, rows: int, max_drafts: int, spec: GatedDeltaSpec) -> None:
+    def __init__(
+        self, backend: Backend, rows: int, max_drafts: int, spec: GatedDeltaSpec, own: HeadShare
+    ) -> None:
         self._backend, self._spans, device = backend, spans_of(rows), backend.device
         self._most_replayed = min(max_drafts, _MOST_REPLAYED)
-        self._x = noise("x", (rows, spec.cache.input_size), device)
-        shapes = spec.cache.shapes(max_drafts)
+        keys = _Part(spec.key_heads, spec.key_size, own.key_heads)
+        channels = [keys, keys, _Part(spec.value_heads, spec.value_size, own.heads)]
+        gates = _Part(spec.value_heads, 1, own.heads)
+        self._x = _own_noise("x", rows, [*channels, gates, gates], device)
+        kept = replace(spec, key_heads=len(own.key_heads), value_heads=len(own.heads))
+        shapes = kept.cache.shapes(max_drafts)
         self._rule = DeltaRule(
-            noise("filter", (spec.conv_kernel_size, spec.channels), device, 0.5),
-            noise("rate", (spec.value_heads,), device) - 3,  # slow, so that early rows still count
-            noise("bias", (spec.value_heads,), device),
-            spec.key_heads,
+            _own_noise("filter", spec.conv_kernel_size, channels, device, 0.5),
+            _own_noise("rate", 1, [gates], device)[0] - 3,  # slow, so that early rows still count
+            _own_noise("bias", 1, [gates], device)[0],
+            kept.key_heads,
             *(torch.zeros(len(self._spans), *shape, device=device) for shape in shapes),
         )
 

@@ -1,7 +1,7 @@
 """Cases for the kernels that work on each row by itself, with no matrix, sampling among them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,7 +9,18 @@ from torch import Tensor
 from paceline.kernels.interface.backend import Adjustments, Backend, Sampling
 from paceline.kernels.interface.noise import noise_key
 from paceline.worker.config.rope import RopeSpec
-from paceline.worker.selftest.case import Case, Run, ints, noise, norm, take
+from paceline.worker.config.slices import scaled
+from paceline.worker.selftest.case import (
+    Case,
+    Run,
+    by_columns,
+    in_turn,
+    ints,
+    noise,
+    norm,
+    take,
+    take_columns,
+)
 
 # Temperature, top-p and min-p, then top-k.
 _SETTINGS = (
@@ -34,10 +45,14 @@ def rms_norm(rows: int, size: int) -> Case:
     return Case("rms_norm", f"{size} wide", rows, prepare, may_round=True)
 
 
-def norm_heads(rows: int, heads: int, size: int) -> Case:
-    def prepare(backend: Backend) -> Run:
-        x = noise("x", (rows, heads * size), backend.device, 3)
-        weight = norm((heads, size), backend.device)
+def norm_heads(rows: int, counts: Sequence[int], size: int) -> Case:
+    """Each member of a home has one of the `counts` of heads."""
+    heads = sum(counts)
+
+    def prepare(backend: Backend, share: range = range(heads)) -> Run:
+        x = take_columns(noise("x", (rows, heads * size), backend.device, 3), scaled(share, size))
+        whole = norm((heads, size), backend.device)
+        weight = replace(whole, weight=take(whole.weight, share))
 
         def run(part: range) -> Sequence[Tensor]:
             backend.norm_heads(own := take(x, part), 0, weight)
@@ -45,13 +60,18 @@ def norm_heads(rows: int, heads: int, size: int) -> Case:
 
         return run
 
-    return Case("norm_heads", f"{heads} x {size}", rows, prepare)
+    whole = Case("norm_heads", f"{heads} x {size}", rows, prepare)
+    return by_columns(whole, prepare, in_turn(counts))
 
 
-def gate(rows: int, size: int, gates_per_row: int, silu: bool = False) -> Case:
-    def prepare(backend: Backend) -> Run:
-        x = noise("x", (rows, size), backend.device)
-        gates = noise("gates", (rows, gates_per_row), backend.device, 2)
+def gate(rows: int, widths: Sequence[int], *, one_a_row: bool = False, silu: bool = False) -> Case:
+    """Each member of a home has one of the `widths`."""
+    size = sum(widths)
+
+    def prepare(backend: Backend, share: range = range(size)) -> Run:
+        x = take_columns(noise("x", (rows, size), backend.device), share)
+        gates = noise("gates", (rows, size), backend.device, 2)
+        gates = take_columns(gates, range(1) if one_a_row else share)
 
         def run(part: range) -> Sequence[Tensor]:
             backend.gate(own := take(x, part), take(gates, part), silu=silu)
@@ -59,8 +79,8 @@ def gate(rows: int, size: int, gates_per_row: int, silu: bool = False) -> Case:
 
         return run
 
-    detail = f"{gates_per_row} on {size}, {'silu' if silu else 'sigmoid'}"
-    return Case("gate", detail, rows, prepare)
+    detail = f"{1 if one_a_row else size} on {size}, {'silu' if silu else 'sigmoid'}"
+    return by_columns(Case("gate", detail, rows, prepare), prepare, in_turn(widths))
 
 
 def soft_cap(rows: int, size: int, limit: float) -> Case:

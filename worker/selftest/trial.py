@@ -13,7 +13,7 @@ from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.backend import Backend
 from paceline.kernels.reference.backend import ReferenceBackend, RoundedRows
 from paceline.proto.control_pb2 import Launch, Limits
-from paceline.proto.limits import most_logit_rows
+from paceline.proto.limits import home_count, most_logit_rows
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.selftest.case import Case, Effort, Run, norm
 from paceline.worker.selftest.catalogue import Catalogue
@@ -40,8 +40,8 @@ class Trial:
         for part in _parts(case.rows):
             company = "alone" if len(part) == 1 else f"among {len(part)} rows"
             self._require_same(self._run, part, f"{company} than in a batch of {case.rows}")
-        if case.shared_out:
-            self._require_same(case.shared_out(self._backend), whole, "on two ranks than on one")
+        for how, prepare in case.layouts.items():
+            self._require_same(prepare(self._backend), whole, how)
 
     def require_accuracy(self) -> float:
         """Returns the largest error, as a share of the size of its value and its row."""
@@ -126,18 +126,23 @@ def _gpu_effort(limits: Limits) -> Effort:
         logit_rows=most_logit_rows(limits),
         context=min(limits.max_model_len, _GPU_CONTEXT),
         max_drafts=limits.max_drafts,
-        ranks=limits.ranks,
+        homes=home_count(limits),
+        home_ranks=limits.home_ranks or 1,
+        sliced_experts=limits.sliced_experts,
         batches_only=True,
     )
 
 
 def _cpu_effort(limits: Limits) -> Effort:
-    """The same code runs for any shape, so a strip of each matrix is enough."""
+    """The same code runs for any shape, so strips of each matrix, and two slices, are enough."""
     return Effort(
         rows=min(limits.max_num_batched_tokens, 24),
         logit_rows=3,
         context=min(limits.max_model_len, 272),
         max_drafts=limits.max_drafts,
+        homes=min(home_count(limits), 2),
+        home_ranks=min(limits.home_ranks or 1, 2),
+        sliced_experts=limits.sliced_experts,
         most_outputs=96,
         most_experts=4,
         batches_only=True,

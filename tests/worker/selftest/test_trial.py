@@ -1,5 +1,6 @@
 """The proof passes for the real kernels, and fails for a fault in any one of them."""
 
+from dataclasses import replace
 from functools import cache
 from itertools import count
 
@@ -9,7 +10,7 @@ import torch
 from paceline.cluster.doctor.promise import published_cases
 from paceline.common.errors import BrokenPromise
 from paceline.kernels.cpu.backend import CpuBackend
-from paceline.kernels.interface.backend import Backend, Routing
+from paceline.kernels.interface.backend import Backend, ExpertInner, Routing
 from paceline.kernels.interface.formats import INT8
 from paceline.worker.config.families.registry import read_config
 from paceline.worker.selftest.case import Effort
@@ -21,13 +22,21 @@ from tests.support.broken_backends import nudge
 EFFORT = Effort(rows=20, logit_rows=7, context=48, max_drafts=3)
 METHODS = {name for name in vars(Backend) if not name.startswith("_")}
 KERNELS = sorted(METHODS - {"describe", "quantize", "pack", "new_kv_cache"})
-IN_PLACE = "gate", "norm_heads", "soft_cap"
+IN_PLACE = {"gate": 0, "norm_heads": 0, "soft_cap": 0, "count_choices": 1}  # which argument
+SLICED, HOMES = (
+    replace(EFFORT, home_ranks=3, sliced_experts=True),
+    replace(EFFORT, rows=10, homes=2),
+)
+# These run only in those layouts.
+EFFORTS = dict.fromkeys(["expert_inner", "add_expert_products"], SLICED)
+EFFORTS |= dict.fromkeys(["expert_outputs", "add_terms", "look_up", "count_choices"], HOMES)
+SPARSE = {"expert_outputs", "add_terms"}  # They are held to one rank's bits, in the whole batch.
 # A family that runs each kernel that the hybrid does not.
 USERS = {"latent_attention": "deepseek_v3", "linear_heads": "deepseek_v3", "soft_cap": "gemma4"}
 
 
-def prove(backend, spec):
-    for case in Catalogue(spec, EFFORT).all():
+def prove(backend, spec, effort=EFFORT):
+    for case in Catalogue(spec, effort).all():
         trial = Trial(backend, case)
         trial.require_accuracy()
         trial.require_invariance(repeats=1)
@@ -40,7 +49,8 @@ def with_fault(kernel, spoil):
 
     def faulty(*arguments, **options):
         result = real(*arguments, **options)
-        spoilt = arguments[0] if kernel in IN_PLACE else result
+        spoilt = arguments[IN_PLACE[kernel]] if kernel in IN_PLACE else result
+        spoilt = spoilt.values if isinstance(spoilt, ExpertInner) else spoilt
         spoilt = spoilt.weights if isinstance(spoilt, Routing) else spoilt
         if (spoilt := spoilt[-1] if isinstance(spoilt, tuple) else spoilt).numel():
             spoil(spoilt)
@@ -70,25 +80,51 @@ def test_the_cpu_kernels_pass(spec_of, family, rounding):
     prove(CpuBackend(1), spec_of(family).rounded(rounding))
 
 
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_moe", "deepseek_v3", "gemma4", "gpt_oss", "mimo_v2_flash", "olmoe"]
+)
+def test_the_cpu_kernels_pass_in_slices(spec_of, family):
+    prove(CpuBackend(1), spec_of(family), SLICED)
+
+
 def test_the_doctor_tries_every_kernel():
-    joined = {"add_experts", "add_expert_sums"}  # which the experts' case runs
+    # The experts' cases run these.
+    joined = {"add_experts", "add_expert_sums", "expert_inner", "add_expert_products", *SPARSE}
     assert {case.kernel for case in published_cases(EFFORT)} == set(KERNELS) - joined
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", sorted({*KERNELS} - SPARSE))
 def test_a_kernel_that_is_wrong_in_every_batch_fails(spec, kernel):
     def spoil(result):
         result *= 1.02 if result.is_floating_point() else 2
 
     with pytest.raises(BrokenPromise, match="from the reference"):
-        prove(with_fault(kernel, spoil), spec)
+        prove(with_fault(kernel, spoil), spec, EFFORTS.get(kernel, EFFORT))
 
 
-@pytest.mark.parametrize("kernel", sorted({*KERNELS} - {"processed_logits"}))  # it takes one row
+# The first takes one row, and the second's last bit is rounded away.
+@pytest.mark.parametrize(
+    "kernel", sorted({*KERNELS} - {"processed_logits", "expert_inner", *SPARSE})
+)
 def test_one_bit_that_depends_on_the_batch_fails(spec, kernel):
     backend = with_fault(kernel, lambda result: len(result) == 3 and nudge(result))
     with pytest.raises(BrokenPromise, match=r"other bits (among \d+ rows|alone) than in a batch"):
-        prove(backend, spec)
+        prove(backend, spec, EFFORTS.get(kernel, EFFORT))
+
+
+@pytest.mark.parametrize("kernel", sorted(SPARSE))
+def test_a_sparse_exchange_that_differs_fails(spec, kernel):
+    with pytest.raises(BrokenPromise, match="other bits in a sparse exchange than on one rank"):
+        prove(with_fault(kernel, lambda result: result.mul_(1.001)), spec, HOMES)
+
+
+@pytest.mark.parametrize(
+    "kernel", ["linear", "add_linear", "attention", "recur", "norm_heads", "gate"]
+)
+def test_one_bit_that_depends_on_where_a_slice_starts_fails(spec, kernel):
+    backend = with_fault(kernel, lambda result: result.view(torch.int32)[:, 0].bitwise_or_(1))
+    with pytest.raises(BrokenPromise, match=rf"^{kernel} .* in 3 slices\) .* bits than the whole"):
+        prove(backend, spec, SLICED)
 
 
 def test_a_result_that_depends_on_the_ranks_fails(spec):
