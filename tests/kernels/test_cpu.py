@@ -225,6 +225,39 @@ def test_experts_give_the_same_bits_however_they_are_split(backend, rows, kind, 
     check_rows(backend, compute, x, routing.experts, routing.weights)
 
 
+@pytest.mark.parametrize("rows", [0, 1, 37])
+@pytest.mark.parametrize("kind", [None, *drivers.QUANTISED])
+def test_experts_in_halves_or_unsummed_give_the_same_bits(backend, rows, kind):
+    gate_up, down, x = weights(8, 256, 128), weights(8, 128, 128), torch.randn(rows, 128)
+    routing = drivers.route(BASELINE, x, weights(8, 128), 3)
+
+    def in_halves(each, stacks):
+        inner = each.expert_inner(x, routing, stacks[0])
+        return each.add_expert_products(torch.ones_like(x), inner, routing, stacks[1], 0.5)
+
+    def unsummed(each, stacks):
+        order = torch.randperm(rows * 3).int()
+        outputs = each.expert_outputs(
+            x, order // 3, routing.experts.view(-1)[order] + 5, 5, *stacks
+        )
+        places = order.argsort().int().view(rows, 3)
+        return each.add_terms(torch.ones_like(x), outputs, places, routing.weights, 0.5)
+
+    whole = mix(BASELINE, gate_up, down, [slice(0, 8)], kind)(x, routing.experts, routing.weights)
+    for each, tolerance in (backend, 0), (REFERENCE, 1e-2):
+        stacks = pack(each, gate_up, kind, gated=True), pack(each, down, kind)
+        for run in in_halves, unsummed:
+            assert_close(run(each, stacks), whole, rtol=0, atol=tolerance)
+
+
+def test_choices_are_looked_up_and_counted_but_for_padding(backend):
+    choices, table = ints([[0, 2], [0, 1], [-1, -1], [2, 0]]), ints([[4, 5], [6, 6], [7, 8]])
+    for each in backend, REFERENCE:
+        assert each.look_up(choices, table).tolist() == [[4, 7], [5, 6], [-1, -1], [8, 5]]
+        each.count_choices(choices, counts := ints([10, 0, 0]))
+        assert counts.tolist() == [13, 1, 2]
+
+
 @pytest.mark.parametrize("weight", [1e-12, -3e-7, 0.3, -777.7, 2.0**26 - 4])
 def test_a_term_is_truncated_to_fixed_point_exactly(backend, weight):
     # silu(32) * (1 / 32) is 1 in fp32, so the term is the routing weight itself.

@@ -1,7 +1,7 @@
 """Any number of ranks inside the test's own process, as threads that exchange through queues."""
 
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from queue import SimpleQueue
 
 import torch
@@ -10,16 +10,25 @@ from paceline.proto.wire_pb2 import BlockChange, CommittedRows, Span, VerifyComm
 from paceline.worker.parallel.dispatch import EveryRowToEveryRank
 from paceline.worker.parallel.placement import Placement
 from paceline.worker.parallel.transport import ExchangingTeam
-from tests.support.in_process import TOKENS, load_executor
+from paceline.worker.runtime.executor import Executor
+from tests.support.in_process import TOKENS, load_decoder, load_executor
 
 _FAILED = object()
 
 
-class QueueTransport:
-    """Joins some of the ranks, and counts the bytes that this one sends to the others."""
+@dataclass
+class Sent:
+    """What one rank has sent to the others."""
 
-    def __init__(self, queues, rank, peers, sent_bytes):
-        self._queues, self._rank, self._peers, self.sent_bytes = queues, rank, peers, sent_bytes
+    nbytes: int = 0
+    collectives: int = 0
+
+
+class QueueTransport:
+    """Joins some of the ranks, and counts what this one sends."""
+
+    def __init__(self, queues, rank, peers, sent):
+        self._queues, self._rank, self._peers, self.sent = queues, rank, peers, sent
 
     def exchange(self, rows, sent, received):
         return self._swap(torch.split(rows, sent), received)
@@ -28,13 +37,14 @@ class QueueTransport:
         return self._swap([rows] * len(counts), counts)
 
     def team(self, placement):
-        among = QueueTransport(self._queues, self._rank, placement.members, self.sent_bytes)
+        among = QueueTransport(self._queues, self._rank, placement.members, self.sent)
         return ExchangingTeam(placement, among)
 
     def _swap(self, parts, received):
+        self.sent.collectives += 1
         for peer, part in zip(self._peers, parts, strict=True):
             self._queues[self._rank, peer].put(part.clone())
-            self.sent_bytes[self._rank] += part.nbytes * (peer != self._rank)
+            self.sent.nbytes += part.nbytes * (peer != self._rank)
         parts = [self._queues[peer, self._rank].get(timeout=60) for peer in self._peers]
         if any(part is _FAILED for part in parts):
             raise ConnectionError("another rank has failed")
@@ -44,13 +54,13 @@ class QueueTransport:
 
 def on_threads(work, ranks, home_ranks=1, slices_experts=False):
     """Calls `work(placement, transport)` as every rank, and returns what each gives."""
-    everyone, sent_bytes = range(ranks), defaultdict(int)
+    everyone = range(ranks)
     queues = {(source, target): SimpleQueue() for source in everyone for target in everyone}
 
     def run(rank):
         try:
             placement = Placement(rank, ranks, home_ranks, slices_experts)
-            return work(placement, QueueTransport(queues, rank, everyone, sent_bytes))
+            return work(placement, QueueTransport(queues, rank, everyone, Sent()))
         except BaseException:
             for peer in everyone:
                 queues[rank, peer].put(_FAILED)
@@ -98,7 +108,8 @@ def assert_layout_equals_plain(folder, ranks, home_ranks=1, slices_experts=False
         return logits_of_a_reply(executor, placement.home, homes, count)
 
     by_rank = on_threads(work, ranks, home_ranks, slices_experts)
+    alone = load_decoder(folder, **options)
     for home in homes:
-        plain = logits_of_a_reply(load_executor(folder, **options), home)
+        plain = logits_of_a_reply(Executor(alone), home)
         assert plain.isfinite().all()
         assert torch.equal(by_rank[home * home_ranks], plain)

@@ -13,6 +13,15 @@ from paceline.worker.config.slices import even_shares
 # sent about so much in that time.
 PLANNING_BYTES = 1 << 20
 _ID_BYTES, _RESIDUAL_BYTES, _SUM_BYTES = 4, 4, 8
+LEAST_ROUND_ROWS = 1024
+
+
+def most_round_choices(rows: int, top_k: int, ranks: int) -> int:
+    """Limits the choices that a rank runs in one round of a sparse exchange, and so its memory.
+
+    It is twice what even routing would bring, if each rank dispatched `rows`.
+    """
+    return top_k * max(2 * rows, ranks, LEAST_ROUND_ROWS)
 
 
 class Traffic(NamedTuple):

@@ -62,6 +62,7 @@ class LoadContext:
     backend: Backend
     dispatcher: Dispatcher
     caches: Caches
+    sharded_experts: list[ShardedExperts] = field(default_factory=list)  # all that it has built
     _rotaries: dict[RopeSpec, Rotary] = field(default_factory=dict)
 
     @property
@@ -143,7 +144,11 @@ class LoadContext:
         shares = placement.shares(spec.experts)
         stacks = load(shares[placement.rank])
         if dispatcher.exchanges:
-            return ShardedExperts(backend, router, stacks, dispatcher, shares, self.most_dense_rows)
+            sharded = ShardedExperts(
+                backend, router, stacks, dispatcher, shares, self.most_dense_rows
+            )
+            self.sharded_experts.append(sharded)
+            return sharded
         return LocalExperts(backend, router, stacks)
 
     @cached_property

@@ -7,14 +7,16 @@ know before the pass. In both, every rank learns the choices of every home's row
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from paceline.kernels.interface.backend import Backend, Routing
+from paceline.kernels.interface.backend import Backend, Norm, Routing
 from paceline.worker.layers.batch import SharedRows
 from paceline.worker.layers.experts import ExpertRouter, ExpertStacks
 from paceline.worker.layers.forward_pass import Residual
 from paceline.worker.parallel.dispatch import Dispatcher
-from paceline.worker.parallel.routes import plan_inward, plan_outward
+from paceline.worker.parallel.routes import Inward, Outward, plan_rounds
 
 
 class _Returned(NamedTuple):
@@ -57,6 +59,19 @@ class ShardedExperts:
         residual.add_to_rows(self._dispatcher.team, of_members, add, *arguments, scale)
         return choices
 
+    def rehearse(self, choices: int) -> None:
+        """Uses the kernels and memory of a sparse round that brings so many, but sends nothing.
+
+        No pass can be made to do that, since what arrives depends on the routing.
+        """
+        backend, stacks = self._backend, self._stacks
+        ones = torch.ones(1, stacks.gate_up.inputs, device=backend.device)
+        # Beside the rows that arrive, a rank holds at most as many of its own.
+        x = backend.rms_norm(ones, Norm(ones[0], 0.0)).repeat(2 * choices, 1)
+        rows = np.arange(choices, dtype=np.int32)
+        indices = backend.upload([rows, stacks.first + rows % stacks.down.count])
+        backend.expert_outputs(x, indices[0], indices[1], *stacks)
+
     def _places(self, choices: Tensor) -> Tensor:
         """Turns all the homes' choices into the ids by which `shares` and the stacks know them."""
         return choices
@@ -75,27 +90,27 @@ class ShardedExperts:
     def _sparse(self, x: Tensor, counts: list[int]) -> _Returned:
         """A row goes once to each rank that has any of its experts, and their outputs return."""
         backend, transport, rank = self._backend, self._dispatcher.transport, self._placement.rank
-        own, rows_travel = _run(counts, rank), self._placement.homes > 1
         x, routing = self._router.route(x, None)
-        choices = transport.share(routing.experts, counts) if rows_travel else routing.experts
+        if self._placement.homes > 1:
+            choices, weights = transport.share(routing.experts, counts), routing.weights
+        else:  # A copy is aligned wherever its rows began, so a GPU compiles no kernel for it.
+            choices, weights = routing.experts, routing.weights[_run(counts, rank)].clone()
         (placed,) = backend.download([self._places(choices)]).get()
-        outward = plan_outward(placed[own], self._shares)
-        inward = plan_inward(placed, counts, self._shares[rank])
-        sent, places, rows, experts = backend.upload(
-            [
-                outward.rows,
-                outward.places,
-                inward.arrivals if rows_travel else inward.rows,
-                inward.experts,
-            ]
-        )
-        if rows_travel:
+        rounds = list(plan_rounds(placed, counts, self._shares, rank))
+        outputs = [self._round(x, outward, inward) for outward, inward in rounds]
+        (places,) = backend.upload([np.concatenate([outward.places for outward, _ in rounds])])
+        joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        return _Returned(choices, backend.add_terms, (joined, places, weights))
+
+    def _round(self, x: Tensor, outward: Outward, inward: Inward) -> Tensor:
+        backend, transport = self._backend, self._dispatcher.transport
+        if self._placement.homes > 1:
+            sent, rows, experts = backend.upload([outward.rows, inward.arrivals, inward.experts])
             x = transport.exchange(x.index_select(0, sent), outward.row_counts, inward.row_counts)
+        else:
+            rows, experts = backend.upload([inward.rows, inward.experts])
         outputs = backend.expert_outputs(x, rows, experts, *self._stacks)
-        outputs = transport.exchange(outputs, inward.output_counts, outward.output_counts)
-        # A copy is aligned, wherever its rows began, so a GPU compiles no new kernel for it.
-        weights = routing.weights if rows_travel else routing.weights[own].clone()
-        return _Returned(choices, backend.add_terms, (outputs, places, weights))
+        return transport.exchange(outputs, inward.output_counts, outward.output_counts)
 
 
 def _run(counts: list[int], index: int) -> slice:

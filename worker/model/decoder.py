@@ -1,5 +1,6 @@
 """The pre-norm decoder that every family describes."""
 
+import sys
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -63,7 +64,7 @@ class Decoder:
         """With a `routing_log`, which all ranks or none must have, the last layer drops no rows."""
         self.spec, self.backend, self.caches = load.model, load.backend, load.caches
         self.dispatcher, self.placement = load.dispatcher, load.dispatcher.placement
-        self.most_dense_rows = load.most_dense_rows
+        self.most_dense_rows, self._sharded_experts = load.most_dense_rows, load.sharded_experts
         self.embedder, self.head = parts.embedder, parts.head
         self.expert_load, self.routing_log = expert_load, routing_log
         self._layers, self._norm, self._hook = parts.layers, parts.norm, hook
@@ -71,6 +72,12 @@ class Decoder:
         last = len(self._layers) - 1
         needs_every_row = routing_log is not None or any(tap >= last for tap in self._taps)
         self._narrowing_layer = None if needs_every_row else last
+
+    def rehearse_experts(self, choices: int) -> None:
+        """Runs this rank's part of a sparse exchange, in every layer that may have one."""
+        if self.most_dense_rows < sys.maxsize:
+            for experts in self._sharded_experts:
+                experts.rehearse(choices)
 
     def forward(self, batch: Batch) -> Tensor:
         """Returns the final hidden states of this rank's output rows."""

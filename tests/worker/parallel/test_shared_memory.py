@@ -19,21 +19,22 @@ from tests.support.rigged_child import fork_server
 
 def _rank(work, placement, folder, answers):
     store = FileStore(str(folder / "store"))
-    transport = SharedMemoryTransport.join(CpuBackend(1), placement, store, folder / "socket")
+    backend = CpuBackend(2)  # Its kernels queue, and exchanges with them.
+    transport = SharedMemoryTransport.join(backend, placement, store, folder / "socket")
     try:
-        answers.send(work(transport, placement, store))
+        answers.send(work(backend, transport, placement, store))
     except Exception as error:
         answers.send(error)
 
 
 @contextmanager
-def running(work, count, folder):
+def running(work, count, folder, **layout):
     """Yields each rank's process, and the connection on which its result comes."""
     ranks = []
     try:
         for rank in range(count):
             ours, theirs = fork_server().Pipe()
-            arguments = work, Placement(rank, count), folder, theirs
+            arguments = work, Placement(rank, count, **layout), folder, theirs
             ranks.append((fork_server().Process(target=_rank, args=arguments), ours))
             ranks[-1][0].start()
             theirs.close()
@@ -44,9 +45,13 @@ def running(work, count, folder):
             process.join()
 
 
-def differences_from_gloo(shared, placement, store):
+def join_gloo(placement, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    gloo = TorchTransport.join("gloo", placement, torch.device("cpu"), store)
+    return TorchTransport.join("gloo", placement, torch.device("cpu"), store)
+
+
+def differences_from_gloo(_, shared, placement, store):
+    gloo = join_gloo(placement, store)
     rank, ranks, differences = placement.rank, placement.ranks, []
     everyone = torch.Generator().manual_seed(0)
     torch.manual_seed(rank)
@@ -69,7 +74,7 @@ def test_every_collective_equals_gloos(count, tmp_path):
         assert [answers.recv() for _, answers in ranks] == [[]] * count
 
 
-def wait_for_the_last(transport, placement, store):
+def wait_for_the_last(_, transport, placement, store):
     store.set(f"joined-{placement.rank}", "yes")
     if placement.rank == placement.ranks - 1:
         signal.pause()
