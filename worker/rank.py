@@ -74,8 +74,7 @@ def run_rank(launch: Launch, report: Callable[[Report], None]) -> NoReturn:
     except torch.OutOfMemoryError:
         raise StartupError(
             "the model does not fit: the GPU ran out of memory while loading or warming up; "
-            "lower --max-num-batched-tokens or --gpu-memory-utilization"
-            + (", or raise --ranks" if spec.experts else "")
+            "lower --max-num-batched-tokens or --gpu-memory-utilization, or raise -tp or --ranks"
         ) from None
     gc.freeze()  # or full collections would walk all of torch's objects in mid-step
     report(Report(warm=True))

@@ -84,8 +84,8 @@ class Layouts:
     def _has_its_whole_context(self, fit: Fit) -> bool:
         """A context past the usual one is not worth a home that gathers over a network."""
         on_a_node = self.hardware.own_ranks % fit.layout.home_ranks == 0
-        has_gloo = self.hardware.nodes > 1 and not self.hardware.gpu
-        is_cheap = fit.layout.home_ranks == 1 or (on_a_node and not has_gloo)
+        has_fast_links = self._shares_memory or (on_a_node and self.hardware.gpu is not None)
+        is_cheap = has_fast_links or fit.layout.home_ranks == 1
         return is_cheap and fit.context == fit.limits.max_model_len
 
     def _explained(self, fit: Fit) -> Choice:
@@ -125,7 +125,7 @@ class Layouts:
 
     @property
     def _shares_memory(self) -> bool:
-        return False
+        return not self.hardware.gpu and self.hardware.nodes == 1
 
 
 def asked_home_ranks(settings: Settings, ranks: int) -> int:

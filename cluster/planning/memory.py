@@ -14,6 +14,7 @@ from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.step_memory import reserve_bytes
 
 _HOST_RUNTIME_BYTES = 400 << 20
+_CPU_STRIP = 128  # outputs, as kStripColumns in kernels/cpu/native/layouts/layout.h
 # What CUDA and NCCL keep on a card for themselves. Neither figure has been measured.
 _CUDA_BYTES, _NCCL_BYTES = 600 << 20, 1 << 30
 # The peaks of a full-sized codec's two processes on a CPU are 0.5 GB and, for the longest clip,
@@ -80,7 +81,8 @@ def budget_for(
     else:
         usable, running = hardware.usable_host_bytes(), _HOST_RUNTIME_BYTES
     layout = Layout.of(limits)
-    weights, drafters = spec.weight_bytes(layout), drafter.weight_bytes(layout) if drafter else 0
+    weights = spec.weight_bytes(layout, 1 if hardware.gpu else _CPU_STRIP)
+    drafters = _drafter_bytes(drafter, hardware, layout)
     caches = cache_plan(spec, drafter, layout.home_ranks)
     codec = _codec_bytes(hardware) if spec.codebooks and not settings.node_index else 0
     codec *= settings.api_server_count or 1  # Each frontend has its own.
@@ -90,7 +92,16 @@ def budget_for(
 
 def cache_plan(spec: ModelSpec, drafter: DrafterSpec | None, members: int) -> CachePlan:
     """Plans for the member of a home that has the most heads, as all have the same blocks."""
-    return CachePlan(spec.member_caches(members), drafter.caches if drafter else ())
+    return CachePlan(spec.member_caches(members), drafter.member_caches(members) if drafter else ())
+
+
+def _drafter_bytes(drafter: DrafterSpec | None, hardware: Hardware, layout: Layout) -> int:
+    """Unbound CPU ranks draw on one memory, so all of a home bears its first member's drafter."""
+    if drafter is None:
+        return 0
+    has_own_memory = hardware.gpu or hardware.numa or hardware.own_ranks % layout.home_ranks
+    bearers = 1 if drafter.is_split or has_own_memory else layout.home_ranks
+    return drafter.weight_bytes(layout) // bearers
 
 
 def _codec_bytes(hardware: Hardware) -> int:

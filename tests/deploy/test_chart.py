@@ -236,6 +236,12 @@ def test_flags_of_either_program_become_arguments():
     [
         ("gpus=2", {"cpu": 8, "memory": "34Gi"}, {"memory": "34Gi"}, "8Gi"),
         ("gpus=8", {"cpu": 22, "memory": "132Gi"}, {"memory": "132Gi"}, "32Gi"),
+        (
+            "gpus=8,flags.tensor-parallel-size=4",
+            {"cpu": 20, "memory": "130Gi"},
+            {"memory": "130Gi"},
+            "32Gi",
+        ),
         ("flags.api-server-count=1", {"cpu": 6, "memory": "32Gi"}, {"memory": "32Gi"}, "8Gi"),
         ("flags.api-server-count=5", {"cpu": 11, "memory": "37Gi"}, {"memory": "37Gi"}, "8Gi"),
         ("resources.limits.memory=9Gi,sharedMemory=2Gi", {"cpu": 8}, {"memory": "9Gi"}, "2Gi"),
@@ -249,6 +255,20 @@ def test_cores_and_memory_follow_the_gpus_unless_they_are_set(setting, requests,
     assert resources == {"requests": requests, "limits": limits}
     (volume,) = (each for each in pod["spec"]["volumes"] if each["name"] == "shm")
     assert volume["emptyDir"]["sizeLimit"] == shared
+
+
+def test_a_layout_must_suit_the_gpus_and_the_nodes():
+    def with_sizes(tensor, data):
+        sizes = f"--set=flags.tensor-parallel-size={tensor},flags.data-parallel-size={data}"
+        return *values("multi-node"), sizes, "--set=flags.enable-expert-parallel=true"
+
+    layout = {"--tensor-parallel-size=4", "--data-parallel-size=2", "--enable-expert-parallel"}
+    assert [layout <= {*container(pod)["args"]} for pod in pods(render(*with_sizes(4, 2)))] == [
+        True,
+        True,
+    ]
+    assert "16 ranks, and gpus times nodes is only 8" in template(*with_sizes(4, 4)).stderr
+    assert "3 ranks are not a multiple of nodes" in template(*with_sizes(3, 1)).stderr
 
 
 def test_traffic_goes_to_leaders_and_protection_to_every_pod():

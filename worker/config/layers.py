@@ -350,12 +350,16 @@ class ExpertsSpec(MlpSpec):
     def active_weight_count(self, hidden: int) -> int:
         return self._count_with_shared(self.routing.top_k, hidden, 1)
 
-    def routed_share(self, hidden: int, layout: Layout) -> float:
-        """Returns the largest fraction of its routed experts' weights that a rank holds."""
-        if layout.slices_experts:
-            inner = self.inner_size
-            return _gated_count(inner, hidden, layout.ranks) / _gated_count(inner, hidden, 1)
-        return -(-self.experts // layout.ranks) / self.experts
+    def routed_share(self, hidden: int, layout: Layout, strip: int = 1) -> float:
+        """Returns the largest fraction of its routed experts' weights that a rank holds.
+
+        A narrow slice takes much more if the backend pads its outputs to a whole `strip`.
+        """
+        if not layout.slices_experts:
+            return -(-self.experts // layout.ranks) / self.experts
+        gate_up = -(-2 * most_columns(self.inner_size, layout.ranks) // strip) * strip
+        down = -(-most_columns(hidden, layout.ranks) // strip) * strip
+        return (gate_up / self.inner_size + down / hidden) / 3
 
     def weight_bytes(
         self, hidden: int, formats: WeightPlan, layer: int | str, members: int
@@ -370,12 +374,16 @@ class ExpertsSpec(MlpSpec):
         return WeightBytes(on_each=shared, routed=routed)
 
     def work_bytes(self, hidden: int, rows: int, layout: Layout) -> int:
-        """It holds each choice's output in fp32, and each row's sums in int64."""
-        return (
-            rows
-            * layout.homes
-            * (self.routing.top_k * (4 * hidden + 2 * self.inner_size) + 10 * hidden)
-        )
+        """It holds each choice's inner values and output, and each row's sums in int64.
+
+        A sparse exchange saves nothing here, as every row may choose this rank's experts.
+        """
+        top_k, inner = self.routing.top_k, 2 * self.inner_size
+        if layout.slices_experts:
+            own = most_columns(hidden, layout.ranks)
+            inner += _gathered_bytes(self.inner_size, layout)
+            return rows * (top_k * (4 * own + inner) + 10 * own)
+        return rows * layout.homes * (top_k * (4 * hidden + inner) + 10 * hidden)
 
     def _count_with_shared(self, experts: int, hidden: int, members: int) -> int:
         shared = self.shared.weight_count(hidden, members) if self.shared else 0

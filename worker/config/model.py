@@ -116,17 +116,22 @@ class ModelSpec:
         """The size of the embedding, or of a whole head."""
         return int(self.vocab_size * self.hidden_size * self.weights.of_tables.bytes_per_weight)
 
-    def weight_bytes(self, layout: Layout = ONE_RANK) -> int:
+    def weight_bytes(self, layout: Layout = ONE_RANK, strip: int = 1) -> int:
         """Estimates the fullest rank's weights. Each has the embedding, and some of the head."""
         head = 0 if self.tied_head and layout.ranks == 1 else -(-self.vocab_size // layout.ranks)
         rows = self.vocab_size + self.text_vocab_size + head
         tables = self.hidden_size * rows * self.weights.of_tables.bytes_per_weight
-        return int(tables) + self.layer_bytes(layout)
+        return int(tables) + self.layer_bytes(layout, strip)
 
-    def layer_bytes(self, layout: Layout = ONE_RANK) -> int:
-        """Estimates the fullest rank's weights, without the embedding and the head."""
+    def layer_bytes(self, layout: Layout = ONE_RANK, strip: int = 1) -> int:
+        """Estimates the fullest rank's weights, without the embedding and the head.
+
+        The backend pads each slice of an expert to a whole `strip` of outputs.
+        """
         on_each, routed = self._share(layout.home_ranks).weights
-        shares = (each.routed_share(self.hidden_size, layout) for each in self._expert_blocks)
+        shares = (
+            each.routed_share(self.hidden_size, layout, strip) for each in self._expert_blocks
+        )
         return int(on_each + routed * max(shares, default=0))
 
     @property

@@ -15,8 +15,10 @@ _MARGIN = 1.1
 def reserve_bytes(spec: ModelSpec, drafter: DrafterSpec | None, limits: Limits) -> int:
     """Returns no less than warm-up measures, but leaves out CUDA's and NCCL's own memory."""
     rows, layout = limits.max_num_batched_tokens, Layout.of(limits)
-    # All the homes may run a whole step at once. A drafter sees only its own home's rows.
-    drafting = _pass(drafter.model, rows, ONE_RANK) if drafter else 0
+    # All the homes may run a whole step at once.
+    drafting = (
+        _pass(drafter.model, rows, layout if drafter.is_split else ONE_RANK) if drafter else 0
+    )
     eager = max(_logits(spec, limits), _pass(spec, rows, layout), drafting)
     captured = _pass(spec, most_captured_rows(limits), layout)
     return int(_MARGIN * (eager + captured)) + GRAPH_OVERHEAD_BYTES

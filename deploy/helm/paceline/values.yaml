@@ -16,7 +16,8 @@ env: []
 replicas: 1
 # Pods in each replica. Above 1, the workload is a LeaderWorkerSet and needs secrets.cluster.
 nodes: 1
-# For each pod. With 0 it serves on the CPU.
+# For each pod. With 0 it serves on the CPU. The server chooses how they split the model, unless
+# `flags` has tensor-parallel-size, data-parallel-size or enable-expert-parallel.
 gpus: 0
 # With GPUs, a pod asks for 2 cores, plus 2 cores and 16Gi for each GPU, plus a core and 1Gi for each
 # frontend (flags.api-server-count), unless cpu or memory is here.

@@ -50,6 +50,7 @@ def test_a_sound_machine_and_a_model_that_is_only_a_config(doctor, granite, tmp_
         r"ptxas +\d+\.\d",
         "80 GB cards +1 at the fewest",
         "ranks +2, on the CPU",
+        r"layout +-tp 2: 1 home\(s\) of 2 rank\(s\), with sliced experts",
         "context +320 of the model's 512",
         *(
             f"experts .*{kind} +ok"
@@ -84,35 +85,34 @@ def test_a_model_that_does_not_fit_still_gets_the_proof_and_its_cards(doctor, mo
 
 
 @pytest.mark.parametrize(
-    ("shape", "weights", "cards", "with_ngram"),
+    ("shape", "weights", "cards"),
     [
-        ("gpt-oss-20b", "13.7 GB, mxfp4", 1, 1),
-        ("gemma-4-26b-a4b", "50.5 GB, 16-bit", 1, 1),
-        ("glm-4.7-flash", "59.9 GB, 16-bit", 1, 1),
-        ("glm-4.5-air", "213.7 GB, 16-bit", 5, 4),
-        ("minimax-m2.7", "237.0 GB, fp8", 4, 4),
-        ("mimo-v2-flash", "319.6 GB, fp8", 5, 5),
-        ("hy3", "589.9 GB, 16-bit", 16, 14),
-        ("kimi-k2.5", "593.9 GB, int4", 13, 13),
-        ("deepseek-v3", "694.7 GB, fp8", 20, 15),
-        ("glm-4.5", "705.4 GB, 16-bit", 54, 27),
-        ("kimi-k2", "1061.1 GB, fp8", 20, 20),
+        ("gpt-oss-20b", "13.7 GB, mxfp4", 1),
+        ("gemma-4-26b-a4b", "50.5 GB, 16-bit", 1),
+        ("glm-4.7-flash", "59.9 GB, 16-bit", 1),
+        ("glm-4.5-air", "213.7 GB, 16-bit", 4),
+        ("minimax-m2.7", "237.0 GB, fp8", 4),
+        ("mimo-v2-flash", "319.6 GB, fp8", 5),
+        ("hy3", "589.9 GB, 16-bit", 9),
+        ("kimi-k2.5", "593.9 GB, int4", 10),
+        ("deepseek-v3", "694.7 GB, fp8", 11),
+        ("glm-4.5", "705.4 GB, 16-bit", 11),
+        ("kimi-k2", "1061.1 GB, fp8", 16),
     ],
 )
-def test_the_figures_that_the_docs_give_for_published_models(
-    doctor, shape, weights, cards, with_ngram
-):
-    for flags, fewest in ((), cards), (("--speculate", "ngram"), with_ngram):
-        _, report, _ = doctor(SHAPES / shape, "--gpu", "H100", *flags)
-        assert re.search(f"weights +{weights}\n.*cards +{fewest} at the fewest", report, re.DOTALL)
+def test_the_figures_that_the_docs_give_for_published_models(doctor, shape, weights, cards):
+    _, report, _ = doctor(SHAPES / shape, "--gpu", "H100")
+    assert re.search(f"weights +{weights}\n.*cards +{cards} at the fewest", report, re.DOTALL)
 
 
 def test_it_leads_with_a_usable_context_and_answers_for_the_ranks_given(doctor):
-    status, report, error = doctor(SHAPES / "deepseek-v3", "-tp", 8, "--no-proof")
+    status, report, error = doctor(
+        SHAPES / "deepseek-v3", "-tp", 8, "--no-proof", "--speculate", "self"
+    )
     assert status == 1
     assert re.search(
-        r"80 GB cards +20 at the fewest.*\n +no drafter +15 with .* ngram, which saves 5 .*\n"
-        r" +fewer cards +19 hold only a context of 16,384\n +8 of them +no: each of 8 rank",
+        r"80 GB cards +17 at the fewest.*\n +no drafter +11 with .* ngram, which saves 6 .*\n"
+        r" +fewer cards +16 hold only a context of 3,312\n +8 of them +no: each of 8 rank",
         report,
     )
     assert "GB of them the drafter's, which --speculate ngram saves" in error
@@ -132,6 +132,7 @@ def test_a_launch_line_on_cards_that_are_not_here(doctor):
     whole_steps = "-dp", 8, "--max-num-batched-tokens", 8192
     _, _, error = doctor(SHAPES / "deepseek-v3", *whole_steps, "--gpu", "H200")
     assert "a lower --max-num-batched-tokens needs less" in error
+    assert "-tp 2 -dp 4 works on the same ranks" in error
 
 
 @pytest.mark.parametrize(

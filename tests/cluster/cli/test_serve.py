@@ -9,7 +9,7 @@ from tests.support.servers import FREE_PORTS
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--ranks 9", "--ranks 9 is more than the model's 8 experts"),
+        ("--ranks 9", "9 ranks are more than the model's 8 experts"),
         ("--ranks 0", "--ranks 0: input should be greater"),
         ("--max-drafts 32", "--max-drafts 32"),
         ("--max-model-len 513", "more than the model's context, 512"),

@@ -30,11 +30,13 @@ def test_flags_that_name_a_drafter_that_is_not_there(granite, llama):
             fitting.plan_launches(str(granite), Settings(device="cpu", **flags))
 
 
-def test_a_hybrid_runs_more_sequences_on_more_ranks(hybrid, monkeypatch):
+def test_a_hybrid_runs_more_sequences_on_more_homes(hybrid, monkeypatch):
     monkeypatch.setattr("paceline.cluster.planning.limits._HOST_STATE_BYTES", 1 << 20)
     one, four = (
-        fitting.plan_launches(str(hybrid), Settings(device="cpu", ranks=ranks))[0].limits
-        for ranks in (1, 4)
+        fitting.plan_launches(str(hybrid), Settings(device="cpu", data_parallel_size=homes))[
+            0
+        ].limits
+        for homes in (1, 4)
     )
     assert 1 < one.max_num_seqs < 64
     assert four.max_num_seqs == 4 * one.max_num_seqs

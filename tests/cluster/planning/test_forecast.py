@@ -78,7 +78,8 @@ def test_default_limits_grow_with_the_ranks(granite):
         found = Forecast(str(model), Settings()).fit(Hardware(*hardware, **gpu)).limits
         return found.max_num_seqs, found.max_num_batched_tokens
 
-    assert [limits(granite, ranks) for ranks in (1, 2, 4)] == [(64, 512), (128, 512), (256, 512)]
+    assert [limits(granite, ranks) for ranks in (1, 2, 4)] == [(64, 512), (128, 512), (128, 512)]
+    assert limits(granite, 2, 2) == (256, 512)
     on_cards = [limits(MOE, cards, gpu=H100) for cards in (1, 8, 16, 32)]
     assert on_cards == [(256, 4096), (2048, 4096), (4096, 2048), (8192, 1024)]
 
@@ -99,7 +100,7 @@ def test_default_steps_give_way_to_kv_but_steps_that_were_asked_for_do_not():
     usual, asked = fit(), fit(max_num_batched_tokens=8 * 4096)
     assert (usual.limits.max_num_seqs, usual.limits.max_num_batched_tokens) == (1024, 512)
     assert asked.limits.max_num_batched_tokens == 4096
-    assert usual.kv_tokens > 3 * asked.kv_tokens
+    assert usual.kv_tokens > 1.5 * asked.kv_tokens
     roomy = fit(16)
     squeezed = fit(16, kv_cache_tokens=roomy.kv_tokens + 16)
     assert 2 * squeezed.limits.max_num_batched_tokens == roomy.limits.max_num_batched_tokens

@@ -1,40 +1,23 @@
 """What the supervisor plans for caches, from specs alone, is what a rank allocates."""
 
-import gc
 import shutil
 
 import pytest
-import torch
 
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.kernels.cpu.backend import CpuBackend
-from paceline.kernels.interface.backend import KvCache
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.worker.config.caches import CachePlan
 from paceline.worker.config.drafters.registry import read_drafter
 from paceline.worker.config.families.registry import read_config
-from paceline.worker.layers.caches import Caches, HiddenPool, KvPool
 from paceline.worker.parallel.dispatch import Alone
 from paceline.worker.step.loading import load_model
 from tests.checkpoints import write_checkpoint
 from tests.support.drafters import DflashOracle, MtpOracle
+from tests.support.held_caches import cache_bytes
 
 BLOCKS = 7
-
-
-def tensors_in(holder):
-    if isinstance(holder, HiddenPool):
-        yield holder.states[1:]  # One row takes the padding.
-    elif isinstance(holder, torch.Tensor):
-        yield holder
-    elif isinstance(holder, Caches | KvPool | KvCache | dict | list):
-        for each in gc.get_referents(holder):
-            yield from tensors_in(each)
-
-
-def held_bytes(caches):
-    return sum({each.data_ptr(): each.nbytes for each in tensors_in(caches)}.values())
 
 
 @pytest.mark.parametrize("kind", ["", "mtp", "dflash", "draft"])
@@ -56,7 +39,7 @@ def test_the_plan_is_what_is_allocated(hybrid, tmp_path, kind):
     caches = load_model(launch, spec, CpuBackend(1), Alone()).model.caches
     caches.allocate(BLOCKS)
     planned = plan.fixed_bytes(launch.limits) + BLOCKS * BLOCK_ROWS * plan.token_bytes
-    assert held_bytes(caches) == planned
+    assert cache_bytes(caches) == planned
     assert caches.plan.token_bytes == plan.token_bytes
 
 
@@ -71,4 +54,4 @@ def test_so_it_is_for_windows_and_latents(tmp_path, family):
     )
     caches.allocate(BLOCKS)
     planned = plan.fixed_bytes(launch.limits) + BLOCKS * BLOCK_ROWS * plan.token_bytes
-    assert held_bytes(caches) == planned
+    assert cache_bytes(caches) == planned

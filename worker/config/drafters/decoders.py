@@ -49,6 +49,7 @@ class MtpSpec(OnHiddenStatesSpec):
     """The target's own multi-token prediction head, which is one layer."""
 
     kind = "mtp"
+    is_split = True
     has_own_folder = False
 
     @classmethod
@@ -73,11 +74,20 @@ class MtpSpec(OnHiddenStatesSpec):
         )
         return cls(replace(target, layers=layers, layer_prefix=prefix, unused=(*unused,)))
 
+    def member_caches(self, members: int) -> tuple[CacheSpec, ...]:
+        return *self.model.member_caches(members), self.hidden_states
+
+    def weight_bytes(self, layout: Layout) -> int:
+        """It uses the target's head. Every rank holds the matrix that joins its two inputs."""
+        join = 2 * self.model.hidden_size**2 * self.model.weights.of_tables.bytes_per_weight
+        return self.model.layer_bytes(layout) + int(join)
+
 
 class ShadowSpec(DrafterSpec):
     """The target itself in 4 bits, sharded as it is, with its embedding and its caches."""
 
     kind = "self"
+    is_split = True
     has_own_folder = False
     is_automatic = False  # it costs memory
 

@@ -154,4 +154,4 @@ class DsparkSpec(DflashSpec):
     def weight_bytes(self, layout: Layout) -> int:
         """It is taken to have an embedding and a head of its own."""
         share = 2 + 2 * self.settings.markov_rank / self.model.hidden_size
-        return self.layer_bytes + int(share * self.model.table_bytes)
+        return self.model.layer_bytes() + int(share * self.model.table_bytes)

@@ -24,6 +24,7 @@ class DrafterSpec:
 
     kind: ClassVar[str]  # its value of --speculate
     has_own_folder: ClassVar[bool] = True  # or else it comes from the target's checkpoint
+    is_split: ClassVar[bool] = False  # as the target is, or else whole on a home's first member
     is_automatic: ClassVar[bool] = True  # --speculate auto may choose it
     one_pass: ClassVar[bool] = False  # makes all of a span's drafts, from its anchor alone
     first_row: ClassVar[int] = 0  # the first position that it reads
@@ -53,13 +54,16 @@ class DrafterSpec:
     def caches(self) -> tuple[CacheSpec, ...]:
         return self.model.caches
 
-    @property
-    def layer_bytes(self) -> int:
-        return self.model.layer_bytes()
+    def member_caches(self, members: int) -> tuple[CacheSpec, ...]:
+        """Lists the most that it keeps on any member of a home."""
+        return self.caches
 
     def weight_bytes(self, layout: Layout) -> int:
-        """A home's first member holds its layers, and the target's whole head if it lacks that."""
-        return self.layer_bytes + (self.model.table_bytes if layout.ranks > 1 else 0)
+        """Returns the most that it holds on any rank: its layers, and the target's whole head.
+
+        A lone rank has that head already.
+        """
+        return self.model.layer_bytes() + (self.model.table_bytes if layout.ranks > 1 else 0)
 
 
 class OnHiddenStatesSpec(DrafterSpec):

@@ -97,4 +97,4 @@ class Eagle3Spec(OnHiddenStatesSpec):
     def weight_bytes(self, layout: Layout) -> int:
         """It has a head of its own, and is taken to have an embedding."""
         model, share = self.model, self.settings.head_outputs / self.model.vocab_size
-        return self.layer_bytes + int(model.table_bytes * (1 + share))
+        return model.layer_bytes() + int(model.table_bytes * (1 + share))

@@ -15,6 +15,14 @@
 {{- fail "flags.host: probes and the Service reach a pod only on :: or 0.0.0.0" }}
 {{- end }}
 
+{{- $ranks := include "paceline.ranks" $values | int }}
+{{- $gpus := mul $values.gpus $values.nodes }}
+{{- if and $gpus (gt $ranks $gpus) }}
+{{- fail (printf "flags: the layout has %d ranks, and gpus times nodes is only %d" $ranks $gpus) }}
+{{- else if mod $ranks $values.nodes }}
+{{- fail (printf "flags: the layout's %d ranks are not a multiple of nodes" $ranks) }}
+{{- end }}
+
 {{- $known := .Files.Get "files/flags.yaml" | fromYaml }}
 {{- range $flag, $value := $flags }}
 {{- $name := trimPrefix "no-" $flag }}

@@ -92,9 +92,18 @@ spec:
     {{- end }}
 {{- end }}
 
+{{/* The ranks of all a replica's pods, as the server counts them from its flags and its GPUs. */}}
+{{- define "paceline.ranks" -}}
+{{- $flags := .flags | default dict }}
+{{- $tensor := get $flags "tensor-parallel-size" | int }}
+{{- $data := get $flags "data-parallel-size" | int }}
+{{- $ofLayout := ternary (mul (max 1 $tensor) (max 1 $data)) 0 (gt (add $tensor $data) 0) }}
+{{- get $flags "ranks" | int | default $ofLayout | default (mul (max 1 .gpus) .nodes) }}
+{{- end }}
+
 {{/* The frontends that have processes of their own, on GPUs. The default is the server's. */}}
 {{- define "paceline.frontends" -}}
-{{- $fitted := min 16 (max 2 (div (add1 (mul .gpus .nodes)) 2)) }}
+{{- $fitted := min 16 (max 2 (div (add1 (include "paceline.ranks" .)) 2)) }}
 {{- $count := get (.flags | default dict) "api-server-count" | int | default $fitted }}
 {{- if gt $count 1 }}{{ $count }}{{ else }}0{{ end }}
 {{- end }}
