@@ -55,9 +55,9 @@ test: lint
 test-models: setup
 	$(BIN)/pytest -m real_model tests/e2e/test_real_models.py
 
-# Slower than `make test`, which gives most families one rank count.
+# Each kind of cache in every layout of 1, 2, 3, 4 and 8 ranks. `make test` gives a family one.
 test-ranks: setup
-	$(BIN)/pytest tests/e2e/test_families.py -k equals_plain --every-rank-count
+	$(BIN)/pytest tests/e2e/test_families.py -k test_a_family_equals_plain --every-layout
 
 # Whole servers again, each with two frontends in processes of their own.
 test-frontends: setup

@@ -27,7 +27,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-rank-count", action="store_true", help="each family on 1, 2 and 3")
+    parser.addoption("--every-layout", action="store_true", help="of 1, 2, 3, 4 and 8 ranks")
     parser.addoption("--frontends", type=int, help="--api-server-count of all but plain servers")
 
 
@@ -84,8 +84,10 @@ def clock(monkeypatch):
 
 @pytest.fixture(scope="session")
 def cluster(granite):
-    """Two ranks with every speed-up on, shared by the tests of the APIs."""
-    with running_cluster(granite, ranks=2, max_model_len=400, served_model_name="tiny") as running:
+    """Two homes with every speed-up on, shared by the tests of the APIs."""
+    with running_cluster(
+        granite, data_parallel_size=2, max_model_len=400, served_model_name="tiny"
+    ) as running:
         yield running
 
 

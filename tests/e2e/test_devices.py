@@ -12,6 +12,7 @@ from paceline.cluster.planning import fitting
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.leader import Supervisor
 from paceline.common.errors import StartupError
+from tests.checkpoints import write_checkpoint
 from tests.support.clusters import essence, running_cluster
 from tests.support.nvidia import pretend_gpus
 
@@ -25,17 +26,28 @@ def test_a_gpu_that_torch_cannot_use_is_no_reason_to_use_the_cpu(granite, monkey
         cluster.wait_until_serving()
 
 
-def test_the_pool_is_what_the_fullest_rank_has_room_for(granite):
-    def unsized(launch):
-        launch.limits.kv_blocks = 0
+def unsized(launch):
+    launch.limits.kv_blocks = 0
 
-    with running_cluster(granite, ranks=2, faults="small-gpu", edit=unsized) as cluster:
+
+def test_the_pool_is_what_the_fullest_rank_has_room_for(granite):
+    with running_cluster(
+        granite, data_parallel_size=2, faults="small-gpu", edit=unsized
+    ) as cluster:
         info = cluster.client.server_info()
         assert [info.max_model_len, *(rank.kv_cache_tokens for rank in info.ranks)] == [160] * 3
         assert cluster.client.generate([5], ignore_eos=True).usage.completion_tokens == 159
     refused = pytest.raises(StartupError, match="4096 does not fit: the GPU has room for 160")
     with refused, running_cluster(granite, faults="small-gpu"):
         pass
+
+
+def test_members_with_unequal_blocks_agree_on_the_fewest(tmp_path):
+    """The second has twice the memory, and twice the KV heads."""
+    folder = write_checkpoint("granitemoe", tmp_path, num_key_value_heads=3)
+    flags = {"tensor_parallel_size": 2, "faults": "small-gpu", "edit": unsized}
+    with running_cluster(folder, **flags) as cluster:
+        assert [rank.kv_cache_tokens for rank in cluster.client.server_info().ranks] == [320] * 2
 
 
 def test_random_weights_need_only_a_config(llama, tmp_path):

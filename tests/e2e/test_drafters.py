@@ -10,7 +10,7 @@ import torch
 
 from paceline.common.errors import StartupError
 from tests.checkpoints import VOCAB_SIZE, edit_json, write_checkpoint
-from tests.support.clusters import essence, running_cluster
+from tests.support.clusters import essence, homes_in, layout, running_cluster
 from tests.support.drafters import DflashOracle, DraftModelOracle, MtpOracle
 from tests.support.published_drafters import DsparkOracle, Eagle3Oracle
 from tests.support.shared_files import finished_lines
@@ -63,29 +63,30 @@ def _half_kv(monkeypatch):
 
 @pytest.mark.usefixtures("_half_kv")
 @pytest.mark.parametrize(
-    ("kind", "ranks", "faults"),
+    ("kind", "name", "faults"),
     [
-        ("mtp", 2, "buckets deferred"),
-        ("dflash", 2, "buckets deferred"),
-        ("dflash2", 1, ""),
-        ("eagle3 speculators", 3, "buckets deferred"),
-        ("eagle3 normed", 1, ""),
-        ("eagle3 original", 2, ""),
-        ("dspark speculators", 3, "buckets deferred"),
-        ("dspark deepspec", 1, ""),
-        ("llama", 2, "deferred"),
-        ("qwen3_5", 1, "buckets"),
+        ("mtp", "dp2 tp2", "buckets deferred"),
+        ("mtp", "tp2", ""),
+        ("dflash", "tp2 ep", "buckets deferred"),
+        ("dflash2", "one", ""),
+        ("eagle3 speculators", "dp2", "buckets deferred"),
+        ("eagle3 normed", "one", ""),
+        ("eagle3 original", "tp2", ""),
+        ("dspark speculators", "tp2", "buckets deferred"),
+        ("dspark deepspec", "one", ""),
+        ("llama", "tp2", "deferred"),
+        ("qwen3_5", "one", "buckets"),
     ],
 )
-def test_every_draft_is_the_oracles(hybrid, hybrid_replies, tmp_path, kind, ranks, faults):
+def test_every_draft_is_the_oracles(hybrid, hybrid_replies, tmp_path, kind, name, faults):
     target = shutil.copytree(hybrid, tmp_path / "target")
     oracle, flags = make_drafter(kind, target, tmp_path / "drafter")
     faults = f"unrounded watched-drafter {faults}"
-    flags |= {"ranks": ranks, "max_drafts": 3, "faults": faults, **FLAGS}
+    flags |= {"max_drafts": 3, "faults": faults, **layout(name), **FLAGS}
     with running_cluster(target, **flags) as cluster:
         pairs = zip(REQUESTS, hybrid_replies, strict=True)
         cluster.set_scripts([{"tokens": [*p, *r.choices[0].token_ids]} for (p, _), r in pairs])
-        times = max(ranks - 1, 1)  # enough to crowd every home
+        times = homes_in(name)  # enough to crowd every home
         replies = cluster.one_by_one(REQUESTS[:2]) + cluster.all_at_once(REQUESTS * times)
         assert list(map(essence, replies)) == list(
             map(essence, hybrid_replies[:2] + hybrid_replies * times)
@@ -128,7 +129,7 @@ def test_a_draft_model_shares_the_targets_noise_and_stops_at_its_own_context(
     sampled = {"temperature": 1.5, "top_p": 0.9, "seed": 5, "ignore_eos": True, "max_tokens": 12}
     requests = [(list(range(2, 2 + length)), sampled) for length in (9, *range(54, 67))]
     flags = {"draft_model": str(twin), "adaptive_drafts": False, "suffix_cache": False}
-    with running_cluster(granite, ranks=3, **flags) as cluster:
+    with running_cluster(granite, data_parallel_size=3, **flags) as cluster:
         replies = cluster.all_at_once(requests)
         # Alone, as others' prompts can leave a step no rows for drafts.
         alone = cluster.one_by_one(requests[index] for index in (0, 6, -1))
@@ -139,12 +140,22 @@ def test_a_draft_model_shares_the_targets_noise_and_stops_at_its_own_context(
 
 def test_a_drafter_that_fails_costs_only_its_drafts(granite, llama, plain):
     with running_cluster(
-        granite, ranks=2, draft_model=str(llama), faults="broken-drafter"
+        granite, data_parallel_size=2, draft_model=str(llama), faults="broken-drafter"
     ) as cluster:
         replies = cluster.all_at_once(REQUESTS)
         assert len(set((cluster.folder / "failures").read_text().split())) == 2, "on each rank"
         assert cluster.metric("paceline:restarts_total") == 0
     assert list(map(essence, replies)) == list(map(essence, plain.one_by_one(REQUESTS)))
+
+
+def test_mtp_is_shared_out_so_its_failure_restarts_the_ranks(hybrid, hybrid_replies, tmp_path):
+    MtpOracle(target := shutil.copytree(hybrid, tmp_path / "target"))
+    flags = FLAGS | layout("dp3") | {"faults": "unrounded broken-mtp sparse"}
+    with running_cluster(target, **flags) as cluster:
+        replies = cluster.all_at_once(REQUESTS)
+        assert cluster.metric("paceline:restarts_total") == 1
+        assert cluster.metric("vllm:spec_decode_num_draft_tokens_total")
+    assert list(map(essence, replies)) == list(map(essence, hybrid_replies))
 
 
 @pytest.mark.parametrize(
@@ -210,7 +221,7 @@ def test_a_retry_is_drafted_from_the_first_reply(granite, plain, flags, recalls)
 def test_a_retry_is_drafted_on_any_home(granite):
     request = SHARED, OPTIONS | {"temperature": 5, "seed": 1, "cache_salt": "a"}
     flags = {"adaptive_drafts": False, "prefix_cache": False, "suffix_cache": True}
-    with running_cluster(granite, ranks=3, **flags) as cluster:
+    with running_cluster(granite, data_parallel_size=3, **flags) as cluster:
         (first,), retries = cluster.one_by_one([request]), cluster.all_at_once([request] * 6)
     assert [essence(each) for each in retries] == [essence(first)] * 6
     assert [each.usage.accepted_draft_tokens for each in retries] == [36] * 6

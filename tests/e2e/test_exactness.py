@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from paceline.cluster.client import PacelineError
 from tests.checkpoints import VOCAB_SIZE, edit_json
-from tests.support.clusters import assert_equals_plain, essence, record, running_cluster
+from tests.support.clusters import assert_equals_plain, essence, layout, record, running_cluster
 from tests.support.responses import join_responses
 
 rng = random.Random(0)
@@ -30,11 +30,11 @@ SCRIPTS = [(j, k) for k in (0, 1, 2, 3, 7) for j in range(k + 1)] + [(0, 31), (3
 SCRIPTED = [(random_tokens(9), {"max_tokens": 34, "ignore_eos": True}) for _ in SCRIPTS]
 TIGHT = {"kv_cache_tokens": 176}
 CONFIGURATIONS = [
-    {"ranks": 1, "threads": 2, "max_num_batched_tokens": 33, **TIGHT},
-    {"ranks": 2, "threads": 1, "max_num_batched_tokens": 512, **TIGHT},
-    {"ranks": 2, "threads": 2, "max_num_batched_tokens": 7, "run_ahead": False},
-    {"ranks": 3, "threads": 1, "max_num_batched_tokens": 48, **TIGHT},
-    {"ranks": 3, "threads": 2, "max_num_batched_tokens": 512},
+    {**layout("one"), "threads": 2, "max_num_batched_tokens": 33, **TIGHT},
+    {**layout("dp2"), "threads": 1, "max_num_batched_tokens": 512, **TIGHT},
+    {**layout("tp2"), "threads": 2, "max_num_batched_tokens": 7, "run_ahead": False},
+    {**layout("dp3"), "threads": 1, "max_num_batched_tokens": 48, **TIGHT},
+    {**layout("tp3 ep"), "threads": 2, "max_num_batched_tokens": 512},
 ]
 
 
@@ -88,7 +88,7 @@ def test_with_a_drafter_right_for_every_j_of_k(fast, flags, plain_scripted):
     assert_equals_plain((replies, logits), plain_scripted)
     for (j, k), reply in zip(SCRIPTS, replies, strict=True):
         # The 33 tokens after the first come j + 1 at a time.
-        if k < -(-flags["max_num_batched_tokens"] // flags["ranks"]):  # a home's rows
+        if k < -(-flags["max_num_batched_tokens"] // flags["data_parallel_size"]):  # a home's rows
             assert reply.usage.accepted_draft_tokens == 33 - -(-33 // (j + 1))
             assert (reply.usage.draft_tokens > 0) == (k > 0)
     fast.assert_clean()

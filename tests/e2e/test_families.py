@@ -1,14 +1,16 @@
 """Every family equals plain bit for bit: its caches survive all that can befall them."""
 
 import random
-from functools import partial
+from functools import cache, partial
+from itertools import cycle
 
 import pytest
 
 from paceline.proto.limits import blocks_for_chunks, blocks_for_one
 from tests.checkpoints import FAMILIES, VOCAB_SIZE, make_fp8, write_checkpoint
-from tests.support.clusters import assert_equals_plain, record, running_cluster
+from tests.support.clusters import assert_equals_plain, homes_in, layout, record, running_cluster
 from tests.support.faults import restarts
+from tests.support.servers import two_nodes
 
 rng = random.Random(1)
 SHARED = rng.choices(range(2, VOCAB_SIZE), k=40)
@@ -28,23 +30,56 @@ EVERY_MODEL = [
     ("qwen3_5_moe", "int4"),
     ("qwen3_moe", "fp8"),
 ]
-# One model for each kind of cache, with its count of ranks. `make test-ranks` takes all with all.
-ONE_OF_EACH_CACHE = {
-    ("granitemoe", "int8"): 3,
-    ("deepseek_v3", "16-bit"): 3,
-    ("gpt_oss", "16-bit"): 2,
-    ("qwen3_5_moe", "16-bit"): 2,
-    ("qwen3_5_moe", "int4"): 3,
+AS_GPUS = "buckets busy-device"
+# One model for each kind of cache. `make test-ranks` takes the first four through every layout.
+ONE_OF_EACH_CACHE = [
+    ("granitemoe", "int8", "dp3", "sparse"),
+    ("deepseek_v3", "16-bit", "tp3 ep", "sparse"),
+    ("gpt_oss", "16-bit", "tp2", AS_GPUS),
+    ("qwen3_5_moe", "16-bit", "dp2", AS_GPUS),
+    ("qwen3_5_moe", "int4", "tp3", ""),
+]
+OTHER_MODELS = [each for each in EVERY_MODEL if each not in {c[:2] for c in ONE_OF_EACH_CACHE}]
+ROTATION = [
+    ("tp2", ""),
+    ("dp2", AS_GPUS),
+    ("tp2 ep", "sparse"),
+    ("tp3", ""),
+    ("dp2 tp2", "sparse"),
+    ("tp2 ep", AS_GPUS),
+    ("dp2", ""),
+]
+EVERY_LAYOUT = [
+    "one",
+    *(f"tp{ranks}{experts}" for ranks in (2, 3, 4, 8) for experts in ("", " ep")),
+    *(f"dp{ranks}" for ranks in (2, 3, 4, 8)),
+    *("dp2 tp2", "dp2 tp4", "dp4 tp2"),
+]
+# Each of 8 ranks needs a head and an expert.
+FOR_EIGHT = {
+    "granitemoe": {"num_attention_heads": 12, "num_key_value_heads": 3, "hidden_size": 192},
+    "deepseek_v3": {"num_attention_heads": 9, "num_key_value_heads": 9},
+    "gpt_oss": {"num_attention_heads": 10, "num_local_experts": 9},
+    "qwen3_5_moe": {"num_attention_heads": 8, "num_experts": 9, "linear_num_value_heads": 8},
 }
-ON_TWO_RANKS = {"qwen3", "qwen3_5", "hy_v3", "mimo_v2_flash"}
+
+
+def every_case():
+    """In each layout, one model runs as on GPUs, and one on two nodes if the ranks halve."""
+    for turn, (family, weights, *_) in enumerate(ONE_OF_EACH_CACHE[:4]):
+        for index, name in enumerate(EVERY_LAYOUT, turn):
+            ranks = homes_in(name) * layout(name)["tensor_parallel_size"]
+            faults = AS_GPUS if index % 4 == 0 else "sparse"
+            nodes = 2 if index % 4 == 1 and ranks % 2 == 0 else 1
+            yield family, weights, name, faults, nodes
 
 
 def pytest_generate_tests(metafunc):
     if metafunc.function is test_a_family_equals_plain:
-        cases = [(*model, [ranks]) for model, ranks in ONE_OF_EACH_CACHE.items()]
-        if metafunc.config.getoption("--every-rank-count"):
-            cases = [(*model, [1, 2, 3]) for model in EVERY_MODEL]
-        metafunc.parametrize(("family", "weights", "counts"), cases, ids=str)
+        cases = [(*each, 1) for each in ONE_OF_EACH_CACHE]
+        if metafunc.config.getoption("--every-layout"):
+            cases = every_case()
+        metafunc.parametrize(("family", "weights", "name", "faults", "nodes"), list(cases))
 
 
 def scripts_for(replies, requests=REQUESTS):
@@ -58,9 +93,9 @@ def scripts_for(replies, requests=REQUESTS):
     return scripts
 
 
-def starter(family, weights, folder):
+def starter(family, weights, folder, **sizes):
     """Writes the model, and returns what starts a cluster on it."""
-    write_checkpoint(family, folder)
+    write_checkpoint(family, folder, **sizes)
     if weights == "fp8":
         make_fp8(folder)
     return partial(running_cluster, folder, quantization=weights if "int" in weights else "none")
@@ -72,45 +107,64 @@ def plain_record(start, weights, requests):
         return record(plain, plain.one_by_one, requests)
 
 
-def gpu_like(ranks):
-    """Two ranks behave as GPUs do."""
-    return "buckets busy-device" if ranks == 2 else ""
+@pytest.fixture(scope="module")
+def with_plains_record(tmp_path_factory, pytestconfig):
+    @cache
+    def prepare(family, weights):
+        sizes = FOR_EIGHT[family] if pytestconfig.getoption("--every-layout") else {}
+        start = starter(family, weights, tmp_path_factory.mktemp(family), **sizes)
+        return start, plain_record(start, weights, REQUESTS)
+
+    return prepare
+
+
+def flags_for(name, faults):
+    """A home has 20 rows in a step, however many homes there are."""
+    flags = FLAGS | layout(name) | {"max_num_batched_tokens": 20 * homes_in(name), "max_drafts": 7}
+    return flags | {"faults": f"deferred scripted-death {faults}"}
+
+
+def assert_survives_a_crowd_and_a_kill(fast, requests, expected, times):
+    fast.kill_last_rank_after(8)
+    replies, logits = record(fast, fast.all_at_once, requests * times)
+    assert_equals_plain((replies, logits), (expected[0] * times, expected[1]))
+    assert restarts(fast) == 1
+    assert fast.metric("vllm:num_preemptions_total")
+    assert fast.metric("vllm:spec_decode_num_accepted_tokens_total")
 
 
 @pytest.mark.parametrize(
-    ("family", "weights"), [model for model in EVERY_MODEL if model not in ONE_OF_EACH_CACHE]
+    ("family", "weights", "name", "faults"),
+    [(*model, *case) for model, case in zip(OTHER_MODELS, cycle(ROTATION), strict=False)],
 )
-def test_ranks_batches_chunks_and_drafts_change_no_familys_bits(family, weights, tmp_path):
-    start, ranks = starter(family, weights, tmp_path), 2 if family in ON_TWO_RANKS else 3
-    requests = [(PROMPTS[index], {"max_tokens": 18, "ignore_eos": True}) for index in (0, 1, 5, 6)]
-    expected = plain_record(start, weights, requests)
-    with start(ranks=ranks, max_drafts=7, faults=f"deferred {gpu_like(ranks)}", **FLAGS) as fast:
-        fast.set_scripts(scripts_for(expected[0], requests))
-        assert_equals_plain(record(fast, fast.all_at_once, requests), expected)
-        assert fast.metric("vllm:spec_decode_num_accepted_tokens_total")
-
-
-def test_a_family_equals_plain(family, weights, counts, tmp_path):
+def test_no_layout_batch_draft_or_kill_changes_a_familys_bits(
+    family, weights, name, faults, tmp_path
+):
     start = starter(family, weights, tmp_path)
-    expected = plain_record(start, weights, REQUESTS)
-    for ranks in counts:
-        faults = gpu_like(ranks)
-        rigs = f"deferred scripted-death {faults}"
-        with start(ranks=ranks, max_drafts=7, faults=rigs, **FLAGS) as fast:
-            fast.set_scripts(scripts_for(expected[0]))
-            warm = record(fast, fast.one_by_one, REQUESTS)
-            assert_equals_plain(warm, expected)
-            assert warm[0][2].usage.cached_tokens == 32
-            steps = list(warm[0][0].usage.steps_by_accepted_drafts)
-            # A fed step has no drafts, and one follows the step without.
-            assert all(steps[right] for right in ((3, 7) if faults else (0, 3, 7)))
-            fast.kill_last_rank_after(15)
-            replies, logits = record(fast, fast.all_at_once, REQUESTS * 2)
-            assert_equals_plain((replies, logits), (expected[0] * 2, expected[1]))
-            assert restarts(fast) == 1
-            assert fast.metric("vllm:num_preemptions_total")
-            assert fast.metric("paceline:over_runs_total")
-            fast.assert_clean()
+    requests = [(PROMPTS[index], {"max_tokens": 18, "ignore_eos": True}) for index in (3, 5, 6)]
+    expected = plain_record(start, weights, requests)
+    with start(**flags_for(name, faults) | {"kv_cache_tokens": 64}) as fast:
+        fast.set_scripts(scripts_for(expected[0], requests))
+        assert_survives_a_crowd_and_a_kill(fast, requests, expected, homes_in(name))
+
+
+def test_a_family_equals_plain(family, weights, name, faults, nodes, with_plains_record):
+    start, expected = with_plains_record(family, weights)
+    group = {"followed": True, **two_nodes()} if nodes == 2 else {}
+    with start(**flags_for(name, faults), **group) as fast:
+        limits = fast.supervisor.wait_until_serving().limits
+        assert (limits.home_ranks or 1) == layout(name)["tensor_parallel_size"]
+        fast.set_scripts(scripts_for(expected[0]))
+        warm = record(fast, fast.one_by_one, REQUESTS)
+        assert_equals_plain(warm, expected)
+        assert warm[0][2].usage.cached_tokens == 32
+        steps = list(warm[0][0].usage.steps_by_accepted_drafts)
+        # A fed step has no drafts, and one follows the step without.
+        assert all(steps[right] for right in ((3, 7) if faults == AS_GPUS else (0, 3, 7)))
+        assert_survives_a_crowd_and_a_kill(fast, REQUESTS, expected, -(-(homes_in(name) + 1) // 2))
+        assert fast.metric("paceline:over_runs_total")
+        assert bool(fast.metric("paceline:steps_total", fed="true")) == (faults == AS_GPUS)
+        fast.assert_clean()
 
 
 def with_windows_for_two(launch):

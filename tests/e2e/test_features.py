@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from paceline.cluster.client import AsyncClient, PacelineError
 from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH
 from tests.support.chats import wandering_chat
-from tests.support.clusters import essence, running_cluster
+from tests.support.clusters import essence, layout, running_cluster
 from tests.support.features import WEATHER, draw_request
 from tests.support.responses import join_responses
 
@@ -106,9 +106,9 @@ def assert_equals_plain(cluster, expected, seed, part):
     ("part", "flags"),
     [
         (0, {"ranks": 1, "threads": 2, **TIGHT}),
-        (1, {"ranks": 2, "run_ahead": False, **TIGHT}),
-        (2, {"ranks": 3, "max_num_batched_tokens": 16, "faults": "slow-grammars"}),
-        (1, {"ranks": 2, "faults": "busy-device buckets", **TIGHT}),
+        (1, {"tensor_parallel_size": 2, "run_ahead": False, **TIGHT}),
+        (2, {"data_parallel_size": 3, "max_num_batched_tokens": 16, "faults": "slow-grammars"}),
+        (1, {"data_parallel_size": 2, "faults": "busy-device buckets", **TIGHT}),
     ],
     ids=str,
 )
@@ -131,7 +131,9 @@ def test_the_comparison_notices_a_fault(granite, expected, fault, part):
 
 
 def test_steps_are_fed_while_the_device_is_busy(granite, expected):
-    with running_cluster(granite, ranks=2, speculate="off", faults="busy-device") as cluster:
+    with running_cluster(
+        granite, **layout("dp2 tp2"), speculate="off", faults="busy-device"
+    ) as cluster:
         assert_equals_plain(cluster, expected, 0, part=0)
         before = cluster.metric("paceline:steps_total", fed="true")
         cluster.client.generate([5], max_tokens=200, ignore_eos=True)

@@ -15,17 +15,17 @@ from paceline.cluster.supervisor import follower
 from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.cluster.supervisor.leader import Supervisor
 from paceline.common.errors import StartupError
-from tests.support.clusters import essence, running_cluster
+from tests.support.clusters import essence, layout, running_cluster
 from tests.support.faults import mixed_requests, restarts, stream_through
 from tests.support.rigged_child import RiggedChild
-from tests.support.servers import SECRET, free_port
+from tests.support.servers import SECRET, two_nodes
 
 REQUESTS = mixed_requests(4, 100)
 
 
 @pytest.fixture
 def group():
-    return {"nodes": 2, "leader": f"127.0.0.1:{free_port()}", "cluster_secret": SECRET, "ranks": 2}
+    return two_nodes() | {"ranks": 2}
 
 
 @contextmanager
@@ -34,6 +34,22 @@ def following(model, **flags):
     launches = plan_launches(str(model), settings)
     with follower.Follower(launches, settings, partial(RiggedChild, model, "")) as node:
         yield node
+
+
+def test_a_home_may_span_nodes(granite, plain):
+    """Each node has three ranks, so the second home has a member on each."""
+    expected = list(map(essence, plain.one_by_one(REQUESTS)))
+    flags = {
+        "followed": True,
+        "faults": "scripted-death sparse",
+        **layout("dp3 tp2"),
+        **two_nodes(),
+    }
+    with running_cluster(granite, **flags) as cluster:
+        assert len(cluster.client.server_info().ranks) == 6
+        cluster.kill_last_rank_after(10)
+        assert list(map(essence, cluster.all_at_once(REQUESTS))) == expected
+        assert restarts(cluster) == 1
 
 
 def test_two_nodes_equal_plain_through_faults_and_drain_together(granite, plain, group):

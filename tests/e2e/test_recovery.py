@@ -42,7 +42,9 @@ def expected(plain):
 @pytest.fixture
 def frail(granite, clock):
     flags = {"max_restarts": 100, "adaptive_drafts": False, "max_waiting": 24}
-    with running_cluster(granite, ranks=2, max_num_batched_tokens=64, **flags) as cluster:
+    with running_cluster(
+        granite, data_parallel_size=2, max_num_batched_tokens=64, **flags
+    ) as cluster:
         yield cluster
 
 

@@ -44,7 +44,9 @@ def alone(granite):
 @pytest.fixture(scope="module")
 def busy(granite):
     tight = {"kv_cache_tokens": 192, "max_model_len": 160, "max_num_batched_tokens": 32}
-    with with_routes(granite, ranks=2, max_num_seqs=8, faults="scripted-death", **tight) as running:
+    with with_routes(
+        granite, data_parallel_size=2, max_num_seqs=8, faults="scripted-death", **tight
+    ) as running:
         yield running
 
 
@@ -91,7 +93,11 @@ def test_no_speed_up_preemption_or_restart_changes_them(alone, busy):
 
 def test_nor_do_graph_buckets_and_fed_steps(alone, granite):
     with with_routes(
-        granite, ranks=2, max_num_batched_tokens=32, faults="buckets busy-device"
+        granite,
+        data_parallel_size=2,
+        tensor_parallel_size=2,
+        max_num_batched_tokens=32,
+        faults="buckets busy-device",
     ) as padded:
         requests = [(prompt, options | {"max_drafts": 0}) for prompt, options in REQUESTS[4:]]
         replies = padded.all_at_once(REQUESTS) + padded.all_at_once(requests)

@@ -8,7 +8,13 @@ from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.common.errors import StartupError
 from tests.checkpoints import VOCAB_SIZE, edit_json, make_fp8, write_checkpoint
-from tests.support.clusters import assert_equals_plain, essence, record, running_cluster
+from tests.support.clusters import (
+    assert_equals_plain,
+    essence,
+    layout,
+    record,
+    running_cluster,
+)
 
 SHARED = random.Random(0).choices(range(2, VOCAB_SIZE - 4), k=36)
 GREEDY = {"max_tokens": 40, "ignore_eos": True}
@@ -21,22 +27,26 @@ FLAGS |= {"suffix_cache": False, "max_drafts": 4}
 
 
 @pytest.mark.parametrize(
-    ("family", "ranks", "flags"),
+    ("family", "name", "flags"),
     [
-        ("qwen3_5_moe", 2, {"adaptive_drafts": False, "faults": "deferred"}),
-        ("qwen3_5_moe", 1, {"adaptive_drafts": False, "faults": "buckets", "quantization": "int8"}),
-        ("granitemoe", 3, {"adaptive_drafts": False, "faults": "buckets busy-device"}),
-        ("qwen3_moe", 2, {}),
+        ("qwen3_5_moe", "tp2", {"adaptive_drafts": False, "faults": "deferred"}),
+        (
+            "qwen3_5_moe",
+            "one",
+            {"adaptive_drafts": False, "faults": "buckets", "quantization": "int8"},
+        ),
+        ("granitemoe", "dp2 tp2", {"adaptive_drafts": False, "faults": "buckets busy-device"}),
+        ("qwen3_moe", "dp2", {}),
     ],
 )
-def test_replies_are_plains_and_the_shadow_is_often_right(family, ranks, flags, tmp_path):
+def test_replies_are_plains_and_the_shadow_is_often_right(family, name, flags, tmp_path):
     folder = write_checkpoint(family, tmp_path, initializer_range=0.08)
     if family == "qwen3_moe":
         make_fp8(folder)
     quantization = flags.get("quantization", "none")
     with running_cluster(folder, plain=True, quantization=quantization) as plain:
         expected = record(plain, plain.one_by_one, REQUESTS)
-    with running_cluster(folder, ranks=ranks, **FLAGS, **flags) as fast:
+    with running_cluster(folder, **layout(name), **FLAGS, **flags) as fast:
         alone = record(fast, fast.one_by_one, REQUESTS)
         assert_equals_plain(alone, expected)
         together = record(fast, fast.all_at_once, REQUESTS * 2)

@@ -22,7 +22,7 @@ from paceline.cluster.client import PacelineError
 from paceline.proto.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from paceline.worker.speech.voices import VoiceEncoder, read_clip
 from tests.support.clips import clip
-from tests.support.clusters import PACELINE, running_cluster, wait_until
+from tests.support.clusters import PACELINE, layout, running_cluster, wait_until
 from tests.support.faults import restarts
 from tests.support.higgs import BOC, BOOKS, HiggsOracle
 
@@ -93,10 +93,10 @@ def test_streamed_audio_is_transformers_whole_waveform(oracle, longest):
     assert (ours - theirs.clamp(-1, 1) * 32767).abs().max() < 1  # the last of 16 bits
 
 
-@pytest.mark.parametrize(("ranks", "faults"), [(1, ""), (2, "buckets busy-device")])
-def test_equals_plain_in_a_batch_after_preemption_and_a_restart(higgs, expected, ranks, faults):
+@pytest.mark.parametrize(("name", "faults"), [("tp2", ""), ("dp2 tp2", "buckets busy-device")])
+def test_equals_plain_in_a_batch_after_preemption_and_a_restart(higgs, expected, name, faults):
     flags = {"kv_cache_tokens": 160, "max_num_batched_tokens": 24, "faults": f"no-record {faults}"}
-    with running_cluster(higgs, ranks=ranks, **flags) as cluster, ThreadPoolExecutor(12) as pool:
+    with running_cluster(higgs, **layout(name), **flags) as cluster, ThreadPoolExecutor(12) as pool:
         assert list(pool.map(lambda options: say(cluster, **options), REQUESTS)) == expected
         assert cluster.metric("vllm:num_preemptions_total")
         assert cluster.metric("vllm:prompt_tokens_cached_total")

@@ -23,7 +23,7 @@ from tests.e2e.test_nodes import following
 from tests.support.clusters import frozen_worker, running_cluster, wait_until
 from tests.support.faults import restarts, wait_for_recovery
 from tests.support.rigged_router import StepClock
-from tests.support.servers import SECRET, free_port
+from tests.support.servers import two_nodes
 
 KEY, WEIGHTS, PROMPT = "secret", "model.safetensors", list(range(5, 45))
 FIRST_TOKENS = "vllm:time_to_first_token_seconds_count"
@@ -274,7 +274,7 @@ def test_nodes_reload_together_or_not_at_all(granite, plain, new, fresh, monkeyp
     def elsewhere(weights, *others):
         return Preparation(Weights(id=weights.id, folder=str(granite)), *others)
 
-    group = {"nodes": 2, "leader": f"127.0.0.1:{free_port()}", "cluster_secret": SECRET, "ranks": 2}
+    group = two_nodes() | {"ranks": 2}
     with ExitStack() as first:
         first.enter_context(following(granite, **group))
         with training(granite, **group) as trainer:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import ssl
 import sys
 import tempfile
@@ -10,7 +11,7 @@ import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial, partialmethod
 from itertools import cycle, islice
 from pathlib import Path
@@ -22,6 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from paceline.cluster.client import AsyncClient, Client
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
+from paceline.cluster.supervisor.follower import Follower
 from paceline.cluster.supervisor.leader import Supervisor
 from tests.support.responses import join_responses
 from tests.support.rigged_child import RiggedChild
@@ -41,6 +43,20 @@ _BYSTANDERS = [
 def usual_frontends():
     """pytest's --frontends sets this variable, which a server that a test starts reads too."""
     return int(os.environ.get("PACELINE_API_SERVER_COUNT", "1"))
+
+
+def layout(name):
+    """Turns a name such as "tp2", "tp3 ep" or "dp2 tp4" into flags. "one" is a lone rank."""
+    sizes = {kind: int(size) for kind, size in re.findall(r"([td]p)(\d+)", name)}
+    return {
+        "tensor_parallel_size": sizes.get("tp", 1),
+        "data_parallel_size": sizes.get("dp", 1),
+        "enable_expert_parallel": "ep" in name.split(),
+    }
+
+
+def homes_in(name):
+    return layout(name)["data_parallel_size"]
 
 
 def wait_until(condition, seconds=60):
@@ -181,18 +197,28 @@ class Cluster:
 
 
 @contextmanager
-def running_cluster(model, *, plain=False, faults="", edit=lambda launch: None, **flags):
-    """A rank has one thread unless `flags` say otherwise, as the tests share the cores."""
+def running_cluster(
+    model, *, plain=False, faults="", edit=lambda launch: None, followed=False, **flags
+):
+    """A rank has one thread unless `flags` say otherwise, as the tests share the cores.
+
+    If it is `followed`, the second of its two nodes runs here too, with the same rigs.
+    """
     flags = {"device": "cpu", "kv_cache_tokens": 4096, **(PLAIN if plain else {}), **flags}
     flags.setdefault("threads", 1)
     flags.setdefault("api_server_count", 1 if plain else usual_frontends())
-    settings = Settings(**{"grpc_port": 0, "http_port": 0, "log_level": "warning", **flags})
-    launches = plan_launches(str(model), settings)
-    for launch in launches:
-        edit(launch)
-    with tempfile.TemporaryDirectory() as folder:
+    flags = {"grpc_port": 0, "http_port": 0, "log_level": "warning", **flags}
+
+    def start(kind, **node):
+        launches = plan_launches(str(model), settings := Settings(**flags, **node))
+        for launch in launches:
+            edit(launch)
+        return stack.enter_context(kind(launches, settings, partial(RiggedChild, folder, faults)))
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         (Path(folder) / "scripts").write_text("[]")
-        with Supervisor(launches, settings, partial(RiggedChild, folder, faults)) as supervisor:
-            cluster = Cluster(supervisor, Path(folder))
-            with cluster.client:
-                yield cluster
+        if followed:
+            start(Follower, node_index=1)
+        cluster = Cluster(start(Supervisor), Path(folder))
+        with cluster.client:
+            yield cluster

@@ -13,6 +13,7 @@ from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.gpu import transfers
 from paceline.kernels.interface.transfers import Arrived
 from paceline.worker import rank
+from paceline.worker.config import traffic
 from paceline.worker.layers.caches import Caches
 from paceline.worker.runtime.devices import SHARED_MEMORY, Device
 from paceline.worker.runtime.executor import Executor
@@ -21,6 +22,7 @@ from paceline.worker.sampling.penalties import Penalties
 from paceline.worker.speculation.drafters.copiers import NgramDrafter
 from paceline.worker.speculation.drafters.drafter import Proposal
 from paceline.worker.speculation.drafters.shadow import ShadowExecutor
+from paceline.worker.speculation.drafters.shared_mtp import MtpExecutor
 from paceline.worker.speculation.drafters.stepwise import DraftModel
 from paceline.worker.step.home import Home
 from tests.support.deferred import DeferredBackend
@@ -101,6 +103,8 @@ def rig(folder, faults):
             rig_start(folder, fault)
         elif fault == "broken-drafter":
             substitute(DraftModel, "draft", partialmethod(fail_after_warm_up, folder / "failures"))
+        elif fault == "broken-mtp":
+            substitute(MtpExecutor, "run", partialmethod(fail_once, folder / "failures"))
         else:
             substitute(*FAULTS[fault])
 
@@ -154,6 +158,13 @@ def fail_after_warm_up(drafter, record, spans, tables):
         raise RuntimeError("a rigged fault")
 
 
+def fail_once(executor, record, command, *drafts, run=MtpExecutor.run):
+    if command.draft_pass and not record.exists():
+        record.touch()
+        raise RuntimeError("a rigged fault")
+    return run(executor, command, *drafts)
+
+
 def now_and_then_slow(grammar, mask=Grammar.mask):
     if random.random() < 0.1:
         grammar.seconds += 1
@@ -184,6 +195,8 @@ FAULTS = {
     "no-snapshots": (Caches, "restore", lambda *_: None),
     "shadow-saves-state": (ShadowExecutor, "recurrence", lambda *_: (0, 1)),
     "shadow-overruns-ring": (ShadowExecutor, "most_passes", lambda *_: 31),
+    # All but the smallest unpadded passes then use the sparse exchange, where it sends less.
+    "sparse": (traffic, "PLANNING_BYTES", 1000),
     "unrounded": (CpuBackend, "pack", pack_as_fp16),
     "deferred": (rank, "open_cpu", lambda launch: Device(DeferredBackend(), SHARED_MEMORY)),
     "buckets": (rank, "open_cpu", open_with_buckets),

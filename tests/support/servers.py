@@ -28,6 +28,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def two_nodes():
+    return {"nodes": 2, "leader": f"127.0.0.1:{free_port()}", "cluster_secret": SECRET}
+
+
 def _age(process):
     return process.create_time(), process.pid
 
