@@ -141,9 +141,10 @@ def test_no_layout_batch_draft_or_kill_changes_a_familys_bits(
     family, weights, name, faults, tmp_path
 ):
     start = starter(family, weights, tmp_path)
-    requests = [(PROMPTS[index], {"max_tokens": 18, "ignore_eos": True}) for index in (3, 5, 6)]
+    # Any two of these start together, and outgrow the pool.
+    requests = [(PROMPTS[index], {"max_tokens": 34, "ignore_eos": True}) for index in (6, 5, 3)]
     expected = plain_record(start, weights, requests)
-    with start(**flags_for(name, faults) | {"kv_cache_tokens": 64}) as fast:
+    with start(**flags_for(name, faults) | {"kv_cache_tokens": 80}) as fast:
         fast.set_scripts(scripts_for(expected[0], requests))
         assert_survives_a_crowd_and_a_kill(fast, requests, expected, homes_in(name))
 
