@@ -9,6 +9,7 @@ fills the GPU, and otherwise by a later kernel, so that each part has programs o
 """
 
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from paceline.kernels.interface.backend import Matrix
 _FULL_GRID = 128  # about one program for each multiprocessor
 _MOST_PARTS, _LEAST_PART = tl.constexpr(8), 512
 MOST_TILE_ROWS = _MOST_TILE_INPUTS = 128
-_PARTS_WORTH_A_LAUNCH = 4
+_INPUTS_WORTH_A_LAUNCH = 1536  # A program reads about so many while another kernel would start.
 
 
 def format_of(matrix: Matrix) -> dict[str, Any]:
@@ -266,10 +267,12 @@ class Product:
         self.parts_apart = ceil_div(matrix.inputs, self._part) if is_narrow else 1
 
     def into(self, out: Tensor, scale: float) -> None:
-        if self.parts_apart < _PARTS_WORTH_A_LAUNCH:
+        """Runs the parts apart only if that saves more than the launch that joins them."""
+        matrix = self._matrix
+        apart = max(self._part, matrix.inputs * prod(self._grid) // _FULL_GRID)
+        if self.parts_apart == 1 or matrix.inputs - apart < _INPUTS_WORTH_A_LAUNCH:
             self._launch(out, scale, False, 1)
             return
-        matrix = self._matrix
         if matrix.gated:  # The gate must wait for the sum of the parts.
             matrix = replace(matrix, outputs=2 * matrix.outputs, gate=None)
         parts = Product(self._x, matrix, self._card).in_parts()

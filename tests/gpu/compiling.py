@@ -1,6 +1,6 @@
 """Asks Triton, with no GPU, about a rank's kernels. It prints a JSON line for each model.
 
-python -m tests.gpu.compiling describe|one_row|late|cold CAPABILITY SHAPE:WEIGHTS:DRAFTER:RANKS...
+python -m tests.gpu.compiling describe|one_row|late|cold CAPABILITY SHAPE:WEIGHTS:DRAFTER:LAYOUT...
 
 `describe` compiles all that warm-up launches, and `one_row` only a step of one row. `late` lists
 what serving would still compile, and `cold` what it would after a warm-up of one row.
@@ -29,7 +29,7 @@ from paceline.worker.sampling.rows import SampledRows, ScoredRows
 from paceline.worker.speculation.drafters.drafter import DraftOrder
 from paceline.worker.speculation.drafters.shadow import ShadowDrafter
 from paceline.worker.speculation.drafters.shared import SharedPasses
-from tests.gpu.dry_rank import DryRank
+from tests.gpu.dry_rank import DryRank, layout
 from tests.gpu.recording import intercepted
 
 
@@ -49,8 +49,20 @@ def _code_of(kernel):
         "shared": kernel.metadata.shared,
         "tensor_core": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async)", ptx))),
         "waits": sorted(set(map(int, re.findall(r"wgmma\.wait_group\S* (\d+)", ptx)))),
+        "float_sums": sorted(_float_sums(kernel.asm["ttgir"])),
         "pipelined": "cp.async" in ptx,
         "special_functions": len(re.findall(r"\b(ex2|lg2|sqrt|rsqrt|div)\.\S*f32", ptx)),
+    }
+
+
+def _float_sums(ir):
+    """Returns the axis, the shape and the dealing to threads of each: all that sets its order."""
+    layouts = dict(re.findall(r"^(#\w+) = (.*)", ir, re.MULTILINE))
+    reductions = re.findall(r"tt\.reduce.*?axis = (\d+)(.*?)\}\) : \((.*?)\) ->", ir, re.DOTALL)
+    return {
+        re.sub(r"#\w+", lambda name: layouts.get(name[0], name[0]), f"axis {axis} of {operand}")
+        for axis, body, operand in reductions
+        if "arith.addf" in body
     }
 
 
@@ -80,7 +92,7 @@ def _serve_at_random(rank, rng):
     limits, backend, spans = rank.limits, rank.backend, up_to(home_slots(rank.limits) - 1)
     widths = [up_to(min(16, 511 // spans)) for _ in range(spans)]
     rows = [(0, width, width) for width in widths]
-    for home in range(limits.ranks):
+    for home in range(rank.placement.homes):
         if rng.random() < 0.5:
             chunk = up_to(limits.max_num_batched_tokens - sum(widths))
             rows.append((home, chunk, rng.choice([0, 1, min(chunk, 256)])))
@@ -98,7 +110,7 @@ def _serve_at_random(rank, rng):
         rank.shadowing.tables.update(rank.tables([1] * spans))
 
         def agree(offer):
-            rows = [offer.rows, *(rng.randint(0, spans) for _ in range(1, limits.ranks))]
+            rows = [offer.rows, *(rng.randint(0, spans) for _ in range(1, rank.placement.homes))]
             return Shape(drafting=True, rows=rows, output_rows=rows)
 
         drafter = ShadowDrafter(
@@ -155,8 +167,8 @@ def main(question, capability, *models):
     )
     triton.runtime.driver.set_active(driver)
     for model in models:
-        shape, weights, drafter, ranks = model.split(":")
-        rank = DryRank(shape, weights, drafter, int(ranks), card=int(capability))
+        shape, weights, drafter, name = model.split(":")
+        rank = DryRank(shape, weights, drafter, card=int(capability), **layout(name))
         print(json.dumps(QUESTIONS[question](rank)), flush=True)
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from paceline.kernels.gpu.backend import GpuBackend
@@ -48,6 +49,17 @@ LIMITS = {
     "kv_blocks": 4096,
     "kv_promised": True,
 }
+
+
+def layout(name):
+    """Reads "8", "2x4" or "1x8": the homes, and the ranks of each. "1x8ep" keeps experts whole."""
+    homes, _, members = name.removesuffix("ep").partition("x")
+    homes, members = int(homes), int(members or 1)
+    sliced = homes == 1 < members and not name.endswith("ep")
+    return {"ranks": homes * members, "home_ranks": members, "sliced_experts": sliced}
+
+
+_PERIOD = 1024  # rows, after which the made-up routing repeats
 _QWEN3 = {"model_type": "qwen3", "head_dim": 128, "max_position_embeddings": 40960}
 # The widths of z-lab's DFlash for Qwen3-Coder-30B-A3B, and of Qwen3-0.6B.
 DRAFTERS = {
@@ -76,11 +88,26 @@ class Shapes(DummyTensors):
 
 
 class DryBackend(GpuBackend):
+    _router = None
+
     def quantize(self, values, target):
         return empty_weights(values.shape, target, self.device)
 
+    def route(self, x, router, padding=None):
+        self._router = router
+        return super().route(x, router, padding)
+
     def download(self, tensors):
-        return Arrived([torch.zeros(each.shape, dtype=each.dtype) for each in tensors])
+        return Arrived([self._made_up(each) for each in tensors])
+
+    def _made_up(self, tensor):
+        """Rows choose their experts evenly at random, and alike on every rank. All else is 0."""
+        router = self._router
+        if router and tensor.dtype is torch.int32 and tensor.shape[1:] == (router.top_k,):
+            scores = np.random.default_rng(0).random((_PERIOD, router.experts), np.float32)
+            chosen = torch.from_numpy(scores).topk(router.top_k).indices.int()
+            return chosen[torch.arange(len(tensor)) % _PERIOD]
+        return torch.zeros(tensor.shape, dtype=tensor.dtype)
 
 
 class DryRank:
@@ -98,7 +125,10 @@ class DryRank:
             weights = "bfloat16"
         self.backend = DryBackend(torch.device("meta"), getattr(torch, weights), Card.of(card))
         self.spec, self.limits = spec, Limits(**LIMITS | limits, ranks=ranks)
-        group = SummedInTransit(Placement(rank, ranks), TorchTransport()) if ranks > 1 else Alone()
+        self.placement = placement = Placement.of(self.limits, rank)
+        self.graphs = None
+        with self.in_group():
+            group = SummedInTransit(placement, TorchTransport()) if ranks > 1 else Alone()
         with tempfile.TemporaryDirectory() as folder, patch.object(loading, "DummyTensors", Shapes):
             config = {**_QWEN3, "vocab_size": spec.vocab_size, "num_hidden_layers": 2}
             (Path(folder) / "config.json").write_text(
@@ -112,7 +142,13 @@ class DryRank:
 
     @contextmanager
     def in_group(self):
-        with patch("torch.distributed.get_world_size", lambda: self.limits.ranks):
+        """A process group is just its size here."""
+        with patch.multiple(
+            torch.distributed,
+            get_backend=lambda group: "nccl",
+            get_world_size=lambda group: group or self.limits.ranks,
+            new_subgroups=lambda size: (size, None),
+        ):
             yield
 
     def warm_up(self, **device):
@@ -132,12 +168,12 @@ class DryRank:
 
     def step(self, *spans):
         """The logits. Each span is its home, its width and its output rows."""
-        ranks, verify = self.limits.ranks, VerifyCommand()
-        shape = Shape(rows=[0] * ranks, output_rows=[0] * ranks)
+        homes, verify = self.placement.homes, VerifyCommand()
+        shape = Shape(rows=[0] * homes, output_rows=[0] * homes)
         for slot, (home, width, outputs) in enumerate(spans):
             shape.rows[home] += width
             shape.output_rows[home] += outputs
-            if home == self.model.placement.rank:
+            if home == self.placement.home:
                 rows = {"width": width, "tokens": [0] * width, "output_rows": outputs}
                 verify.spans.add(slot=slot, prefill=True, **rows)
         executor = Executor(self.model, self.graphs)

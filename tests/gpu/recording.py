@@ -25,6 +25,13 @@ def intercepted(on_launch):
         yield
 
 
+def sent_bytes(collective, out, rows, received=(), sent=(), group=None):
+    """Counts what rank 0 sends to the others in a call with these arguments."""
+    if collective == "all_to_all_single":
+        return sum(sent[1:]) * rows.shape[1] * rows.itemsize
+    return abs(out.nbytes - rows.nbytes)
+
+
 def outline(value):
     if isinstance(value, torch.Tensor):
         return value.device.type, value.dtype, value.shape, value.storage_offset()

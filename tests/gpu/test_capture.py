@@ -18,8 +18,8 @@ TABLES = {slot: array("i", range(1 + 6 * slot)) for slot in range(4)}
 DRAFTERS = [("qwen3.5-35b-a3b", "mtp"), ("qwen3-30b-a3b", "dflash"), ("qwen3-30b-a3b", "draft")]
 
 
-def batch_of(own, ranks, bucket, homes_and_widths):
-    spans, counts = [], RowCounts([0] * ranks, [0] * ranks)
+def batch_of(own, homes, bucket, homes_and_widths):
+    spans, counts = [], RowCounts([0] * homes, [0] * homes)
     for slot, (home, n) in enumerate(homes_and_widths):
         counts.rows[home] += n
         counts.output_rows[home] += n // 2
@@ -45,17 +45,18 @@ def captures_of(rank):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("own", "ranks"), [(0, 1), (0, 3), (2, 3)])
-def test_a_step_depends_on_its_bucket_alone(family, own, ranks, tmp_path):
-    from tests.gpu.dry_rank import DryRank
+@pytest.mark.parametrize(("own", "name"), [(0, "1"), (2, "3"), (1, "1x3"), (0, "2x2")])
+def test_a_step_depends_on_its_bucket_alone(family, own, name, tmp_path):
+    from tests.gpu.dry_rank import DryRank, layout
     from tests.gpu.recording import Trace, outline
 
-    limits = SMALL | {"max_num_seqs": 4 * ranks}
-    rank = DryRank(write_checkpoint(family, tmp_path), ranks=ranks, rank=own, **limits)
+    limits = SMALL | {"max_num_seqs": 12} | layout(name)
+    rank = DryRank(write_checkpoint(family, tmp_path), rank=own, **limits)
+    home, homes = rank.placement.home, rank.placement.homes
     captured, model, graphs = captures_of(rank)[0].calls, rank.model, rank.graphs
     idle = graphs.sizes.idle_batch(8).arrays
-    for spans in [(0, 8)], [(0, 1), (0, 1), (ranks - 1, 2), (ranks - 1, 4)]:
-        batch = batch_of(own, ranks, graphs.sizes.bucket(8), spans)
+    for spans in [(0, 8)], [(0, 1), (0, 1), (homes - 1, 2), (homes - 1, 4)]:
+        batch = batch_of(home, homes, graphs.sizes.bucket(8), spans)
         *fixed, blocks = model.backend.upload(batch.arrays, graphs.inputs)
         *padding, all_blocks = model.backend.upload(idle, graphs.inputs)
         assert outline(fixed) == outline(padding)
@@ -105,8 +106,9 @@ def test_a_short_prefill_launches_only_its_head():
     assert "_attend" in kernels(768)
 
 
-def test_all_ranks_match_their_collectives_and_replay_every_graph_in_warm_up():
-    from tests.gpu.dry_rank import DryRank
+@pytest.mark.parametrize("name", ["3", "1x3", "1x3ep"])
+def test_all_ranks_match_their_collectives_and_replay_every_graph_in_warm_up(name):
+    from tests.gpu.dry_rank import DryRank, layout
     from tests.gpu.recording import COLLECTIVES, intercepted
 
     def warm_up(own):
@@ -120,7 +122,7 @@ def test_all_ranks_match_their_collectives_and_replay_every_graph_in_warm_up():
             captured.append(index := len(captured))
             return lambda: events.append(("replay", index)) or forward()
 
-        rank = DryRank("qwen3.5-35b-a3b", drafter="mtp", ranks=3, rank=own, **SMALL)
+        rank = DryRank("qwen3.5-35b-a3b", drafter="mtp", rank=own, **SMALL, **layout(name))
         with intercepted(note):
             rank.warm_up(capture=capture, synchronize=lambda: events.append(("wait",)))
         assert [event[1] for event in events if event[0] == "replay"] == captured
@@ -138,7 +140,8 @@ def test_all_ranks_match_their_collectives_and_replay_every_graph_in_warm_up():
             assert len({(call[2].dtype, call[2].shape[1]) for call in calls}) == 1
         elif kind not in ("replay", "wait"):
             assert len({(call[1].dtype, call[1].shape) for call in calls}) == 1
-    assert kinds > set(COLLECTIVES)
+    # Only equal counts are summed in transit, and no bucket here has three equal shares.
+    assert kinds > set(COLLECTIVES if name == "3" else COLLECTIVES[:2])
 
 
 def test_buckets_stop_at_a_steps_rows_or_where_launching_is_no_longer_the_limit():

@@ -15,7 +15,7 @@ import pytest
 pytestmark = [pytest.mark.gpu_path, pytest.mark.timeout(3600)]
 ROOT = Path(__file__).parents[2]
 GRANITE, QWEN, HYBRID = "granite-3.1-1b-a400m", "qwen3-30b-a3b", "qwen3.5-35b-a3b"
-# Each is a shape, its weights, a drafter and a number of ranks.
+# Each is a shape, its weights, a drafter and a layout.
 MODELS = [
     f"{QWEN}:bfloat16:dflash:8",
     f"{QWEN}:int8::1",
@@ -37,6 +37,10 @@ MODELS = [
     "minimax-m2.7:published::4",
     "hy3:bfloat16::8",
     "kimi-k2.5:published::8",
+    f"{QWEN}:fp8::2x4",
+    f"{HYBRID}:bfloat16:mtp:1x3",
+    "gpt-oss-20b:published::1x8",
+    "deepseek-v3:published:mtp:1x8",
 ]
 # Triton 3.6 comes with torch 2.11, and 3.7.1 with 2.13.
 TARGETS = [(release, card) for release in ("3.6.0", "3.7.1", "3.9.0") for card in (80, 90)]
@@ -50,7 +54,7 @@ USUAL = {
 # For the kernels and branches that those lack, one row is enough, and far quicker.
 ONE_ROW = [
     ("3.6.0", 90, GPT_OSS),
-    ("3.7.1", 90, DEEPSEEK),
+    ("3.7.1", 90, "deepseek-v3:published:mtp:1x8"),
     ("3.7.1", 90, GEMMA),
     ("3.9.0", 86, FLASH),
 ]
@@ -103,6 +107,17 @@ def test_sinks_biases_gates_groups_wide_heads_and_latents(compiled, release, car
     check_code(kernels, release, card, model)
 
 
+def test_slices_add_floats_in_the_order_of_the_whole():
+    """The interpreter cannot show this, as it deals no values to threads."""
+    models = [f"{HYBRID}:bfloat16::{name}" for name in ("1", "1x32")]
+    whole, sliced = (
+        {(kernel["name"], order) for kernel in kernels for order in kernel["float_sums"]}
+        for kernels in ask_triton("one_row", 90, models).values()
+    )
+    assert {name for name, _ in whole} == {"_attend", "_scan", "route"}
+    assert sliced == whole
+
+
 def check_code(kernels, release, card, model):
     assert any(kernel["widens"] for kernel in kernels) == ("16:" not in model)
     for kernel in kernels:
@@ -131,6 +146,9 @@ def test_serving_compiles_nothing_that_warm_up_did_not():
         ),
         f"{HYBRID}:bfloat16:self:2",
         *(f"{HYBRID}:bfloat16:mtp:{ranks}" for ranks in (1, 8)),
+        f"{HYBRID}:bfloat16:mtp:1x3",
+        f"{QWEN}:bfloat16::2x4",
+        f"{QWEN}:bfloat16::1x4ep",
         GEMMA,
         DEEPSEEK,
     ]

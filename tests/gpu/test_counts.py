@@ -14,39 +14,91 @@ QWEN, HYBRID = "qwen3-30b-a3b", "qwen3.5-35b-a3b"
 EIGHTH = {"max_num_batched_tokens": 512}  # for each of 8 homes
 
 
-def launches_of(shape, rows, *, ranks=1, layers=4):
+def launches_of(shape, rows, *, name="1", layers=4):
     """Of a step with a bucket, as its graph and its head make them."""
-    from tests.gpu.dry_rank import DryRank
+    from tests.gpu.dry_rank import DryRank, layout
     from tests.gpu.recording import Trace, intercepted
 
-    rank = DryRank(shape, ranks=ranks, layers=layers, max_num_batched_tokens=rows)
+    rank = DryRank(shape, layers=layers, max_num_batched_tokens=rows, **layout(name))
     with intercepted(lambda *_: None):
         rank.warm_up(spare_bytes=None)
     return Trace(lambda: rank.step(*[(0, 1, 1)] * rows)).launches
 
 
 @pytest.mark.parametrize(
-    ("shape", "rows", "ranks", "each_layer"),
+    ("shape", "rows", "name", "each_layer"),
     [
-        (QWEN, 1, 1, 11),
-        (QWEN, 32, 1, 12),
-        (QWEN, 1, 8, 14),
-        (HYBRID, 1, 1, 18.75),
-        ("gpt-oss-20b", 1, 1, 10.5),
-        ("deepseek-v3", 1, 8, 25),
+        (QWEN, 1, "1", 11),
+        (QWEN, 32, "1", 12),
+        (QWEN, 1, "8", 14),
+        (QWEN, 1, "1x8", 22),
+        (QWEN, 1, "2x4", 24),
+        (HYBRID, 1, "1", 20.75),
+        ("gpt-oss-20b", 1, "1", 10.5),
+        ("deepseek-v3", 1, "8", 28),
+        ("deepseek-v3", 1, "1x8", 37),
     ],
 )
-def test_launches_a_step(shape, rows, ranks, each_layer):
-    four, eight = (len(launches_of(shape, rows, ranks=ranks, layers=n)) for n in (4, 8))
+def test_launches_a_step(shape, rows, name, each_layer):
+    four, eight = (len(launches_of(shape, rows, name=name, layers=n)) for n in (4, 8))
     assert (eight - four) / 4 <= each_layer
-    assert four - 4 * each_layer <= (9 if ranks == 1 else 14)
+    assert four - 4 * each_layer <= (9 if name == "1" else 14)
 
 
-def test_one_stream_spreads_every_matmul_over_the_card():
-    launches = launches_of(QWEN, 1, layers=1)
-    programs = [prod(grid) for name, grid in launches if name in ("_linear", "_grouped")]
-    qkv, out, router, gate_up, down, _ = programs
-    assert (qkv, out, router, gate_up, down) == (80, 128, 16, 192, 256)
+@pytest.mark.parametrize(
+    ("shape", "name", "expected"),
+    [
+        (QWEN, "1", [80, 256, 8, 192, 256]),
+        (QWEN, "1x4", [80, 64, 8, 48, 64]),
+        ("deepseek-v3", "1x8", [72, 192, 32, 16, 112, 32, 64, 112, 64, 56]),
+    ],
+)
+def test_one_stream_spreads_every_matmul_over_the_card(shape, name, expected):
+    """These are the programs of the last layer's products, in order."""
+    launches = launches_of(shape, 1, name=name)
+    *programs, _ = (prod(grid) for kernel, grid in launches if kernel in ("_linear", "_grouped"))
+    assert programs[-len(expected) :] == expected
+
+
+def traffic_of_a_layer(shape, name, rows, *, captured):
+    """Returns its collectives, and the KB on all the links for a row. Every home has `rows`."""
+    from tests.gpu.dry_rank import DryRank, layout
+    from tests.gpu.recording import intercepted, sent_bytes
+
+    def sent_by_rank_0(layers):
+        limits = layout(name) | {"max_num_batched_tokens": rows}
+        rank, sent = DryRank(shape, "published", layers=layers, **limits), []
+        with intercepted(lambda *_: None):
+            rank.model.caches.allocate(1)
+            if captured:
+                rank.warm_up(spare_bytes=None)
+
+        def note(kernel, grid, arguments, options):
+            if isinstance(kernel, str):
+                sent.append(sent_bytes(kernel, *arguments))
+
+        with intercepted(note):
+            rank.step(*((home, rows, 1) for home in range(rank.placement.homes)))
+        return len(sent), sum(sent) * rank.placement.home_ranks / rows / 1000
+
+    return [b - a for a, b in zip(sent_by_rank_0(5), sent_by_rank_0(6), strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "captured", "collectives", "most_kb"),
+    [
+        ("8", 8, True, 2, 502),
+        ("8", 1024, False, 3, 210),
+        ("64", 1024, False, 3, 240),
+        ("1x8", 8, True, 5, 890),
+        ("2x4", 8, True, 7, 871),
+        ("8x8", 1024, False, 8, 1100),
+    ],
+)
+def test_deepseeks_traffic_in_a_layer(name, rows, captured, collectives, most_kb):
+    count, kb = traffic_of_a_layer("deepseek-v3", name, rows, captured=captured)
+    assert count == collectives
+    assert 0.8 * most_kb < kb <= most_kb
 
 
 def test_a_row_is_sampled_by_many_programs():
@@ -94,25 +146,28 @@ def test_equal_counts_are_exchanged_without_copies():
 
 
 @pytest.mark.parametrize(
-    ("shape", "drafter", "ranks", "limits", "most_gb"),
+    ("shape", "drafter", "name", "limits", "most_gb"),
     [
-        (QWEN, "", 1, {}, 2),
-        (QWEN, "dflash", 1, {}, 2),
-        (QWEN, "draft", 8, EIGHTH, 2.5),
-        (HYBRID, "mtp", 1, {"max_num_seqs": 8}, 2),
-        (HYBRID, "mtp", 8, EIGHTH | {"max_num_seqs": 32}, 3.5),
-        ("granite-3.1-1b-a400m", "", 2, {"max_num_batched_tokens": 16384}, 3),
-        ("gpt-oss-20b", "", 1, {}, 3),
-        ("gemma-4-26b-a4b", "", 2, {}, 4),
-        ("deepseek-v3", "mtp", 8, EIGHTH, 9),
-        (QWEN, "", 8, {}, 4.5),
+        (QWEN, "", "1", {}, 2),
+        (QWEN, "dflash", "1", {}, 2),
+        (QWEN, "draft", "8", EIGHTH, 2.5),
+        (HYBRID, "mtp", "1", {"max_num_seqs": 8}, 2),
+        (HYBRID, "mtp", "8", EIGHTH | {"max_num_seqs": 32}, 3.5),
+        ("granite-3.1-1b-a400m", "", "2", {"max_num_batched_tokens": 16384}, 3),
+        ("gpt-oss-20b", "", "1", {}, 3),
+        ("gemma-4-26b-a4b", "", "2", {}, 4),
+        ("deepseek-v3", "mtp", "8", EIGHTH, 9),
+        (QWEN, "", "8", {}, 4.5),
+        (QWEN, "", "1x4", {}, 2),
+        (HYBRID, "mtp", "2x4", {"max_num_seqs": 32}, 3.5),
+        ("deepseek-v3", "mtp", "1x8", {}, 4),
     ],
 )
-def test_the_reserve_is_small_and_planning_foresees_it(shape, drafter, ranks, limits, most_gb):
-    from tests.gpu.dry_rank import DryRank
+def test_the_reserve_is_small_and_planning_foresees_it(shape, drafter, name, limits, most_gb):
+    from tests.gpu.dry_rank import DryRank, layout
     from tests.gpu.recording import Memory, intercepted
 
-    rank, peaks = DryRank(shape, drafter=drafter, ranks=ranks, **limits), []
+    rank, peaks = DryRank(shape, drafter=drafter, **layout(name), **limits), []
 
     def measure(runs):
         peaks.extend(Memory(run).peak for run in runs)

@@ -1,5 +1,7 @@
 """Each Triton kernel is close to the reference, and gives a row the same bits in any company."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -87,11 +89,13 @@ def test_add_linear_and_its_norm_in_parts_or_not(backend, outputs, inputs, monke
 @one_type
 @pytest.mark.parametrize(("gate", "kind"), [(None, None), (SILU, None), (SILU, INT4)])
 def test_slices_that_run_their_parts_apart_join_to_the_whole(backend, gate, kind, monkeypatch):
-    """The whole fills this grid, and no slice does. The last of the four parts is short."""
+    """The whole fills this grid, and no slice does. The last of the five parts is short."""
+    from tests.gpu.recording import Trace
+
     monkeypatch.setattr("paceline.kernels.gpu.matmul._FULL_GRID", 5)
     halves, outputs = (2, 70) if gate else (1, 140)
-    matrix, bias = weights(halves, outputs, 2100), torch.randn(halves, outputs)
-    x = rounded(backend, 3, 2100)
+    matrix, bias = weights(halves, outputs, 2700), torch.randn(halves, outputs)
+    x = rounded(backend, 3, 2700)
 
     def product(each, own):
         packed = pack(each, matrix[:, own].flatten(0, 1), kind, gate, bias[:, own].flatten())
@@ -101,6 +105,9 @@ def test_slices_that_run_their_parts_apart_join_to_the_whole(backend, gate, kind
     assert_near(backend, whole, product(REFERENCE, slice(None)))
     slices = [product(backend, own) for own in (slice(middle), slice(middle, None))]
     assert torch.equal(torch.cat(slices, 1), whole)
+    for own, is_apart in (slice(None), False), (slice(middle), True):
+        launches = dict(Trace(partial(product, backend, own)).launches)
+        assert ("_join_parts" in launches) == is_apart
 
 
 @pytest.mark.parametrize("size", [1, 96, 2048, 2561])

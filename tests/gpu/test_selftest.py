@@ -57,6 +57,9 @@ def test_eight_bit_experts_pass_in_fp16(granite, backend_class):
         ("gpt-oss-20b", "published", {}),
         ("gemma-4-26b-a4b", "bfloat16", {}),
         ("deepseek-v3", "published", {"ranks": 8}),
+        ("deepseek-v3", "published", {"ranks": 8, "home_ranks": 8, "sliced_experts": True}),
+        ("qwen3.5-35b-a3b", "fp8", {"ranks": 3, "home_ranks": 3, "sliced_experts": True}),
+        ("gemma-4-26b-a4b", "bfloat16", {"ranks": 8, "home_ranks": 4}),
     ],
 )
 def test_a_first_start_tries_every_tile_that_serving_uses(shape, weights, flags, monkeypatch):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from math import prod
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -20,7 +19,6 @@ from paceline.kernels.interface.weights import Weights, stand_in
 # Drawing every value of a large tensor would take seconds. With a prime period, no rows are alike.
 _PERIOD = 262_139
 _FIRST_SPANS = 0, 1, 4, 8
-_Share = TypeVar("_Share")
 
 
 Run = Callable[[range], Sequence[Tensor]]
@@ -49,16 +47,17 @@ class Case:
         return f"{self.kernel} ({self.detail})"
 
 
-def in_slices(whole: Case, prepare: Prepare, members: int) -> Case:
+def in_slices(whole: Case, prepare: Prepare, shares: Sequence[range]) -> Case:
     """Returns a case that a home's members run together. They must also give the whole's bits."""
-    if members == 1:
+    if len(shares) == 1:
         return whole
-    detail, layouts = f"{whole.detail}, in {members} slices", {"than the whole": whole.prepare}
-    return replace(whole, detail=detail, prepare=prepare, layouts=layouts)
+    sizes = " or ".join(map(str, sorted(set(map(len, shares)))))
+    detail = f"{whole.detail}, in {len(shares)} slices of {sizes}"
+    return replace(whole, detail=detail, prepare=prepare, layouts={"than the whole": whole.prepare})
 
 
 def by_columns(
-    whole: Case, prepare: Callable[[Backend, _Share], Run], shares: Sequence[_Share]
+    whole: Case, prepare: Callable[[Backend, range], Run], shares: Sequence[range]
 ) -> Case:
     """Does as `in_slices`, where each member's share gives it some columns of every result."""
 
@@ -68,7 +67,7 @@ def by_columns(
             torch.cat(each, 1) for each in zip(*(run(part) for run in runs), strict=True)
         ]
 
-    return in_slices(whole, prepare_all, len(shares))
+    return in_slices(whole, prepare_all, shares)
 
 
 def in_turn(widths: Iterable[int]) -> list[range]:

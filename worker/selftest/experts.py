@@ -69,7 +69,8 @@ def whole(shape: Shape, *, sparsely: bool = False) -> Case:
 
 
 def sliced(shape: Shape, members: int) -> Case:
-    return in_slices(whole(shape), partial(_in_slices, shape, members), members)
+    inner = column_shares(shape.inner, members)
+    return in_slices(whole(shape), partial(_in_slices, shape, inner), inner)
 
 
 def look_up(rows: int, top_k: int) -> Case:
@@ -195,13 +196,10 @@ def _summed_at_home(shape: Shape, backend: Backend) -> Run:
     return adding(backend, shape.rows, [range(shape.size)], addition)
 
 
-def _in_slices(shape: Shape, members: int, backend: Backend) -> Run:
+def _in_slices(shape: Shape, inner: list[range], backend: Backend) -> Run:
     inputs, (gate_up, down) = _Inputs(shape, backend.device), _weights(shape, backend.device)
-    gate_ups = [
-        pack_columns(backend, gate_up, own, shape.gate, shape.biased)
-        for own in column_shares(shape.inner, members)
-    ]
-    shares = column_shares(shape.size, members)
+    gate_ups = [pack_columns(backend, gate_up, own, shape.gate, shape.biased) for own in inner]
+    shares = column_shares(shape.size, len(inner))
     downs = {own: pack_columns(backend, down, own, None, shape.biased) for own in shares}
 
     @lru_cache(maxsize=1)  # Every member's addition reads it.

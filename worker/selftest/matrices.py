@@ -105,7 +105,8 @@ def add_linear(
 
     detail = detail_of(f"{outputs} x {inputs}", biasing(biased), kind.name)
     whole = Case("add_linear", detail, rows, prepare, may_round=True)
-    return in_slices(whole, lambda backend: prepare(backend, in_turn(widths)), len(widths))
+    shares = in_turn(widths)
+    return in_slices(whole, lambda backend: prepare(backend, shares), shares)
 
 
 def route(

@@ -35,9 +35,8 @@ _MOST_REPLAYED = 3
 
 
 def attention(rows: int, context: int, spec: AttentionSpec, members: int = 1) -> Case:
-    every = _all(spec.heads, spec.kv_heads)
-
-    def prepare(backend: Backend, own: HeadShare = every) -> Run:
+    def prepare(backend: Backend, heads: range = range(spec.heads)) -> Run:
+        own = _with_keys(heads, spec.heads // spec.kv_heads)
         return _Heads(backend, rows, context // BLOCK_ROWS, spec, own)
 
     sizes = " and ".join(map(str, dict.fromkeys([spec.head_size, spec.cache.value_size])))
@@ -47,7 +46,7 @@ def attention(rows: int, context: int, spec: AttentionSpec, members: int = 1) ->
         "sinks" if spec.sinks else None,
     )
     whole = _attending(Case("attention", detail, rows, prepare))
-    return by_columns(whole, prepare, head_shares(spec.heads, spec.kv_heads, members))
+    return by_columns(whole, prepare, _shares(spec.heads, spec.kv_heads, members))
 
 
 def latent_attention(rows: int, context: int, spec: LatentSpec, members: int = 1) -> Case:
@@ -56,22 +55,25 @@ def latent_attention(rows: int, context: int, spec: LatentSpec, members: int = 1
 
     sizes = f"{spec.latent_size} + {spec.rotated_size} wide, context {context}"
     whole = _attending(Case("latent_attention", f"{spec.heads} heads, {sizes}", rows, prepare))
-    return by_columns(whole, prepare, [own.heads for own in head_shares(spec.heads, 1, members)])
+    return by_columns(whole, prepare, _shares(spec.heads, 1, members))
 
 
 def recur(rows: int, max_drafts: int, spec: GatedDeltaSpec, members: int = 1) -> Case:
-    every = _all(spec.value_heads, spec.key_heads)
-
-    def prepare(backend: Backend, own: HeadShare = every) -> Run:
+    def prepare(backend: Backend, heads: range = range(spec.value_heads)) -> Run:
+        own = _with_keys(heads, spec.value_heads // spec.key_heads)
         return _Recurrence(backend, rows, max_drafts, spec, own)
 
     detail = f"{spec.value_heads} heads on {spec.key_heads}, {spec.key_size} x {spec.value_size}"
-    shares = head_shares(spec.value_heads, spec.key_heads, members)
+    shares = _shares(spec.value_heads, spec.key_heads, members)
     return by_columns(Case("recur", detail, rows, prepare), prepare, shares)
 
 
-def _all(heads: int, key_heads: int) -> HeadShare:
-    return HeadShare(range(heads), range(key_heads))
+def _shares(heads: int, key_heads: int, members: int) -> list[range]:
+    return [own.heads for own in head_shares(heads, key_heads, members)]
+
+
+def _with_keys(heads: range, group: int) -> HeadShare:
+    return HeadShare(heads, range(heads[0] // group, heads[-1] // group + 1))
 
 
 def _attending(case: Case) -> Case:
@@ -169,7 +171,7 @@ class _Heads(_Attention):
         self._norm = self._sinks = None
         if spec.qk_norm == "each head":
             whole = norm((spec.heads + spec.kv_heads, spec.head_size), device)
-            kept = indices_in_turn(_all(spec.heads, spec.kv_heads), own)
+            kept = indices_in_turn([range(spec.heads), range(spec.kv_heads)], own)
             self._norm = replace(whole, weight=whole.weight[kept.to(device)])
         if spec.sinks:
             self._sinks = take(noise("sinks", (spec.heads,), device, 3), own.heads)

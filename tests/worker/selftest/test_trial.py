@@ -123,7 +123,7 @@ def test_a_sparse_exchange_that_differs_fails(spec, kernel):
 )
 def test_one_bit_that_depends_on_where_a_slice_starts_fails(spec, kernel):
     backend = with_fault(kernel, lambda result: result.view(torch.int32)[:, 0].bitwise_or_(1))
-    with pytest.raises(BrokenPromise, match=rf"^{kernel} .* in 3 slices\) .* bits than the whole"):
+    with pytest.raises(BrokenPromise, match=rf"^{kernel} .* in 3 slices .* bits than the whole"):
         prove(backend, spec, SLICED)
 
 
