@@ -126,8 +126,11 @@ def flags_for(name, faults):
 
 def assert_survives_a_crowd_and_a_kill(fast, requests, expected, times):
     fast.kill_last_rank_after(8)
-    replies, logits = record(fast, fast.all_at_once, requests * times)
-    assert_equals_plain((replies, logits), (expected[0] * times, expected[1]))
+    for _ in range(10):  # In some orders of arrival, no sequence is preempted.
+        replies, logits = record(fast, fast.all_at_once, requests * times)
+        assert_equals_plain((replies, logits), (expected[0] * times, expected[1]))
+        if fast.metric("vllm:num_preemptions_total"):
+            break
     assert restarts(fast) == 1
     assert fast.metric("vllm:num_preemptions_total")
     assert fast.metric("vllm:spec_decode_num_accepted_tokens_total")

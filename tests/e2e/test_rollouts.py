@@ -95,7 +95,6 @@ def test_nor_do_graph_buckets_and_fed_steps(alone, granite):
     with with_routes(
         granite,
         data_parallel_size=2,
-        tensor_parallel_size=2,
         max_num_batched_tokens=32,
         faults="buckets busy-device",
     ) as padded:

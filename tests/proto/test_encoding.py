@@ -93,6 +93,18 @@ def test_an_offer_is_for_the_latest_plan():
         end.encode(Offer())
 
 
+def test_a_drafters_passes_come_between_one_steps_committed_rows_and_the_next():
+    end, drafting = WireEnd(), VerifyCommand(spans=[span(1)], draft_pass=0)
+    for message in drafting, drafting, VerifyCommand(spans=[span(3)]):
+        end.encode(message)
+    for early in VerifyCommand(step=1), VerifyCommand(step=1, draft_pass=0):
+        with pytest.raises(WireError, match="not committed"):
+            end.encode(early)
+    end.encode(CommittedRows(committed_rows=[2]))
+    with pytest.raises(WireError, match="0 came in place of 1"):
+        end.encode(drafting)
+
+
 def test_an_executor_checks_its_commands_and_committed_rows_as_a_channel_does(granite):
     executor, blocks = load_executor(granite), [BlockChange(ids=[0, 1, 2])]
     with pytest.raises(WireError, match="width is out of range"):

@@ -6,10 +6,12 @@ from collections import deque
 import pytest
 
 from paceline.cluster.planning.model_source import describe_model
+from paceline.common.errors import StartupError
 from paceline.kernels.interface.transfers import Arrived
 from paceline.proto.control_pb2 import Launch
-from paceline.proto.wire_pb2 import HomePlan, Offer, Plan, Result, Shape
+from paceline.proto.wire_pb2 import HomePlan, Offer, Plan, Ready, Result, Shape
 from paceline.worker.parallel.lockstep import Leader
+from paceline.worker.parallel.members import gather_ready
 from paceline.worker.rank import make_home
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.sampling.grammar import Grammar
@@ -88,6 +90,13 @@ def test_steps_stay_fed_through_admissions_chunks_pauses_and_releases(bench, mon
 
     monkeypatch.setattr(Executor, "forward", feed_in_reverse)
     assert [each.homes for each in run(bench, parts)] != [each.homes for each in plain]
+
+
+def test_a_member_on_another_kind_of_device_is_refused_by_its_rank():
+    ready = Ready(ranks=[{"weight_bytes": 4}], device_kind="H100")
+    members = [Scripted([Ready(ranks=[{}], device_kind=kind)]) for kind in ("H100", "A100")]
+    with pytest.raises(StartupError, match="rank 5 is on A100 and rank 3 on H100"):
+        gather_ready(ready, members, first=3)
 
 
 def test_a_home_waits_for_its_grammar_if_it_has_nothing_else_to_run(bench, monkeypatch):

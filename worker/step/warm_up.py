@@ -14,7 +14,10 @@ from paceline.proto.control_pb2 import Limits
 from paceline.proto.inference_pb2 import GenerateRequest
 from paceline.proto.limits import home_slots, most_logit_rows
 from paceline.proto.wire_pb2 import BlockChange, VerifyCommand
+from paceline.worker.config.layers import ExpertsSpec
 from paceline.worker.config.model import ModelSpec
+from paceline.worker.config.slices import even_shares
+from paceline.worker.config.traffic import most_round_choices
 from paceline.worker.model.decoder import Decoder
 from paceline.worker.runtime.devices import Device
 from paceline.worker.runtime.executor import Executor
@@ -115,7 +118,10 @@ def _sizes_up_to(most: int) -> list[int]:
 
 
 class _Rehearsal:
-    """Runs passes whose results mean nothing. Their rows share one block, to save memory."""
+    """Runs passes whose results mean nothing. Their rows share one block, to save memory.
+
+    Invariant: the number of passes does not depend on the number of ranks.
+    """
 
     def __init__(
         self,
@@ -147,6 +153,12 @@ class _Rehearsal:
         self.run_steps(most)
         # A short prompt's last layer drops rows, so it adds with no norm: one kernel for all sizes.
         self._step([min(2, most)] * self._homes, most_outputs=1)
+        # Members that dispatch equally many rows use other collectives, in either exchange.
+        if 1 < (members := self._model.placement.home_ranks) <= most:
+            for rows in members, most - most % members:
+                self._step([rows] * self._homes)
+        for choices in _sizes_up_to(self._most_choices) if self._most_choices else ():
+            self._model.rehearse_experts(choices)
         for rows in _sizes_up_to(most):
             self._draft(1, rows)
         for spans in _sizes_up_to(home_slots(self._limits)):
@@ -156,11 +168,24 @@ class _Rehearsal:
     def run_largest(self) -> None:
         rows, spans = self._limits.max_num_batched_tokens, home_slots(self._limits)
         self._step(self._uneven(rows))
+        if self._most_choices:  # That step's exchange was sparse, and far from its worst routing.
+            self._model.rehearse_experts(self._most_choices)
+            self._step(list(map(len, even_shares(self._model.most_dense_rows, self._homes))))
         self._draft(spans, -(-rows // spans))
 
     def run_largest_bucket(self) -> None:
         sizes = PassSizes.of_steps(self._model, self._limits)
         self._model.forward(sizes.idle_batch(sizes.buckets[-1]).upload(self._model.backend))
+
+    @property
+    def _most_choices(self) -> int:
+        """A sparse exchange brings a rank at most so many at once. It is 0 if no step has one."""
+        model, rows = self._model, self._limits.max_num_batched_tokens
+        if self._homes * rows <= model.most_dense_rows:
+            return 0
+        top_k = max(x.routing.top_k for x in model.spec.blocks if isinstance(x, ExpertsSpec))
+        dispatched = -(-rows // model.placement.home_ranks)
+        return most_round_choices(dispatched, top_k, model.placement.ranks)
 
     def _uneven(self, rows: int) -> list[int]:
         """Fills every home but for one row, as unequal counts are exchanged with more copies."""
@@ -177,7 +202,9 @@ class _Rehearsal:
             output_rows=[min(rows, most) for rows in counts],
         )
         if rows := counts[model.placement.home]:
-            tokens = [0] * rows * model.spec.ids_per_token
+            # Rows that were all alike would all go to the same few ranks' experts.
+            ids, size = rows * model.spec.ids_per_token, model.embedder.table.size
+            tokens = [(model.placement.home * ids + index) % size for index in range(ids)]
             command.spans.add(width=rows, tokens=tokens, prefill=True, output_rows=min(rows, most))
         if len(logits := Executor(model).forward(command)):
             self._sample(logits)
