@@ -33,21 +33,21 @@ EVERY_MODEL = [
 AS_GPUS = "buckets busy-device"
 # One model for each kind of cache. `make test-ranks` takes the first four through every layout.
 ONE_OF_EACH_CACHE = [
-    ("granitemoe", "int8", "dp3", "sparse"),
+    ("granitemoe", "int8", "dp3", "deferred sparse"),
     ("deepseek_v3", "16-bit", "tp3 ep", "sparse"),
     ("gpt_oss", "16-bit", "tp2", AS_GPUS),
     ("qwen3_5_moe", "16-bit", "dp2", AS_GPUS),
-    ("qwen3_5_moe", "int4", "tp3", ""),
+    ("qwen3_5_moe", "int4", "tp3", "deferred"),
 ]
 OTHER_MODELS = [each for each in EVERY_MODEL if each not in {c[:2] for c in ONE_OF_EACH_CACHE}]
 ROTATION = [
-    ("tp2", ""),
+    ("tp2", "deferred"),
     ("dp2", AS_GPUS),
-    ("tp2 ep", "sparse"),
+    ("tp2 ep", "deferred sparse"),
     ("tp3", ""),
     ("dp2 tp2", "sparse"),
     ("tp2 ep", AS_GPUS),
-    ("dp2", ""),
+    ("dp2", "deferred"),
 ]
 EVERY_LAYOUT = [
     "one",
@@ -65,11 +65,11 @@ FOR_EIGHT = {
 
 
 def every_case():
-    """In each layout, one model runs as on GPUs, and one on two nodes if the ranks halve."""
+    """In each layout the models take turns at the rigs, and at two nodes if the ranks halve."""
     for turn, (family, weights, *_) in enumerate(ONE_OF_EACH_CACHE[:4]):
         for index, name in enumerate(EVERY_LAYOUT, turn):
             ranks = homes_in(name) * layout(name)["tensor_parallel_size"]
-            faults = AS_GPUS if index % 4 == 0 else "sparse"
+            faults = (AS_GPUS, "sparse", "deferred sparse", "")[index % 4]
             nodes = 2 if index % 4 == 1 and ranks % 2 == 0 else 1
             yield family, weights, name, faults, nodes
 
@@ -121,7 +121,7 @@ def with_plains_record(tmp_path_factory, pytestconfig):
 def flags_for(name, faults):
     """A home has 20 rows in a step, however many homes there are."""
     flags = FLAGS | layout(name) | {"max_num_batched_tokens": 20 * homes_in(name), "max_drafts": 7}
-    return flags | {"faults": f"deferred scripted-death {faults}"}
+    return flags | {"faults": f"scripted-death {faults}"}
 
 
 def assert_survives_a_crowd_and_a_kill(fast, requests, expected, times):
