@@ -17,7 +17,7 @@ _ONLY = "Reply with the complete updated text only."
 _SIZES = range(330, 560)  # characters of a text to edit
 
 
-def _edits() -> list[str]:
+def edit_requests() -> list[str]:
     """Asks by turns for edits to the standard library's functions and to Python's manual."""
     functions = [
         f"Rename the function {name} to run. {_ONLY}\n\n```python\n{source}```"
@@ -35,7 +35,7 @@ def _edits() -> list[str]:
 
 def held_out(options: Namespace, loads: Loads) -> None:
     chat, one, many = loads.prompts("held_out_chat.jsonl"), loads.decode.figure, loads.batch.figure
-    edits = [loads.render([SYSTEM, {"role": "user", "content": text}]) for text in _edits()]
+    edits = [loads.render([SYSTEM, {"role": "user", "content": text}]) for text in edit_requests()]
     with ExitStack() as stack:
         servers: dict[str, Server] = {
             name: stack.enter_context(

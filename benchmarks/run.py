@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from benchmarks.balance import balance
 from benchmarks.divergence import divergence
 from benchmarks.draft_model import draft_model
 from benchmarks.earlier_replies import earlier_replies
@@ -32,7 +33,7 @@ from paceline.worker.config.stored.format import ROUNDINGS
 _IN_ORDER = (
     *(peer, streams, divergence, long_context, pacing, speculation, held_out, earlier_replies),
     *(draft_model, sampling, lane, router, ranks, memory, real_size, loading, recovery, speech),
-    *(exactness, verification, release, router_host, frontend_host, rank_host, offline),
+    *(exactness, verification, release, router_host, frontend_host, rank_host, offline, balance),
 )
 
 

@@ -553,6 +553,7 @@ class Limits(_message.Message):
     CHUNKS_FIELD_NUMBER: _builtins.int
     WINDOW_ROWS_FIELD_NUMBER: _builtins.int
     WINDOW_BLOCKS_FIELD_NUMBER: _builtins.int
+    BALANCING_FIELD_NUMBER: _builtins.int
     ranks: _builtins.int
     home_ranks: _builtins.int
     """A home is a run of this many ranks, which split its attention by heads and its dense layers by
@@ -598,6 +599,10 @@ class Limits(_message.Message):
     """Each rank's pool for window layers has this many blocks."""
     @_builtins.property
     def chunks(self) -> Global___Chunks: ...
+    @_builtins.property
+    def balancing(self) -> Global___ExpertBalancing:
+        """If this is set, experts move between the ranks. They then hold whole experts."""
+
     def __init__(
         self,
         *,
@@ -622,14 +627,53 @@ class Limits(_message.Message):
         chunks: Global___Chunks | None = ...,
         window_rows: _builtins.int = ...,
         window_blocks: _builtins.int = ...,
+        balancing: Global___ExpertBalancing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["balancing", b"balancing", "chunks", b"chunks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_rows", b"block_rows", "chunks", b"chunks", "full_backlog_tokens", b"full_backlog_tokens", "home_ranks", b"home_ranks", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "least_kv_blocks", b"least_kv_blocks", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_open_choices", b"max_open_choices", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "max_waiting_tokens", b"max_waiting_tokens", "ranks", b"ranks", "sliced_experts", b"sliced_experts", "snapshots", b"snapshots", "step_seconds", b"step_seconds", "window_blocks", b"window_blocks", "window_rows", b"window_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["balancing", b"balancing", "block_rows", b"block_rows", "chunks", b"chunks", "full_backlog_tokens", b"full_backlog_tokens", "home_ranks", b"home_ranks", "kv_blocks", b"kv_blocks", "kv_promised", b"kv_promised", "least_kv_blocks", b"least_kv_blocks", "max_drafts", b"max_drafts", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_open_choices", b"max_open_choices", "max_unread_bytes", b"max_unread_bytes", "max_waiting", b"max_waiting", "max_waiting_tokens", b"max_waiting_tokens", "ranks", b"ranks", "sliced_experts", b"sliced_experts", "snapshots", b"snapshots", "step_seconds", b"step_seconds", "window_blocks", b"window_blocks", "window_rows", b"window_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Limits: _TypeAlias = Limits  # noqa: Y015
+
+@_typing.final
+class ExpertBalancing(_message.Message):
+    """Says how the ranks even out their experts' loads."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLACES_FIELD_NUMBER: _builtins.int
+    WINDOW_STEPS_FIELD_NUMBER: _builtins.int
+    INTERVAL_STEPS_FIELD_NUMBER: _builtins.int
+    LOG_STEPS_FIELD_NUMBER: _builtins.int
+    RANKS_PER_NODE_FIELD_NUMBER: _builtins.int
+    places: _builtins.int
+    """Each rank has room for this many of each layer's experts."""
+    window_steps: _builtins.int
+    """A plan follows the loads of this many steps."""
+    interval_steps: _builtins.int
+    """So many steps pass between the last move of one plan and the making of the next."""
+    log_steps: _builtins.int
+    """If this is not 0, rank 0 logs how even the loads were after every so many steps."""
+    ranks_per_node: _builtins.int
+    """Experts are copied within a node where that is nearly as good. 0 means that there is one node."""
+    def __init__(
+        self,
+        *,
+        places: _builtins.int = ...,
+        window_steps: _builtins.int = ...,
+        interval_steps: _builtins.int = ...,
+        log_steps: _builtins.int = ...,
+        ranks_per_node: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["interval_steps", b"interval_steps", "log_steps", b"log_steps", "places", b"places", "ranks_per_node", b"ranks_per_node", "window_steps", b"window_steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpertBalancing: _TypeAlias = ExpertBalancing  # noqa: Y015
 
 @_typing.final
 class Chunks(_message.Message):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from paceline.cluster.planning.balancing import why_no_expert_moves
 from paceline.cluster.planning.drafter_source import choose_drafter, fetch_drafter, shadow_if_asked
 from paceline.cluster.planning.edits import (
     described,
@@ -83,6 +84,8 @@ def plan_launches(model: str, settings: Settings) -> list[Launch]:
             partial(fit_limits, settings, hardware, spec),
         )
         layouts.choose(partial(fit, shadow_if_asked(settings, folder, spec)))
+        if in_vain := why_no_expert_moves(settings, spec, hardware.ranks):
+            logger.warning(in_vain)
         served = _served(model, seen, spec, settings)
         facts = described_facts(served, seen)
     served.folder, served.revision, tensors = str(folder), commit_of(model, folder), None

@@ -118,7 +118,8 @@ class Layouts:
         return layout.slices_experts or not 0 < self.spec.experts < layout.ranks
 
     def _with(self, home_ranks: int) -> Layout:
-        ranks, whole = self.hardware.ranks, self.settings.enable_expert_parallel
+        ranks = self.hardware.ranks
+        whole = self.settings.enable_expert_parallel or self.settings.enable_eplb
         return Layout(
             ranks, home_ranks, 1 < home_ranks == ranks and not (whole and self.spec.experts)
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from paceline.cluster.planning.balancing import balancing_for
 from paceline.cluster.planning.hardware import Hardware
 from paceline.cluster.planning.memory import Budget, budget_for, cache_plan
 from paceline.cluster.planning.settings import (
@@ -162,6 +163,7 @@ def _limits_with(
         max_waiting_tokens=settings.max_waiting_tokens,
         max_unread_bytes=settings.max_unread_bytes,
         step_seconds=settings.step_timeout or _DEFAULT_STEP_SECONDS[device],
+        balancing=balancing_for(settings, spec, ranks),
     )
     if limits.max_model_len > spec.context:
         raise StartupError(

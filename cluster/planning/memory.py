@@ -9,6 +9,7 @@ from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.proto.control_pb2 import Limits
 from paceline.worker.config.caches import CachePlan
 from paceline.worker.config.drafters.drafter import DrafterSpec
+from paceline.worker.config.layers import ExpertsSpec
 from paceline.worker.config.layout import Layout
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.step_memory import reserve_bytes
@@ -83,6 +84,8 @@ def budget_for(
     layout = Layout.of(limits)
     weights = spec.weight_bytes(layout, 1 if hardware.gpu else _CPU_STRIP)
     drafters = _drafter_bytes(drafter, hardware, layout)
+    if limits.HasField("balancing"):
+        weights += _balancing_bytes(spec, limits)
     caches = cache_plan(spec, drafter, layout.home_ranks)
     codec = _codec_bytes(hardware) if spec.codebooks and not settings.node_index else 0
     codec *= settings.api_server_count or 1  # Each frontend has its own.
@@ -102,6 +105,13 @@ def _drafter_bytes(drafter: DrafterSpec | None, hardware: Hardware, layout: Layo
     has_own_memory = hardware.gpu or hardware.numa or hardware.own_ranks % layout.home_ranks
     bearers = 1 if drafter.is_split or has_own_memory else layout.home_ranks
     return drafter.weight_bytes(layout) // bearers
+
+
+def _balancing_bytes(spec: ModelSpec, limits: Limits) -> int:
+    """Counts a rank's spare places in every layer, and its room for one arriving expert."""
+    spare = limits.balancing.places - -(-spec.experts // limits.ranks)
+    layers = sum(isinstance(block, ExpertsSpec) for block in spec.blocks)
+    return int(spec.routed_bytes / spec.experts * (spare + 1 / layers))
 
 
 def _codec_bytes(hardware: Hardware) -> int:

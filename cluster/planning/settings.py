@@ -234,6 +234,12 @@ class Settings(BaseModel):
     enable_return_routed_experts: bool = Field(
         False, description="Lets a request ask for each token's experts. Needs --api-key."
     )
+    enable_eplb: bool = Field(
+        False, description="Moves and copies experts between ranks, to even out their loads."
+    )
+    eplb_config: JsonObject = Field(
+        {}, description='Tunes that with vLLM\'s keys, such as {"num_redundant_experts": 8}.'
+    )
     enable_force_include_usage: bool = Field(
         False, description="Every chunk of a streamed chat or completion has the usage so far."
     )

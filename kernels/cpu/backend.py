@@ -28,6 +28,8 @@ from paceline.kernels.interface.formats import CAUSAL, INT4, SILU, AttentionMask
 from paceline.kernels.interface.transfers import HostTransfers
 from paceline.kernels.interface.weights import Weights, empty_weights, quantize
 
+_STREAMS = 4  # This is kStripPanels, in native/layouts/layout.h.
+
 
 def _rows_for(x: Tensor, matrix: Matrix) -> int:
     rows, inputs = x.shape
@@ -75,7 +77,8 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
         data = self._arena.allocate(size, torch.uint8)
         handle = self._native.Matrix(data.data_ptr(), *layout)
         self._run.pack(self._native.Unpacked(*self._parts(weights)), handle)
-        return Matrix(kind, data, count, outputs, inputs, gate, handle, order=order, bias=bias)
+        sizes = count, outputs, inputs
+        return Matrix(kind, data, *sizes, gate, handle, order=order, bias=bias, streams=_STREAMS)
 
     def _if_any(self, tensor: Tensor | None) -> int:
         return 0 if tensor is None else self._address(tensor)

@@ -8,6 +8,7 @@ the call, and however many threads run it. The residual, products and logits are
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from paceline.kernels.interface.formats import CAUSAL, AttentionMask, Gate, WeightFormat
@@ -32,6 +33,7 @@ class Matrix:
     factors: Tensor | None = None
     order: Tensor | None = None
     bias: Tensor | None = None
+    streams: int = 1  # `data` is so many runs, each of which has a part of every matrix
 
     @property
     def gated(self) -> bool:
@@ -44,6 +46,12 @@ class Matrix:
     @property
     def nbytes(self) -> int:
         return sum(each.nbytes for each in self.tensors if each is not None)
+
+    def memory_of(self, index: int) -> list[Tensor]:
+        """Returns views of all the bytes of one matrix. Copying them to another's copies it."""
+        _, *others = (each for each in self.tensors if each is not None)
+        runs = *self.data.view(self.streams, -1), *others
+        return [run.view(self.count, -1)[index].view(torch.uint8) for run in runs]
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,8 @@ _COUNTERS = {
     "paceline:steps": ("Steps run.", "fed"),
     "paceline:step_seconds": ("Time that rank 0 spent in each phase of its steps.", "phase"),
     "paceline:expert_choices": ("Rows routed to a rank's experts, over all layers.", "rank"),
+    "paceline:busiest_expert_choices": ("Those of the busiest rank in each layer and step.", ""),
+    "paceline:expert_moves": ("Experts that were copied to another rank.", ""),
     "paceline:restarts": ("Restarts of the ranks.", "cause"),
     "paceline:paused_seconds": ("Time spent waiting for the ranks to restart.", ""),
     "paceline:frontends_lost": ("Frontends that died, or fell too far behind.", ""),
@@ -169,6 +171,7 @@ class Metrics(Collector):
         self._steps = {"false": 0, "true": 0}
         self._phases = dict.fromkeys(Timings.DESCRIPTOR.fields_by_name, 0.0)
         self._expert_choices = [0] * limits.ranks
+        self._busiest_expert_choices = self._expert_moves = 0
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -181,6 +184,8 @@ class Metrics(Collector):
             self._phases[phase] += getattr(result.timings, phase)
         for rank, choices in enumerate(result.expert_choices):
             self._expert_choices[rank] += choices
+        self._busiest_expert_choices += result.busiest_expert_choices
+        self._expert_moves += result.expert_moves
         self._observe(iteration_tokens_total=news.committed_rows)
         self._histograms["inter_token_latency_seconds"].observe_all(news.gaps)
 
@@ -290,6 +295,8 @@ class Metrics(Collector):
             "paceline:steps": self._steps,
             "paceline:step_seconds": self._phases,
             "paceline:expert_choices": dict(enumerate(self._expert_choices)),
+            "paceline:busiest_expert_choices": self._busiest_expert_choices,
+            "paceline:expert_moves": self._expert_moves,
             "paceline:restarts": {c: status.restarts[c] for c in ("died", "stalled", "cut_off")},
             "paceline:paused_seconds": status.paused_seconds,
             "paceline:frontends": len(census.open_requests),

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import random
+import signal
 import sys
 import time
 from dataclasses import replace
@@ -13,6 +14,8 @@ from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.gpu import transfers
 from paceline.kernels.interface.transfers import Arrived
 from paceline.worker import rank
+from paceline.worker.balancing import balancer
+from paceline.worker.balancing.places import MovablePlaces
 from paceline.worker.config import traffic
 from paceline.worker.layers.caches import Caches
 from paceline.worker.runtime.devices import SHARED_MEMORY, Device
@@ -29,6 +32,7 @@ from tests.support.deferred import DeferredBackend
 from tests.support.rigged_router import StepClock
 from tests.support.rigged_start import START_FAULTS, rig_start
 from tests.support.shared_files import write_whole
+from tests.support.shuffling import at_random
 from tests.support.substitution import substitute
 from tests.support.unrounded import pack_as_fp16
 from tests.support.watched_drafter import watch
@@ -94,6 +98,8 @@ def rig(folder, faults):
             watch(folder)
         elif fault == "scripted-death":
             substitute(Executor, "commit", partialmethod(commit_or_die, folder / "die-after"))
+        elif fault == "dies-in-a-move":
+            substitute(MovablePlaces, "switch_to", partialmethod(switch_or_die, folder / "died"))
         elif fault == "poison":
             substitute(Executor, "forward", partialmethod(hang_on_poison, StepClock(folder)))
         elif fault == "slow-start":
@@ -151,6 +157,16 @@ def commit_or_die(executor, countdown, *arguments, commit=Executor.commit):
     commit(executor, *arguments)
 
 
+def switch_or_die(places, mark, arrangement, switch=MovablePlaces.switch_to):
+    """One rank dies, once, after the last piece of a move and before its table changes."""
+    try:
+        mark.touch(exist_ok=False)
+    except FileExistsError:
+        switch(places, arrangement)
+    else:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def fail_after_warm_up(drafter, record, spans, tables):
     if spans[0].tokens != [0]:
         with record.open("a") as lines:
@@ -189,6 +205,7 @@ def dawdle(executor, verify, *feed, forward=Executor.forward):
 
 
 FAULTS = {
+    "shuffled-experts": (balancer, "plan", at_random),
     "slow-steps": (Executor, "forward", dawdle),
     "scaled-by-batch": (Executor, "forward", scale_by_batch),
     "no-replay": (Executor, "recurrence", lambda _, span: (0, span.width if span.prefill else 1)),

@@ -12,6 +12,7 @@ from torch import Tensor
 from paceline.kernels.interface.backend import Backend, Norm
 from paceline.kernels.interface.formats import Gate
 from paceline.kernels.interface.weights import Weights
+from paceline.worker.balancing.places import FixedPlaces, MovableLayers, Places
 from paceline.worker.config.layers import ExpertsSpec
 from paceline.worker.config.layout import Layout
 from paceline.worker.config.model import ModelSpec
@@ -62,6 +63,7 @@ class LoadContext:
     backend: Backend
     dispatcher: Dispatcher
     caches: Caches
+    movable: MovableLayers | None = None  # Without it, whole experts stay where they are loaded.
     sharded_experts: list[ShardedExperts] = field(default_factory=list)  # all that it has built
     _rotaries: dict[RopeSpec, Rotary] = field(default_factory=dict)
 
@@ -141,15 +143,17 @@ class LoadContext:
             inner, outputs = self.columns(spec.inner_size), self.columns(hidden)
             stacks = load(range(spec.experts), inner.own, outputs.own)
             return SlicedExperts(backend, router, stacks, inner, outputs)
-        shares = placement.shares(spec.experts)
-        stacks = load(shares[placement.rank])
-        if dispatcher.exchanges:
-            sharded = ShardedExperts(
-                backend, router, stacks, dispatcher, shares, self.most_dense_rows
-            )
-            self.sharded_experts.append(sharded)
-            return sharded
-        return LocalExperts(backend, router, stacks)
+        if not dispatcher.exchanges:
+            return LocalExperts(backend, router, load(placement.own(spec.experts)))
+        places: Places
+        if movable := self.movable:
+            stacks = load(movable.run_to_load)._replace(first=movable.first_place)
+            places = movable.add([stacks.gate_up, stacks.down])
+        else:
+            stacks, places = load(placement.own(spec.experts)), FixedPlaces(spec.experts)
+        sharded = ShardedExperts(backend, router, stacks, dispatcher, places, self.most_dense_rows)
+        self.sharded_experts.append(sharded)
+        return sharded
 
     @cached_property
     def most_dense_rows(self) -> int:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from paceline.kernels.interface.backend import Backend, Norm, Routing
+from paceline.worker.balancing.places import Places
 from paceline.worker.layers.batch import SharedRows
 from paceline.worker.layers.experts import ExpertRouter, ExpertStacks
 from paceline.worker.layers.forward_pass import Residual
@@ -39,13 +40,14 @@ class ShardedExperts:
         router: ExpertRouter,
         stacks: ExpertStacks,
         dispatcher: Dispatcher,
-        shares: list[range],
+        places: Places,
         most_dense_rows: int,
     ) -> None:
-        """Rank r holds the experts `shares[r]`."""
+        """The stacks hold this rank's share of the places, and know each by its number."""
         self._backend, self._router, self._stacks = backend, router, stacks
         self._dispatcher, self._placement = dispatcher, dispatcher.placement
-        self._shares, self._most_dense_rows = shares, most_dense_rows
+        self._places, self._shares = places, dispatcher.placement.shares(places.count)
+        self._most_dense_rows = most_dense_rows
 
     def add_to(self, residual: Residual, x: Tensor, rows: SharedRows, scale: float) -> Tensor:
         placement, counts = self._placement, self._placement.among_members(rows.counts)
@@ -72,10 +74,6 @@ class ShardedExperts:
         indices = backend.upload([rows, stacks.first + rows % stacks.down.count])
         backend.expert_outputs(x, indices[0], indices[1], *stacks)
 
-    def _places(self, choices: Tensor) -> Tensor:
-        """Turns all the homes' choices into the ids by which `shares` and the stacks know them."""
-        return choices
-
     def _dense(self, x: Tensor, counts: list[int], padding: Tensor | None) -> _Returned:
         """Every row goes to every rank, and integer sums return. No size depends on a value."""
         backend, dispatcher = self._backend, self._dispatcher
@@ -83,7 +81,7 @@ class ShardedExperts:
             x = dispatcher.dispatch(x, counts)
         # Routing is row-invariant, so every rank repeats it and it need not be sent.
         x, routing = self._router.route(x, padding)
-        placed = Routing(self._places(routing.experts), routing.weights)
+        placed = Routing(self._places.of(routing.experts), routing.weights)
         sums = dispatcher.combine(backend.experts(x, placed, *self._stacks), counts)
         return _Returned(routing.experts, backend.add_expert_sums, (sums,))
 
@@ -95,7 +93,7 @@ class ShardedExperts:
             choices, weights = transport.share(routing.experts, counts), routing.weights
         else:  # A copy is aligned wherever its rows began, so a GPU compiles no kernel for it.
             choices, weights = routing.experts, routing.weights[_run(counts, rank)].clone()
-        (placed,) = backend.download([self._places(choices)]).get()
+        (placed,) = backend.download([self._places.of(choices)]).get()
         rounds = list(plan_rounds(placed, counts, self._shares, rank))
         outputs = [self._round(x, outward, inward) for outward, inward in rounds]
         (places,) = backend.upload([np.concatenate([outward.places for outward, _ in rounds])])

@@ -7,12 +7,13 @@ from typing import Protocol, Self
 from torch import Tensor
 
 from paceline.kernels.interface.backend import Norm
+from paceline.worker.balancing.load import ExpertLoad
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.layers.batch import Batch
 from paceline.worker.layers.forward_pass import ForwardPass, Residual
 from paceline.worker.layers.layer import Layer, load_layer
 from paceline.worker.layers.load_context import LoadContext
-from paceline.worker.model.routed_experts import ExpertLoad, RoutingLog
+from paceline.worker.model.routed_experts import RoutingLog
 from paceline.worker.model.vocabulary import Embedder, Head, Vocabulary
 
 _EMBEDDING = -1  # its number among the tapped layers

@@ -1,47 +1,13 @@
-"""Watches which experts the rows choose, for the metrics and for the requests that ask.
+"""Keeps the experts that the rows choose, for the requests that ask.
 
 In every layout, every rank learns the choices of all the homes' rows.
 """
 
-from collections.abc import Callable
-
-import numpy as np
 import torch
 from torch import Tensor
 
 from paceline.kernels.interface.backend import Backend
 from paceline.proto.control_pb2 import Limits, RoutedExpertsShape
-from paceline.worker.parallel.placement import Placement
-
-
-class ExpertLoad:
-    """Counts the rows routed to each rank's experts on the device, and never waits for it."""
-
-    def __init__(self, backend: Backend, placement: Placement, experts: int) -> None:
-        self._backend = backend
-        # The first counts padding, whose expert is -1.
-        self._counts = torch.zeros(1 + experts, dtype=torch.int64, device=backend.device)
-        self._one = self._counts.new_ones(1)
-        self._starts = [1 + share.start for share in placement.shares(experts)]
-        self._reported = np.zeros(placement.ranks, np.int64)
-
-    def add(self, choices: list[Tensor]) -> None:
-        """Counts all the layers of one step. It may be captured in a graph."""
-        counters = torch.cat(choices).view(-1) + 1
-        self._counts.index_add_(0, counters, self._one.expand(len(counters)))
-
-    def start_reading(self) -> Callable[[], list[int]]:
-        """Returns a function that gives each rank's count since the last reading."""
-        download = self._backend.download([self._counts])
-
-        def finish() -> list[int]:
-            before, self._reported = (
-                self._reported,
-                np.add.reduceat(download.get()[0], self._starts),
-            )
-            return list((self._reported - before).tolist())
-
-        return finish
 
 
 class RoutingLog:

@@ -60,7 +60,7 @@ class _Step:
     shape: Shape
     spans: list[SlotSpan]  # in the command's order
     samples: PendingSamples
-    read_expert_choices: Callable[[], list[int]]
+    report_load: Callable[[Result], None] | None
     routed_experts: PendingRoutedExperts | None
     may_feed: bool  # the next step may start from its samples on the device
     result: Result
@@ -86,7 +86,7 @@ class Home:
 
     def run(self) -> NoReturn:
         if load := self._executor.model.expert_load:
-            load.start_reading()()  # This discards the warm-up's counts.
+            load.forget()
         step = self._start(*self._lockstep.receive_plan())
         while True:
             if self._plan_comes_first(step):
@@ -242,14 +242,15 @@ class Home:
     ) -> _Step:
         """Launches all that is read from a pass. The step keeps no logits, which are large."""
         model = self._executor.model
-        read_choices = model.expert_load.start_reading() if model.expert_load else list
         routed = None
         if model.routing_log and any(span.slot.wants_routed_experts for span in spans):
             routed = PendingRoutedExperts(model.backend, model.routing_log, spans)
         with _timed(result, _SAMPLING):
             samples = self._sampler.launch(logits, [span.order for span in spans])
+        with _timed(result, "forward"):
+            report_load = model.expert_load.end_step() if model.expert_load else None
         may_feed = may_feed and not shape.bars_feeding
-        return _Step(command, shape, spans, samples, read_choices, routed, may_feed, result)
+        return _Step(command, shape, spans, samples, report_load, routed, may_feed, result)
 
     def _read_samples(self, step: _Step) -> list[int]:
         """Gives the slots and the result their tokens, and returns each span's committed rows."""
@@ -283,7 +284,8 @@ class Home:
 
     def _report(self, step: _Step) -> None:
         """Sends the result, and tells the draft controller what the step cost."""
-        step.result.expert_choices.extend(step.read_expert_choices())
+        if step.report_load:
+            step.report_load(step.result)
         self._lockstep.report(step.result)
         rows, seconds = step.shape.rows, step.result.timings.forward + step.result.timings.pick
         self._speculator.counts.observe_step(

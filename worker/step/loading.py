@@ -10,19 +10,23 @@ from torch import Tensor
 
 from paceline.common.errors import StartupError
 from paceline.kernels.interface.backend import Backend
-from paceline.proto.control_pb2 import Launch
+from paceline.proto.control_pb2 import ExpertBalancing, Launch
+from paceline.worker.balancing.balancer import Balancer
+from paceline.worker.balancing.load import ChoicesByPlace, EveryChoiceOnEveryRank, ExpertLoad
+from paceline.worker.balancing.places import FixedPlaces, MovableLayers
 from paceline.worker.config.drafters.decoders import DraftModelSpec, MtpSpec, ShadowSpec
 from paceline.worker.config.drafters.dflash import DflashSpec, DsparkSpec
 from paceline.worker.config.drafters.drafter import DrafterSpec
 from paceline.worker.config.drafters.eagle3 import Eagle3Spec
 from paceline.worker.config.drafters.registry import read_drafter
+from paceline.worker.config.layers import ExpertsSpec
 from paceline.worker.config.model import ModelSpec
 from paceline.worker.config.shards import again_if_touched, locate_tensors
 from paceline.worker.layers.batch import Batch
 from paceline.worker.layers.caches import Caches
 from paceline.worker.layers.load_context import LoadContext
 from paceline.worker.model.decoder import Decoder, DecoderParts, HiddenStateHook
-from paceline.worker.model.routed_experts import ExpertLoad, RoutingLog
+from paceline.worker.model.routed_experts import RoutingLog
 from paceline.worker.model.vocabulary import load_text_vocabulary
 from paceline.worker.parallel.dispatch import Alone, Dispatcher
 from paceline.worker.runtime.model_drafter import ModelDrafter
@@ -91,8 +95,12 @@ def _build(
     load_vocabulary = load_speech_vocabulary if spec.codebooks else load_text_vocabulary
     drafter, shadow, drafter_bytes = None, None, 0
     hook: HiddenStateHook | None = None
+    movable = None  # Only the target's experts move.
+    if launch.limits.HasField("balancing"):
+        places = launch.limits.balancing.places
+        movable = MovableLayers(load.backend, load.dispatcher.placement, spec.experts, places)
     with checkpoint.tensors.unchanged_throughout():
-        parts = DecoderParts.load(load, load_vocabulary(load))
+        parts = DecoderParts.load(replace(load, movable=movable), load_vocabulary(load))
         if isinstance(described, ShadowSpec):
             rounded = replace(load, checkpoint=checkpoint.all_in(described.model.weights.of_layers))
             vocabulary = load_text_vocabulary(rounded, lent=parts.embedder.table)
@@ -104,21 +112,33 @@ def _build(
         elif isinstance(described, DflashSpec | Eagle3Spec):
             hook = _IdleHook(described.tapped_layers)
     checkpoint.finish(spec.unused)
-    model = _target(launch, load, parts, hook)
+    model = _target(launch, replace(load, movable=movable), parts, hook)
     return Loaded(model, drafter, checkpoint.weight_bytes + drafter_bytes, shadow)
 
 
 def _target(
     launch: Launch, load: LoadContext, parts: DecoderParts, hook: HiddenStateHook | None
 ) -> Decoder:
-    """Only rank 0 counts the experts' load, since it sees every row's routing."""
-    backend, placement, experts = load.backend, load.dispatcher.placement, load.model.experts
-    expert_load, routing_log = None, None
-    if placement.rank == 0 and experts:
-        expert_load = ExpertLoad(backend, placement, experts)
+    expert_load, routing_log = _expert_load(load, launch.limits.balancing), None
     if launch.model.HasField("routed_experts"):
-        routing_log = RoutingLog(backend, launch.model.routed_experts, launch.limits)
+        routing_log = RoutingLog(load.backend, launch.model.routed_experts, launch.limits)
     return Decoder(load, parts, hook=hook, expert_load=expert_load, routing_log=routing_log)
+
+
+def _expert_load(load: LoadContext, schedule: ExpertBalancing) -> ExpertLoad | None:
+    """Rank 0 counts for the metrics. The other ranks count only if experts move."""
+    backend, dispatcher, spec = load.backend, load.dispatcher, load.model
+    placement = dispatcher.placement
+    if load.movable:
+        layers, log_steps = load.movable.layers, 0 if placement.rank else schedule.log_steps
+        balancer = Balancer(backend, dispatcher.transport, placement, layers, schedule)
+        return ExpertLoad(backend, ChoicesByPlace(backend, placement, layers), balancer, log_steps)
+    if placement.rank or not spec.experts:
+        return None
+    if placement.slices_experts or placement.ranks == 1:
+        return ExpertLoad(backend, EveryChoiceOnEveryRank(backend, placement.ranks, spec.experts))
+    fixed = [FixedPlaces(each.experts) for each in spec.blocks if isinstance(each, ExpertsSpec)]
+    return ExpertLoad(backend, ChoicesByPlace(backend, placement, fixed))
 
 
 def _open(

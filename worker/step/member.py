@@ -14,10 +14,14 @@ from paceline.worker.speculation.drafters.shared import DraftExecutor
 
 
 def obey(first: Channel, executor: Executor, drafter: DraftExecutor | None) -> NoReturn:
+    if load := executor.model.expert_load:
+        load.forget()
     while True:
         command = first.receive(VerifyCommand)
         if not command.HasField("draft_pass"):
             executor.forward(command)
+            if load:
+                load.end_step()
             executor.commit(command, first.receive(CommittedRows))
         elif drafter:
             drafter.run(command)

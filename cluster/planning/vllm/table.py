@@ -156,10 +156,8 @@ MISSING = {
         mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path
         mm_encoder_fp8_scale_save_margin""",
     ),
-    **_each(
-        "experts never move; paceline:expert_choices_total shows their load",
-        "enable_eplb eplb_config expert_placement_strategy num_redundant_experts",
-    ),
+    "expert_placement_strategy": "each rank starts with a run of experts; see --enable-eplb",
+    "num_redundant_experts": "give it as a key of --eplb-config",
     **_each(
         "the prefix cache has no tier in host memory", "kv_offloading_size kv_offloading_backend"
     ),
