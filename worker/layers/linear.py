@@ -41,8 +41,8 @@ class GatheredLinear(Linear):
 class SlicedProjection(Linear):
     """Ends a block whose members have each made some of its inputs.
 
-    They gather those inputs, and each computes its own columns of the residual. Splitting the inputs
-    instead would need a sum over ranks, whose order would change the bits.
+    They gather those inputs, and each computes its own columns of the residual. Splitting the
+    inputs instead would need a sum over ranks, whose order would change the bits.
     """
 
     def __init__(self, backend: Backend, matrix: Matrix, inputs: Columns, outputs: Columns) -> None:
