@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.checkpoints import write_checkpoint
 from tests.support.clusters import assert_equals_plain, essence, record, running_cluster
+from tests.support.drafters import MtpOracle
 from tests.support.faults import mixed_requests, restarts, stream_through
 
 REQUESTS = mixed_requests(8, 100)
@@ -17,10 +19,10 @@ def moves(cluster):
 @pytest.mark.parametrize(
     ("layout", "faults"),
     [
-        ({"speculate": "self"}, ""),
+        ({"speculate": "self"}, "sparse"),
         ({"tensor_parallel_size": 2}, "buckets busy-device"),
     ],
-    ids=["replays and a shadow", "graphs, fed steps and Gloo"],
+    ids=["replays, the sparse exchange and a shadow", "graphs, fed steps and Gloo"],
 )
 def test_replies_and_logits_equal_plain(granite, plain, layout, faults):
     expected = record(plain, plain.one_by_one, REQUESTS)
@@ -29,6 +31,16 @@ def test_replies_and_logits_equal_plain(granite, plain, layout, faults):
     ) as cluster:
         assert_equals_plain(record(cluster, cluster.all_at_once, REQUESTS), expected)
         assert moves(cluster) >= 10
+
+
+def test_an_mtp_head_keeps_its_places(tmp_path):
+    MtpOracle(folder := write_checkpoint("qwen3_5_moe", tmp_path))
+    with running_cluster(folder, plain=True) as plain:
+        expected = list(map(essence, plain.one_by_one(REQUESTS[:4])))
+    with running_cluster(folder, speculate="mtp", faults="shuffled-experts", **FLAGS) as cluster:
+        assert list(map(essence, cluster.all_at_once(REQUESTS[:4]))) == expected
+        assert cluster.metric("vllm:spec_decode_num_draft_tokens_total")
+        assert moves(cluster)
 
 
 def test_a_kill_during_a_move_loses_nothing(granite, plain):

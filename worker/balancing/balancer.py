@@ -94,7 +94,7 @@ class Balancer:
         alike = (digests == own).all(0)
         if not alike.all() and self._placement.rank == 0:
             logger.warning(
-                "the experts of %d layers will not move, as they are not all stored alike",
+                "the experts of %d layer(s) will not move, as they are not all stored alike",
                 (~alike).sum(),
             )
         return list(np.flatnonzero(alike).tolist())

@@ -56,7 +56,7 @@ class Mover:
         sizes = [len(part) for part in layer.memory_of(0)]
         arrived = self._buffer[: sum(sizes)]
         most_sent = max(Counter(each.sender for each in copies).values(), default=1)
-        length = -(-self._piece_bytes // most_sent)
+        length = self._piece_bytes // most_sent
         for start in range(0, len(arrived) if copies else 0, length):
             if start:
                 yield 0

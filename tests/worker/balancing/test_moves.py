@@ -1,5 +1,7 @@
 """Ranks in threads give plain's logits while their experts are shuffled between the passes."""
 
+import re
+
 import pytest
 import torch
 
@@ -14,7 +16,7 @@ from paceline.worker.layers.load_context import LoadContext
 from paceline.worker.parallel.dispatch import EveryRowToEveryRank
 from paceline.worker.runtime.executor import Executor
 from paceline.worker.step.loading import load_model
-from tests.checkpoints import WIDE, write_checkpoint
+from tests.checkpoints import WIDE, edit_tensors, write_checkpoint
 from tests.support.in_process import KV_BLOCKS, load_executor
 from tests.support.packers import PACKINGS
 from tests.support.shuffling import at_random
@@ -30,9 +32,12 @@ class Shuffling(Executor):
 
     def forward(self, command):
         logits = super().forward(command)
+        sent = self.model.dispatcher.transport.sent
         for _ in range(SLICES_BETWEEN_PASSES):
+            before = sent.nbytes
             self.model.expert_load.end_step()(result := Result())
             self.moves += result.expert_moves
+            assert sent.nbytes - before <= balancer.PIECE_BYTES["cpu"]
         return logits
 
 
@@ -82,6 +87,21 @@ def test_every_published_format(packing, tmp_path):
     folder = write_checkpoint("qwen3_moe", tmp_path, stacked=packing == "mxfp4 blocks", **sizes)
     PACKINGS[packing].apply(folder)
     assert_equals_plain(folder, 2)
+
+
+def test_a_layer_that_the_ranks_hold_in_different_ways_stays_put(tmp_path, caplog):
+    """A stack keeps GPTQ's order of inputs only if one of its experts needs it."""
+
+    def put_in_order(tensors):
+        for name, groups in tensors.items():
+            if re.search(r"layers\.0\..*experts\.[01]\..*g_idx", name):
+                tensors[name] = groups.sort().values
+
+    folder = write_checkpoint("qwen3_moe", tmp_path, stacked=False, **WIDE | {"num_experts": 4})
+    PACKINGS["gptq desc_act"].apply(folder)
+    edit_tensors(folder, put_in_order)
+    assert_equals_plain(folder, 2, spare=0)
+    assert "the experts of 1 layer(s) will not move" in caplog.text
 
 
 def test_the_comparison_notices_a_bias_that_stays_behind(tmp_path, monkeypatch):
