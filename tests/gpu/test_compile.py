@@ -67,7 +67,8 @@ SAMPLERS = {"_peaks", "_argmax", "copy_masked", "edit", "_survey", "_decide", "l
 def ask_triton(question, card, models, release=None):
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     if release:
-        environment["PYTHONPATH"] = str(ROOT / "build/triton" / release)
+        paths = str(ROOT / "build/triton" / release), os.environ.get("PYTHONPATH")
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     command = [sys.executable, "-m", "tests.gpu.compiling", question, str(card), *models]
     lines = subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()
     return dict(zip(models, map(json.loads, lines), strict=True))
@@ -109,7 +110,7 @@ def test_sinks_biases_gates_groups_wide_heads_and_latents(compiled, release, car
 
 def test_slices_add_floats_in_the_order_of_the_whole():
     """The interpreter cannot show this, as it deals no values to threads."""
-    models = [f"{HYBRID}:bfloat16::{name}" for name in ("1", "1x32")]
+    models = [f"{HYBRID}:bfloat16::{name}" for name in ("1", "1x16")]
     whole, sliced = (
         {(kernel["name"], order) for kernel in kernels for order in kernel["float_sums"]}
         for kernels in ask_triton("one_row", 90, models).values()

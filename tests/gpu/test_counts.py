@@ -156,11 +156,12 @@ def test_equal_counts_are_exchanged_without_copies():
         ("granite-3.1-1b-a400m", "", "2", {"max_num_batched_tokens": 16384}, 3),
         ("gpt-oss-20b", "", "1", {}, 3),
         ("gemma-4-26b-a4b", "", "2", {}, 4),
-        ("deepseek-v3", "mtp", "8", EIGHTH, 9),
-        (QWEN, "", "8", {}, 4.5),
+        ("deepseek-v3", "mtp", "8", EIGHTH, 2.5),
+        (QWEN, "", "8", {}, 2),
         (QWEN, "", "1x4", {}, 2),
+        ("deepseek-v3", "", "32", {}, 9),
         (HYBRID, "mtp", "2x4", {"max_num_seqs": 32}, 3.5),
-        ("deepseek-v3", "mtp", "1x8", {}, 4),
+        ("deepseek-v3", "mtp", "1x8", {}, 2.5),
     ],
 )
 def test_the_reserve_is_small_and_planning_foresees_it(shape, drafter, name, limits, most_gb):

@@ -158,12 +158,12 @@ def test_speculation_in_padded_steps_equals_plain(granite, expected):
 
 
 @needs_a_gpu
-@pytest.mark.parametrize("ranks", [1, 2] if GPUS > 1 else [1])
-def test_fed_steps_and_a_pool_sized_from_free_memory(granite, expected, ranks):
+@pytest.mark.parametrize("members", [1, 2] if GPUS > 1 else [1])
+def test_fed_steps_and_a_pool_sized_from_free_memory(granite, expected, members):
     """It needs nine tenths of each card to be free."""
     flags = {**SMALL, "kv_cache_tokens": None, "gpu_memory_utilization": 0.1, "speculate": "off"}
     faults = f"{'busy-gpu' if GPUS else 'busy-device'} no-record"
-    with gpu_cluster(granite, ranks=ranks, faults=faults, **flags) as cluster:
+    with gpu_cluster(granite, tensor_parallel_size=members, faults=faults, **flags) as cluster:
         replies = cluster.all_at_once(REQUESTS)
         assert list(map(essence, replies)) == list(map(essence, expected[0]))
         assert cluster.metric("paceline:steps_total", fed="true") > 0
@@ -171,14 +171,25 @@ def test_fed_steps_and_a_pool_sized_from_free_memory(granite, expected, ranks):
 
 
 @needs_a_gpu
-def test_two_cuda_ranks_equal_one(granite, expected):
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param({"data_parallel_size": 2}, id="homes"),
+        pytest.param({"tensor_parallel_size": 2}, id="slices"),
+        # No step is padded, and the rig makes all but the smallest worth a sparse exchange.
+        pytest.param(
+            {"data_parallel_size": 2, "enforce_eager": True, "faults": "sparse"}, id="sparse"
+        ),
+    ],
+)
+def test_two_cuda_ranks_equal_one(granite, expected, layout):
     def share_one_gpu(launch):
         if launch.HasField("rank"):
             launch.rank.gpu.shared, launch.rank.gpu.memory_utilization = True, 0.9
 
     # Planning refuses two ranks on one card, so they are planned for the CPU and then moved.
     start = partial(running_cluster, edit=share_one_gpu) if GPUS == 1 else gpu_cluster
-    with start(granite, ranks=2, adaptive_drafts=False, **SMALL) as cluster:
+    with start(granite, adaptive_drafts=False, **layout, **SMALL) as cluster:
         assert_speculation_equals_plain(cluster, expected)
 
 

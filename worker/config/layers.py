@@ -241,10 +241,12 @@ class LatentSpec(MixerSpec):
 
     def work_bytes(self, hidden: int, rows: int, layout: Layout) -> int:
         size, heads = self.cache.head_size, self._own_heads(layout.home_ranks)
-        row = 6 * heads * (size + self.plain_size) + 2 * self.heads * self.value_size
-        return rows * (
-            row + _gathered_bytes(self.heads * self.value_size, layout)
-        ) + 4 * _lane_floats(rows, heads, size)
+        head, whole = (
+            6 * (size + self.plain_size) + 2 * self.value_size,
+            self.heads * self.value_size,
+        )
+        attending = rows * heads * head + 4 * _lane_floats(rows, heads, size)
+        return max(attending, rows * (2 * whole + _gathered_bytes(whole, layout)))
 
 
 @dataclass(frozen=True)
@@ -374,16 +376,14 @@ class ExpertsSpec(MlpSpec):
         return WeightBytes(on_each=shared, routed=routed)
 
     def work_bytes(self, hidden: int, rows: int, layout: Layout) -> int:
-        """It holds each choice's inner values and output, and each row's sums in int64.
-
-        A sparse exchange saves nothing here, as every row may choose this rank's experts.
-        """
+        """It holds each choice's inner values and output. A dense exchange adds rows and sums."""
         top_k, inner = self.routing.top_k, 2 * self.inner_size
         if layout.slices_experts:
             own = most_columns(hidden, layout.ranks)
             inner += _gathered_bytes(self.inner_size, layout)
-            return rows * (top_k * (4 * own + inner) + 10 * own)
-        return rows * layout.homes * (top_k * (4 * hidden + inner) + 10 * hidden)
+            return rows * top_k * (2 * own + inner)
+        exchanged = 10 * hidden if layout.ranks > 1 else 0
+        return rows * layout.homes * (top_k * (2 * hidden + inner) + exchanged)
 
     def _count_with_shared(self, experts: int, hidden: int, members: int) -> int:
         shared = self.shared.weight_count(hidden, members) if self.shared else 0

@@ -169,7 +169,8 @@ def _summed_by_each_rank(shape: Shape, backend: Backend) -> Run:
     inputs, stacks = _Inputs(shape, backend.device), _stacks(shape, backend, 2)
 
     def addition(part: range, _: range) -> Addition:
-        sums = torch.cat([backend.experts(*inputs.of(part), *held) for held in stacks])
+        x, routing = inputs.of(part)
+        sums = torch.cat([backend.experts(x, routing, *held) for held in stacks])
         return lambda residual, then: backend.add_expert_sums(residual, sums, _SCALE, then)
 
     return adding(backend, shape.rows, [range(shape.size)], addition)
@@ -186,8 +187,8 @@ def _summed_at_home(shape: Shape, backend: Backend) -> Run:
         outputs, order = [], []
         for held in stacks:
             own = ((ids >= held.first) & (ids < held.first + held.down.count)).nonzero()[:, 0]
-            choices = indices(own // shape.top_k), indices(ids[own])
-            outputs.append(backend.expert_outputs(x, *choices, *held))
+            rows, experts = indices(own // shape.top_k), indices(ids[own])
+            outputs.append(backend.expert_outputs(x, rows, experts, *held))
             order.append(own)
         places = indices(torch.cat(order).argsort().view(-1, shape.top_k))
         terms = torch.cat(outputs), places, routing.weights, _SCALE

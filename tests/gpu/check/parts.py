@@ -22,7 +22,7 @@ def _pytest(*arguments, workers=0):
 
 
 def _kernels(options):
-    names = "doctors_cases", "repeats", "kernels", "gates", "routing", "attention_kinds"
+    names = "doctors_cases", "repeats", "kernels", "gates", "routing", "attention_kinds", "layouts"
     files = (f"tests/gpu/test_{name}.py" for name in names)
     return [
         Step("each kernel; 8 bits 100 times", _pytest(*files, "--timeout=120", workers=8), 240),
