@@ -1,48 +1,76 @@
-"""Times one rank against two, and against one rank that has two threads."""
+"""Times two ranks of one thread, in each layout, against one rank that has two threads."""
 
 from argparse import Namespace
+from contextlib import ExitStack
 from dataclasses import replace
 from statistics import median
 
 from benchmarks.limits import Probe, summarise
 from benchmarks.loads import Loads
-from benchmarks.prediction import predict
+from benchmarks.prediction import MeasuredSteps, predict
 from benchmarks.rounds import compare, print_header, print_row, ratio, speed
-from benchmarks.servers import paceline
+from benchmarks.servers import Paceline, paceline
 from paceline.cluster.client import Client
+from paceline.worker.config.layout import ONE_RANK, Layout
+
+_THREADS = "two threads"
+_LAYOUTS = {
+    "one thread": ONE_RANK,
+    **{
+        f"`{each.flags}`": each
+        for each in (Layout(2, 2, slices_experts=True), Layout(2, 2), Layout(2))
+    },
+}
 
 
 def ranks(options: Namespace, loads: Loads) -> None:
-    model, probes = options.model, [Probe(1), Probe(2)]
+    probes = [Probe(1), Probe(2)]
 
     def sample() -> None:
         for probe in probes:
             probe.sample()
 
-    with (
-        paceline(model, threads=1) as one,
-        paceline(model, threads=1, ranks=2) as two,
-        paceline(model, threads=2) as threads,
-    ):
-        servers = {"one": one, "two": two}
+    with ExitStack() as stack:
+        servers = {_THREADS: stack.enter_context(paceline(options.model, threads=2))}
+        for name, layout in _LAYOUTS.items():
+            server = paceline(
+                options.model,
+                threads=1,
+                tensor_parallel_size=layout.home_ranks,
+                data_parallel_size=layout.homes,
+                enable_expert_parallel=not layout.slices_experts,
+            )
+            servers[name] = stack.enter_context(server)
         figures = {
-            load.name: compare({**servers, "threads": threads}, load, options.rounds, sample)
-            for load in (loads.decode, loads.batch)
+            load.name: compare(servers, load, options.rounds)
+            for load in (loads.decode, loads.batch, loads.prefill)
         }
-        steps = compare(
-            servers, replace(loads.batch, figure="token_gap_ms_p50"), options.rounds, sample
+        one_thread_each = {name: servers[name] for name in _LAYOUTS}
+        gaps = compare(
+            one_thread_each, replace(loads.batch, figure="token_gap_ms_p50"), options.rounds, sample
         )
-        held = []
-        for server in (one, two):
-            with Client(server.serving.grpc_address) as client:
-                held.append(max(rank.weight_bytes for rank in client.server_info().ranks))
-    print_header("One thread each", "One rank", "Two ranks", "Ratio", "Two threads' ratio")
+        held = list(map(_most_weights, servers.values()))
+
+    print_header("Tokens a second, and over two threads'", *servers)
     for name, each in figures.items():
-        gains = (ratio(each[other], each["one"]) for other in ("two", "threads"))
-        print_row(f"{name}, tokens a second", speed(each["one"]), speed(each["two"]), *gains)
-    sizes = [f"{each / 1e9:.2f}" for each in held]
-    print_row("most weights on a rank, GB", *sizes, f"{held[1] / held[0]:.0%}", "")
+        others = (
+            f"{speed(each[other])}, {ratio(each[other], each[_THREADS])}" for other in _LAYOUTS
+        )
+        print_row(name, speed(each[_THREADS]), *others)
+    print_row("most weights on a rank, GB", *(f"{each / 1e9:.2f}" for each in held))
     machines = [summarise(probe.samples, median) for probe in probes]
     core, both = (each.bytes_per_second / 1e9 for each in machines)
     print(f"\nOne core reads {core:.0f} GB/s, and two together {both:.0f}.")
-    predict(options, loads, machines, median(steps["one"]), median(steps["two"]))
+    lone = figures[loads.decode.name]
+    steps = [
+        MeasuredSteps(
+            loads.decode, {each: 1000 / median(lone[name]) for name, each in _LAYOUTS.items()}
+        ),
+        MeasuredSteps(loads.batch, {each: median(gaps[name]) for name, each in _LAYOUTS.items()}),
+    ]
+    predict(options, loads, machines, steps)
+
+
+def _most_weights(server: Paceline) -> int:
+    with Client(server.serving.grpc_address) as client:
+        return max(rank.weight_bytes for rank in client.server_info().ranks)

@@ -25,6 +25,10 @@ def count_frontends(settings: Settings, hardware: Hardware, *, speaks: bool) -> 
         return asked
     if speaks or not hardware.gpu:
         return 1
-    wanted = min(max(math.ceil(hardware.ranks / _GPUS_PER_FRONTEND), _FEWEST), _MOST)
     spare_cores = usable_cores() - _CORES_PER_GPU * hardware.own_ranks - _ROUTER_CORES
-    return max(min(wanted, spare_cores), 1)
+    return max(min(frontends_for(hardware.ranks), spare_cores), 1)
+
+
+def frontends_for(gpus: int) -> int:
+    """Returns the default number, on a node that has cores to spare."""
+    return min(max(math.ceil(gpus / _GPUS_PER_FRONTEND), _FEWEST), _MOST)
