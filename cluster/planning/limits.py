@@ -32,8 +32,8 @@ _LEAST_REUSE, _AMPLE_REUSE = 7, 24
 _ATTENTION_COST = 3  # for a query's value and a position: two multiplies, dearer than a matmul's
 _DEFAULT_STEP_ROWS = {DeviceKind.CPU: 512, DeviceKind.CUDA: 4096}  # for each home
 _DEFAULT_SEQUENCES = {DeviceKind.CPU: 64, DeviceKind.CUDA: 256}  # for each rank
-# Any row may come to any rank's experts, so a step's memory grows with the rows of all the homes.
-# By default they add up to no more than this many whole steps.
+# Every rank learns every row's routing, and in a graph gets every row.
+# So by default the homes' rows add up to no more than this many whole steps.
 _MOST_WHOLE_STEPS = 8
 _LEAST_DEFAULT_STEP_ROWS = 256
 _STEPS_SHARE_OF_ROOM = 0.25  # of what the weights leave on a GPU

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from paceline.cluster.planning.settings import (
     ENGINE_FIELDS,
+    MOST_RANKS,
     SECRETS,
     LoadFormat,
     Quantization,
@@ -248,8 +249,9 @@ def _size(flags: Mapping[str, Any], name: str) -> int:
 
 def _parallel_size(name: str, flags: Mapping[str, Any]) -> Outcome:
     """It gives the ranks too, so that it wins over their variable as any flag does."""
-    ranks = {} if "ranks" in flags else {"ranks": prod(_size(flags, each) for each in SIZES)}
-    return Outcome({name: count(flags[name])} | ranks)
+    size, ranks = {name: count(flags[name])}, prod(_size(flags, each) for each in SIZES)
+    # Too many ranks are refused later, with the product that made them.
+    return Outcome(size if "ranks" in flags or ranks > MOST_RANKS else size | {"ranks": ranks})
 
 
 def _nodes(flags: Mapping[str, Any]) -> Outcome:

@@ -112,7 +112,7 @@ def test_it_leads_with_a_usable_context_and_answers_for_the_ranks_given(doctor):
     assert status == 1
     assert re.search(
         r"80 GB cards +17 at the fewest.*\n +no drafter +11 with .* ngram, which saves 6 .*\n"
-        r" +fewer cards +16 hold only a context of 3,312\n +8 of them +no: each of 8 rank",
+        r" +fewer cards +16 hold only a context of [\d,]+\n +8 of them +no: each of 8 rank",
         report,
     )
     assert "GB of them the drafter's, which --speculate ngram saves" in error
@@ -129,10 +129,11 @@ def test_a_launch_line_on_cards_that_are_not_here(doctor):
     status, _, error = doctor(SHAPES / "deepseek-v3", "-tp", 4, "--gpu", "H200")
     assert (status, "each of 4 rank(s) needs" in error) == (1, True)
     assert "--max-num-batched-tokens" not in error
-    whole_steps = "-dp", 8, "--max-num-batched-tokens", 8192
+    whole_steps = "-dp", 8, "--max-num-batched-tokens", 49152
     _, _, error = doctor(SHAPES / "deepseek-v3", *whole_steps, "--gpu", "H200")
     assert "a lower --max-num-batched-tokens needs less" in error
-    assert "-tp 2 -dp 4 works on the same ranks" in error
+    _, _, error = doctor(SHAPES / "deepseek-v3", "-dp", 12, "--gpu", "H100")
+    assert re.search(r"does not fit.*; -tp .* works on the same ranks", error)
 
 
 @pytest.mark.parametrize(

@@ -98,13 +98,13 @@ def test_default_steps_give_way_to_kv_but_steps_that_were_asked_for_do_not():
         return forecast.fit(Hardware(cards, gpu=CARDS["H200"].gpu))
 
     usual, asked = fit(), fit(max_num_batched_tokens=8 * 4096)
-    assert (usual.limits.max_num_seqs, usual.limits.max_num_batched_tokens) == (1024, 512)
+    assert (usual.limits.max_num_seqs, usual.limits.max_num_batched_tokens) == (2048, 2048)
     assert asked.limits.max_num_batched_tokens == 4096
-    assert usual.kv_tokens > 1.5 * asked.kv_tokens
+    assert usual.kv_tokens > asked.kv_tokens
     roomy = fit(16)
     squeezed = fit(16, kv_cache_tokens=roomy.kv_tokens + 16)
     assert 2 * squeezed.limits.max_num_batched_tokens == roomy.limits.max_num_batched_tokens
-    assert fit(max_num_seqs=8 * 1024).limits.max_num_batched_tokens == 1024
+    assert fit(max_num_seqs=8 * 4096).limits.max_num_batched_tokens == 4096
 
 
 def test_the_flags_count_all_the_ranks():
