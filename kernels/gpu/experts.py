@@ -3,6 +3,8 @@
 Which rows meet an expert is known only on the device, so no grid or buffer depends on it.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -178,6 +180,14 @@ def _grouped(
         tl.store(out + own.to(tl.int64)[None, :] * OUTPUTS + outputs[:, None], tile, inside)
 
 
+class _Load(NamedTuple):
+    """The experts that a launch has programs for, and the rows that one of them may meet."""
+
+    experts: int
+    usual_rows: int
+    most_rows: int
+
+
 class Choices:
     """Groups choices by expert, for a stack of `local` experts whose ids start at `first`.
 
@@ -193,14 +203,13 @@ class Choices:
         launch the same kernels, with the tiles of a long prompt.
         """
         (rows, top_k), self._card, self._sources = experts.shape, card, sources
-        self._count, self._top_k, is_column = rows * top_k, top_k, sources is not None
-        # An expert meets a small share of the rows.
-        self._usual_rows = MOST_TILE_ROWS if is_column else rows // 8
-        self._rows, self._experts = (
-            (max(rows, 1), local) if is_column else (rows, min(self._count, local))
-        )
+        self._count, self._top_k = rows * top_k, top_k
+        if sources is None:  # An expert meets a small share of the rows.
+            self._load = _Load(min(self._count, local), rows // 8, rows)
+        else:
+            self._load = _Load(local, MOST_TILE_ROWS, max(rows, 1))
         members = counts = None
-        if is_column or rows > _ROWS_OF_ONE_TILE:
+        if sources is not None or rows > _ROWS_OF_ONE_TILE:
             members, counts = experts.new_empty(local * rows), experts.new_empty(local)
             launch(_group, (local,), experts, members, counts, first, rows, top_k)
         self._arguments = experts, members, counts, first, local, rows, top_k, power_of_two(top_k)
@@ -216,11 +225,11 @@ class Choices:
     def _multiply(
         self, x: Tensor, sources: Tensor | None, choices_per_x: int, stack: Matrix, out: Tensor
     ) -> Tensor:
-        tile = tile_for(stack, self._usual_rows, self._card)
+        tile = tile_for(stack, self._load.usual_rows, self._card)
         grid = (
-            min(ceil_div(self._rows, tile["TILE_ROWS"]), _MOST_PROGRAMS_PER_EXPERT),
+            min(ceil_div(self._load.most_rows, tile["TILE_ROWS"]), _MOST_PROGRAMS_PER_EXPERT),
             ceil_div(stack.outputs, tile["TILE_OUTPUTS"]),
-            self._experts,
+            self._load.experts,
         )
         arguments = x, sources, *stack.tensors, out, *self._arguments, choices_per_x
         launch(_grouped, grid, *arguments, **tile)

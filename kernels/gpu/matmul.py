@@ -23,7 +23,7 @@ from paceline.kernels.interface.backend import Matrix
 
 _FULL_GRID = 128  # about one program for each multiprocessor
 _MOST_PARTS, _LEAST_PART = tl.constexpr(8), 512
-MOST_TILE_ROWS = _MOST_TILE_INPUTS = 128
+MOST_TILE_ROWS, _MOST_TILE_INPUTS = 128, 128
 _INPUTS_WORTH_A_LAUNCH = 1536  # A program reads about so many while another kernel would start.
 
 

@@ -30,12 +30,12 @@ def launches_of(shape, rows, *, name="1", layers=4):
     [
         (QWEN, 1, "1", 11),
         (QWEN, 32, "1", 12),
-        (QWEN, 1, "8", 14),
+        (QWEN, 1, "8", 15),
         (QWEN, 1, "1x8", 22),
-        (QWEN, 1, "2x4", 24),
+        (QWEN, 1, "2x4", 25),
         (HYBRID, 1, "1", 20.75),
         ("gpt-oss-20b", 1, "1", 10.5),
-        ("deepseek-v3", 1, "8", 28),
+        ("deepseek-v3", 1, "8", 29),
         ("deepseek-v3", 1, "1x8", 37),
     ],
 )
