@@ -116,7 +116,7 @@ def published_cases(effort: Effort, *, half: bool = False) -> list[Case]:
 
 def _layouts(effort: Effort) -> Iterator[Case]:
     """Yields cases for slices, and for the sparse exchange. Three slices are uneven, and odd."""
-    sliced = Catalogue(QWEN3_30B, replace(effort, home_ranks=8, sliced_experts=True))
+    sliced = Catalogue(QWEN3_30B, replace(effort, home_ranks=4, sliced_experts=True))
     yield from sliced.mixers()
     yield from sliced.mlps()
     yield mixers.recur(effort.rows, effort.max_drafts, GatedDeltaSpec(4, 12, 128, 128, 4), 3)
