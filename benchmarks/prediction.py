@@ -19,6 +19,7 @@ from benchmarks.limits import Machine
 from benchmarks.loads import GRANITE, Load, Loads
 from benchmarks.relay import measure_relay
 from benchmarks.rounds import print_header, print_row
+from benchmarks.router_host import measure_router
 from benchmarks.routing_model import RecordedRouting
 from benchmarks.step_model import Batch, Cluster, Device, Fabric, Link
 from paceline.cluster.planning.host import share_cores
@@ -65,12 +66,14 @@ def predict(
 ) -> None:
     """`machines` are the limits of one core, and of two at once, which share a memory bus."""
     core, both = machines
-    hosts, link = measure_relay("gRPC").costs, _measure_link()
+    link, router = _measure_link(), measure_router()
+    hosts = replace(measure_relay("gRPC").costs, router=router.token, router_step=router.step)
     routing = RecordedRouting(recorded_routing(options.model if loads.config.experts else GRANITE))
     print(
         f"\nAn exchange takes {link.latency * 1e6:.0f} µs, then {link.bytes_per_second / 1e9:.1f} "
         f"GB/s. A token takes {hosts.home * 1e6:.0f} µs on its home's host, "
-        f"{hosts.router * 1e6:.1f} in the router and {hosts.frontend * 1e6:.0f} in a frontend."
+        f"{hosts.router * 1e6:.1f} in the router and {hosts.frontend * 1e6:.0f} in a frontend. "
+        f"The router also takes {hosts.router_step * 1e6:.0f} µs a step."
     )
     one = Cluster(ONE_RANK, Device(core, _CPU_VALUE_BYTES), Fabric(link, link, 2), hosts, routing)
     print_header("The step model on two CPU ranks, ms", "Predicted", "Measured", "Ratio")

@@ -57,13 +57,14 @@ class _Load(NamedTuple):
     logprobs: bool = False
 
 
+_FEW, _MANY = (_Load("200 in, 200 out", streams, 200, 200) for streams in (64, 8192))
 _LOADS = (
     _Load("1,000 tokens in, 1,000 out", 8192, 1000, 1000),
-    _Load("200 in, 200 out", 8192, 200, 200),
+    _MANY,
     _Load("the same, with 3 drafts a step", 8192, 200, 200, drafts=3),
     _Load("the same, with 5 logprobs", 8192, 200, 200, logprobs=True),
     _Load("200 in, 200 out", 512, 200, 200),
-    _Load("200 in, 200 out", 64, 200, 200),
+    _FEW,
 )
 
 
@@ -227,6 +228,20 @@ def _measure(load: _Load) -> float:
             for process in core, ranks:
                 process.kill()
                 process.join()
+
+
+class RouterCosts(NamedTuple):
+    """A step takes `step` seconds, and `token` more for each of its tokens."""
+
+    step: float
+    token: float
+
+
+def measure_router() -> RouterCosts:
+    """Draws a line through the steps of few streams and of many."""
+    small, large = (each.streams * _measure(each) for each in (_FEW, _MANY))
+    token = (large - small) / (_MANY.streams - _FEW.streams)
+    return RouterCosts(small - _FEW.streams * token, token)
 
 
 def router_host(options: Namespace, loads: Loads) -> None:

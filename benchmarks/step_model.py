@@ -94,6 +94,7 @@ class HostCosts:
     home: float  # outside the forward pass
     router: float
     frontend: float
+    router_step: float = 0.0  # The router also spends this on each step, whatever its size.
 
 
 class Batch(NamedTuple):
@@ -136,7 +137,7 @@ class Cluster:
         relayed = _SEQUENCES_A_HOME_COSTS * (layout.homes - 1)
         host = (forward.own_sequences + relayed) * self.hosts.home
         meanwhile = {
-            "the router": batch.sequences * self.hosts.router,
+            "the router": self.hosts.router_step + batch.sequences * self.hosts.router,
             "each frontend": batch.sequences * self.hosts.frontend / self.frontends,
         }
         return Step({**parts, _HEAD: forward.head(), _HOST: host}, meanwhile)
