@@ -15,6 +15,7 @@ from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.backend import Norm, Router
 from paceline.kernels.interface.formats import SILU
 from paceline.proto.control_pb2 import Launch
+from paceline.worker.balancing.places import FixedPlaces
 from paceline.worker.config import traffic
 from paceline.worker.config.families.registry import read_config
 from paceline.worker.config.layout import Layout
@@ -270,7 +271,7 @@ def test_the_bytes_for_a_row_of_deepseek(ranks, most_bytes):
             ExpertRouter(backend, router, None),
             ExpertStacks(shares[placement.rank].start, *stacks),
             EveryRowToEveryRank(placement, transport),
-            shares,
+            FixedPlaces(spec.experts),
             planned.most_dense_rows,
         )
         layer.add_to(Residual(backend, own.float()), own, SharedRows(counts), 1.0)
