@@ -69,7 +69,7 @@ class PlanWriter:
         for home, budget in zip(homes, draft_budgets, strict=True):
             home.draft_budget = budget
         plan.step, self._decoding = next(self._steps), decoding.copy()
-        self._allocator.slots.fewest_ahead[decoding] += 1
+        self._allocator.slots.fewest_ahead += decoding
         self._begin()
         return plan
 

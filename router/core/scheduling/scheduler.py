@@ -30,7 +30,7 @@ from paceline.router.core.scheduling.quarantine import Quarantine
 from paceline.router.core.scheduling.roster import Roster
 from paceline.router.core.scheduling.sequence import Sequence
 from paceline.router.core.scheduling.shares import Shares, StepCost, TimedShares
-from paceline.router.core.scheduling.token_log import Mask, TokenBatch, Verifies
+from paceline.router.core.scheduling.token_log import Mask, TokenBatch, Verifies, how_many
 from paceline.router.updates import Ending, Load, TokenUpdate
 
 
@@ -183,11 +183,12 @@ class Scheduler:
         verifies = Verifies.of(result, step.scored)
         is_current = roster.slots.have_epochs(step.epochs)
         outcomes = {each.slot: each for home in result.homes for each in home.outcomes}
-        committed = int(verifies.counts.sum()) + sum(o.committed_rows for o in outcomes.values())
+        committed = len(verifies.tokens) + sum(o.committed_rows for o in outcomes.values())
         if self._paced and committed:
             self._learn_pace(step, verifies, outcomes, result.timings.forward + result.timings.pick)
-        roster.slots.fewest_ahead[step.decoding & is_current] -= 1
-        self.totals.over_runs += _how_many(step.decoding & ~is_current)
+        decoded = step.decoding & is_current
+        roster.slots.fewest_ahead -= decoded
+        self.totals.over_runs += how_many(step.decoding) - how_many(decoded)
         self.totals.suspended += sum(home.suspended for home in result.homes)
         for _, allocation, work in step.chunks:
             self.allocator.settle(allocation, work, ran=work.slot in outcomes)
@@ -197,7 +198,7 @@ class Scheduler:
                 self.totals.over_runs += 1
 
         verifies = verifies.select(is_current[verifies.slots])
-        if not (is_plain := roster.log.are_plain(verifies)).all():
+        if how_many(is_plain := roster.log.are_plain(verifies)) < len(is_plain):
             outcomes |= {each.slot: each for each in verifies.select(~is_plain).outcomes()}
             verifies = verifies.select(is_plain)
         self._count(verifies)
@@ -213,7 +214,7 @@ class Scheduler:
         roster, decoding = self._roster, self._ready_to_decode()
         short_homes = self._find_rows(decoding)
         chunks = self._prompts.plan(decoding, short_homes, now)
-        if not (chunks or decoding.any()):
+        if not (chunks or how_many(decoding)):
             return None
         budgets = self._draft_budgets(decoding, chunks, short_homes)
         self._grant_blocks(decoding, budgets)
@@ -231,7 +232,8 @@ class Scheduler:
         ready: Mask = has_read & (fewest < slots.most_rows)
         if self._in_flight:
             ready &= self._roster.runs_ahead | (slots.fewest_ahead == 0)
-        ready[self._shares.begin(_how_many(has_read))] = False
+        if resting := self._shares.begin(how_many(has_read)):
+            ready[resting] = False
         if self._quarantine.suspects:
             for slot, sequence in self._roster.in_slot.items():
                 ready[slot] &= self._quarantine.may_run(sequence)
@@ -306,10 +308,10 @@ class Scheduler:
         widths[verifies.slots] = verifies.widths
         for slot, outcome in outcomes.items():
             widths[slot] = 1 + outcome.drafted if step.decoding[slot] else outcome.committed_rows
-        rows, spans = int(widths.sum()), _how_many(step.decoding & (widths > 0))
+        rows, spans = int(widths.sum()), how_many(widths[step.decoding])
         prefill_rows = sum(chunk.work.prefill_rows for chunk in step.chunks)
         drafts = max(rows - spans - prefill_rows, 0)
-        decoders = _how_many(step.decoding)
+        decoders = how_many(step.decoding)
         self._prompts.sizes.pacer.observe(decoders, prefill_rows, drafts, seconds)
         self._shares.observe(StepCost(rows, int(widths @ self._roster.slots.fewest), seconds))
 
@@ -317,7 +319,8 @@ class Scheduler:
         totals = self.totals
         totals.generated_tokens += len(plain.tokens)
         _add_counts(totals.widths, plain.widths)
-        _add_counts(totals.accepted, plain.counts[plain.widths > 1] - 1)
+        if how_many(has_drafts := plain.widths > 1):
+            _add_counts(totals.accepted, plain.counts[has_drafts] - 1)
 
     def _commit(self, sequence: Sequence, outcome: Outcome, now: float) -> TokenUpdate | None:
         roster, totals, output = self._roster, self.totals, sequence.output
@@ -350,10 +353,6 @@ class Scheduler:
             end = min(allocation.rows + output.known_rows, sequence.max_rows)
             allocation.prefill_end = min(end, self.allocator.grow(allocation, end))
         return update
-
-
-def _how_many(mask: Mask) -> int:
-    return int(np.count_nonzero(mask))
 
 
 def _add_counts(counter: Counter[int], values: NDArray[np.int32]) -> None:

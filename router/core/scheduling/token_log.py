@@ -7,7 +7,7 @@ sequence. That is at least once for each block that the sequence fills.
 
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,11 @@ from paceline.router.core.cache.allocation import SlotRows
 from paceline.router.core.scheduling.sequence import Sequence
 
 Mask = NDArray[np.bool_]
+
+
+def how_many(values: NDArray[Any]) -> int:
+    """Counts those that are not zero. For a few slots it is much quicker than `any` or `all`."""
+    return int(np.count_nonzero(values))
 
 
 class Verifies(NamedTuple):
@@ -43,7 +48,7 @@ class Verifies(NamedTuple):
         return cls(slots, widths, counts, scored_slots[slots], tokens, logprobs)
 
     def select(self, chosen: Mask) -> Self:
-        if chosen.all():
+        if how_many(chosen) == len(chosen):
             return self
         of_tokens = chosen.repeat(self.counts)
         return self._replace(
@@ -149,8 +154,8 @@ class TokenLog:
         gaps, frontends = now - self._last_token[slots], self._frontends[slots]
         self._last_token[slots] = now
         batches = {}
-        for frontend in set(frontends.tolist()):
-            own = plain.select(frontends == frontend)
+        for frontend in (distinct := set(frontends.tolist())):
+            own = plain.select(frontends == frontend) if len(distinct) > 1 else plain
             batches[frontend] = TokenBatch(
                 streams=self._streams[own.slots],
                 counts=own.counts,
