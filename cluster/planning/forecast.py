@@ -68,9 +68,7 @@ class Forecast:
 
     def _fit(self, hardware: Hardware, layout: Layout) -> Fit:
         fit = fit_limits(self._settings, hardware, self.spec, self.drafter, layout)
-        if not fit.budget.kv_room:
-            raise fit.budget.refusal(hardware)
-        require_room(self._settings, fit.budget)
+        require_room(self._settings, hardware, fit.budget)
         return fit
 
 

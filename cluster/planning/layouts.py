@@ -22,7 +22,7 @@ class Choice(NamedTuple):
 
     fit: Fit
     reason: str
-    warns: bool = False  # that it is not the one that was asked for
+    warns: bool = False  # that it is not the one that was asked for, or may not fit
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Layouts:
         if layout.home_ranks < home_ranks:
             heads = self.spec.most_members
             return Choice(fitted, f"-tp {home_ranks} is more than the {heads} heads", warns=True)
+        if not fitted.context and (other := self._another_that_works(fit)):
+            return Choice(fitted, f"the flags ask for it, but it may not fit{other}", warns=True)
         return Choice(fitted, "the flags ask for it")
 
     def _best(self, fit: _Fitter) -> Choice:
@@ -68,7 +70,9 @@ class Layouts:
                 return self._explained(fits[-1])
         if not fits:
             raise refusals[max(refusals)]  # The largest homes need the least memory.
-        return self._explained(max(fits, key=lambda each: min(each.context, USUAL_CONTEXT)))
+        if not any(each.context for each in fits):  # A GPU's ranks may yet measure enough room.
+            return self._explained(max(fits, key=lambda each: each.budget.kv_room))
+        return self._explained(max(fits, key=self._merit))
 
     def _by_speed(self) -> list[Layout]:
         """Lists the layouts that the model's shape allows, the fastest first.
@@ -83,10 +87,15 @@ class Layouts:
 
     def _has_its_whole_context(self, fit: Fit) -> bool:
         """A context past the usual one is not worth a home that gathers over a network."""
-        on_a_node = self.hardware.own_ranks % fit.layout.home_ranks == 0
+        return self._gathers_cheaply(fit.layout) and fit.context == fit.limits.max_model_len
+
+    def _merit(self, fit: Fit) -> tuple[int, bool]:
+        return min(fit.context, USUAL_CONTEXT), self._gathers_cheaply(fit.layout)
+
+    def _gathers_cheaply(self, layout: Layout) -> bool:
+        on_a_node = self.hardware.own_ranks % layout.home_ranks == 0
         has_fast_links = self._shares_memory or (on_a_node and self.hardware.gpu is not None)
-        is_cheap = has_fast_links or fit.layout.home_ranks == 1
-        return is_cheap and fit.context == fit.limits.max_model_len
+        return has_fast_links or layout.home_ranks == 1
 
     def _explained(self, fit: Fit) -> Choice:
         layouts = self._by_speed()
@@ -95,7 +104,7 @@ class Layouts:
         if len(layouts) == 1:
             return Choice(fit, "the model's heads and experts allow no other")
         if fit.layout != layouts[0]:
-            return Choice(fit, f"{layouts[0].flags} has no room for the model and its context")
+            return Choice(fit, f"{layouts[0].flags} cannot hold the model and its whole context")
         if self._shares_memory:
             return Choice(fit, "the CPU ranks of one node are fastest in the largest homes")
         return Choice(fit, "the smallest homes make the most tokens")

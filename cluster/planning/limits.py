@@ -87,7 +87,7 @@ def fit_limits(
     drafter: DrafterSpec | None,
     layout: Layout,
 ) -> Fit:
-    """On a GPU it refuses only weights that cannot fit, as the ranks will measure the rest."""
+    """On a GPU it refuses only weights and KV that cannot fit, as the ranks measure the rest."""
     budget_with = partial(budget_for, settings, hardware, spec, drafter)
     for rows in _step_sizes(settings, hardware, layout.homes):
         limits = _limits_with(rows, settings, hardware, layout, spec)
@@ -98,8 +98,8 @@ def fit_limits(
             break
     if not hardware.gpu:
         limits = _changed(limits, kv_blocks=_host_blocks(settings, hardware, limits, budget))
-    elif budget.weights > budget.usable:
-        raise budget.refusal(hardware)
+    elif budget.weights + _asked_kv_tokens(settings) * budget.token_bytes > budget.usable:
+        require_room(settings, hardware, budget)
     waiting = max(_LEAST_DEFAULT_WAITING, 2 * limits.max_num_seqs, limits.max_open_choices)
     return Fit(_changed(limits, max_waiting=settings.max_waiting or waiting), budget)
 
@@ -205,7 +205,10 @@ def default_host_pool(kv_room: int) -> int:
     return int(kv_room * _KV_SHARE_OF_SPARE_MEMORY)
 
 
-def require_room(settings: Settings, budget: Budget) -> None:
+def require_room(settings: Settings, hardware: Hardware, budget: Budget) -> None:
+    """Raises the reason if there is no room for KV, or less than the flags ask for."""
+    if not budget.kv_room:
+        raise budget.refusal(hardware)
     for flag, asked in {
         "--kv-cache-tokens": settings.kv_cache_tokens,
         "--max-model-len": settings.max_model_len,
@@ -298,7 +301,7 @@ def _host_blocks(settings: Settings, hardware: Hardware, limits: Limits, budget:
     share = default_host_pool(budget.kv_room)
     if share < BLOCK_ROWS:
         raise budget.refusal(hardware)
-    require_room(settings, budget)
+    require_room(settings, hardware, budget)
     most_useful = home_slots(limits) * (limits.max_model_len + BLOCK_ROWS)
     return limits.kv_blocks or max(min(share, most_useful) // BLOCK_ROWS, limits.least_kv_blocks)
 

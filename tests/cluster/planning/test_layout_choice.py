@@ -4,6 +4,7 @@ import json
 import logging
 import operator
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ import pytest
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.forecast import H100, Forecast
 from paceline.cluster.planning.hardware import Hardware
+from paceline.cluster.planning.layouts import Layouts
+from paceline.cluster.planning.limits import fit_limits
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.membership import difference, identity_of
 from paceline.common.errors import StartupError
@@ -35,6 +38,12 @@ def dense_shape(folder, *sizes, **others):
         json.dumps(config | dict(zip(_SIZES, sizes, strict=True)) | others)
     )
     return folder
+
+
+def llama_70b(folder, context=131072):
+    return dense_shape(
+        folder, 8192, 28672, 80, 64, num_key_value_heads=8, max_position_embeddings=context
+    )
 
 
 def flags_for(shape, hardware, **flags):
@@ -70,14 +79,43 @@ def test_the_layout_follows_the_flags_or_else_the_hardware(hardware, flags, expe
 
 
 def test_a_dense_model_larger_than_a_card_gets_the_smallest_homes_that_hold_it(tmp_path):
-    folder = dense_shape(
-        tmp_path, 8192, 28672, 80, 64, num_key_value_heads=8, max_position_embeddings=131072
-    )
-    cards = Hardware(8, gpu=H100)
+    folder, cards = llama_70b(tmp_path), Hardware(8, gpu=H100)
     assert flags_for(folder, cards) == "-tp 4 -dp 2"
     assert flags_for(folder, cards, quantization="int4", max_model_len=8192) == "-dp 8"
     with pytest.raises(StartupError, match=r"does not fit.*; -tp 4 -dp 2 works on the same ranks"):
         flags_for(folder, cards, data_parallel_size=8)
+
+
+def chosen_to_serve(folder, hardware, **flags):
+    settings, spec = Settings(**flags), read_config(folder)
+    fit = partial(fit_limits, settings, hardware, spec, None)
+    return Layouts(settings, hardware, spec).choose(fit)
+
+
+def test_homes_stay_on_a_node_if_no_layout_holds_the_whole_context(tmp_path):
+    """Homes of 3 would hold 32,768 tokens too, but some of them would span two nodes."""
+    folder = llama_70b(tmp_path, context=10_000_000)
+    assert flags_for(folder, Hardware(8, nodes=3, gpu=H100)) == "-tp 4 -dp 6"
+
+
+def test_a_context_that_cannot_fit_the_cards_is_refused_before_loading(tmp_path):
+    folder, cards = llama_70b(tmp_path), Hardware(8, gpu=H100)
+    with pytest.raises(StartupError, match=r"does not fit.*; -tp 4 -dp 2 works on the same ranks"):
+        chosen_to_serve(folder, cards, tensor_parallel_size=2, max_model_len=131072)
+
+
+def test_a_context_that_misses_by_an_estimate_is_tried_in_the_roomiest_homes(tmp_path):
+    folder, cards = llama_70b(tmp_path, context=10_000_000), Hardware(8, gpu=H100)
+
+    def just_too_long(members):
+        budget = chosen_to_serve(folder, cards, tensor_parallel_size=members).fit.budget
+        return (budget.usable - budget.weights) // budget.token_bytes
+
+    asked = chosen_to_serve(folder, cards, tensor_parallel_size=4, max_model_len=just_too_long(4))
+    assert (asked.fit.layout.flags, asked.warns) == ("-tp 4 -dp 2", True)
+    assert asked.reason.endswith("may not fit; -tp 8 works on the same ranks")
+    chosen = chosen_to_serve(folder, cards, max_model_len=just_too_long(8))
+    assert chosen.fit.layout.flags == "-tp 8"
 
 
 def test_more_ranks_than_experts_slice_them_or_are_refused(tmp_path):
