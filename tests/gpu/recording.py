@@ -8,7 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
-COLLECTIVES = "all_to_all_single", "all_gather_into_tensor", "reduce_scatter_tensor"
+from paceline.worker.parallel.transport import ALL_GATHER, REDUCE_SCATTER
+
+COLLECTIVES = "all_to_all_single", ALL_GATHER, REDUCE_SCATTER
 
 
 @contextmanager

@@ -21,6 +21,10 @@ from paceline.worker.parallel.team import Solo, Team
 # Waking a sleeper takes tens of microseconds, and a rank waits twice in every layer.
 _SPIN_SECONDS = 0.002
 _OFFERED = "memory-offered"
+# Torch has renamed these two, and warns of the older names, which are all that 2.11 has.
+_RENAMED = hasattr(dist, "all_gather_single")
+ALL_GATHER = "all_gather_single" if _RENAMED else "all_gather_into_tensor"
+REDUCE_SCATTER = "reduce_scatter_single" if _RENAMED else "reduce_scatter_tensor"
 
 
 class Transport(Protocol):
@@ -113,12 +117,12 @@ class TorchTransport:
 
     def gather(self, rows: Tensor) -> Tensor:
         out = rows.new_empty(dist.get_world_size(self._group) * len(rows), rows.shape[1])
-        dist.all_gather_into_tensor(out, rows, self._group)
+        getattr(dist, ALL_GATHER)(out, rows, self._group)
         return out
 
     def sum_share(self, rows: Tensor) -> Tensor:
         out = rows.new_empty(len(rows) // dist.get_world_size(self._group), rows.shape[1])
-        dist.reduce_scatter_tensor(out, rows, group=self._group)
+        getattr(dist, REDUCE_SCATTER)(out, rows, group=self._group)
         return out
 
 
