@@ -286,8 +286,8 @@ def test_traffic_goes_to_leaders_and_protection_to_every_pod():
     assert selected(spec("PodMonitor")["selector"]["matchLabels"]) == [True, False]
     assert selected(spec("PodDisruptionBudget")["selector"]["matchLabels"]) == [True, True]
     assert selected(spec("NetworkPolicy")["podSelector"]["matchLabels"]) == [True, True]
-    for pod in pods(objects):
-        assert container(pod)["resources"]["limits"] == {"nvidia.com/gpu": 4, "memory": "64Gi"}
+    for pod, memory in zip(pods(objects), ("68Gi", "64Gi"), strict=True):  # A leader has frontends.
+        assert container(pod)["resources"]["limits"] == {"nvidia.com/gpu": 4, "memory": memory}
         assert pod["spec"]["terminationGracePeriodSeconds"] == 10 + 120 + 15
     assert not [field for field in container(pods(objects)[1]) if field.endswith("Probe")]
 

@@ -12,7 +12,7 @@ ON_GPU = torch.cuda.is_available()
 one_type = pytest.mark.parametrize(
     "backend", [torch.float16, *[torch.bfloat16] * ON_GPU], indirect=True
 )
-_SHORT_LANES = {"LANES": 2, "RUN": 64, "sizes.MOST_SPLIT_ROWS": 48, "_WIDEST_VERIFY": 8}
+_SHORT_LANES = {"LANES": 2, "RUN": 64, "_WIDEST_VERIFY": 8}
 
 
 def rounded(backend, *shape):
@@ -41,3 +41,4 @@ def shorten_lanes(monkeypatch):
     if not ON_GPU:
         for name, value in _SHORT_LANES.items():
             monkeypatch.setattr(f"paceline.kernels.gpu.attention.{name}", value)
+        monkeypatch.setattr("paceline.kernels.interface.constants.MOST_SPLIT_ROWS", 48)
