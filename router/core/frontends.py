@@ -102,7 +102,11 @@ class Frontends:
         return len(self._sessions) > 1
 
     def call_roll(self, then: Callable[[], None]) -> None:
-        self.tell_all(News(roll_call=self.roll_calls.begin(self._sessions, then)))
+        """A lone frontend's calls arrive in order, so it has nothing more to be heard."""
+        if self.are_several:
+            self.tell_all(News(roll_call=self.roll_calls.begin(self._sessions, then)))
+        else:
+            then()
 
     def carry_out(self, work: Callable[[], Awaitable[None]]) -> None:
         """Runs a trainer's call to its end, even if its frontend is lost."""
@@ -160,6 +164,9 @@ class _Session:
             if message.WhichOneof("body") in ("pause", "reset_caches", "reload"):
                 self._frontends.carry_out(lambda: self._train(message))
                 return
+            if message.question == frontend_pb2.QUESTION_METRICS:
+                self._frontends.call_roll(then=lambda: self._answer_scrape(message))
+                return
             self._obey(message, news.answer)
         except RequestError as error:
             is_full = isinstance(error, Overloaded)
@@ -183,6 +190,9 @@ class _Session:
         if call.number and self._is_open:
             news.answer.call = call.number
             self.frontend.take(news)
+
+    def _answer_scrape(self, call: Call) -> None:
+        self._answer(call, News(answer=Answer(metrics=self._parts.metrics.render())))
 
     def _obey(self, call: Call, answer: Answer) -> None:
         parts = self._parts
@@ -216,8 +226,6 @@ class _Session:
                 parts.status.note_codec(self._number, works=call.codec_works)
             case "question" if call.question == frontend_pb2.QUESTION_LOAD:
                 answer.load.CopyFrom(frontend_pb2.Load(**asdict(parts.scheduler.load())))
-            case "question" if call.question == frontend_pb2.QUESTION_METRICS:
-                answer.metrics = parts.metrics.render()
             case "question" if call.question == frontend_pb2.QUESTION_RESUME:
                 parts.pauser.resume()
 

@@ -1,7 +1,8 @@
-"""Lets the core hear all that its frontends have said so far, before it refuses a request.
+"""Lets the core hear all that its frontends have said so far, before a refusal or a scrape.
 
 A client may get the end of one reply, and send its next request through another frontend, while
-the release of the first is still on its way. That request must not be refused for lack of room.
+the release of the first is still on its way. That request must not be refused for lack of room,
+and a scrape must count the reply that has ended.
 """
 
 import asyncio
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterable
 from itertools import count
 from typing import NamedTuple
 
-MOST_SECONDS = 0.5  # A frozen frontend delays a refusal by so much.
+MOST_SECONDS = 0.5  # A frozen frontend delays an answer by so much.
 
 
 class _RollCall(NamedTuple):

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 from collections import Counter, deque
 
 import pytest
@@ -168,5 +169,21 @@ def test_a_place_that_another_frontend_has_freed_is_not_refused(is_frozen, monke
             await asyncio.wait([asking])
             assert isinstance(asking.exception(), Overloaded) == is_frozen
             assert core.room.open_choices == 1
+
+    asyncio.run(check())
+
+
+def test_a_scrape_counts_what_another_frontend_has_said(monkeypatch):
+    monkeypatch.setattr(roll_calls, "MOST_SECONDS", 600)
+
+    async def check():
+        async with running_core(make_launch()) as (core, _):
+            late, other = LateFrontend(core, 1), CoreClient(make_launch(), core.frontends.connect)
+            late.client.count_refusal(Overloaded(""))
+            scraping = asyncio.create_task(other.render_metrics())
+            await asyncio.sleep(0)
+            late.news.pass_on(9)
+            late.calls.pass_on(9)
+            assert re.search(rb'refusals_total{.*"overloaded".*} 1.0', await scraping)
 
     asyncio.run(check())
