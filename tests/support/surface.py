@@ -47,12 +47,14 @@ _MODULES = (
 _PROTOCOLS = "__init__", "__enter__", "__exit__", "__aenter__", "__aexit__"
 _KEY = "the-admin-key"
 _CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]}
+# A reply's fields depend on how it ends, and a sampled one sometimes ends before its limit.
+_GREEDY = {"temperature": 0}
 # The least that each route takes.
 _BODIES = {
-    "/v1/chat/completions": _CHAT | {"max_tokens": 1},
-    "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
-    "/v1/responses": {"input": "Hi", "max_output_tokens": 16},
-    "/v1/messages": _CHAT | {"max_tokens": 1},
+    "/v1/chat/completions": _CHAT | _GREEDY | {"max_tokens": 1},
+    "/v1/completions": _GREEDY | {"prompt": "Hi", "max_tokens": 1},
+    "/v1/responses": _GREEDY | {"input": "Hi", "max_output_tokens": 16},
+    "/v1/messages": _CHAT | _GREEDY | {"max_tokens": 1},
     "/v1/messages/count_tokens": _CHAT,
     "/v1/verify": {"prompt": "Hi", "max_tokens": 1, "seed": 1, "token_ids": [5]},
     "/v1/audio/speech": {"input": "Hi"},
