@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPSConnection
 
 import httpx
+import psutil
 import pytest
 import torch
 import trustme
@@ -68,6 +69,14 @@ def test_sigterm_drains_and_the_log_has_ids_but_no_text(granite, plain):
     assert outcomes == "invalid_request finished not_ready not_ready finished"
 
 
+# A tiny rank is warm within milliseconds of its fork, too soon for a test to be sure to stop it.
+STOP_EACH_RANK = """
+import os, signal, sys
+if "paceline.cluster.supervisor.fork_server" in sys.orig_argv:
+    os.register_at_fork(after_in_child=lambda: signal.raise_signal(signal.SIGSTOP))
+"""
+
+
 def test_the_http_port_answers_from_before_the_download_until_the_router_dies(granite, tmp_path):
     authority, pem = trustme.CA(), tmp_path / "server.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
@@ -75,7 +84,8 @@ def test_the_http_port_answers_from_before_the_download_until_the_router_dies(gr
     with running_hub() as hub:
         hub.push(granite)
         hub.weights_may_go.clear()
-        home = hub.environment(tmp_path)
+        (tmp_path / "sitecustomize.py").write_text(STOP_EACH_RANK)
+        home = hub.environment(tmp_path) | {"PYTHONPATH": str(tmp_path)}
         with serve(MODEL, "--tls-cert", pem, "--tls-key", pem, **home) as server:
             wait_until(lambda: "message=listening" in server.log)
             port = int(re.search(r"http=127.0.0.1:(\d+)", server.log)[1])
@@ -90,7 +100,7 @@ def test_the_http_port_answers_from_before_the_download_until_the_router_dies(gr
             assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
             hub.weights_may_go.set()
             router, rank = server.children(2)
-            rank.suspend()
+            wait_until(lambda: rank.status() == psutil.STATUS_STOPPED)
             slow = HTTPSConnection("127.0.0.1", port, context=trusted)
             slow.connect()
             while not http.get("/metrics").is_success:  # which only the router has
