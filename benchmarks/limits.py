@@ -71,15 +71,16 @@ class Probe:
     def __init__(self, threads: int, kind: WeightFormat = BF16) -> None:
         self._runner = _native.Runner(_native.instruction_sets()[0], threads)
         self._data = huge_zeros(4 * _READ_FLOATS).view(torch.float32).fill_(1)
-        self._tasks, self._format = 8 * threads, _native.layout_number(kind.name)
+        self._tasks, self._kind = 8 * threads, kind
         self.samples: list[Machine] = []
 
-    def sample(self) -> None:
-        for _ in range(_TRIES):
+    def sample(self, kind: WeightFormat | None = None, tries: int = _TRIES) -> None:
+        layout = _native.layout_number((kind or self._kind).name)
+        for _ in range(tries):
             started = time.perf_counter()
             self._runner.probe_read(self._data.data_ptr(), _READ_FLOATS)
             read = time.perf_counter()
-            done = self._runner.probe_multiply(self._tasks, self._format)
+            done = self._runner.probe_multiply(self._tasks, layout)
             speeds = self._data.nbytes / (read - started), done / (time.perf_counter() - read)
             self.samples.append(Machine(*speeds))
 

@@ -6,6 +6,13 @@ from typing import NamedTuple
 import zmq
 
 _MAX_MESSAGE_BYTES = 1 << 30
+# Probes keep a firewall from forgetting an idle connection, and find a lost one in 25 s.
+_KEEP_ALIVE = {
+    zmq.TCP_KEEPALIVE: 1,
+    zmq.TCP_KEEPALIVE_IDLE: 10,
+    zmq.TCP_KEEPALIVE_INTVL: 5,
+    zmq.TCP_KEEPALIVE_CNT: 3,
+}
 
 
 class Address(NamedTuple):
@@ -38,3 +45,10 @@ def secure(end: zmq.Socket[bytes], key: bytes, *, listens: bool) -> None:
         end.setsockopt(zmq.CURVE_SERVER, True)
     else:
         end.setsockopt(zmq.CURVE_SERVERKEY, zmq.curve_public(key))
+
+
+def secure_and_probe(end: zmq.Socket[bytes], key: bytes, *, listens: bool) -> None:
+    """Encrypts a connection between nodes, and keeps it alive while it is idle."""
+    secure(end, key, listens=listens)
+    for option, value in _KEEP_ALIVE.items():
+        end.setsockopt(option, value)

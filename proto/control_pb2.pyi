@@ -221,7 +221,7 @@ class Network(_message.Message):
     own_host: _builtins.str
     """This is the node's own address on the way to the leader."""
     store_port: _builtins.int
-    """Rank 0 chooses this port for the rendezvous store."""
+    """The leader's supervisor chooses this port for the rendezvous store."""
     ranks_per_node: _builtins.int
     key: _builtins.bytes
     """Every node derives this CURVE secret key from the cluster's secret."""
@@ -1024,7 +1024,6 @@ class Report(_message.Message):
     LOADED_FIELD_NUMBER: _builtins.int
     SERVING_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
-    STORE_PORT_FIELD_NUMBER: _builtins.int
     WARM_FIELD_NUMBER: _builtins.int
     DRAINED_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
@@ -1033,7 +1032,6 @@ class Report(_message.Message):
     RELOAD_FIELD_NUMBER: _builtins.int
     loaded: _builtins.float
     """A rank has loaded this share of its weights, from 0 to 1."""
-    store_port: _builtins.int
     warm: _builtins.bool
     """A rank has loaded and warmed up, or a frontend has heard that all of them have."""
     drained: _builtins.bool
@@ -1057,7 +1055,6 @@ class Report(_message.Message):
         loaded: _builtins.float = ...,
         serving: Global___Serving | None = ...,
         fault: Global___Fault | None = ...,
-        store_port: _builtins.int = ...,
         warm: _builtins.bool = ...,
         drained: _builtins.bool = ...,
         stage: _builtins.str = ...,
@@ -1065,11 +1062,11 @@ class Report(_message.Message):
         excused_restarts: _builtins.int = ...,
         reload: Global___Reload | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "excused_restarts", b"excused_restarts", "fault", b"fault", "listening", b"listening", "loaded", b"loaded", "reload", b"reload", "serving", b"serving", "stage", b"stage", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "excused_restarts", b"excused_restarts", "fault", b"fault", "listening", b"listening", "loaded", b"loaded", "reload", b"reload", "serving", b"serving", "stage", b"stage", "warm", b"warm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "excused_restarts", b"excused_restarts", "fault", b"fault", "listening", b"listening", "loaded", b"loaded", "reload", b"reload", "serving", b"serving", "stage", b"stage", "store_port", b"store_port", "warm", b"warm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drained", b"drained", "excused_restarts", b"excused_restarts", "fault", b"fault", "listening", b"listening", "loaded", b"loaded", "reload", b"reload", "serving", b"serving", "stage", b"stage", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["loaded", "serving", "fault", "store_port", "warm", "drained", "stage", "listening", "excused_restarts", "reload"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["loaded", "serving", "fault", "warm", "drained", "stage", "listening", "excused_restarts", "reload"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

@@ -10,8 +10,8 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, Pipe, wait
 from multiprocessing.reduction import recv_handle
 from queue import SimpleQueue
 from typing import NoReturn
@@ -43,13 +43,12 @@ def child_name(launch: Launch) -> str:
     return "router" if is_router(launch) else f"rank {launch.rank.rank}"
 
 
-class _Link:
+class Link:
     """Takes the supervisor's orders, sends it heartbeats, and ends the process when it goes."""
 
-    def __init__(self, connection: Connection) -> None:
-        self.launch = Launch.FromString(connection.recv_bytes())
-        if self.launch.router.HasField("http_socket"):
-            self.launch.router.http_socket = recv_handle(connection)
+    def __init__(self, connection: Connection, launch: Launch) -> None:
+        self.launch = launch
+        self._stop, self._stopping = Pipe()
         self.orders: SimpleQueue[Order] = SimpleQueue()
         self._connection, self._sending = connection, threading.Lock()
         self.listener = threading.Thread(target=self._listen, daemon=True)
@@ -61,10 +60,19 @@ class _Link:
         with self._sending, contextlib.suppress(OSError):
             self._connection.send_bytes(message.SerializeToString())
 
-    def _listen(self) -> NoReturn:
+    def stop(self) -> None:
+        """Ends the thread, and leaves the connection for another process to take over."""
+        self._stop.close()
+        self.listener.join()
+        self._stopping.close()
+
+    def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                if self._connection.poll(HEARTBEAT_SECONDS):
+                ready = wait([self._connection, self._stopping], HEARTBEAT_SECONDS)
+                if self._stopping in ready:
+                    return
+                if ready:
                     self.orders.put(Order.FromString(self._connection.recv_bytes()))
                 if not self.launch.HasField("frontend"):  # whose event loop must send its own
                     self.report(Report())
@@ -89,17 +97,23 @@ def run(launch: Launch, report: Callable[[Report], None], next_order: Callable[[
         run_rank(launch, report)
 
 
-def main(supervisor: Connection) -> NoReturn:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all, and a drain needs them
-    link = _Link(supervisor)
-    launch = link.launch
+def receive_launch(supervisor: Connection) -> Launch:
+    launch = Launch.FromString(supervisor.recv_bytes())
+    if launch.router.HasField("http_socket"):
+        launch.router.http_socket = recv_handle(supervisor)
+    return launch
+
+
+@contextlib.contextmanager
+def supervised(supervisor: Connection, launch: Launch) -> Iterator[Link]:
+    """Meanwhile the supervisor hears heartbeats. An error is reported, and ends the process."""
+    link = Link(supervisor, launch)
     # The router is only woken, so that it cleans up.
     on_parents_death(signal.SIGCONT if is_router(launch) else signal.SIGKILL)
     start_logging(child_name(launch), launch.logging)
     try:
         try:
-            run(launch, link.report, link.orders.get)
+            yield link
         except ExceptionGroup as group:  # The first failure cancelled the other tasks.
             raise group.exceptions[0] from None
     except StartupError as error:
@@ -115,6 +129,17 @@ def main(supervisor: Connection) -> NoReturn:
         description = f"{child_name(launch)} crashed ({in_one_line(error)})"
         fault = Fault(incarnation=launch.incarnation, cause=CAUSE_DIED, description=description)
         link.report(Report(fault=fault))
+    else:
+        link.stop()
+        return
+    os._exit(1)
+
+
+def main(supervisor: Connection) -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all, and a drain needs them
+    with supervised(supervisor, receive_launch(supervisor)) as link:
+        run(link.launch, link.report, link.orders.get)
     os._exit(1)
 
 

@@ -139,6 +139,7 @@ class Follower(Node):
         if (heartbeat.run, heartbeat.incarnation) != (directive.run, directive.incarnation):
             self._children.kill()
             if heartbeat.run != directive.run and not self._first_rank.rank.HasField("gpu"):
+                self._children.free_weights()  # or they would count twice
                 heartbeat.kv_room = host_kv_room(self._first_rank, self._settings, self._limits)
             heartbeat.run, heartbeat.incarnation = directive.run, directive.incarnation
             heartbeat.ClearField("fault")

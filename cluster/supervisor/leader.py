@@ -141,11 +141,12 @@ class Supervisor(Node):
                 refusals = self._membership.refusals()
                 raise ClusterFailed(f"{absence} for {most:g} s (--node-timeout){refusals}")
             return
+        directive, network = self._directive, None
         if self._membership:
-            self._membership.fit_pool(self._directive)
+            self._membership.fit_pool(directive)
+            network = self._membership.open_store(directive)
         self._waiting_since, self._loading_since = None, time.monotonic()
-        # With several nodes, the others follow once rank 0 has opened the rendezvous store.
-        self._start(self._ranks[:1] if self._membership else self._ranks)
+        self._start_ranks(self._ranks, directive.incarnation, directive.limits, network)
 
     def _watch_loading(self, since: float) -> None:
         if not self._warm:
@@ -157,12 +158,6 @@ class Supervisor(Node):
 
     def _fault(self, cause: Cause.ValueType, description: str) -> Fault:
         return Fault(incarnation=self._directive.incarnation, cause=cause, description=description)
-
-    def _start(self, ranks: Sequence[Launch]) -> None:
-        directive, network = self._directive, self._membership.network if self._membership else None
-        if network:
-            network.store_port = directive.store_port
-        self._start_ranks(ranks, directive.incarnation, directive.limits, network)
 
     def _hear_frontend(self, child: Child, report: Report) -> None:
         if report.HasField("fault") and not self._serving.done():
@@ -182,9 +177,6 @@ class Supervisor(Node):
             if not child.is_rank and report.fault.cause != CAUSE_STALLED:
                 raise _as_error(report.fault)
             self._restart(report.fault)
-        elif report.store_port:
-            self._directive.store_port = report.store_port
-            self._start(self._ranks[1:])
         elif report.listening:
             self._note_listening()
         elif report.HasField("serving"):

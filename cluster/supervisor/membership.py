@@ -29,6 +29,7 @@ from paceline.cluster.supervisor.children import silence_seconds
 from paceline.common.errors import StartupError
 from paceline.common.network import join_address, secure
 from paceline.common.processes import HEARTBEAT_SECONDS
+from paceline.common.store import StoreServer
 from paceline.kernels.cpu import _native
 from paceline.proto.control_pb2 import (
     CAUSE_CUT_OFF,
@@ -66,6 +67,7 @@ class Membership:
         self._revision = router.model.revision
         self._refusals: dict[int, str] = {}  # the latest of each node, until one joins as it
         self._members: dict[int, _Member] = {}
+        self._store: StoreServer | None = None
         self._context = zmq.Context()
         self._socket: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, True)
@@ -115,6 +117,14 @@ class Membership:
         self._absence = absence
         return absence
 
+    def open_store(self, directive: Directive) -> Network:
+        """Replaces the ranks' rendezvous store. Its port tells the followers to start theirs."""
+        assert self.network
+        self._close_store()
+        self._store = StoreServer(self.network.leader_host, self.network.key)
+        directive.store_port = self.network.store_port = self._store.port
+        return self.network
+
     def fit_pool(self, directive: Directive) -> None:
         """All pools have one size, so by default the node with the least memory sets it."""
         limits = directive.limits
@@ -130,6 +140,7 @@ class Membership:
 
     def close(self, error: str) -> None:
         """Waits for the followers to hang up, as they would lose a message that came last."""
+        self._close_store()
         data = Directive(end=error).SerializeToString()
         give_up = time.monotonic() + _GOODBYE_SECONDS
         peers = [member.peer for member in self._members.values()]
@@ -145,6 +156,10 @@ class Membership:
             peer, *_, data = self._socket.recv_multipart()
             with suppress(DecodeError):
                 self._hear(peer, Heartbeat.FromString(data), directive)
+
+    def _close_store(self) -> None:
+        if self._store:
+            self._store.close()
 
     def _listen(self) -> bool:
         if network := find_leader(self._settings, self._limits):

@@ -24,9 +24,13 @@ class Arena:
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
 
-    def allocate(self, elements: int, dtype: torch.dtype) -> Tensor:
-        size = elements * dtype.itemsize
+    def peek(self, size: int) -> Tensor:
+        """Returns the next bytes. Those that are not then taken must be left as zeros."""
         if size > len(self._rest):
             self._rest = huge_zeros(max(size, _SLAB_BYTES))
-        piece, self._rest = self._rest[:size], self._rest[size + -size % _CACHE_LINE :]
-        return piece.view(dtype)
+        return self._rest[:size]
+
+    def take(self, size: int) -> Tensor:
+        piece = self.peek(size)
+        self._rest = self._rest[size + -size % _CACHE_LINE :]
+        return piece

@@ -24,11 +24,20 @@ from paceline.kernels.interface.backend import (
     Unfused,
 )
 from paceline.kernels.interface.constants import BLOCK_ROWS, MAX_GROUPS, MAX_TOP_K
-from paceline.kernels.interface.formats import CAUSAL, INT4, SILU, AttentionMask, Gate, WeightFormat
+from paceline.kernels.interface.formats import (
+    BF16,
+    CAUSAL,
+    INT4,
+    SILU,
+    AttentionMask,
+    Gate,
+    WeightFormat,
+)
 from paceline.kernels.interface.transfers import HostTransfers
 from paceline.kernels.interface.weights import Weights, empty_weights, quantize
 
 _STREAMS = 4  # This is kStripPanels, in native/layouts/layout.h.
+_BF12 = "bf12"  # This layout holds bf16 weights in 12 bits; see native/layouts/bf12.h.
 
 
 def _rows_for(x: Tensor, matrix: Matrix) -> int:
@@ -54,6 +63,14 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
     def describe(self) -> str:
         return self._description
 
+    def before_fork(self) -> None:
+        """Ends the kernels' threads, and frees the memory that a fork would otherwise copy."""
+        self._run.stop_helpers()
+        self._native.return_freed_memory()
+
+    def after_fork(self) -> None:
+        self._run.start_helpers()
+
     def quantize(self, values: Tensor, target: WeightFormat) -> Weights:
         if target != INT4:
             return quantize(values, target, self.device)
@@ -64,21 +81,34 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
         return rounded
 
     def pack(
-        self, weights: Weights, gate: Gate | None = None, bias: Tensor | None = None
+        self,
+        weights: Weights,
+        gate: Gate | None = None,
+        bias: Tensor | None = None,
+        *,
+        movable: bool = False,
     ) -> Matrix:
         (count, rows, inputs), kind = weights.shape, weights.format
-        outputs = rows // 2 if gate else rows
+        sizes = count, rows // 2 if gate else rows, inputs
         order = None if weights.order is None else weights.order.clone()
         bias = None if bias is None else bias.reshape(count, rows).contiguous().clone()
-        shape = count, outputs, inputs, self._native.layout_number(kind.name), gate is not None
         nibbles = kind.group, kind.has_zeros, 0 if order is None else self._indices(order)
-        layout = *shape, *nibbles, self._if_any(bias), self._native.Gate(*gate or SILU)
-        size = self._run.packed_size(self._native.Matrix(0, *layout))
-        data = self._arena.allocate(size, torch.uint8)
-        handle = self._native.Matrix(data.data_ptr(), *layout)
-        self._run.pack(self._native.Unpacked(*self._parts(weights)), handle)
-        sizes = count, outputs, inputs
-        return Matrix(kind, data, *sizes, gate, handle, order=order, bias=bias, streams=_STREAMS)
+        rest = gate is not None, *nibbles, self._if_any(bias), self._native.Gate(*gate or SILU)
+
+        def handle_at(address: int, layout: str) -> object:
+            return self._native.Matrix(address, *sizes, self._native.layout_number(layout), *rest)
+
+        source, layout = self._native.Unpacked(*self._parts(weights)), kind.name
+        room = self._arena.peek(size := self._run.packed_size(handle_at(0, layout)))
+        if kind == BF16 and not movable:
+            if (taken := self._run.pack(source, handle_at(room.data_ptr(), _BF12), size)) < 0:
+                room.zero_()
+            else:
+                layout, size = _BF12, taken
+        handle, data = handle_at(room.data_ptr(), layout), self._arena.take(size)
+        if streams := 0 if layout == _BF12 else _STREAMS:
+            self._run.pack(source, handle, size)
+        return Matrix(kind, data, *sizes, gate, handle, order=order, bias=bias, streams=streams)
 
     def _if_any(self, tensor: Tensor | None) -> int:
         return 0 if tensor is None else self._address(tensor)
@@ -266,6 +296,22 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
             scale,
             self._address(residual),
         )
+        return self._then(residual, then)
+
+    def add_experts(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        routing: Routing,
+        gate_up: Matrix,
+        down: Matrix,
+        scale: float,
+        then: Norm | None = None,
+    ) -> Tensor:
+        rows, top_k = _rows_for(x, gate_up), routing.experts.shape[1]
+        choices = rows, top_k, self._indices(routing.experts), self._address(routing.weights)
+        stacks = gate_up.handle, down.handle
+        self._run.add_experts(self._address(x), *choices, *stacks, scale, self._address(residual))
         return self._then(residual, then)
 
     def expert_outputs(

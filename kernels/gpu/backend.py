@@ -48,7 +48,12 @@ class GpuBackend(CudaTransfers):
         return quantize(values, target, self.device)
 
     def pack(
-        self, weights: Weights, gate: Gate | None = None, bias: Tensor | None = None
+        self,
+        weights: Weights,
+        gate: Gate | None = None,
+        bias: Tensor | None = None,
+        *,
+        movable: bool = False,
     ) -> Matrix:
         count, rows, inputs = weights.shape
         shape = count, rows // 2 if gate else rows, inputs, gate

@@ -33,7 +33,7 @@ class Matrix:
     factors: Tensor | None = None
     order: Tensor | None = None
     bias: Tensor | None = None
-    streams: int = 1  # `data` is so many runs, each of which has a part of every matrix
+    streams: int = 1  # `data` is so many runs that each have a part of every matrix, if any
 
     @property
     def gated(self) -> bool:
@@ -177,11 +177,17 @@ class Backend(Transfers, Protocol):
         """Rounds weights on this device, with the bits of `quantize` in weights.py."""
 
     def pack(
-        self, weights: Weights, gate: Gate | None = None, bias: Tensor | None = None
+        self,
+        weights: Weights,
+        gate: Gate | None = None,
+        bias: Tensor | None = None,
+        *,
+        movable: bool = False,
     ) -> Matrix:
         """Copies weights into this backend's layout, with any fp32 `bias` for each of their rows.
 
-        With a `gate` they are gate rows, then up rows.
+        With a `gate` they are gate rows, then up rows. Only a `movable` stack is sure to have
+        `memory_of`, and a size that does not depend on its values.
         """
 
     def new_kv_cache(self, blocks: int, kv_heads: int, head_size: int, value_size: int) -> KvCache:

@@ -53,7 +53,12 @@ class ReferenceBackend(InOrder, HostTransfers, Unfused):
         return quantize(values, target, self.device)
 
     def pack(
-        self, weights: Weights, gate: Gate | None = None, bias: Tensor | None = None
+        self,
+        weights: Weights,
+        gate: Gate | None = None,
+        bias: Tensor | None = None,
+        *,
+        movable: bool = False,
     ) -> Matrix:
         count, rows, inputs = weights.shape
         stack = dequantize(weights).reshape(weights.shape).clone()
@@ -305,7 +310,12 @@ class RoundedRows(ReferenceBackend):
     """The reference, with the roundings that a CPU applies to a row before it multiplies."""
 
     def pack(
-        self, weights: Weights, gate: Gate | None = None, bias: Tensor | None = None
+        self,
+        weights: Weights,
+        gate: Gate | None = None,
+        bias: Tensor | None = None,
+        *,
+        movable: bool = False,
     ) -> Matrix:
         matrix = super().pack(weights, gate, bias)
         return replace(matrix, format=weights.format, order=weights.order)

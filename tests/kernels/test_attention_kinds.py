@@ -65,6 +65,12 @@ def test_latents(backend, heads, latent, rotated):
     check_chunks(backend, lambda *inputs: attend_latents(*inputs, latent, rotated), width)
 
 
+def test_threads_that_share_one_row_of_latents_give_the_same_bits(backend):
+    rows = [torch.randn(600, 4 * 112)]
+    shared = attend_latents(backend, rows, [[598], [1], [1]], 96, 16)
+    assert torch.equal(shared, attend_latents(BASELINE, rows, [[600]], 96, 16))
+
+
 def test_latents_before_the_first_are_not_seen(backend):
     rows = torch.randn(40, 4 * 48)
     rows[0] = torch.nan

@@ -43,6 +43,53 @@ def test_linear_with_scales(backend, kind, rows):
     check_rows(backend, compute, torch.randn(rows, inputs))
 
 
+@pytest.mark.parametrize("kind", [None, *drivers.QUANTISED])
+@pytest.mark.parametrize("rows", [1, 3, 7, 16, 45])
+def test_sums_carry_over_from_piece_to_piece(backend, kind, rows):
+    matrix = weights(40, 1170)
+
+    def compute(backend):
+        packed = pack(backend, matrix, kind)
+        return lambda x: backend.linear(x, packed)
+
+    check_rows(backend, compute, torch.randn(rows, 1170))
+
+
+def with_strays(strays, outputs, inputs):
+    """Weights like a model's, among which these lie at random."""
+    matrix = torch.randn(outputs * inputs).bfloat16() / 50
+    matrix[torch.randperm(len(matrix))[: len(strays)]] = strays
+    return Weights.of_floats(matrix.view(outputs, inputs))
+
+
+def test_every_high_byte_and_every_low_one_survives_in_12_bits(backend):
+    strays = torch.arange(-(2**15), 2**15, 17).short().view(torch.bfloat16)
+    table = with_strays(strays, 1024, 1171)
+    squeezed, plain = backend.pack(table), backend.pack(table, movable=True)
+    assert 0.75 < squeezed.nbytes / plain.nbytes < 0.77
+    read = backend.embed(squeezed, ints(range(1024)), 1)
+    expected = table.values.float().where(~(table.values.abs() < 2**-55), 0)
+    assert_close(read, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [*range(1, 12), 16, 21, 45])
+def test_12_bits_multiply_as_16_do(backend, rows):
+    """The strays are large enough that a missed one would show in its sum."""
+    strays = (torch.randn(800).sign() * 2 ** (20 * torch.rand(800))).bfloat16()
+    matrix, x = with_strays(strays, 256, 1171), torch.randn(rows, 1171)
+    squeezed, plain = backend.pack(matrix), backend.pack(matrix, movable=True)
+    assert squeezed.nbytes < 0.8 * plain.nbytes
+    assert torch.equal(backend.linear(x, squeezed), backend.linear(x, plain))
+
+
+def test_a_matrix_that_packs_badly_stays_as_it_is(backend):
+    spread = torch.randn(250, 301) * 2 ** torch.randint(-40, 40, (250, 301)).float()
+    matrix, x = Weights.of_floats(spread.bfloat16()), torch.randn(3, 301)
+    packed, plain = backend.pack(matrix), backend.pack(matrix, movable=True)
+    assert torch.equal(packed.data, plain.data)
+    assert torch.equal(backend.linear(x, packed), BASELINE.linear(x, BASELINE.pack(matrix)))
+
+
 @pytest.mark.parametrize("rows", [10, 11, 16, 17, 32, 33, 330])
 def test_int8_in_whole_groups_as_a_matrix_unit_takes_it(backend, rows):
     matrix = weights(2 * 75, 384)

@@ -47,9 +47,16 @@ def load_executor(*arguments, **options):
     return Executor(load_decoder(*arguments, **options))
 
 
+class FullSize(CpuBackend):
+    """Holds bf16 in all its 16 bits, which is what planning counts on."""
+
+    def pack(self, weights, gate=None, bias=None, **_):
+        return super().pack(weights, gate, bias, movable=True)
+
+
 def held_bytes(folder, rounding=None, dummy=False):
     launch = Launch(model={"folder": str(folder), "dummy": dummy})
-    return load_model(launch, read_config(folder, rounding), CpuBackend(1), Alone()).weight_bytes
+    return load_model(launch, read_config(folder, rounding), FullSize(1), Alone()).weight_bytes
 
 
 def all_logits(executor, tokens):

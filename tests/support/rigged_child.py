@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from paceline.cluster.supervisor import child
-from paceline.cluster.supervisor.children import ENVIRONMENT
+from paceline.cluster.supervisor.spawning import ENVIRONMENT
 from tests.support.rigged_router import ROUTER_FAULTS, rig_router
 
 

@@ -55,7 +55,9 @@ class Server:
         found = self._running("child")[:1]
         for fork_server in self._running("fork_server"):
             with suppress(psutil.NoSuchProcess):
-                found += sorted(fork_server.children(), key=_age)
+                # A keeper stands for its rank while it loads.
+                for forked in sorted(fork_server.children(), key=_age):
+                    found += forked.children() or [forked]
         return found
 
     def _running(self, module):

@@ -5,9 +5,9 @@ from paceline.kernels.interface.formats import BF16
 from paceline.kernels.interface.weights import Weights
 
 
-def pack_as_fp16(backend, weights, gate=None, bias=None, *, pack=CpuBackend.pack):
+def pack_as_fp16(backend, weights, gate=None, bias=None, *, pack=CpuBackend.pack, **options):
     held = Weights.of_floats(weights.values.half()) if weights.format == BF16 else weights
-    return pack(backend, held, gate, bias)
+    return pack(backend, held, gate, bias, **options)
 
 
 class UnroundedRows(CpuBackend):

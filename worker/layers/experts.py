@@ -1,5 +1,6 @@
 """A layer's routed experts: their router, their weights, and how rows reach them."""
 
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -126,9 +127,11 @@ def load_stacks(
     own: range,
     inner: range | None = None,
     outputs: range | None = None,
+    *,
+    movable: bool = False,
 ) -> ExpertStacks:
     """Loads the `own` experts, however they are stored: whole, or these columns of each product."""
-    count, size = spec.experts, spec.inner_size
+    count, size, pack = spec.experts, spec.inner_size, partial(checkpoint.pack, movable=movable)
     inner = range(size) if inner is None else inner
     outputs = range(hidden) if outputs is None else outputs
     stacked_gate_up, stacked_down = (layer + name for name in spec.stacked)
@@ -136,14 +139,16 @@ def load_stacks(
     wide, narrow = (count, 2 * size, hidden), (count, hidden, size)
     if checkpoint.first_of([stacked_gate_up, each_gate.format(0)]) != stacked_gate_up:
         each = count, size, hidden
-        gate_up = checkpoint.stack([each_gate, each_up], each, own, inner, spec.gate)
-        return ExpertStacks(own.start, gate_up, checkpoint.stack([each_down], narrow, own, outputs))
+        gate_up = pack(checkpoint.stack([each_gate, each_up], each, own, inner), spec.gate)
+        return ExpertStacks(
+            own.start, gate_up, pack(checkpoint.stack([each_down], narrow, own, outputs))
+        )
 
     def load(name: str, shape: tuple[int, int, int], rows: Tensor, gate: Gate | None) -> Matrix:
         if not spec.alternating:
-            return checkpoint.pack(_rows_of(checkpoint.read(name, shape, own), rows), gate)
+            return pack(_rows_of(checkpoint.read(name, shape, own), rows), gate)
         weights, bias = _read_with_bias(checkpoint, name, shape, own)
-        return checkpoint.pack(_rows_of(weights, rows), gate, bias[:, rows])
+        return pack(_rows_of(weights, rows), gate, bias[:, rows])
 
     stored = torch.arange(2 * size)
     gates_and_ups = stored.view(size, 2).T if spec.alternating else stored.view(2, size)

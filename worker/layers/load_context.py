@@ -147,7 +147,7 @@ class LoadContext:
             return LocalExperts(backend, router, load(placement.own(spec.experts)))
         places: Places
         if movable := self.movable:
-            stacks = load(movable.run_to_load)._replace(first=movable.first_place)
+            stacks = load(movable.run_to_load, movable=True)._replace(first=movable.first_place)
             places = movable.add([stacks.gate_up, stacks.down])
         else:
             stacks, places = load(placement.own(spec.experts)), FixedPlaces(spec.experts)

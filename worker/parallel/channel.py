@@ -5,24 +5,9 @@ from collections.abc import Callable, Sequence
 
 import zmq
 
-from paceline.common.network import secure
+from paceline.common.network import secure_and_probe
 from paceline.proto.control_pb2 import Launch
 from paceline.proto.encoding import M, WireEnd, WireMessage
-
-# Probes keep a firewall from forgetting an idle connection, and find a lost one in 25 s.
-_KEEP_ALIVE = {
-    zmq.TCP_KEEPALIVE: 1,
-    zmq.TCP_KEEPALIVE_IDLE: 10,
-    zmq.TCP_KEEPALIVE_INTVL: 5,
-    zmq.TCP_KEEPALIVE_CNT: 3,
-}
-
-
-def secure_and_probe(end: zmq.Socket[bytes], key: bytes, *, listens: bool) -> None:
-    """Encrypts a connection between nodes, and keeps it alive while it is idle."""
-    secure(end, key, listens=listens)
-    for option, value in _KEEP_ALIVE.items():
-        end.setsockopt(option, value)
 
 
 class Channel:

@@ -63,6 +63,32 @@ class Loopback:
         return Solo()
 
 
+class LateTransport:
+    """Stands for a transport and its team, so that a model can be built before the ranks meet."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.member, self.size, self._placement = placement.member, placement.home_ranks, placement
+
+    def bind(self, transport: Transport) -> None:
+        self._transport = transport
+        self._team = transport.team(self._placement) if self.size > 1 else Solo()
+
+    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        return self._transport.exchange(rows, sent, received)
+
+    def share(self, rows: Tensor, counts: list[int]) -> Tensor:
+        return self._transport.share(rows, counts)
+
+    def team(self, placement: Placement) -> Team:
+        return self
+
+    def gather_columns(self, part: Tensor, widths: list[int]) -> Tensor:
+        return self._team.gather_columns(part, widths)
+
+    def gather_rows(self, part: Tensor, counts: list[int]) -> Tensor:
+        return self._team.gather_rows(part, counts)
+
+
 class ExchangingTeam:
     """Gathers over a transport that joins a home's members, and no other rank."""
 

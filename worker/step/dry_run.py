@@ -14,8 +14,6 @@ import torch
 
 from paceline.common.errors import StartupError, in_one_line
 from paceline.common.processes import on_parents_death
-from paceline.kernels.interface.backend import Matrix
-from paceline.kernels.interface.formats import Gate
 from paceline.kernels.interface.weights import Weights
 from paceline.kernels.reference.backend import ReferenceBackend
 from paceline.proto.control_pb2 import DrafterSource, Launch, Model
@@ -40,15 +38,10 @@ class _Outline(Checkpoint):
         return Weights(empty.format, empty.values.new_zeros(*rows, 1), scales, zeros, factors)
 
     def stack(
-        self,
-        patterns: Sequence[str],
-        shape: tuple[int, ...],
-        keep: range,
-        rows: range,
-        gate: Gate | None = None,
-    ) -> Matrix:
+        self, patterns: Sequence[str], shape: tuple[int, ...], keep: range, rows: range
+    ) -> Weights:
         """It checks every rank's share."""
-        return super().stack(patterns, shape, range(shape[0]), rows, gate)
+        return super().stack(patterns, shape, range(shape[0]), rows)
 
 
 class _FirstOfMany(Alone):

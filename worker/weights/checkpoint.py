@@ -70,14 +70,9 @@ class Checkpoint:
         return self._pack_as_it_is(weights, None, bias)
 
     def stack(
-        self,
-        patterns: Sequence[str],
-        shape: tuple[int, ...],
-        keep: range,
-        rows: range,
-        gate: Gate | None = None,
-    ) -> Matrix:
-        """Loads some rows of some matrices that are stored one by one. Others check the rest."""
+        self, patterns: Sequence[str], shape: tuple[int, ...], keep: range, rows: range
+    ) -> Weights:
+        """Reads some rows of some matrices that are stored one by one. Others check the rest."""
         kept = {}
         for index in range(shape[0]):
             names = [pattern.format(index) for pattern in patterns]
@@ -85,14 +80,19 @@ class Checkpoint:
                 kept[names[0]] = join({name: self.read(name, shape[1:], rows) for name in names})
             else:
                 self.tensors.set_aside_modules(name.removesuffix(".weight") for name in names)
-        return self.pack(join(kept, torch.stack), gate)
+        return join(kept, torch.stack)
 
     def parts(self, outputs: dict[str, int], inputs: int) -> dict[str, Weights]:
         """Reads the parts of a matrix, for a layer that rearranges them before it packs them."""
         return {name: self.read(name, (rows, inputs)) for name, rows in outputs.items()}
 
     def pack(
-        self, weights: Weights, gate: Gate | None = None, bias: Tensor | None = None
+        self,
+        weights: Weights,
+        gate: Gate | None = None,
+        bias: Tensor | None = None,
+        *,
+        movable: bool = False,
     ) -> Matrix:
         """Rounds weights as this checkpoint's settings ask, and gives them to the backend."""
         if self._rounds_all and weights.format.group:
@@ -101,7 +101,7 @@ class Checkpoint:
             if self._rounding.bits == 4 and weights.inputs % 2:
                 raise StartupError(f"4 bits need an even number of inputs, not {weights.inputs}")
             weights = self._backend.quantize(weights.values, self._rounding)
-        return self._pack_as_it_is(weights, gate, bias)
+        return self._pack_as_it_is(weights, gate, bias, movable=movable)
 
     def ignore_copy(self, name: str, original: str, shape: tuple[int, ...]) -> None:
         """Accepts a second copy of a tied tensor, if it equals the first."""
@@ -116,10 +116,12 @@ class Checkpoint:
             logger.warning("the checkpoint's fp32 weights were rounded to bf16")
             self._narrowed = False
 
-    def _pack_as_it_is(self, weights: Weights, gate: Gate | None, bias: Tensor | None) -> Matrix:
+    def _pack_as_it_is(
+        self, weights: Weights, gate: Gate | None, bias: Tensor | None, *, movable: bool = False
+    ) -> Matrix:
         if weights.format == FP32:
             weights, self._narrowed = Weights.of_floats(weights.values.bfloat16()), True
-        matrix = self._backend.pack(weights, gate, bias)
+        matrix = self._backend.pack(weights, gate, bias, movable=movable)
         self.weight_bytes += matrix.nbytes
         return matrix
 

@@ -9,10 +9,15 @@ namespace paceline::avx512 {
 
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
-constexpr int kAccumulators = 20;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+
+// This is assembly, or the compiler moves a tile's sums from register to register.
+inline Vec add_products(Vec a, Vec b, Vec sums) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
 
 inline Vec load_halves(const uint16_t* from) {
   return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
@@ -30,24 +35,45 @@ inline Shorts widen(const char* from) {
   return (Shorts)_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }
 
-inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
-  return sums + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-}
-
 inline Ints widen_bytes(const char* from) {
   return (Ints)_mm512_maskz_cvtepu8_epi32(0xffff,
                                           _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
 
-// This is assembly, or the compiler regroups the additions and runs out of registers.
+inline Ints pair_products(Ints a, Ints b) {
+  return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+
+// Both sums of products are assembly, or the compiler regroups them and runs out of registers.
+inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
+  asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(pair_products(a, b)));
+  return sums;
+}
+
 inline Ints add_byte_products(Ints x, Ints weights, Ints sums) {
   asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(_mm512_maddubs_epi16((__m512i)weights, (__m512i)x)));
   return sums;
 }
 
-inline Ints look_up(const uint8_t* table, Ints bytes) {
-  const __m128i row = _mm_load_si128(reinterpret_cast<const __m128i*>(table));
-  return (Ints)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, row), (__m512i)bytes);
+inline Ints load_table(const uint8_t* from) {
+  const __m128i table = _mm_load_si128(reinterpret_cast<const __m128i*>(from));
+  return (Ints)_mm512_maskz_broadcast_i32x4(0xffff, table);
+}
+
+inline Ints look_up(Ints table, Ints bytes) {
+  return (Ints)_mm512_shuffle_epi8((__m512i)table, (__m512i)bytes);
+}
+
+// This is assembly, or the compiler loads it again for each use.
+inline Ints load_once(const char* from) {
+  __m512i value = _mm512_loadu_si512(from);
+  asm("" : "+v"(value));
+  return (Ints)value;
+}
+
+inline std::pair<Ints, Ints> interleave_bytes(Ints even, Ints odd) {
+  return {(Ints)_mm512_unpacklo_epi8((__m512i)even, (__m512i)odd),
+          (Ints)_mm512_unpackhi_epi8((__m512i)even, (__m512i)odd)};
 }
 
 // These two are assembly, so that they need no further build of every kernel.

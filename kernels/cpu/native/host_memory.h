@@ -25,6 +25,12 @@ inline void keep_freed_memory() {
 #endif
 }
 
+inline void return_freed_memory() {
+#if defined(__GLIBC__)
+  malloc_trim(0);
+#endif
+}
+
 // From now on this thread, and those that it starts, take their pages from one NUMA node.
 inline void bind_memory([[maybe_unused]] unsigned node) {
   errno = ENOSYS;

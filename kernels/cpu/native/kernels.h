@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -103,7 +104,7 @@ struct Adjustments {
 struct Kernels {
   int (*layout_number)(const char* name);
   int64_t (*packed_size)(Pool&, Matrix);
-  void (*pack)(Pool&, Unpacked, Matrix);
+  int64_t (*pack)(Pool&, Unpacked, Matrix, int64_t room);
   void (*round_to_int4)(Pool&, const uint16_t* weights, bool is_fp16, int rows, int inputs,
                         uint8_t* values, uint16_t* scales, uint8_t* zeros, float* factors);
   void (*embed)(Pool&, Matrix, const int32_t* tokens, int rows, float scale, float* out);
@@ -154,6 +155,8 @@ struct Kernels {
                            const float* rotation, int rotated, PagedRows, float scale, int first,
                            float* out);
   void (*soft_cap)(Pool&, float* x, int rows, int size, float limit);
+  void (*add_experts)(Pool&, const float* x, int rows, int top_k, const int32_t* experts,
+                      const float* weights, Matrix gate_up, Matrix down, float scale, float* out);
 };
 
 // clang-format off

@@ -142,6 +142,7 @@ PYBIND11_MODULE(_native, module) {
   using Weights = const float*;
 
   module.def("keep_freed_memory", keep_freed_memory);
+  module.def("return_freed_memory", return_freed_memory);
   module.def("bind_memory", bind_memory);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -172,6 +173,8 @@ PYBIND11_MODULE(_native, module) {
   runner.def(py::init<const std::string&, int>());
   runner.def_readwrite("queueing", &Runner::queueing);
   runner.def_readwrite("recording", &Runner::recording);
+  runner.def("stop_helpers", [](Runner& self) { self.pool.stop_helpers(); });
+  runner.def("start_helpers", [](Runner& self) { self.pool.start_helpers(); });
   runner.def("flush", &Runner::flush);
   runner.def("take_recorded", [](Runner& self) { return std::exchange(self.recorded, {}); });
   runner.def("replay", &Runner::replay);
@@ -190,6 +193,7 @@ PYBIND11_MODULE(_native, module) {
   bind(runner, "route", &Kernels::route);
   bind(runner, "experts", &Kernels::experts);
   bind(runner, "add_expert_sums", &Kernels::add_expert_sums);
+  bind(runner, "add_experts", &Kernels::add_experts);
   bind(runner, "expert_outputs", &Kernels::expert_outputs);
   bind(runner, "add_terms", &Kernels::add_terms);
   bind(runner, "expert_inner", &Kernels::expert_inner);

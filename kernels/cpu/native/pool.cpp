@@ -14,11 +14,17 @@ void relax(uint64_t spins) { spins % 64 == 63 ? std::this_thread::yield() : hint
 
 }  // namespace
 
-Pool::Pool(int threads) : shares_(threads) {
-  for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back(&Pool::help, this, thread);
+Pool::Pool(int threads) : shares_(threads) { start_helpers(); }
+
+Pool::~Pool() { stop_helpers(); }
+
+void Pool::start_helpers() {
+  stopping_ = false;
+  while (helpers_.size() + 1 < shares_.size())
+    helpers_.emplace_back(&Pool::help, this, helpers_.size() + 1);
 }
 
-Pool::~Pool() {
+void Pool::stop_helpers() {
   {
     std::lock_guard<std::mutex> lock(mutex_);
     stopping_ = true;
@@ -26,6 +32,7 @@ Pool::~Pool() {
   }
   wake_.notify_all();
   for (std::thread& helper : helpers_) helper.join();
+  helpers_.clear();
 }
 
 void Pool::run_erased(int tasks, const void* body, Call call) {

@@ -31,6 +31,10 @@ class Pool {
   explicit Pool(int threads);
   ~Pool();
 
+  // A fork has none of its parent's threads, so the parent stops them and the child starts them.
+  void stop_helpers();
+  void start_helpers();
+
   // Calls body(task) for every task in [0, tasks). A thread takes consecutive tasks where it
   // can, so a task may prefetch for the next one.
   template <class Body>

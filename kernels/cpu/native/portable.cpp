@@ -14,7 +14,6 @@ namespace paceline::portable {
 
 constexpr int kLanes = PACELINE_LANES;
 constexpr int kRegisters = 32;
-constexpr int kAccumulators = 20;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
@@ -31,26 +30,39 @@ inline Ints widen_bytes(const char* from) {
   return __builtin_convertvector(bytes, Ints);
 }
 
+inline Ints load_table(const uint8_t* from) {
+  Ints table = {};
+  std::memcpy(&table, from, 16);
+  return table;
+}
+
+inline Ints load_once(const char* from) {
+  Ints value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
 inline Ints add_byte_products(Ints x, Ints weights, Ints sums) {
   using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));
   const Pairs low = (Pairs)((Shorts)((Pairs)x << 8) >> 8), high = (Pairs)((Shorts)x >> 8);
   return (Ints)((Pairs)sums + low * ((Pairs)weights & 255) + high * ((Pairs)weights >> 8));
 }
 
-__attribute__((noinline)) inline Ints look_up(const uint8_t* table, Ints bytes) {
-  uint8_t each[sizeof bytes];
-  std::memcpy(each, &bytes, sizeof each);
-  for (uint8_t& byte : each) byte = table[byte];
-  std::memcpy(&bytes, each, sizeof each);
-  return bytes;
-}
-
 #if defined(__aarch64__) && PACELINE_LANES == 4
 
-inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
+inline Ints pair_products(Ints a, Ints b) {
   const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
-  return sums + (Ints)vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)),
-                                 vmull_high_s16(left, right));
+  return (Ints)vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)),
+                          vmull_high_s16(left, right));
+}
+
+inline Ints look_up(Ints table, Ints bytes) {
+  return (Ints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)bytes);
+}
+
+inline std::pair<Ints, Ints> interleave_bytes(Ints even, Ints odd) {
+  return {(Ints)vzip1q_u8((uint8x16_t)even, (uint8x16_t)odd),
+          (Ints)vzip2q_u8((uint8x16_t)even, (uint8x16_t)odd)};
 }
 
 inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
@@ -65,10 +77,27 @@ inline void store_halves(uint16_t* to, Vec value) {
 
 #else
 
-inline Ints add_pair_products(Ints a, Ints b, Ints sums) {
+inline Ints pair_products(Ints a, Ints b) {
   using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
   const auto low = [](Ints pairs) { return (Ints)((Words)pairs << 16) >> 16; };
-  return sums + low(a) * low(b) + (a >> 16) * (b >> 16);
+  return low(a) * low(b) + (a >> 16) * (b >> 16);
+}
+
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+
+__attribute__((noinline)) inline Ints look_up(Ints table, Ints indices) {
+  Bytes bytes = (Bytes)indices;
+  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = ((Bytes)table)[bytes[i]];
+  return (Ints)bytes;
+}
+
+__attribute__((noinline)) inline std::pair<Ints, Ints> interleave_bytes(Ints even, Ints odd) {
+  Bytes halves[2];
+  for (int i = 0; i < 4 * kLanes; ++i) {
+    const int to = i / 16 * 16 + i % 8 * 2;
+    halves[i / 8 % 2][to] = ((Bytes)even)[i], halves[i / 8 % 2][to + 1] = ((Bytes)odd)[i];
+  }
+  return {(Ints)halves[0], (Ints)halves[1]};
 }
 
 inline Vec fma(Vec a, Vec b, Vec c) {
@@ -90,6 +119,9 @@ inline void store_halves(uint16_t* to, Vec value) {
 }
 
 #endif
+
+inline Vec add_products(Vec a, Vec b, Vec sums) { return fma(a, b, sums); }
+inline Ints add_pair_products(Ints a, Ints b, Ints sums) { return sums + pair_products(a, b); }
 
 #include "ops/all.h"
 

@@ -17,7 +17,6 @@ from paceline.cluster.planning.limits import fit_limits
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor.membership import difference, identity_of
 from paceline.common.errors import StartupError
-from paceline.kernels.cpu.backend import CpuBackend
 from paceline.kernels.interface.constants import BLOCK_ROWS
 from paceline.worker.config.families.registry import read_config
 from paceline.worker.config.layout import Layout
@@ -25,6 +24,7 @@ from paceline.worker.parallel.dispatch import EveryRowToEveryRank
 from paceline.worker.step.loading import load_model
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.support.held_caches import cache_bytes
+from tests.support.in_process import FullSize
 from tests.support.thread_ranks import on_threads
 
 SHAPES = Path(__file__).parents[3] / "benchmarks/shapes"
@@ -171,7 +171,7 @@ def held_by_each_rank(launch, measure):
 
     def work(placement, transport):
         dispatcher = EveryRowToEveryRank(placement, transport)
-        return measure(load_model(launch, spec, CpuBackend(1), dispatcher))
+        return measure(load_model(launch, spec, FullSize(1), dispatcher))
 
     return on_threads(work, layout.ranks, layout.home_ranks, layout.slices_experts)
 

@@ -5,10 +5,8 @@ import subprocess
 import sys
 from functools import partial
 
-import psutil
-
 from paceline.cluster.client import Client
-from paceline.cluster.supervisor.children import ENVIRONMENT
+from paceline.cluster.supervisor.spawning import ENVIRONMENT
 from tests.support.clusters import essence
 from tests.support.faults import mixed_requests, stream_through
 from tests.support.servers import is_gone, serve
@@ -22,22 +20,62 @@ def test_importing_a_rank_leaves_a_process_safe_to_fork():
     assert subprocess.check_output([sys.executable, "-c", script], env=ENVIRONMENT) == b"1 False\n"
 
 
-def test_a_stream_outlives_a_rank_and_then_the_fork_server_itself(granite, plain):
+def test_a_stream_outlives_a_rank_its_keeper_and_then_the_fork_server(granite, plain):
     expected = list(map(essence, plain.one_by_one(REQUESTS)))
     with serve(granite, "--ranks", 2) as server:
         server.wait_until_ready()
         _, *ranks = server.children(3)
-        fork_server = psutil.Process(ranks[0].ppid())
+        keepers = [rank.parent() for rank in ranks]
+        fork_server = keepers[0].parent()
+        assert [each.num_threads() for each in keepers] == [2, 2]  # One only writes the log.
         with Client(server.address) as client:
-            for victim in ranks[1], fork_server:
-                assert not is_gone(fork_server)
+            for victim, kept in (ranks[1], [0, 1]), (keepers[1], [0]), (fork_server, []):
                 _, *ranks = server.children(3)
                 kill = partial(victim.send_signal, signal.SIGKILL)
                 assert stream_through(client, REQUESTS, kill, 1) == expected
                 assert client.generate([5], max_tokens=1).choices
                 assert all(map(is_gone, ranks))
+                assert [rank for rank, each in enumerate(keepers) if not is_gone(each)] == kept
         assert "rank 1 died (killed)" in server.log
-        assert server.log.count("restarting the ranks") == 2
+        assert server.log.count("restarting the ranks") == 3
         server.children(3)
+        server.process.terminate()
+        assert server.status() == 0
+
+
+def test_a_restart_reads_no_weights_and_a_kill_leaves_no_process(granite_copy, plain):
+    expected = list(map(essence, plain.one_by_one(REQUESTS)))
+    with serve(granite_copy, "-tp", 2) as server:
+        server.wait_until_ready()
+        _, first, _ = server.children(3)
+        for file in granite_copy.glob("*.safetensors"):
+            file.unlink()
+        with Client(server.address) as client:
+            assert stream_through(client, REQUESTS, first.kill, 1) == expected
+            assert client.generate([5], max_tokens=1).choices
+        server.children(3)
+        server.process.kill()
+
+
+NO_SECOND_FORK = """
+import errno, os
+fork, first = os.fork, os.getpid()
+def fork_if_first():
+    if os.getpid() != first:
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+    return fork()
+os.fork = fork_if_first
+"""
+
+
+def test_a_keeper_that_cannot_fork_is_the_rank_itself(granite, plain, tmp_path):
+    expected = list(map(essence, plain.one_by_one(REQUESTS)))
+    (tmp_path / "sitecustomize.py").write_text(NO_SECOND_FORK)
+    with serve(granite, PYTHONPATH=str(tmp_path)) as server:
+        server.wait_until_ready()
+        _, rank = server.children(2)
+        with Client(server.address) as client:
+            assert stream_through(client, REQUESTS, rank.kill, 1) == expected
+        assert "a restart will load the weights again" in server.log
         server.process.terminate()
         assert server.status() == 0

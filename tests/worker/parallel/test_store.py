@@ -2,18 +2,17 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import timedelta
 
 import pytest
 import zmq
 from torch.distributed import DistStoreError, HashStore, PrefixStore
 
+from paceline.common import store
 from paceline.common.network import secure
-from paceline.proto.control_pb2 import Launch
-from paceline.worker.parallel import rendezvous
-from paceline.worker.parallel.rendezvous import Rendezvous, SecureStore, StoreServer
-from tests.support.rigged_child import fork_server
+from paceline.common.store import StoreServer
+from paceline.worker.parallel.rendezvous import SecureStore
 
 HOST, SECRET = "127.0.0.1", zmq.curve_keypair()[1]
 SHUT_OUT = (
@@ -24,8 +23,14 @@ SHUT_OUT = (
 
 
 @pytest.fixture
-def ours():
-    return SecureStore(HOST, StoreServer(HOST, SECRET).port, SECRET)
+def port():
+    with closing(StoreServer(HOST, SECRET)) as server:
+        yield server.port
+
+
+@pytest.fixture
+def ours(port):
+    return SecureStore(HOST, port, SECRET)
 
 
 def exercise(table):
@@ -55,36 +60,17 @@ def test_a_thread_that_waits_holds_up_no_other_and_a_late_answer_is_dropped(ours
 
 
 def test_its_sizes_are_bounded(ours, monkeypatch):
-    monkeypatch.setattr(rendezvous, "MOST_KEYS", 2)
-    monkeypatch.setattr(rendezvous, "MOST_TABLE_BYTES", 100)
-    monkeypatch.setattr(rendezvous, "MOST_WAITING", 0)
+    monkeypatch.setattr(store, "MOST_KEYS", 2)
+    monkeypatch.setattr(store, "MOST_TABLE_BYTES", 100)
+    monkeypatch.setattr(store, "MOST_WAITING", 0)
     for key in "aab":
         ours.set(key, bytes(40))
-    for key, size in ("c", 1), ("a", 60), ("a", rendezvous.MOST_FRAME_BYTES + 1):
+    for key, size in ("c", 1), ("a", 60), ("a", store.MOST_FRAME_BYTES + 1):
         with pytest.raises(DistStoreError, match="at most"):
             ours.set(key, bytes(size))
     with pytest.raises(DistStoreError, match="may wait"):
         ours.get("c")
     assert ours.get("a") == bytes(40)
-
-
-@pytest.fixture(scope="module")
-def port(tmp_path_factory):
-    """Of a store that rank 0 has opened in a process of its own."""
-    network = {"leader_host": HOST, "own_host": HOST, "key": SECRET, "ranks_per_node": 1}
-    launch = Launch(runtime_folder=str(tmp_path_factory.mktemp("r")), network=network)
-    ours, theirs = fork_server().Pipe()
-    arguments = launch.SerializeToString(), theirs
-    rank_zero = fork_server().Process(target=be_rank_zero, args=arguments, daemon=True)
-    rank_zero.start()
-    theirs.close()
-    yield ours.recv()
-    rank_zero.kill()
-
-
-def be_rank_zero(launch, test):
-    _rendezvous = Rendezvous(Launch.FromString(launch), lambda said: test.send(said.store_port))
-    test.recv()
 
 
 @pytest.mark.parametrize("secret", [None, zmq.curve_keypair()[1]], ids=["none", "another"])

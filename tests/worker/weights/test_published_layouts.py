@@ -62,10 +62,10 @@ ROOTS = {"Kimi-K2.5": "language_model.model", "Gemma-4-26B-A4B-NVFP4": "model.la
 class Widened(UnroundedRows):
     """4-bit weights would meet rows in int8, whose rounding could hide a small fault."""
 
-    def pack(self, weights, gate=None, bias=None):
+    def pack(self, weights, *rest, **options):
         if weights.format.bits == 4:
             weights = Weights.of_floats(dequantize(weights).bfloat16())
-        return super().pack(weights, gate, bias)
+        return super().pack(weights, *rest, **options)
 
 
 def modules_of(folder, root):

@@ -6,6 +6,7 @@
 #include "nibbles.h"
 
 #include "bf16.h"
+#include "bf12.h"
 #include "fp16.h"
 #include "int8.h"
 #include "fp8.h"
@@ -13,4 +14,4 @@
 #include "fp4.h"
 // clang-format on
 
-using Layouts = LayoutList<Bf16, Fp16, Int8, Fp8, Int4, Mxfp4, Nvfp4>;
+using Layouts = LayoutList<Bf16, Fp16, Int8, Fp8, Int4, Mxfp4, Nvfp4, Bf12>;

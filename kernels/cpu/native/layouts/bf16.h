@@ -35,6 +35,7 @@ PACELINE_INLINE Words round_to_bf16(Vec values) {
 
 // Multiplies by FMAs, in the order of vdpbf16ps: of each pair of inputs, the second comes first.
 struct Bf16Singles : AddFloats {
+  static constexpr bool kDecodes = true;
   static constexpr int kInputsPerAdd = 1;
   using Sum = Vec;
   using Word = float;
@@ -54,6 +55,7 @@ struct Bf16Singles : AddFloats {
 // Multiplies by an instruction that takes a pair at once.
 template <class Dot>
 struct Bf16Pairs : Dot {
+  static constexpr bool kDecodes = false;
   static constexpr int kInputsPerAdd = 2;
   using Sum = Vec;
   using Word = float;  // only its bits count

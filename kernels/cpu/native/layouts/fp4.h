@@ -9,7 +9,7 @@ struct Fp4 : Nibbles<Layout> {
   static constexpr int kZero = 12, kLevelsPerUnit = 2, kScaleBytes = 1;
 
   static int level(int code) { return kFp4Levels[code]; }
-  static PACELINE_INLINE Ints levels(Ints codes) { return look_up(kFp4Levels, codes); }
+  static PACELINE_INLINE Ints levels(Ints codes) { return look_up(load_table(kFp4Levels), codes); }
 };
 
 // A group has 32 inputs, and its scale is a power of two.
@@ -24,7 +24,7 @@ struct Mxfp4 : Fp4<Mxfp4> {
 // A group has 16 inputs, and its scale is E4M3.
 struct Nvfp4 : Fp4<Nvfp4> {
   static constexpr const char* kName = "nvfp4";
-  static constexpr int kPieceInputs = kRunInputs / 2;
+  static constexpr int kExactInputs = kRunInputs / 2;
 
   static PACELINE_INLINE Vec load_scales(const char* from) {
     const Ints bytes = widen_bytes(from);

@@ -42,6 +42,7 @@ void round_to_int8(const float* from, int size, Element* to) {
 // Multiplies in 16-bit halves: a step's even inputs, then its odd ones. AVX2's vpmaddubsw would
 // take all four at once, but it saturates, and guarding against that costs as much as it saves.
 struct Int8Pairs {
+  static constexpr bool kDecodes = true;
   static constexpr int kInputsPerAdd = 2;
   using Sum = Ints;
   using Word = int32_t;
@@ -64,6 +65,7 @@ struct Int8Pairs {
 // Multiplies by an instruction that takes four inputs at once.
 template <class Dot>
 struct Int8Quads : Dot {
+  static constexpr bool kDecodes = false;
   static constexpr int kInputsPerAdd = 4;
   using Sum = Ints;
   using Word = int32_t;

@@ -8,20 +8,20 @@
 struct Int8Amx : Int8Quads<Vpdpbusd> {
   static constexpr int kRowsAtOnce = 32;
 
-  // Rows that fit one tile of vectors are quicker there.
+  // A few rows are quicker in vectors.
   static bool takes(int rows, const Matrix& matrix) {
-    return rows > kMaxTileRows && matrix.inputs % kScaleGroup == 0;
+    return rows > 10 && matrix.inputs % kScaleGroup == 0;
   }
 
   // Rows lie `pitch` floats apart. Up to 15 past the last are read, and ignored.
-  static void multiply_block(const float* x, int64_t pitch, int rows, const char* strip, int panels,
-                             const Matrix& matrix, Prefetch& prefetch, StripRows out) {
+  static void multiply_block(const float* x, int64_t pitch, int rows, const Strip& strip,
+                             const Ahead& ahead, StripRows out) {
     const Registers configured;
-    const int groups = group_count(matrix), pieces = panels * groups;
-    const int64_t apart = stream_bytes<Int8>(matrix);
+    const int groups = group_count(strip.matrix), pieces = strip.panels * groups;
     const auto weights_of = [&](int piece) {
-      return strip + piece / groups * apart + piece % groups * kGroupBytes;
+      return strip.data + piece / groups * strip.apart + piece % groups * kGroupBytes;
     };
+    Prefetch<kStripPanels, 1, 2> prefetch(ahead, 0, pieces * rows);
     // Vectors scale one piece's sums while the tiles make the next one's.
     alignas(64) Ints sums[kRowsAtOnce][2];
     start_group(x, pitch, rows, weights_of(0) + kStepBytes);
@@ -31,16 +31,11 @@ struct Int8Amx : Int8Quads<Vpdpbusd> {
         start_group(x + next % groups * kGroupSteps, pitch, rows, weights_of(next) + kStepBytes);
       const int group = piece % groups, column = piece / groups * kPanelColumns;
       const Vec scales[2] = {load(weights_of(piece)), load(weights_of(piece) + sizeof(Vec))};
-      const char* const until = prefetch.next + prefetch.pace * kGroupBytes / (4 * 64);
       const float* heads = x + groups * kGroupSteps;
       const char* const soon = weights_of(piece + 2) + kStepBytes;
       for (int r = 0; r < rows; ++r) {
         for (int v = 0; v < 2; ++v) __builtin_prefetch(soon + r * kStepBytes + v * sizeof(Vec));
-        if (prefetch.next < until) {
-          for (int stream = 0; stream < kStripPanels; ++stream)
-            __builtin_prefetch(prefetch.next + stream * apart, 0, 2);
-          prefetch.next += 64;
-        }
+        prefetch.fetch();
         const GroupHead head = reinterpret_cast<const GroupHead*>(heads + r * pitch)[group];
         for (int v = 0; v < 2; ++v) {
           float* const at = out[r] + column + v * kLanes;
@@ -48,7 +43,6 @@ struct Int8Amx : Int8Quads<Vpdpbusd> {
           store(at, fma(sum, scales[v], group ? load(at) : Vec{}));
         }
       }
-      prefetch.next = until;
     }
   }
 

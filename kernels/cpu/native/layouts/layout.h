@@ -8,6 +8,9 @@
 // second one, and so on: strip after strip then reads four long streams, which hardware prefetches
 // best.
 //
+// A strip is multiplied one piece at a time: some inputs of all four panels, few enough to stay in
+// a cache while every row meets them. Sums carry over exactly from piece to piece.
+//
 // A layout decides what lies inside a panel. It is a struct, listed in all.h, with these members:
 //   kName                                          is what Python calls it
 //   panel_bytes(matrix)                            returns the size of a panel
@@ -15,16 +18,24 @@
 //   read_row(panel, matrix, column, scale, out)    reads that row back, times `scale`
 //   Product<Has>                                   is its product, given a processor's extensions
 //   row_words<Product>(matrix)                     returns the 32-bit words of a prepared row
-//   multiply_strip<Rows, Product>(...)             multiplies `Rows` prepared rows by one strip
-//   kMostRows                                      is the most rows that it multiplies at once
-// stepped.h and nibbles.h write most of those for a family of layouts.
+//   with_reader<Product>(rows, body)               calls body(Of<Reader>{}), for so many rows
+// stepped.h and nibbles.h write most of those for a family of layouts. Bf12 has no pack_row, as it
+// is made from whole panels of Bf16.
+//
+// A reader takes one strip through its pieces. It reads them in place, or else decodes each one
+// once for all the rows. It has these members:
+//   Reader(strip)                          starts on a Strip
+//   kMostRows, tile_panels(rows)           are the most rows of a tile, and the panels of one
+//   piece_inputs(tiles)                    returns the inputs of a piece, for so many tiles of rows
+//   open(first, inputs)                    moves to the next piece
+//   multiply<Rows>(x, ahead, before, out)  adds its products with prepared rows to `before`
+//   finish(rows, sums)                     turns the sums of all the pieces into outputs
 //
 // A product is one way to multiply by a layout's weights. All products of a layout give the same
 // bits, and round a row of activations by its own values alone. A product has these members:
-//   prepare(from, size, to)      writes a row of activations in the form that it multiplies
-//   weights(step, vector, part)  loads one vector of weights
-//   add(x, weights, sums)        returns the sums, a vector of type Sum, with those products added
-//   kInputsPerAdd                is how many inputs that adds to each lane
+//   prepare(from, size, to)  writes a row of activations in the form that it multiplies
+//   add(x, weights, sums)    returns the sums, a vector of type Sum, with those products added
+//   kInputsPerAdd            is how many inputs that adds to each lane
 
 constexpr int kPanelColumns = 2 * kLanes;
 constexpr int kStripPanels = 4;
@@ -48,14 +59,57 @@ char* panel_at(const Matrix& stack, int64_t panel) {
          panel / kStripPanels * Layout::panel_bytes(stack);
 }
 
-// Fetches the next strip from memory at an even pace while this one is being multiplied. Its
-// four panels are fetched side by side, since one stream alone leaves bandwidth unused.
-struct Prefetch {
-  const char* next;
-  int pace;  // bytes that each stream moves for every four cache lines multiplied
+struct Strip {
+  const Matrix& matrix;
+  const char* data;  // of its first panel
+  int64_t apart;     // from each panel to the next
+  int panels;        // those past these hold only zeros
+};
+
+// It is valid until this thread's next call.
+inline char* room_for_a_piece(size_t bytes) {
+  static thread_local Scratch<char> scratch;
+  return scratch.at_least(bytes);
+}
+
+// What a tile fetches from memory as it multiplies: so many bytes of each panel, at an even pace.
+// Bursts of prefetches, and fetching far ahead, both leave a third of the bandwidth unused.
+struct Ahead {
+  const char* from;  // in the first panel
+  int64_t apart;
+  uint32_t bytes;
+};
+
+// Goes through that for a tile's panels, in so many strides of at most `Lines` cache lines.
+template <int Panels, int Lines, int CacheLevel = 1>
+class Prefetch {
+ public:
+  Prefetch(const Ahead& ahead, int panel, uint32_t strides)
+      : at_(ahead.from + panel * ahead.apart),
+        apart_(ahead.apart),
+        stride_((ahead.bytes + strides - 1) / strides) {}
+
+  // A stride may be fetched in several `parts`.
+  PACELINE_INLINE void fetch(int part = 0, int parts = 1) {
+    for_tile<Panels, Lines>([&](int panel, int line) PACELINE_ALWAYS {
+      if ((line * Panels + panel) * parts / (Lines * Panels) == part)
+        __builtin_prefetch(at_ + panel * apart_ + 64 * line, 0, 4 - CacheLevel);
+    });
+    if (part + 1 == parts) at_ += stride_;
+  }
+
+ private:
+  const char* at_;
+  int64_t apart_, stride_;
 };
 
 using StripRows = float (*)[kStripColumns];
+using SumsSoFar = const float (*)[kStripColumns];
+
+template <class T>
+struct Of {
+  using Type = T;
+};
 
 // The optional instructions that products may use. A processor with some derives from this.
 struct NoExtensions {

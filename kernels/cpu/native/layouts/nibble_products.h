@@ -38,52 +38,22 @@ struct NibbleHalves {
   static PACELINE_INLINE Ints add(Ints x, Ints weights, Ints sums) {
     return add_byte_products(x, weights, sums);
   }
-  static PACELINE_INLINE Ints total(Ints sums) {
-    return add_pair_products(sums, Ints{} + 0x10001, Ints{});
-  }
+  static PACELINE_INLINE Ints total(Ints sums) { return pair_products(sums, Ints{} + 0x10001); }
 };
 
 // Sums by an instruction that takes four inputs at once.
 template <class Dot>
 struct NibbleQuads : Dot {
-  static PACELINE_INLINE Ints start(Ints zeros, Ints sums) {
-    return add_pair_products(zeros, sums, Ints{});
-  }
+  static PACELINE_INLINE Ints start(Ints zeros, Ints sums) { return pair_products(zeros, sums); }
   static PACELINE_INLINE Ints total(Ints sums) { return sums; }
 };
 
-template <class Layout, class Sums>
+template <class Sums>
 struct NibbleProduct : Sums {
   static constexpr int kInputsPerAdd = 4;
   using Sum = Ints;
 
-  static PACELINE_INLINE Ints weights(const char* step, int vector, int part) {
-    const Words codes = (Words)load(step + vector * sizeof(Vec)) >> 4 * part & 0x0f0f0f0fu;
-    return Layout::levels((Ints)codes);
-  }
   static void prepare(const float* from, int size, float* to) {
     round_to_runs(from, size, reinterpret_cast<RoundedRun*>(to));
   }
 };
-
-inline char* room_for_runs(size_t bytes) {
-  static thread_local Scratch<char> scratch;
-  return scratch.at_least(bytes);
-}
-
-// Copies rows as [run][row], so that one register addresses them all. The copy is valid until this
-// thread's next call.
-template <int Rows>
-const RoundedRun* interleave_runs(const float* const* rows, int runs) {
-  if (Rows == 1) return reinterpret_cast<const RoundedRun*>(*rows);
-  // Whole vectors are copied. A row's pitch has room for that, and the next copy covers the excess.
-  constexpr int kSize = sizeof(RoundedRun);
-  char* const copies = room_for_runs(Rows * runs * kSize + sizeof(Vec));
-  for (int64_t run = 0; run < runs; ++run)
-#pragma GCC unroll 16
-    for (int r = 0; r < Rows; ++r)
-      for (int at = 0; at < kSize; at += sizeof(Vec))
-        store(copies + (run * Rows + r) * kSize + at,
-              load(reinterpret_cast<const char*>(rows[r]) + run * kSize + at));
-  return reinterpret_cast<const RoundedRun*>(copies);
-}

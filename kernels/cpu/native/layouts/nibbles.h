@@ -11,7 +11,7 @@
 //   kZero, kMayHaveZeros        are the level that means 0, and whether a group may name another
 //   kLevelsPerUnit              is how many levels make a weight of 1, before any scale
 //   kScaleBytes, load_scales    are the size of a scale, and the reading of one vector of them
-//   kPieceInputs                is how many inputs are summed exactly: a run, or half of one
+//   kExactInputs                is how many inputs are summed exactly: a run, or half of one
 
 #include "nibble_products.h"
 
@@ -55,14 +55,15 @@ inline uint32_t interleave_nibbles(uint32_t word) {
   return spread(word & 0xffff) | spread(word >> 16) << 4;
 }
 
+#include "nibble_readers.h"
+
 template <class Layout>
 struct Nibbles {
-  // Unpacking takes registers that a tile of wider weights has for its sums.
-  static constexpr int kMostRows = kRegisters == 16 ? 4 : 5;
-  static constexpr int kLevelsPerUnit = 1, kPieceInputs = kRunInputs;
+  static constexpr int kLevelsPerUnit = 1, kExactInputs = kRunInputs;
   static constexpr bool kMayHaveZeros = false;
+  static constexpr int kMostRowsInPlace = 24;  // More rows repay unpacking a piece beforehand.
   template <class Has>
-  using Product = NibbleProduct<Layout, IfHas<typename Has::ByteDot, NibbleQuads, NibbleHalves>>;
+  using Product = NibbleProduct<IfHas<typename Has::ByteDot, NibbleQuads, NibbleHalves>>;
 
   static int64_t panel_bytes(const Matrix& matrix) {
     return NibblePlaces(matrix, Layout::kScaleBytes).panel_bytes(matrix.inputs);
@@ -110,101 +111,9 @@ struct Nibbles {
     return ceil_div(matrix.inputs, kRunInputs) * sizeof(RoundedRun) / 4;
   }
 
-  template <int Rows, class Product>
-  __attribute__((noinline)) static void multiply_strip(const float* const* rows, const char* strip,
-                                                       int panels, const Matrix& matrix,
-                                                       Prefetch& prefetch, StripRows out) {
-    constexpr int kVectors = vectors_for(Rows), kPanels = kVectors / 2;
-    constexpr int kPiece = Layout::kPieceInputs;
-    constexpr int kScalesBytes = kPanelColumns * Layout::kScaleBytes;
-    const NibblePlaces places(matrix, Layout::kScaleBytes);
-    const int inputs = round_up(matrix.inputs, kRunInputs);
-    const bool has_zeros = matrix.has_zeros;
-    const RoundedRun* const runs = interleave_runs<Rows>(rows, inputs / kRunInputs);
-    const int64_t apart = stream_bytes<Layout>(matrix);
-    const int64_t pace =
-        prefetch.pace * kPanels * places.section_bytes * kPiece / (4 * 64 * kSectionInputs);
-    // A tile as wide as the strip has no time to fetch the next one, and keeps just ahead of
-    // itself.
-    constexpr bool kWide = kPanels == kStripPanels;
-    const char *next = kWide ? strip + 1024 : prefetch.next, *fetched = next;
-
-    for (int panel = 0; panel < panels; panel += kPanels) {
-      const char *const first = strip + panel * apart, *section = first + places.section(0);
-      float* const to = *out + panel * kPanelColumns;
-      for_tile<Rows, kVectors>(
-          [&](int r, int v) { store(to + r * kStripColumns + v * kLanes, Vec{}); });
-      const RoundedRun* x = runs;
-      for (int left = inputs; left > 0; left -= kSectionInputs, section += places.section_bytes) {
-        const char* steps = section + places.steps_place;
-#pragma GCC unroll 1
-        for (uint64_t k = 0, end = std::min(left, kSectionInputs); k < end; k += kPiece) {
-          for (next += pace; fetched < next; fetched += 64)
-            for (int stream = 0; stream < kStripPanels; ++stream)
-              __builtin_prefetch(fetched + stream * apart, 0, kWide ? 3 : 2);
-          const uint64_t group = k >> places.group_shift, half = k % kRunInputs / kPiece;
-          const char* zeros =
-              has_zeros ? section + places.zeros_place + group * kPanelColumns : nullptr;
-          add_run<Rows, kVectors, Product>(x, half, {steps, section + group * kScalesBytes, zeros},
-                                           apart, to);
-          steps += kPiece / 8 * kStepBytes;
-          if ((k + kPiece) % kRunInputs == 0) x += Rows;
-        }
-      }
-      for_tile<Rows, kVectors>([&](int r, int v) {
-        float* const sum = to + r * kStripColumns + v * kLanes;
-        store(sum, load(sum) * load(first + v / 2 * apart + v % 2 * sizeof(Vec)));
-      });
-    }
-    prefetch.next = next;
-  }
-
- private:
-  static constexpr int vectors_for(int rows) {
-    for (int vectors : {8, 4})
-      if (rows * vectors + std::min(rows, vectors) + 4 <= kRegisters) return vectors;
-    return 2;
-  }
-
-  // Says where a run's weights lie in the first panel of a tile. `zeros` may be null.
-  struct RunWeights {
-    const char *steps, *scales, *zeros;
-  };
-
-  // Adds a run's products to `out`, or those of one `half` where groups are that short.
-  template <int Rows, int Vectors, class Product>
-  static PACELINE_INLINE void add_run(const RoundedRun* x, int half, RunWeights at, int64_t apart,
-                                      float* out) {
-    constexpr int kQuads = Layout::kPieceInputs / 4;
-    constexpr bool kByHalves = Layout::kPieceInputs < kRunInputs;
-    Ints zeros[Vectors], sums[Rows][Vectors];
-    for_tile<1, Vectors>([&](int, int v) __attribute__((always_inline)) {
-      zeros[v] = Ints{} + Layout::kZero * 0x10001;
-      if (Layout::kMayHaveZeros && at.zeros)
-        zeros[v] = widen_bytes(at.zeros + v / 2 * apart + v % 2 * kLanes),
-        zeros[v] |= zeros[v] << 16;
-    });
-    for_tile<Rows, Vectors>([&](int r, int v) __attribute__((always_inline)) {
-      sums[r][v] = Product::start(zeros[v], x[r].starts[kByHalves ? 1 + half : 0] - Ints{});
-    });
-    const int32_t* rows[Rows];
-    for (int r = 0; r < Rows; ++r) rows[r] = x[r].quads + 4 * half;
-#pragma GCC unroll 8
-    for (int i = 0; i < kQuads; ++i)
-      accumulate<Product>(sums, rows, i, [&](int v) {
-        return Product::weights(at.steps + i / 2 * kStepBytes + v / 2 * apart, v % 2, i % 2);
-      });
-#pragma GCC unroll 8
-    for (int v = 0; v < Vectors; ++v) {
-      const Vec scale =
-          Layout::load_scales(at.scales + v / 2 * apart + v % 2 * kLanes * Layout::kScaleBytes);
-#pragma GCC unroll 16
-      for (int r = 0; r < Rows; ++r) {
-        float* const to = out + r * kStripColumns + v * kLanes;
-        const Vec sum = __builtin_convertvector(Product::total(sums[r][v]), Vec) * x[r].unit;
-        store(to, fma(sum, scale, load(to)));
-      }
-    }
-    asm("" ::: "memory");  // or the compiler keeps a second copy of `out`, on the stack
+  template <class Product, class Body>
+  static void with_reader(int rows, Body body) {
+    if (rows <= kMostRowsInPlace) return body(Of<NibbleReader<Layout, Product>>{});
+    body(Of<LevelReader<Layout, Product>>{});
   }
 };

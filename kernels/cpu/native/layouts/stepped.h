@@ -9,7 +9,8 @@
 //   kHasScales, kScaleFactor     say if it has scales, and what packing multiplies them by
 //   encode(weights)              returns a vector of a row's weights as a panel holds them
 //   decode(step, vector, input)  returns one vector of one of a step's inputs, in fp32
-// Its products take a step in parts, and a prepared row has one Product::Word for each part.
+// Its products take a step in parts. Each has weights(step, vector, part), which loads one vector,
+// and a prepared row has one Product::Word for each part. kDecodes says that a load is not all.
 
 constexpr int kGroupSteps = kScaleGroup / 4;
 constexpr int kGroupBytes = (1 + kGroupSteps) * kStepBytes;  // the scales take as much as a step
@@ -22,11 +23,11 @@ struct GroupHead {
   int32_t start;  // of its sums; it cancels the 128 that the weights have added
 };
 
-alignas(64) constexpr float kZeroRows[kMaxTileRows][kStripColumns] = {};
+#include "step_readers.h"
 
 template <class Layout, int WeightBytes>
 struct Stepped {
-  static constexpr int kStepInputs = 4 / WeightBytes, kMostRows = kMaxTileRows;
+  static constexpr int kStepInputs = 4 / WeightBytes;
   static constexpr bool kInWords = false, kHasScales = false;
   static constexpr float kScaleFactor = 1;
 
@@ -66,76 +67,10 @@ struct Stepped {
     return group_count(matrix) * (kScaleGroup / Product::kInputsPerAdd + sizeof(GroupHead) / 4);
   }
 
-  // It may leave out the panels past the first `panels`, which hold only zeros.
-  template <int Rows, class Product>
-  __attribute__((noinline)) static void multiply_strip(const float* const* rows, const char* strip,
-                                                       int panels, const Matrix& matrix,
-                                                       Prefetch& prefetch, StripRows out) {
-    constexpr int kVectors = tile_vectors(Rows), kPanels = kVectors / 2, kParts = kPartsOf<Product>;
-    constexpr int kRun = std::max(4 * 64 / (kPanels * kStepBytes), 1);
-    using Sum = typename Product::Sum;
-    using Word = typename Product::Word;
-    constexpr bool kScaled = Layout::kHasScales, kRounded = std::is_same_v<Sum, Ints>;
-    const Word* x[Rows];
-    for (int r = 0; r < Rows; ++r) x[r] = reinterpret_cast<const Word*>(rows[r]);
-    const int64_t apart = stream_bytes<Layout>(matrix), pace = prefetch.pace,
-                  steps = step_count(matrix);
-    const int64_t group_steps = kScaled ? kGroupSteps : steps;
-    const int64_t first_head = group_count(matrix) * kGroupSteps * kParts;
-    const char* next = prefetch.next;
-    const auto fetch = [&]() __attribute__((always_inline)) {
-      // A tile as wide as the strip already reads four streams, which hardware follows best alone.
-      for (int stream = 0; kPanels < kStripPanels && stream < kStripPanels; ++stream)
-        __builtin_prefetch(next + stream * apart, 0, 2);
-      next += pace;
-    };
-
-    for (int panel = 0; panel < panels; panel += kPanels) {
-      const char* at = strip + panel * apart;
-      for (int64_t k = 0, group = 0; k < steps; ++group) {
-        const char* scales = at;
-        const auto head = [&](int r) __attribute__((always_inline)) {
-          return reinterpret_cast<const GroupHead*>(x[r] + first_head)[group];
-        };
-        if (kScaled) at += kStepBytes, fetch();
-        Sum sums[Rows][kVectors];
-        for_tile<Rows, kVectors>([&](int r, int v) __attribute__((always_inline)) {
-          sums[r][v] = Sum{};
-          if constexpr (kRounded) sums[r][v] += head(r).start;
-        });
-        const auto step = [&](int64_t k) __attribute__((always_inline)) {
-#pragma GCC unroll 4
-          for (int part = 0; part < kParts; ++part)
-            accumulate<Product>(sums, x, k * kParts + part, [&](int v) {
-              return Product::weights(at + v / 2 * apart, v % 2, part);
-            });
-          at += kStepBytes;
-        };
-        const int64_t end = std::min(k + group_steps, steps);
-        for (; k + kRun <= end; k += kRun) {
-          fetch();
-#pragma GCC unroll 4
-          for (int i = 0; i < kRun; ++i) step(k + i);
-        }
-        for (; k < end; ++k) step(k);
-        const float (*before)[kStripColumns] = group ? out : kZeroRows;
-        for_tile<Rows, kVectors>([&](int r, int v) __attribute__((always_inline)) {
-          const int column = panel * kPanelColumns + v * kLanes;
-          Vec sum = __builtin_convertvector(sums[r][v], Vec);
-          if (kRounded) sum *= head(r).unit;
-          if (kScaled)
-            sum = fma(sum, load(scales + v / 2 * apart + v % 2 * sizeof sum),
-                      load(before[r] + column));
-          store(out[r] + column, sum);
-        });
-      }
-    }
-    prefetch.next = next;
+  template <class Product, class Body>
+  static void with_reader(int rows, Body body) {
+    with_step_reader<PlainSteps<Layout, Product>>(rows, body);
   }
-
- private:
-  template <class Product>
-  static constexpr int kPartsOf = kStepInputs / Product::kInputsPerAdd;
 
   static int step_count(const Matrix& matrix) { return ceil_div(matrix.inputs, kStepInputs); }
 
@@ -143,6 +78,8 @@ struct Stepped {
   static constexpr int64_t step_place(int64_t step) {
     return (step + (Layout::kHasScales ? step / kGroupSteps + 1 : 0)) * kStepBytes;
   }
+
+ private:
   static constexpr int64_t weight_place(int column, int64_t k) {
     const int input = k % kStepInputs;
     return step_place(k / kStepInputs) +
@@ -159,7 +96,7 @@ struct Stepped {
     for (int64_t done = 0; done < size; done += kRun) {
       const int count = std::min<int64_t>(kRun, size - done);
       char run[kRun] = {}, *to = panel + step_place(done / 4) - step_place(0);
-      const auto place = [&](int i) __attribute__((always_inline)) {
+      const auto place = [&](int i) PACELINE_ALWAYS {
         std::memcpy(to + weight_place(column, i / WeightBytes), run + i, kPiece);
       };
       if (count == kRun) {
@@ -178,6 +115,7 @@ struct Stepped {
 // The product that widens the weights to fp32, and leaves the activations as they are.
 template <class Layout>
 struct WidenedFloats : AddFloats {
+  static constexpr bool kDecodes = true;
   static constexpr int kInputsPerAdd = 1;
   using Sum = Vec;
   using Word = float;

@@ -1,11 +1,14 @@
 // The kernels' one source. Each instruction set includes it inside its own namespace, after
-// defining kLanes, kRegisters, kAccumulators, the vectors Vec, Ints and Shorts, and these:
+// defining kLanes, kRegisters, the vectors Vec, Ints and Shorts, and these:
 //   fma, load_halves, store_halves
+//   add_products: an fma that leaves its sums in their register
 //   widen: a Shorts from as many signed bytes
-//   add_pair_products: to each 32-bit sum, the two products of its lane's 16-bit halves
+//   pair_products, add_pair_products: in each lane, the sum of the products of its 16-bit halves
 //   widen_bytes: an Ints from as many unsigned bytes
 //   add_byte_products: to each 16-bit sum, the two products of its signed and unsigned bytes
-//   look_up: each byte, which is under 16, in a table
+//   load_once: a vector that has several uses
+//   load_table, look_up: a table of 16 bytes, and each byte's entry there
+//   interleave_bytes: within each 16 bytes of two vectors, the first eight in turn, and the last
 
 // clang-format off
 #include "vectors.h"
@@ -59,6 +62,7 @@ constexpr Kernels kKernelsWith = {Layouts::number_of,
                                   probe_multiply<Has>,
                                   linear_heads<Has>,
                                   latent_attention,
-                                  soft_cap};
+                                  soft_cap,
+                                  add_experts<Has>};
 
 const Kernels kKernels = kKernelsWith<NoExtensions>;

@@ -41,15 +41,15 @@ inline void store_key_and_value(const HeadCache& cache, int position, const floa
     store_halves(values + i, load(value + i));
 }
 
-// So many blocks of one head stay in the L1 cache, while as many more are fetched.
-constexpr int kBlocksAtOnce = 4;
+// So many blocks of one head make a run, which stays in the L1 cache while the next is fetched.
+constexpr int kRunBlocks = 4, kRunRows = kRunBlocks * kBlockRows;
 constexpr int kTasksForAThread = 2;  // at least, if there are heads enough
 constexpr int kMostScoreRows = 16;   // of one task; each is as long as the context
 // A tile has more rows than in a matmul, as they share the widening of each key and value.
 constexpr int kMaxQueries = kRegisters * 3 / 8;
 
 // Queries that share a KV head, and the same queries of the next `heads - 1`. Neighbouring heads
-// lie side by side in a block, so taking them in turn reads memory in long runs.
+// lie side by side in a block, so taking them in turn reads memory in long stretches.
 struct QueryTile {
   HeadCache cache;
   int heads;
@@ -62,126 +62,200 @@ struct QueryTile {
   int firsts[kMaxQueries], lengths[kMaxQueries];
 };
 
-// Each query's row of scores, and then of masses, by position. A row is held from `first` on.
-struct Masses {
-  float* data;
-  int64_t stride, rows;
-  int first;  // at the start of a block, so that a position's lane in a sum is always the same
-
-  float* of(int head, int row) const { return data + (head * rows + row) * stride - first; }
+// One head's blocks for a run, and those that are read after them.
+struct RunBlocks {
+  const uint16_t *own[kRunBlocks], *next[kRunBlocks];
 };
 
-// Entries past the longest query's length are arbitrary.
-template <int Rows>
-void score_keys(const QueryTile& tile, const Masses& scores) {
-  constexpr int kVectors = std::min(tile_vectors(Rows), kBlocksAtOnce * kBlockRows / kLanes);
-  const int length = tile.lengths[Rows - 1], last = (length - 1) / kLanes * kLanes;
-  const int64_t size = tile.cache.paged.head_size, piece = size * kBlockRows;
-  const uint16_t *keys[kVectors], *next[kVectors];
-  for (int v = 0; v < kVectors; ++v)
-    next[v] = tile.cache.keys(std::min(scores.first + v * kLanes, last));
-  for (int first = scores.first; first < length; first += kVectors * kLanes)
-    for (int head = 0; head < tile.heads; ++head) {
-      for (int v = 0; v < kVectors; ++v) {
-        keys[v] = next[v];
-        next[v] = head + 1 < tile.heads
-                      ? keys[v] + piece
-                      : tile.cache.keys(std::min(first + (kVectors + v) * kLanes, last));
-      }
-      const float* x[Rows];
-      for (int r = 0; r < Rows; ++r) x[r] = tile.queries[r] + head * tile.query_floats;
-      Vec sums[Rows][kVectors];
-      for_tile<Rows, kVectors>([&](int r, int v) { sums[r][v] = Vec{}; });
-      for (int64_t line = 0; line < size; line += 2) {
-        for (int v = 0; v < kVectors; v += kBlockRows / kLanes)
-          __builtin_prefetch(next[v] + line * kBlockRows);
-#pragma GCC unroll 2
-        for (int64_t k = line; k < line + 2; ++k)
-          accumulate(sums, x, k, [&](int v) { return load_halves(keys[v] + k * kBlockRows); });
-      }
-      for_tile<Rows, kVectors>(
-          [&](int r, int v) { store(scores.of(head, r) + first + v * kLanes, sums[r][v]); });
+// Calls body(run, head, blocks) for the runs from `begin` on, of the keys or else of the values.
+// A run that passes `end` repeats its last block.
+template <bool Keys, class Body>
+PACELINE_INLINE void for_each_run(const QueryTile& tile, int begin, int end, Body body) {
+  const PagedRows& paged = tile.cache.paged;
+  const int64_t to_next_head = (Keys ? paged.head_size : paged.value_size) * kBlockRows;
+  RunBlocks blocks;
+  const auto find = [&](int run) {
+    for (int b = 0; b < kRunBlocks; ++b) {
+      const int position = std::min(run + b * kBlockRows, (end - 1) & -kBlockRows);
+      blocks.next[b] = Keys ? tile.cache.keys(position) : tile.cache.values(position);
     }
-}
-
-// To the outputs of the rows from `row` on, adds each position of [begin, end) in turn.
-template <int Rows>
-void weigh_values(const QueryTile& tile, const Masses& masses, int row, int begin, int end) {
-  constexpr int kVectors = std::min(tile_vectors(Rows), 64 / kLanes);
-  constexpr int kRun = kBlocksAtOnce * kBlockRows;
-  const int64_t size = tile.cache.paged.value_size, piece = size * kBlockRows;
-  const uint16_t *blocks[kBlocksAtOnce], *next[kBlocksAtOnce];
-  const auto find_blocks = [&](int run) {
-    for (int b = 0; b < kBlocksAtOnce; ++b)
-      next[b] = tile.cache.values(std::min(run + b * kBlockRows, (end - 1) & -kBlockRows));
   };
-  if (begin >= end) return;
-  find_blocks(begin & -kBlockRows);
-  for (int run = begin & -kBlockRows; run < end; run += kRun)
+  find(begin);
+  for (int run = begin; run < end; run += kRunRows)
     for (int head = 0; head < tile.heads; ++head) {
-      for (int b = 0; b < kBlocksAtOnce; ++b) blocks[b] = next[b], next[b] += piece;
-      if (head + 1 == tile.heads) find_blocks(run + kRun);
-      const float* x[Rows];
-      for (int r = 0; r < Rows; ++r) x[r] = masses.of(head, row + r);
-      const auto out = [&](int r) { return tile.out[row + r] + head * tile.out_floats; };
-      for (int first = 0; first < size; first += kVectors * kLanes) {
-        // A head narrower than the tile repeats its last vector, which changes nothing.
-        int columns[kVectors];
-        for (int v = 0; v < kVectors; ++v)
-          columns[v] = std::min<int>(first + v * kLanes, size - kLanes);
-        Vec sums[Rows][kVectors];
-        for_tile<Rows, kVectors>([&](int r, int v) { sums[r][v] = load(out(r) + columns[v]); });
-        for (int b = 0; b < kBlocksAtOnce; ++b) {
-          const int start = run + b * kBlockRows, to = std::min(end, start + kBlockRows);
-          const int64_t from = std::max(begin, start), lead = next[b] - blocks[b];
-          const uint16_t* values = blocks[b] + (from - start) * size;
-          for (int64_t k = from; k < to; ++k, values += size) {
-            for (int v = 0; v < kVectors; v += 32 / kLanes)
-              __builtin_prefetch(values + lead + columns[v]);
-            accumulate(sums, x, k, [&](int v) { return load_halves(values + columns[v]); });
-          }
-        }
-        for_tile<Rows, kVectors>([&](int r, int v) { store(out(r) + columns[v], sums[r][v]); });
-      }
+      for (int b = 0; b < kRunBlocks; ++b)
+        blocks.own[b] = blocks.next[b], blocks.next[b] += to_next_head;
+      if (head + 1 == tile.heads) find(run + kRunRows);
+      body(run, head, blocks);
     }
 }
 
-// Turns a query's scores into masses, and returns their sum with its sink's.
-inline float weigh_scores(float* scores, int held, int first, int end, float scale,
-                          const float* sink) {
-  std::fill(scores + held, scores + first, -kInfinity);
-  const float peak = sink ? largest(scores + held, end - held) : 0;
-  const float total = exponentiate(scores + held, end - held, scale);
-  return sink ? total + exp(splat(*sink - peak * scale))[0] : total;
+using RunScores = float[kRunRows];  // one query's, or then its masses
+
+// Scores a run's first `count` keys, or more. `queries` is [dimension / 16][query][16], so that
+// one register addresses them all.
+template <int Rows>
+__attribute__((noinline)) void score_keys(const float* queries, int64_t size,
+                                          const RunBlocks& blocks, int count, RunScores* scores) {
+  constexpr int kVectors = std::min(tile_vectors(Rows), kRunRows / kLanes);
+  for (int first = 0; first < count; first += kVectors * kLanes) {
+    const uint16_t *keys[kVectors], *next[kVectors];
+    for (int v = 0, at = first; v < kVectors; ++v, at += kLanes)
+      keys[v] = blocks.own[at / kBlockRows] + at % kBlockRows,
+      next[v] = blocks.next[at / kBlockRows];
+    Vec sums[Rows][kVectors];
+    for_tile<Rows, kVectors>([&](int r, int v) { sums[r][v] = Vec{}; });
+    int64_t k = 0;
+    do {
+      const auto x = rows_from<Rows, 16>(queries + k * Rows);
+#pragma GCC unroll 16
+      for (int i = 0; i < 16; ++i) {
+        for (int v = 0; i % 2 == 0 && v < kVectors; v += kBlockRows / kLanes)
+          __builtin_prefetch(next[v] + (k + i) * kBlockRows);
+        accumulate(sums, x.rows, i,
+                   [&](int v) { return load_halves(keys[v] + (k + i) * kBlockRows); });
+      }
+    } while ((k += 16) < size);
+    for_tile<Rows, kVectors>(
+        [&](int r, int v) { store(scores[r] + first + v * kLanes, sums[r][v]); });
+  }
 }
+
+// Which of a run's values are weighed, and where their sums lie.
+struct ValueColumns {
+  int64_t pitch, sums_pitch;  // from a position to the next, and from a query to the next
+  int first, last;
+};
+
+// To each query's sums, adds the positions [begin, end) of a run in turn. Its mass for position k
+// is masses[query * QueryPitch + k * PositionPitch].
+template <int Rows, int QueryPitch, int PositionPitch>
+__attribute__((noinline)) void weigh_values(const float* masses, const RunBlocks& blocks,
+                                            ValueColumns of, int begin, int end, float* out) {
+  constexpr int kVectors = std::min(tile_vectors(Rows), 64 / kLanes);
+  for (int first = of.first; first < of.last; first += kVectors * kLanes) {
+    // A tile that passes the last column repeats its last vector, which changes nothing.
+    int64_t columns[kVectors];
+    for (int v = 0; v < kVectors; ++v) columns[v] = std::min(first + v * kLanes, of.last - kLanes);
+    Vec sums[Rows][kVectors];
+    for_tile<Rows, kVectors>(
+        [&](int r, int v) { sums[r][v] = load(out + r * of.sums_pitch + columns[v]); });
+    uint64_t k = begin;
+    do {
+      const uint64_t b = k / kBlockRows, stop = std::min<uint64_t>(end, (b + 1) * kBlockRows);
+      const uint16_t* values = blocks.own[b] + k % kBlockRows * of.pitch;
+      const int64_t lead = blocks.next[b] - blocks.own[b] + first;
+      do {
+        for (int i = 0; i < kVectors * kLanes; i += 32) __builtin_prefetch(values + lead + i);
+        accumulate(sums, rows_from<Rows, QueryPitch>(masses + k * PositionPitch).rows, 0,
+                   [&](int v) { return load_halves(values + columns[v]); });
+        values += of.pitch;
+      } while (++k < stop);
+    } while (k < uint64_t(end));
+    for_tile<Rows, kVectors>(
+        [&](int r, int v) { store(out + r * of.sums_pitch + columns[v], sums[r][v]); });
+  }
+}
+
+// One query's softmax, which meets its scores a run at a time: all for the peak, and then again.
+struct Softmax {
+  Vec peaks;
+  Partials partial;
+  float peak;
+
+  // The query sees only [begin, end) of the run. NaN is skipped.
+  PACELINE_INLINE void find_peak(RunScores& scores, int begin, int end) {
+    Ints lanes;
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+    if (begin > 0 || end < kRunRows)
+      for (int i = 0; i < kRunRows; i += kLanes)
+        store(scores + i,
+              (lanes + i >= begin) & (lanes + i < end) ? load(scores + i) : splat(-kInfinity));
+    Vec best = peaks;
+    for (int i = 0; i < kRunRows; i += kLanes)
+      best = load(scores + i) > best ? load(scores + i) : best;
+    peaks = best;
+  }
+
+  PACELINE_INLINE void exponentiate(RunScores& scores, int count, float scale) {
+    const auto some = [&](auto vectors, float* at) PACELINE_ALWAYS {
+      Vec masses[vectors()];
+      for_tile<1, vectors()>(
+          [&](int, int v) { masses[v] = (load(at + v * kLanes) - peak) * scale; });
+      exp_each(masses);
+      for_tile<1, vectors()>([&](int, int v) {
+        store(at + v * kLanes, masses[v]), partial[v % (16 / kLanes)] += masses[v];
+      });
+    };
+    int i = 0;
+    for (; i + 4 * kLanes <= count; i += 4 * kLanes) some(Count<4>{}, scores + i);
+    for (; i < count; i += 16) some(Count<16 / kLanes>{}, scores + i);
+  }
+
+  float total(const float* sink, float scale) const {
+    const float own = sum_partials(partial);
+    return sink ? own + exp(splat(*sink - peak * scale))[0] : own;
+  }
+};
 
 template <int Rows>
 void attend_tile(const QueryTile& tile, float scale) {
   static thread_local Scratch<float> scratch;
-  const int size = tile.cache.paged.value_size, count = tile.heads * Rows;
-  const int held = std::min(tile.firsts[0], tile.lengths[0] - 1) & -kBlockRows;
-  const int64_t stride = round_up(tile.lengths[Rows - 1] - held, 8 * kLanes) + 16;
-  const Masses masses{scratch.at_least(count * (stride + 1)), stride, Rows, held};
-  float* totals = masses.data + count * stride;
-  score_keys<Rows>(tile, masses);
+  const int64_t key_size = tile.cache.paged.head_size, size = tile.cache.paged.value_size;
+  // Runs start with a block, so that a position's lane in a sum is always the same.
+  const int begin = std::min(tile.firsts[0], tile.lengths[0] - 1) & -kBlockRows;
+  const int end = tile.lengths[Rows - 1], count = tile.heads * Rows;
+  float* const queries =
+      scratch.at_least(count * (key_size + size + round_up(end - begin, kRunRows)));
+  float* const sums = queries + count * key_size;
+  RunScores* const all = reinterpret_cast<RunScores*>(sums + count * size);  // [run][head][query]
+  Softmax softmaxes[kMostScoreRows];
+  std::fill_n(softmaxes, count, Softmax{splat(-kInfinity)});
+  for (int head = 0; head < tile.heads; ++head)
+    for (int r = 0; r < Rows; ++r)
+      for (int k = 0; k < key_size; k += 16)
+        std::memcpy(queries + (head * key_size + k) * Rows + 16 * r,
+                    tile.queries[r] + head * tile.query_floats + k, 16 * sizeof(float));
+  for (int r = 0; r < Rows; ++r)
+    for (int i = 0; i < size; i += 16) __builtin_prefetch(tile.out[r] + i, 0, 2);
+
+  RunScores* scores = all;
+  for_each_run<true>(tile, begin, end, [&](int run, int head, const RunBlocks& blocks) {
+    score_keys<Rows>(queries + head * Rows * key_size, key_size, blocks,
+                     std::min(end - run, kRunRows), scores);
+    for (int r = 0; r < Rows; ++r)
+      softmaxes[head * Rows + r].find_peak(*scores++, tile.firsts[r] - run, tile.lengths[r] - run);
+  });
+  for (int i = 0; i < count; ++i) softmaxes[i].peak = largest_lane(softmaxes[i].peaks);
+
+  // Together they take the positions that all of them see, and each takes the rest alone.
+  const int shared_end = tile.lengths[0], shared = std::min(tile.firsts[Rows - 1], shared_end);
+  std::fill_n(sums, count * size, 0.0f);
+  scores = all;
+  for_each_run<false>(tile, begin, end, [&](int run, int head, const RunBlocks& blocks) {
+    const auto weigh = [&](auto rows, int r, int from, int to) {
+      from = std::max(from - run, 0), to = std::min(to - run, kRunRows);
+      if (from < to)
+        weigh_values<rows(), kRunRows, 1>(scores[r], blocks, {size, size, 0, int(size)}, from, to,
+                                          sums + (head * Rows + r) * size);
+    };
+    for (int r = 0; r < Rows; ++r)
+      softmaxes[head * Rows + r].exponentiate(scores[r], std::min(end - run, kRunRows), scale);
+    for (int r = 0; run < shared && r < Rows; ++r) weigh(Count<1>{}, r, tile.firsts[r], shared);
+    weigh(Count<Rows>{}, 0, shared, shared_end);
+    for (int r = 0; run + kRunRows > shared_end && r < Rows; ++r)
+      weigh(Count<1>{}, r, std::max(shared_end, tile.firsts[r]), tile.lengths[r]);
+    scores += Rows;
+  });
+
   for (int head = 0; head < tile.heads; ++head)
     for (int r = 0; r < Rows; ++r) {
       const float* sink = tile.sinks[r] ? tile.sinks[r] + head * tile.group : nullptr;
-      totals[head * Rows + r] =
-          weigh_scores(masses.of(head, r), held, tile.firsts[r], tile.lengths[r], scale, sink);
-      std::fill_n(tile.out[r] + head * tile.out_floats, size, 0.0f);
+      const float total = softmaxes[head * Rows + r].total(sink, scale);
+      for (int i = 0; i < size; i += kLanes)
+        store(tile.out[r] + head * tile.out_floats + i,
+              load(sums + (head * Rows + r) * size + i) / total);
     }
-  // Together they take the positions that all of them see, and each takes the rest alone.
-  const int shared_end = tile.lengths[0], shared = std::min(tile.firsts[Rows - 1], shared_end);
-  for (int r = 0; r < Rows; ++r) weigh_values<1>(tile, masses, r, tile.firsts[r], shared);
-  weigh_values<Rows>(tile, masses, 0, shared, shared_end);
-  for (int r = 0; r < Rows; ++r) {
-    weigh_values<1>(tile, masses, r, std::max(shared_end, tile.firsts[r]), tile.lengths[r]);
-    for (int head = 0; head < tile.heads; ++head) {
-      float *out = tile.out[r] + head * tile.out_floats, total = totals[head * Rows + r];
-      for (int i = 0; i < size; ++i) out[i] /= total;
-    }
-  }
 }
 
 inline void attention(Pool& pool, float* qkv, int heads, const float* rotation, int rotated,
@@ -207,16 +281,20 @@ inline void attention(Pool& pool, float* qkv, int heads, const float* rotation, 
     int span, first_head, heads, first_query, queries;
   };
   std::vector<Task> tasks;
+  // Rows' windows differ at both ends, so there a tile takes whole rows, or even parts of one.
+  const int whole = group > kMaxQueries ? ceil_div(group, ceil_div(group, kMaxQueries))
+                                        : kMaxQueries - kMaxQueries % std::max(group, 1);
+  const int queries = window ? whole : kMaxQueries;
   for (int span = 0; span < paged.spans; ++span) {
     const int begin = starts[span] * group, end = starts[span + 1] * group;
     // A span of several tiles comes back to a head's KV, which should then be in the cache.
     const int parts = ceil_div(kTasksForAThread * pool.threads(), paged.spans);
-    const int most = end - begin > kMaxQueries ? 1 : kMostScoreRows / std::max(end - begin, 1);
+    const int most = end - begin > queries ? 1 : kMostScoreRows / std::max(end - begin, 1);
     const int together = std::min(ceil_div(kv_heads, parts), most);
     for (int head = 0; head < kv_heads; head += together)
-      for (int first = begin; first < end; first += kMaxQueries)
+      for (int first = begin; first < end; first += queries)
         tasks.push_back({span, head, std::min(together, kv_heads - head), first,
-                         std::min(kMaxQueries, end - first)});
+                         std::min(queries, end - first)});
   }
 
   pool.run(tasks.size(), [&](int index) {

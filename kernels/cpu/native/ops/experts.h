@@ -161,6 +161,15 @@ inline void add_terms(Pool& pool, const float* outputs, const int32_t* places, c
   });
 }
 
+// A rank that holds every expert sums a row's terms while they are in its cache.
+template <class Has>
+void add_experts(Pool& pool, const float* x, int rows, int top_k, const int32_t* experts,
+                 const float* weights, Matrix gate_up, Matrix down, float scale, float* out) {
+  const SortedChoices sorted = sort_rows(experts, rows, top_k, 0, down.count);
+  const float* outputs = run_sorted<Has>(pool, x, rows, sorted, gate_up, down);
+  add_terms(pool, outputs, sorted.places.data(), weights, rows, top_k, down.outputs, scale, out);
+}
+
 // The rows of `inner` stay sorted, so that neither half has to move them.
 template <class Has>
 void expert_inner(Pool& pool, const float* x, int rows, int top_k, const int32_t* experts,

@@ -23,25 +23,6 @@ PACELINE_INLINE Vec apply_gate(const Gate& gate, Vec value, Vec up) {
   return value / (1.0f + exp(-value * slope)) * (up + gate.shift);
 }
 
-// Writes one row of a strip: out = (product + bias) * scale, on top of `out` if `add`.
-inline void finish_row(const float* products, const Matrix& stack, const float* bias, int outputs,
-                       float scale, bool add, float* out) {
-  const bool gated = stack.gated;
-  const Gate gate = stack.gate;
-  for (int i = 0; i < outputs; i += kLanes) {
-    Vec value = load(products + (gated ? 2 * i : i));
-    if (bias) value += load_first(bias + i, outputs - i);
-    if (gated) {
-      Vec up = load(products + 2 * i + kLanes);
-      if (bias) up += load_first(bias + stack.outputs + i, outputs - i);
-      value = apply_gate(gate, value, up);
-    }
-    value *= scale;
-    if (add) value += load_first(out + i, outputs - i);
-    store_first(out + i, outputs - i, value);
-  }
-}
-
 // Rows lie an odd number of cache lines apart, or a tile's would evict each other.
 template <class Layout, class Product>
 int64_t prepared_pitch(const Matrix& matrix) {
@@ -74,17 +55,130 @@ std::vector<const float*> prepare_rows(Pool& pool, const float* x, int rows,
   return pointers;
 }
 
-template <int Rows>
-using Count = std::integral_constant<int, Rows>;
+// Where one strip's products with some rows go, and what is done to them on the way.
+struct StripOutputs {
+  const Matrix& stack;
+  const float* bias;
+  int count;
+  float scale;
+  bool add;
+  float* first_row;
+
+  void expect(int first, int rows) const {
+    for (int64_t r = first; r < first + rows; ++r)
+      for (int i = 0; i < count; i += 16)
+        __builtin_prefetch(first_row + r * stack.outputs + i, 0, 2);
+  }
+
+  // out = (product + bias) * scale, on top of `out` if `add`.
+  void write(int first, int rows, SumsSoFar products) const {
+    int i = 0;
+    for (; i + kLanes <= count; i += kLanes)
+      stack.gated ? write_columns(true, i, kLanes, first, rows, products)
+                  : write_columns(false, i, kLanes, first, rows, products);
+    if (i < count) write_columns(stack.gated, i, count - i, first, rows, products);
+  }
+
+  // It is inlined, so that whole vectors have a loop of their own, with a gate and without.
+  PACELINE_INLINE void write_columns(bool gated, int i, int lanes, int first, int rows,
+                                     SumsSoFar products) const {
+    const Gate gate = stack.gate;
+    const int64_t pitch = stack.outputs;
+    const Vec scales = splat(scale);
+    float* out = first_row + first * pitch + i;
+    for (int r = 0; r < rows; ++r, out += pitch) {
+      Vec value = load(products[r] + (gated ? 2 * i : i));
+      if (bias) value += load_first(bias + i, lanes);
+      if (gated) {
+        Vec up = load(products[r] + 2 * i + kLanes);
+        if (bias) up += load_first(bias + pitch + i, lanes);
+        value = apply_gate(gate, value, up);
+      }
+      value *= scales;
+      if (add) value += load_first(out, lanes);
+      store_first(out, lanes, value);
+    }
+  }
+};
+
+// Calls body(first, rows) for so many tiles, which share the rows evenly.
+template <class Body>
+PACELINE_INLINE void for_each_tile(int rows, int tiles, Body body) {
+  const int least = rows / tiles, larger = rows % tiles;
+  for (int tile = 0, first = 0; tile < tiles; first += least + (tile++ < larger))
+    body(first, least + (tile < larger));
+}
+
+alignas(64) constexpr float kZeroRows[kMaxTileRows][kStripColumns] = {};
+
+// It is valid until this thread's next call.
+inline StripRows room_for_sums(int rows) {
+  static thread_local Scratch<float[kStripColumns]> scratch;
+  return scratch.at_least(rows);
+}
+
+template <class Reader>
+void multiply_pieces(const float* const* x, int rows, const Strip& strip, int64_t panel_bytes,
+                     const char* next_strip, const StripOutputs& outputs) {
+  constexpr int kLeadBytes = 1536;
+  constexpr int kLeastRowsToExpect = 32;  // The outputs of fewer are still in a cache.
+  const int inputs = strip.matrix.inputs, tiles = ceil_div(rows, Reader::kMostRows);
+  // A tile as wide as the strip reads its four streams as they come, and keeps just ahead of
+  // itself. Other tiles share the fetching of the next piece. The fewer they are, the more they
+  // wait for memory, and the more it gains that a piece is short enough to stay in the L1 cache.
+  const bool is_wide = tiles == 1 && Reader::tile_panels(rows) == kStripPanels;
+  const int size = is_wide ? inputs : Reader::piece_inputs(tiles);
+  const int pieces = ceil_div(inputs, size),
+            share = panel_bytes * std::min(size, inputs) / inputs / tiles;
+  const StripRows sums = room_for_sums(rows);
+  Reader reader(strip);
+  for (int piece = 0; piece < pieces; ++piece) {
+    const bool is_last = piece + 1 == pieces;
+    const char* next = is_last ? next_strip : strip.data + int64_t{share} * tiles * (piece + 1);
+    Ahead ahead{is_wide ? strip.data + kLeadBytes : next, strip.apart, uint32_t(share)};
+    reader.open(piece * size, std::min(size, inputs - piece * size));
+    for_each_tile(rows, tiles, [&](int first, int count) {
+      if (is_last && rows >= kLeastRowsToExpect) outputs.expect(first, count);
+      with_tile_rows<Reader::kMostRows>(count, [&](auto known) {
+        reader.template multiply<decltype(known)::value>(
+            x + first, ahead, piece ? sums + first : kZeroRows, sums + first);
+      });
+      ahead.from += share;
+      if (is_last) reader.finish(count, sums + first), outputs.write(first, count, sums + first);
+    });
+  }
+}
+
+template <class Layout, class Product>
+void multiply_strip(const float* const* x, int rows, const Strip& strip, const char* next_strip,
+                    const StripOutputs& outputs) {
+  const int64_t panel_bytes = Layout::panel_bytes(strip.matrix);
+  if constexpr (kHasBlocks<Product>)
+    if (Product::takes(rows, strip.matrix)) {
+      const int blocks = ceil_div(rows, Product::kRowsAtOnce);
+      const int64_t pitch = prepared_pitch<Layout, Product>(strip.matrix);
+      const StripRows sums = room_for_sums(Product::kRowsAtOnce);
+      Ahead ahead{next_strip, strip.apart, uint32_t(panel_bytes / blocks)};
+      return for_each_tile(rows, blocks, [&](int first, int count) {
+        outputs.expect(first, count);
+        Product::multiply_block(x[first], pitch, count, strip, ahead, sums);
+        ahead.from += ahead.bytes;
+        outputs.write(first, count, sums);
+      });
+    }
+  Layout::template with_reader<Product>(rows, [&](auto of) {
+    multiply_pieces<typename decltype(of)::Type>(x, rows, strip, panel_bytes, next_strip, outputs);
+  });
+}
 
 // Row i of `out` is x[i] times the matrix of i's group.
 template <class Layout, class Product>
 void multiply_groups(Pool& pool, const float* const* x, const std::vector<RowGroup>& groups,
                      const Matrix& stack, float scale, bool add, float* out) {
   const int strips = strip_count(stack), tasks = groups.size() * strips;
+  const int64_t apart = stream_bytes<Layout>(stack), panel_bytes = Layout::panel_bytes(stack);
   const auto strip_of = [&](int task) {
-    const int64_t strip = groups[task / strips].matrix * strips + task % strips;
-    return panel_at<Layout>(stack, strip * kStripPanels);
+    return stack.data + (groups[task / strips].matrix * strips + task % strips) * panel_bytes;
   };
   pool.run(tasks, [&](int task) {
     const RowGroup& group = groups[task / strips];
@@ -93,38 +187,11 @@ void multiply_groups(Pool& pool, const float* const* x, const std::vector<RowGro
     const int panels = ceil_div(outputs * kStripPanels, strip_outputs(stack));
     const int64_t first_bias = int64_t{group.matrix} * stack.outputs * (stack.gated ? 2 : 1);
     const float* bias = stack.bias ? stack.bias + first_bias + first_output : nullptr;
-    // Cuts the group into even tiles of at most `most` rows, for multiply(x, rows, ...).
-    const auto by_tiles = [&](auto most, auto multiply) {
-      const int tiles = ceil_div(group.rows, most());
-      Prefetch prefetch{strip_of(std::min(task + 1, tasks - 1)), ceil_div(64, tiles)};
-      for (int tile = 0; tile < tiles; ++tile) {
-        const int first = group.first_row + group.rows * tile / tiles;
-        const int rows = group.first_row + group.rows * (tile + 1) / tiles - first;
-        alignas(64) float products[most()][kStripColumns];
-        float* const to = out + int64_t{first} * stack.outputs + first_output;
-        for (int64_t r = 0; r < rows; ++r)
-          for (int i = 0; i < outputs; i += 16)
-            __builtin_prefetch(to + r * stack.outputs + i, 0, 2);
-        multiply(x + first, rows, prefetch, products);
-        for (int64_t r = 0; r < rows; ++r)
-          finish_row(products[r], stack, bias, outputs, scale, add, to + r * stack.outputs);
-      }
-    };
-    if constexpr (kHasBlocks<Product>)
-      if (Product::takes(group.rows, stack))
-        return by_tiles(Count<Product::kRowsAtOnce>{}, [&](auto x, int rows, Prefetch& prefetch,
-                                                           StripRows products) {
-          Product::multiply_block(*x, prepared_pitch<Layout, Product>(stack), rows, strip_of(task),
-                                  panels, stack, prefetch, products);
-        });
-    constexpr int kMost = Layout::kMostRows;
-    by_tiles(Count<kMost>{}, [&](auto x, int rows, Prefetch& prefetch, StripRows products) {
-      with_tile_rows<kMost>(rows, [&](auto count) {
-        constexpr int kRows = decltype(count)::value;
-        Layout::template multiply_strip<kRows, Product>(x, strip_of(task), panels, stack, prefetch,
-                                                        products);
-      });
-    });
+    float* const to = out + int64_t{group.first_row} * stack.outputs + first_output;
+    // If it has only one panel, as many routers do, a wide tile repeats that and reads no zeros.
+    multiply_strip<Layout, Product>(
+        x + group.first_row, group.rows, {stack, strip_of(task), panels > 1 ? apart : 0, panels},
+        strip_of(std::min(task + 1, tasks - 1)), {stack, bias, outputs, scale, add, to});
   });
 }
 

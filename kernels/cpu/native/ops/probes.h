@@ -13,6 +13,8 @@ inline float probe_read(Pool& pool, const float* data, int64_t count) {
   return largest(results.data(), results.size());
 }
 
+constexpr int kAccumulators = 2 * kMaxTileRows;
+
 template <class Product>
 void run_chains(Pool& pool, int tasks, int rounds) {
   using Sum = typename Product::Sum;

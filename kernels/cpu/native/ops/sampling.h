@@ -59,7 +59,7 @@ inline std::vector<Ranked> leading(const float* logits, int size, int count) {
 
 // Makes 32 random bits for each token from the row's key alone, as kernels/interface/noise.py does.
 PACELINE_INLINE Words noise_bits(uint64_t key, Ints ids) {
-  const auto mix = [](Words x) __attribute__((always_inline)) {
+  const auto mix = [](Words x) PACELINE_ALWAYS {
     x = (x ^ (x >> 16)) * 0x85ebca6bu;
     x = (x ^ (x >> 13)) * 0xc2b2ae35u;
     return x ^ (x >> 16);

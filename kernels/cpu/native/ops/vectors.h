@@ -1,8 +1,10 @@
 // Vector helpers, and the few functions whose bits must not depend on a library.
 
-#define PACELINE_INLINE inline __attribute__((always_inline))
+#define PACELINE_ALWAYS __attribute__((always_inline))
+#define PACELINE_INLINE inline PACELINE_ALWAYS
 
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
@@ -34,50 +36,72 @@ PACELINE_INLINE void store_first(float* to, int count, Vec value) {
   for (int lane = 0; lane < count; ++lane) to[lane] = value[lane];
 }
 
-// e^x within two ulps. It is 0 below -87, saturates above 88, and keeps NaN.
-PACELINE_INLINE Vec exp(Vec x) {
-  const Ints vanishes = x < -87.0f;
-  x = x > 88.0f ? splat(88.0f) : x;
-  x = vanishes ? Vec{} : x;
-  const Vec rounder = splat(kRounder);
-  const Vec shifted = fma(x, splat(1.44269504f), rounder);
-  const Vec octaves = shifted - rounder;
-  const Vec rest = fma(octaves, splat(-1.42860677e-6f), fma(octaves, splat(-0.693145752f), x));
-  Vec series = splat(1.0f / 5040);
+// e^x within two ulps. It is 0 below -87, saturates above 88, and keeps NaN. The vectors take each
+// step in turn, since one alone is a long chain that leaves most of a core idle.
+template <int Vectors>
+PACELINE_INLINE void exp_each(Vec (&x)[Vectors]) {
+  const auto each = [](auto step) PACELINE_ALWAYS {
+#pragma GCC unroll 8
+    for (int v = 0; v < Vectors; ++v) step(v);
+  };
+  Vec power[Vectors], series[Vectors];
+  each([&](int v) PACELINE_ALWAYS {
+    const Ints vanishes = x[v] < -87.0f;
+    const Vec within = vanishes ? Vec{} : x[v] > 88.0f ? splat(88.0f) : x[v];
+    const Vec shifted = fma(within, splat(1.44269504f), splat(kRounder)),
+              octaves = shifted - kRounder;
+    x[v] = fma(octaves, splat(-1.42860677e-6f), fma(octaves, splat(-0.693145752f), within));
+    power[v] = vanishes ? Vec{} : (Vec)(((Words)shifted + 127) << 23);
+    series[v] = splat(1.0f / 5040);
+  });
+#pragma GCC unroll 8
   for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
-    series = fma(series, rest, splat(term));
-  const Vec power = (Vec)(((Words)shifted + 127) << 23);
-  return vanishes ? Vec{} : series * power;
+    each([&](int v) PACELINE_ALWAYS { series[v] = fma(series[v], x[v], splat(term)); });
+  each([&](int v) PACELINE_ALWAYS { x[v] = series[v] * power[v]; });
+}
+
+PACELINE_INLINE Vec exp(Vec x) {
+  Vec one[1] = {x};
+  exp_each(one);
+  return one[0];
+}
+
+// Combines a vector's lanes by halves: lane i meets lane i + Lanes / 2, and so on. `combine` must
+// take vectors and scalars.
+template <class Lane = int32_t, int Lanes = kLanes, class Combine>
+PACELINE_INLINE Lane fold(const void* lanes, Combine combine) {
+  if constexpr (Lanes == 4) {
+    Lane four[4];
+    std::memcpy(four, lanes, sizeof four);
+    return combine(combine(four[0], four[2]), combine(four[1], four[3]));
+  } else {
+    typedef Lane Half __attribute__((vector_size(2 * Lanes)));
+    Half halves[2];
+    std::memcpy(halves, lanes, sizeof halves);
+    const Half combined = combine(halves[0], halves[1]);
+    return fold<Lane, Lanes / 2>(&combined, combine);
+  }
+}
+
+using Partials = Vec[16 / kLanes];
+
+PACELINE_INLINE float sum_partials(const Partials& partials) {
+  return fold<float, 16>(partials, [](auto a, auto b) { return a + b; });
 }
 
 // Sums term(i), the vector of elements from i, over [0, count) rounded up to 16. Element i joins
 // partial sum i % 16 whatever the vector width, and the 16 meet in a fixed tree.
 template <class Term>
 PACELINE_INLINE float ordered_sum(int count, Term term) {
-  Vec partial[16 / kLanes] = {};
+  Partials partials = {};
   for (int i = 0; i < count; i += 16)
-    for (int v = 0; v < 16 / kLanes; ++v) partial[v] += term(i + v * kLanes);
-  float sums[16];
-  std::memcpy(sums, partial, sizeof sums);
-  for (int half = 8; half > 0; half /= 2)
-    for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
-  return sums[0];
+    for (int v = 0; v < 16 / kLanes; ++v) partials[v] += term(i + v * kLanes);
+  return sum_partials(partials);
 }
 
-// Combines a vector's lanes by halves. `combine` must take vectors and scalars, in any order.
-template <int Lanes = kLanes, class Combine>
-PACELINE_INLINE int32_t fold(const void* lanes, Combine combine) {
-  if constexpr (Lanes == 4) {
-    int32_t four[4];
-    std::memcpy(four, lanes, sizeof four);
-    return combine(combine(four[0], four[1]), combine(four[2], four[3]));
-  } else {
-    typedef int32_t Half __attribute__((vector_size(2 * Lanes)));
-    Half halves[2];
-    std::memcpy(halves, lanes, sizeof halves);
-    const Half combined = combine(halves[0], halves[1]);
-    return fold<Lanes / 2>(&combined, combine);
-  }
+// No lane may be NaN.
+PACELINE_INLINE float largest_lane(Vec values) {
+  return fold<float>(&values, [](auto a, auto b) { return a < b ? b : a; });
 }
 
 // Skips NaN.
@@ -87,9 +111,7 @@ inline float largest(const float* values, int count) {
     const Vec next = load_first(values + i, count - i, -kInfinity);
     best = next > best ? next : best;
   }
-  float result = -kInfinity;
-  for (int lane = 0; lane < kLanes; ++lane) result = std::max(result, float{best[lane]});
-  return result;
+  return largest_lane(best);
 }
 
 // Replaces each value by exp((value - largest) * scale) and returns their sum.
