@@ -26,6 +26,11 @@ def layer_sizes(layer: LayerSpec, hidden: int) -> tuple[int, int, int, int]:
     return mixer.weight_count(hidden), 3 * mlp.inner_size * hidden, *counts
 
 
+def held_bytes(kind: WeightFormat) -> float:
+    """Returns the bytes that a CPU holds for each weight, where bf16 takes 12 bits."""
+    return 1.5 if kind == BF16 else kind.bytes_per_weight
+
+
 def chance_woken(share: float, rows: int) -> float:
     """Returns the chance that an expert is used, if each row picks that share at random."""
     return 1 - (1 - share) ** rows
@@ -53,14 +58,12 @@ class Machine:
         It leaves out attention.
         """
         head = config.vocab_size * config.hidden_size
-        weights, products = config.weights.of_tables.bytes_per_weight * head, output_rows * head
+        weights, products = held_bytes(config.weights.of_tables) * head, output_rows * head
         for index, layer in enumerate(config.layers):
             mixer, expert, experts, top_k = layer_sizes(layer, config.hidden_size)
             woken = experts * chance_woken(top_k / experts, rows)
-            weights += (
-                config.weights.of_part(index, layer.mixers[0].module).bytes_per_weight * mixer
-            )
-            weights += config.weights.of_layers.bytes_per_weight * woken * expert
+            weights += held_bytes(config.weights.of_part(index, layer.mixers[0].module)) * mixer
+            weights += held_bytes(config.weights.of_layers) * woken * expert
             products += rows * (mixer + top_k * expert)
         return max(weights / self.bytes_per_second, 2 * products / self.operations_per_second)
 

@@ -32,15 +32,33 @@ async def _streams(server: Paceline, prompts: list[list[int]], kill: bool) -> tu
     return max(gaps), replies
 
 
+async def _restart(server: Paceline) -> float:
+    """Returns the time from a kill until a prompt of one token has its reply."""
+    async with AsyncClient(server.serving.grpc_address) as client:
+        await client.server_info()
+        started = time.perf_counter()
+        server.supervisor.children[-1].process.kill()
+        await client.generate([5], max_tokens=1)
+        return time.perf_counter() - started
+
+
+def _seconds(times: list[float]) -> str:
+    return f"{median(times):.2f} ({min(times):.2f} to {max(times):.2f})"
+
+
 def recovery(options: Namespace, loads: Loads) -> None:
-    print_header("Two ranks, one killed", "Longest pause, seconds", "Same tokens")
-    with paceline(options.model, ranks=2, max_restarts=2 * options.rounds) as server:
-        for prompts in (loads.chat[:1], loads.chat):
-            _, expected = asyncio.run(_streams(server, prompts, kill=False))
-            runs = [asyncio.run(_streams(server, prompts, True)) for _ in range(options.rounds)]
-            pauses = [pause for pause, _ in runs]
-            print_row(
-                f"{len(prompts)} stream(s)",
-                f"{median(pauses):.1f} ({min(pauses):.1f} to {max(pauses):.1f})",
-                "yes" if all(replies == expected for _, replies in runs) else "NO",
+    columns = "Until an idle server answers", "Longest pause of 1 stream", "Of 16", "Same tokens"
+    print_header("Seconds after a rank is killed", *columns)
+    for ranks, rounding in (1, "none"), (1, "int4"), (2, "none"):
+        flags = {"ranks": ranks, "quantization": rounding, "max_restarts": 3 * options.rounds}
+        with paceline(options.model, **flags) as server:
+            cells, same = (
+                [_seconds([asyncio.run(_restart(server)) for _ in range(options.rounds)])],
+                True,
             )
+            for prompts in (loads.chat[:1], loads.chat):
+                _, expected = asyncio.run(_streams(server, prompts, kill=False))
+                runs = [asyncio.run(_streams(server, prompts, True)) for _ in range(options.rounds)]
+                cells.append(_seconds([pause for pause, _ in runs]))
+                same &= all(replies == expected for _, replies in runs)
+        print_row(f"{ranks} rank(s), --quantization {rounding}", *cells, "yes" if same else "NO")

@@ -17,8 +17,8 @@ from paceline.cluster.cli.startup import console
 from paceline.cluster.cli.text_input import BadInput
 from paceline.cluster.cli.verify import verify
 from paceline.cluster.client import PacelineError
-from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.cluster.supervisor.logs import flush_logs
+from paceline.cluster.supervisor.spawning import ClusterFailed
 from paceline.common.errors import StartupError
 
 app = typer.Typer(

@@ -13,8 +13,8 @@ from paceline.cluster.cli.text_input import BadInput
 from paceline.cluster.doctor.examination import examine, size_for_cards
 from paceline.cluster.planning.gpus import card_named
 from paceline.cluster.planning.settings import LogFormat, Settings
-from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.cluster.supervisor.logs import flush_logs
+from paceline.cluster.supervisor.spawning import ClusterFailed
 from paceline.common.errors import StartupError
 
 

@@ -12,7 +12,13 @@ from multiprocessing.connection import Connection, Pipe, wait
 from multiprocessing.reduction import send_handle
 
 from paceline.cluster.supervisor.child import child_name
-from paceline.cluster.supervisor.spawning import SECONDS_TO_DIE, Process, RankSpawner, spawn_child
+from paceline.cluster.supervisor.spawning import (
+    SECONDS_TO_DIE,
+    ClusterFailed,
+    Process,
+    RankSpawner,
+    spawn_child,
+)
 from paceline.proto.control_pb2 import (
     CAUSE_DIED,
     CAUSE_STALLED,
@@ -30,10 +36,6 @@ _MOST_SILENT_WHILE_LOADING = 300  # opening a library on a slow disk holds the i
 
 Spawn = Callable[[Connection], Process]
 """Starts a process that runs `child.main` on this end of a connection."""
-
-
-class ClusterFailed(Exception):
-    """The cluster cannot recover."""
 
 
 def silence_seconds(limits: Limits) -> float:
@@ -111,12 +113,7 @@ class Children:
         """Ends the ranks, or with `router_too` every process."""
         self.end([child for child in self.all if router_too or child.is_rank])
         if router_too:
-            try:
-                self._ranks.close()
-            except subprocess.TimeoutExpired:
-                raise ClusterFailed(
-                    "a process that ranks are forked from cannot be killed"
-                ) from None
+            self._ranks.close()
 
     def free_weights(self) -> None:
         """Frees those that were kept for the next ranks. No rank may be running."""

@@ -15,10 +15,11 @@ from zmq.utils.monitor import recv_monitor_message
 from paceline.cluster.planning.fitting import host_kv_room
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.planning.topology import address_towards, find_leader, leader_address
-from paceline.cluster.supervisor.children import ClusterFailed, Spawn, silence_seconds
+from paceline.cluster.supervisor.children import Spawn, silence_seconds
 from paceline.cluster.supervisor.membership import identity_of
 from paceline.cluster.supervisor.node import Node
 from paceline.cluster.supervisor.reloading import Preparation
+from paceline.cluster.supervisor.spawning import ClusterFailed
 from paceline.common.errors import StartupError
 from paceline.common.network import join_address, secure
 from paceline.common.processes import HEARTBEAT_SECONDS

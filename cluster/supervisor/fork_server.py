@@ -10,7 +10,6 @@ forks end when it does.
 """
 
 import importlib
-import logging
 import os
 import signal
 import sys
@@ -26,11 +25,8 @@ from paceline.cluster.supervisor.logs import flush_logs
 from paceline.common.processes import on_parents_death
 from paceline.proto.control_pb2 import Launch, Report
 
-logger = logging.getLogger(__name__)
-
 RANK, KEEPER = 0, -1  # These ask for a fork. Any other request is a pid.
 RUNNING = 256  # Any other answer to a pid is an exit status.
-UNFORKED = 0  # A keeper that cannot fork answers this, and becomes the rank itself.
 
 
 def send_number(connection: Connection, number: int) -> None:
@@ -73,13 +69,7 @@ class _Keeper:
 
                 self._run = load_for_forks(launch, supervised.report)
         flush_logs()
-        try:
-            pid = _fork(self._supervisor, partial(self._be_the_rank, link, launch))
-        except OSError as error:  # A system that never overcommits counts the weights twice.
-            logger.warning("a restart will load the weights again, as a fork failed: %s", error)
-            send_number(self._supervisor, UNFORKED)
-            self._be_the_rank(link, launch)
-        return pid
+        return _fork(self._supervisor, partial(self._be_the_rank, link, launch))
 
     def _be_the_rank(self, link: Connection, launch: Launch) -> NoReturn:
         assert self._run

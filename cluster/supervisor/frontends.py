@@ -14,7 +14,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from paceline.cluster.supervisor.children import Child, Children, ClusterFailed
+from paceline.cluster.supervisor.children import Child, Children
+from paceline.cluster.supervisor.spawning import ClusterFailed
 from paceline.common.network import join_address
 from paceline.proto.control_pb2 import (
     FrontendRole,

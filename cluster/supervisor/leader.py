@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from paceline.cluster.planning.settings import Settings
-from paceline.cluster.supervisor.children import Child, ClusterFailed, Spawn
+from paceline.cluster.supervisor.children import Child, Spawn
 from paceline.cluster.supervisor.frontends import Frontends
 from paceline.cluster.supervisor.membership import Membership
 from paceline.cluster.supervisor.node import Node
 from paceline.cluster.supervisor.reloading import Reloader
+from paceline.cluster.supervisor.spawning import ClusterFailed
 from paceline.common.errors import BrokenPromise, ModelChanged, StartupError
 from paceline.proto.control_pb2 import (
     CAUSE_BROKEN_PROMISE,

@@ -16,6 +16,7 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import send_handle
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import psutil
@@ -31,7 +32,12 @@ ENVIRONMENT = {
 }
 _POLL_SECONDS = 0.005
 _ANSWER_SECONDS = 5
+_OVERCOMMIT = Path("/proc/sys/vm/overcommit_memory")
 SECONDS_TO_DIE = 60
+
+
+class ClusterFailed(Exception):
+    """The cluster cannot recover."""
 
 
 class Process(Protocol):
@@ -56,20 +62,28 @@ def spawn_child(connection: Connection, module: str = "child") -> subprocess.Pop
     )
 
 
+def can_keep_weights(launch: Launch) -> bool:
+    """A GPU does not survive a fork. Experts that move would soon be held twice, and a system
+    that never overcommits would count all the weights twice.
+    """
+    never_overcommits = _OVERCOMMIT.exists() and _OVERCOMMIT.read_text().strip() == "2"
+    return not (
+        launch.rank.HasField("gpu") or launch.limits.HasField("balancing") or never_overcommits
+    )
+
+
 class RankSpawner:
     """Forks ranks. It replaces a fork server that has died, and a keeper of other weights."""
 
     def __init__(self) -> None:
         self._fork_server: _Forker | None = None
-        self._keepers: dict[int, _Keeper] = {}  # by rank
+        self._keepers: dict[int, _Kept] = {}  # by rank
 
     def spawn(self, launch: Launch, connection: Connection) -> Process:
         if sys.platform != "linux":  # macOS's libraries do not survive a fork
             return spawn_child(connection)
-        # A GPU does not survive one either, and experts that move would soon be held twice.
-        if launch.rank.HasField("gpu") or launch.limits.HasField("balancing"):
-            return _Forked(self._live_fork_server(), RANK, connection)
-        return _Forked(self._keeper_for(launch), RANK, connection)
+        parent = self._keeper_for(launch) if can_keep_weights(launch) else self._live_fork_server()
+        return _Forked(parent, RANK, connection)
 
     def end_keepers(self) -> None:
         while self._keepers:
@@ -92,11 +106,11 @@ class RankSpawner:
                 return keeper.forker
             keeper.forker.end()  # Its memory must be free before the next one loads.
         forker = _Forker(partial(_Forked, self._live_fork_server(), KEEPER))
-        self._keepers[launch.rank.rank] = _Keeper(forker, wanted)
+        self._keepers[launch.rank.rank] = _Kept(forker, wanted)
         return forker
 
 
-class _Keeper(NamedTuple):
+class _Kept(NamedTuple):
     forker: "_Forker"
     loaded: Launch
 
@@ -124,7 +138,10 @@ class _Forker:
 
     def end(self) -> None:
         self.process.kill()
-        self.process.wait(SECONDS_TO_DIE)
+        try:
+            self.process.wait(SECONDS_TO_DIE)
+        except subprocess.TimeoutExpired:
+            raise ClusterFailed("a process that ranks are forked from cannot be killed") from None
 
     def ask(self, request: int, link: Connection | None = None) -> Future[int | None]:
         """The answer is None if it has died."""
@@ -194,16 +211,22 @@ class _Forked:
         try:
             status = self._parent.ask(self._process.pid).result(_ANSWER_SECONDS)
         except TimeoutError:
-            self._parent.process.kill()  # it is frozen
-            return None
+            status = None  # It is frozen.
         if status is not None:
             return None if status == RUNNING else status
-        self._parent.process.wait(SECONDS_TO_DIE)
-        with suppress(psutil.NoSuchProcess):
-            # Its main thread is a zombie before the others have ended, and freed its memory.
-            lingers = (
-                self._process.status() != psutil.STATUS_ZOMBIE or self._process.num_threads() > 1
-            )
-            if lingers and self._process.is_running():
+        self._parent.end()
+        give_up = time.monotonic() + SECONDS_TO_DIE
+        while _lingers(self._process):  # It dies with its parent, and must not pass for alive.
+            if time.monotonic() > give_up:
                 return None
-        return -signal.SIGKILL  # as its parent died
+            time.sleep(_POLL_SECONDS)
+        return -signal.SIGKILL
+
+
+def _lingers(process: psutil.Process) -> bool:
+    """Its main thread is a zombie before the others have ended, and freed its memory."""
+    try:
+        is_working = process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        return is_working and process.is_running()
+    except psutil.NoSuchProcess:
+        return False

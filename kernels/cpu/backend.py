@@ -98,16 +98,17 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
         def handle_at(address: int, layout: str) -> object:
             return self._native.Matrix(address, *sizes, self._native.layout_number(layout), *rest)
 
-        source, layout = self._native.Unpacked(*self._parts(weights)), kind.name
-        room = self._arena.peek(size := self._run.packed_size(handle_at(0, layout)))
+        source = self._native.Unpacked(*self._parts(weights))
+        room = self._arena.peek(self._run.packed_size(handle_at(0, kind.name)))
+        size, streams = -1, 0
         if kind == BF16 and not movable:
-            if (taken := self._run.pack(source, handle_at(room.data_ptr(), _BF12), size)) < 0:
+            size = self._run.pack(source, handle := handle_at(room.data_ptr(), _BF12), len(room))
+            if size < 0:  # It packs badly, and stays in 16 bits.
                 room.zero_()
-            else:
-                layout, size = _BF12, taken
-        handle, data = handle_at(room.data_ptr(), layout), self._arena.take(size)
-        if streams := 0 if layout == _BF12 else _STREAMS:
-            self._run.pack(source, handle, size)
+        if size < 0:
+            handle, streams = handle_at(room.data_ptr(), kind.name), _STREAMS
+            size = self._run.pack(source, handle, len(room))
+        data = self._arena.take(size)
         return Matrix(kind, data, *sizes, gate, handle, order=order, bias=bias, streams=streams)
 
     def _if_any(self, tensor: Tensor | None) -> int:
@@ -234,6 +235,8 @@ class CpuBackend(KernelQueue, HostTransfers, Unfused):
         first: int = 0,
     ) -> Tensor:
         out, rotated = self._new(*queries.shape), rotation.shape[1]
+        if rotated % 16:  # The cache's whole heads are, so the latents are then too.
+            raise ValueError(f"rotated keys of {rotated} are not a multiple of 16")
         inputs = *map(self._address, (queries, turned, latents)), turned.shape[1] // rotated
         where = self._address(rotation), rotated, self._paged(cache, metadata)
         self._run.latent_attention(*inputs, *where, scale, first, self._address(out))

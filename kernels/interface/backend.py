@@ -33,7 +33,9 @@ class Matrix:
     factors: Tensor | None = None
     order: Tensor | None = None
     bias: Tensor | None = None
-    streams: int = 1  # `data` is so many runs that each have a part of every matrix, if any
+    # `data` is so many runs, each of which has a part of every matrix. With 0, no matrix has bytes
+    # of its own, and `memory_of` fails.
+    streams: int = 1
 
     @property
     def gated(self) -> bool:

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from paceline.cluster.planning.fitting import plan_launches
 from paceline.cluster.planning.settings import Settings
 from paceline.cluster.supervisor import follower
-from paceline.cluster.supervisor.children import ClusterFailed
 from paceline.cluster.supervisor.leader import Supervisor
+from paceline.cluster.supervisor.spawning import ClusterFailed
 from paceline.common.errors import StartupError
 from tests.support.clusters import essence, layout, running_cluster
 from tests.support.faults import mixed_requests, restarts, stream_through

@@ -118,7 +118,7 @@ def rig(folder, faults):
 def seems_busy(download):
     """Like a GPU, whose results come some time after their kernels were launched."""
     asked = vars(download).setdefault("asked", time.monotonic())
-    return time.monotonic() > asked + 0.002
+    return time.monotonic() > asked + 0.005
 
 
 def capture_in_place(forward, results=[]):  # noqa: B006

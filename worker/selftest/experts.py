@@ -50,8 +50,14 @@ class Shape:
 
 
 def whole(shape: Shape, *, sparsely: bool = False) -> Case:
-    """One rank's experts must equal two ranks', which may also exchange their rows `sparsely`."""
-    layouts = {"on two ranks than on one": partial(_summed_by_each_rank, shape)}
+    """One rank's experts must equal two ranks', which may also exchange their rows `sparsely`.
+
+    Every size of batch is tried in the way that serves it: on one rank, or else summed by each.
+    """
+    served, other = (
+        (_summed_by_each_rank, _on_one_rank) if sparsely else (_on_one_rank, _summed_by_each_rank)
+    )
+    layouts = {"on two ranks than on one": partial(other, shape)}
     if sparsely:
         layouts["in a sparse exchange than on one rank"] = partial(_summed_at_home, shape)
     gate = None if shape.gate == SILU else gating(shape.gate)
@@ -61,7 +67,7 @@ def whole(shape: Shape, *, sparsely: bool = False) -> Case:
         "experts",
         detail_of(sizes, gate, biasing(shape.biased), shape.kind.name, exchange),
         shape.rows,
-        partial(_on_one_rank, shape),
+        partial(served if shape.count > 1 else _on_one_rank, shape),
         layouts if shape.count > 1 else {},
         tolerance=1e-2,  # a GPU's outputs are bf16, and an inner value may round the other way
         may_round=True,

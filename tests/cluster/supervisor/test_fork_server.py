@@ -6,7 +6,9 @@ import sys
 from functools import partial
 
 from paceline.cluster.client import Client
+from paceline.cluster.supervisor import spawning
 from paceline.cluster.supervisor.spawning import ENVIRONMENT
+from paceline.proto.control_pb2 import Launch
 from tests.support.clusters import essence
 from tests.support.faults import mixed_requests, stream_through
 from tests.support.servers import is_gone, serve
@@ -57,25 +59,9 @@ def test_a_restart_reads_no_weights_and_a_kill_leaves_no_process(granite_copy, p
         server.process.kill()
 
 
-NO_SECOND_FORK = """
-import errno, os
-fork, first = os.fork, os.getpid()
-def fork_if_first():
-    if os.getpid() != first:
-        raise OSError(errno.ENOMEM, "Cannot allocate memory")
-    return fork()
-os.fork = fork_if_first
-"""
-
-
-def test_a_keeper_that_cannot_fork_is_the_rank_itself(granite, plain, tmp_path):
-    expected = list(map(essence, plain.one_by_one(REQUESTS)))
-    (tmp_path / "sitecustomize.py").write_text(NO_SECOND_FORK)
-    with serve(granite, PYTHONPATH=str(tmp_path)) as server:
-        server.wait_until_ready()
-        _, rank = server.children(2)
-        with Client(server.address) as client:
-            assert stream_through(client, REQUESTS, rank.kill, 1) == expected
-        assert "a restart will load the weights again" in server.log
-        server.process.terminate()
-        assert server.status() == 0
+def test_no_weights_are_kept_where_they_would_count_twice(tmp_path, monkeypatch):
+    monkeypatch.setattr(spawning, "_OVERCOMMIT", mode := tmp_path / "mode")
+    launches = Launch(), Launch(rank={"gpu": {}}), Launch(limits={"balancing": {}})
+    for setting, kept in ("0\n", [True, False, False]), ("2\n", [False] * 3):
+        mode.write_text(setting)
+        assert list(map(spawning.can_keep_weights, launches)) == kept

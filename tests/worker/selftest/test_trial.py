@@ -29,6 +29,7 @@ SLICED, HOMES = (
 )
 # These run only in those layouts.
 EFFORTS = dict.fromkeys(["expert_inner", "add_expert_products"], SLICED)
+EFFORTS |= dict.fromkeys(["experts", "add_expert_sums"], HOMES)
 EFFORTS |= dict.fromkeys(["expert_outputs", "add_terms", "look_up", "count_choices"], HOMES)
 SPARSE = {"expert_outputs", "add_terms"}  # They are held to one rank's bits, in the whole batch.
 # A family that runs each kernel that the hybrid does not.

@@ -40,7 +40,8 @@ struct Bf12 {
   static int64_t plain_bytes(const Matrix& matrix) { return units(matrix) * 2 * kStepBytes; }
   static bool can_index(const Matrix& matrix) { return 2 * units(matrix) < kNoStep - 1; }
 
-  // Writes a panel of bf16 in this layout, but for `to_patches`, and adds its patches to a list.
+  // Writes a panel of bf16 in this layout, but for `to_patches`, and fills an empty list with its
+  // patches.
   static void squeeze(const char* plain, const Matrix& matrix, char* panel,
                       std::vector<Patch>& patches) {
     uint8_t* const highs = reinterpret_cast<Bf12Header*>(panel)->highs;

@@ -1,8 +1,8 @@
 // Attention over one latent for each position, which all heads read as both key and value.
 //
 // The cache is [block][position][dimension], and is held once. So in the scores, vectors run
-// across queries, which are numbered head by head through a span's rows. As in attention.h, a
-// query's sums cover exactly the positions that it sees.
+// across queries, which are numbered row by row. As in attention.h, a query's sums cover exactly
+// the positions that it sees. A latent's size is a multiple of 16.
 
 constexpr int kMostLatentQueries = 2 * kLanes;
 constexpr int kStretchRows = 4 * kRunRows;  // the positions of a task, where threads share a tile
