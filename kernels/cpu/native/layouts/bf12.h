@@ -150,7 +150,8 @@ struct Bf12Steps {
   using Product = Its;
   static constexpr int kInputs = Bf12::kUnitInputs, kFetchedBytes = Bf12::kUnitBytes,
                        kParts = 2 / Product::kInputsPerAdd;
-  static constexpr int kSpare = kRegisters == 16 ? 6 : 8, kMostRows = kRegisters == 16 ? 5 : 10;
+  static constexpr int kSpare = kRegisters == 16 ? 6 : 6 + 2 * kParts,
+                       kMostRows = kRegisters == 16 ? 5 : 10;
   static constexpr bool kHasScales = false;
 
   template <int Panels>
