@@ -91,6 +91,8 @@ __attribute__((noinline)) void multiply_steps(const float* const* rows, const St
   constexpr int kParts = Steps::kInputs / Product::kInputsPerAdd;
   constexpr int kGroupWords = kScaleGroup / Product::kInputsPerAdd;
   constexpr bool kScaled = Steps::kHasScales, kRounded = std::is_same_v<Sum, Ints>;
+  // With so little to do for each byte, four plain streams are best left to the hardware.
+  constexpr bool kFetches = kPanels < kStripPanels || Steps::kFetchedBytes != kStepBytes;
   const Word* x[Rows];
   for (int r = 0; r < Rows; ++r) x[r] = reinterpret_cast<const Word*>(rows[r]);
   const int64_t last = ceil_div(first + inputs, Steps::kInputs) * kParts;
@@ -116,7 +118,7 @@ __attribute__((noinline)) void multiply_steps(const float* const* rows, const St
           sums[r][v] = kScaled ? Vec{} : load(from + r * kStripColumns + v * kLanes);
       });
       const auto step = [&](auto careful) PACELINE_ALWAYS {
-        prefetch.fetch();
+        if (kFetches) prefetch.fetch();
         walk.template step<careful()>(
             k, [&](int part, int vector, auto count, auto operand) PACELINE_ALWAYS {
               accumulate_part<Product, count()>(sums, x, k + part, vector, operand);
