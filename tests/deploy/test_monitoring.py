@@ -122,6 +122,7 @@ def prometheus(granite, tmp_path_factory):
         wait_until(lambda: cluster.metric("paceline:restarts_total"))
         wait_until(lambda: cluster.metric("paceline:ready"), seconds=120)
         cluster.one_by_one(load[:1] * 2)
+        prometheus.catch_up()  # and one from before a frontend's count starts again
         cluster.replace_frontend(0)
         prometheus.catch_up()
         yield prometheus

@@ -66,7 +66,8 @@ def test_two_nodes_equal_one_rank_through_a_partition_that_heals(granite, plain,
     def partition():
         ip(f"-n {spaces[1]} link set cable down")
         wait_until(lambda: "waiting for nodes" in leader.log.partition("restarting")[2])
-        follower.children(0)
+        (keeper,) = follower.keepers
+        wait_until(lambda: not keeper.children())
         assert httpx.get(f"{leader.url}/health", trust_env=False).text == "restarting\n"
         ip(f"-n {spaces[1]} link set cable up")
 

@@ -218,8 +218,8 @@ def test_a_call_outlives_a_rank_and_names_a_dead_router(granite):
     params = SamplingParams(seed=1, max_tokens=30, ignore_eos=True)
     with LLM(granite, **FLAGS, max_num_seqs=2) as llm:
         own = [each for each in psutil.Process().children() if each not in others]
-        (rank,) = [child for each in own for child in each.children()]
-        (router,) = [each for each in own if each != rank.parent()]
+        keeper, rank = [child for each in own for child in each.children(recursive=True)]
+        (router,) = [each for each in own if each != keeper.parent()]
         expected = [each.outputs for each in llm.generate(prompts, params)]
         results = llm.generate(prompts, params, use_tqdm=partial(Killing, rank))
         assert [each.outputs for each in results] == expected

@@ -51,6 +51,12 @@ class Server:
         """Those that have processes of their own, which start after the router."""
         return self._running("child")[1:]
 
+    @property
+    def keepers(self):
+        return [
+            each for fork_server in self._running("fork_server") for each in fork_server.children()
+        ]
+
     def _router_and_ranks(self):
         found = self._running("child")[:1]
         for fork_server in self._running("fork_server"):
